@@ -1,0 +1,113 @@
+"""The stack of active `torch.func` transforms, and the wrappers that they put around tensors."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcgrad._torch.probe import optional, required
+
+_stack = required("torch._C._functorch.get_interpreter_stack")
+_is_wrapped = required("torch._C._functorch.is_functorch_wrapped_tensor")
+_is_batched = required("torch._C._functorch.is_batchedtensor")
+_unwrap = required("torch._C._functorch.get_unwrapped")
+_batch_axis = required("torch._C._functorch.maybe_get_bdim")
+_dual_state = optional("torch.autograd.forward_ad")
+_jvp_state = optional("torch._functorch.eager_transforms")
+
+depth: Callable[[], int] = required("torch._C._functorch.get_dynamic_layer_stack_depth")
+outside_transforms = required("torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack")
+allow_requires_grad = required("torch._functorch.eager_transforms.enable_inplace_requires_grad")
+forward_grad_enabled = required("torch.autograd.forward_ad._set_fwd_grad_enabled")
+
+# torch counts dual levels in process-wide variables, so two threads cannot be in forward mode at once.
+_forward_mode = threading.RLock()
+
+
+def transforms() -> list[str]:
+    """The active transforms, outermost first, as "grad", "jvp", "vmap" or "functionalize"."""
+    return [level.key().name.lower() for level in _stack() or ()]
+
+
+def derivatives() -> list[str]:
+    """The active transforms that differentiate, outermost first."""
+    return [kind for kind in transforms() if kind in ("grad", "jvp")]
+
+
+def _layers(tensor: Tensor) -> Iterator[Tensor]:
+    yield tensor
+    while _is_wrapped(tensor):
+        tensor = _unwrap(tensor)
+        yield tensor
+
+
+def is_wrapped(tensor: Tensor) -> bool:
+    """Whether the tensor belongs to a transform."""
+    return bool(_is_wrapped(tensor))
+
+
+def is_batched(tensor: Tensor) -> bool:
+    """Whether the tensor varies over some active `vmap`."""
+    return any(map(_is_batched, _layers(tensor)))
+
+
+def is_tracked(tensor: Tensor) -> bool:
+    """Whether reverse mode follows the tensor at any level. A batched wrapper's own flag is always False."""
+    return any(layer.requires_grad for layer in _layers(tensor))
+
+
+def physical(tensor: Tensor) -> Tensor:
+    """The plain tensor under all wrappers, with an extra axis for each `vmap` that it varies over."""
+    *_, plain = _layers(tensor)
+    return plain
+
+
+def first_sample(tensor: Tensor) -> Tensor:
+    """A plain tensor of the same shape: entry 0 of every `vmap`. Call it under `outside_transforms`."""
+    *wrappers, plain = _layers(tensor)
+    for axis in [_batch_axis(layer) for layer in reversed(wrappers) if _is_batched(layer)]:
+        plain = plain.select(axis, 0)
+    return plain
+
+
+def storage_key(tensor: Tensor) -> int:
+    """Equal for tensors that share memory; 0 for those that have none of their own."""
+    plain = physical(tensor)
+    if plain.layout != torch.strided:
+        return 0
+    try:
+        return plain.untyped_storage().data_ptr()
+    except RuntimeError:
+        return 0
+
+
+def version(tensor: Tensor) -> int:
+    """A counter that each in-place write to the tensor raises."""
+    return physical(tensor)._version
+
+
+def jvp(fn: Callable[..., Any], primals: tuple[Any, ...], tangents: tuple[Any, ...], has_aux: bool = False) -> Any:
+    """`torch.func.jvp`, safe between threads and inside a plain `forward_ad.dual_level`."""
+    with _forward_mode, ExitStack() as undo:
+        if getattr(_dual_state, "_current_level", -1) >= 0 and getattr(_jvp_state, "JVP_NESTING", None) == 0:
+            _jvp_state.JVP_NESTING = 1
+            undo.callback(setattr, _jvp_state, "JVP_NESTING", 0)
+        return torch.func.jvp(fn, primals, tangents, has_aux=has_aux)
+
+
+def outside_inference_mode() -> AbstractContextManager[Any]:
+    """Undo the caller's `inference_mode`, under which derivatives come out as zeros."""
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
+
+
+@contextmanager
+def nan_check_suspended() -> Iterator[None]:
+    """Keep anomaly mode's tracebacks but skip its check for NaN. The setting is the process's, so it is brief."""
+    if torch.is_anomaly_enabled() and torch.is_anomaly_check_nan_enabled():
+        with torch.autograd.set_detect_anomaly(True, check_nan=False):
+            yield
+    else:
+        yield

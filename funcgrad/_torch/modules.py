@@ -1,0 +1,58 @@
+"""The tables in which modules keep their tensors."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+
+class Slot(NamedTuple):
+    """One place where a module holds a tensor: `table[name]`."""
+
+    table: Any
+    name: str
+    tensor: Tensor
+    is_parameter: bool
+
+
+def slots(modules: Iterable[nn.Module]) -> list[Slot]:
+    """Every parameter, buffer and plain tensor attribute that these modules hold directly."""
+    return [
+        Slot(table, name, value, table is module._parameters)
+        for module in modules
+        for table in (module._parameters, module._buffers, vars(module))
+        for name, value in table.items()
+        if isinstance(value, Tensor)
+    ]
+
+
+@contextmanager
+def swapped(modules: Iterable[nn.Module], values: Iterable[tuple[Slot, Tensor]]) -> Iterator[None]:
+    """Put tensors in their slots; afterwards, put back every attribute of the modules, whoever changed it.
+
+    Stock `functional_call` leaves the substitutes in a submodule that is registered twice, and keeps whatever a
+    forward pass stores on `self`, which under a transform is a wrapper that nothing can read.
+    """
+    tables = [t for m in modules for t in (vars(m), m._parameters, m._buffers) if isinstance(t, dict)]
+    contents = [table.copy() for table in tables]
+    scripted = []
+    try:
+        for slot, tensor in values:
+            if not isinstance(slot.table, dict):
+                scripted.append((slot, slot.table[slot.name]))
+            slot.table[slot.name] = tensor
+        yield
+    finally:
+        for slot, tensor in reversed(scripted):
+            slot.table[slot.name] = tensor
+        for table, content in zip(tables, contents):
+            table.update(content)
+            if len(table) != len(content):
+                for name in table.keys() - content.keys():
+                    del table[name]
+
+
+def gradient_hooks(tensor: Tensor) -> list[Callable[[Tensor], Any]]:
+    """The hooks that `tensor.register_hook` has added."""
+    return list((getattr(tensor, "_backward_hooks", None) or {}).values())

@@ -1,0 +1,127 @@
+"""Send calls of a function elsewhere, for one thread and for a while.
+
+Libraries bind functions by name at import, so replacing a module attribute misses most callers. A redirect swaps
+the function's code object instead. Threads that have not asked for the redirect reach the original through it.
+"""
+
+import threading
+import types
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+Handler = Callable[..., Any]
+"""Called as `handler(original, *args, **kwargs)`."""
+
+_lock = threading.Lock()
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.active: dict[Redirect, Handler] = {}
+
+
+_thread = _Thread()
+
+
+class Redirect:
+    """One place that can be redirected. It is changed only while some thread uses it."""
+
+    original: Callable[..., Any]
+
+    def __init__(self) -> None:
+        self.users = 0
+
+    def install(self) -> None:
+        raise NotImplementedError
+
+    def uninstall(self) -> None:
+        raise NotImplementedError
+
+    def dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        handler = _thread.active.get(self)
+        return self.original(*args, **kwargs) if handler is None else handler(self.original, *args, **kwargs)
+
+
+class _Code(Redirect):
+    def __init__(self, function: types.FunctionType) -> None:
+        super().__init__()
+        self.function, self.code = function, function.__code__
+        self.original = types.FunctionType(
+            self.code, function.__globals__, function.__name__, function.__defaults__, function.__closure__
+        )
+        self.original.__kwdefaults__ = function.__kwdefaults__
+        # A function accepts only code with as many free variables as it has cells.
+        cells = "".join(f"cell{i}, " for i in range(len(self.code.co_freevars)))
+        source = (
+            f"def outer({cells}):\n"
+            f"    def {self.code.co_name if self.code.co_name.isidentifier() else 'call'}(*args, **kwargs):\n"
+            f"        if False: ({cells})\n"
+            f"        return 'redirect'.dispatch(args, kwargs)\n"
+        )
+        trampoline = compile(source, __file__, "exec")
+        for _ in range(2):
+            trampoline = next(c for c in trampoline.co_consts if isinstance(c, types.CodeType))
+        self.trampoline = trampoline.replace(
+            co_consts=tuple(self if c == "redirect" else c for c in trampoline.co_consts)
+        )
+
+    def install(self) -> None:
+        self.function.__code__ = self.trampoline
+
+    def uninstall(self) -> None:
+        self.function.__code__ = self.code
+
+
+class _Method(Redirect):
+    def __init__(self, owner: type, name: str) -> None:
+        super().__init__()
+        self.owner, self.name = owner, name
+        self.stock, self.original = vars(owner)[name], getattr(owner, name)
+
+    def install(self) -> None:
+        setattr(self.owner, self.name, lambda *args, **kwargs: self.dispatch(args, kwargs))
+
+    def uninstall(self) -> None:
+        setattr(self.owner, self.name, self.stock)
+
+
+_known: dict[Any, Redirect] = {}
+
+
+def of_function(function: types.FunctionType) -> Redirect:
+    """The redirect of a function written in Python."""
+    with _lock:
+        if function not in _known:
+            _known[function] = _Code(function)
+        return _known[function]
+
+
+def of_method(owner: type, name: str) -> Redirect:
+    """The redirect of a method of an extension type."""
+    with _lock:
+        if (owner, name) not in _known:
+            _known[owner, name] = _Method(owner, name)
+        return _known[owner, name]
+
+
+@contextmanager
+def redirected(handlers: Iterable[tuple[Redirect, Handler]]) -> Iterator[None]:
+    """Send this thread's calls to the handlers."""
+    before, taken = _thread.active, []
+    try:
+        _thread.active = {**before, **dict(handlers)}
+        with _lock:
+            for redirect in _thread.active.keys() - before.keys():
+                taken.append(redirect)
+                redirect.users += 1
+                if redirect.users == 1:
+                    redirect.install()
+        yield
+    finally:
+        _thread.active = before
+        with _lock:
+            for redirect in taken:
+                redirect.users -= 1
+                if redirect.users == 0:
+                    redirect.uninstall()

@@ -1,0 +1,51 @@
+"""TorchScript's executor, which no torch function mode can see into."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from funcgrad._errors import TransformError
+from funcgrad._torch.probe import TESTED_TORCH, optional
+
+CALLABLE_TYPES = [t for t in (optional("torch._C.ScriptFunction"), optional("torch._C.ScriptMethod")) if t]
+
+
+def operators(scripted: Any) -> set[str]:
+    """The names of the operators in a scripted function or method, such as "aten::linear"."""
+
+    def walk(block: Any) -> Iterator[str]:
+        for node in block.nodes():
+            yield node.kind()
+            for inner in node.blocks():
+                yield from walk(inner)
+
+    graph = scripted.inlined_graph  # Nodes do not keep their graph alive.
+    return set(walk(graph))
+
+
+def run_unoptimised(scripted: Any, call: Callable[[], Any]) -> Any:
+    """Run `call` with `scripted` interpreted operator by operator, then let it optimise itself again.
+
+    An executor keeps the first plan that it settles on, so its cache is flushed on both sides.
+    """
+    if not hasattr(scripted, "_debug_flush_compilation_cache"):
+        raise TransformError(
+            f"torch {torch.__version__} cannot turn off TorchScript's optimiser, which gives zero second derivatives. "
+            f"Use the unscripted model, or torch {TESTED_TORCH}."
+        )
+
+    def flush() -> None:
+        try:
+            scripted._debug_flush_compilation_cache()
+        except RuntimeError as error:
+            # The simple executor has no cache, and nothing to optimise.
+            if "Not Implemented" not in str(error):
+                raise
+
+    flush()
+    try:
+        with torch.jit.optimized_execution(False):
+            return call()
+    finally:
+        flush()

@@ -1,0 +1,155 @@
+"""Vectors in parameter space: one tree, a stack of trees, or the columns of a flat tensor."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from funcgrad._trees.memory import allocate, require_room
+from funcgrad._trees.tree import Spec, as_tensor, flatten, leaf_name
+
+Layout = Literal["auto", "single", "stack", "flat"]
+
+
+def tensor_leaves(tree: Any, root: str) -> tuple[list[Tensor], Spec]:
+    """Flatten a tree that must hold tensors and nothing else."""
+    leaves, spec = flatten(tree)
+    leaves = [as_tensor(leaf) for leaf in leaves]
+    if not leaves:
+        raise ValueError(f"{root} holds no tensors. Pass a tensor, or a dict, tuple or list of tensors.")
+    for i, leaf in enumerate(leaves):
+        if not isinstance(leaf, Tensor):
+            raise TypeError(
+                f"{leaf_name(root, spec, i)} is a {type(leaf).__name__}, not a tensor. "
+                f"Pass a tensor, or a dict, tuple or list of tensors."
+            )
+    return leaves, spec
+
+
+def ravel(tree: Any) -> Tensor:
+    """Join the tensors of a tree into one vector `(n,)`, in insertion order.
+
+    >>> ravel({"b": torch.ones(2), "a": torch.zeros(1, 2)})
+    tensor([1., 1., 0., 0.])
+    """
+    return torch.cat([leaf.reshape(-1) for leaf in tensor_leaves(tree, "tree")[0]])
+
+
+def unravel(flat: Tensor, like: Any) -> Any:
+    """Cut a vector `(n,)` into the structure, shapes and dtypes of `like`. Columns `(n, k)` become a stack of k.
+
+    >>> unravel(torch.arange(3.0), {"b": torch.ones(2), "a": torch.zeros(1, 1)})
+    {'b': tensor([0., 1.]), 'a': tensor([[2.]])}
+    """
+    leaves, spec = tensor_leaves(like, "like")
+    flat, size = as_tensor(flat), sum(leaf.numel() for leaf in leaves)
+    if not _is_flat(flat, size):
+        got = f"has shape {tuple(flat.shape)}" if isinstance(flat, Tensor) else f"is a {type(flat).__name__}"
+        raise ValueError(f"flat {got}, but like has {size} entries. Pass a tensor ({size},) or ({size}, k).")
+    parts = _split(flat.t(), [leaf.shape for leaf in leaves])
+    return spec.unflatten([part.to(leaf.dtype) for part, leaf in zip(parts, leaves)])
+
+
+def _is_flat(value: Any, size: int) -> bool:
+    return isinstance(value, Tensor) and value.ndim in (1, 2) and len(value) == size
+
+
+def _split(rows: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
+    parts = rows.split([math.prod(shape) for shape in shapes], -1)
+    return [part.reshape((*rows.shape[:-1], *shape)) for part, shape in zip(parts, shapes)]
+
+
+@dataclass(frozen=True)
+class Tangents:
+    """A user's `V`, read as one stack `(count, *param.shape)` for each parameter."""
+
+    stacks: list[Tensor]
+    layout: Layout
+    has_axis: bool
+    """Whether V has an axis that counts its vectors."""
+    spec: Spec
+    order: list[int]
+    """For each leaf of V, the index of its parameter."""
+
+    @property
+    def count(self) -> int:
+        return len(self.stacks[0])
+
+    def allocate(self, params: Sequence[Tensor]) -> tuple[list[Tensor], Any]:
+        """Unset stacks for a result, and that same memory laid out as V is."""
+        remedy = "Pass fewer columns of V at a time."
+        require_room([(self.count * p.nbytes, p.device) for p in params], f"{self.count} products", remedy)
+        if self.layout != "flat":
+            stacks = [allocate((self.count, *p.shape), p) for p in params]
+            return stacks, self.mirror(stacks)
+        widest = max(params, key=lambda p: p.element_size())
+        rows = allocate((self.count, sum(p.numel() for p in params)), widest)
+        return _split(rows, [p.shape for p in params]), rows.t() if self.has_axis else rows[0]
+
+    def mirror(self, stacks: Sequence[Tensor]) -> Any:
+        """Stacks laid out as V is."""
+        if self.layout == "flat":
+            rows = torch.cat([stack.reshape(self.count, math.prod(stack.shape[1:])) for stack in stacks], 1)
+            return rows.t() if self.has_axis else rows[0]
+        return self.spec.unflatten([stacks[i] if self.has_axis else stacks[i][0] for i in self.order])
+
+
+def read_tangents(V: Any, params: Sequence[Tensor], params_spec: Spec, layout: Layout) -> Tangents:
+    """Match V with the parameters, by key, or raise an error that names the leaf that does not fit."""
+    if layout not in ("auto", "single", "stack", "flat"):
+        raise ValueError(f'layout is {layout!r}. Pass "auto", "single", "stack" or "flat".')
+    leaves, spec = tensor_leaves(V, "V")
+    for i, leaf in enumerate(leaves):
+        if leaf.is_complex():
+            raise TypeError(f"{leaf_name('V', spec, i)} is complex. Pass its real and imaginary parts as two vectors.")
+    size = sum(p.numel() for p in params)
+    fits_flat = spec.is_leaf() and _is_flat(leaves[0], size)
+    if layout == "auto" and spec.is_leaf():
+        if not params_spec.is_leaf() or (fits_flat and leaves[0].shape != params[0].shape):
+            layout = "flat"
+        if params_spec.is_leaf() and size > 1 and params[0].shape == (size,) and leaves[0].shape == (size, size):
+            raise ValueError(
+                f"V has shape {(size, size)} and params has {size} entries, so its vectors could be its rows or its "
+                f'columns. Pass layout="stack" for rows or layout="flat" for columns.'
+            )
+    if layout != "flat":
+        return _read_tree(leaves, spec, params, params_spec, layout)
+    if not fits_flat:
+        got = f"has shape {tuple(leaves[0].shape)}" if spec.is_leaf() else f"is a {type(V).__name__}"
+        raise ValueError(
+            f"V {got}, but a flat V is a tensor ({size},) or ({size}, k), since params has {size} entries. "
+            f"Put the vectors in its columns, or give V the structure of params."
+        )
+    rows = leaves[0].t() if leaves[0].ndim == 2 else leaves[0][None]
+    return Tangents(_split(rows, [p.shape for p in params]), "flat", leaves[0].ndim == 2, spec, [])
+
+
+def _read_tree(
+    leaves: list[Tensor], spec: Spec, params: Sequence[Tensor], params_spec: Spec, layout: Layout
+) -> Tangents:
+    places = {path: i for i, path in enumerate(params_spec.paths())}
+    given = {path: i for i, path in enumerate(spec.paths())}
+    remedy = "Give V the keys and nesting of params, or pass a flat tensor."
+    for path, i in places.items():
+        if path not in given:
+            raise ValueError(f"V has no entry for {leaf_name('params', params_spec, i)}. {remedy}")
+    for path, i in given.items():
+        if path not in places:
+            raise ValueError(f"{leaf_name('V', spec, i)} matches nothing in params. {remedy}")
+    ordered = [leaves[given[path]] for path in places]
+    if layout == "auto":
+        stacked = sum(v.ndim == p.ndim + 1 for v, p in zip(ordered, params))
+        layout = "stack" if 2 * stacked > len(params) else "single"
+    lead = next((v.shape[:1] for v, p in zip(ordered, params) if v.ndim > p.ndim), ("k",)) if layout == "stack" else ()
+    for path, tangent, param in zip(places, ordered, params):
+        if tangent.shape != (*lead, *param.shape):
+            raise ValueError(
+                f"{leaf_name('V', spec, given[path])} has shape {tuple(tangent.shape)}, but layout {layout!r} needs "
+                f"{(*lead, *param.shape)}. Give every leaf its parameter's shape, or that shape after one leading "
+                f"axis of the same length."
+            )
+    stacks = ordered if lead else [tangent[None] for tangent in ordered]
+    return Tangents(stacks, layout, bool(lead), spec, [places[path] for path in given])
