@@ -1,0 +1,1 @@
+"""Building blocks that compose with every transform, in any order and to any depth."""

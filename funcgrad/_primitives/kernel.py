@@ -1,0 +1,186 @@
+"""One autograd Function for all building blocks, closed under `grad`, `jvp` and `vmap`.
+
+Each of its rules returns another application of the same Function, to a derived kernel. That is what keeps
+nested transforms right: torch runs a `jvp` rule with forward mode off, so tensor operations written in one lose the
+tangents of outer levels, and `jvp(jvp)` comes out as zero. It also means that a derivative saves only its inputs.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcgrad._torch import levels
+
+Tensors = Sequence[Any]
+"""Tensors, with None for one that is absent or zero."""
+
+
+class Kernel:
+    """A function from tensors to a tuple of tensors. Override a rule where there is a better one than the formula's."""
+
+    def formula(self, *inputs: Any) -> tuple[Tensor, ...]:
+        """The outputs, by operations that every transform supports."""
+        raise NotImplementedError
+
+    def run(self, *inputs: Any) -> tuple[Any, ...]:
+        """The outputs from plain tensors, by any means. Further outputs may follow for `save`; they are constants."""
+        return self.formula(*inputs)
+
+    def count_results(self, outputs: Tensors) -> int:
+        """How many of the outputs of `run` are those of `formula`."""
+        return len(outputs)
+
+    def save(self, inputs: Tensors, outputs: Tensors) -> Tensors:
+        """What `backward` and `jvp` receive."""
+        return inputs
+
+    def backward(self, saved: Tensors, cotangents: Tensors, wanted: Sequence[bool]) -> Tensors:
+        return _Pullback(self, wanted).gradients(saved, cotangents)
+
+    def jvp(self, saved: Tensors, tangents: Tensors) -> Tensors:
+        return _Pushforward(self)(*saved[: len(tangents)], *tangents)
+
+    def vmap(self, info: Any, in_dims: Sequence[int | None], inputs: Tensors) -> Tensors:
+        """The outputs, each with the vmapped axis in front."""
+        return _Vmapped(self, in_dims, self.randomness(info, in_dims))(*inputs)
+
+    def randomness(self, info: Any, in_dims: Sequence[int | None]) -> str:
+        """How the formula draws random numbers along a vmapped axis. `in_dims` starts with this kernel's inputs."""
+        return "error"
+
+    def __call__(self, *inputs: Any) -> tuple[Any, ...]:
+        return Apply.apply(self, *inputs)
+
+
+class Foldable(Kernel):
+    """A kernel that treats leading axes, which all its tensors share, as a batch. A vmapped axis is one more."""
+
+    def vmap(self, info: Any, in_dims: Sequence[int | None], inputs: Tensors) -> Tensors:
+        def in_front(tensor: Tensor, axis: int | None) -> Tensor:
+            return tensor.expand(info.batch_size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
+
+        return self(*(None if t is None else in_front(t, axis) for t, axis in zip(inputs, in_dims)))
+
+
+class Apply(torch.autograd.Function):
+    @staticmethod
+    def forward(kernel: Kernel, *inputs: Any) -> tuple[Any, ...]:
+        return kernel.run(*(None if t is None else t.detach() for t in inputs))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], outputs: tuple[Any, ...]) -> None:
+        ctx.kernel = kernel = inputs[0]
+        ctx.results, ctx.outputs = kernel.count_results(outputs), len(outputs)
+        ctx.constant = [i >= ctx.results or not is_inexact(t) for i, t in enumerate(outputs)]
+        ctx.mark_non_differentiable(*(t for t, constant in zip(outputs, ctx.constant) if constant and t is not None))
+        ctx.set_materialize_grads(False)
+        saved = kernel.save(inputs[1:], outputs)
+        ctx.save_for_backward(*saved)
+        ctx.save_for_forward(*saved)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
+        if all(c is None for c in cotangents):
+            return (None,) * len(ctx.needs_input_grad)
+        return None, *ctx.kernel.backward(ctx.saved_tensors, cotangents[: ctx.results], ctx.needs_input_grad[1:])
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Any) -> tuple[Any, ...]:
+        results = ctx.kernel.jvp(ctx.saved_tensors, tangents)
+        return tuple(None if constant else results[i] for i, constant in enumerate(ctx.constant))
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[int | None, ...], kernel: Kernel, *inputs: Any) -> tuple[Any, Any]:
+        outputs = tuple(kernel.vmap(info, in_dims[1:], inputs))
+        return outputs, tuple(None if t is None else 0 for t in outputs)
+
+
+def is_inexact(tensor: Tensor | None) -> bool:
+    """Whether this is a tensor that can have a derivative."""
+    return tensor is not None and (tensor.is_floating_point() or tensor.is_complex())
+
+
+def _of(formula: Callable[..., Any], inputs: Tensors, places: Sequence[int]) -> Callable[..., Any]:
+    """The formula as a function of the inputs at these places."""
+
+    def partial(*values: Tensor) -> Any:
+        given = dict(zip(places, values))
+        return formula(*(given.get(i, t) for i, t in enumerate(inputs)))
+
+    return partial
+
+
+def pull_back(
+    formula: Callable[..., Any], inputs: Tensors, cotangents: Tensors, wanted: Sequence[bool]
+) -> tuple[Tensor, ...]:
+    """The gradients of the wanted inputs."""
+    places = [i for i, want in enumerate(wanted) if want]
+    live = [i for i, c in enumerate(cotangents) if c is not None]
+    partial = _of(formula, inputs, places)
+
+    def selected(*values: Tensor) -> list[Tensor]:
+        outputs = partial(*values)
+        return [outputs[i] for i in live]
+
+    # Without create_graph, several backward formulas switch to kernels that an outer transform cannot differentiate.
+    nested = bool(levels.derivatives())
+    pullback = torch.func.vjp(selected, *(inputs[i] for i in places))[1]
+    return pullback([cotangents[i] for i in live], retain_graph=nested, create_graph=nested)
+
+
+def push_forward(formula: Callable[..., Any], inputs: Tensors, tangents: Tensors) -> tuple[Tensor, ...]:
+    """The tangents of all outputs."""
+    places = [i for i, t in enumerate(tangents) if t is not None and is_inexact(inputs[i])]
+    # Forward mode gives a tangent its primal's strides, which must not overlap.
+    primals = tuple(inputs[i].contiguous() for i in places)
+    return tuple(levels.jvp(_of(formula, inputs, places), primals, tuple(tangents[i] for i in places))[1])
+
+
+def spread(values: Tensors, wanted: Sequence[bool]) -> list[Any]:
+    """One entry for each input: the next value where it is wanted, else None."""
+    remaining = iter(values)
+    return [next(remaining) if want else None for want in wanted]
+
+
+class _Derived(Kernel):
+    """A kernel whose inputs start with those of another."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel = kernel
+
+    def randomness(self, info: Any, in_dims: Sequence[int | None]) -> str:
+        return self.kernel.randomness(info, in_dims)
+
+
+class _Pullback(_Derived):
+    """(inputs, cotangents) -> gradients of the wanted inputs."""
+
+    def __init__(self, kernel: Kernel, wanted: Sequence[bool]) -> None:
+        super().__init__(kernel)
+        self.wanted = wanted
+
+    def formula(self, *inputs: Any) -> tuple[Tensor, ...]:
+        count = len(self.wanted)
+        return pull_back(self.kernel.formula, inputs[:count], inputs[count:], self.wanted)
+
+    def gradients(self, saved: Tensors, cotangents: Tensors) -> Tensors:
+        return spread(self(*saved[: len(self.wanted)], *cotangents), self.wanted)
+
+
+class _Pushforward(_Derived):
+    """(inputs, their tangents) -> tangents of the outputs."""
+
+    def formula(self, *inputs: Any) -> tuple[Tensor, ...]:
+        count = len(inputs) // 2
+        return push_forward(self.kernel.formula, inputs[:count], inputs[count:])
+
+
+class _Vmapped(_Derived):
+    def __init__(self, kernel: Kernel, in_dims: Sequence[int | None], randomness: str) -> None:
+        super().__init__(kernel)
+        self.mapped = torch.vmap(kernel.formula, tuple(in_dims), randomness=randomness)
+
+    def formula(self, *inputs: Any) -> tuple[Tensor, ...]:
+        return self.mapped(*inputs)

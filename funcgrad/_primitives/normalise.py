@@ -1,0 +1,60 @@
+"""Zero mean and unit variance over the last axis: the core of layer, group, instance and batch normalisation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcgrad._primitives.kernel import Tensors
+from funcgrad._primitives.smooth import Smooth
+
+
+@dataclass(frozen=True)
+class Normalise(Smooth):
+    """n = r (x - mean x), with r = (var x + eps)^(-1/2).
+
+    Its Jacobian J v = r (v - mean v - n mean(n v)) is symmetric, so torch's fused backward serves both modes.
+    """
+
+    eps: float
+
+    def formula(self, *inputs: Any) -> Tensor:
+        centred = inputs[0] - inputs[0].mean(-1, keepdim=True)
+        return centred * (centred.square().mean(-1, keepdim=True) + self.eps).rsqrt()
+
+    def forward(self, inputs: Tensors) -> tuple[Any, ...]:
+        return tuple(torch.native_layer_norm(inputs[0], inputs[0].shape[-1:], None, None, self.eps))
+
+    def pullback(self, inputs: Tensors, cache: Tensors, cotangent: Tensor, wanted: Sequence[bool]) -> Tensors:
+        return [self.pushforward(inputs, cache, [cotangent])]
+
+    def pushforward(self, inputs: Tensors, cache: Tensors, tangents: Tensors) -> Tensor:
+        x, mean, r = inputs[0], cache[1].contiguous(), cache[2].contiguous()
+        only_input = [True, False, False]
+        return torch.ops.aten.native_layer_norm_backward(tangents[0], x, x.shape[-1:], mean, r, None, None, only_input)[
+            0
+        ]
+
+    def curvature(
+        self,
+        inputs: Tensors,
+        cache: Tensors,
+        cotangent: Tensor,
+        cotangent_tangent: Tensor | None,
+        tangents: Tensors,
+        wanted: Sequence[bool],
+    ) -> Tensors:
+        # With dr = -r^2 mean(n dx) and dn = J dx:
+        #   d(J g) = J dg - r mean(n dx) J g - r mean(n g) J dx - r mean(g J dx) n.
+        # The first three terms are one product with J.
+        n, r, g, dx = cache[0], cache[2].to(cotangent.dtype), cotangent, tangents[0]
+
+        def mean_product(a: Tensor, b: Tensor) -> Tensor:
+            return torch.linalg.vecdot(a, b).unsqueeze(-1) / n.shape[-1]
+
+        n_dx, n_g = mean_product(n, dx), mean_product(n, g)
+        g_dn = r * (mean_product(g, dx) - g.mean(-1, keepdim=True) * dx.mean(-1, keepdim=True) - n_g * n_dx)
+        mixed = g * (-r * n_dx) if cotangent_tangent is None else torch.addcmul(cotangent_tangent, g, -r * n_dx)
+        return [self.pushforward(inputs, cache, [mixed.addcmul_(dx, -r * n_g)]).addcmul_(n, -r * g_dn)]
