@@ -1,0 +1,25 @@
+"""Fused attention has no second derivative and no vmap rule."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from funcgrad._primitives.attention import attention
+from funcgrad._rules.registry import rule
+from funcgrad._torch import calls
+
+
+@rule(F.scaled_dot_product_attention)
+def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Any:
+    mask = args[0] if args else kwargs.get("attn_mask")
+    # A subclass such as CausalBias dispatches the call itself, and nested tensors have kernels of their own.
+    if query.is_nested or (mask is not None and type(mask).__module__.startswith("torch.nn.attention")):
+        return NotImplemented
+    return attention(query, key, value, *args, **kwargs)
+
+
+@rule(calls.mask_is_left_aligned)
+def _no_nested_fast_path(source: Tensor, mask: Tensor) -> bool:
+    """`nn.TransformerEncoder` reads the padding mask to choose an inference path, which it never takes under a mode."""
+    return False

@@ -1,0 +1,156 @@
+"""Euclidean norms and distances at zero.
+
+The norm has a kink there. Stock forward-over-reverse takes its curvature to be zero, which is wrong for the smooth
+`norm(x) ** 2`, and double backward gives NaN. So a norm that has zeros remembers its square, which is used wherever
+it is squared. Any other use is refused, if the direction moves it off zero.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from funcgrad._errors import TransformError
+from funcgrad._primitives.kernel import Foldable, Tensors
+from funcgrad._rules import scope
+from funcgrad._rules.registry import rule
+from funcgrad._torch import levels
+
+_LARGEST_DIFFERENCE_TENSOR = 1 << 24
+
+
+class _Smoothed(NamedTuple):
+    square: Tensor
+    flat: Tensor
+    """The norm, constant where it is zero."""
+    version: int
+
+
+_norms_with_zeros: Any = WeakIdKeyDictionary()
+
+
+def _refuse_if_moving(direction: Tensor | None, zero: Tensor) -> None:
+    if direction is not None and levels.physical((direction != 0) & zero).any():
+        raise TransformError(
+            "The norm of a vector that is exactly zero has no second derivative. Write (x * x).sum() for its square, "
+            "or ((x * x).sum() + eps).sqrt() for a smooth norm."
+        )
+
+
+class _AtKink(Foldable):
+    """The identity on x, whose gradient refuses to be differentiated in a direction that moves x where it is zero."""
+
+    def formula(self, *inputs: Any) -> tuple[Tensor, ...]:
+        return (inputs[0].clone(),)
+
+    def backward(self, saved: Tensors, cotangents: Tensors, wanted: Sequence[bool]) -> Tensors:
+        return _GradientAtKink()(cotangents[0], *saved)[0], None
+
+
+class _GradientAtKink(_AtKink):
+    def backward(self, saved: Tensors, cotangents: Tensors, wanted: Sequence[bool]) -> Tensors:
+        _refuse_if_moving(cotangents[0], saved[2])
+        return cotangents[0], None, None
+
+    def jvp(self, saved: Tensors, tangents: Tensors) -> Tensors:
+        _refuse_if_moving(tangents[1], saved[2])
+        return super().jvp(saved, tangents)
+
+
+def _flat_at_zero(x: Tensor, zero: Tensor, dim: Any, keepdim: bool) -> Tensor:
+    norm = torch.linalg.vector_norm(x.masked_fill(zero, 1), 2, dim, keepdim)
+    return norm.masked_fill(zero.view(norm.shape), 0)
+
+
+def _zeros(x: Tensor, dim: Any) -> Tensor | None:
+    """Where the norm is zero, or None if that is nowhere or does not matter."""
+    if scope.first_order_only() or not x.is_floating_point() or not (levels.is_wrapped(x) or x.requires_grad):
+        return None
+    zero = torch.linalg.vector_norm(x.detach(), 2, dim, True) == 0
+    return zero if levels.physical(zero).any() else None
+
+
+@rule(torch.linalg.vector_norm)
+def _vector_norm(
+    x: Tensor, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None, out: Any = None
+) -> Any:
+    if ord != 2 or out is not None or (zero := _zeros(x, dim)) is None:
+        return NotImplemented
+    x = x if dtype is None else x.to(dtype)
+    norm = _flat_at_zero(_AtKink()(x, zero)[0], zero, dim, keepdim)
+    square = x.square().sum(dim, keepdim)
+    _norms_with_zeros[norm] = _Smoothed(square, _flat_at_zero(x, zero, dim, keepdim), levels.version(norm))
+    return norm
+
+
+@rule(torch.linalg.norm)
+def _norm(input: Tensor, ord: Any = None, dim: Any = None, keepdim: bool = False, **options: Any) -> Any:
+    axes = input.ndim if dim is None else len(dim) if isinstance(dim, Sequence) else 1
+    if ord is None or (ord, axes) in ((2, 1), ("fro", 2)):
+        return _vector_norm(input, 2, dim, keepdim, **options)
+    return NotImplemented
+
+
+@rule(torch.linalg.matrix_norm)
+def _matrix_norm(input: Tensor, ord: Any = "fro", dim: Any = (-2, -1), keepdim: bool = False, **options: Any) -> Any:
+    return _norm(input, ord, dim, keepdim, **options)
+
+
+def _distance(difference: Tensor, p: float, dim: int | None, keepdim: bool = False) -> Tensor:
+    norm = _vector_norm(difference, p, dim, keepdim)
+    return torch.linalg.vector_norm(difference, p, dim, keepdim) if norm is NotImplemented else norm
+
+
+@rule(torch.dist, Tensor.dist)
+def _dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
+    return _distance(input - other, p, None)
+
+
+@rule(torch.cdist)
+def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "use_mm_for_euclid_dist_if_necessary") -> Any:
+    """Its kernel for few points has no second derivative, and a wrong vmap rule for the first."""
+    if min(x1.ndim, x2.ndim) < 2 or x1.shape[-1] != x2.shape[-1]:
+        return NotImplemented
+    uses_products = p == 2 and not compute_mode.startswith("donot") and max(x1.shape[-2], x2.shape[-2]) > 25
+    if uses_products and x1.numel() * x2.shape[-2] > _LARGEST_DIFFERENCE_TENSOR:
+        square = x1.square().sum(-1, keepdim=True) - 2 * x1 @ x2.mT + x2.square().sum(-1).unsqueeze(-2)
+        zero = square <= 0
+        norm = square.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
+        _norms_with_zeros[norm] = _Smoothed(square, norm.clone(), levels.version(norm))
+        return norm
+    return _distance(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
+
+
+@rule(F.normalize)
+def _normalize(input: Tensor, p: float = 2.0, dim: Any = 1, eps: float = 1e-12, out: Any = None) -> Any:
+    if p != 2 or out is not None or (zero := _zeros(input, dim)) is None:
+        return NotImplemented
+    return input / _flat_at_zero(input, zero, dim, True).clamp_min(eps)
+
+
+def _smoothed(norm: Any) -> _Smoothed | None:
+    known = _norms_with_zeros.get(norm) if _norms_with_zeros and isinstance(norm, Tensor) else None
+    return known if known and known.version == levels.version(norm) else None
+
+
+@rule(torch.pow, Tensor.pow, Tensor.__pow__, torch.square, Tensor.square)
+def _power(input: Any, exponent: Any = 2, **options: Any) -> Any:
+    if (known := _smoothed(input)) is None or options or isinstance(exponent, Tensor) or exponent < 2:
+        return NotImplemented
+    # Above 2, a power of the norm does have zero curvature at zero.
+    return known.square ** int(exponent // 2) if exponent % 2 == 0 else known.flat**exponent
+
+
+@rule(torch.mul, Tensor.mul)
+def _product(input: Any, other: Any, **options: Any) -> Any:
+    return _power(input, 2, **options) if input is other else NotImplemented
+
+
+@rule(torch.clamp, Tensor.clamp, torch.clamp_min, Tensor.clamp_min, torch.clip, Tensor.clip)
+def _clamped(input: Tensor, min: Any = None, max: Any = None, **options: Any) -> Any:
+    if (known := _smoothed(input)) is None or options or not isinstance(min, int | float) or min <= 0:
+        return NotImplemented
+    return known.flat.clamp(min, max)

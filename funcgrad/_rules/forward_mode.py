@@ -1,0 +1,49 @@
+"""Calls whose stock forward-mode rule is silently wrong. They are refused, and `hvp` then runs double backward."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcgrad._errors import TransformError
+from funcgrad._rules.registry import rule
+from funcgrad._torch import levels
+from funcgrad._trees import tree
+
+_REMEDY = "Take this derivative in reverse mode (grad, vjp or jacrev)."
+
+
+def _tangent_is_differentiated(arguments: Any) -> bool:
+    kinds = levels.derivatives()
+    operands = [t for t in tree.tensors(arguments) if levels.is_wrapped(t)] if "jvp" in kinds else []
+    return bool(operands) and ("jvp" in kinds[1:] or any(levels.physical(t).requires_grad for t in operands))
+
+
+def _factorised(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Their tangents use a factorisation that is treated as a constant."""
+    if _tangent_is_differentiated((args, kwargs)):
+        raise TransformError(f"torch differentiates the forward-mode derivative of {name} wrongly. {_REMEDY}")
+    return NotImplemented
+
+
+for _name, _funcs in {
+    "det": (torch.det, Tensor.det, torch.linalg.det),
+    "slogdet": (torch.slogdet, Tensor.slogdet, torch.linalg.slogdet, torch.logdet, Tensor.logdet),
+    "solve": (torch.linalg.solve, torch.linalg.solve_ex, torch.linalg.tensorsolve),
+}.items():
+    rule(*_funcs)(functools.partial(_factorised, _name))
+
+
+@rule(torch.cumprod, Tensor.cumprod, Tensor.cumprod_)
+def _cumprod(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if _tangent_is_differentiated(input) and (levels.physical(input) == 0).any():
+        raise TransformError(f"torch differentiates the forward-mode derivative of cumprod wrongly at zeros. {_REMEDY}")
+    return NotImplemented
+
+
+@rule(torch.scatter_reduce, Tensor.scatter_reduce, Tensor.scatter_reduce_)
+def _scatter_product(input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, **options: Any) -> Any:
+    if reduce == "prod" and "jvp" in levels.transforms():
+        raise TransformError(f'torch\'s forward-mode derivative of scatter_reduce("prod") is wrong. {_REMEDY}')
+    return NotImplemented

@@ -1,0 +1,148 @@
+"""`composable()`: the torch function mode that takes each call to its rule."""
+
+import enum
+import types
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from funcgrad._errors import TransformError
+from funcgrad._rules import registry, scope
+from funcgrad._torch import calls, levels, redirect
+from funcgrad._trees import tree
+
+
+class _Kind(enum.Enum):
+    PLAIN = enum.auto()
+    WRITES = enum.auto()
+    """It changes its first argument."""
+    CALLS_OTHERS = enum.auto()
+    """It is written in Python, and the torch calls inside it need their rules too."""
+    CUSTOM_OPERATOR = enum.auto()
+
+
+_WRITING_METHODS = {
+    "__setitem__",
+    "__set__",
+    "__iand__",
+    "__ior__",
+    "__ixor__",
+    "__ilshift__",
+    "__irshift__",
+    "__ipow__",
+}
+_KINDS: dict[Any, _Kind] = {Tensor.norm: _Kind.CALLS_OTHERS, Tensor.__ipow__: _Kind.WRITES}
+
+
+def _classify(func: Any) -> _Kind:
+    name = getattr(func, "__name__", "").partition(".")[0]
+    if calls.custom_operator_name(func):
+        return _Kind.CUSTOM_OPERATOR
+    if name in _WRITING_METHODS or (name.endswith("_") and not name.endswith("__")):
+        return _Kind.WRITES
+    if isinstance(func, types.FunctionType) and func.__module__ in ("torch.nn.functional", "torch.functional"):
+        return _Kind.CALLS_OTHERS
+    return _Kind.PLAIN
+
+
+def substitute(values: Any, substitutes: Mapping[int, Tensor]) -> Any:
+    """A tuple or list of arguments, with the substitutes in place. It is the same object if there are none."""
+    for value in values:
+        if id(value) in substitutes or (type(value) in (list, tuple) and substitute(value, substitutes) is not value):
+            return type(values)(
+                substitute(v, substitutes) if type(v) in (list, tuple) else substitutes.get(id(v), v) for v in values
+            )
+    return values
+
+
+def _stops_tangents() -> bool:
+    """With grad mode off: whether the code being differentiated in forward mode turned it off, meaning "constant"."""
+    kinds = levels.transforms()
+    if "jvp" not in kinds:
+        return False
+    depth = len(kinds) - kinds[::-1].index("jvp")
+    return "grad" in kinds[depth:] or scope.current().stops_tangents.get(depth, False)
+
+
+class _Router(TorchFunctionMode):
+    def __torch_function__(self, func: Any, kinds: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        now, kwargs = scope.current(), kwargs or {}
+        if now.substitutes:
+            args = substitute(args, now.substitutes)
+            kwargs = kwargs and dict(zip(kwargs, substitute(list(kwargs.values()), now.substitutes)))
+        kind = _KINDS.get(func) or _KINDS.setdefault(func, _classify(func))
+        if now.before_write is not None and (kind is _Kind.WRITES or "out" in kwargs):
+            for target in tree.tensors([args[:1] if kind is _Kind.WRITES else None, kwargs.get("out")]):
+                now.before_write(target)
+        if torch.is_grad_enabled() or not _stops_tangents():
+            result = self.route(func, kind, kinds, args, kwargs, now)
+        else:
+            # Stock forward mode ignores no_grad. A view would still find its base's tangent, hence `detach`.
+            with levels.forward_grad_enabled(False):
+                result = self.route(func, kind, kinds, args, kwargs, now)
+            if isinstance(result, Tensor | tuple | list) and tree.tensors(result):
+                result = tree.map_tensors(lambda t: t if any(t is arg for arg in args) else t.detach(), result)
+        if now.tally is not None and kind is _Kind.PLAIN and type(result) is Tensor:
+            now.tally(result.numel() * result.element_size())
+        return result
+
+    def route(self, func: Any, kind: _Kind, kinds: Any, args: tuple[Any, ...], kwargs: Any, now: scope.Scope) -> Any:
+        if func in registry.FROM_USERS:
+            with self:
+                if (result := registry.by_user_rule(func, args, kwargs)) is not NotImplemented:
+                    return result
+        for rule in now.rules.get(func, ()):
+            if (result := rule(*args, **kwargs)) is not NotImplemented:
+                return result
+        if func in registry.BUILT_IN and (result := registry.BUILT_IN[func](*args, **kwargs)) is not NotImplemented:
+            return result
+        if kind is _Kind.CALLS_OTHERS and all(k is Tensor for k in kinds):
+            with self:
+                return calls.redispatch(func, kinds, args, kwargs)
+        if kind is _Kind.CUSTOM_OPERATOR:
+            _refuse_in_forward_mode(func, (args, kwargs))
+        return func(*args, **kwargs)
+
+
+def _refuse_in_forward_mode(operator: Any, arguments: Any) -> None:
+    if "jvp" in levels.transforms() and any(
+        t.is_floating_point() and levels.is_wrapped(t) for t in tree.tensors(arguments)
+    ):
+        raise TransformError(
+            f"The operator {calls.custom_operator_name(operator)} has no forward-mode rule, and torch would take its "
+            f"tangent to be zero. Give it a formula in torch operations with funcgrad.register_rule."
+        )
+
+
+def is_listening() -> bool:
+    """Whether torch calls made here reach the rules. They do not inside a built-in rule or a backward pass."""
+    return any(isinstance(mode, _Router) for mode in calls.mode_stack())
+
+
+@contextmanager
+def composable() -> Iterator[None]:
+    """Route stock calls that break `torch.func` to rules that do not. A context manager, and a decorator.
+
+    Use it around your own transforms or double backward; funcgrad's calls enter it themselves. It affects the current
+    thread only, and leaves torch as it was.
+
+    >>> import torch.nn.functional as F
+    >>> x = torch.randn(1, 2, 4, 8)
+    >>> with composable():
+    ...     hessian = torch.func.hessian(lambda q: F.scaled_dot_product_attention(q, x, x).sum())(x)
+    >>> hessian.shape == x.shape * 2
+    True
+    """
+    with ExitStack() as stack:
+        known = scope.current().stops_tangents
+        running = dict.fromkeys(range(1, levels.depth() + 1), torch.is_grad_enabled())
+        stack.enter_context(scope.changed(stops_tangents={**running, **known}))
+        if not is_listening():
+            stack.enter_context(redirect.redirected(registry.handlers()))
+            stack.enter_context(levels.allow_requires_grad(True))
+            stack.enter_context(_Router())
+        yield

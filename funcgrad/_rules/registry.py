@@ -1,0 +1,106 @@
+"""Which rule stands in for which torch call."""
+
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from funcgrad._rules import scope
+from funcgrad._rules.scope import Rule
+from funcgrad._torch import redirect
+
+R = TypeVar("R", bound=Callable[..., Any])
+
+BUILT_IN: dict[Any, Rule] = {}
+FROM_USERS: dict[Any, Rule] = {}
+_REDIRECTS: list[tuple[Callable[[], redirect.Redirect | None], redirect.Handler]] = []
+
+
+def rule(*funcs: Any) -> Callable[[R], R]:
+    """Add a built-in rule for calls that a torch function mode sees. The calls that it makes are stock."""
+
+    def add(replacement: R) -> R:
+        BUILT_IN.update({func: replacement for func in funcs if func is not None})
+        return replacement
+
+    return add
+
+
+def redirects(find: Callable[[], redirect.Redirect | None]) -> Callable[[R], R]:
+    """Add a built-in rule for calls that no mode sees. `find` runs on each entry, as its library may load later."""
+
+    def add(handler: R) -> R:
+        _REDIRECTS.append((find, handler))
+        return handler
+
+    return add
+
+
+def built_in(func: Any, *args: Any, **kwargs: Any) -> Any:
+    """Call a torch function through its built-in rule, from within another rule."""
+    result = BUILT_IN[func](*args, **kwargs) if func in BUILT_IN else NotImplemented
+    return func(*args, **kwargs) if result is NotImplemented else result
+
+
+def by_user_rule(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The result of the user's rule for this function, or NotImplemented."""
+    bypassed = scope.current().bypassed
+    if func not in FROM_USERS or func in bypassed:
+        return NotImplemented
+    with scope.changed(bypassed=bypassed | {func}):
+        return FROM_USERS[func](*args, **kwargs)
+
+
+def handlers() -> list[tuple[redirect.Redirect, redirect.Handler]]:
+    """All redirects that `composable()` turns on."""
+    found = {place: handler for find, handler in _REDIRECTS if (place := find()) is not None}
+    for func in list(FROM_USERS):
+        if isinstance(func, types.FunctionType) and "handle_torch_function" not in func.__code__.co_names:
+            place = redirect.of_function(func)
+            found[place] = _user_handler(func, found.get(place))
+    return list(found.items())
+
+
+def _user_handler(func: Any, next_handler: redirect.Handler | None) -> redirect.Handler:
+    def handle(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = by_user_rule(func, args, kwargs)
+        if result is not NotImplemented:
+            return result
+        return original(*args, **kwargs) if next_handler is None else next_handler(original, *args, **kwargs)
+
+    return handle
+
+
+def register_rule(torch_function: Callable[..., Any]) -> Callable[[R], R]:
+    """Replace a function that breaks `torch.func` by one that does not, inside `composable()` and funcgrad's calls.
+
+    `torch_function` is a torch function or Tensor method (each spelling is its own function), a `torch.ops` operator,
+    the `apply` of an `autograd.Function`, or any function written in Python. The rule takes the same arguments. It may
+    return NotImplemented, or call the function itself, to get what would have happened without it. A later rule for
+    the same function replaces an earlier one.
+
+    >>> import torch, funcgrad
+    >>> def through_numpy(x):
+    ...     return torch.from_numpy(x.numpy() ** 3)
+    >>> @funcgrad.register_rule(through_numpy)
+    ... def cube(x):
+    ...     return x**3
+    >>> funcgrad.hvp(lambda x: through_numpy(x).sum(), torch.ones(2), torch.ones(2))
+    tensor([6., 6.])
+    """
+    is_method = isinstance(torch_function, types.MethodType) and torch_function.__name__ != "apply"
+    if (
+        not callable(torch_function)
+        or isinstance(torch_function, type)
+        or is_method
+        or hasattr(torch_function, "forward")
+    ):
+        raise TypeError(
+            f"register_rule got {torch_function!r}. Pass a function, such as torch.sinc, torch.Tensor.sinc, "
+            f"MyFunction.apply or MyModule.forward."
+        )
+
+    def add(replacement: R) -> R:
+        FROM_USERS[torch_function] = replacement
+        return replacement
+
+    return add

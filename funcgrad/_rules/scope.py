@@ -1,0 +1,102 @@
+"""What the funcgrad call in progress on this thread asks of the rules."""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple, TypeVar
+
+from torch import Tensor
+
+from funcgrad._torch.random import RandomState
+
+T = TypeVar("T")
+
+Rule = Callable[..., Any]
+"""Takes the arguments of a torch function. Returns its result, or NotImplemented to leave the call to the next rule."""
+
+
+class Scope(NamedTuple):
+    order: int | None = None
+    """The order of the derivative being taken. None in a user's own `composable()`, where it may be any."""
+    rules: Mapping[Any, tuple[Rule, ...]] = {}
+    """Tried before the built-in rules."""
+    bypassed: frozenset[Any] = frozenset()
+    """Functions whose user rule is running, and so may call them."""
+    substitutes: Mapping[int, Tensor] = {}
+    """By `id`, tensors to replace wherever they are an argument."""
+    before_write: Callable[[Tensor], None] | None = None
+    before_inner_derivative: Callable[[], None] | None = None
+    tally: Callable[[int], None] | None = None
+    """Told the size in bytes of each result."""
+    inside_function: bool = False
+    stops_tangents: Mapping[int, bool] = {}
+    """By depth of a `jvp`: whether grad mode was on when it began, so that grad mode off means `no_grad`."""
+
+
+class _Thread(threading.local):
+    scope = Scope()
+
+
+_thread = _Thread()
+
+
+def current() -> Scope:
+    return _thread.scope
+
+
+def update(**changes: Any) -> None:
+    """Change the scope until the innermost `changed` ends."""
+    _thread.scope = _thread.scope._replace(**changes)
+
+
+@contextmanager
+def changed(**changes: Any) -> Iterator[None]:
+    before = _thread.scope
+    try:
+        update(**changes)
+        yield
+    finally:
+        _thread.scope = before
+
+
+def fresh(**fields: Any) -> AbstractContextManager[None]:
+    """A scope that takes nothing from the enclosing call."""
+    return changed(**Scope(**fields)._asdict())
+
+
+def with_rules(rules: Mapping[Any, Rule]) -> dict[Any, tuple[Rule, ...]]:
+    """The current scope's rules, with these to be tried after them."""
+    outer = current().rules
+    return {**outer, **{func: (*outer.get(func, ()), rule) for func, rule in rules.items()}}
+
+
+def first_order_only() -> bool:
+    """Whether stock operations that are wrong only at higher order can be left as they are."""
+    return _thread.scope.order == 1
+
+
+def note_inner_derivative() -> None:
+    """Called when a forward pass takes a derivative of its own."""
+    if (tell := _thread.scope.before_inner_derivative) is not None:
+        tell()
+
+
+def run_or_restart(hopeful: Callable[[Callable[[], None]], T], careful: Callable[[], T], state: RandomState) -> T:
+    """Run `hopeful(give_up)`. If that calls `give_up`, run `careful` instead, with the same random numbers."""
+    signal = _Restart()
+
+    def give_up() -> None:
+        raise signal
+
+    try:
+        return hopeful(give_up)
+    except _Restart as raised:
+        if raised is not signal:
+            raise
+        signal.__traceback__ = None
+    state.rewind()
+    return careful()
+
+
+class _Restart(BaseException):
+    """It is no Exception, so that a model's own `except` lets it through."""

@@ -1,0 +1,45 @@
+"""TorchScript. Once optimised it gives zero second derivatives, and no rule reaches the operators inside it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from funcgrad._errors import TransformError
+from funcgrad._rules import mode, scope
+from funcgrad._rules.registry import redirects
+from funcgrad._torch import levels, redirect, script
+
+# Operators that need their rule: in forward mode, and from a given order in reverse mode.
+_WRONG_FORWARD = {"embedding", "embedding_bag", "set_grad_enabled", "scatter_reduce", "scatter_reduce_", "grad"}
+_WRONG_FORWARD |= {"norm", "frobenius_norm", "linalg_norm", "linalg_vector_norm", "sinc", "special_sinc", "cdist"}
+_WRONG_FROM_ORDER = {"_weight_norm": 2, "layer_norm": 3, "batch_norm": 3, "instance_norm": 3, "group_norm": 3}
+_WRONG_NESTED_FORWARD = {"det", "linalg_det", "logdet", "slogdet", "linalg_slogdet", "linalg_solve", "cumprod"}
+
+
+def _faults(operators: set[str]) -> set[str]:
+    kinds = levels.derivatives()
+    order = max(scope.current().order or 0, len(kinds)) + ("aten::grad" in operators)
+    names = {name for name, wrong_from in _WRONG_FROM_ORDER.items() if order >= wrong_from}
+    if "jvp" in kinds[1:]:
+        names |= _WRONG_NESTED_FORWARD | set(_WRONG_FROM_ORDER)
+    if "jvp" not in kinds:
+        return operators & {f"aten::{name}" for name in names}
+    custom = {op for op in operators if not op.startswith(("aten::", "prim::")) or op == "prim::PythonOp"}
+    return custom | (operators & {f"aten::{name}" for name in names | _WRONG_FORWARD})
+
+
+def _call(original: Callable[..., Any], scripted: Any, /, *args: Any, **kwargs: Any) -> Any:
+    operators = script.operators(scripted)
+    if operators & {"aten::grad", "aten::backward"} and scope.current().order == 1:
+        scope.note_inner_derivative()
+    if faults := _faults(operators):
+        raise TransformError(
+            f"The TorchScript function {scripted.name} calls {', '.join(sorted(faults))}, which torch differentiates "
+            f"wrongly here and no rule can reach inside scripted code. Use the unscripted model, or set PYTORCH_JIT=0."
+        )
+    args = mode.substitute(args, scope.current().substitutes)
+    return script.run_unoptimised(scripted, lambda: original(scripted, *args, **kwargs))
+
+
+for _type in script.CALLABLE_TYPES:
+    redirects(functools.partial(redirect.of_method, _type, "__call__"))(_call)

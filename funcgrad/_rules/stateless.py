@@ -1,0 +1,30 @@
+"""`functional_call`, which leaves its substitutes in a submodule that is registered twice."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from funcgrad._rules import scope
+from funcgrad._rules.registry import redirects
+from funcgrad._torch import calls, modules, redirect
+
+
+@redirects(lambda: calls.reparametrized_call and redirect.of_function(calls.reparametrized_call))
+def _functional_call(
+    original: Callable[..., Any], /, module: nn.Module, tensors: Mapping[str, Tensor], *args: Any, **kwargs: Any
+) -> Any:
+    members = list(module.modules())
+    if scope.current().order is None:
+        twice = len(members) < len(list(module.named_modules(remove_duplicate=False)))
+        if not twice:
+            return original(module, tensors, *args, **kwargs)
+    else:
+        # Inside a funcgrad call, which has no side effects, a forward pass updates copies of the buffers.
+        buffers = dict(module.named_buffers(remove_duplicate=False))
+        given = {id(buffers[name]): tensors[name] for name in buffers.keys() & tensors.keys()}
+        copies = {id(b): given.get(id(b), b).clone() for b in buffers.values()}
+        names = buffers.keys() & tensors.keys() if kwargs.get("strict") else buffers
+        tensors = {**tensors, **{name: copies[id(buffers[name])] for name in names}}
+    with modules.swapped(members, []):
+        return original(module, tensors, *args, **kwargs)
