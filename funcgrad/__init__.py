@@ -1,0 +1,25 @@
+"""Per-sample gradients and Hessian-vector products for PyTorch models as their authors wrote them."""
+
+from funcgrad._curvature.hvp import hvp
+from funcgrad._errors import FallbackWarning, TransformError
+from funcgrad._model.objective import Objective, objective
+from funcgrad._primitives.attention import attention
+from funcgrad._rules.mode import composable
+from funcgrad._rules.registry import register_rule
+from funcgrad._samples.rows import per_sample_grads, per_sample_grads_and_losses
+from funcgrad._trees.layouts import ravel, unravel
+
+__all__ = [
+    "FallbackWarning",
+    "Objective",
+    "TransformError",
+    "attention",
+    "composable",
+    "hvp",
+    "objective",
+    "per_sample_grads",
+    "per_sample_grads_and_losses",
+    "ravel",
+    "register_rule",
+    "unravel",
+]

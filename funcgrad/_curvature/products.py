@@ -1,0 +1,83 @@
+"""Products of one batch's Hessian with a chunk of vectors, by forward-over-reverse or else by double backward."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
+
+from funcgrad._errors import TransformError
+from funcgrad._model.fallback import summary
+from funcgrad._samples.factors import Dense, Uses, tensors_of, with_tensors
+from funcgrad._samples.gradient import Differentiator, Run
+from funcgrad._torch import levels
+
+
+def forward_over_reverse(how: Differentiator, run: Run, params: list[Tensor], stacks: Sequence[Tensor]) -> Uses:
+    """Factors with one "sample" for each vector of the stacks.
+
+    A tapped gradient is bilinear, G(x, g), so its tangent is G(x, dg) + G(dx, g). The gradient itself is never formed.
+    """
+    found: Uses = []
+
+    def tangents_of_gradient(*duals: Tensor) -> tuple[Tensor, list[Tensor]]:
+        loss, uses = how.factors(run, duals)
+        for index, factors in uses:
+            x, dx = (None, None) if factors.input is None else unpack_dual(factors.input)
+            g, dg = unpack_dual(factors.cotangent)
+            terms = [(x, dg)] * (dg is not None) + [(dx, g)] * (dx is not None)
+            found.extend((index, replace(factors, input=left, cotangent=right)) for left, right in terms)
+        return loss, tensors_of(found)
+
+    def one(*tangents: Tensor) -> list[Tensor]:
+        return levels.jvp(tangents_of_gradient, tuple(params), tangents, has_aux=True)[2]
+
+    if len(stacks[0]) == 1:
+        tensors = [t[None] for t in one(*(stack[0] for stack in stacks))]
+    else:
+        tensors = torch.vmap(one, randomness="same")(*stacks)
+    return with_tensors(found, tensors)
+
+
+def double_backward(
+    how: Differentiator, run: Run, params: list[Tensor], stacks: Sequence[Tensor], consume: Callable[[int, Uses], None]
+) -> None:
+    """Call `consume(i, uses)` for each vector of the stacks. They share one forward pass and gradient."""
+
+    def as_uses(products: Sequence[Tensor]) -> Uses:
+        return [(i, Dense(None, product[None])) for i, product in enumerate(products)]
+
+    def backward_twice(loss: Tensor, leaves: Sequence[Tensor]) -> list[Tensor]:
+        grads, kept = how.grad(loss, leaves, retain_graph=True), []
+        live = [i for i, grad in enumerate(grads) if grad is not None and grad.requires_grad]
+        for column in range(len(stacks[0])):
+            vector = [stacks[i][column].to(grads[i]) for i in live]
+            products = _second_backward([grads[i] for i in live], leaves, vector, how.functional)
+            if how.functional:
+                kept += products
+            else:
+                with torch.no_grad():
+                    consume(column, as_uses(products))
+        return kept
+
+    kept = how.plainly(run, params, backward_twice)
+    for column, start in enumerate(range(0, len(kept), len(params))):
+        consume(column, as_uses(kept[start : start + len(params)]))
+
+
+def _second_backward(
+    grads: list[Tensor], leaves: Sequence[Tensor], vector: list[Tensor], create_graph: bool
+) -> list[Tensor]:
+    if not grads:
+        return [torch.zeros_like(leaf) for leaf in leaves]
+    try:
+        products = torch.autograd.grad(grads, leaves, vector, True, create_graph, materialize_grads=True)
+    except (TransformError, torch.OutOfMemoryError):
+        raise
+    except RuntimeError as error:
+        raise TransformError(
+            f"The gradient cannot be differentiated, in forward or in reverse mode. {summary(error)}\n"
+            f"Give that operation a formula in differentiable torch operations with funcgrad.register_rule."
+        ) from error
+    return [product.to_dense() for product in products]

@@ -1,0 +1,122 @@
+"""The `forward` and `loss` arguments, and their defaults."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from funcgrad._model.batch import Batch
+from funcgrad._trees import tree
+
+Forward = Callable[[Any, Any], Any]
+Loss = Callable[..., Tensor]
+
+_POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+
+
+def _arguments(fn: Callable[..., Any]) -> list[inspect.Parameter] | None:
+    try:
+        return list(inspect.signature(fn.forward if isinstance(fn, nn.Module) else fn).parameters.values())
+    except (TypeError, ValueError):
+        return None
+
+
+def _required(fn: Callable[..., Any]) -> int:
+    """How many positional arguments a function or module must be given."""
+    schema = getattr(getattr(fn, "forward", None), "schema", None)
+    if schema is not None:
+        return sum(not argument.has_default_value() for argument in schema.arguments[1:])
+    return sum(a.kind in _POSITIONAL and a.default is a.empty for a in _arguments(fn) or ())
+
+
+def default_forward(model: nn.Module, batch: Any) -> Any:
+    if isinstance(batch, Mapping):
+        arguments = _arguments(model) if "labels" in batch else None
+        if arguments is not None and not any(a.name == "labels" or a.kind is a.VAR_KEYWORD for a in arguments):
+            return model(**{key: value for key, value in batch.items() if key != "labels"})
+        return model(**batch)
+    if isinstance(batch, tuple | list):
+        return model(*batch) if len(batch) <= max(1, _required(model)) else model(*batch[:-1])
+    return model(batch)
+
+
+def _field(record: Any, name: str) -> Any:
+    return record.get(name) if isinstance(record, Mapping) else getattr(record, name, None)
+
+
+def _target(batch: Any) -> Any:
+    if isinstance(batch, tuple | list):
+        return batch[-1] if batch else None
+    return None if isinstance(batch, Tensor) else _field(batch, "labels")
+
+
+def _prediction(output: Any) -> Any:
+    logits = None if isinstance(output, Tensor) else _field(output, "logits")
+    return output if logits is None else logits
+
+
+def compute_loss(model: nn.Module, batch: Batch, forward: Forward | None, loss: Loss | None) -> Tensor:
+    """Run the model and return its scalar loss."""
+    value = batch.value()
+    output, target = (forward or default_forward)(model, value), _target(value)
+    if loss is None:
+        own = output if isinstance(output, Tensor) else _field(output, "loss")
+        if own is not None and (own is not output or own.ndim == 0):
+            return require_scalar(own, "output.loss")
+        axis = next((axis for i, axis in batch.axes.items() if batch.leaves[i] is target), None)
+        return _cross_entropy(_prediction(output), target, axis)
+    is_stock = getattr(loss, "__module__", None) in ("torch.nn.functional", "torch.nn.modules.loss")
+    if target is None and is_stock:
+        raise ValueError(
+            'loss needs a target, but the batch has none. Pass (inputs, targets), or add a "labels" entry.'
+        )
+    arguments = _arguments(loss) if target is None or len(value) == 1 else None
+    if arguments is not None and len(arguments) == 1 and arguments[0].kind in _POSITIONAL:
+        return require_scalar(loss(output), "loss(output)")
+    return require_scalar(loss(_prediction(output) if is_stock else output, target), "loss(output, target)")
+
+
+def require_scalar(value: Any, what: str) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(
+            f"{what} must be a scalar tensor, but is a {type(value).__name__}. Return the loss as a tensor."
+        )
+    if value.ndim != 0:
+        raise ValueError(
+            f"{what} must be a scalar, but has shape {tuple(value.shape)}. Reduce it with .mean() or .sum(), "
+            f'or use reduction="mean".'
+        )
+    if not value.is_floating_point():
+        raise TypeError(f"{what} is {value.dtype}, which has no gradient. Return a real floating-point scalar.")
+    return value
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"{value.dtype} of shape {tuple(value.shape)}"
+    return "missing" if value is None else f"a {type(value).__name__} of {len(tree.tensors(value))} tensors"
+
+
+def _cross_entropy(output: Any, target: Any, sample_axis: int | None) -> Tensor:
+    facts = (
+        f"Cannot tell the loss: the output is {_describe(output)}, not a scalar, and the target is {_describe(target)}."
+    )
+    is_index = isinstance(target, Tensor) and not (target.is_floating_point() or target.dtype == torch.bool)
+    if not (is_index and isinstance(output, Tensor)):
+        raise ValueError(
+            f"{facts} Add loss=, such as loss=torch.nn.functional.mse_loss, or loss=lambda output, target: ..."
+        )
+    shape = tuple(output.shape)
+    axes = [i for i, size in enumerate(shape) if size > 1 and shape[:i] + shape[i + 1 :] == target.shape]
+    if len(axes) > 1:
+        axes = [axis for axis in axes if axis != sample_axis]
+    if len(axes) != 1:
+        problem = f"Axes {axes} could each hold the classes." if axes else "No axis of classes is left over."
+        raise ValueError(
+            f"{facts} {problem} Add loss=, such as, for classes on the last axis, "
+            f"loss=lambda output, target: torch.nn.functional.cross_entropy(output.flatten(0, -2), target.flatten())"
+        )
+    return F.cross_entropy(output.movedim(axes[0], -1).reshape(-1, shape[axes[0]]), target.reshape(-1).long())

@@ -1,0 +1,1 @@
+"""Per-sample gradients, and the factors that they are made from."""

@@ -1,0 +1,172 @@
+"""A parameter's per-sample gradients in factored form: what one call took in, and the cotangent of what it gave out.
+
+Both tensors have the sample axis in front, then the shape that the call saw for one sample. The rows are linear in
+each of the two, which is why the same factors also give the tangents of gradients.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_CACHED_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Factors:
+    """One use of one parameter. Its rows have shape `(samples, *param.shape)`."""
+
+    input: Any
+    """None where the rows depend on the cotangent alone."""
+    cotangent: Tensor
+
+    def write(self, out: Tensor, add: bool) -> None:
+        """Put the rows in `out`, or add them to it. Each row of `out` is contiguous."""
+        raise NotImplementedError
+
+    def scaled(self, factor: float) -> Self:
+        return self if factor == 1 else replace(self, cotangent=self.cotangent * factor)
+
+
+def _store(out: Tensor, rows: Tensor, add: bool) -> None:
+    rows = rows.reshape(out.shape)
+    out.add_(rows) if add else out.copy_(rows)
+
+
+def _pieces(samples: Tensor) -> Iterator[slice]:
+    """Runs of samples small enough that a temporary of their size stays in a CPU's cache and is reused by malloc."""
+    step = max(1, _CACHED_BYTES * len(samples) // samples.nbytes) if samples.device.type == "cpu" else len(samples)
+    return (slice(start, start + step) for start in range(0, len(samples), step))
+
+
+def _products(left: Tensor, right: Tensor, out: Tensor, add: bool) -> None:
+    """`(samples, m, t) @ (samples, t, n)`."""
+    left, right = left.to(out.dtype), right.to(out.dtype)
+    if left.shape[-1] == 1:
+        out.addcmul_(left, right) if add else torch.mul(left, right, out=out)
+    else:
+        out.baddbmm_(left, right, beta=int(add))
+
+
+@dataclass(frozen=True)
+class Dense(Factors):
+    """The cotangent is the gradient itself."""
+
+    def write(self, out: Tensor, add: bool) -> None:
+        _store(out, self.cotangent, add)
+
+
+@dataclass(frozen=True)
+class Linear(Factors):
+    """The weight `(out, in)` of `input @ weight.T`, or, if `transposed`, `(in, out)` of `input @ weight`."""
+
+    transposed: bool = False
+
+    def write(self, out: Tensor, add: bool) -> None:
+        x, g = (t.reshape(len(out), -1, t.shape[-1]) for t in (self.input, self.cotangent))
+        _products(x.mT, g, out, add) if self.transposed else _products(g.mT, x, out, add)
+
+
+@dataclass(frozen=True)
+class Affine(Factors):
+    """The weight of `input * weight`, or with no input a bias. `trailing` axes follow those that it covers."""
+
+    trailing: int = 0
+
+    def write(self, out: Tensor, add: bool) -> None:
+        shape = len(out), -1, out[0].numel(), math.prod(self.cotangent.shape[self.cotangent.ndim - self.trailing :])
+        if self.input is None:
+            return _store(out, self.cotangent.reshape(shape).sum((1, 3), dtype=out.dtype), add)
+        for piece in _pieces(self.cotangent):
+            products = self.cotangent[piece].to(out.dtype) * self.input[piece]
+            _store(out[piece], products.reshape(len(products), *shape[1:]).sum((1, 3)), add)
+
+
+@dataclass(frozen=True)
+class Embedding(Factors):
+    """A table of which the input picks rows. The padding row gets no gradient."""
+
+    padding_idx: int = -1
+
+    def write(self, out: Tensor, add: bool) -> None:
+        indices = self.input.reshape(len(out), -1).long()
+        g = self.cotangent.reshape(*indices.shape, -1).to(out.dtype)
+        if self.padding_idx >= 0:
+            g = g.masked_fill((indices == self.padding_idx).unsqueeze(-1), 0)
+        (out if add else out.zero_()).scatter_add_(1, indices.unsqueeze(-1).expand_as(g), g)
+
+
+@dataclass(frozen=True)
+class Convolution(Factors):
+    """The kernel of a convolution. Each sample is a batch of its own: the tensors are `(samples, n, channels, ...)`."""
+
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    groups: int
+
+    def write(self, out: Tensor, add: bool) -> None:
+        x, g = self.input.to(out.dtype), self.cotangent.to(out.dtype)
+        # Patches cost little where they are few, or short; elsewhere the convolution library is faster.
+        positions, patch = math.prod(g.shape[3:]), math.prod(out.shape[2:])
+        by_patches = self.groups == 1 and (patch <= 32 or patch == out.shape[2] or positions * 32 <= patch)
+        for piece in _pieces(max(out, x, g, key=Tensor.numel) if by_patches else out):
+            if by_patches:
+                cotangents = g[piece].transpose(1, 2).flatten(2)
+                _products(cotangents, self.patches(x[piece], out.shape[3:]).mT, out[piece].flatten(2), add)
+            else:
+                _store(out[piece], self.as_groups(x[piece], g[piece], out[piece]), add)
+
+    def patches(self, x: Tensor, kernel: tuple[int, ...]) -> Tensor:
+        """`(samples, channels * kernel, n * positions)`"""
+        if any(self.padding):
+            x = F.pad(x, [side for size in reversed(self.padding) for side in (size, size)])
+        for axis, (size, stride, dilation) in enumerate(zip(kernel, self.stride, self.dilation), start=3):
+            x = x.unfold(axis, (size - 1) * dilation + 1, stride)[..., ::dilation]
+        space = len(kernel)
+        x = x.permute(0, 2, *range(3 + space, 3 + 2 * space), 1, *range(3, 3 + space))
+        return x.reshape(len(x), x.shape[1] * math.prod(kernel), -1)
+
+    def as_groups(self, x: Tensor, g: Tensor, out: Tensor) -> Tensor:
+        """The gradient of one grouped convolution in which each sample has groups of its own."""
+        x, g = (t.transpose(0, 1).flatten(1, 2) for t in (x, g))
+        weight = out.new_empty(len(out) * out.shape[1], *out.shape[2:])
+        geometry = self.stride, self.padding, self.dilation, False, [0] * len(self.stride), self.groups * len(out)
+        return torch.ops.aten.convolution_backward(g, x, weight, None, *geometry, [False, True, False])[1]
+
+
+Uses = list[tuple[int, Factors]]
+"""Factors, each with the index of its parameter. A parameter's rows are the sum over its uses."""
+
+
+def write_rows(uses: Iterable[tuple[int, Factors]], outs: list[Tensor], add: bool = False) -> None:
+    """Fill each parameter's rows; zeros where it has no use."""
+    unset = set() if add else set(range(len(outs)))
+    # An embedding goes last: adding to rows that a tied layer has written spares it filling them with zeros.
+    for index, factors in sorted(uses, key=lambda use: isinstance(use[1], Embedding)):
+        if outs[index].numel() and factors.cotangent.numel():
+            factors.write(outs[index], add=index not in unset)
+            unset.discard(index)
+    for index in unset:
+        outs[index].zero_()
+
+
+def tensors_of(uses: Uses) -> list[Tensor]:
+    """The tensors in some factors, in a form that a transform can return."""
+    return [t for _, factors in uses for t in (factors.input, factors.cotangent) if t is not None]
+
+
+def with_tensors(uses: Uses, tensors: Iterable[Tensor]) -> Uses:
+    """The inverse of `tensors_of`."""
+    take = iter(tensors).__next__
+    return [(i, replace(f, input=None if f.input is None else take(), cotangent=take())) for i, f in uses]
+
+
+def dense_rows(uses: Uses, params: Sequence[Tensor], count: int) -> list[Tensor]:
+    """The rows of untapped parameters, by out-of-place operations that an outer transform can follow."""
+    rows = {index: factors.cotangent for index, factors in uses}
+    return [rows[i] if i in rows else p.new_zeros((count, *p.shape)) for i, p in enumerate(params)]
