@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
 
-from funcgrad._torch import levels
+from funcgrad._torch import dispatch, levels
 
 Tensors = Sequence[Any]
 """Tensors, with None for one that is absent or zero."""
@@ -51,7 +52,7 @@ class Kernel:
         return "error"
 
     def __call__(self, *inputs: Any) -> tuple[Any, ...]:
-        return Apply.apply(self, *inputs)
+        return _apply(self, *inputs)
 
 
 class Foldable(Kernel):
@@ -95,6 +96,16 @@ class Apply(torch.autograd.Function):
     def vmap(info: Any, in_dims: tuple[int | None, ...], kernel: Kernel, *inputs: Any) -> tuple[Any, Any]:
         outputs = tuple(kernel.vmap(info, in_dims[1:], inputs))
         return outputs, tuple(None if t is None else 0 for t in outputs)
+
+
+_quick_apply = dispatch.quick_apply(Apply)
+
+
+def _apply(kernel: Kernel, *inputs: Any) -> tuple[Any, ...]:
+    # Torch function modes see one call, and none of the operations inside.
+    if has_torch_function(inputs):
+        return handle_torch_function(_apply, inputs, kernel, *inputs)
+    return _quick_apply(kernel, *inputs)
 
 
 def is_inexact(tensor: Tensor | None) -> bool:

@@ -19,7 +19,10 @@ def affine(normalised: Tensor, weight: Tensor | None, bias: Tensor | None, trail
     """Scale and shift. `trailing` axes follow those that the weight covers."""
     weight, bias = (t if t is None or not trailing else t.view(-1, *[1] * trailing) for t in (weight, bias))
     scaled = normalised if weight is None else normalised * weight
-    return (scaled if bias is None else scaled + bias).to(normalised.dtype)
+    if bias is not None:
+        # In place spares an allocation, but only a first-order call is sure that the bias is not vmapped.
+        scaled = scaled.add_(bias) if weight is not None and scope.first_order_only() and not levels.is_batched(bias) else scaled + bias
+    return scaled.to(normalised.dtype)
 
 
 def _normalised(x: Tensor, kept: tuple[int, ...], eps: float) -> Tensor:

@@ -29,6 +29,8 @@ class Scope(NamedTuple):
     tally: Callable[[int], None] | None = None
     """Told the size in bytes of each result."""
     inside_function: bool = False
+    own_gradient: bool = False
+    """Whether `autograd.grad` is being called by funcgrad, and not by a forward pass."""
     stops_tangents: Mapping[int, bool] = {}
     """By depth of a `jvp`: whether grad mode was on when it began, so that grad mode off means `no_grad`."""
 

@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from funcgrad._torch import matmul
+
 _CACHED_BYTES = 1 << 20
 
 
@@ -48,6 +50,9 @@ def _products(left: Tensor, right: Tensor, out: Tensor, add: bool) -> None:
     left, right = left.to(out.dtype), right.to(out.dtype)
     if left.shape[-1] == 1:
         out.addcmul_(left, right) if add else torch.mul(left, right, out=out)
+    elif matmul.is_faster(left[0].numel() * right.shape[-1], out):
+        for row, a, b in zip(out, left, right):
+            _store(row, matmul.linear(a, b.mT, None), add)
     else:
         out.baddbmm_(left, right, beta=int(add))
 

@@ -11,7 +11,7 @@ from funcgrad._model.bound import usable
 from funcgrad._rules import scope
 from funcgrad._samples.factors import Dense, Uses, tensors_of, with_tensors
 from funcgrad._samples.taps import Taps
-from funcgrad._torch import levels
+from funcgrad._torch import graph, levels
 from funcgrad._torch.random import RandomState
 
 Run = Callable[[Sequence[Tensor], Callable[[Tensor], Any]], Any]
@@ -91,11 +91,11 @@ class Differentiator:
     def grad(self, loss: Tensor, inputs: Sequence[Any], retain_graph: bool) -> Sequence[Any]:
         if not loss.requires_grad:
             return [None] * len(inputs)
-        # Without create_graph, some backward formulas switch to kernels that forward mode cannot see through.
         create_graph = self.order > 1
-        return torch.autograd.grad(
-            loss, inputs, retain_graph=retain_graph, create_graph=create_graph, allow_unused=True
-        )
+        if self.order == 2 and not self.functional and "jvp" in levels.transforms():
+            create_graph = not graph.ignores_grad_mode([loss])
+        with scope.changed(own_gradient=True):
+            return torch.autograd.grad(loss, inputs, None, retain_graph, create_graph, allow_unused=True)
 
     def plainly(
         self, run: Run, params: Sequence[Tensor], then: Callable[[Tensor, Sequence[Tensor]], list[Tensor]]

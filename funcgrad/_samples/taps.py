@@ -18,6 +18,7 @@ from funcgrad._rules.normalisation import affine
 from funcgrad._rules.registry import built_in
 from funcgrad._rules.scope import Rule
 from funcgrad._samples import factors
+from funcgrad._samples.linear import tapped_linear
 from funcgrad._torch import kernels, levels
 
 
@@ -78,14 +79,14 @@ class Taps:
             or (bias is not None and bias.shape != weight.shape[:1])
         ):
             return NotImplemented
-        output = built_in(F.linear, input, self.twin(weight), self.twin(bias))
+        output = tapped_linear(input, self.twin(weight), self.twin(bias))
         return self.record(output, (weight, input, factors.Linear), (bias, None, factors.Affine))
 
     def addmm(self, input: Tensor, mat1: Tensor, mat2: Tensor, **options: Any) -> Any:
         """Hugging Face's Conv1D."""
-        if options or not self.applies(mat1, mat2, input) or input.shape != mat2.shape[1:]:
+        if options or not self.applies(mat1, mat2, input) or (mat1.ndim, input.ndim) != (2, 1) or input.shape != mat2.shape[1:]:
             return NotImplemented
-        output = built_in(torch.addmm, self.twin(input), mat1, self.twin(mat2))
+        output = tapped_linear(mat1, self.twin(mat2).mT, self.twin(input))
         weight = functools.partial(factors.Linear, transposed=True)
         return self.record(output, (mat2, mat1, weight), (input, None, factors.Affine))
 

@@ -1,0 +1,1 @@
+"""funcgrad beside its peers. Run `python -m benchmarks --help`."""

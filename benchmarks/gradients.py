@@ -1,0 +1,101 @@
+"""Per-sample gradients and Hessian products: funcgrad and its peers."""
+
+import copy
+import importlib.util
+
+import torch
+from torch.func import functional_call, grad, jvp, vmap
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import funcgrad
+from benchmarks import workloads
+from benchmarks.measure import Job
+
+
+def detached(work):
+    return {name: p.detach() for name, p in work.model.named_parameters()}
+
+
+def direction(work, *lead):
+    generator = torch.Generator().manual_seed(1)
+    return {name: torch.randn(*lead, *p.shape, generator=generator) for name, p in work.model.named_parameters()}
+
+
+def pure_loss(work):
+    return lambda params, x, y: work.loss(functional_call(work.model, params, (x,)), y)
+
+
+def backward(work):
+    x, y = work.batch
+    return lambda: torch.autograd.grad(work.loss(work.model(x), y), list(work.model.parameters()))
+
+
+def our_rows(work):
+    return lambda: funcgrad.per_sample_grads(work.model, work.batch, work.loss)
+
+
+def our_rows_reusing_memory(work):
+    out = our_rows(work)()
+    return lambda: funcgrad.per_sample_grads(work.model, work.batch, work.loss, out=out)
+
+
+def vmap_grad(work):
+    loss, params = pure_loss(work), detached(work)
+    return lambda: vmap(grad(lambda p, x, y: loss(p, x[None], y[None])), (None, 0, 0))(params, *work.batch)
+
+
+def opacus_rows(work):
+    from opacus import GradSampleModule
+
+    model = copy.deepcopy(work.model)
+    wrapped, (x, y) = GradSampleModule(model), work.batch
+
+    def call():
+        work.loss(wrapped(x), y).backward()
+        rows = {name: p.grad_sample for name, p in model.named_parameters()}
+        wrapped.zero_grad(set_to_none=True)
+        return rows
+
+    return call
+
+
+def our_hvp(work, lead=(), **options):
+    f, v = funcgrad.objective(work.model, work.batch, work.loss), direction(work, *lead)
+    return lambda: funcgrad.hvp(f, f.params, v, **options)
+
+
+def jvp_grad(work):
+    loss, params, v = pure_loss(work), detached(work), direction(work)
+
+    def call():
+        with sdpa_kernel(SDPBackend.MATH):
+            return jvp(grad(lambda p: loss(p, *work.batch)), (params,), (v,))[1]
+
+    return call
+
+
+def double_backward(work):
+    params, v, (x, y) = list(work.model.parameters()), direction(work), work.batch
+
+    def call():
+        with sdpa_kernel(SDPBackend.MATH):
+            grads = torch.autograd.grad(work.loss(work.model(x), y), params, create_graph=True)
+        return dict(zip(v, torch.autograd.grad(grads, params, list(v.values()))))
+
+    return call
+
+
+def shrink(work):
+    """One sample, and for text 8 tokens of it."""
+    return work._replace(batch=tuple(t[:1, :8] if t.ndim == 2 and not t.is_floating_point() else t[:1] for t in work.batch))
+
+
+ROWS = {"backward": backward, "funcgrad": our_rows, "funcgrad, out=": our_rows_reusing_memory, "vmap(grad)": vmap_grad}
+if importlib.util.find_spec("opacus"):
+    ROWS["Opacus"] = opacus_rows
+PRODUCTS = {"backward": backward, "funcgrad": our_hvp, "jvp(grad)": jvp_grad, "double backward": double_backward}
+
+JOBS = {
+    **{f"rows/{name}": Job(getattr(workloads, name), ROWS, shrink) for name in ("mlp", "cnn", "gpt")},
+    **{f"hvp/{name}": Job(getattr(workloads, name), PRODUCTS, shrink) for name in ("mlp", "cnn", "gpt", "gpt_long")},
+}

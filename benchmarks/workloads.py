@@ -1,0 +1,86 @@
+"""The models that are timed. Each builder returns a model, a batch `(inputs, targets)` and a mean loss."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+
+class Workload(NamedTuple):
+    model: nn.Module
+    batch: tuple
+    loss: object
+
+
+class Attention(nn.Module):
+    def __init__(self, width, heads):
+        super().__init__()
+        self.heads = heads
+        self.project_in, self.project_out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+
+    def forward(self, x):
+        query, key, value = self.project_in(x).unflatten(-1, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        mixed = F.scaled_dot_product_attention(query, key, value, is_causal=True)
+        return self.project_out(mixed.transpose(1, 2).flatten(2))
+
+
+class Layer(nn.Module):
+    def __init__(self, width, heads):
+        super().__init__()
+        self.mix = nn.Sequential(nn.LayerNorm(width), Attention(width, heads))
+        self.feed = nn.Sequential(
+            nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
+        )
+
+    def forward(self, x):
+        x = x + self.mix(x)
+        return x + self.feed(x)
+
+
+class Decoder(nn.Module):
+    def __init__(self, vocabulary, length, width, heads, depth):
+        super().__init__()
+        self.words, self.places = nn.Embedding(vocabulary, width), nn.Embedding(length, width)
+        self.layers = nn.Sequential(*(Layer(width, heads) for _ in range(depth)))
+        self.readout = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, vocabulary, bias=False))
+
+    def forward(self, ids):
+        places = torch.arange(ids.shape[1], device=ids.device).expand_as(ids)
+        return self.readout(self.layers(self.words(ids) + self.places(places)))
+
+
+def next_token_loss(logits, targets):
+    return F.cross_entropy(logits.flatten(0, 1), targets.flatten())
+
+
+def language_model(samples, length, vocabulary, **sizes):
+    ids, targets = torch.randint(vocabulary, (2, samples, length))
+    return Workload(Decoder(vocabulary, length, **sizes), (ids, targets), next_token_loss)
+
+
+def mlp():
+    model = nn.Sequential(nn.Linear(784, 1024), nn.Tanh(), nn.Linear(1024, 1024), nn.Tanh(), nn.Linear(1024, 10))
+    return Workload(model, (torch.randn(128, 784), torch.randint(10, (128,))), F.cross_entropy)
+
+
+def cnn():
+    stages = [
+        layer
+        for before, after in ((3, 32), (32, 64), (64, 128))
+        for layer in (nn.Conv2d(before, after, 3, padding=1), nn.GroupNorm(8, after), nn.ReLU(), nn.AvgPool2d(2))
+    ]
+    model = nn.Sequential(*stages, nn.Flatten(), nn.Linear(2048, 10))
+    return Workload(model, (torch.randn(64, 3, 32, 32), torch.randint(10, (64,))), F.cross_entropy)
+
+
+def gpt():
+    return language_model(16, 64, 2048, width=192, heads=6, depth=4)
+
+
+def gpt_long():
+    return language_model(1, 2048, 256, width=128, heads=8, depth=2)
+
+
+def deep():
+    return language_model(8, 512, 64, width=64, heads=4, depth=16)

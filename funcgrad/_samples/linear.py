@@ -1,0 +1,41 @@
+"""A tapped linear call on the faster matrix kernel, for `vmap(grad)` and `vmap(jvp(grad))` and nothing deeper."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from funcgrad._primitives.kernel import Kernel, Tensors
+from funcgrad._rules.registry import built_in
+from funcgrad._torch import levels, matmul
+
+
+def tapped_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`F.linear`, where the gradients of weight and bias will not be asked for."""
+    operands = [input, weight] if bias is None else [input, weight, bias]
+    fits = input.shape[-1:] == weight.shape[1:]
+    if fits and matmul.is_faster(levels.physical(input).numel() * len(weight), *operands):
+        return _Linear()(input, weight, bias)[0]
+    return built_in(F.linear, input, weight, bias)
+
+
+class _Linear(Kernel):
+    def run(self, *inputs: Any) -> tuple[Any, ...]:
+        return (matmul.linear(*inputs).detach(),)
+
+    def backward(self, saved: Tensors, cotangents: Tensors, wanted: Sequence[bool]) -> Tensors:
+        return self(cotangents[0], saved[1].mT, None)[0] if wanted[0] else None, None, None
+
+    def jvp(self, saved: Tensors, tangents: Tensors) -> Tensors:
+        (x, weight, _), (dx, dweight, dbias) = saved, tangents
+        pairs = [(left, right) for left, right in ((x, dweight), (dx, weight)) if left is not None and right is not None]
+        first, *others = pairs or [(torch.zeros_like(x), weight)]
+        return [sum((self(*pair, None)[0] for pair in others), self(*first, dbias)[0])]
+
+    def vmap(self, info: Any, in_dims: Sequence[int | None], inputs: Tensors) -> Tensors:
+        if in_dims[0] is not None and in_dims[1] is None and in_dims[2] is None:
+            return self(inputs[0].movedim(in_dims[0], 0), *inputs[1:])
+        columns = [[t] * info.batch_size if axis is None else t.unbind(axis) for t, axis in zip(inputs, in_dims)]
+        return [torch.stack([self(*column)[0] for column in zip(*columns)])]

@@ -1,0 +1,45 @@
+"""Whether a backward pass under forward mode can skip `create_graph`, which about doubles its memory.
+
+With grad mode off, some backward formulas switch to fused kernels or cached factorisations that forward mode cannot
+see through: SiLU raises, and `det` is silently wrong. So the graph is skipped only if every node is known not to.
+"""
+
+import re
+from collections.abc import Iterable
+
+from torch import Tensor
+
+SAME_IN_BOTH_MODES = frozenset(
+    """
+    torch::autograd::AccumulateGrad Apply Alias Clone ToCopy View UnsafeView ReshapeAlias Expand Permute T Transpose
+    Squeeze Unsqueeze Select Slice Split SplitWithSizes Unbind Cat Stack Index IndexSelect Gather Embedding ConstantPadNd
+    Add Sub Rsub Neg Mul Div Pow Sqrt Rsqrt Exp Log Sin Cos Where MaskedFill Sum Mean Mm Addmm Bmm Baddbmm Convolution
+    Relu LeakyRelu Tanh Sigmoid Gelu Softplus Softmax LogSoftmax NllLoss NllLoss2D AvgPool2D AdaptiveAvgPool2D
+    MaxPool2DWithIndices
+    """.split()  # noqa: SIM905
+)
+
+_verdicts: dict[type, bool] = {}
+_SUFFIX = re.compile(r"Backward\d*$")
+
+
+def ignores_grad_mode(outputs: Iterable[Tensor]) -> bool:
+    """Whether the backward pass from these tensors computes the same way with and without `create_graph`."""
+    pending = [t.grad_fn for t in outputs if t.grad_fn is not None]
+    seen = set(pending)
+    while pending:
+        node = pending.pop()
+        if (known := _verdicts.get(type(node))) is None:
+            name = _SUFFIX.sub("", node.name())
+            ours = getattr(getattr(node, "_forward_cls", None), "__module__", "funcgrad").startswith("funcgrad")
+            known = ours and name in SAME_IN_BOTH_MODES
+            # Nodes without a Python type of their own share one, and a user's Function may be a passing one.
+            if type(node).__name__ == node.name() and ours:
+                _verdicts[type(node)] = known
+        if not known:
+            return False
+        for child, _ in node.next_functions:
+            if child is not None and child not in seen:
+                seen.add(child)
+                pending.append(child)
+    return True
