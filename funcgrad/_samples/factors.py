@@ -15,7 +15,7 @@ from torch import Tensor
 
 from funcgrad._torch import matmul
 
-_CACHED_BYTES = 1 << 20
+_CACHED_BYTES = 2 << 20
 
 
 @dataclass(frozen=True)

@@ -14,10 +14,12 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from funcgrad._rules import scope
 from funcgrad._rules.normalisation import affine
 from funcgrad._rules.registry import built_in
 from funcgrad._rules.scope import Rule
 from funcgrad._samples import factors
+from funcgrad._samples.group_norm import fused_group_norm
 from funcgrad._samples.linear import tapped_linear
 from funcgrad._torch import kernels, levels
 
@@ -45,7 +47,7 @@ class Taps:
             torch.embedding: self.embedding,
             torch.layer_norm: functools.partial(self.normalisation, torch.layer_norm, 2, False),
             torch.rms_norm: functools.partial(self.normalisation, torch.rms_norm, 2, False),
-            torch.group_norm: functools.partial(self.normalisation, torch.group_norm, 2, True),
+            torch.group_norm: self.group_norm,
             torch.batch_norm: functools.partial(self.normalisation, torch.batch_norm, 1, True),
             torch.instance_norm: functools.partial(self.normalisation, torch.instance_norm, 1, True),
             **{conv: functools.partial(self.convolution, conv) for conv in (F.conv1d, F.conv2d, F.conv3d)},
@@ -133,6 +135,11 @@ class Taps:
             (weight, input, lambda x, g: factors.Convolution(x, g, *geometry)),
             (bias, None, functools.partial(factors.Affine, trailing=space)),
         )
+
+    def group_norm(self, *args: Any, **kwargs: Any) -> Any:
+        fused = scope.first_order_only() and len(args) >= 4 and not kwargs and levels.depth() == self.depth
+        result = fused_group_norm(*args) if fused else NotImplemented
+        return self.normalisation(torch.group_norm, 2, True, *args, **kwargs) if result is NotImplemented else result
 
     def normalisation(self, norm: Any, position: int, per_channel: bool, /, *args: Any, **kwargs: Any) -> Any:
         """`position` is that of the weight among the arguments. The bias follows, except in RMS normalisation."""
