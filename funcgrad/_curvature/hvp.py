@@ -76,7 +76,7 @@ def hvp(
         # Forward mode gives a tangent its primal's strides, which must not overlap.
         leaves = [how.prepared(p.contiguous() if 0 in p.stride() else p) for p in leaves]
         total = _Total(tangents, leaves, how.functional, advance)
-        routes = Routes(stream and stream.model, "double backward")
+        routes = Routes(stream.model if stream else None, "double backward")
         terms: Iterable[Term] = stream or [_as_term(f, [how.prepared(a) if isinstance(a, Tensor) else a for a in args])]
         for term in terms if tangents.count else ():
             _add_term(term, spec, total, how, chunker, routes)
@@ -99,6 +99,7 @@ class _Total:
         self, tangents: Tangents, params: list[Tensor], functional: bool, advance: Callable[[int], Any]
     ) -> None:
         self.tangents, self.params, self.functional, self.advance = tangents, params, functional, advance
+        self.result: Any
         self.sums, self.result = ([], None) if functional and tangents.count else tangents.allocate(params)
         self.parts: list[list[Tensor]] = []
         self.started = False

@@ -16,22 +16,26 @@ from funcgrad._torch.random import RandomState
 
 T = TypeVar("T")
 
+_BACKWARD = "in the backward pass"
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = (_OURS, os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.__file__) + os.sep + "contextlib")
 
 
-def locate(error: BaseException, model: nn.Module | None) -> str:
+def locate(error: BaseException, model: nn.Module | None, otherwise: str = _BACKWARD) -> str:
     """The innermost module and the innermost line of user code that an error passed through."""
-    frames = list(traceback.walk_tb(error.__traceback__))
+    # Reading the locals of one of our own frames would tie the error, and all that its frames hold, into a cycle.
+    frames = [
+        (f, line) for f, line in traceback.walk_tb(error.__traceback__) if not f.f_code.co_filename.startswith(_OURS)
+    ]
     owners = [owner for frame, _ in frames if isinstance(owner := frame.f_locals.get("self"), nn.Module)]
-    lines = [(f.f_code.co_filename, line) for f, line in frames if not f.f_code.co_filename.startswith(_OURS)]
+    lines = [(frame.f_code.co_filename, line) for frame, line in frames]
     lines = [line for line in lines if not line[0].startswith(_LIBRARIES)] or [line for line in lines if owners]
     place = [f"at {lines[-1][0]}:{lines[-1][1]}"] if lines else []
     if owners:
         root = owners[0] if model is None else model
         name = next((name for name, module in root.named_modules() if module is owners[-1]), "")
         place.insert(0, f"in module {f'{name!r} ' if name else ''}({type(owners[-1]).__name__})")
-    return " ".join(place) or "in the backward pass"
+    return " ".join(place) or otherwise
 
 
 def summary(error: BaseException) -> str:
@@ -48,13 +52,13 @@ def warn(message: str) -> None:
 
 
 @contextmanager
-def located(model: nn.Module | None) -> Iterator[None]:
+def located(model: nn.Module | None, otherwise: str = _BACKWARD) -> Iterator[None]:
     """Add the place to a TransformError."""
     try:
         yield
     except TransformError as error:
         if "\nThis is " not in str(error) and error.args:
-            error.args = (f"{error}\nThis is {locate(error, model)}.",)
+            error.args = (f"{error}\nThis is {locate(error, model, otherwise)}.",)
         raise
 
 
@@ -64,6 +68,7 @@ class Routes:
     def __init__(self, model: nn.Module | None, slow_route: str) -> None:
         self.model, self.slow_route = model, slow_route
         self.obstacle: str | None = None
+        self.place = _BACKWARD
 
     def run(self, fast: Callable[[], T], slow: Callable[[], T], state: RandomState) -> T:
         """Any error on the fast route may be torch.func's. One that the slow route meets too is the user's own."""
@@ -74,9 +79,10 @@ class Routes:
             except FallbackWarning:
                 raise
             except Exception as error:
-                self.obstacle = f"torch.func cannot run the code {locate(error, self.model)}. {summary(error)}"
+                self.place = locate(error, self.model)
+                self.obstacle = f"torch.func cannot run the code {self.place}. {summary(error)}"
             state.rewind()
-        with located(self.model):
+        with located(self.model, self.place):
             result = slow()
         if not warned:
             warn(f"{self.obstacle}\nUsed {self.slow_route} instead, which is right but slower.")

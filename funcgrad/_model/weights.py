@@ -110,7 +110,7 @@ def given(weight: Any, batch: Batch) -> float:
 
 @dataclass(frozen=True)
 class Averaged:
-    """The loss is a mean. `units` holds the counts that it divides by, as they were on one probe; none means samples."""
+    """The loss is a mean. `units` holds the counts that it divides by, as on one probe. None means samples."""
 
     units: Mapping[Any, float]
 
@@ -147,12 +147,12 @@ def measure(bound: BoundModel, batches: Iterable[Batch]) -> Averaged | Summed:
             name: usable(levels.first_sample(p).detach(), False).requires_grad_() for name, p in bound.values.items()
         }
         for batch in batches:
-            if batch.size is None:
+            if (total := batch.size) is None:
                 raise ValueError(f"No tensor in these batches has a sample axis to count. {_REMEDY}")
-            size = min(_LARGEST_PART, max(1, batch.size // 2))
+            size = min(_LARGEST_PART, max(1, total // 2))
             batch = batch.with_samples(map(levels.first_sample, batch.samples))
-            for start in range(0, batch.size - size + 1, size):
-                other = (start + size) if start + 2 * size <= batch.size else 0
+            for start in range(0, total - size + 1, size):
+                other = (start + size) if start + 2 * size <= total else 0
                 if found := _Probe(bound, params).read(
                     batch.part(start, start + size), batch.part(other, other + size)
                 ):

@@ -34,7 +34,7 @@ def _batched_grad(outputs: Any, inputs: Any, cotangents: Any, options: dict[str,
     used: list[bool] = []
 
     def one(*cotangents: Tensor | None) -> list[Tensor]:
-        grads = torch.autograd.grad(outputs, inputs, cotangents, **options)  # type: ignore[arg-type]
+        grads = torch.autograd.grad(outputs, inputs, cotangents, **options)
         used.extend(g is not None for g in grads)
         return [g for g in grads if g is not None]
 
@@ -53,6 +53,20 @@ def _backward(*args: Any, **kwargs: Any) -> Any:
     if levels.transforms():
         raise TransformError("backward() cannot run under torch.func. Use torch.autograd.grad in the forward pass.")
     return NotImplemented
+
+
+@rule(Tensor.requires_grad_)
+def _requires_grad(tensor: Tensor, requires_grad: bool = True) -> Any:
+    """Transforms forbid it, though a reverse-mode level can follow a new leaf as well as plain autograd does."""
+    if not levels.depth():
+        return NotImplemented
+    with levels.allow_requires_grad(True):
+        return tensor.requires_grad_(requires_grad)
+
+
+@rule(Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
+def _set_requires_grad(tensor: Tensor, requires_grad: bool) -> Any:
+    return NotImplemented if _requires_grad(tensor, requires_grad) is NotImplemented else None
 
 
 @rule(calls.make_dual)

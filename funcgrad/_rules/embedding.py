@@ -11,6 +11,16 @@ from funcgrad._rules.registry import rule
 from funcgrad._torch import levels
 
 
+@rule(torch.embedding_renorm_)
+def _renorm(weight: Tensor, indices: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if levels.is_batched(indices) and not levels.is_batched(weight):
+        raise TransformError(
+            "An embedding with max_norm rewrites the rows that each sample uses, in a table that vmap shares between "
+            "them. Set max_norm=None and renormalise the table after each optimiser step."
+        )
+    return NotImplemented
+
+
 @rule(torch.embedding)
 def _embedding(
     weight: Tensor, indices: Tensor, padding_idx: int = -1, scale_grad_by_freq: bool = False, sparse: bool = False

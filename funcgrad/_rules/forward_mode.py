@@ -1,4 +1,4 @@
-"""Calls whose stock forward-mode rule is silently wrong. They are refused, and `hvp` then runs double backward."""
+"""Calls whose stock forward-mode rule is wrong. Most are refused, and `hvp` then runs double backward."""
 
 import functools
 from typing import Any
@@ -12,6 +12,12 @@ from funcgrad._torch import levels
 from funcgrad._trees import tree
 
 _REMEDY = "Take this derivative in reverse mode (grad, vjp or jacrev)."
+
+
+def keep_tangent_dtype(scalar: Tensor) -> None:
+    """Arithmetic between a scalar and a Python number gives a float64 tangent, which later breaks matrix products."""
+    if (dtype := scalar.dtype) != torch.float64 and not scalar.is_leaf and "jvp" in levels.transforms():
+        scalar.register_hook(lambda cotangent: None if cotangent is None else cotangent.to(dtype, copy=True))
 
 
 def _tangent_is_differentiated(arguments: Any) -> bool:

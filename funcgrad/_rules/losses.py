@@ -9,7 +9,7 @@ from torch import Tensor
 from funcgrad._rules.registry import rule
 from funcgrad._torch import levels
 
-_REDUCTIONS = {"none": lambda losses: losses, "mean": torch.mean, "sum": torch.sum}
+_REDUCTIONS: dict[str, Any] = {"none": lambda losses: losses, "mean": torch.mean, "sum": torch.sum}
 
 
 def _needs_formula(input: Tensor, target: Tensor, reduction: str, options: dict[str, Any]) -> bool:
@@ -24,22 +24,9 @@ def _mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", **optio
     return _REDUCTIONS[reduction]((input - target).square())
 
 
-def _huber(difference: Tensor, delta: float) -> Tensor:
-    size = difference.abs()
-    return torch.where(size < delta, 0.5 * difference.square(), delta * (size - 0.5 * delta))
-
-
 @rule(F.huber_loss)
 def _huber_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", delta: float = 1.0, **options: Any) -> Any:
     if delta <= 0 or not _needs_formula(input, target, reduction, options):
         return NotImplemented
-    return _REDUCTIONS[reduction](_huber(input - target, delta))
-
-
-@rule(F.smooth_l1_loss)
-def _smooth_l1_loss(
-    input: Tensor, target: Tensor, *, reduction: str = "mean", beta: float = 1.0, **options: Any
-) -> Any:
-    if beta <= 0 or not _needs_formula(input, target, reduction, options):
-        return NotImplemented
-    return _REDUCTIONS[reduction](_huber(input - target, beta) / beta)
+    size = (difference := input - target).abs()
+    return _REDUCTIONS[reduction](torch.where(size < delta, 0.5 * difference.square(), delta * (size - 0.5 * delta)))

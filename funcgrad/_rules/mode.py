@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from funcgrad._errors import TransformError
-from funcgrad._rules import registry, scope
+from funcgrad._rules import forward_mode, registry, scope
 from funcgrad._torch import calls, levels, redirect
 from funcgrad._trees import tree
 
@@ -75,6 +75,8 @@ class _Router(TorchFunctionMode):
             args = substitute(args, now.substitutes)
             kwargs = kwargs and dict(zip(kwargs, substitute(list(kwargs.values()), now.substitutes)))
         kind = _KINDS.get(func) or _KINDS.setdefault(func, _classify(func))
+        if now.copies_inference_tensors and kind is _Kind.PLAIN and torch.is_grad_enabled():
+            args = substitute(args, {id(t): t.clone() for t in tree.tensors(args) if t.is_inference()})
         if now.before_write is not None and (kind is _Kind.WRITES or "out" in kwargs):
             for target in tree.tensors([args[:1] if kind is _Kind.WRITES else None, kwargs.get("out")]):
                 now.before_write(target)
@@ -86,8 +88,11 @@ class _Router(TorchFunctionMode):
                 result = self.route(func, kind, kinds, args, kwargs, now)
             if isinstance(result, Tensor | tuple | list) and tree.tensors(result):
                 result = tree.map_tensors(lambda t: t if any(t is arg for arg in args) else t.detach(), result)
-        if now.tally is not None and kind is _Kind.PLAIN and type(result) is Tensor:
-            now.tally(result.numel() * result.element_size())
+        if kind is _Kind.PLAIN and type(result) is Tensor:
+            if now.tally is not None:
+                now.tally(result.numel() * result.element_size())
+            if result.ndim == 0 and result.requires_grad:
+                forward_mode.keep_tangent_dtype(result)
         return result
 
     def route(self, func: Any, kind: _Kind, kinds: Any, args: tuple[Any, ...], kwargs: Any, now: scope.Scope) -> Any:
@@ -143,6 +148,5 @@ def composable() -> Iterator[None]:
         stack.enter_context(scope.changed(stops_tangents={**running, **known}))
         if not is_listening():
             stack.enter_context(redirect.redirected(registry.handlers()))
-            stack.enter_context(levels.allow_requires_grad(True))
             stack.enter_context(_Router())
         yield

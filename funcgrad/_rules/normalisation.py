@@ -21,7 +21,11 @@ def affine(normalised: Tensor, weight: Tensor | None, bias: Tensor | None, trail
     scaled = normalised if weight is None else normalised * weight
     if bias is not None:
         # In place spares an allocation, but only a first-order call is sure that the bias is not vmapped.
-        scaled = scaled.add_(bias) if weight is not None and scope.first_order_only() and not levels.is_batched(bias) else scaled + bias
+        scaled = (
+            scaled.add_(bias)
+            if weight is not None and scope.first_order_only() and not levels.is_batched(bias)
+            else scaled + bias
+        )
     return scaled.to(normalised.dtype)
 
 

@@ -28,6 +28,8 @@ class Scope(NamedTuple):
     before_inner_derivative: Callable[[], None] | None = None
     tally: Callable[[int], None] | None = None
     """Told the size in bytes of each result."""
+    copies_inference_tensors: bool = False
+    """Autograd cannot save a tensor that was made in inference mode."""
     inside_function: bool = False
     own_gradient: bool = False
     """Whether `autograd.grad` is being called by funcgrad, and not by a forward pass."""

@@ -31,15 +31,16 @@ class Differentiator:
 
     @contextmanager
     def grad_mode(self) -> Iterator[None]:
-        """Transforms turn grad mode on for their own level; outside them it decides whether a graph outlives the call."""
-        with levels.outside_inference_mode(), torch.set_grad_enabled(self.recording):
+        """Transforms turn grad mode on for themselves. Outside them it decides if a graph outlives the call."""
+        thawing = scope.changed(copies_inference_tensors=torch.is_inference_mode_enabled())
+        with thawing, levels.outside_inference_mode(), torch.set_grad_enabled(self.recording):
             yield
 
     def prepared(self, tensor: Tensor) -> Tensor:
         return usable(tensor, self.recording)
 
     def attempts(self, attempt: Callable[[Callable[[], None] | None], Any], params: Sequence[Tensor]) -> Any:
-        """A derivative inside the forward pass raises the order, and uses each tapped weight again where no tap sees."""
+        """A derivative inside the forward pass raises the order, and reuses tapped weights where no tap sees."""
 
         def careful() -> Any:
             self.order, self.tapping, self.hopeful = self.order + self.hopeful, False, False

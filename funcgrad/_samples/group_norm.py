@@ -40,7 +40,9 @@ class _Forward(Foldable):
     def run(self, *inputs: Any) -> tuple[Any, ...]:
         x, lead = inputs[0], inputs[0].shape[: -self.image_axes]
         images = x.contiguous().view(lead.numel(), x.shape[len(lead)], -1)
-        y, *stats = torch.native_group_norm(images, _one(inputs[1]), _one(inputs[2]), *images.shape, self.groups, self.eps)
+        y, *stats = torch.ops.aten.native_group_norm(
+            images, _one(inputs[1]), _one(inputs[2]), *images.shape, self.groups, self.eps
+        )
         return y.view(x.shape).detach(), *(t.view(*lead, -1).detach() for t in stats)
 
     def count_results(self, outputs: Tensors) -> int:

@@ -30,7 +30,9 @@ class _Linear(Kernel):
 
     def jvp(self, saved: Tensors, tangents: Tensors) -> Tensors:
         (x, weight, _), (dx, dweight, dbias) = saved, tangents
-        pairs = [(left, right) for left, right in ((x, dweight), (dx, weight)) if left is not None and right is not None]
+        pairs = [
+            (left, right) for left, right in ((x, dweight), (dx, weight)) if left is not None and right is not None
+        ]
         first, *others = pairs or [(torch.zeros_like(x), weight)]
         return [sum((self(*pair, None)[0] for pair in others), self(*first, dbias)[0])]
 

@@ -16,7 +16,7 @@ from funcgrad._model.parameters import Selection
 from funcgrad._rules import scope
 from funcgrad._samples.factors import Dense, Uses, dense_rows, tensors_of, with_tensors, write_rows
 from funcgrad._samples.gradient import Differentiator, Run
-from funcgrad._torch import levels, modules
+from funcgrad._torch import modules
 from funcgrad._torch.random import RandomState
 from funcgrad._trees.chunks import Chunker, check_chunk_size, progress_bar
 from funcgrad._trees.memory import allocate, require_room
@@ -81,7 +81,7 @@ class SampleFactors:
             if self.differentiator.functional:
                 grads = self.differentiator.grad(loss, leaves, retain_graph=True)
             else:
-                # Unlike autograd.grad, this also serves a Function whose backward calls backward(), as reversible nets do.
+                # Unlike autograd.grad, this serves a Function whose backward calls backward(), as in reversible nets.
                 if loss.requires_grad:
                     loss.backward(inputs=leaves)
                 loss, grads = loss.detach(), [leaf.grad for leaf in leaves]
@@ -93,7 +93,7 @@ class SampleFactors:
             loss, *grads = self.differentiator.plainly(self.run_on(sample), params, backward)
         if self.randomness == "error" and first.has_moved():
             raise TransformError(
-                'The model draws random numbers, but randomness="error". Call model.eval(), or pass "different" or "same".'
+                'The model draws random numbers, but randomness="error". Use model.eval(), "different" or "same".'
             )
         return loss[None], [(i, Dense(None, grad[None])) for i, grad in enumerate(grads)]
 

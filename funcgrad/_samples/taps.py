@@ -86,7 +86,12 @@ class Taps:
 
     def addmm(self, input: Tensor, mat1: Tensor, mat2: Tensor, **options: Any) -> Any:
         """Hugging Face's Conv1D."""
-        if options or not self.applies(mat1, mat2, input) or (mat1.ndim, input.ndim) != (2, 1) or input.shape != mat2.shape[1:]:
+        if (
+            options
+            or not self.applies(mat1, mat2, input)
+            or (mat1.ndim, input.ndim) != (2, 1)
+            or input.shape != mat2.shape[1:]
+        ):
             return NotImplemented
         output = tapped_linear(mat1, self.twin(mat2).mT, self.twin(input))
         weight = functools.partial(factors.Linear, transposed=True)

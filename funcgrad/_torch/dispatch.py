@@ -82,5 +82,7 @@ def quick_apply(function: Any) -> Callable[..., tuple[Any, ...]]:
         return _each(_wrap, outputs, level.level())
 
     rules = {"forward": forward, **{name: getattr(function, name) for name in ("setup_context", "backward", "jvp")}}
-    one_level: Any = AVAILABLE and type(function.__name__, (_SingleLevel,), {"__module__": __name__, **{k: staticmethod(v) for k, v in rules.items()}})
+    one_level: Any = AVAILABLE and type(
+        function.__name__, (_SingleLevel,), {"__module__": __name__, **{k: staticmethod(v) for k, v in rules.items()}}
+    )
     return apply

@@ -12,10 +12,10 @@ from torch import Tensor
 SAME_IN_BOTH_MODES = frozenset(
     """
     torch::autograd::AccumulateGrad Apply Alias Clone ToCopy View UnsafeView ReshapeAlias Expand Permute T Transpose
-    Squeeze Unsqueeze Select Slice Split SplitWithSizes Unbind Cat Stack Index IndexSelect Gather Embedding ConstantPadNd
+    Squeeze Unsqueeze Select Slice Split SplitWithSizes Unbind Cat Stack Index IndexSelect Gather Embedding
     Add Sub Rsub Neg Mul Div Pow Sqrt Rsqrt Exp Log Sin Cos Where MaskedFill Sum Mean Mm Addmm Bmm Baddbmm Convolution
     Relu LeakyRelu Tanh Sigmoid Gelu Softplus Softmax LogSoftmax NllLoss NllLoss2D AvgPool2D AdaptiveAvgPool2D
-    MaxPool2DWithIndices
+    MaxPool2DWithIndices ConstantPadNd
     """.split()  # noqa: SIM905
 )
 

@@ -26,7 +26,10 @@ def is_faster(multiplications: int, *operands: Tensor) -> bool:
     """Whether to use `linear`. Never under `use_deterministic_algorithms`, as the answer comes from a timing."""
     return (
         multiplications >= _SMALLEST_PRODUCT
-        and all(t.dtype == torch.float32 and t.device.type == "cpu" and type(t) in (Tensor, torch.nn.Parameter) for t in operands)
+        and all(
+            t.dtype == torch.float32 and t.device.type == "cpu" and type(t) in (Tensor, torch.nn.Parameter)
+            for t in operands
+        )
         and _linear is not None
         and bool(torch.backends.mkldnn.enabled)
         and not (torch.is_autocast_enabled("cpu") or torch.are_deterministic_algorithms_enabled())

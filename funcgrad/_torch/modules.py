@@ -34,7 +34,9 @@ def swapped(modules: Iterable[nn.Module], values: Iterable[tuple[Slot, Tensor]])
     Stock `functional_call` leaves the substitutes in a submodule that is registered twice, and keeps whatever a
     forward pass stores on `self`, which under a transform is a wrapper that nothing can read.
     """
-    tables = [t for m in modules for t in (vars(m), m._parameters, m._buffers) if isinstance(t, dict)]
+    tables: list[dict[str, Any]] = [
+        t for m in modules for t in (vars(m), m._parameters, m._buffers) if isinstance(t, dict)
+    ]
     contents = [table.copy() for table in tables]
     scripted = []
     try:

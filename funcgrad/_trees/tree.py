@@ -66,6 +66,10 @@ def _open(container: Any) -> tuple[list[Any], _Template, tuple[Any, ...]]:
     return list(items.values()), _Template(container, tuple(items)), tuple(items)
 
 
+def _build(template: Any, children: Any) -> Any:
+    return template.build(children)
+
+
 def is_record(value: Any) -> bool:
     """Whether the value is a Mapping or an instance of a dataclass."""
     return isinstance(value, Mapping) or (dataclasses.is_dataclass(value) and not isinstance(value, type))
@@ -82,9 +86,7 @@ def flatten(tree: Any) -> tuple[list[Any], Spec]:
             for kind in unknown:
                 if optree.register_pytree_node.get(kind, namespace=_NAMESPACE) is None:
                     entry = optree.MappingEntry if issubclass(kind, Mapping) else optree.GetAttrEntry
-                    optree.register_pytree_node(
-                        kind, _open, _Template.build, path_entry_type=entry, namespace=_NAMESPACE
-                    )
+                    optree.register_pytree_node(kind, _open, _build, path_entry_type=entry, namespace=_NAMESPACE)
 
 
 def tensors(tree: Any) -> list[Tensor]:
