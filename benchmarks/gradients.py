@@ -87,7 +87,9 @@ def double_backward(work):
 
 def shrink(work):
     """One sample, and for text 8 tokens of it."""
-    return work._replace(batch=tuple(t[:1, :8] if t.ndim == 2 and not t.is_floating_point() else t[:1] for t in work.batch))
+    return work._replace(
+        batch=tuple(t[:1, :8] if t.ndim == 2 and not t.is_floating_point() else t[:1] for t in work.batch)
+    )
 
 
 ROWS = {"backward": backward, "funcgrad": our_rows, "funcgrad, out=": our_rows_reusing_memory, "vmap(grad)": vmap_grad}

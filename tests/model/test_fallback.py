@@ -1,0 +1,54 @@
+import inspect
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import funcgrad
+from tests import references as ref
+
+
+class Branch(nn.Module):
+    def forward(self, h):
+        return h.sin() if h[0, 0] > h[0, 1] else h.tanh()
+
+
+def test_one_warning_names_the_module_line_and_cause():
+    model, batch = ref.sandwich(Branch())
+    batch = (torch.randn(12, 3) * 5,)
+    with pytest.warns(funcgrad.FallbackWarning) as caught:
+        rows = funcgrad.per_sample_grads(model, batch, forward=ref.bowl, chunk_size=5)
+    ref.assert_close(rows, ref.loop_rows(model, batch))
+    (warning,) = caught
+    line = inspect.getsourcelines(Branch.forward)[1] + 1
+    for fact in ("module 'middle' (Branch)", f"test_fallback.py:{line}", "data-dependent control flow", "loop"):
+        assert fact in str(warning.message)
+    assert warning.filename == __file__
+
+
+def test_a_bug_in_the_model_surfaces_as_itself():
+    model, _ = ref.sandwich(torch.tanh)
+    with pytest.raises(RuntimeError, match=r"shapes cannot be multiplied \(1x7 and 3x4\)") as caught:
+        funcgrad.per_sample_grads(model, (torch.randn(5, 7),), forward=ref.bowl)
+    assert type(caught.value) is RuntimeError
+
+
+def test_an_input_changed_after_use_raises_as_in_plain_autograd():
+    model = ref.Lambda(lambda m, x: m.layer(x).sum() * x.mul_(2).sum(), layer=nn.Linear(3, 2))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        funcgrad.per_sample_grads(model, torch.randn(4, 3))
+
+
+def test_no_route_for_a_second_derivative():
+    x = torch.randn(4, 3)
+    with pytest.raises(funcgrad.TransformError, match=r"(?s)pdist.*register_rule.*test_fallback.py"):
+        funcgrad.hvp(lambda x: F.pdist(x).sum(), x, x)
+
+
+@pytest.mark.parametrize("script", [False, True])
+def test_batch_norm_is_refused_by_name(script):
+    layer = nn.BatchNorm1d(4)
+    model, batch = ref.sandwich(torch.jit.script(layer) if script else layer)
+    with pytest.raises(funcgrad.TransformError, match=r"(?s)model.eval\(\).*module 'middle' \(BatchNorm1d\)"):
+        funcgrad.per_sample_grads(model, batch, forward=ref.bowl)

@@ -1,0 +1,129 @@
+"""Hand-written Functions, torch.library operators and TorchScript."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.autograd.function import once_differentiable
+from torch.func import grad, jvp
+
+import funcgrad
+from tests.architectures import KeepsItsSlope, NewStyle
+from tests.references import assert_close, function_differences
+
+
+def sine(backward, forward=torch.sin):
+    def save_and_run(ctx, x):
+        ctx.save_for_backward(x)
+        return forward(x)
+
+    rules = {"forward": staticmethod(save_and_run), "backward": staticmethod(backward)}
+    return type("Sine", (torch.autograd.Function,), rules)
+
+
+def honest(ctx, g):
+    return g * ctx.saved_tensors[0].cos()
+
+
+def only_float32(x):
+    assert x.dtype == torch.float32
+    return x.sin()
+
+
+class NewStyleKeepsItsSlope(NewStyle):
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.slope = inputs[0].detach().cos()
+
+    @staticmethod
+    def backward(ctx, g):
+        return g * ctx.slope
+
+    jvp = backward
+
+
+FIRST_ORDER_ONLY = {
+    "once_differentiable": sine(once_differentiable(honest)),
+    "saves_an_intermediate": KeepsItsSlope,
+    "new_style": NewStyleKeepsItsSlope,
+    "numpy": sine(lambda ctx, g: g * torch.from_numpy(np.cos(ctx.saved_tensors[0].detach().numpy()))),
+    "detaches_the_cotangent": sine(lambda ctx, g: honest(ctx, g.detach())),
+    "slightly_off": sine(lambda ctx, g: g * (0.99 * (c := ctx.saved_tensors[0].cos()) + 0.01 * c.detach())),
+}
+
+
+@pytest.mark.parametrize("name", FIRST_ORDER_ONLY)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_first_order_function_is_refused_by_name(name, dtype):
+    function, x = FIRST_ORDER_ONLY[name], torch.randn(6, dtype=dtype)
+    with pytest.raises(funcgrad.TransformError, match=f"(?s)backward of {function.__name__}.*test_opaque_code.py"):
+        funcgrad.hvp(lambda x: function.apply(x).square().sum(), x, x)
+
+
+def test_refused_in_the_users_own_transforms_at_second_order_only():
+    x, f = torch.randn(3), lambda x: NewStyleKeepsItsSlope.apply(x).sum()
+    with funcgrad.composable():
+        assert_close(grad(f)(x), x.cos())
+        with pytest.raises(funcgrad.TransformError):
+            jvp(grad(f), (x,), (x,))
+
+
+@pytest.mark.parametrize("forward", [only_float32, lambda x: torch.from_numpy(np.sin(x.detach().numpy()))])
+def test_opaque_forward_with_an_honest_backward(forward):
+    x = torch.randn(50, dtype=torch.float32)
+    with pytest.warns(funcgrad.FallbackWarning):
+        assert_close(funcgrad.hvp(lambda x: sine(honest, forward).apply(x).sum(), x, x), -x * x.sin(), 1e-6)
+
+
+def test_kink_at_the_very_point_is_accepted():
+    relu, x = sine(lambda ctx, g: g * (ctx.saved_tensors[0] > 0), torch.relu), torch.tensor([0.0, 0.0, 0.0, 1.0, -1.0])
+    with pytest.warns(funcgrad.FallbackWarning):
+        assert_close(funcgrad.hvp(lambda x: relu.apply(x).square().sum(), x, x), 2 * x.relu())
+
+
+def library_sine(name, backward):
+    operator = torch.library.custom_op(
+        f"funcgrad_tests::{name}", torch.sin, mutates_args=(), schema="(Tensor x) -> Tensor"
+    )
+    operator.register_autograd(backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs))
+    return operator
+
+
+def test_library_operator():
+    operator, x = library_sine("honest", honest), torch.randn(4)
+    assert not jvp(operator, (x,), (x,))[1].any(), "stock torch is right now"
+    with funcgrad.composable(), pytest.raises(funcgrad.TransformError, match="funcgrad_tests::honest"):
+        jvp(operator, (x,), (x,))
+    with pytest.warns(funcgrad.FallbackWarning):
+        assert_close(funcgrad.hvp(lambda x: operator(x).sum(), x, x), -x * x.sin())
+    first_order = library_sine("first_order", once_differentiable(honest))
+    with pytest.raises(funcgrad.TransformError, match="first_order"):
+        funcgrad.hvp(lambda x: first_order(x).sum(), x, x)
+
+
+def test_warmed_up_script():
+    @torch.jit.script
+    def f(x):
+        return (x.sigmoid() * x.tanh() * x).sum()
+
+    x, v = torch.randn(2, 5)
+    expected = [function_differences(f, x, v) for _ in range(3)][-1]
+    assert not torch.allclose(jvp(grad(f), (x,), (v,))[1], expected), "stock torch is right now"
+    for _ in range(3):
+        assert_close(funcgrad.hvp(f, x, v), expected, 1e-7)
+
+
+def test_faults_inside_a_script():
+    @torch.jit.script
+    def padded(table):
+        return F.embedding(torch.arange(2), table, padding_idx=0).square().sum()
+
+    @torch.jit.script
+    def weight_norm(v):
+        return torch._weight_norm(v, torch.ones(2, 1)).sum()
+
+    x = torch.randn(2, 3)
+    with pytest.warns(funcgrad.FallbackWarning, match="aten::embedding"):
+        assert_close(funcgrad.hvp(padded, x, x), x * torch.tensor([[0], [2]]))
+    with pytest.raises(funcgrad.TransformError, match="_weight_norm"):
+        funcgrad.hvp(weight_norm, x, x)

@@ -1,0 +1,220 @@
+"""Each rule is right inside composable(), and its fault is still there outside, so we learn when it can go."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.func import grad, jacrev, jvp, vmap
+
+import funcgrad
+from tests.references import assert_close, function_differences, relative_error
+
+pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")
+
+
+def fixed(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(3), dtype=torch.float64)
+
+
+def forward_over_reverse(f, x, v):
+    return jvp(grad(f), (x,), (v,))[1]
+
+
+def double_backward(f, x, v):
+    x = x.clone().requires_grad_()
+    return torch.autograd.grad(torch.autograd.grad(f(x), x, create_graph=True), x, v)[0]
+
+
+def forward_over_forward(f, x, v):
+    return torch.func.jacfwd(lambda x: jvp(f, (x,), (v,))[1])(x)
+
+
+def reverse_over_forward(f, x, v):
+    return grad(lambda x: jvp(f, (x,), (v,))[1])(x)
+
+
+def force_loss(energy):
+    def loss(x):
+        x = x if x.requires_grad else x.clone().requires_grad_()
+        return torch.autograd.grad((energy(x) * fixed(*x.shape)).sin().sum(), x, create_graph=True)[0].square().sum()
+
+    return loss
+
+
+def wavy(fn):
+    return lambda x: (fn(x) + 0.3).sin().sum()
+
+
+def layer_norm(x):
+    return F.layer_norm(x, x.shape[-1:])
+
+
+def batch_norm(x):
+    return F.batch_norm(x, None, None, training=True)
+
+
+X = (2, 4, 3)
+FR, RR, FF = forward_over_reverse, double_backward, forward_over_forward
+FAULTS = {
+    "attention": (wavy(lambda x: F.scaled_dot_product_attention(x[None], x[None], x[None])), fixed(*X), [FR, RR]),
+    "weight_norm": (wavy(lambda x: torch._weight_norm(x[0], x[1, :, :1].contiguous())), fixed(*X), [FR, RR]),
+    "layer_norm_forward": (wavy(layer_norm), fixed(*X), [FF]),
+    "layer_norm_third": (force_loss(layer_norm), fixed(*X), [RR]),
+    "batch_norm_third": (force_loss(batch_norm), fixed(*X), [RR]),
+    "instance_norm_third": (force_loss(F.instance_norm), fixed(*X), [RR]),
+    "layer_norm_bias": (wavy(lambda x: F.layer_norm(x, (3,), None, x[0, 0])), fixed(*X), [RR]),
+    "group_norm_last": (wavy(lambda x: F.group_norm(x.view(2, 2, 2, 4).movedim(-1, 1), 2)), fixed(2, 4, 4), [FR]),
+    "squared_norm": (lambda x: (x.norm(dim=1) ** 2).sum(), torch.zeros(2, 3), [FR, RR]),
+    "squared_norm_product": (lambda x: ((n := torch.linalg.norm(x)) * n).exp(), torch.zeros(2, 3), [FR, RR]),
+    "squared_dist": (lambda x: torch.dist(x[0], x[1]).pow(2), torch.ones(2, 3), [FR, RR]),
+    "cdist": (wavy(lambda x: torch.cdist(x[0], x[1])), fixed(*X), [FR, RR]),
+    "cdist_with_itself": (wavy(lambda x: torch.cdist(x, x)), fixed(*X), [FR, RR]),
+    "sinc": (wavy(lambda x: torch.sinc(10 * x)), torch.tensor([0.0, 1e-10, 0.005, 0.07]), [FR, RR]),
+    "mish": (wavy(F.mish), torch.tensor([800.0, -1.0]), [FR, RR]),
+    "hardsigmoid": (wavy(F.hardsigmoid), fixed(9) * 3, [FR, RR]),
+    "logaddexp": (wavy(lambda x: torch.logaddexp(x, torch.tensor([-math.inf, 1.0]))), fixed(2), [FR]),
+    "mse_loss": (lambda x: F.mse_loss(x.sin(), torch.ones(5)), fixed(5), [FR]),
+    "huber_loss": (lambda x: F.huber_loss(x.sin(), torch.ones(5), delta=0.8), fixed(5), [FR]),
+}
+CASES = [pytest.param(name, route, id=f"{name}-{route.__name__}") for name in FAULTS for route in FAULTS[name][2]]
+
+
+def error_of(name, route):
+    f, x, _ = FAULTS[name]
+    x, v = x.double(), fixed(2, *x.shape)[1]
+    return relative_error(route(f, x, v), function_differences(f, x, v, 1e-5))
+
+
+@pytest.mark.parametrize(("name", "route"), CASES)
+def test_rule_is_right(name, route):
+    assert error_of(name, funcgrad.composable()(route)) < 1e-6
+
+
+@pytest.mark.parametrize(("name", "route"), CASES)
+def test_stock_torch_is_still_wrong(name, route):
+    try:
+        error = error_of(name, route)
+    except RuntimeError:
+        error = math.inf
+    assert not error < 1e-4
+
+
+def well_conditioned(fn):
+    return lambda x: fn(x + 3 * torch.eye(3)).sum().sin()
+
+
+DIAGONAL = fixed(3, 3) * torch.eye(3)
+WRONG_IN_FORWARD_MODE = {
+    "det": (well_conditioned(torch.det), [FF, reverse_over_forward]),
+    "slogdet": (well_conditioned(lambda a: torch.linalg.slogdet(a)[1]), [FF, reverse_over_forward]),
+    "solve": (well_conditioned(lambda a: torch.linalg.solve(a, torch.ones(3))), [FF, reverse_over_forward]),
+    "cumprod": (lambda x: (x - DIAGONAL).cumprod(1).sum().sin(), [FF]),
+}
+
+
+@pytest.mark.parametrize("name", WRONG_IN_FORWARD_MODE)
+def test_wrong_nested_forward_mode_is_refused(name):
+    (f, routes), x, v = WRONG_IN_FORWARD_MODE[name], fixed(3, 3), torch.randn(3, 3)
+    expected = function_differences(f, x, v)
+    for route in routes:
+        assert not relative_error(route(f, x, v), expected) < 1e-4, "stock torch is right now"
+        with funcgrad.composable(), pytest.raises(funcgrad.TransformError, match=name):
+            route(f, x, v)
+    assert_close(funcgrad.hvp(f, x, v), expected, 1e-6)
+
+
+def test_scatter_product():
+    def f(x):
+        return torch.ones(2).scatter_reduce(0, torch.tensor([0, 0, 1, 0]), x, "prod").sin().sum()
+
+    x, v = torch.randn(2, 4)
+    with pytest.warns(funcgrad.FallbackWarning, match="scatter_reduce"):
+        assert_close(funcgrad.hvp(f, x, v), function_differences(f, x, v), 1e-6)
+
+
+def test_cdist_jacobian():
+    x, y = torch.randn(2, 3, 2)
+    expected = torch.autograd.functional.jacobian(lambda x: torch.cdist(x, y), x)
+    assert relative_error(jacrev(torch.cdist)(x, y), expected) > 1e-2, "stock torch is right now"
+    with funcgrad.composable():
+        assert_close(jacrev(torch.cdist)(x, y), expected)
+
+
+def test_cdist_on_many_points(monkeypatch):
+    monkeypatch.setattr("funcgrad._rules.distances._LARGEST_DIFFERENCE_TENSOR", 0)
+    x, v = torch.randn(2, 30, 2)
+    fixed_points = x.clone()
+    for f in [
+        lambda x: (-(torch.cdist(x, fixed_points) ** 2)).exp().sum(),
+        wavy(lambda x: torch.cdist(x, fixed_points + 1)),
+    ]:
+        assert_close(funcgrad.hvp(f, x, v), function_differences(f, x, v), 1e-6)
+
+
+@pytest.mark.parametrize(
+    "unit", [lambda x: F.normalize(x, eps=0.1), lambda x: x / x.norm(dim=1, keepdim=True).clamp(min=0.1)]
+)
+def test_normalising_a_zero_vector(unit):
+    x, v = torch.randn(3, 2) * torch.tensor([[1], [0], [1]]), torch.randn(3, 2)
+    assert_close(funcgrad.hvp(wavy(unit), x, v), function_differences(wavy(unit), x, v), 1e-6)
+
+
+def test_constants_in_forward_mode():
+    def gated(x):
+        with torch.no_grad():
+            gate = x.sin()
+        return x * gate
+
+    x, ones = torch.randn(3, 2), torch.ones(3, 2)
+    lookup = lambda table: F.embedding(torch.arange(3), table, padding_idx=0)
+    for fn, expected in [(gated, x.sin()), (lookup, ones.index_fill(0, torch.tensor([0]), 0))]:
+        assert not torch.allclose(jvp(fn, (x,), (ones,))[1], expected), "stock torch is right now"
+        with funcgrad.composable():
+            assert_close(jvp(fn, (x,), (ones,))[1], expected)
+
+
+def test_forward_mode_still_works_under_the_callers_no_grad():
+    x = torch.randn(3)
+    with funcgrad.composable(), torch.no_grad():
+        assert_close(jvp(torch.sin, (x,), (x,))[1], x * x.cos())
+        assert_close(forward_over_reverse(lambda x: x.sin().sum(), x, x), -x * x.sin())
+    with torch.no_grad(), funcgrad.composable():
+        assert_close(funcgrad.hvp(lambda x: x.sin().sum(), x, x), -x * x.sin())
+
+
+@pytest.mark.float32
+def test_arithmetic_on_a_float32_scalar():
+    x, v, matrix = torch.randn(3, 2, 2)
+    f = lambda x: (0.5 * (x @ matrix).sum() - 0.4) ** 2
+    with pytest.raises(RuntimeError, match="dtype"):
+        forward_over_reverse(f, x, v)
+    assert_close(funcgrad.hvp(f, x, v), double_backward(f, x, v), 1e-6)
+
+
+@pytest.mark.float32
+def test_autocast_under_vmap():
+    layer, x = torch.nn.Linear(3, 2), torch.randn(4, 5, 3)
+    with torch.autocast("cpu"):
+        assert vmap(layer)(x).dtype == torch.float32, "stock torch is right now"
+        with funcgrad.composable():
+            assert_close(vmap(layer)(x), layer(x), 1e-2)
+
+
+def test_functional_call_on_a_submodule_registered_twice():
+    def leaves_substitute():
+        layer = torch.nn.Linear(2, 2)
+        weight = layer.weight
+        torch.func.functional_call(torch.nn.Sequential(layer, layer), {"0.weight": torch.eye(2)}, torch.ones(2))
+        return layer.weight is not weight
+
+    assert leaves_substitute(), "stock torch is right now"
+    assert not funcgrad.composable()(leaves_substitute)()
+
+
+def test_batch_norm_still_updates_its_statistics():
+    ours, stock, x = torch.nn.BatchNorm1d(3), torch.nn.BatchNorm1d(3), torch.randn(5, 3, 2)
+    with funcgrad.composable():
+        result = ours(x)
+    assert_close(result, stock(x))
+    torch.testing.assert_close(ours.state_dict(), stock.state_dict())
