@@ -1,5 +1,15 @@
 """The exception and the warning that funcgrad adds. Bad arguments raise Python's own types."""
 
+import os
+import sys
+import warnings
+
+import torch
+
+OURS = os.path.dirname(__file__) + os.sep
+LIBRARIES = (OURS, os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.__file__) + os.sep + "contextlib")
+"""Files that start like this are not the user's code."""
+
 
 class TransformError(RuntimeError):
     """No route gives the right derivative of this code. The message names the place, the cause and a remedy."""
@@ -7,3 +17,11 @@ class TransformError(RuntimeError):
 
 class FallbackWarning(UserWarning):
     """`torch.func` could not run the code, so a slower route did. The result is right."""
+
+
+def warn(message: str) -> None:
+    """Give a FallbackWarning at the user's call."""
+    frame, level = sys._getframe(), 1  # noqa: SLF001
+    while frame.f_back and frame.f_code.co_filename.startswith(LIBRARIES):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, FallbackWarning, stacklevel=level)

@@ -270,6 +270,7 @@ A = Architecture
 ARCHITECTURES = {
     "gpt2": hugging_face(gpt2),
     "gpt2_checkpointed": hugging_face(lambda: gpt2(use_reentrant=False)),
+    "gpt2_reentrant": hugging_face(lambda: gpt2(use_reentrant=True)),
     "llama": hugging_face(llama),
     "llama_lora_checkpointed": hugging_face(lambda: llama(lora=True, use_reentrant=False)),
     "bert": hugging_face(bert),

@@ -73,8 +73,7 @@ def hvp(
     batches = 1 if stream is None else stream.batch_count()
 
     with how.grad_mode(), progress_bar(progress, batches and batches * tangents.count, "product") as advance:
-        # Forward mode gives a tangent its primal's strides, which must not overlap.
-        leaves = [how.prepared(p.contiguous() if 0 in p.stride() else p) for p in leaves]
+        leaves = [how.prepared(p) for p in leaves]
         total = _Total(tangents, leaves, how.functional, advance)
         routes = Routes(stream.model if stream else None, "double backward")
         terms: Iterable[Term] = stream or [_as_term(f, [how.prepared(a) if isinstance(a, Tensor) else a for a in args])]

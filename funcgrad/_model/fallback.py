@@ -1,35 +1,29 @@
 """Take the slower route where `torch.func` fails, and say where and why."""
 
-import os
-import sys
 import traceback
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
-import torch
 from torch import nn
 
-from funcgrad._errors import FallbackWarning, TransformError
+from funcgrad._errors import LIBRARIES, OURS, FallbackWarning, TransformError, warn
 from funcgrad._torch.random import RandomState
 
 T = TypeVar("T")
 
 _BACKWARD = "in the backward pass"
-_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LIBRARIES = (_OURS, os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.__file__) + os.sep + "contextlib")
 
 
 def locate(error: BaseException, model: nn.Module | None, otherwise: str = _BACKWARD) -> str:
     """The innermost module and the innermost line of user code that an error passed through."""
     # Reading the locals of one of our own frames would tie the error, and all that its frames hold, into a cycle.
     frames = [
-        (f, line) for f, line in traceback.walk_tb(error.__traceback__) if not f.f_code.co_filename.startswith(_OURS)
+        (f, line) for f, line in traceback.walk_tb(error.__traceback__) if not f.f_code.co_filename.startswith(OURS)
     ]
     owners = [owner for frame, _ in frames if isinstance(owner := frame.f_locals.get("self"), nn.Module)]
     lines = [(frame.f_code.co_filename, line) for frame, line in frames]
-    lines = [line for line in lines if not line[0].startswith(_LIBRARIES)] or [line for line in lines if owners]
+    lines = [line for line in lines if not line[0].startswith(LIBRARIES)] or [line for line in lines if owners]
     place = [f"at {lines[-1][0]}:{lines[-1][1]}"] if lines else []
     if owners:
         root = owners[0] if model is None else model
@@ -41,14 +35,6 @@ def locate(error: BaseException, model: nn.Module | None, otherwise: str = _BACK
 def summary(error: BaseException) -> str:
     first_line = str(error).strip().partition("\n")[0][:300]
     return first_line if isinstance(error, TransformError) else f"{type(error).__name__}: {first_line}"
-
-
-def warn(message: str) -> None:
-    """Give a FallbackWarning at the user's call."""
-    frame, level = sys._getframe(), 1  # noqa: SLF001
-    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, FallbackWarning, stacklevel=level)
 
 
 @contextmanager

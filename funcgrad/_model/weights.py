@@ -141,7 +141,7 @@ def measure(bound: BoundModel, batches: Iterable[Batch]) -> Averaged | Summed:
         levels.outside_inference_mode(),
         torch.enable_grad(),
         state.replayed(),
-        scope.fresh(order=1),
+        scope.fresh(order=1, warned={"checkpoint"}),
     ):
         params = {
             name: usable(levels.first_sample(p).detach(), False).requires_grad_() for name, p in bound.values.items()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcgrad._primitives.attention_blocks import BlockAttention
+from funcgrad._primitives.attention_blocks import ROWS, BlockAttention
 from funcgrad._primitives.kernel import Tensors
 from funcgrad._torch import kernels
 
@@ -30,7 +30,7 @@ def attention(
     query i sees keys 0 to i, within the mask if there is one. A query that sees no key gives zeros.
 
     First order runs torch's fused kernel. Second order works on blocks of queries, so its memory is linear in the
-    length. Dropout draws its own masks, not those that stock attention would draw from the same seed.
+    length. Beyond 64 queries, dropout draws other masks than stock attention would from the same seed.
 
     >>> q = torch.randn(2, 4, 8, 16)
     >>> torch.func.hessian(lambda s: attention(s * q, q, q, is_causal=True).sum())(torch.tensor(1.0)).shape
@@ -52,8 +52,10 @@ def attention(
     if 0 in query.shape[:-1] or 0 in value.shape:
         return query @ key.mT @ value
     seeds: tuple[Tensor | None, ...] = (None, None)
-    if dropout_p > 0:
-        # Drawn here, in the open, so that vmap's `randomness` applies to them.
+    # Drawn here, in the open, so that vmap's `randomness` applies to them.
+    if dropout_p > 0 and rows <= ROWS:
+        seeds = torch.dropout(query.new_ones(*lead, rows, columns), dropout_p, True) != 0, None
+    elif dropout_p > 0:
         seeds = tuple(
             torch.randint(-(2**31), 2**31, (*lead, *shape), dtype=torch.int32, device=query.device)
             for shape in ((rows, 1), (1, columns))

@@ -19,7 +19,7 @@ from funcgrad._primitives.kernel import Tensors
 from funcgrad._primitives.smooth import Smooth
 from funcgrad._torch.kernels import softmax_derivative
 
-_ROWS = 64
+ROWS = 64
 _SCORES_PER_BLOCK = {"cpu": 1 << 17}  # The handful of block-sized temporaries should stay in cache.
 _SCORES_PER_BLOCK_ELSEWHERE = 1 << 25
 
@@ -88,8 +88,8 @@ class BlockAttention(Smooth):
         return torch.where(mask, 0.0, -math.inf).to(dtype) if mask.dtype == torch.bool else mask.to(dtype)
 
     def spans(self, rows: int, columns: int) -> Iterator[tuple[slice, slice]]:
-        for start in range(0, rows, _ROWS):
-            stop = min(start + _ROWS, rows)
+        for start in range(0, rows, ROWS):
+            stop = min(start + ROWS, rows)
             yield slice(start, stop), slice(0, min(stop, columns) if self.causal else columns)
 
     def future(self, rows: slice, columns: slice, device: torch.device) -> Tensor:
@@ -104,12 +104,18 @@ class BlockAttention(Smooth):
         blind = bias.isneginf().all(-1, keepdim=True)
         return (scores + bias.masked_fill(blind, 0)).softmax(-1) * ~blind
 
-    def kept(self, row_seeds: Tensor, column_seeds: Tensor, dtype: torch.dtype) -> Tensor:
-        """M, from a hash of each pair of seeds: any block of it can be made again, in any order, with no generator."""
-        bits = (row_seeds ^ column_seeds) * 0x7FEB352D
-        bits = (bits ^ ((bits >> 15) & 0x1FFFF)) * 0x31848BAB
-        threshold = min(round(self.dropout * 2**32), 2**32 - 1) - 2**31
-        return (bits >= threshold).to(dtype) * (1 / (1 - self.dropout) if self.dropout < 1 else 0)
+    def kept(self, row_seeds: Tensor, column_seeds: Tensor | None, rows: slice, columns: slice, like: Tensor) -> Tensor:
+        """M, from a hash of each pair of seeds, so that any block of it can be made again with no generator.
+
+        Where one block holds all queries, `row_seeds` is the boolean mask itself.
+        """
+        if column_seeds is None:
+            keep = row_seeds[..., rows, columns]
+        else:
+            bits = (row_seeds[..., rows, :] ^ column_seeds[..., columns]) * 0x7FEB352D
+            bits = (bits ^ ((bits >> 15) & 0x1FFFF)) * 0x31848BAB
+            keep = bits >= min(round(self.dropout * 2**32), 2**32 - 1) - 2**31
+        return keep.to(like.dtype) * (1 / (1 - self.dropout) if self.dropout < 1 else 0)
 
     def formula(self, *inputs: Any) -> Tensor:
         query, key, value, mask, row_seeds, column_seeds = inputs
@@ -119,14 +125,14 @@ class BlockAttention(Smooth):
             scores = (query[..., rows, :] * self.scale) @ key[..., columns, :].mT
             weights = self.masked_softmax(scores, _window(mask, rows, columns), rows, columns)
             if self.dropout:
-                weights = weights * self.kept(row_seeds[..., rows, :], column_seeds[..., columns], weights.dtype)
+                weights = weights * self.kept(row_seeds, column_seeds, rows, columns, weights)
             outputs.append(weights @ value[..., columns, :])
         return torch.cat(outputs, -2)
 
     def weights(self, q: Tensor, k: Tensor, inputs: Tensors) -> Iterator[tuple[_Block, Tensor, Tensor | None]]:
         """Each block, with its P and M."""
         mask = None if inputs[3] is None else _Broadcast(inputs[3], inputs[0].shape[:-2])
-        seeds = [_heads(t) for t in inputs[4:]] if self.dropout else None
+        seeds = [None if t is None else _heads(t) for t in inputs[4:]]
         budget = _SCORES_PER_BLOCK.get(q.device.type, _SCORES_PER_BLOCK_ELSEWHERE)
         for rows, columns in self.spans(q.shape[1], k.shape[1]):
             step = max(1, budget // ((rows.stop - rows.start) * columns.stop))
@@ -141,8 +147,8 @@ class BlockAttention(Smooth):
                     if future is not None:
                         scores[..., diagonal].add_(future)
                     p = scores.softmax(-1)
-                m = self.kept(seeds[0][block.queries], seeds[1][block.heads, :, columns], p.dtype) if seeds else None
-                yield block, p, m
+                row_seeds, column_seeds = (None if t is None else t[block.heads] for t in seeds)
+                yield block, p, None if row_seeds is None else self.kept(row_seeds, column_seeds, rows, columns, p)
 
     def operands(self, tensors: Tensors, inputs: Tensors) -> tuple[Tensor, Tensor, Tensor]:
         """Scaled queries, keys and values, or their tangents."""

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
-from funcgrad._torch import dispatch, levels
+from funcgrad._torch import dispatch, graph, levels
 
 Tensors = Sequence[Any]
 """Tensors, with None for one that is absent or zero."""
@@ -45,7 +45,7 @@ class Kernel:
 
     def vmap(self, info: Any, in_dims: Sequence[int | None], inputs: Tensors) -> Tensors:
         """The outputs, each with the vmapped axis in front."""
-        return _Vmapped(self, in_dims, self.randomness(info, in_dims))(*inputs)
+        return Vmapped(self, info, in_dims)(*inputs)
 
     def randomness(self, info: Any, in_dims: Sequence[int | None]) -> str:
         """How the formula draws random numbers along a vmapped axis. `in_dims` starts with this kernel's inputs."""
@@ -59,10 +59,12 @@ class Foldable(Kernel):
     """A kernel that treats leading axes, which all its tensors share, as a batch. A vmapped axis is one more."""
 
     def vmap(self, info: Any, in_dims: Sequence[int | None], inputs: Tensors) -> Tensors:
-        def in_front(tensor: Tensor, axis: int | None) -> Tensor:
-            return tensor.expand(info.batch_size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
+        return self(*(None if t is None else in_front(t, axis, info.batch_size) for t, axis in zip(inputs, in_dims)))
 
-        return self(*(None if t is None else in_front(t, axis) for t, axis in zip(inputs, in_dims)))
+
+def in_front(tensor: Tensor, axis: int | None, size: int) -> Tensor:
+    """The tensor with the vmapped axis first, even if it has none."""
+    return tensor.expand(size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
 
 
 class Apply(torch.autograd.Function):
@@ -113,6 +115,11 @@ def is_inexact(tensor: Tensor | None) -> bool:
     return tensor is not None and (tensor.is_floating_point() or tensor.is_complex())
 
 
+def dense(tensor: Tensor) -> Tensor:
+    """`to_dense`, which has no vmap rule even where it does nothing."""
+    return tensor if tensor.layout == torch.strided else tensor.to_dense()
+
+
 def _of(formula: Callable[..., Any], inputs: Tensors, places: Sequence[int]) -> Callable[..., Any]:
     """The formula as a function of the inputs at these places."""
 
@@ -131,22 +138,45 @@ def pull_back(
     live = [i for i, c in enumerate(cotangents) if c is not None]
     partial = _of(formula, inputs, places)
 
+    primals, outer = [inputs[i] for i in places], levels.derivatives()
+    create_graph = any(map(levels.is_tracked, [*primals, *(cotangents[i] for i in live)])) and torch.is_grad_enabled()
+
     def selected(*values: Tensor) -> list[Tensor]:
+        nonlocal create_graph
         outputs = partial(*values)
+        create_graph |= "jvp" in outer and not graph.ignores_grad_mode(outputs)
         return [outputs[i] for i in live]
 
-    # Without create_graph, several backward formulas switch to kernels that an outer transform cannot differentiate.
-    nested = bool(levels.derivatives())
-    pullback = torch.func.vjp(selected, *(inputs[i] for i in places))[1]
-    return pullback([cotangents[i] for i in live], retain_graph=nested, create_graph=nested)
+    pullback = vjp(selected, primals)[1]
+    return tuple(pullback([cotangents[i] for i in live], retain_graph=create_graph, create_graph=create_graph))
+
+
+def vjp(fn: Callable[..., list[Tensor]], primals: Sequence[Tensor]) -> tuple[list[Tensor], Callable[..., Any]]:
+    """`torch.func.vjp`. Outside transforms, plain autograd is cheaper and runs Functions with no `setup_context`."""
+    if levels.depth():
+        return torch.func.vjp(fn, *primals)[:2]
+    with torch.enable_grad():
+        # Unlike `detach`, a copy keeps its tangent.
+        cut = Tensor.clone if levels.in_plain_forward_mode() else Tensor.detach
+        leaves = [p.view_as(p) if p.requires_grad else cut(p).requires_grad_() for p in primals]
+        outputs = fn(*leaves)
+
+    def pullback(cotangents: Sequence[Tensor], **options: bool) -> list[Tensor]:
+        pairs = [pair for pair in zip(outputs, cotangents) if pair[0].requires_grad]
+        live, seeds = zip(*pairs) if pairs else ((), ())
+        grads = torch.autograd.grad(live, leaves, seeds, allow_unused=True, **options) if live else [None] * len(leaves)
+        return [torch.zeros_like(leaf) if grad is None else dense(grad) for grad, leaf in zip(grads, leaves)]
+
+    return outputs, pullback
 
 
 def push_forward(formula: Callable[..., Any], inputs: Tensors, tangents: Tensors) -> tuple[Tensor, ...]:
     """The tangents of all outputs."""
     places = [i for i, t in enumerate(tangents) if t is not None and is_inexact(inputs[i])]
-    # Forward mode gives a tangent its primal's strides, which must not overlap.
-    primals = tuple(inputs[i].contiguous() for i in places)
-    return tuple(levels.jvp(_of(formula, inputs, places), primals, tuple(tangents[i] for i in places))[1])
+    primals = tuple(inputs[i] for i in places)
+    # With grad mode off, some tangents use a fused kernel that a second level of forward mode cannot see through.
+    with torch.enable_grad():
+        return tuple(levels.jvp(_of(formula, inputs, places), primals, tuple(tangents[i] for i in places))[1])
 
 
 def spread(values: Tensors, wanted: Sequence[bool]) -> list[Any]:
@@ -188,10 +218,10 @@ class _Pushforward(_Derived):
         return push_forward(self.kernel.formula, inputs[:count], inputs[count:])
 
 
-class _Vmapped(_Derived):
-    def __init__(self, kernel: Kernel, in_dims: Sequence[int | None], randomness: str) -> None:
+class Vmapped(_Derived):
+    def __init__(self, kernel: Kernel, info: Any, in_dims: Sequence[int | None]) -> None:
         super().__init__(kernel)
-        self.mapped = torch.vmap(kernel.formula, tuple(in_dims), randomness=randomness)
+        self.mapped = torch.vmap(kernel.formula, tuple(in_dims), randomness=kernel.randomness(info, in_dims))
 
     def formula(self, *inputs: Any) -> tuple[Tensor, ...]:
         return self.mapped(*inputs)

@@ -27,7 +27,7 @@ def _apply(original: Callable[..., Any], function: Any, /, *args: Any, **kwargs:
     now = scope.current()
     if function is Apply or now.inside_function or (calls.in_backward() and not mode.is_listening()):
         return original(function, *args, **kwargs)
-    args = mode.substitute(args, now.substitutes)
+    args = tree.substitute(args, now.substitutes)
     if (result := registry.by_user_rule(function.apply, args, kwargs)) is not NotImplemented:
         return result
     with scope.changed(inside_function=True):

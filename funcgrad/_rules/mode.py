@@ -2,7 +2,7 @@
 
 import enum
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from funcgrad._errors import TransformError
-from funcgrad._rules import forward_mode, registry, scope
+from funcgrad._rules import forward_mode, in_place, registry, scope
 from funcgrad._torch import calls, levels, redirect
 from funcgrad._trees import tree
 
@@ -25,38 +25,17 @@ class _Kind(enum.Enum):
     CUSTOM_OPERATOR = enum.auto()
 
 
-_WRITING_METHODS = {
-    "__setitem__",
-    "__set__",
-    "__iand__",
-    "__ior__",
-    "__ixor__",
-    "__ilshift__",
-    "__irshift__",
-    "__ipow__",
-}
-_KINDS: dict[Any, _Kind] = {Tensor.norm: _Kind.CALLS_OTHERS, Tensor.__ipow__: _Kind.WRITES}
+_KINDS: dict[Any, _Kind] = {Tensor.norm: _Kind.CALLS_OTHERS}
 
 
 def _classify(func: Any) -> _Kind:
-    name = getattr(func, "__name__", "").partition(".")[0]
     if calls.custom_operator_name(func):
         return _Kind.CUSTOM_OPERATOR
-    if name in _WRITING_METHODS or (name.endswith("_") and not name.endswith("__")):
+    if calls.writes(func):
         return _Kind.WRITES
     if isinstance(func, types.FunctionType) and func.__module__ in ("torch.nn.functional", "torch.functional"):
         return _Kind.CALLS_OTHERS
     return _Kind.PLAIN
-
-
-def substitute(values: Any, substitutes: Mapping[int, Tensor]) -> Any:
-    """A tuple or list of arguments, with the substitutes in place. It is the same object if there are none."""
-    for value in values:
-        if id(value) in substitutes or (type(value) in (list, tuple) and substitute(value, substitutes) is not value):
-            return type(values)(
-                substitute(v, substitutes) if type(v) in (list, tuple) else substitutes.get(id(v), v) for v in values
-            )
-    return values
 
 
 def _stops_tangents() -> bool:
@@ -69,31 +48,41 @@ def _stops_tangents() -> bool:
 
 
 class _Router(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.history = in_place.History()
+
     def __torch_function__(self, func: Any, kinds: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        now, kwargs = scope.current(), kwargs or {}
-        if now.substitutes:
-            args = substitute(args, now.substitutes)
-            kwargs = kwargs and dict(zip(kwargs, substitute(list(kwargs.values()), now.substitutes)))
+        now, recording = scope.current(), torch.is_grad_enabled()
+        args, kwargs = tree.substitute_arguments(args, kwargs or {}, now.substitutes)
         kind = _KINDS.get(func) or _KINDS.setdefault(func, _classify(func))
-        if now.copies_inference_tensors and kind is _Kind.PLAIN and torch.is_grad_enabled():
-            args = substitute(args, {id(t): t.clone() for t in tree.tensors(args) if t.is_inference()})
+        if now.copies_inference_tensors and kind is _Kind.PLAIN and recording:
+            args = tree.substitute(args, {id(t): t.clone() for t in tree.tensors(args) if t.is_inference()})
         if now.before_write is not None and (kind is _Kind.WRITES or "out" in kwargs):
             for target in tree.tensors([args[:1] if kind is _Kind.WRITES else None, kwargs.get("out")]):
                 now.before_write(target)
-        if torch.is_grad_enabled() or not _stops_tangents():
-            result = self.route(func, kind, kinds, args, kwargs, now)
-        else:
+        if not recording and _stops_tangents():
             # Stock forward mode ignores no_grad. A view would still find its base's tangent, hence `detach`.
             with levels.forward_grad_enabled(False):
                 result = self.route(func, kind, kinds, args, kwargs, now)
             if isinstance(result, Tensor | tuple | list) and tree.tensors(result):
                 result = tree.map_tensors(lambda t: t if any(t is arg for arg in args) else t.detach(), result)
-        if kind is _Kind.PLAIN and type(result) is Tensor:
-            if now.tally is not None:
-                now.tally(result.numel() * result.element_size())
-            if result.ndim == 0 and result.requires_grad:
-                forward_mode.keep_tangent_dtype(result)
+            return result
+        if kind is _Kind.WRITES:
+            return self.history.write(func, args, kwargs, lambda args: self.route(func, kind, kinds, args, kwargs, now))
+        result = self.route(func, kind, kinds, args, kwargs, now)
+        if kind is not _Kind.CALLS_OTHERS or func in registry.BUILT_IN:
+            for tensor in result if isinstance(result, tuple) else (result,):
+                if type(tensor) is Tensor:
+                    self.note(tensor, now)
         return result
+
+    def note(self, result: Tensor, now: scope.Scope) -> None:
+        self.history.note(result)
+        if now.tally is not None:
+            now.tally(result.numel() * result.element_size())
+        if result.ndim == 0 and result.requires_grad:
+            forward_mode.keep_tangent_dtype(result)
 
     def route(self, func: Any, kind: _Kind, kinds: Any, args: tuple[Any, ...], kwargs: Any, now: scope.Scope) -> Any:
         if func in registry.FROM_USERS:

@@ -31,6 +31,9 @@ class Scope(NamedTuple):
     copies_inference_tensors: bool = False
     """Autograd cannot save a tensor that was made in inference mode."""
     inside_function: bool = False
+    inside_checkpoint: bool = False
+    warned: set[str] | None = None
+    """What the call in progress has warned of."""
     own_gradient: bool = False
     """Whether `autograd.grad` is being called by funcgrad, and not by a forward pass."""
     stops_tangents: Mapping[int, bool] = {}
@@ -77,6 +80,15 @@ def with_rules(rules: Mapping[Any, Rule]) -> dict[Any, tuple[Rule, ...]]:
 def first_order_only() -> bool:
     """Whether stock operations that are wrong only at higher order can be left as they are."""
     return _thread.scope.order == 1
+
+
+def first_time(topic: str) -> bool:
+    """Whether to warn: a funcgrad call does so once for each topic."""
+    warned = _thread.scope.warned
+    is_new = warned is None or topic not in warned
+    if warned is not None:
+        warned.add(topic)
+    return is_new
 
 
 def note_inner_derivative() -> None:

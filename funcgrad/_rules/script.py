@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 from funcgrad._errors import TransformError
-from funcgrad._rules import mode, scope
+from funcgrad._rules import scope
 from funcgrad._rules.registry import redirects
 from funcgrad._torch import levels, redirect, script
+from funcgrad._trees import tree
 
 # Operators that need their rule: in forward mode, and from a given order in reverse mode.
 _WRONG_FORWARD = {"embedding", "embedding_bag", "set_grad_enabled", "scatter_reduce", "scatter_reduce_", "grad"}
@@ -37,7 +38,7 @@ def _call(original: Callable[..., Any], scripted: Any, /, *args: Any, **kwargs: 
             f"The TorchScript function {scripted.name} calls {', '.join(sorted(faults))}, which torch differentiates "
             f"wrongly here and no rule can reach inside scripted code. Use the unscripted model, or set PYTORCH_JIT=0."
         )
-    args = mode.substitute(args, scope.current().substitutes)
+    args = tree.substitute(args, scope.current().substitutes)
     return script.run_unoptimised(scripted, lambda: original(scripted, *args, **kwargs))
 
 

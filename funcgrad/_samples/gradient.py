@@ -32,8 +32,8 @@ class Differentiator:
     @contextmanager
     def grad_mode(self) -> Iterator[None]:
         """Transforms turn grad mode on for themselves. Outside them it decides if a graph outlives the call."""
-        thawing = scope.changed(copies_inference_tensors=torch.is_inference_mode_enabled())
-        with thawing, levels.outside_inference_mode(), torch.set_grad_enabled(self.recording):
+        own = scope.changed(copies_inference_tensors=torch.is_inference_mode_enabled(), warned=set())
+        with own, levels.outside_inference_mode(), torch.set_grad_enabled(self.recording):
             yield
 
     def prepared(self, tensor: Tensor) -> Tensor:

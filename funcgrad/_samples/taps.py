@@ -58,7 +58,11 @@ class Taps:
 
     def applies(self, input: Tensor, *parameters: Tensor | None) -> bool:
         ours = any(id(p) in self.indices for p in parameters)
-        return ours and torch.is_grad_enabled() and levels.depth() == self.depth and input.layout == torch.strided
+        return ours and self.is_own_pass() and input.layout == torch.strided
+
+    def is_own_pass(self) -> bool:
+        """Whether our own backward pass differentiates this call, and not a replay or an inner transform."""
+        return torch.is_grad_enabled() and levels.depth() == self.depth and not scope.current().inside_checkpoint
 
     def twin(self, tensor: Any) -> Any:
         return self.twins[self.indices[id(tensor)]] if id(tensor) in self.indices else tensor
@@ -142,7 +146,7 @@ class Taps:
         )
 
     def group_norm(self, *args: Any, **kwargs: Any) -> Any:
-        fused = scope.first_order_only() and len(args) >= 4 and not kwargs and levels.depth() == self.depth
+        fused = scope.first_order_only() and len(args) >= 4 and not kwargs and self.is_own_pass()
         result = fused_group_norm(*args) if fused else NotImplemented
         return self.normalisation(torch.group_norm, 2, True, *args, **kwargs) if result is NotImplemented else result
 

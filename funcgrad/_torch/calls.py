@@ -8,6 +8,8 @@ from funcgrad._torch.probe import optional, required
 
 mode_stack = required("torch.overrides._get_current_function_mode_stack")
 redispatch = required("torch.overrides.redispatch_function")
+unobserved = required("torch._C.DisableTorchFunction")
+"""A context in which no mode sees torch calls."""
 
 # Intercepted only: a torch that lacks one of these cannot call it either.
 make_dual = optional("torch._make_dual")
@@ -18,6 +20,33 @@ mask_is_left_aligned = optional("torch._nested_tensor_from_mask_left_aligned")
 _operator_types = (required("torch._ops.OpOverload"), required("torch._ops.OpOverloadPacket"))
 _has_kernel = required("torch._C._dispatch_has_kernel_for_dispatch_key")
 _graph_task = required("torch._C._current_graph_task_id")
+
+
+_DispatchMode = optional("torch.utils._python_dispatch.TorchDispatchMode")
+
+_WRITING_METHODS = {"__setitem__", "__set__", "__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__"}
+_LEAVE_VALUES = {"__set__", "requires_grad_", "detach_", "squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_"}
+_LEAVE_VALUES |= {"swapdims_", "as_strided_", "resize_", "resize_as_", "set_", "share_memory_", "rename_"}
+
+
+def name_of(func: Any) -> str:
+    """The name of a function, method or operator, without the operator's overload."""
+    return getattr(func, "__name__", "").partition(".")[0]
+
+
+def writes(func: Any) -> bool:
+    """Whether a torch function changes its first argument."""
+    name = name_of(func)
+    return name in _WRITING_METHODS or (name.endswith("_") and not name.endswith("__")) or func is torch.Tensor.__ipow__
+
+
+def writes_values(func: Any) -> bool:
+    """Whether it changes the values, and not just the shape or flags."""
+    return writes(func) and name_of(func) not in _LEAVE_VALUES
+
+
+def is_dispatch_mode(value: Any) -> bool:
+    return _DispatchMode is not None and isinstance(value, _DispatchMode)
 
 
 def in_backward() -> bool:

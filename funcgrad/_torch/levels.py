@@ -18,6 +18,7 @@ _batch_axis = required("torch._C._functorch.maybe_get_bdim")
 _dual_state = optional("torch.autograd.forward_ad")
 _jvp_state = optional("torch._functorch.eager_transforms")
 
+level_of: Callable[[Tensor], int] = required("torch._C._functorch.maybe_get_level")
 depth: Callable[[], int] = required("torch._C._functorch.get_dynamic_layer_stack_depth")
 outside_transforms = required("torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack")
 allow_requires_grad = required("torch._functorch.eager_transforms.enable_inplace_requires_grad")
@@ -37,7 +38,8 @@ def derivatives() -> list[str]:
     return [kind for kind in transforms() if kind in ("grad", "jvp")]
 
 
-def _layers(tensor: Tensor) -> Iterator[Tensor]:
+def layers(tensor: Tensor) -> Iterator[Tensor]:
+    """The tensor, and what each wrapper holds, down to the plain one."""
     yield tensor
     while _is_wrapped(tensor):
         tensor = _unwrap(tensor)
@@ -51,23 +53,41 @@ def is_wrapped(tensor: Tensor) -> bool:
 
 def is_batched(tensor: Tensor) -> bool:
     """Whether the tensor varies over some active `vmap`."""
-    return any(map(_is_batched, _layers(tensor)))
+    return any(map(_is_batched, layers(tensor)))
+
+
+def vmaps_of(tensor: Tensor) -> set[int]:
+    """The levels of the vmaps that the tensor varies over."""
+    return {level_of(layer) for layer in layers(tensor) if _is_batched(layer)}
+
+
+def without_history(tensors: list[Tensor]) -> list[Tensor] | None:
+    """Cut off from reverse mode, but with their tangents. None unless the top level alone is reverse."""
+    if transforms()[-1:] != ["grad"]:
+        return None
+    inner = [_unwrap(t) if level_of(t) == depth() else t for t in tensors]
+    return None if any(map(is_tracked, inner)) else inner
+
+
+def in_plain_forward_mode() -> bool:
+    """Whether a `forward_ad.dual_level` is open that no transform has opened."""
+    return getattr(_dual_state, "_current_level", -1) >= 0 and getattr(_jvp_state, "JVP_NESTING", None) == 0
 
 
 def is_tracked(tensor: Tensor) -> bool:
     """Whether reverse mode follows the tensor at any level. A batched wrapper's own flag is always False."""
-    return any(layer.requires_grad for layer in _layers(tensor))
+    return any(layer.requires_grad for layer in layers(tensor))
 
 
 def physical(tensor: Tensor) -> Tensor:
     """The plain tensor under all wrappers, with an extra axis for each `vmap` that it varies over."""
-    *_, plain = _layers(tensor)
+    *_, plain = layers(tensor)
     return plain
 
 
 def first_sample(tensor: Tensor) -> Tensor:
     """A plain tensor of the same shape: entry 0 of every `vmap`. Call it under `outside_transforms`."""
-    *wrappers, plain = _layers(tensor)
+    *wrappers, plain = layers(tensor)
     for axis in [_batch_axis(layer) for layer in reversed(wrappers) if _is_batched(layer)]:
         plain = plain.select(axis, 0)
     return plain
@@ -89,10 +109,12 @@ def version(tensor: Tensor) -> int:
     return physical(tensor)._version
 
 
-def jvp(fn: Callable[..., Any], primals: tuple[Any, ...], tangents: tuple[Any, ...], has_aux: bool = False) -> Any:
+def jvp(fn: Callable[..., Any], primals: tuple[Tensor, ...], tangents: tuple[Any, ...], has_aux: bool = False) -> Any:
     """`torch.func.jvp`, safe between threads and inside a plain `forward_ad.dual_level`."""
+    # Forward mode gives a tangent its primal's strides, which must not overlap.
+    primals = tuple(p.contiguous() if 0 in physical(p).stride() else p for p in primals)
     with _forward_mode, ExitStack() as undo:
-        if getattr(_dual_state, "_current_level", -1) >= 0 and getattr(_jvp_state, "JVP_NESTING", None) == 0:
+        if in_plain_forward_mode():
             _jvp_state.JVP_NESTING = 1
             undo.callback(setattr, _jvp_state, "JVP_NESTING", 0)
         return torch.func.jvp(fn, primals, tangents, has_aux=has_aux)

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+_STOCK_ATTRIBUTES = frozenset(vars(nn.Module()))
+
 
 class Slot(NamedTuple):
     """One place where a module holds a tensor: `table[name]`."""
@@ -25,6 +27,12 @@ def slots(modules: Iterable[nn.Module]) -> list[Slot]:
         for name, value in table.items()
         if isinstance(value, Tensor)
     ]
+
+
+def other_attributes(module: nn.Module) -> list[Any]:
+    """What a module holds beside its tensors and children: its own attributes, and its forward hooks."""
+    own = [value for name, value in vars(module).items() if name not in _STOCK_ATTRIBUTES]
+    return [*own, *module._forward_hooks.values(), *module._forward_pre_hooks.values()]
 
 
 @contextmanager

@@ -100,6 +100,23 @@ def map_tensors(fn: Callable[[Tensor], Any], tree: Any) -> Any:
     return spec.unflatten([fn(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves])
 
 
+def substitute(values: Any, substitutes: Mapping[int, Tensor]) -> Any:
+    """A tuple or list of arguments with substitutes, by `id`, in place. It is the same object if none applies."""
+    for value in values:
+        if id(value) in substitutes or (type(value) in (list, tuple) and substitute(value, substitutes) is not value):
+            return type(values)(
+                substitute(v, substitutes) if type(v) in (list, tuple) else substitutes.get(id(v), v) for v in values
+            )
+    return values
+
+
+def substitute_arguments(args: Any, kwargs: dict[str, Any], substitutes: Mapping[int, Tensor]) -> tuple[Any, Any]:
+    """`substitute` for a torch call. It runs on every one, so it avoids flattening."""
+    if not substitutes:
+        return args, kwargs
+    return substitute(args, substitutes), kwargs and dict(zip(kwargs, substitute(list(kwargs.values()), substitutes)))
+
+
 def leaf_name(root: str, spec: Spec, index: int) -> str:
     """How a user would write this leaf, such as `batch["labels"]`."""
     return spec.accessors()[index].codify(root).replace("'", '"')

@@ -34,10 +34,11 @@ def test_a_bug_in_the_model_surfaces_as_itself():
     assert type(caught.value) is RuntimeError
 
 
-def test_an_input_changed_after_use_raises_as_in_plain_autograd():
-    model = ref.Lambda(lambda m, x: m.layer(x).sum() * x.mul_(2).sum(), layer=nn.Linear(3, 2))
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        funcgrad.per_sample_grads(model, torch.randn(4, 3))
+def test_an_input_changed_after_use_gives_the_true_gradient():
+    layer, x = nn.Linear(3, 2), torch.randn(4, 3)
+    model = ref.Lambda(lambda m, x: m.layer(x).sum() * x.mul_(2).sum(), layer=layer)
+    twin = ref.Lambda(lambda m, x: m.layer(x).sum() * (2 * x).sum(), layer=layer)
+    ref.assert_close(funcgrad.per_sample_grads(model, x), ref.loop_rows(twin, x, lambda m, x: m(x)))
 
 
 def test_no_route_for_a_second_derivative():

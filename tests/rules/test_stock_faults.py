@@ -73,7 +73,7 @@ FAULTS = {
     "sinc": (wavy(lambda x: torch.sinc(10 * x)), torch.tensor([0.0, 1e-10, 0.005, 0.07]), [FR, RR]),
     "mish": (wavy(F.mish), torch.tensor([800.0, -1.0]), [FR, RR]),
     "hardsigmoid": (wavy(F.hardsigmoid), fixed(9) * 3, [FR, RR]),
-    "logaddexp": (wavy(lambda x: torch.logaddexp(x, torch.tensor([-math.inf, 1.0]))), fixed(2), [FR]),
+    "logaddexp": (wavy(lambda x: torch.logaddexp(x, x + torch.tensor([-math.inf, 1.0]))), fixed(2), [FR, RR]),
     "mse_loss": (lambda x: F.mse_loss(x.sin(), torch.ones(5)), fixed(5), [FR]),
     "huber_loss": (lambda x: F.huber_loss(x.sin(), torch.ones(5), delta=0.8), fixed(5), [FR]),
 }

@@ -1,0 +1,1 @@
+"""Programs that use funcgrad as a user would."""

@@ -1,0 +1,56 @@
+"""`output_grads`: the gradient of each of a function's outputs, from one batched backward pass."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcgrad._primitives.kernel import vjp
+from funcgrad._rules import scope
+from funcgrad._rules.mode import composable
+from funcgrad._torch import levels
+from funcgrad._trees import tree
+from funcgrad._trees.layouts import tensor_leaves
+
+
+def output_grads(fn: Callable[[Any], Tensor], x: Any) -> tuple[Tensor, Any]:
+    """`y = fn(x)`, and `grads` with `grads[j]` the gradient of `y[..., j].sum()` with respect to `x`.
+
+    `x` is a tensor or a container of them; `grads` has its structure, with one more leading axis on each leaf. Both
+    results can be differentiated, with respect to `x` and to whatever `fn` holds, unless grad mode is off. Use it for
+    the forces of several energies at once.
+
+    >>> output_grads(lambda x: torch.stack([x.sum(), x.prod()]), torch.tensor([2.0, 3.0]))[1].tolist()
+    [[1.0, 1.0], [3.0, 2.0]]
+    """
+    leaves, spec = tensor_leaves(x, "x")
+    for i, leaf in enumerate(leaves):
+        if not leaf.is_floating_point():
+            raise TypeError(
+                f"{tree.leaf_name('x', spec, i)} is {leaf.dtype}, which has no gradient. Let fn hold it instead."
+            )
+    scope.note_inner_derivative()
+    # Forward mode cannot see through some of the kernels that a backward pass without a graph uses.
+    recording = torch.is_grad_enabled()
+    create_graph = recording or "jvp" in levels.transforms() or levels.in_plain_forward_mode()
+
+    def run(*leaves: Tensor) -> list[Tensor]:
+        with composable():
+            y = fn(spec.unflatten(leaves))
+        if not (isinstance(y, Tensor) and y.ndim and y.is_floating_point()):
+            got = f"{y.dtype} of shape {tuple(y.shape)}" if isinstance(y, Tensor) else f"a {type(y).__name__}"
+            raise ValueError(f"fn returned {got}. Return one floating tensor with the outputs on its last axis.")
+        return [y]
+
+    with levels.outside_inference_mode():
+        leaves = [leaf.clone() if leaf.is_inference() else leaf for leaf in leaves]
+        (y,), pullback = vjp(run, leaves)
+        if not y.shape[-1]:
+            return y, spec.unflatten([leaf[None][:0] for leaf in leaves])
+        basis = torch.eye(y.shape[-1], dtype=y.dtype, device=y.device)
+        with levels.nan_check_suspended():
+            grads = torch.vmap(lambda row: pullback([row.expand_as(y)], create_graph=create_graph), randomness="same")(
+                basis
+            )
+    return y if recording or levels.depth() else y.detach(), spec.unflatten(grads)

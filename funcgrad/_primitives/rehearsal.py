@@ -1,0 +1,99 @@
+"""Watch the first run of a checkpointed function: what it reads, and whether running it again would be the same."""
+
+import random
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from funcgrad._primitives.captures import Captures
+from funcgrad._torch import calls, levels, saved
+from funcgrad._trees import tree
+
+_DERIVATIVES = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
+
+
+def _other_generators() -> Any:
+    state: Any = np.random.get_state()
+    return random.getstate(), state[1].tobytes(), state[2:]
+
+
+def _written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    if calls.writes_values(func) or kwargs.get("inplace") or (func is F.embedding and kwargs.get("max_norm")):
+        return [args[1] if func is F.embedding else args[:1]]
+    if func in (F.batch_norm, F.instance_norm) and (kwargs.get("training") or kwargs.get("use_input_stats")):
+        return [args[1:3], kwargs.get("running_mean")]
+    return [kwargs["out"]] if "out" in kwargs else []
+
+
+class Rehearsal(TorchFunctionMode):
+    """The run itself is an ordinary one, so its results stand whatever is found."""
+
+    def __init__(self, passed: Iterable[Tensor], captures: Captures) -> None:
+        super().__init__()
+        self.captures = captures
+        self.inputs = {id(t): t for t in passed} | {key: captures.tensors[key] for key in captures.scripted}
+        """The tensors from outside that it uses."""
+        self.made: set[int] = set()
+        self.hazard: str | None = None
+        self.first_node, self.generators = saved.next_node_number(), _other_generators()
+
+    def __torch_function__(self, func: Any, kinds: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        with calls.unobserved():
+            self.inspect(func, args, kwargs)
+        result = func(*args, **kwargs)
+        self.made.update(id(t) for t in tree.tensors(result) if id(t) not in self.inputs)
+        return result
+
+    def inspect(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        for tensor in tree.tensors((args, kwargs)):
+            if id(tensor) not in self.made and id(tensor) not in self.inputs:
+                self.meet(tensor)
+        if targets := tree.tensors(_written(func, args, kwargs)):
+            outside = set(map(levels.storage_key, self.inputs.values())) - {0}
+            if any(levels.storage_key(target) in outside for target in targets):
+                self.hazard = "changes its input or a buffer in place, as BatchNorm does in training mode"
+        if func in _DERIVATIVES:
+            self.hazard = "takes a gradient itself"
+        if kwargs.get("generator") is not None:
+            self.hazard = "draws from a random generator of its own"
+
+    def meet(self, tensor: Tensor) -> None:
+        if id(tensor) in self.captures.tensors:
+            self.inputs[id(tensor)] = tensor
+            # Inside a Function's forward, where grad mode is off, a substitute would not be tied to the Function.
+            if not torch.is_grad_enabled() and id(tensor) not in self.captures.assignable and levels.is_tracked(tensor):
+                self.hazard = _OUT_OF_REACH
+        elif levels.is_wrapped(tensor) or tensor.requires_grad:
+            # The result of a call that no mode sees, such as TorchScript, has a new node.
+            nodes = [layer.grad_fn for layer in levels.layers(tensor) if layer.grad_fn]
+            if not any(saved.node_number(node) >= self.first_node for node in nodes):
+                self.hazard = _OUT_OF_REACH
+
+    def verdict(self, outputs: Iterable[Tensor]) -> str | None:
+        """Why the function cannot be run again, or None."""
+        if _other_generators() != self.generators:
+            return "draws random numbers from Python or NumPy"
+        return self.hazard or (_OUT_OF_REACH if self.leaks(outputs) else None)
+
+    def leaks(self, outputs: Iterable[Tensor]) -> bool:
+        """Whether, at any level, the graph of the outputs leaves the function other than through a known input."""
+        layers = [layer for tensor in self.inputs.values() for layer in levels.layers(tensor) if layer.requires_grad]
+        edges, leaves = {(t.grad_fn, t.output_nr) for t in layers}, {id(t) for t in layers if t.is_leaf}
+        roots = [layer.grad_fn for tensor in outputs for layer in levels.layers(tensor)]
+        return any(
+            saved.node_number(edge[0]) < self.first_node
+            and edge not in edges
+            and id(getattr(edge[0], "variable", None)) not in leaves
+            for node in saved.nodes_since(self.first_node, roots)
+            for edge in node.next_functions
+            if edge[0] is not None
+        )
+
+
+_OUT_OF_REACH = "uses a tensor that is neither among its arguments nor held by it or its modules"

@@ -1,0 +1,148 @@
+"""`scatter` and `scatter_softmax`: their arguments, and the reductions built from `segments`."""
+
+import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from funcgrad._primitives.segments import Extreme, Gather, Product, Sum
+from funcgrad._torch import levels
+
+_REDUCTIONS = ("sum", "add", "mean", "min", "max", "mul")
+
+
+def scatter(
+    src: Tensor,
+    index: Tensor,
+    dim: int = -1,
+    out: Tensor | None = None,
+    dim_size: int | None = None,
+    reduce: str = "sum",
+) -> Tensor:
+    """Reduce the entries of `src` that share an index along `dim`, by "sum", "mean", "min", "max" or "mul".
+
+    The result is shaped as `src`, with `dim_size` entries on `dim`: by default the largest index plus one. A vector
+    `index` runs along `dim`; any other lines up with the leading axes of `src` and broadcasts. With `out`, its values
+    take part in the reduction (for "mean", in the sum but not the count), and it is overwritten and returned.
+
+    An empty group gives 0, or 1 for "mul". Entries that tie for "min" or "max" share the gradient equally.
+    "mul" has exact derivatives with any number of zeros. The "mean" of integers is rounded down.
+
+    >>> scatter(torch.tensor([1.0, 2.0, 4.0]), torch.tensor([0, 2, 0]), reduce="mean")
+    tensor([2.5000, 0.0000, 2.0000])
+    """
+    if reduce not in _REDUCTIONS:
+        raise ValueError(f'reduce is {reduce!r}. Pass "sum", "mean", "min", "max" or "mul".')
+    index, dim = _aligned(src, index, dim)
+    if out is not None:
+        dim_size = _size_of_out(out, src, dim, dim_size)
+    size = _size(index, dim_size)
+    with _in_range(index, size):
+        result = _reduced(src, index, dim, size, reduce, None if out is None else out.clone())
+    return result if out is None else out.copy_(result)
+
+
+def scatter_softmax(src: Tensor, index: Tensor, dim: int = -1, dim_size: int | None = None) -> Tensor:
+    """Softmax within each group of entries that share an index. The result is shaped as `src`; see `scatter`.
+
+    >>> scatter_softmax(torch.zeros(3), torch.tensor([0, 1, 0]))
+    tensor([0.5000, 1.0000, 0.5000])
+    """
+    index, dim = _aligned(src, index, dim)
+    if not src.is_floating_point():
+        raise TypeError(f"src is {src.dtype}. Cast it to a floating dtype.")
+    size = _size(index, dim_size)
+    spread = Gather(dim, size)
+    with _in_range(index, size):
+        weights = (_widened(src) - spread(Extreme(dim, size, "amax")(src.detach(), index)[0], index)[0]).exp()
+        return (weights / spread(Sum(dim, size)(weights, index)[0], index)[0]).to(src.dtype)
+
+
+def _widened(values: Tensor) -> Tensor:
+    """Half precision stops counting at 256."""
+    return values.to(torch.promote_types(values.dtype, torch.float32)) if values.is_floating_point() else values
+
+
+def _reduced(src: Tensor, index: Tensor, dim: int, size: int, reduce: str, start: Tensor | None) -> Tensor:
+    def counts() -> Tensor:
+        return Sum(dim, size)(torch.ones_like(index), index)[0]
+
+    if reduce == "mul":
+        product = Product(dim, size, "prod")(src, index)[0]
+        return product if start is None else start * product
+    if reduce in ("min", "max"):
+        best = Extreme(dim, size, f"a{reduce}")(src, index)[0]
+        combine = torch.minimum if reduce == "min" else torch.maximum
+        return best if start is None else torch.where(counts() == 0, start, combine(start, best))
+    total = Sum(dim, size)(_widened(src), index)[0]
+    total = total if start is None else start + total
+    if reduce == "mean":
+        exact = src.is_floating_point() or src.is_complex()
+        total = total.div(counts().clamp(min=1), rounding_mode=None if exact else "floor")
+    return total.to(src.dtype)
+
+
+def _aligned(src: Tensor, index: Tensor, dim: int) -> tuple[Tensor, int]:
+    """The index with as many axes as `src`, and `dim` counted from the end."""
+    for name, value in (("src", src), ("index", index)):
+        if not isinstance(value, Tensor):
+            raise TypeError(f"{name} is a {type(value).__name__}. Pass a tensor.")
+    if index.is_floating_point() or index.is_complex() or index.dtype == torch.bool:
+        raise TypeError(f"index is {index.dtype}. Pass integers, such as index.long().")
+    if not -src.ndim <= dim < src.ndim:
+        raise ValueError(f"dim is {dim}, but src has shape {tuple(src.shape)}. Pass one of its axes.")
+    axis = dim % src.ndim
+    shape = [1] * (axis if index.ndim == 1 else 0) + list(index.shape)
+    shape += [1] * (src.ndim - len(shape))
+    if len(shape) > src.ndim or any(size not in (1, full) for size, full in zip(shape, src.shape)):
+        raise ValueError(
+            f"index has shape {tuple(index.shape)}, which does not broadcast to src, {tuple(src.shape)}, with "
+            f"dim={dim}. Pass a vector of length {src.shape[axis]}, or a tensor with the leading axes of src."
+        )
+    full = [src.shape[axis] if i == axis else size for i, size in enumerate(shape)]
+    return index.long().reshape(shape).expand(full), axis - src.ndim
+
+
+def _size_of_out(out: Tensor, src: Tensor, dim: int, dim_size: int | None) -> int:
+    needed = list(src.shape)
+    needed[dim] = out.shape[dim] if dim_size is None and out.ndim == src.ndim else dim_size or 0
+    if list(out.shape) != needed or out.dtype != src.dtype:
+        raise ValueError(
+            f"out is {out.dtype} of shape {tuple(out.shape)}, but src is {src.dtype} of shape {tuple(src.shape)}. "
+            f"Give out that dtype and shape, with dim_size entries on dim."
+        )
+    return needed[dim]
+
+
+def _size(index: Tensor, dim_size: int | None) -> int:
+    if dim_size is not None:
+        if operator.index(dim_size) < 0:
+            raise ValueError(f"dim_size is {dim_size}. Pass the number of groups.")
+        return operator.index(dim_size)
+    if levels.is_batched(index):
+        raise ValueError("index differs between the samples of a vmap, so the result's size is unknown. Pass dim_size.")
+    return max(0, int(index.max()) + 1) if index.numel() else 0
+
+
+@contextmanager
+def _in_range(index: Tensor, size: int) -> Iterator[None]:
+    """Name an index out of range. CPU kernels notice one for free; on an accelerator it would end the process."""
+
+    def check() -> None:
+        values = levels.physical(index)
+        for value in map(int, values.aminmax()) if values.numel() else ():
+            if not 0 <= value < size:
+                raise IndexError(
+                    f"index holds {value}, which is out of range for {size} groups. Use indices from 0 to "
+                    f"dim_size - 1, or pass a larger dim_size."
+                ) from None
+
+    if index.device.type != "cpu" or size == 0:
+        check()
+    try:
+        yield
+    except (IndexError, RuntimeError):
+        check()
+        raise

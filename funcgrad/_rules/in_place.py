@@ -1,0 +1,114 @@
+"""In-place writes, which break autograd when the old values are needed, and vmap when the target is not batched.
+
+Nothing is copied until a write happens, and then only what a backward pass would have read from the written memory.
+"""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcgrad._rules import scope
+from funcgrad._rules.registry import rule
+from funcgrad._torch import calls, levels, saved
+from funcgrad._trees import tree
+
+# Their backward needs no values, so on part of a tensor they can run as they are.
+_SAVE_NOTHING = {"__setitem__", "copy_", "add_", "sub_", "fill_", "zero_", "masked_fill_", "index_add_", "scatter_add_"}
+_BORN_AT, _SAFE_BEFORE = "_funcgrad_depth", "_funcgrad_safe_before"
+
+
+class History:
+    """Weak references to the results of torch calls. Every node that is still alive lies behind one of them."""
+
+    def __init__(self) -> None:
+        self.results: list[tuple[int, weakref.ref[Tensor]]] = []
+        self.limit = 1024
+
+    def note(self, result: Tensor) -> None:
+        self.results.append((saved.next_node_number(), weakref.ref(result)))
+        if len(self.results) > self.limit:
+            self.results = [entry for entry in self.results if entry[1]() is not None]
+            self.limit = 2 * len(self.results) + 1024
+
+    def protect(self, target: Tensor) -> None:
+        """Give each node that has saved some of the target's memory a copy of its own."""
+        base, storage = saved.base_of(target), levels.storage_key(target)
+        # Nodes older than the last write, or than the tensor, were dealt with then or cannot have saved it.
+        makers = [saved.base_of(layer).grad_fn for layer in levels.layers(base)]
+        oldest = min((saved.node_number(node) for node in makers if node), default=vars(base).get(_SAFE_BEFORE, 0))
+        roots = list(makers)
+        for number, reference in reversed(self.results):
+            if number <= oldest:
+                break
+            if (result := reference()) is not None:
+                roots += [layer.grad_fn for layer in levels.layers(result)]
+        for node in saved.nodes_since(oldest, roots) if storage else ():
+            saved.give_own_copies(node, storage)
+        if not any(makers) and levels.is_wrapped(base):
+            vars(base)[_SAFE_BEFORE] = saved.next_node_number()
+
+    def write(self, func: Any, args: tuple[Any, ...], kwargs: Any, call: Callable[[tuple[Any, ...]], Any]) -> Any:
+        """Run an in-place function through `call(args)`."""
+        target, name = args[0] if args else None, calls.name_of(func)
+        if not isinstance(target, Tensor) or not calls.writes_values(func) or target.layout != torch.strided:
+            return call(args)
+        recording = torch.is_grad_enabled() and not levels.in_plain_forward_mode()
+        on_copy = recording and name not in _SAVE_NOTHING and target.numel() < saved.base_of(target).numel()
+        if on_copy and any(map(levels.is_tracked, tree.tensors((args, kwargs)))):
+            # What an operation on a view saves is out of reach inside a CopySlices node.
+            call((copy := target.clone(), *args[1:]))
+            return self.write(Tensor.copy_, (target, copy), {}, lambda args: args[0].copy_(args[1]))
+        if recording:
+            self.protect(target)
+        if levels.depth():
+            _widen(target, tree.tensors((args[1:], kwargs)))
+        result = call(args)
+        self.note(saved.base_of(target))
+        return result
+
+
+def _widen(target: Tensor, operands: list[Tensor]) -> None:
+    """Give a tensor that was made inside a vmap, such as `zeros(...)`, the vmapped axes of what is written to it."""
+    missing = set().union(*map(levels.vmaps_of, operands)) - levels.vmaps_of(target)
+    born_at = max(vars(target).get(_BORN_AT, 0), levels.level_of(target))
+    if missing and born_at >= max(missing) and not saved.has_aliases(target):
+        widened = target
+        for operand in operands:
+            if levels.vmaps_of(operand) - levels.vmaps_of(widened):
+                widened = torch.where(operand.new_ones((), dtype=torch.bool), widened, widened)
+        saved.become(target, widened.contiguous())
+
+
+def _factory(func: Any) -> scope.Rule:
+    def make(*args: Any, **kwargs: Any) -> Any:
+        if not levels.depth() or kwargs.get("out") is not None:
+            return NotImplemented
+        tensor = func(*args, **kwargs)
+        vars(tensor)[_BORN_AT] = levels.depth()
+        return tensor
+
+    return make
+
+
+for _func in (
+    *(torch.zeros, torch.ones, torch.empty, torch.full, Tensor.clone, torch.clone),
+    *(torch.zeros_like, torch.ones_like, torch.empty_like, torch.full_like),
+    *(Tensor.new_zeros, Tensor.new_ones, Tensor.new_empty, Tensor.new_full),
+):
+    rule(_func)(_factory(_func))
+
+
+def _through_copy(out_of_place: Any) -> scope.Rule:
+    """For in-place functions that vmap would run in a loop."""
+
+    def write(target: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return target.copy_(out_of_place(target, *args, **kwargs)) if levels.is_batched(target) else NotImplemented
+
+    return write
+
+
+for _name in ("scatter", "index_copy", "addcmul", "addcdiv"):
+    rule(getattr(Tensor, f"{_name}_"))(_through_copy(getattr(Tensor, _name)))

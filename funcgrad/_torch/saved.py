@@ -1,0 +1,87 @@
+"""The tensors that autograd's nodes have saved, and the memory that they share with others."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcgrad._torch import levels
+from funcgrad._torch.probe import optional, required
+
+next_node_number = required("torch._C._autograd._get_sequence_nr")
+_unwrap = required("torch._C._functorch.get_unwrapped")
+_wrap = required("torch._C._functorch._wrap_for_grad")
+_swap = optional("torch._C._swap_tensor_impl")
+_storage_users = optional("torch._C._storage_Use_Count")
+
+_LEAF_NUMBER = 2**64 - 1
+_saved_names: dict[type, list[str]] = {}
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that this one is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def node_number(node: Any) -> int:
+    """Nodes are numbered in the order that a thread makes them. A leaf counts as older than all."""
+    number = node._sequence_nr()
+    return -1 if number == _LEAF_NUMBER else number
+
+
+def nodes_since(number: int, roots: Iterable[Any]) -> Iterator[Any]:
+    """The nodes from this number on that can be reached from the roots."""
+    pending, seen = list(roots), set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen and node_number(node) >= number:
+            seen.add(node)
+            yield node
+            pending += [child for child, _ in node.next_functions]
+
+
+def give_own_copies(node: Any, storage: int) -> None:
+    """Make the node keep copies of what it has saved from this storage, so that a write there does not reach it."""
+    if type(node) not in _saved_names:
+        _saved_names[type(node)] = [name for name in dir(node) if name.startswith("_raw_saved_")]
+    for name in _saved_names[type(node)]:
+        try:
+            entries = getattr(node, name)
+            for entry in entries if isinstance(entries, tuple) else (entries,):
+                data = entry.data
+                if isinstance(data, Tensor) and entry.unpack_hook is None and levels.storage_key(data) == storage:
+                    _pack(entry, _copy_within_level(entry.unpack()))
+        except RuntimeError:
+            # Freed by a backward pass, or overwritten unseen. Autograd reports it if it is ever needed.
+            continue
+
+
+def _pack(entry: Any, copy: Tensor) -> None:
+    entry.register_hooks(lambda _: copy, lambda packed: packed)
+
+
+def _copy_within_level(tensor: Tensor) -> Tensor:
+    """A copy that lower levels follow. Its own level must not: the node gives it back its history on unpacking."""
+    level = levels.level_of(tensor)
+    with torch.enable_grad():
+        copy = tensor.clone()
+    while levels.is_wrapped(copy) and levels.level_of(copy) >= level:
+        copy = _unwrap(copy)
+    if level > 0:
+        return _wrap(copy, level)
+    with levels.outside_transforms():
+        return copy.detach()
+
+
+def has_aliases(tensor: Tensor) -> bool:
+    """Whether another tensor may share its memory."""
+    if not (_swap and _storage_users) or tensor._base is not None:
+        return True
+    storage = levels.physical(tensor).untyped_storage()
+    return bool(_storage_users(storage._cdata) > 2)  # The tensor, and `storage` itself.
+
+
+def become(tensor: Tensor, other: Tensor) -> None:
+    """Make the Python object `tensor` stand for `other` from now on. Only for one without aliases."""
+    _swap(tensor, other)
