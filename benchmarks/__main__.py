@@ -9,10 +9,10 @@ import warnings
 
 import torch
 
-from benchmarks import columns, gradients, measure
+from benchmarks import blocks, columns, gradients, measure
 from funcgrad import FallbackWarning
 
-JOBS = gradients.JOBS
+JOBS = {**gradients.JOBS, **blocks.JOBS}
 REPORTS = {"columns": columns.report}
 HAS_MEMORY = sys.platform == "linux"
 

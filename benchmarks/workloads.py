@@ -1,10 +1,12 @@
 """The models that are timed. Each builder returns a model, a batch `(inputs, targets)` and a mean loss."""
 
+import copy
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 
 class Workload(NamedTuple):
@@ -80,6 +82,20 @@ def gpt():
 
 def gpt_long():
     return language_model(1, 2048, 256, width=128, heads=8, depth=2)
+
+
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        for layer in self:
+            x = checkpoint(layer, x, use_reentrant=False)
+        return x
+
+
+def checkpointed(work):
+    """A copy of a language model in which every layer goes through stock `checkpoint`."""
+    model = copy.deepcopy(work.model)
+    model.layers = Checkpointed(*model.layers)
+    return work._replace(model=model)
 
 
 def deep():

@@ -55,7 +55,10 @@ def test_hvp(name, create_graph):
     for column, products in enumerate(results):
         v = {name: t[column] for name, t in stack.items()}
         if case.stop_gradient:
-            expected = ref.double_backward(case.fresh(), batch, v, forward)
+            plain = case.fresh()
+            if getattr(plain, "is_gradient_checkpointing", False):
+                plain.gradient_checkpointing_disable()
+            expected = ref.double_backward(plain, batch, v, forward)
         else:
             expected = ref.differences(model, batch, v, forward, fresh=case.fresh)
         ref.assert_close({name: t[column] for name, t in products.items()}, expected, case.tolerance)

@@ -56,10 +56,11 @@ class History:
         if not isinstance(target, Tensor) or not calls.writes_values(func) or target.layout != torch.strided:
             return call(args)
         recording = torch.is_grad_enabled() and not levels.in_plain_forward_mode()
-        on_copy = recording and name not in _SAVE_NOTHING and target.numel() < saved.base_of(target).numel()
+        is_part = any(layer.numel() < saved.base_of(layer).numel() for layer in levels.layers(target))
+        on_copy = recording and name not in _SAVE_NOTHING and is_part
         if on_copy and any(map(levels.is_tracked, tree.tensors((args, kwargs)))):
             # What an operation on a view saves is out of reach inside a CopySlices node.
-            call((copy := target.clone(), *args[1:]))
+            self.note(call((copy := target.clone(), *args[1:])))
             return self.write(Tensor.copy_, (target, copy), {}, lambda args: args[0].copy_(args[1]))
         if recording:
             self.protect(target)

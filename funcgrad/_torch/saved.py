@@ -48,10 +48,12 @@ def give_own_copies(node: Any, storage: int) -> None:
     for name in _saved_names[type(node)]:
         try:
             entries = getattr(node, name)
-            for entry in entries if isinstance(entries, tuple) else (entries,):
+            for i, entry in enumerate(entries if isinstance(entries, tuple) else (entries,)):
                 data = entry.data
                 if isinstance(data, Tensor) and entry.unpack_hook is None and levels.storage_key(data) == storage:
-                    _pack(entry, _copy_within_level(entry.unpack()))
+                    # Only the node can unpack its own output.
+                    value = getattr(node, name.removeprefix("_raw"))
+                    _pack(entry, _copy_within_level(value[i] if isinstance(entries, tuple) else value))
         except RuntimeError:
             # Freed by a backward pass, or overwritten unseen. Autograd reports it if it is ever needed.
             continue
