@@ -20,6 +20,7 @@ from funcgrad._primitives.rehearsal import Rehearsal
 from funcgrad._torch import calls, levels, saved
 from funcgrad._torch.random import RandomState
 from funcgrad._trees import tree
+from funcgrad._trees.memory import release_free_pages
 
 Context = Callable[[], AbstractContextManager[Any]]
 
@@ -30,6 +31,7 @@ def run_checkpointed(fn: Callable[..., Any], args: Any, kwargs: Any, context: Co
     """`fn(*args, **kwargs)`, and the reason if it could not be checkpointed. Replays run inside `context()`."""
     if not torch.is_grad_enabled():
         return fn(*args, **kwargs), None
+    release_free_pages()
     leaves, spec = tree.flatten((args, kwargs))
     passed = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     captures = Captures([fn, *(leaf for leaf in leaves if not isinstance(leaf, Tensor))])
@@ -46,6 +48,7 @@ def run_checkpointed(fn: Callable[..., Any], args: Any, kwargs: Any, context: Co
         return result, hazard
 
     def again(substitutes: dict[int, Tensor]) -> list[Tensor]:
+        release_free_pages()
         call: Any = spec.unflatten([substitutes.get(id(leaf), leaf) for leaf in leaves])
         with captures.restored(substitutes), state.replayed(), torch.enable_grad(), _entered(autocasts), context():
             with _Substituting({key: t for key, t in substitutes.items() if key not in captures.assignable}):

@@ -1,10 +1,14 @@
 """How much memory is free, and memory that is cheap to touch for the first time."""
 
+import ctypes
+import functools
 import math
+import mmap
 import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +18,8 @@ ALWAYS_FITS = 64 << 20
 """Work of this many bytes starts without asking the system, which would cost more than a small job."""
 
 _HUGE_PAGE = 2 << 20
+_TRIM_AFTER = 48 << 20
+_STATM = Path("/proc/self/statm")
 _CGROUPS = (
     ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
     ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
@@ -62,6 +68,36 @@ def require_room(parts: Iterable[tuple[int, torch.device]], what: str, remedy: s
             raise MemoryError(
                 f"{what} need {size / 2**30:,.1f} GiB, but {device} has {free / 2**30:,.1f} GiB free. {remedy}"
             )
+
+
+@functools.cache
+def _malloc_trim() -> Any:
+    return getattr(ctypes.CDLL(None), "malloc_trim", None) if _STATM.exists() else None
+
+
+class _Trimmer:
+    """Hands the heap's free pages back to the system, each time the process has grown by `_TRIM_AFTER`.
+
+    glibc seldom reuses the hole that an aligned block leaves between blocks that stay. Without this, checkpointed
+    layers keep much of what they free resident.
+    """
+
+    floor = 0
+
+    def __call__(self) -> None:
+        if (trim := _malloc_trim()) is None:
+            return
+        if (resident := self.resident()) > self.floor + _TRIM_AFTER:
+            trim(0)
+            self.floor = self.resident()
+        else:
+            self.floor = min(self.floor, resident)
+
+    def resident(self) -> int:
+        return int(_STATM.read_bytes().split()[1]) * mmap.PAGESIZE
+
+
+release_free_pages = _Trimmer()
 
 
 def allocate(shape: Sequence[int], like: Tensor) -> Tensor:
