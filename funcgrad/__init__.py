@@ -4,6 +4,7 @@ from funcgrad._curvature.hvp import hvp
 from funcgrad._errors import FallbackWarning, TransformError
 from funcgrad._model.objective import Objective, objective
 from funcgrad._model.output_grads import output_grads
+from funcgrad._model.samples import Samples
 from funcgrad._model.scans import associative_scan, scan
 from funcgrad._primitives.attention import attention
 from funcgrad._primitives.recurrence import linear_recurrence
@@ -11,23 +12,37 @@ from funcgrad._primitives.scatter import scatter, scatter_softmax
 from funcgrad._rules.checkpoint import checkpoint
 from funcgrad._rules.mode import composable
 from funcgrad._rules.registry import register_rule
+from funcgrad._samples.clipping import ClippedSum, clipped_grad_sum, per_sample_norms
+from funcgrad._samples.dots import grad_dots
+from funcgrad._samples.gram import grad_gram
+from funcgrad._samples.moments import Moments, grad_moments
 from funcgrad._samples.rows import per_sample_grads, per_sample_grads_and_losses
+from funcgrad._samples.sketch import projected_grads
 from funcgrad._trees.layouts import ravel, unravel
 
 __all__ = [
+    "ClippedSum",
     "FallbackWarning",
+    "Moments",
     "Objective",
+    "Samples",
     "TransformError",
     "associative_scan",
     "attention",
     "checkpoint",
+    "clipped_grad_sum",
     "composable",
+    "grad_dots",
+    "grad_gram",
+    "grad_moments",
     "hvp",
     "linear_recurrence",
     "objective",
     "output_grads",
     "per_sample_grads",
     "per_sample_grads_and_losses",
+    "per_sample_norms",
+    "projected_grads",
     "ravel",
     "register_rule",
     "scan",

@@ -9,6 +9,7 @@ import torch
 import funcgrad
 from tests import references as ref
 from tests.architectures import ARCHITECTURES
+from tests.samples.reductions import check_reductions
 
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:Full backward hook")
 
@@ -40,6 +41,18 @@ def test_rows(name, create_graph):
     )
     for rows in results:
         ref.assert_close(rows, ref.loop_rows(model, batch, forward, case.fresh), case.tolerance)
+
+
+@pytest.mark.parametrize("name", [name for name, case in ARCHITECTURES.items() if case.rows != "refused"])
+@pytest.mark.filterwarnings("ignore::funcgrad.FallbackWarning")
+def test_reductions(name):
+    case = ARCHITECTURES[name]
+    model, batch, forward = case.make()
+    before = ref.fingerprint(model)
+    check_reductions(
+        model, batch, ref.loop_rows(case.fresh(), batch, forward, case.fresh), case.tolerance, forward=forward
+    )
+    assert ref.fingerprint(model) == before
 
 
 @pytest.mark.parametrize("name", [name for name, case in ARCHITECTURES.items() if case.hvp])

@@ -70,6 +70,11 @@ def hvp(
     chunker = Chunker(chunk_size, leaves[0].device, first=1, factor=3, fixed=2 * sum(p.nbytes for p in leaves), cap=cap)
     how = Differentiator(2, create_graph, chunker.tally)
     stream = Stream(f, spec.unflatten(leaves), how.recording) if isinstance(f, Objective) else None
+    if stream is not None and stream.source.ranks and how.functional:
+        raise ValueError(
+            "hvp over a group cannot keep its graph or run inside a transform. Differentiate the objective itself, "
+            "as in torch.func.jvp(torch.func.grad(f), ...)."
+        )
     batches = 1 if stream is None else stream.batch_count()
 
     with how.grad_mode(), progress_bar(progress, batches and batches * tangents.count, "product") as advance:
@@ -77,13 +82,19 @@ def hvp(
         total = _Total(tangents, leaves, how.functional, advance)
         routes = Routes(stream.model if stream else None, "double backward")
         terms: Iterable[Term] = stream or [_as_term(f, [how.prepared(a) if isinstance(a, Tensor) else a for a in args])]
-        for term in terms if tangents.count else ():
-            _add_term(term, spec, total, how, chunker, routes)
+
+        def work() -> None:
+            for term in terms if tangents.count else ():
+                _add_term(term, spec, total, how, chunker, routes)
+            for unset in () if total.started else total.sums:
+                unset.zero_()
+
+        stream.add_up(work, total.sums, [*leaves, *tangents.stacks]) if stream else work()
         return total.finish(stream.divisor() if stream else 1.0)
 
 
 def _as_term(f: Callable[..., Tensor], args: list[Any]) -> Term:
-    def run(params: Any, then: Callable[[Tensor], Any]) -> Any:
+    def run(batch: None, params: Any, then: Callable[[Tensor], Any]) -> Any:
         with composable():
             value = f(params, *args)
         return then(require_scalar(value, "f(params)"))

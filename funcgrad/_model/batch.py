@@ -1,7 +1,8 @@
 """A batch as users pass it, and where its samples are."""
 
+import functools
 import numbers
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,7 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from funcgrad._model import graphs
 from funcgrad._trees import tree
+from funcgrad._trees.spool import Spool
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,8 @@ class Batch:
     spec: tree.Spec
     axes: dict[int, int]
     """The sample axis of each leaf that has one, by the leaf's index."""
+    graphs: tuple[int, ...] = ()
+    """The leaves that are batches of graphs, with one graph for each sample."""
 
     @classmethod
     def read(cls, batch: Any, batch_dim: Any, root: str = "batch") -> "Batch":
@@ -26,7 +31,8 @@ class Batch:
         leaves = [tree.as_tensor(leaf) for leaf in leaves]
         _check_prefix(batch, batch_dim, root)
         axes: dict[int, int] = {}
-        for i, (leaf, path) in enumerate(zip(leaves, spec.paths())):
+        paths = spec.paths()
+        for i, (leaf, path) in enumerate(zip(leaves, paths)):
             axis = _axis_at(batch, batch_dim, path) if isinstance(leaf, Tensor) and leaf.ndim else None
             if axis is None:
                 continue
@@ -43,12 +49,25 @@ class Batch:
                     f"{tree.leaf_name(root, spec, first)} has {leaves[first].shape[axes[first]]}. "
                     f"If it is shared by all samples, give it batch_dim=None."
                 )
-        return cls(leaves, spec, axes)
+        held = [
+            i
+            for i, (leaf, path) in enumerate(zip(leaves, paths))
+            if graphs.is_graph_batch(leaf) and _axis_at(batch, batch_dim, path) is not None
+        ]
+        read = cls(leaves, spec, axes, tuple(held))
+        for i in held:
+            if leaves[i].num_graphs != read.size:
+                raise ValueError(
+                    f"{tree.leaf_name(root, spec, i)} has {leaves[i].num_graphs} graphs but the rest of {root} has "
+                    f"{read.size} samples. Store what belongs to nodes or edges in the graphs."
+                )
+        return read
 
     @property
     def size(self) -> int | None:
         """The number of samples; None if no leaf has a sample axis."""
-        return next((self.leaves[i].shape[axis] for i, axis in self.axes.items()), None)
+        of_graphs = self.leaves[self.graphs[0]].num_graphs if self.graphs else None
+        return next((self.leaves[i].shape[axis] for i, axis in self.axes.items()), of_graphs)
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -59,17 +78,42 @@ class Batch:
         """The leaves that have a sample axis."""
         return [self.leaves[i] for i in self.axes]
 
+    def with_leaves(self, places: Iterable[int], values: Iterable[Any]) -> "Batch":
+        given = dict(zip(places, values))
+        return replace(self, leaves=[given.get(i, leaf) for i, leaf in enumerate(self.leaves)]) if given else self
+
     def with_samples(self, samples: Iterable[Tensor]) -> "Batch":
-        given = dict(zip(self.axes, samples))
-        return replace(self, leaves=[given.get(i, leaf) for i, leaf in enumerate(self.leaves)])
+        return self.with_leaves(self.axes, samples)
+
+    def with_tensors(self, tensors: Iterable[Tensor]) -> "Batch":
+        return self.with_leaves([i for i, leaf in enumerate(self.leaves) if isinstance(leaf, Tensor)], tensors)
+
+    def copied(self, tensors: Iterable[Tensor]) -> "Batch":
+        """With these copies of its tensors, and copies of its graphs."""
+        places = [i for i, leaf in enumerate(self.leaves) if graphs.is_graph(leaf)]
+        return self.with_tensors(tensors).with_leaves(places, (self.leaves[i].clone() for i in places))
+
+    def kept(self, spool: Spool) -> "Batch":
+        """A copy that stays as it is, whatever the loader or the user do next."""
+        return self.copied(spool.keep(self.tensors))
 
     def part(self, start: int, stop: int) -> "Batch":
         return self.with_samples(
             t.narrow(axis, start, stop - start) for t, axis in zip(self.samples, self.axes.values())
-        )
+        ).with_leaves(self.graphs, (graphs.part(self.leaves[i], start, stop) for i in self.graphs))
 
     def joined(self, other: "Batch") -> "Batch":
-        return self.with_samples(map(torch.cat, zip(self.samples, other.samples), self.axes.values()))
+        return self.with_samples(map(torch.cat, zip(self.samples, other.samples), self.axes.values())).with_leaves(
+            self.graphs, (graphs.joined(self.leaves[i], other.leaves[i]) for i in self.graphs)
+        )
+
+    def take(self, rows: Sequence[int]) -> "Batch":
+        if self.graphs:
+            return functools.reduce(Batch.joined, (self.part(row, row + 1) for row in rows))
+        return self.with_samples(
+            t.index_select(axis, torch.tensor(rows, device=t.device))
+            for t, axis in zip(self.samples, self.axes.values())
+        )
 
     def of_one(self, sample: Sequence[Tensor]) -> "Batch":
         """A batch of one, from the leaves of a sample without their sample axes."""
@@ -121,11 +165,3 @@ def is_one_batch(data: Any) -> bool:
     # What moves between devices as a whole, such as a batch of graphs, is a batch even if it is iterable.
     whole = isinstance(data, Tensor | np.ndarray | tuple) or tree.is_record(data) or hasattr(data, "to")
     return whole or not isinstance(data, Iterable)
-
-
-def read_batches(data: Iterable[Any], batch_dim: Any) -> Iterator[Batch]:
-    """The batches of `data` that are not empty."""
-    for i, batch in enumerate(data):
-        read = Batch.read(batch, batch_dim, f"data[{i}]")
-        if read.size != 0:
-            yield read

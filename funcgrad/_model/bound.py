@@ -4,7 +4,6 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,11 +11,12 @@ from torch import Tensor, nn
 
 from funcgrad._model import parameters
 from funcgrad._model.batch import Batch
-from funcgrad._model.loss import Forward, Loss, compute_loss
+from funcgrad._model.loss import Cut, Forward, Loss, compute_loss
 from funcgrad._rules import scope
 from funcgrad._rules.mode import composable
 from funcgrad._torch import levels, modules
 from funcgrad._torch.random import RandomState
+from funcgrad._trees.ranks import checksum
 
 _locks: dict[int, Any] = {}
 
@@ -53,7 +53,8 @@ class BoundModel:
                     f"{name} is {fn!r}. Pass a function or an instance, such as loss=nn.CrossEntropyLoss()."
                 )
         self.model, self.loss, self.forward = model, loss, forward
-        with _lock_of(model):
+        self.lock = _lock_of(model)
+        with self.lock:
             self.originals, self.values = parameters.select(model, params)
         self.writes_parameters = False
 
@@ -65,6 +66,7 @@ class BoundModel:
         *,
         attached: bool = False,
         in_eval_mode: bool = False,
+        cut: Cut | None = None,
     ) -> Any:
         """`then(loss)`, computed while the parameters are still swapped in.
 
@@ -80,18 +82,24 @@ class BoundModel:
             slots = modules.slots(members)
             stand_ins = self.stand_ins(slots, params, attached, copy_parameters=give_up is None)
             held = [stand_ins[id(slot.tensor)] for slot in slots if slot.is_parameter]
-            copies = replace(batch, leaves=[_copy(x, attached) if isinstance(x, Tensor) else x for x in batch.leaves])
+            copies = batch.copied(_copy(t, attached) for t in batch.tensors)
             with modules.swapped(members, [(slot, stand_ins[id(slot.tensor)]) for slot in slots]):
                 for member in members if in_eval_mode else ():
                     vars(member)["training"] = False
                 # The substitutes reach a parameter that a closure or a plain list refers to.
                 substitutes = {**scope.current().substitutes, **stand_ins}
                 with scope.changed(substitutes=substitutes, before_write=_guard(held, give_up)), composable():
-                    loss = compute_loss(self.model, copies, self.forward, self.loss)
+                    loss = compute_loss(self.model, copies, self.forward, self.loss, cut)
                 return then(loss)
 
-        with _lock_of(self.model):
+        with self.lock:
             return run() if self.writes_parameters else scope.run_or_restart(run, run, RandomState(params.values()))
+
+    def identity(self) -> Any:
+        """What the ranks of a group must agree on."""
+        return [(name, p.shape, p.dtype) for name, p in self.values.items()], checksum(
+            [*self.values.values(), *self.model.parameters()]
+        )
 
     def stand_ins(
         self, slots: list[modules.Slot], params: Mapping[str, Tensor], attached: bool, copy_parameters: bool

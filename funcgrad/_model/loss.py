@@ -9,10 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from funcgrad._model.batch import Batch
+from funcgrad._model.graphs import is_graph
 from funcgrad._trees import tree
 
 Forward = Callable[[Any, Any], Any]
 Loss = Callable[..., Tensor]
+Cut = Callable[[Any, bool], Any]
+"""`cut(output, has_own_loss)` sees the model's output before the loss does, and returns what to use instead."""
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -50,7 +53,7 @@ def _field(record: Any, name: str) -> Any:
 def _target(batch: Any) -> Any:
     if isinstance(batch, tuple | list):
         return batch[-1] if batch else None
-    return None if isinstance(batch, Tensor) else _field(batch, "labels")
+    return None if isinstance(batch, Tensor) else _field(batch, "y" if is_graph(batch) else "labels")
 
 
 def _prediction(output: Any) -> Any:
@@ -58,15 +61,17 @@ def _prediction(output: Any) -> Any:
     return output if logits is None else logits
 
 
-def compute_loss(model: nn.Module, batch: Batch, forward: Forward | None, loss: Loss | None) -> Tensor:
+def compute_loss(model: nn.Module, batch: Batch, forward: Forward | None, loss: Loss | None, cut: Cut | None) -> Tensor:
     """Run the model and return its scalar loss."""
     value = batch.value()
     output, target = (forward or default_forward)(model, value), _target(value)
+    own = None if loss is not None else output if isinstance(output, Tensor) else _field(output, "loss")
+    has_own_loss = own is not None and (own is not output or own.ndim == 0)
+    output = output if cut is None else cut(output, has_own_loss)
+    if has_own_loss:
+        return require_scalar(own, "output.loss")
     if loss is None:
-        own = output if isinstance(output, Tensor) else _field(output, "loss")
-        if own is not None and (own is not output or own.ndim == 0):
-            return require_scalar(own, "output.loss")
-        axis = next((axis for i, axis in batch.axes.items() if batch.leaves[i] is target), None)
+        axis = next((axis for i, axis in batch.axes.items() if batch.leaves[i] is target), 0 if batch.graphs else None)
         return _cross_entropy(_prediction(output), target, axis)
     is_stock = getattr(loss, "__module__", None) in ("torch.nn.functional", "torch.nn.modules.loss")
     if target is None and is_stock:

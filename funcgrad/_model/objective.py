@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,26 +10,31 @@ import torch
 from torch import Tensor, nn
 
 from funcgrad._model import weights
-from funcgrad._model.batch import Batch, is_one_batch, read_batches
+from funcgrad._model.batch import Batch, is_one_batch
 from funcgrad._model.batch_norm import refusing_batch_statistics
 from funcgrad._model.bound import BoundModel, usable
 from funcgrad._model.fallback import located
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection, check_value
+from funcgrad._model.samples import stream_batches
+from funcgrad._primitives.collectives import added_up, shared
 from funcgrad._rules import scope
 from funcgrad._torch import levels
 from funcgrad._trees import tree
+from funcgrad._trees.ranks import Ranks
+
+_NO_SAMPLES = "data gave no samples. Pass a DataLoader or a list of batches, which can be read many times."
 
 
 class Term:
     """One batch's part of an objective: `weight * term(params)`. The weight is final once the term has been run."""
 
-    def __init__(self, run: Callable[[Any, Callable[[Tensor], Any]], Any], weight: float = 1.0) -> None:
-        self.run, self.weight = run, weight
+    def __init__(self, run: Callable[..., Any], batch: Any = None, weight: float = 1.0) -> None:
+        self.run, self.batch, self.weight = run, batch, weight
 
-    def __call__(self, params: Any, then: Callable[[Tensor], Any] = lambda loss: loss) -> Any:
+    def __call__(self, params: Any, then: Callable[[Tensor], Any] = lambda loss: loss, **options: Any) -> Any:
         """`then(loss)`, computed while the parameters are still in the model."""
-        return self.run(params, then)
+        return self.run(self.batch, params, then, **options)
 
 
 @dataclass
@@ -41,6 +46,38 @@ class Source:
     batch_dim: Any
     weight: Callable[[Any], Any] | None
     reduction: weights.Averaged | weights.Summed | None = None
+    ranks: Ranks | None = None
+    leads: bool = True
+    """Whether this rank counts the penalty of a summed loss."""
+    is_whole: bool = False
+    """Whether a group's data is a single batch on a single rank, so that it needs no weight."""
+
+    def batches(self) -> Iterator[Batch]:
+        if isinstance(self.data, Batch):
+            return iter([] if self.data.size == 0 else [self.data])
+        return stream_batches(self.data, self.batch_dim)
+
+    def join(self, ranks: Ranks) -> None:
+        """Agree with the other ranks on how batches are weighted. A shard may be empty, or unable to tell."""
+        self.ranks = ranks
+        counts = ranks.gather(lambda: len(list(itertools.islice(self.batches(), 2))))
+        if not any(counts):
+            raise ValueError(_NO_SAMPLES)
+        self.is_whole = sum(counts) == 1
+        if self.is_whole or self.weight is not None:
+            return
+
+        def measured() -> weights.Averaged | weights.Summed | None:
+            self.reduction = weights.measure(self.bound, self.batches())
+            return weights.Summed() if isinstance(self.reduction, weights.Summed) else self.reduction
+
+        found = ranks.gather(measured)
+        leader = next((rank for rank, reduction in enumerate(found) if reduction is not None), 0)
+        agreed, self.leads = weights.require(found[leader]), leader == ranks.rank
+        if any(reduction is not None and type(reduction) is not type(agreed) for reduction in found):
+            raise ValueError("The loss is a mean on some ranks of the group and a sum on others. Use one loss on all.")
+        if not isinstance(self.reduction, weights.Summed):
+            self.reduction = agreed
 
 
 class Objective:
@@ -61,11 +98,24 @@ class Objective:
 
     def __call__(self, params: Mapping[str, Tensor]) -> Tensor:
         stream = Stream(self, params, attached=any(map(levels.is_tracked, tree.tensors(params))))
-        with located(stream.model):
-            losses = [(term(params), term.weight) for term in stream]
+        ranks, losses = self._source.ranks, list[tuple[Tensor, float]]()
+        if ranks is not None:
+            params = dict(zip(params, shared(ranks, list(params.values()))))
+
+        def work() -> None:
+            with located(stream.model):
+                losses.extend((term(params), term.weight) for term in stream)
+
+        first = next(iter({**params, **self.params}.values()))
+        same = [levels.physical(p) for p in params.values()] if ranks else []
+        stream.add_up(work, [], same or [levels.physical(first)])
         divisor = stream.divisor()
         # A batch whose labels are all ignored has no weight, and a loss of NaN.
-        return torch.stack([loss * (weight / divisor) for loss, weight in losses if weight]).sum()
+        parts = [loss * (weight / divisor) for loss, weight in losses if weight]
+        if ranks is None:
+            return torch.stack(parts).sum()
+        # A rank without samples must take part in the backward pass too.
+        return added_up(ranks, sum(parts, sum(p.flatten()[:0].sum() for p in (first, *params.values()))))
 
 
 class Stream:
@@ -93,6 +143,13 @@ class Stream:
         except TypeError:
             return None
 
+    def add_up(self, work: Callable[[], Any], sums: Sequence[Tensor], same: Sequence[Tensor]) -> None:
+        """Run `work`, which reads this stream and fills `sums`. In a group, add up those and the weights."""
+        if (ranks := self.source.ranks) is None:
+            return work()
+        total = ranks.add_up(lambda: (work(), self.total)[1], sums, "The parameters or vectors", same)
+        self.total = None if self.total is None else total
+
     def divisor(self) -> float:
         if self.total == 0:
             raise ValueError(
@@ -101,69 +158,66 @@ class Stream:
         return 1.0 if self.total is None else self.total
 
     def __iter__(self) -> Iterator[Term]:
-        data = self.source.data
-        batches = iter([data]) if isinstance(data, Batch) else read_batches(data, self.source.batch_dim)
+        source, batches = self.source, self.source.batches()
         first = list(itertools.islice(batches, 2))
-        if not first:
-            raise ValueError(
-                "data gave no samples. Pass a DataLoader or a list of batches, which can be read many times."
-            )
-        if len(first) == 1:
-            yield Term(functools.partial(self.loss, first[0]))
+        if not first and source.ranks is None:
+            raise ValueError(_NO_SAMPLES)
+        if source.is_whole or (len(first) == 1 and source.ranks is None):
+            yield from (Term(self.loss, batch) for batch in first)
             return
         batches = itertools.chain(first, batches)
-        if self.source.weight is None and self.source.reduction is None:
+        if source.weight is None and source.reduction is None:
             batches, ahead = itertools.tee(batches)
-            self.source.reduction = weights.measure(self.source.bound, ahead)
+            source.reduction = weights.require(weights.measure(source.bound, ahead))
             del ahead
-        if isinstance(self.source.reduction, weights.Summed):
-            yield from self.summed(batches, self.source.reduction.part)
+        if isinstance(source.reduction, weights.Summed):
+            yield from self.summed(batches, source.reduction.part)
             return
         self.total = 0.0
         for batch in batches:
             yield (term := self.averaged(batch))
             self.total += term.weight
 
-    def loss(self, batch: Batch, params: Any, then: Callable[[Tensor], Any], in_eval_mode: bool = False) -> Any:
+    def loss(self, batch: Batch, params: Any, then: Callable[[Tensor], Any], **options: Any) -> Any:
         values = {name: usable(p, self.attached) for name, p in self.defaults.items() if name not in params}
-        return self.source.bound({**values, **params}, batch, then, attached=self.attached, in_eval_mode=in_eval_mode)
+        return self.source.bound({**values, **params}, batch, then, attached=self.attached, **options)
 
-    def one_of_many(self, batch: Batch, params: Any, then: Callable[[Tensor], Any]) -> Any:
+    def one_of_many(self, batch: Batch, params: Any, then: Callable[[Tensor], Any], **options: Any) -> Any:
         with scope.changed(
             rules=refusing_batch_statistics(self.model, "several batches do not add up to one big batch")
         ):
-            return self.loss(batch, params, then)
+            return self.loss(batch, params, then, **options)
 
     def summed(self, batches: Iterator[Batch], part: Batch | None) -> Iterator[Term]:
-        extra = -1
+        extra = -int(self.source.leads)
         for batch in batches:
-            yield Term(functools.partial(self.one_of_many, batch))
+            yield Term(self.one_of_many, batch)
             extra += 1
-        if part is not None:
-            yield Term(functools.partial(self.loss, part, in_eval_mode=True), -2.0 * extra)
-            yield Term(functools.partial(self.loss, part.joined(part), in_eval_mode=True), float(extra))
+        if part is not None and extra:
+            yield Term(functools.partial(self.loss, in_eval_mode=True), part, -2.0 * extra)
+            yield Term(functools.partial(self.loss, in_eval_mode=True), part.joined(part), float(extra))
 
     def averaged(self, batch: Batch) -> Term:
         reduction = self.source.reduction
         if not isinstance(reduction, weights.Averaged):
-            return Term(functools.partial(self.one_of_many, batch), weights.given(self.source.weight, batch))
-        return _Counted(functools.partial(self.one_of_many, batch), functools.partial(reduction.weight, batch))
+            return Term(self.one_of_many, batch, weights.given(self.source.weight, batch))
+        return _Counted(self.one_of_many, batch, reduction)
 
 
 class _Counted(Term):
     """A term whose weight is read off its own forward pass."""
 
-    def __init__(self, run: Callable[..., Any], weigh: Callable[[weights.Counts], float]) -> None:
-        super().__init__(run)
-        self.weigh = weigh
+    def __init__(self, run: Callable[..., Any], batch: Batch, reduction: weights.Averaged) -> None:
+        super().__init__(run, batch)
+        self.reduction = reduction
 
-    def __call__(self, params: Any, then: Callable[[Tensor], Any] = lambda loss: loss) -> Any:
+    def __call__(self, params: Any, then: Callable[[Tensor], Any] = lambda loss: loss, **options: Any) -> Any:
         def weighed(loss: Tensor) -> Any:
-            self.weight = self.weigh(counts)
+            self.weight = self.reduction.weight(self.batch, counts)
             return then(loss)
 
         with weights.counting() as counts:
-            return self.run(params, weighed)
+            return self.run(self.batch, params, weighed, **options)
 
 
 def objective(
@@ -175,6 +229,7 @@ def objective(
     params: Selection = None,
     batch_dim: Any = 0,
     weight: Callable[[Any], Any] | None = None,
+    group: Any = None,
 ) -> Objective:
     """Turn a model and its data into a function `f(params) -> scalar`, for `hvp` or for `torch.func`.
 
@@ -183,21 +238,32 @@ def objective(
     `weight`, `f` is the mean of the batches' losses weighted by `weight(batch)`. The other arguments are those of
     `per_sample_grads`. `f` takes any subset of the keys of `f.params`; the rest keep those values.
 
+    With a `torch.distributed` `group`, `data` is this rank's shard and `f` is the loss on all shards. Every rank must
+    then make the same calls, with the same parameters and vectors.
+
     >>> model, x, y = nn.Linear(3, 2), torch.randn(5, 3), torch.randint(2, (5,))
     >>> f = objective(model, [(x[:1], y[:1]), (x[1:], y[1:])])
     >>> torch.allclose(f(f.params), nn.functional.cross_entropy(model(x), y))
     True
     """
-    bound = BoundModel(model, loss, forward, params)
-    if weight is not None and not callable(weight):
-        raise TypeError(f"weight is {weight!r}. Pass a function of a batch, such as lambda batch: len(batch[0]).")
-    if is_one_batch(data):
-        data = Batch.read(data, batch_dim)
-        if data.size == 0:
+
+    def make() -> Source:
+        bound = BoundModel(model, loss, forward, params)
+        if weight is not None and not callable(weight):
+            raise TypeError(f"weight is {weight!r}. Pass a function of a batch, such as lambda batch: len(batch[0]).")
+        if isinstance(data, Iterator):
+            raise TypeError(
+                f"data is a one-shot iterator ({type(data).__name__}), but an objective reads its data each time it is "
+                f"used. Pass the DataLoader itself, or list(data)."
+            )
+        read = Batch.read(data, batch_dim) if is_one_batch(data) else data
+        if group is None and isinstance(read, Batch) and read.size == 0:
             raise ValueError("data has no samples, so it has no loss. Pass at least one.")
-    elif isinstance(data, Iterator):
-        raise TypeError(
-            f"data is a one-shot iterator ({type(data).__name__}), but an objective reads its data each time it is "
-            f"used. Pass the DataLoader itself, or list(data)."
-        )
-    return Objective(Source(bound, data, batch_dim, weight))
+        return Source(bound, read, batch_dim, weight)
+
+    if group is None:
+        return Objective(make())
+    ranks = Ranks(group)
+    source = ranks.made_alike(make, lambda source: source.bound.identity())
+    source.join(ranks)
+    return Objective(source)

@@ -29,7 +29,7 @@ from funcgrad._torch import levels
 from funcgrad._torch.random import RandomState
 
 Counts = dict[tuple[Any, ...], Any]
-"""What a forward pass divided by, keyed by the code, the line, the torch function, and which call of it there."""
+"""What a forward pass divided by, by module, function and line, torch function, and which call of it there."""
 
 _LARGEST_PART = 4
 _REMEDY = "Pass weight=lambda batch: (what its mean loss averages over), or pass the data as one batch."
@@ -82,7 +82,7 @@ def counting(only_differentiable: bool = False) -> Iterator[Counts]:
         frame = sys._getframe(1)  # noqa: SLF001
         while frame.f_back and frame.f_globals.get("__name__", "").startswith(("torch.", "funcgrad._rules")):
             frame = frame.f_back
-        place = frame.f_code, frame.f_lineno, func
+        place = frame.f_globals.get("__name__"), frame.f_code.co_qualname, frame.f_lineno, func.__name__
         calls[place] += 1
         if isinstance(first, Tensor) and (not only_differentiable or (first.requires_grad and torch.is_grad_enabled())):
             count = _COUNTERS[func](*args, **kwargs)
@@ -133,8 +133,8 @@ class Summed:
     part: Batch | None = None
 
 
-def measure(bound: BoundModel, batches: Iterable[Batch]) -> Averaged | Summed:
-    """Find how this loss treats its samples, from the first batch that can tell."""
+def measure(bound: BoundModel, batches: Iterable[Batch]) -> Averaged | Summed | None:
+    """Find how this loss treats its samples, from the first batch that can tell. None if there is no such batch."""
     state = RandomState(bound.values.values())
     with (
         levels.outside_transforms(),
@@ -157,7 +157,15 @@ def measure(bound: BoundModel, batches: Iterable[Batch]) -> Averaged | Summed:
                     batch.part(start, start + size), batch.part(other, other + size)
                 ):
                     return found
-    raise ValueError(f"The loss is zero or not finite on every batch, so it cannot tell a mean from a sum. {_REMEDY}")
+    return None
+
+
+def require(reduction: Averaged | Summed | None) -> Averaged | Summed:
+    if reduction is None:
+        raise ValueError(
+            f"The loss is zero or not finite on every batch, so it cannot tell a mean from a sum. {_REMEDY}"
+        )
+    return reduction
 
 
 class _Probe:

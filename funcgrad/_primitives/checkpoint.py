@@ -4,9 +4,8 @@ The first run is an ordinary one, under watch. If it can be repeated, its graph 
 a kernel that replays it. If not, the results keep their graph, so nothing is lost but the saving.
 """
 
-import functools
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from funcgrad._errors import TransformError
 from funcgrad._primitives.captures import Captures
 from funcgrad._primitives.kernel import Kernel, Tensors, Vmapped, in_front, pull_back, spread
 from funcgrad._primitives.rehearsal import Rehearsal
-from funcgrad._torch import calls, levels, saved
+from funcgrad._torch import autocast, calls, levels, saved
 from funcgrad._torch.random import RandomState
 from funcgrad._trees import tree
 from funcgrad._trees.memory import release_free_pages
@@ -36,8 +35,8 @@ def run_checkpointed(fn: Callable[..., Any], args: Any, kwargs: Any, context: Co
     passed = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     captures = Captures([fn, *(leaf for leaf in leaves if not isinstance(leaf, Tensor))])
     state = RandomState([*passed, *captures.tensors.values()])
-    autocasts = _autocasts({"cpu", *(device.type for device in state.devices)})
-    with _entered(autocasts), Rehearsal(passed, captures) as rehearsal:
+    autocasts = autocast.as_now(state.devices)
+    with autocasts(), Rehearsal(passed, captures) as rehearsal:
         result = fn(*args, **kwargs)
     results, result_spec = tree.flatten(result)
     with calls.unobserved():
@@ -50,7 +49,7 @@ def run_checkpointed(fn: Callable[..., Any], args: Any, kwargs: Any, context: Co
     def again(substitutes: dict[int, Tensor]) -> list[Tensor]:
         release_free_pages()
         call: Any = spec.unflatten([substitutes.get(id(leaf), leaf) for leaf in leaves])
-        with captures.restored(substitutes), state.replayed(), torch.enable_grad(), _entered(autocasts), context():
+        with captures.restored(substitutes), state.replayed(), torch.enable_grad(), autocasts(), context():
             with _Substituting({key: t for key, t in substitutes.items() if key not in captures.assignable}):
                 results = tree.flatten(fn(*call[0], **call[1]))[0]
             return [results[i] for i in places]
@@ -75,23 +74,6 @@ def run_checkpointed(fn: Callable[..., Any], args: Any, kwargs: Any, context: Co
 
 def _is_new(tensor: Tensor, first_node: int) -> bool:
     return any(layer.grad_fn and saved.node_number(layer.grad_fn) >= first_node for layer in levels.layers(tensor))
-
-
-def _autocasts(devices: set[str]) -> list[Context]:
-    """Autocast as it is now. Its cache is off, since a cached cast would be a node from outside the function."""
-    settings = [
-        (device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device))
-        for device in devices
-        if torch.amp.is_autocast_available(device)
-    ]
-    return [functools.partial(torch.autocast, *setting, cache_enabled=False) for setting in settings]
-
-
-def _entered(contexts: Sequence[Context]) -> ExitStack:
-    with ExitStack() as stack:
-        for context in contexts:
-            stack.enter_context(context())
-        return stack.pop_all()
 
 
 class _Substituting(TorchFunctionMode):

@@ -30,6 +30,8 @@ def _apply(original: Callable[..., Any], function: Any, /, *args: Any, **kwargs:
     args = tree.substitute(args, now.substitutes)
     if (result := registry.by_user_rule(function.apply, args, kwargs)) is not NotImplemented:
         return result
+    if now.before_own_backward is not None:
+        now.before_own_backward()
     with scope.changed(inside_function=True):
         result = original(function, *args, **kwargs)
         if max(now.order or 0, len(levels.derivatives())) > 1 and any(map(levels.is_tracked, tree.tensors(result))):

@@ -26,6 +26,8 @@ class Scope(NamedTuple):
     """By `id`, tensors to replace wherever they are an argument."""
     before_write: Callable[[Tensor], None] | None = None
     before_inner_derivative: Callable[[], None] | None = None
+    before_own_backward: Callable[[], None] | None = None
+    """Told of a hand-written Function, or of a derivative in the forward pass."""
     tally: Callable[[int], None] | None = None
     """Told the size in bytes of each result."""
     copies_inference_tensors: bool = False
@@ -93,7 +95,7 @@ def first_time(topic: str) -> bool:
 
 def note_inner_derivative() -> None:
     """Called when a forward pass takes a derivative of its own."""
-    if (tell := _thread.scope.before_inner_derivative) is not None:
+    for tell in filter(None, (_thread.scope.before_inner_derivative, _thread.scope.before_own_backward)):
         tell()
 
 

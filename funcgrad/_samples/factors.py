@@ -7,7 +7,7 @@ each of the two, which is why the same factors also give the tangents of gradien
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +16,15 @@ from torch import Tensor
 from funcgrad._torch import matmul
 
 _CACHED_BYTES = 2 << 20
+
+
+class Outer(NamedTuple):
+    """Rows `left.mT @ right`, each read as a matrix `(m, n)` with the parameter's first axis as m."""
+
+    left: Tensor
+    """`(samples, terms, m)`, or `(samples, terms)` indices of unit vectors."""
+    right: Tensor
+    """`(samples, terms, n)`"""
 
 
 @dataclass(frozen=True)
@@ -32,6 +41,31 @@ class Factors:
 
     def scaled(self, factor: float) -> Self:
         return self if factor == 1 else replace(self, cotangent=self.cotangent * factor)
+
+    def part(self, samples: slice | Tensor) -> Self:
+        return replace(
+            self, input=None if self.input is None else self.input[samples], cotangent=self.cotangent[samples]
+        )
+
+    def merged(self, weights: Tensor) -> Self:
+        """The factors of one sample, whose row is the weighted sum of these rows."""
+        x, g = self.input, self.cotangent
+        if x is not None and x.is_floating_point() and x.numel() < g.numel():
+            x = x * weights.view(-1, *[1] * (x.ndim - 1))
+        else:
+            g = g * weights.view(-1, *[1] * (g.ndim - 1))
+        return replace(self, input=None if x is None else self.as_one(x), cotangent=self.as_one(g))
+
+    def as_one(self, samples: Tensor) -> Tensor:
+        return samples[None]
+
+    def terms(self) -> int | None:
+        """How many outer products `outer` has for each sample. None where there is no such form."""
+        return None
+
+    def outer(self, like: Tensor) -> Outer:
+        """The rows as sums of outer products, for a parameter with the shape and dtype of `like`."""
+        raise NotImplementedError
 
 
 def _store(out: Tensor, rows: Tensor, add: bool) -> None:
@@ -64,6 +98,9 @@ class Dense(Factors):
     def write(self, out: Tensor, add: bool) -> None:
         _store(out, self.cotangent, add)
 
+    def merged(self, weights: Tensor) -> Self:
+        return replace(self, cotangent=weights[None] @ self.cotangent.reshape(len(weights), -1).to(weights.dtype))
+
 
 @dataclass(frozen=True)
 class Linear(Factors):
@@ -74,6 +111,13 @@ class Linear(Factors):
     def write(self, out: Tensor, add: bool) -> None:
         x, g = (t.reshape(len(out), -1, t.shape[-1]) for t in (self.input, self.cotangent))
         _products(x.mT, g, out, add) if self.transposed else _products(g.mT, x, out, add)
+
+    def terms(self) -> int:
+        return math.prod(self.cotangent.shape[1:-1])
+
+    def outer(self, like: Tensor) -> Outer:
+        x, g = (t.reshape(len(t), -1, t.shape[-1]).to(like.dtype) for t in (self.input, self.cotangent))
+        return Outer(x, g) if self.transposed else Outer(g, x)
 
 
 @dataclass(frozen=True)
@@ -98,11 +142,18 @@ class Embedding(Factors):
     padding_idx: int = -1
 
     def write(self, out: Tensor, add: bool) -> None:
-        indices = self.input.reshape(len(out), -1).long()
-        g = self.cotangent.reshape(*indices.shape, -1).to(out.dtype)
-        if self.padding_idx >= 0:
-            g = g.masked_fill((indices == self.padding_idx).unsqueeze(-1), 0)
+        indices, g = self.outer(out)
         (out if add else out.zero_()).scatter_add_(1, indices.unsqueeze(-1).expand_as(g), g)
+
+    def terms(self) -> int:
+        return self.input[0].numel()
+
+    def outer(self, like: Tensor) -> Outer:
+        indices = self.input.reshape(len(self.input), -1).long()
+        g = self.cotangent.reshape(*indices.shape, -1).to(like.dtype)
+        return Outer(
+            indices, g.masked_fill((indices == self.padding_idx)[..., None], 0) if self.padding_idx >= 0 else g
+        )
 
 
 @dataclass(frozen=True)
@@ -125,6 +176,16 @@ class Convolution(Factors):
                 _products(cotangents, self.patches(x[piece], out.shape[3:]).mT, out[piece].flatten(2), add)
             else:
                 _store(out[piece], self.as_groups(x[piece], g[piece], out[piece]), add)
+
+    def as_one(self, samples: Tensor) -> Tensor:
+        return samples.flatten(0, 1)[None]
+
+    def terms(self) -> int | None:
+        return self.cotangent[0, :, 0].numel() if self.groups == 1 else None
+
+    def outer(self, like: Tensor) -> Outer:
+        g = self.cotangent.to(like.dtype).transpose(1, 2).flatten(2)
+        return Outer(g.mT, self.patches(self.input.to(like.dtype), like.shape[2:]).mT)
 
     def patches(self, x: Tensor, kernel: tuple[int, ...]) -> Tensor:
         """`(samples, channels * kernel, n * positions)`"""

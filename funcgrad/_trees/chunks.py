@@ -53,6 +53,15 @@ class Chunker:
         if self.automatic and self.items > 1 and ALWAYS_FITS < self.items * self.cost > self.budget():
             raise _Overflow
 
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """For work that is known to fit, since it has run before."""
+        before, self.items = (self.items, self.cost), 0
+        try:
+            yield
+        finally:
+            self.items, self.cost = before
+
     def run(self, total: int, work: Callable[[int, int], None]) -> None:
         """Call `work(start, stop)` until `range(total)` is done."""
         start = 0

@@ -97,14 +97,14 @@ class Tangents:
         return self.spec.unflatten([stacks[i] if self.has_axis else stacks[i][0] for i in self.order])
 
 
-def read_tangents(V: Any, params: Sequence[Tensor], params_spec: Spec, layout: Layout) -> Tangents:
+def read_tangents(V: Any, params: Sequence[Tensor], params_spec: Spec, layout: Layout, name: str = "V") -> Tangents:
     """Match V with the parameters, by key, or raise an error that names the leaf that does not fit."""
     if layout not in ("auto", "single", "stack", "flat"):
         raise ValueError(f'layout is {layout!r}. Pass "auto", "single", "stack" or "flat".')
-    leaves, spec = tensor_leaves(V, "V")
+    leaves, spec = tensor_leaves(V, name)
     for i, leaf in enumerate(leaves):
         if leaf.is_complex():
-            raise TypeError(f"{leaf_name('V', spec, i)} is complex. Pass its real and imaginary parts as two vectors.")
+            raise TypeError(f"{leaf_name(name, spec, i)} is complex. Pass its real and imaginary parts as two vectors.")
     size = sum(p.numel() for p in params)
     fits_flat = spec.is_leaf() and _is_flat(leaves[0], size)
     if layout == "auto" and spec.is_leaf():
@@ -112,33 +112,33 @@ def read_tangents(V: Any, params: Sequence[Tensor], params_spec: Spec, layout: L
             layout = "flat"
         if params_spec.is_leaf() and size > 1 and params[0].shape == (size,) and leaves[0].shape == (size, size):
             raise ValueError(
-                f"V has shape {(size, size)} and params has {size} entries, so its vectors could be its rows or its "
-                f'columns. Pass layout="stack" for rows or layout="flat" for columns.'
+                f"{name} has shape {(size, size)} and params has {size} entries, so its vectors could be its rows "
+                f'or its columns. Pass layout="stack" for rows or layout="flat" for columns.'
             )
     if layout != "flat":
-        return _read_tree(leaves, spec, params, params_spec, layout)
+        return _read_tree(leaves, spec, params, params_spec, layout, name)
     if not fits_flat:
         got = f"has shape {tuple(leaves[0].shape)}" if spec.is_leaf() else f"is a {type(V).__name__}"
         raise ValueError(
-            f"V {got}, but a flat V is a tensor ({size},) or ({size}, k), since params has {size} entries. "
-            f"Put the vectors in its columns, or give V the structure of params."
+            f"{name} {got}, but a flat one is a tensor ({size},) or ({size}, k), since params has {size} entries. "
+            f"Put the vectors in its columns, or give it the structure of params."
         )
     rows = leaves[0].t() if leaves[0].ndim == 2 else leaves[0][None]
     return Tangents(_split(rows, [p.shape for p in params]), "flat", leaves[0].ndim == 2, spec, [])
 
 
 def _read_tree(
-    leaves: list[Tensor], spec: Spec, params: Sequence[Tensor], params_spec: Spec, layout: Layout
+    leaves: list[Tensor], spec: Spec, params: Sequence[Tensor], params_spec: Spec, layout: Layout, name: str
 ) -> Tangents:
     places = {path: i for i, path in enumerate(params_spec.paths())}
     given = {path: i for i, path in enumerate(spec.paths())}
-    remedy = "Give V the keys and nesting of params, or pass a flat tensor."
+    remedy = f"Give {name} the keys and nesting of params, or pass a flat tensor."
     for path, i in places.items():
         if path not in given:
-            raise ValueError(f"V has no entry for {leaf_name('params', params_spec, i)}. {remedy}")
+            raise ValueError(f"{name} has no entry for {leaf_name('params', params_spec, i)}. {remedy}")
     for path, i in given.items():
         if path not in places:
-            raise ValueError(f"{leaf_name('V', spec, i)} matches nothing in params. {remedy}")
+            raise ValueError(f"{leaf_name(name, spec, i)} matches nothing in params. {remedy}")
     ordered = [leaves[given[path]] for path in places]
     if layout == "auto":
         stacked = sum(v.ndim == p.ndim + 1 for v, p in zip(ordered, params))
@@ -147,7 +147,7 @@ def _read_tree(
     for path, tangent, param in zip(places, ordered, params):
         if tangent.shape != (*lead, *param.shape):
             raise ValueError(
-                f"{leaf_name('V', spec, given[path])} has shape {tuple(tangent.shape)}, but layout {layout!r} needs "
+                f"{leaf_name(name, spec, given[path])} has shape {tuple(tangent.shape)}, but layout {layout!r} needs "
                 f"{(*lead, *param.shape)}. Give every leaf its parameter's shape, or that shape after one leading "
                 f"axis of the same length."
             )

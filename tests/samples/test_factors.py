@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 import funcgrad
-from funcgrad._model.batch import Batch
 from funcgrad._model.bound import BoundModel
+from funcgrad._model.samples import read_samples
 from funcgrad._samples import factors
-from funcgrad._samples.rows import SampleFactors
+from funcgrad._samples.passes import SampleFactors
 from funcgrad._torch import kernels, matmul
 from tests import references as ref
 from tests.architectures import ARCHITECTURES, shaken
@@ -20,11 +20,11 @@ def kinds_of_use(name):
     model, batch, forward = ARCHITECTURES[name].make()
     bound, kinds = BoundModel(model, None, forward, None), {}
 
-    def note(start, losses, uses):
-        for index, use in uses:
+    def note(chunk):
+        for index, use in chunk.uses:
             kinds.setdefault(list(bound.values)[index], set()).add(type(use).__name__)
 
-    SampleFactors(bound, None, "different", False).each_chunk(Batch.read(batch, 0), note)
+    SampleFactors(bound, None, "different", False).each_chunk(read_samples(batch, 0)[0], note)
     return kinds
 
 

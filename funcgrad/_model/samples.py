@@ -1,0 +1,159 @@
+"""What counts as one sample, and which samples can run under one `vmap`."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcgrad._model.batch import Batch, is_one_batch
+from funcgrad._trees import tree
+
+OfSample = Callable[[Batch], list[Tensor]]
+
+
+class Samples:
+    """A batch whose samples are listed one by one, so that they can differ in size or hold several rows.
+
+    Each item is what the model takes as a batch, and the loss of that batch is the sample's loss. Items of equal
+    shapes run together. Pass it wherever a batch or data is taken, or use the class as a DataLoader's `collate_fn`.
+
+    >>> import funcgrad
+    >>> texts = Samples([(torch.randn(1, n, 3), torch.randint(2, (1, n))) for n in (4, 7, 4)])
+    >>> funcgrad.per_sample_grads(torch.nn.Linear(3, 2), texts)["weight"].shape
+    torch.Size([3, 2, 3])
+    """
+
+    keys: list[Hashable] | None = None
+    """From `by_key`: the key of each sample."""
+
+    def __init__(self, items: Iterable[Any]) -> None:
+        if isinstance(items, Tensor) or tree.is_record(items) or not isinstance(items, Iterable):
+            raise TypeError(f"items is a {type(items).__name__}. Pass a list with one batch for each sample.")
+        self.items = list(items)
+
+    @classmethod
+    def by_key(cls, batch: Any, keys: Any, batch_dim: Any = 0) -> "Samples":
+        """One sample for each distinct key, such as a user's id, with all rows that have it; in order of first row.
+
+        A reduction raises if a key comes up in two batches, since that sample would count twice.
+
+        >>> Samples.by_key(torch.arange(3), ["b", "a", "b"]).items
+        [tensor([0, 2]), tensor([1])]
+        """
+        read, rows = Batch.read(batch, batch_dim), dict[Hashable, list[int]]()
+        keys = [
+            key.item() if isinstance(key, Tensor) else key
+            for key in (keys.tolist() if hasattr(keys, "tolist") else keys)
+        ]
+        if len(keys) != read.size or any(not isinstance(key, Hashable) or key != key for key in keys):
+            raise ValueError(
+                f"keys has {len(keys)} entries and batch has {read.size} rows. Pass one integer or string for each row."
+            )
+        for row, key in enumerate(keys):
+            rows.setdefault(key, []).append(row)
+        samples = cls(read.take(chosen).value() for chosen in rows.values())
+        samples.keys = list(rows)
+        return samples
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.items)
+
+    def __repr__(self) -> str:
+        return f"Samples({len(self)} items)"
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Samples that lie along the sample axis of one batch."""
+
+    places: Sequence[int]
+    batches: list[Batch]
+
+    def part(self, start: int, stop: int) -> "Rows":
+        return Rows(self.places[start:stop], [self.batches[0].part(start, stop)])
+
+    def mapped(self, fn: OfSample, randomness: Any) -> list[Tensor]:
+        """The results of `fn` for each sample, stacked."""
+        (batch,) = self.batches
+        each = torch.vmap(lambda *sample: fn(batch.of_one(sample)), tuple(batch.axes.values()), randomness=randomness)
+        return each(*batch.samples)
+
+
+class Items(Rows):
+    """Samples that are each a batch, all of the same shapes."""
+
+    def part(self, start: int, stop: int) -> "Items":
+        return Items(self.places[start:stop], self.batches[start:stop])
+
+    def mapped(self, fn: OfSample, randomness: Any) -> list[Tensor]:
+        first = self.batches[0]
+        if len(self.batches) == 1:
+            return [result[None] for result in fn(first)]
+        stacks = map(torch.stack, zip(*(batch.tensors for batch in self.batches)))
+        return torch.vmap(lambda *sample: fn(first.with_tensors(sample)), randomness=randomness)(*stacks)
+
+
+def _kind(batch: Batch) -> Hashable:
+    def of(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return (leaf.shape, leaf.dtype, leaf.device) if leaf.layout == torch.strided else id(leaf)
+        return (type(leaf), leaf) if isinstance(leaf, str | int | float) else id(leaf)
+
+    return (batch.spec, *map(of, batch.leaves)) if batch.tensors else id(batch)
+
+
+def read_samples(batch: Any, batch_dim: Any, root: str = "batch", first: int = 0) -> list[Rows]:
+    """The samples of one batch, in sets that can each run under one `vmap`. Their places count from `first`."""
+    if isinstance(batch, Samples):
+        items = [Batch.read(item, None, f"{root}.items[{i}]") for i, item in enumerate(batch)]
+    else:
+        read = batch if isinstance(batch, Batch) else Batch.read(batch, batch_dim, root)
+        if read.size is None:
+            raise ValueError(
+                f"No tensor in {root} has a sample axis. Pass tensors or arrays, and a batch_dim for at least one."
+            )
+        if not read.graphs:
+            return [Rows(range(first, first + read.size), [read])]
+        items = [read.part(i, i + 1) for i in range(read.size)]
+    alike: dict[Hashable, list[int]] = {}
+    for i, item in enumerate(items):
+        alike.setdefault(_kind(item), []).append(i)
+    return [Items([first + i for i in places], [items[i] for i in places]) for places in alike.values()]
+
+
+def stream_samples(data: Any, batch_dim: Any, root: str = "data") -> Iterator[Rows]:
+    """The samples of one batch or many, numbered through."""
+    single, count = isinstance(data, Samples | Batch) or is_one_batch(data), 0
+    seen: set[Hashable] = set()
+    for i, batch in enumerate([data] if single else data):
+        for key in batch.keys or () if isinstance(batch, Samples) else ():
+            if key in seen:
+                raise ValueError(
+                    f"The key {key!r} is in {root}[{i}] and in an earlier batch, so that sample would count twice. "
+                    f"Put all rows with one key in one batch."
+                )
+            seen.add(key)
+        for rows in read_samples(batch, batch_dim, root if single else f"{root}[{i}]", count):
+            count += len(rows.places)
+            yield rows
+
+
+def expected_count(data: Any) -> int | None:
+    """How many samples a progress bar should expect, if the data says."""
+    try:
+        return len(data if isinstance(data, Samples) else data.dataset)
+    except (AttributeError, TypeError):
+        return None
+
+
+def stream_batches(data: Iterable[Any], batch_dim: Any) -> Iterator[Batch]:
+    """The batches of `data` that are not empty. Each item of a `Samples` is one."""
+    for i, batch in enumerate(data):
+        for item in batch if isinstance(batch, Samples) else [batch]:
+            if (read := Batch.read(item, batch_dim, f"data[{i}]")).size != 0:
+                yield read

@@ -1,0 +1,47 @@
+"""A sum over the ranks of a group, and its transpose, as blocks that every transform can follow."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from funcgrad._primitives.kernel import Foldable, Tensors
+from funcgrad._trees.ranks import Ranks
+
+
+@dataclass(frozen=True)
+class _Collective(Foldable):
+    """Either adds over ranks, or passes on a value that all ranks share. The gradient of each is the other."""
+
+    ranks: Ranks
+    adds: bool
+
+    def run(self, *inputs: Any) -> tuple[Any, ...]:
+        result = inputs[0].clone(memory_format=torch.contiguous_format)
+        if self.adds:
+            dist.all_reduce(result, group=self.ranks.group)
+        return (result,)
+
+    def save(self, inputs: Tensors, outputs: Tensors) -> Tensors:
+        return ()
+
+    def backward(self, saved: Tensors, cotangents: Tensors, wanted: Sequence[bool]) -> Tensors:
+        return _Collective(self.ranks, not self.adds)(*cotangents)
+
+    def jvp(self, saved: Tensors, tangents: Tensors) -> Tensors:
+        return self(*tangents)
+
+
+def added_up(ranks: Ranks, value: Any) -> Tensor:
+    return _Collective(ranks, adds=True)(value)[0]
+
+
+def shared(ranks: Ranks, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """The same values, whose gradients are added over the ranks in one collective."""
+    if not tensors:
+        return []
+    (flat,) = _Collective(ranks, adds=False)(torch.cat([t.reshape(-1) for t in tensors]))
+    return [part.view(t.shape).to(t.dtype) for part, t in zip(flat.split([t.numel() for t in tensors]), tensors)]

@@ -1,0 +1,141 @@
+"""`per_sample_norms` and `clipped_grad_sum`."""
+
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from funcgrad._model.loss import Forward, Loss
+from funcgrad._model.parameters import Selection
+from funcgrad._samples.norms import Norms
+from funcgrad._samples.parameter_rows import ParameterRows
+from funcgrad._samples.passes import Chunk, PerSample, Randomness
+from funcgrad._samples.reduction import Reduction
+from funcgrad._trees.display import Result
+from funcgrad._trees.memory import allocate
+
+
+def per_sample_norms(
+    model: nn.Module,
+    data: Any,
+    loss: Loss | None = None,
+    *,
+    per_param: bool = False,
+    forward: Forward | None = None,
+    params: Selection = None,
+    batch_dim: Any = 0,
+    chunk_size: int | None = None,
+    randomness: Randomness = "different",
+    group: Any = None,
+    progress: bool = False,
+) -> Any:
+    """The norm of each sample's gradient, `(N,)`; with `per_param`, a dict of them by parameter name.
+
+    `data` is one batch or an iterable of batches, which is read once. In a `torch.distributed` `group`, it is this
+    rank's shard, and results for each sample stay with their rank. The other arguments are those of
+    `per_sample_grads`. All reductions give float32 results for half-precision models.
+
+    >>> per_sample_norms(nn.Linear(3, 2), (torch.randn(5, 3), torch.randint(2, (5,)))).shape
+    torch.Size([5])
+    """
+    job = Reduction(model, loss, forward, params, batch_dim, chunk_size, randomness, group, progress)
+    found = PerSample()
+
+    def consume(chunk: Chunk, rows: list[ParameterRows]) -> None:
+        squares = Norms(rows, for_sum=False).squares
+        found.add(chunk.places, (squares.T if per_param else squares.sum(0)).sqrt().to(job.widest))
+
+    with job.running():
+        job.together(lambda: job.read(data, consume))
+        if per_param:
+            return dict(zip(job.values, found.result(job.empty(0, len(job.values))).T.contiguous()))
+        return found.result(job.empty(0))
+
+
+@dataclass(frozen=True, repr=False)
+class ClippedSum(Result):
+    """The result of `clipped_grad_sum`."""
+
+    grads: dict[str, Tensor]
+    """The sum of the clipped rows."""
+    norms: Tensor
+    """`(N,)`: each sample's norm over all parameters, before clipping."""
+    losses: Tensor
+
+
+def clipped_grad_sum(
+    model: nn.Module,
+    data: Any,
+    loss: Loss | None = None,
+    *,
+    max_norm: float | Mapping[str, float],
+    forward: Forward | None = None,
+    params: Selection = None,
+    batch_dim: Any = 0,
+    chunk_size: int | None = None,
+    randomness: Randomness = "different",
+    group: Any = None,
+    progress: bool = False,
+) -> ClippedSum:
+    """The sum of the samples' gradients, each scaled down to norm `max_norm` if it is longer. One backward pass.
+
+    A mapping from each parameter's name to a number clips the parameters separately; a sample then contributes at most
+    the root of the sum of their squares. A sample whose gradient is NaN or infinite raises `FloatingPointError`. No
+    samples give zeros. It adds no noise. The other arguments are those of `per_sample_norms`.
+
+    >>> batch = torch.randn(1, 3) * 100, torch.randn(1, 2)
+    >>> result = clipped_grad_sum(nn.Linear(3, 2, bias=False), batch, nn.MSELoss(), max_norm=0.5)
+    >>> result.grads["weight"].norm()
+    tensor(0.5000)
+    """
+    job = Reduction(model, loss, forward, params, batch_dim, chunk_size, randomness, group, progress)
+    norms, losses = PerSample(), PerSample()
+
+    def consume(limits: Tensor, chunk: Chunk, rows: list[ParameterRows]) -> None:
+        measured = Norms(rows, for_sum=True)
+        _require_finite(measured.squares, chunk.places, list(job.values))
+        largest = measured.squares + measured.slack
+        largest = largest if isinstance(max_norm, Mapping) else largest.sum(0).expand_as(largest)
+        # The margin covers the rounding of the scaled row.
+        weights = limits[:, None] / (largest.sqrt() * (1 + 2 * max(torch.finfo(t.dtype).eps for t in totals)))
+        measured.add_to(totals, weights.clamp(max=1), add=bool(norms.values))
+        norms.add(chunk.places, measured.squares.sum(0).sqrt().to(job.widest))
+        losses.add(chunk.places, chunk.losses)
+
+    def work() -> None:
+        limits = torch.tensor(_limits(max_norm, list(job.values)), dtype=torch.float64, device=totals[0].device)
+        job.read(data, lambda chunk, rows: consume(limits, chunk, rows))
+        for total in () if norms.values else totals:
+            total.zero_()
+
+    with job.running():
+        totals = [allocate(like.shape, like) for like in job.likes]
+        job.together(work, totals)
+        return ClippedSum(job.named(totals), norms.result(job.empty(0)), losses.result(job.empty(0)))
+
+
+def _limits(max_norm: Any, names: list[str]) -> list[float]:
+    if isinstance(max_norm, Mapping) and (odd := sorted(max_norm.keys() ^ set(names))):
+        raise ValueError(
+            f'max_norm {"has an extra" if odd[0] in max_norm else "has no"} entry "{odd[0]}". Give it one number for '
+            f"each selected parameter, or pass a single number."
+        )
+    limits = [max_norm[name] if isinstance(max_norm, Mapping) else max_norm for name in names]
+    for limit in limits:
+        is_number = isinstance(limit, numbers.Real) or getattr(limit, "shape", None) == ()
+        if isinstance(limit, bool) or not (is_number and 0 < limit <= math.inf):
+            raise ValueError(f"max_norm holds {limit!r}. Pass a positive number, or a mapping of names to them.")
+    return [float(limit) for limit in limits]
+
+
+def _require_finite(squares: Tensor, places: Sequence[int], names: list[str]) -> None:
+    if len(bad := (~squares.T.isfinite()).nonzero()):
+        sample, parameter = bad[0].tolist()
+        raise FloatingPointError(
+            f'The gradient of sample {places[sample]} is NaN or infinite in "{names[parameter]}", so it cannot be '
+            f"clipped. Mend or remove that sample; funcgrad.check finds where the NaN arises."
+        )

@@ -1,0 +1,185 @@
+"""`grad_gram`: inner products between samples' gradients.
+
+Chunks are gathered into tiles that fit in memory. The first tile meets each later one as that is read. Other pairs of
+tiles, if there are any, are computed again from copies of their batches, with the same dropout masks.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from funcgrad._model.loss import Forward, Loss
+from funcgrad._model.parameters import Selection
+from funcgrad._model.samples import expected_count
+from funcgrad._samples.factors import Outer, tensors_of
+from funcgrad._samples.parameter_rows import ParameterRows, term_products
+from funcgrad._samples.passes import Chunk, Randomness
+from funcgrad._samples.reduction import Reduction
+from funcgrad._torch.autocast import without_autocast
+from funcgrad._trees.chunks import progress_bar
+from funcgrad._trees.memory import ALWAYS_FITS, allocate, check_max_memory, free_bytes, require_room
+from funcgrad._trees.spool import Spool
+
+_DEFAULT_MEMORY = 2 << 30
+_SLAB_BYTES = 128 << 20
+_REMEDY = "Use projected_grads, or pass fewer samples as other=."
+
+
+class _Tile:
+    def __init__(self) -> None:
+        self.places: list[int] = []
+        self.sources: list[tuple[Callable[[], Any], int]] = []
+        self.held: list[list[ParameterRows]] | None = []
+        self.size = 0
+
+    def rows(self, job: Reduction) -> list[list[ParameterRows]]:
+        return self.held or [job.rows(again(), count) for again, count in self.sources]
+
+
+def grad_gram(
+    model: nn.Module,
+    data: Any,
+    loss: Loss | None = None,
+    *,
+    other: Any = None,
+    max_memory: int | None = None,
+    forward: Forward | None = None,
+    params: Selection = None,
+    batch_dim: Any = 0,
+    chunk_size: int | None = None,
+    randomness: Randomness = "different",
+    group: Any = None,
+    progress: bool = False,
+) -> Tensor:
+    """Inner products of the samples' gradients: `(N, N)`, or `(N, M)` against the M samples of `other`.
+
+    About `max_memory` bytes of factors are held at a time. Data with more than that takes several passes, over copies
+    of its batches, so it may shuffle. In a `group`, the result is the block for this rank's own `data` and `other`.
+    The other arguments are those of `per_sample_norms`.
+
+    >>> grad_gram(nn.Linear(3, 2), (torch.randn(5, 3), torch.randint(2, (5,)))).shape
+    torch.Size([5, 5])
+    """
+    job = Reduction(model, loss, forward, params, batch_dim, chunk_size, randomness, group, progress)
+    results: list[Tensor] = []
+
+    def work() -> None:
+        check_max_memory(max_memory)
+        room = min(_DEFAULT_MEMORY, free_bytes(job.widest.device) / 3) if max_memory is None else max_memory
+        sizes = [expected_count(part) or 0 for part in (data, data if other is None else other)]
+        require_room([(sizes[0] * sizes[1] * job.widest.element_size(), job.widest.device)], "The products", _REMEDY)
+        results.append(_Gram(job, room / 2).between(data, other))
+
+    with job.running():
+        job.together(work)
+    return results[0]
+
+
+class _Gram:
+    def __init__(self, job: Reduction, tile_bytes: float) -> None:
+        self.job, self.tile_bytes, self.spool = job, tile_bytes, Spool(ALWAYS_FITS)
+        self.blocks: dict[tuple[_Tile, _Tile], Tensor] = {}
+
+    def tiles(self, data: Any, root: str, first: _Tile | None) -> list[_Tile]:
+        """Read the data. Each tile meets `first`, by default the data's own first, and only that one stays held."""
+        tiles = [_Tile()]
+
+        def close(tile: _Tile) -> None:
+            anchor = first or tiles[0]
+            if anchor is not tile:
+                if tile.places and anchor.places:
+                    self.blocks[tile, anchor] = self.block(tile.rows(self.job), anchor.rows(self.job))
+                tile.held = None
+
+        def consume(chunk: Chunk, rows: list[ParameterRows]) -> None:
+            size = sum(t.nbytes for t in {t.data_ptr(): t for t in tensors_of(chunk.uses)}.values())
+            if tiles[-1].places and tiles[-1].size + size > self.tile_bytes:
+                close(tiles[-1])
+                tiles.append(_Tile())
+            tile = tiles[-1]
+            tile.held = [*(tile.held or ()), rows]
+            tile.places += chunk.places
+            tile.sources.append((chunk.again, len(chunk.places)))
+            tile.size += size
+
+        self.job.read(data, consume, spool=self.spool, root=root)
+        close(tiles[-1])
+        return [tile for tile in tiles if tile.places]
+
+    def between(self, data: Any, other: Any) -> Tensor:
+        job = self.job
+        # `other` is usually the few samples that a whole dataset is held against, so it is read first.
+        columns = self.tiles(data if other is None else other, "data" if other is None else "other", None)
+        rows = columns if other is None else self.tiles(data, "data", columns[0] if columns else _Tile())
+        shape = [sum(len(tile.places) for tile in tiles) for tiles in (rows, columns)]
+        require_room([(shape[0] * shape[1] * job.widest.element_size(), job.widest.device)], "The products", _REMEDY)
+        gram = job.empty(*shape)
+        left = len(columns) - 1 if columns else 0
+        with progress_bar(job.progress and left > 0, left, "pass") as advance:
+            for j, column in enumerate(columns):
+                held, column.held = column.rows(job), None
+                for row in rows[j:] if other is None else rows:
+                    block = self.blocks.pop((row, column), None)
+                    if block is None:
+                        block = self.block(held if row is column else row.rows(job), held)
+                    at = [torch.tensor(tile.places, device=gram.device) for tile in (row, column)]
+                    gram[at[0][:, None], at[1]] = block
+                    if other is None:
+                        gram[at[1][:, None], at[0]] = (block + block.T) / 2 if row is column else block.T
+                advance(int(j > 0))
+        return gram
+
+    def block(self, a: list[list[ParameterRows]], b: list[list[ParameterRows]]) -> Tensor:
+        block = self.job.empty(*(sum(chunk[0].count for chunk in tile) for tile in (a, b))).zero_()
+        with without_autocast(block.device):
+            for left, right in zip(zip(*a), zip(*b)):
+                if any(rows.uses for rows in left) and any(rows.uses for rows in right):
+                    _add_products(block, left, left if a is b else right)
+        return block
+
+
+def _add_products(block: Tensor, left: Sequence[ParameterRows], right: Sequence[ParameterRows]) -> None:
+    """Add one parameter's part, by whichever way multiplies less."""
+    size, width = left[0].size, max(rows.width for rows in (*left, *right))
+    terms = [sum(rows.count * rows.terms for rows in side) for side in (left, right)]
+    slab = max(1, _SLAB_BYTES // (size * left[0].like.element_size()))
+    writes = [sum(rows.count * rows.dense_cost for rows in side) for side in (left, right)]
+    if terms[0] * terms[1] * (width + 4) < writes[0] + writes[1] * -(-len(block) // slab) + block.numel() * size:
+        for (i, ours), (j, theirs) in itertools.product(_outers(left), list(_outers(right))):
+            part = block[i, j]
+            for a, b in itertools.product(ours, theirs):
+                part += (
+                    term_products(a, b)
+                    .reshape(len(part), -1, part.shape[1], b.right.shape[1] // part.shape[1])
+                    .sum((1, 3))
+                    .to(part)
+                )
+        return
+    for i, first in _slabs(left, slab):
+        for j, second in [(i, first)] if left is right and len(first) == len(block) else _slabs(right, slab):
+            block[i, j] += (first @ second.T).to(block)
+
+
+def _outers(side: Sequence[ParameterRows]) -> Iterator[tuple[slice, list[Outer]]]:
+    """Runs of samples, with the terms of each run as those of one sample."""
+    start = 0
+    for rows in side:
+        for piece, outers in rows.outers(1024 * rows.terms):
+            joined = [Outer(*(t.flatten(0, 1)[None] for t in outer)) for outer in outers]
+            yield slice(start + piece.start, start + piece.stop), joined
+        start += rows.count
+
+
+def _slabs(side: Sequence[ParameterRows], slab: int) -> Iterator[tuple[slice, Tensor]]:
+    """Dense rows, up to `slab` at a time, across chunks."""
+    starts = [0, *itertools.accumulate(rows.count for rows in side)]
+    buffer = allocate((min(slab, starts[-1]), side[0].size), side[0].like)
+    for start in range(0, starts[-1], slab):
+        stop = min(start + slab, starts[-1])
+        for rows, first in zip(side, starts):
+            if (low := max(start, first)) < (high := min(stop, first + rows.count)):
+                rows.part(slice(low - first, high - first)).dense(buffer[low - start : high - start])
+        yield slice(start, stop), buffer[: stop - start]

@@ -1,0 +1,113 @@
+"""`grad_moments`: the mean and variance of the samples' gradients."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from funcgrad._model.loss import Forward, Loss
+from funcgrad._model.parameters import Selection
+from funcgrad._samples.factors import Linear
+from funcgrad._samples.parameter_rows import ParameterRows
+from funcgrad._samples.passes import Chunk, Randomness
+from funcgrad._samples.reduction import Reduction
+from funcgrad._trees.display import Result
+
+# Subtracting the squared mean from the mean square may lose this factor in precision, and no more.
+_CANCELLATION = 16
+
+
+@dataclass(frozen=True, repr=False)
+class Moments(Result):
+    """The result of `grad_moments`."""
+
+    mean: dict[str, Tensor]
+    variance: dict[str, Tensor]
+    """Of each entry over the samples, divided by `count - 1`."""
+    count: int
+    noise_scale: Tensor
+    """The sum of all variances over the squared norm of the mean: the batch size at which noise matches signal."""
+
+
+class _Running:
+    """A mean and a sum of squared deviations, joined with those of further rows by Chan's formula."""
+
+    def __init__(self, like: Tensor) -> None:
+        self.count, self.mean, self.deviations = 0, like.new_zeros(like.numel()), like.new_zeros(like.numel())
+
+    def join(self, count: int, mean: Tensor, deviations: Tensor | None) -> None:
+        """It overwrites `mean`."""
+        total, shift = self.count + count, mean.sub_(self.mean)
+        self.deviations.addcmul_(shift, shift, value=self.count * count / total)
+        if deviations is not None:
+            self.deviations += deviations
+        self.mean.add_(shift, alpha=count / total)
+        self.count = total
+
+    def add(self, rows: ParameterRows) -> None:
+        if len(rows.uses) == 1 and isinstance(rows.uses[0], Linear) and rows.terms == 1 and rows.count > 8:
+            # The square of one outer product is the outer product of the squares.
+            left, right = (t[:, 0] for t in rows.uses[0].outer(rows.like))
+            mean, squares = (left.T @ right).div_(rows.count).view(-1), (left.square().T @ right.square()).view(-1)
+            deviations = torch.addcmul(squares, mean, mean, value=-rows.count)
+            if (squares.div_(_CANCELLATION) <= deviations).all():
+                return self.join(rows.count, mean, deviations)
+        for _, piece in rows.pieces():
+            if len(piece) < 4:
+                for row in piece:
+                    self.join(1, row, None)
+            else:
+                self.join(len(piece), (mean := piece.mean(0)).clone(), piece.sub_(mean).square_().sum(0))
+
+
+def grad_moments(
+    model: nn.Module,
+    data: Any,
+    loss: Loss | None = None,
+    *,
+    forward: Forward | None = None,
+    params: Selection = None,
+    batch_dim: Any = 0,
+    chunk_size: int | None = None,
+    randomness: Randomness = "different",
+    group: Any = None,
+    progress: bool = False,
+) -> Moments:
+    """The mean and variance of the samples' gradients, entry by entry. The arguments are those of `per_sample_norms`.
+
+    >>> grad_moments(nn.Linear(3, 2), (torch.randn(5, 3), torch.randint(2, (5,)))).variance["weight"].shape
+    torch.Size([2, 3])
+    """
+    job = Reduction(model, loss, forward, params, batch_dim, chunk_size, randomness, group, progress)
+
+    def consume(chunk: Chunk, rows: list[ParameterRows]) -> None:
+        for moments, own in zip(running, rows):
+            moments.add(own)
+
+    with job.running():
+        running = [_Running(like) for like in job.likes]
+        job.together(lambda: job.read(data, consume))
+        count = running[0].count if job.ranks is None else _join_ranks(job, running)
+        if count < 2:
+            raise ValueError(f"data has {count} sample(s), but a variance needs two or more.")
+        means = [moments.mean.view(like.shape) for moments, like in zip(running, job.likes)]
+        variances = [moments.deviations.div_(count - 1).view(like.shape) for moments, like in zip(running, job.likes)]
+        noise, signal = (
+            torch.stack([total.to(job.widest) for total in totals]).sum()
+            for totals in ([t.sum() for t in variances], [t.square().sum() for t in means])
+        )
+        variance = {name: t.sum(-1) if p.is_complex() else t for (name, p), t in zip(job.values.items(), variances)}
+        return Moments(job.named(means), variance, count, noise / signal)
+
+
+def _join_ranks(job: Reduction, running: list[_Running]) -> int:
+    assert job.ranks is not None
+    count = sum(job.ranks.gather(lambda: running[0].count))
+    means = [moments.mean * (moments.count / max(count, 1)) for moments in running]
+    job.together(lambda: None, means)
+    for moments, mean in zip(running, means):
+        shift, moments.mean = moments.mean - mean, mean
+        moments.deviations.addcmul_(shift, shift, value=moments.count)
+    job.together(lambda: None, [moments.deviations for moments in running])
+    return count

@@ -1,0 +1,148 @@
+"""One parameter's rows for some samples, kept as factors, and the choice between using those and writing rows out.
+
+Costs count multiplications for one sample.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from funcgrad._samples.factors import Convolution, Dense, Embedding, Factors, Outer, Uses, write_rows
+
+TRAFFIC = 40
+"""Writing an entry to memory and reading it back takes about as long as this many multiplications."""
+
+_PIECE_BYTES = {"cpu": 4 << 20}
+_PIECE_BYTES_ELSEWHERE = 256 << 20
+
+
+def widened(param: Tensor) -> Tensor:
+    """A tensor without memory of its own, like the parameter's rows in a reduction: real, and float32 or better."""
+    real = torch.view_as_real(param) if param.is_complex() else param
+    return real.new_empty((), dtype=torch.promote_types(real.dtype, torch.float32)).expand(real.shape)
+
+
+@dataclass(frozen=True)
+class ParameterRows:
+    uses: list[Factors]
+    like: Tensor
+    count: int
+
+    @classmethod
+    def each(cls, uses: Uses, likes: Sequence[Tensor], count: int) -> list["ParameterRows"]:
+        found = [cls([], like, count) for like in likes]
+        for index, factors in uses:
+            if factors.cotangent.is_complex():
+                factors = Dense(None, torch.view_as_real(factors.cotangent.resolve_conj()))
+            if factors.cotangent.numel() and likes[index].numel():
+                found[index].uses.append(factors)
+        return found
+
+    @property
+    def size(self) -> int:
+        return self.like.numel()
+
+    @property
+    def matrix(self) -> tuple[int, int]:
+        return (len(self.like), math.prod(self.like.shape[1:])) if self.like.ndim else (1, 1)
+
+    @property
+    def terms(self) -> float:
+        """Outer products in each row; infinite if some use has no such form."""
+        return sum(math.inf if (terms := use.terms()) is None else terms for use in self.uses)
+
+    @property
+    def width(self) -> int:
+        """The numbers in the two vectors of an outer product."""
+        rows, columns = self.matrix
+        return columns + (1 if all(isinstance(use, Embedding) for use in self.uses) else rows)
+
+    @property
+    def product_cost(self) -> float:
+        """Of multiplying the factors out."""
+        return sum(self.size * (use.terms() or 0) for use in self.uses if not isinstance(use, Embedding))
+
+    @property
+    def dense_cost(self) -> float:
+        return self.product_cost + TRAFFIC * self.size
+
+    def part(self, samples: slice | Tensor) -> "ParameterRows":
+        count = len(range(self.count)[samples] if isinstance(samples, slice) else samples)
+        return replace(self, uses=[use.part(samples) for use in self.uses], count=count)
+
+    def slices(self, numbers: float) -> Iterator[slice]:
+        """Runs of samples for which temporaries of this many numbers for each stay in cache."""
+        room = _PIECE_BYTES.get(self.like.device.type, _PIECE_BYTES_ELSEWHERE)
+        step = max(1, int(room // max(1, numbers * self.like.element_size())))
+        return (slice(start, min(start + step, self.count)) for start in range(0, self.count, step))
+
+    def dense(self, out: Tensor | None = None) -> Tensor:
+        """`(count, size)`. It may share memory with the factors."""
+        if out is None and len(self.uses) == 1 and isinstance(self.uses[0], Dense):
+            return self.uses[0].cotangent.reshape(self.count, self.size).to(self.like.dtype)
+        out = self.like.new_empty(self.count, self.size) if out is None else out
+        write_rows([(0, use) for use in self.uses], [out.view(self.count, *self.like.shape)])
+        return out
+
+    def pieces(self) -> Iterator[tuple[slice, Tensor]]:
+        """The rows, a few at a time, in one buffer that the caller may overwrite."""
+        buffer = None
+        for piece in self.slices(self.size):
+            part = self.part(piece)
+            buffer = self.like.new_empty(part.count, self.size) if buffer is None else buffer
+            yield piece, part.dense(buffer[: part.count])
+
+    def outers(self, numbers: float = 0) -> Iterator[tuple[slice, list[Outer]]]:
+        """The outer products of runs of samples. The caller needs `numbers` more for each sample."""
+        copies = any(isinstance(use, Convolution) or use.cotangent.dtype != self.like.dtype for use in self.uses)
+        for piece in self.slices(numbers + copies * self.terms * self.width):
+            yield piece, [use.part(piece).outer(self.like) for use in self.uses]
+
+    def compact(self) -> "ParameterRows":
+        """In whichever form takes less memory."""
+        if not self.uses or self.terms * self.width < self.size:
+            return self
+        return replace(self, uses=[Dense(None, self.dense())])
+
+    def merged(self, weights: Tensor) -> list[Factors]:
+        return [use.merged(weights.to(self.like)) for use in self.uses]
+
+    def dots(self, stack: Tensor) -> Tensor:
+        """`(count, k)`: inner products with a stack of k tensors of the parameter's shape."""
+        stack = stack.to(self.like).reshape(len(stack), *self.matrix)
+        if not self.uses:
+            return stack.new_zeros(self.count, len(stack))
+        if len(self.uses) == 1 and isinstance(self.uses[0], Dense):
+            return self.dense() @ stack.flatten(1).T
+        if self.terms == math.inf or len(stack) * self.product_cost > self.dense_cost + len(stack) * self.size:
+            return torch.cat([rows @ stack.flatten(1).T for _, rows in self.pieces()])
+        return torch.cat(
+            [
+                torch.stack([torch.stack([_dot(outer, v) for outer in outers]).sum(0) for v in stack], 1)
+                for _, outers in self.outers(self.terms * min(self.matrix) / 8)
+            ]
+        )
+
+
+def _dot(outer: Outer, matrix: Tensor) -> Tensor:
+    left, right = outer
+    if left.ndim == 2:
+        return (matrix[left] * right).sum((1, 2))
+    wide, narrow, matrix = (left, right, matrix) if left.shape[2] > right.shape[2] else (right, left, matrix.T)
+    return ((wide @ matrix) * narrow).sum((1, 2))
+
+
+def term_products(a: Outer, b: Outer) -> Tensor:
+    """`(samples, terms of a, terms of b)`: inner products between the outer products of each sample."""
+    if a.left.ndim == 3 and b.left.ndim == 2:
+        return term_products(b, a).mT
+    if b.left.ndim == 2:
+        lefts = a.left[:, :, None] == b.left[:, None]
+    elif a.left.ndim == 2:
+        lefts = b.left.gather(2, a.left[:, None].expand(-1, b.left.shape[1], -1)).mT
+    else:
+        lefts = a.left @ b.left.mT
+    return (a.right @ b.right.mT).mul_(lefts)

@@ -1,0 +1,128 @@
+"""`projected_grads`: a random projection that can be applied to factors as well as to rows.
+
+It is the tensor sketch of Pham and Pagh (2013). Entry (i, j) of a parameter, read as a matrix, is added to bucket
+(h(i) + h'(j)) mod dim with sign s(i) s'(j). The sketch of an outer product is then the circular convolution of the
+sketches of its two vectors. Users store sketches, so the hash below must never change.
+"""
+
+import functools
+import hashlib
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from funcgrad._model.loss import Forward, Loss
+from funcgrad._model.parameters import Selection
+from funcgrad._model.samples import expected_count
+from funcgrad._samples.factors import Outer
+from funcgrad._samples.parameter_rows import ParameterRows
+from funcgrad._samples.passes import Chunk, PerSample, Randomness
+from funcgrad._samples.reduction import Reduction
+from funcgrad._trees.memory import require_room
+
+# In multiplications: adding one entry to its bucket, and one butterfly of a Fourier transform.
+_SCATTER_COST, _FOURIER_COST = 60, 8
+_ENTRIES_AT_ONCE = 1 << 18
+
+
+def _hashed(seed: int, name: str, axis: int, length: int, dim: int, like: Tensor) -> tuple[Tensor, Tensor]:
+    """A bucket and a sign for each index, from 8 bytes each of SHAKE-128."""
+    words = np.frombuffer(hashlib.shake_128(f"{seed}:{axis}:{name}".encode()).digest(8 * length), "<u8")
+    buckets, signs = (
+        ((words >> np.uint64(1)) % np.uint64(dim)).astype(np.int64),
+        (words & np.uint64(1)).astype(np.int64),
+    )
+    return torch.from_numpy(buckets).to(like.device), (1 - 2 * torch.from_numpy(signs)).to(like)
+
+
+class _Sketch:
+    def __init__(self, seed: int, name: str, dim: int, rows: ParameterRows) -> None:
+        self.dim = dim
+        self.left, self.right = (
+            _hashed(seed, name, axis, size, dim, rows.like) for axis, size in enumerate(rows.matrix)
+        )
+
+    def add(self, out: Tensor, rows: ParameterRows) -> None:
+        """Add the sketches of the rows to `out`, which has 2 dim buckets, so that no sum of two needs a remainder."""
+        transforms = 0 if rows.width <= rows.matrix[1] + 1 else 2 * _FOURIER_COST * self.dim * math.log2(self.dim + 1)
+        if rows.terms * (_SCATTER_COST * rows.width + transforms) < rows.dense_cost + _SCATTER_COST * rows.size:
+            for piece, outers in rows.outers(rows.terms * (4 * self.dim + rows.width)):
+                for outer in outers:
+                    self.add_outer(out[piece], outer)
+            return
+        step = max(1, _ENTRIES_AT_ONCE // rows.matrix[1])
+
+        @functools.lru_cache(maxsize=4)
+        def hashes(start: int) -> tuple[Tensor, Tensor]:
+            buckets, signs = (t[start : start + step, None] for t in self.left)
+            return (buckets + self.right[0]).view(-1), (signs * self.right[1]).view(-1)
+
+        for piece, values in rows.pieces():
+            for start in range(0, rows.matrix[0], step):
+                buckets, signs = hashes(start)
+                part = values.narrow(1, start * rows.matrix[1], len(signs)).mul_(signs)
+                out[piece].scatter_add_(1, buckets.expand_as(part), part.to(out))
+
+    def add_outer(self, out: Tensor, outer: Outer) -> None:
+        if outer.left.ndim == 2:
+            buckets, signs = (t[outer.left][..., None] for t in self.left)
+            out.scatter_add_(
+                1, (buckets + self.right[0]).flatten(1), (outer.right * signs * self.right[1]).flatten(1).to(out)
+            )
+            return
+        left, right = (
+            torch.fft.rfft(t.new_zeros(*t.shape[:2], self.dim).scatter_add_(2, buckets.expand_as(t), t * signs))
+            for t, (buckets, signs) in zip(outer, (self.left, self.right))
+        )
+        out[:, : self.dim] += torch.fft.irfft(left.mul_(right).sum(1), self.dim).to(out)
+
+
+def projected_grads(
+    model: nn.Module,
+    data: Any,
+    loss: Loss | None = None,
+    *,
+    dim: int,
+    seed: int = 0,
+    forward: Forward | None = None,
+    params: Selection = None,
+    batch_dim: Any = 0,
+    chunk_size: int | None = None,
+    randomness: Randomness = "different",
+    group: Any = None,
+    progress: bool = False,
+) -> Tensor:
+    """Each sample's gradient projected at random to `dim` numbers, `(N, dim)`. Inner products hold in expectation.
+
+    The projection depends on `dim`, `seed`, and the names and shapes of the parameters, and on nothing else, so
+    stored results can be compared with later ones. The standard deviation of an inner product is at most
+    `sqrt(8 / dim)` times the product of the two norms. The other arguments are those of `per_sample_norms`.
+
+    >>> projected_grads(nn.Linear(3, 2), (torch.randn(5, 3), torch.randint(2, (5,))), dim=4).shape
+    torch.Size([5, 4])
+    """
+    job = Reduction(model, loss, forward, params, batch_dim, chunk_size, randomness, group, progress)
+    found, sketches = PerSample(), dict[str, _Sketch]()
+
+    def consume(chunk: Chunk, rows: list[ParameterRows]) -> None:
+        out = job.empty(len(chunk.places), 2 * dim).zero_()
+        for name, own in zip(job.values, rows):
+            if own.uses:
+                sketches[name] = sketches.get(name) or _Sketch(int(seed), name, int(dim), own)
+                sketches[name].add(out, own)
+        found.add(chunk.places, out[:, :dim] + out[:, dim:])
+
+    def work() -> None:
+        if any(isinstance(n, bool) or not isinstance(n, numbers.Integral) for n in (dim, seed)) or dim < 1:
+            raise ValueError(f"dim is {dim!r} and seed is {seed!r}. Pass a positive int and an int.")
+        size = max(4, 2 * (expected_count(data) or 0)) * dim * job.widest.element_size()
+        require_room([(size, job.widest.device)], "The projections", "Pass a smaller dim, or fewer samples at a time.")
+        job.read(data, consume)
+
+    with job.running():
+        job.together(work)
+        return found.result(job.empty(0, dim))

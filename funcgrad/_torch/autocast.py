@@ -1,0 +1,33 @@
+"""Autocast's settings: keep them for a replay, or keep them out of funcgrad's own arithmetic."""
+
+import functools
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import Any
+
+import torch
+
+
+def is_on(device: torch.device) -> bool:
+    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    return torch.autocast(device.type, enabled=False) if is_on(device) else nullcontext()
+
+
+def as_now(devices: Iterable[torch.device]) -> Callable[[], AbstractContextManager[Any]]:
+    """Makes contexts with the present settings. Their cache is off, as a cached cast belongs to another graph."""
+    settings = [
+        (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+        for kind in {"cpu", *(device.type for device in devices)}
+        if torch.amp.is_autocast_available(kind)
+    ]
+    return functools.partial(_entered, settings)
+
+
+def _entered(settings: list[tuple[str, torch.dtype, bool]]) -> ExitStack:
+    with ExitStack() as stack:
+        for setting in settings:
+            stack.enter_context(torch.autocast(*setting, cache_enabled=False))
+        return stack.pop_all()
