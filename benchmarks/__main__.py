@@ -9,24 +9,26 @@ import warnings
 
 import torch
 
-from benchmarks import blocks, columns, gradients, measure
+from benchmarks import blocks, columns, gradients, measure, reductions
 from funcgrad import FallbackWarning
 
-JOBS = {**gradients.JOBS, **blocks.JOBS}
-REPORTS = {"columns": columns.report}
+JOBS = {**gradients.JOBS, **reductions.JOBS, **blocks.JOBS}
+REPORTS = {"columns": columns.report, "reductions": reductions.report}
 HAS_MEMORY = sys.platform == "linux"
 
 
 def report_job(name, rounds, memory):
     job = JOBS[name]
-    calls = {contender: prepare(job.problem()) for contender, prepare in job.contenders.items()}
-    errors = measure.check_agreement(job, calls)
+    calls, remarks = measure.entrants(job)
     seconds = measure.median_seconds(calls, rounds)
     unit = next(iter(seconds.values()))
-    for contender, taken in seconds.items():
-        peak = measure.in_fresh_process("--peak", name, contender).strip() if memory else ""
-        error = f"{errors[contender]:.0e}" if contender in errors else ""
-        print(f"| {name} | {contender} | {taken * 1e3:.1f} | {taken / unit:.2f} | {peak} | {error} |", flush=True)
+    del calls
+    for contender, remark in remarks.items():
+        cells = ["", "", ""]
+        if taken := seconds.get(contender):
+            peak = measure.in_fresh_process("--peak", name, contender).strip() if memory else ""
+            cells = [f"{taken * 1e3:.1f}", f"{taken / unit:.2f}", peak]
+        print(f"| {' | '.join([name, contender, *cells, remark])} |", flush=True)
 
 
 def call_by_name(text):
@@ -57,14 +59,14 @@ def main():
     chosen = [name for name in [*JOBS, *REPORTS] if any(fnmatch.fnmatch(name, p) for p in options.patterns)]
     if not chosen:
         parser.error(f"nothing matches {options.patterns}")
-    print(f"torch {torch.__version__}, {options.threads} thread(s), median of {options.rounds} rounds\n")
+    print(f"torch {torch.__version__}, {options.threads} thread(s), median of up to {options.rounds} rounds\n")
     print("| Job | Contender | ms | Multiple of first | Peak MiB | Relative error |\n|---|---|--:|--:|--:|--:|")
     for name in chosen:
         if name in JOBS:
             report_job(name, options.rounds, memory)
         elif memory:
             print()
-            REPORTS[name]()
+            REPORTS[name](options.rounds)
 
 
 if __name__ == "__main__":

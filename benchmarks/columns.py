@@ -28,7 +28,7 @@ def drift():
     return ", ".join(readings)
 
 
-def report():
+def report(rounds):
     print("| `mlp` columns | chunk_size | Peak MiB beyond V and the result |\n|--:|--:|--:|")
     for columns, chunk_size in CASES:
         peak = in_fresh_process("--call", f"columns.working_memory({columns}, {chunk_size})")

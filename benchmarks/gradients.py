@@ -1,8 +1,9 @@
 """Per-sample gradients and Hessian products: funcgrad and its peers."""
 
 import copy
-import importlib.util
+from unittest import mock
 
+import numpy as np
 import torch
 from torch.func import functional_call, grad, jvp, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -10,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import funcgrad
 from benchmarks import workloads
 from benchmarks.measure import Job
+from funcgrad._torch import matmul
 
 
 def detached(work):
@@ -30,6 +32,16 @@ def backward(work):
     return lambda: torch.autograd.grad(work.loss(work.model(x), y), list(work.model.parameters()))
 
 
+def with_default_matmul(prepare):
+    """funcgrad without its choice of matrix kernel."""
+
+    def prepare_plainly(work):
+        with mock.patch.object(matmul, "_linear", None):
+            return mock.patch.object(matmul, "_linear", None)(prepare(work))
+
+    return prepare_plainly
+
+
 def our_rows(work):
     return lambda: funcgrad.per_sample_grads(work.model, work.batch, work.loss)
 
@@ -44,11 +56,22 @@ def vmap_grad(work):
     return lambda: vmap(grad(lambda p, x, y: loss(p, x[None], y[None])), (None, 0, 0))(params, *work.batch)
 
 
+def backward_and_fill(work):
+    """What dense rows cannot cost less than: one backward pass, and touching fresh huge pages of their size."""
+    size, gradient = len(work.batch[0]) * sum(p.nbytes for p in work.model.parameters()), backward(work)
+
+    def call():
+        gradient()
+        np.empty(size, np.uint8).fill(1)
+
+    return call
+
+
 def opacus_rows(work):
     from opacus import GradSampleModule
 
     model = copy.deepcopy(work.model)
-    wrapped, (x, y) = GradSampleModule(model), work.batch
+    wrapped, (x, y) = GradSampleModule(model.train()), work.batch
 
     def call():
         work.loss(wrapped(x), y).backward()
@@ -92,12 +115,30 @@ def shrink(work):
     )
 
 
-ROWS = {"backward": backward, "funcgrad": our_rows, "funcgrad, out=": our_rows_reusing_memory, "vmap(grad)": vmap_grad}
-if importlib.util.find_spec("opacus"):
-    ROWS["Opacus"] = opacus_rows
-PRODUCTS = {"backward": backward, "funcgrad": our_hvp, "jvp(grad)": jvp_grad, "double backward": double_backward}
+ROWS = {
+    "backward": backward,
+    "funcgrad": our_rows,
+    "funcgrad, out=": our_rows_reusing_memory,
+    "funcgrad, default matmul": with_default_matmul(our_rows),
+    "backward and fill": backward_and_fill,
+    "vmap(grad)": vmap_grad,
+    "Opacus": opacus_rows,
+}
+PRODUCTS = {
+    "backward": backward,
+    "funcgrad": our_hvp,
+    "funcgrad, default matmul": with_default_matmul(our_hvp),
+    "jvp(grad)": jvp_grad,
+    "double backward": double_backward,
+}
 
+
+def job(name, contenders):
+    return Job(getattr(workloads, name), contenders, shrink, tolerance=workloads.TOLERANCES.get(name, 1e-4))
+
+
+NAMES = "tiny", "mlp", "cnn", "gpt", "distilgpt2", "resnet50"
 JOBS = {
-    **{f"rows/{name}": Job(getattr(workloads, name), ROWS, shrink) for name in ("mlp", "cnn", "gpt")},
-    **{f"hvp/{name}": Job(getattr(workloads, name), PRODUCTS, shrink) for name in ("mlp", "cnn", "gpt", "gpt_long")},
+    **{f"rows/{name}": job(name, ROWS) for name in NAMES},
+    **{f"hvp/{name}": job(name, PRODUCTS) for name in (*NAMES, "gpt_long")},
 }

@@ -13,6 +13,10 @@ from pathlib import Path
 import optree
 import torch
 
+FEWEST_ROUNDS, PATIENCE = 3, 30
+"""A job that has taken this many seconds stops once it has this many rounds."""
+SHORTEST_TURN = 0.015
+
 
 @dataclass(frozen=True)
 class Job:
@@ -39,25 +43,47 @@ def relative_error(result, reference):
     return (gap / torch.stack([b.norm() for _, b in pairs]).norm()).item()
 
 
-def check_agreement(job, calls):
-    names = list(calls)[0 if job.compare_unit else 1 :]
-    reference = calls[names[0]]()
-    errors = {name: relative_error(calls[name](), reference) for name in names[1:]}
-    for name, error in errors.items():
-        if not error < job.tolerance:
-            raise SystemExit(f"{name} and {names[0]} disagree: relative error {error:.1e}")
-    return errors
+def entrants(job):
+    """The calls that work, and for every contender a remark: its error against the reference, or why it is out.
+
+    A peer may be missing or may raise. Any disagreement ends the run.
+    """
+    calls, remarks, reference = {}, {}, None
+    for place, (name, prepare) in enumerate(job.contenders.items()):
+        try:
+            call = prepare(job.problem())
+            result = call()
+        except Exception as error:
+            if name.startswith("funcgrad") or place == 0:
+                raise
+            remarks[name] = "not installed" if isinstance(error, ImportError) else f"raises {type(error).__name__}"
+            continue
+        calls[name], remarks[name] = call, ""
+        if result is None or not (place or job.compare_unit):
+            continue
+        if reference is None:
+            reference = result
+        elif (error := relative_error(result, reference)) < job.tolerance:
+            remarks[name] = f"{error:.0e}"
+        else:
+            raise SystemExit(f"{name} disagrees with the first result: relative error {error:.1e}")
+        del result
+    return calls, remarks
 
 
 def median_seconds(calls, rounds):
     """Contenders take turns, in an order that rotates, so that drift and each other's garbage reach them alike."""
-    names, times = list(calls), {name: [] for name in calls}
+    names, times, began = list(calls), {name: [] for name in calls}, time.perf_counter()
     for turn in range(rounds + 1):
+        if turn > FEWEST_ROUNDS and time.perf_counter() - began > PATIENCE:
+            break
         for name in names[turn % len(names) :] + names[: turn % len(names)]:
             gc.collect()
-            start = time.perf_counter()
-            calls[name]()
-            times[name].append(time.perf_counter() - start)
+            start, count = time.perf_counter(), 0
+            while (taken := time.perf_counter() - start) < SHORTEST_TURN:
+                calls[name]()
+                count += 1
+            times[name].append(taken / count)
     return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
 
 

@@ -61,6 +61,11 @@ def language_model(samples, length, vocabulary, **sizes):
     return Workload(Decoder(vocabulary, length, **sizes), (ids, targets), next_token_loss)
 
 
+def tiny():
+    model = nn.Sequential(nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 10))
+    return Workload(model, (torch.randn(32, 32), torch.randint(10, (32,))), F.cross_entropy)
+
+
 def mlp():
     model = nn.Sequential(nn.Linear(784, 1024), nn.Tanh(), nn.Linear(1024, 1024), nn.Tanh(), nn.Linear(1024, 10))
     return Workload(model, (torch.randn(128, 784), torch.randint(10, (128,))), F.cross_entropy)
@@ -76,8 +81,8 @@ def cnn():
     return Workload(model, (torch.randn(64, 3, 32, 32), torch.randint(10, (64,))), F.cross_entropy)
 
 
-def gpt():
-    return language_model(16, 64, 2048, width=192, heads=6, depth=4)
+def gpt(samples=16, length=64):
+    return language_model(samples, length, 2048, width=192, heads=6, depth=4)
 
 
 def gpt_long():
@@ -100,3 +105,31 @@ def checkpointed(work):
 
 def deep():
     return language_model(8, 512, 64, width=64, heads=4, depth=16)
+
+
+class Logits(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, x):
+        return self.model(x).logits
+
+
+def distilgpt2():
+    from transformers import AutoModelForCausalLM
+
+    off = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0, "use_cache": False}
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", **off)
+    return Workload(Logits(model).eval(), tuple(torch.randint(50257, (2, 16, 64))), next_token_loss)
+
+
+def resnet50():
+    from transformers import AutoModelForImageClassification
+
+    model = AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+    return Workload(Logits(model).eval(), (torch.randn(4, 3, 224, 224), torch.randint(1000, (4,))), F.cross_entropy)
+
+
+# In float32, rounding flips a few of a ResNet's millions of ReLUs between any two ways of computing it.
+TOLERANCES = {"resnet50": 5e-2}
