@@ -1,7 +1,14 @@
 """Per-sample gradients and Hessian-vector products for PyTorch models as their authors wrote them."""
 
+from funcgrad._curvature.files import load
 from funcgrad._curvature.hvp import hvp
-from funcgrad._errors import FallbackWarning, TransformError
+from funcgrad._curvature.operators import empirical_fisher_operator, ggn_operator, hessian_operator
+from funcgrad._errors import ConvergenceError, FallbackWarning, TransformError
+from funcgrad._linalg.density import SpectralDensity, spectral_density
+from funcgrad._linalg.eigen import Eigenpairs, eigenpairs
+from funcgrad._linalg.estimates import Estimate, diagonal, trace
+from funcgrad._linalg.operator import Operator
+from funcgrad._linalg.solve import Solution, solve
 from funcgrad._model.objective import Objective, objective
 from funcgrad._model.output_grads import output_grads
 from funcgrad._model.samples import Samples
@@ -22,21 +29,33 @@ from funcgrad._trees.layouts import ravel, unravel
 
 __all__ = [
     "ClippedSum",
+    "ConvergenceError",
+    "Eigenpairs",
+    "Estimate",
     "FallbackWarning",
     "Moments",
     "Objective",
+    "Operator",
     "Samples",
+    "Solution",
+    "SpectralDensity",
     "TransformError",
     "associative_scan",
     "attention",
     "checkpoint",
     "clipped_grad_sum",
     "composable",
+    "diagonal",
+    "eigenpairs",
+    "empirical_fisher_operator",
+    "ggn_operator",
     "grad_dots",
     "grad_gram",
     "grad_moments",
+    "hessian_operator",
     "hvp",
     "linear_recurrence",
+    "load",
     "objective",
     "output_grads",
     "per_sample_grads",
@@ -48,5 +67,8 @@ __all__ = [
     "scan",
     "scatter",
     "scatter_softmax",
+    "solve",
+    "spectral_density",
+    "trace",
     "unravel",
 ]

@@ -1,8 +1,11 @@
-"""The exception and the warning that funcgrad adds. Bad arguments raise Python's own types."""
+"""The exceptions and the warning that funcgrad adds. Bad arguments raise Python's own types."""
 
 import os
 import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -15,6 +18,14 @@ class TransformError(RuntimeError):
     """No route gives the right derivative of this code. The message names the place, the cause and a remedy."""
 
 
+class ConvergenceError(RuntimeError):
+    """A solver missed its tolerance. `result` is the best that it reached."""
+
+    def __init__(self, message: str, result: Any = None) -> None:
+        super().__init__(message if result is None else f"{message} The best result so far is in this error's .result.")
+        self.result = result
+
+
 class FallbackWarning(UserWarning):
     """`torch.func` could not run the code, so a slower route did. The result is right."""
 
@@ -25,3 +36,15 @@ def warn(message: str) -> None:
     while frame.f_back and frame.f_code.co_filename.startswith(LIBRARIES):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, FallbackWarning, stacklevel=level)
+
+
+@contextmanager
+def needing_extra(extra: str, user: str) -> Iterator[None]:
+    """Around an import of an optional dependency."""
+    try:
+        yield
+    except ImportError as error:
+        package = {"plot": "matplotlib"}.get(extra, extra)
+        raise ImportError(
+            f'{user} needs {package}, from the extra "{extra}". Install it with: pip install {package}'
+        ) from error

@@ -1,1 +1,1 @@
-"""Products with the Hessian."""
+"""Products with curvature matrices, the programs that repeat them, and their files."""

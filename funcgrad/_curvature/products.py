@@ -1,17 +1,77 @@
 """Products of one batch's Hessian with a chunk of vectors, by forward-over-reverse or else by double backward."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.forward_ad import unpack_dual
 
 from funcgrad._errors import TransformError
-from funcgrad._model.fallback import summary
+from funcgrad._model.fallback import Routes, summary
+from funcgrad._model.loss import require_scalar
+from funcgrad._model.objective import Objective, Term
+from funcgrad._rules.mode import composable
 from funcgrad._samples.factors import Dense, Uses, tensors_of, with_tensors
 from funcgrad._samples.gradient import Differentiator, Run
 from funcgrad._torch import levels
+from funcgrad._torch.random import RandomState
+from funcgrad._trees.chunks import Chunker
+
+Consume = Callable[[int, int, Uses], None]
+
+# Beyond this much working memory, more columns at once are no faster on a CPU.
+_CPU_CHUNK_BYTES = 512 << 20
+
+
+def check_function(f: Any, args: Any) -> None:
+    if not callable(f) or isinstance(f, nn.Module):
+        raise TypeError(
+            f"f is a {type(f).__name__}. Pass a function of params, such as funcgrad.objective(model, data)."
+        )
+    if not isinstance(args, tuple | list) or (args and isinstance(f, Objective)):
+        raise TypeError("args must be a tuple of further arguments for f, such as args=(x,). An Objective takes none.")
+
+
+def as_term(f: Callable[..., Tensor], args: Sequence[Any], how: Differentiator) -> Term:
+    def run(args: list[Any], params: Any, then: Callable[[Tensor], Any]) -> Any:
+        with composable():
+            value = f(params, *args)
+        return then(require_scalar(value, "f(params)"))
+
+    return Term(run, [how.prepared(a) if isinstance(a, Tensor) else a for a in args])
+
+
+class Products:
+    """Products at one point. It remembers, from batch to batch, which route and chunk size work."""
+
+    def __init__(self, params: list[Tensor], chunk_size: int | None, create_graph: bool, model: Any) -> None:
+        device, fixed = params[0].device, 2 * sum(p.nbytes for p in params)
+        cap = _CPU_CHUNK_BYTES if device.type == "cpu" else math.inf
+        self.chunker = Chunker(chunk_size, device, first=1, factor=3, fixed=fixed, cap=cap)
+        self.how = Differentiator(2, create_graph, self.chunker.tally)
+        self.routes = Routes(model, "double backward")
+        with self.how.grad_mode():
+            self.params = [self.how.prepared(p) for p in params]
+
+    def each(self, run: Run, stacks: Sequence[Tensor], consume: Consume) -> None:
+        """Call `consume(start, stop, uses)` for chunks of the vectors. All see the same random numbers."""
+        how, params, state = self.how, self.params, RandomState(self.params)
+
+        def work(start: int, stop: int) -> None:
+            chunk = [how.prepared(stack[start:stop]).to(p) for stack, p in zip(stacks, params)]
+
+            def slowly() -> None:
+                double_backward(how, run, params, chunk, lambda i, uses: consume(start + i, start + i + 1, uses))
+
+            state.rewind()
+            uses = self.routes.run(lambda: forward_over_reverse(how, run, params, chunk), slowly, state)
+            if uses is not None:
+                consume(start, stop, uses)
+
+        self.chunker.run(len(stacks[0]), work)
 
 
 def forward_over_reverse(how: Differentiator, run: Run, params: list[Tensor], stacks: Sequence[Tensor]) -> Uses:

@@ -14,8 +14,8 @@ from funcgrad._trees import tree
 
 Forward = Callable[[Any, Any], Any]
 Loss = Callable[..., Tensor]
-Cut = Callable[[Any, bool], Any]
-"""`cut(output, has_own_loss)` sees the model's output before the loss does, and returns what to use instead."""
+Cut = Callable[[Any, Tensor | None], None]
+"""`cut(output, own_loss)` sees the model's output before the loss does."""
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -67,7 +67,8 @@ def compute_loss(model: nn.Module, batch: Batch, forward: Forward | None, loss: 
     output, target = (forward or default_forward)(model, value), _target(value)
     own = None if loss is not None else output if isinstance(output, Tensor) else _field(output, "loss")
     has_own_loss = own is not None and (own is not output or own.ndim == 0)
-    output = output if cut is None else cut(output, has_own_loss)
+    if cut is not None:
+        cut(output, own if has_own_loss else None)
     if has_own_loss:
         return require_scalar(own, "output.loss")
     if loss is None:

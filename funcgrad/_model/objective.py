@@ -57,6 +57,19 @@ class Source:
             return iter([] if self.data.size == 0 else [self.data])
         return stream_batches(self.data, self.batch_dim)
 
+    def is_summed(self) -> bool:
+        """Whether the loss adds up its samples. One that is neither a sum nor a mean does not."""
+
+        def measured() -> bool:
+            try:
+                return self.weight is None and isinstance(
+                    self.reduction or weights.measure(self.bound, self.batches()), weights.Summed
+                )
+            except ValueError:
+                return False
+
+        return any(self.ranks.gather(measured)) if self.ranks else measured()
+
     def join(self, ranks: Ranks) -> None:
         """Agree with the other ranks on how batches are weighted. A shard may be empty, or unable to tell."""
         self.ranks = ranks
@@ -116,6 +129,10 @@ class Objective:
             return torch.stack(parts).sum()
         # A rank without samples must take part in the backward pass too.
         return added_up(ranks, sum(parts, sum(p.flatten()[:0].sum() for p in (first, *params.values()))))
+
+
+def model_of(f: Any) -> nn.Module | None:
+    return f._source.bound.model if isinstance(f, Objective) else None  # noqa: SLF001
 
 
 class Stream:

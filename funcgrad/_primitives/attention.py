@@ -1,5 +1,6 @@
 """`attention`: its arguments, and the choice between the fused kernel and blocks of queries."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +9,8 @@ import torch
 from torch import Tensor
 
 from funcgrad._primitives.attention_blocks import ROWS, BlockAttention
-from funcgrad._primitives.kernel import Tensors
+from funcgrad._primitives.kernel import Kernel, Tensors
+from funcgrad._primitives.smooth import STAGES
 from funcgrad._torch import kernels
 
 
@@ -123,7 +125,15 @@ def _fold(tensor: Tensor, lead: Sequence[int]) -> Tensor:
     return tensor.flatten(0, -4)
 
 
+def attention_stage(stage: str, scale: float, causal: bool, dropout: float, cached: int, wanted: list[bool]) -> Kernel:
+    """The kernel that `as_step` describes."""
+    return STAGES[stage](_Attention(scale, causal, dropout), 6, cached, wanted)
+
+
 class _Attention(BlockAttention):
+    def as_step(self) -> tuple[str, dict[str, Any]]:
+        return "attention", dataclasses.asdict(self)
+
     def fused_operands(self, inputs: Tensors) -> tuple[tuple[Tensor, Tensor, Tensor], Tensor | None] | None:
         query, key, value, mask = inputs[:4]
         # Only the CPU kernel takes a mask together with is_causal.

@@ -5,7 +5,9 @@ nested transforms right: torch runs a `jvp` rule with forward mode off, so tenso
 tangents of outer levels, and `jvp(jvp)` comes out as zero. It also means that a derivative saves only its inputs.
 """
 
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -51,6 +53,10 @@ class Kernel:
         """How the formula draws random numbers along a vmapped axis. `in_dims` starts with this kernel's inputs."""
         return "error"
 
+    def as_step(self) -> tuple[str, dict[str, Any]] | None:
+        """The name and settings under which a linearised program calls `run`. None if it sees the operations inside."""
+        return None
+
     def __call__(self, *inputs: Any) -> tuple[Any, ...]:
         return _apply(self, *inputs)
 
@@ -67,10 +73,29 @@ def in_front(tensor: Tensor, axis: int | None, size: int) -> Tensor:
     return tensor.expand(size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
 
 
+class _Thread(threading.local):
+    watcher: Callable[[Kernel, Tensors], Any] | None = None
+
+
+_thread = _Thread()
+
+
+@contextmanager
+def watched(watcher: Callable[[Kernel, Tensors], Any]) -> Iterator[None]:
+    """Let `watcher(kernel, inputs)` stand in for each `kernel.run(*inputs)`."""
+    before = _thread.watcher
+    try:
+        _thread.watcher = watcher
+        yield
+    finally:
+        _thread.watcher = before
+
+
 class Apply(torch.autograd.Function):
     @staticmethod
     def forward(kernel: Kernel, *inputs: Any) -> tuple[Any, ...]:
-        return kernel.run(*(None if t is None else t.detach() for t in inputs))
+        plain = [None if t is None else t.detach() for t in inputs]
+        return kernel.run(*plain) if _thread.watcher is None else _thread.watcher(kernel, plain)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], outputs: tuple[Any, ...]) -> None:

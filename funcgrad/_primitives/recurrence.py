@@ -51,7 +51,7 @@ def linear_recurrence(a: Any, b: Tensor, dim: int = 0, *, initial: Any = None, r
         raise ValueError(f"initial has shape {tuple(initial.shape)}. Pass one that broadcasts to a step, {step}.")
     if 0 in shape:
         return (a * b).to(dtype)
-    return _Recurrence(dim, reverse)(a.expand(shape), b.expand(shape), initial.expand(step).unsqueeze(dim))[0].to(dtype)
+    return Recurrence(dim, reverse)(a.expand(shape), b.expand(shape), initial.expand(step).unsqueeze(dim))[0].to(dtype)
 
 
 @dataclass(frozen=True)
@@ -68,8 +68,11 @@ class _AlongTime(Foldable):
         return torch.cat([rest, first] if self.reverse else [first, rest], self.dim)
 
 
-class _Recurrence(_AlongTime):
+class Recurrence(_AlongTime):
     """(a, b, initial) -> h. `initial` keeps the time axis, with one entry."""
+
+    def as_step(self) -> tuple[str, dict[str, Any]]:
+        return "recurrence", {"dim": self.dim, "reverse": self.reverse}
 
     def run(self, *inputs: Any) -> tuple[Any, ...]:
         h = torch.empty_like(inputs[1], memory_format=torch.contiguous_format)
@@ -82,7 +85,7 @@ class _Recurrence(_AlongTime):
 
     def backward(self, saved: Tensors, cotangents: Tensors, wanted: Sequence[bool]) -> Tensors:
         # The total gradient of h runs the other way: g[t] = a[t+1] g[t+1] + cotangent[t].
-        (a, h, initial), back = saved, _Recurrence(self.dim, not self.reverse)
+        (a, h, initial), back = saved, Recurrence(self.dim, not self.reverse)
         zero = torch.zeros_like(initial)
         (g,) = back(back.delayed(a, zero).conj(), cotangents[0], zero)
         return (
@@ -102,7 +105,7 @@ class _Tangent(_AlongTime):
         a, h, initial, da, db, dinitial = inputs
         source = torch.zeros_like(h) if db is None else db
         source = source if da is None else source + da * self.delayed(h, initial)
-        return _Recurrence(self.dim, self.reverse)(
+        return Recurrence(self.dim, self.reverse)(
             a, source, torch.zeros_like(initial) if dinitial is None else dinitial
         )
 

@@ -49,6 +49,10 @@ class Smooth:
     ) -> Tensors:
         raise NotImplementedError
 
+    def as_step(self) -> tuple[str, dict[str, Any]] | None:
+        """As for a Kernel. The settings of the stage are added."""
+        return None
+
     def __call__(self, *inputs: Any) -> Tensor:
         return _Value(self, len(inputs), 0)(*inputs)[0]
 
@@ -58,6 +62,12 @@ class _Stage(Foldable):
 
     def __init__(self, smooth: Smooth, inputs: int, cached: int, wanted: Sequence[bool] = ()) -> None:
         self.smooth, self.inputs, self.known, self.wanted = smooth, inputs, inputs + cached, wanted
+
+    def as_step(self) -> tuple[str, dict[str, Any]] | None:
+        if (own := self.smooth.as_step()) is None:
+            return None
+        stage = next(name for name, kind in STAGES.items() if kind is type(self))
+        return own[0], {**own[1], "stage": stage, "cached": self.known - self.inputs, "wanted": list(self.wanted)}
 
     def split(self, tensors: Tensors) -> tuple[Tensors, Tensors, Tensors]:
         return tensors[: self.inputs], tensors[self.inputs : self.known], tensors[self.known :]
@@ -151,3 +161,6 @@ class _Curvature(_Stage):
             return tuple(self.smooth.curvature(inputs, cache, cotangent, cotangent_tangent, tangents, self.wanted))
         linear = torch.zeros_like(cotangent) if cotangent_tangent is None else cotangent_tangent
         return tuple(self.smooth.pullback(inputs, cache, linear, self.wanted))
+
+
+STAGES = {"value": _Value, "gradient": _Gradient, "tangent": _Tangent, "curvature": _Curvature}

@@ -34,6 +34,9 @@ def checkpoint(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     if not callable(fn):
         raise TypeError(f"fn is a {type(fn).__name__}. Pass the function and its arguments apart: checkpoint(fn, x).")
     outer = scope.current()
+    if outer.on_checkpoint is not None and not outer.on_checkpoint():
+        with composable():
+            return fn(*args, **kwargs)
 
     @contextmanager
     def as_now() -> Iterator[None]:

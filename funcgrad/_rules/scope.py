@@ -28,6 +28,8 @@ class Scope(NamedTuple):
     before_inner_derivative: Callable[[], None] | None = None
     before_own_backward: Callable[[], None] | None = None
     """Told of a hand-written Function, or of a derivative in the forward pass."""
+    on_checkpoint: Callable[[], bool] | None = None
+    """Asked whether a checkpoint is to take effect."""
     tally: Callable[[int], None] | None = None
     """Told the size in bytes of each result."""
     copies_inference_tensors: bool = False

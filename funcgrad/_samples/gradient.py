@@ -95,7 +95,8 @@ class Differentiator:
         create_graph = self.order > 1
         if self.order == 2 and not self.functional and "jvp" in levels.transforms():
             create_graph = not graph.ignores_grad_mode([loss])
-        with scope.changed(own_gradient=True):
+        # On an accelerator, autograd would use a thread of its own, which has no scope.
+        with scope.changed(own_gradient=True), torch.autograd.set_multithreading_enabled(False):
             return torch.autograd.grad(loss, inputs, None, retain_graph, create_graph, allow_unused=True)
 
     def plainly(

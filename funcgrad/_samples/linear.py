@@ -22,6 +22,9 @@ def tapped_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 class _Linear(Kernel):
+    def as_step(self) -> tuple[str, dict[str, Any]]:
+        return "linear", {}
+
     def run(self, *inputs: Any) -> tuple[Any, ...]:
         return (matmul.linear(*inputs).detach(),)
 

@@ -35,7 +35,7 @@ def fused_attention_backward(
     results: tuple[Tensor, Tensor | None],
 ) -> tuple[Tensor, ...]:
     """Gradients of query, key and value, given the `results` of `fused_attention`."""
-    if results[1] is not None:
+    if results[1] is not None and has_cpu_attention(cotangent):
         return tuple(_flash_backward(cotangent, *primals, *results, 0.0, causal, attn_mask=bias, scale=scale))
     with torch.enable_grad():
         query, key, value = (t.detach().requires_grad_() for t in primals)

@@ -29,6 +29,18 @@ def tensor_leaves(tree: Any, root: str) -> tuple[list[Tensor], Spec]:
     return leaves, spec
 
 
+def real_leaves(tree: Any, root: str) -> tuple[list[Tensor], Spec]:
+    """Flatten the parameters of a Hessian."""
+    leaves, spec = tensor_leaves(tree, root)
+    for i, leaf in enumerate(leaves):
+        if not leaf.is_floating_point():
+            raise TypeError(
+                f"{leaf_name(root, spec, i)} is {leaf.dtype}, but a Hessian needs real floating-point "
+                f"parameters. Cast it with .float(), or pass it in args= to hold it constant."
+            )
+    return leaves, spec
+
+
 def ravel(tree: Any) -> Tensor:
     """Join the tensors of a tree into one vector `(n,)`, in insertion order.
 
@@ -49,7 +61,7 @@ def unravel(flat: Tensor, like: Any) -> Any:
     if not _is_flat(flat, size):
         got = f"has shape {tuple(flat.shape)}" if isinstance(flat, Tensor) else f"is a {type(flat).__name__}"
         raise ValueError(f"flat {got}, but like has {size} entries. Pass a tensor ({size},) or ({size}, k).")
-    parts = _split(flat.t(), [leaf.shape for leaf in leaves])
+    parts = split_rows(flat.t(), [leaf.shape for leaf in leaves])
     return spec.unflatten([part.to(leaf.dtype) for part, leaf in zip(parts, leaves)])
 
 
@@ -57,7 +69,7 @@ def _is_flat(value: Any, size: int) -> bool:
     return isinstance(value, Tensor) and value.ndim in (1, 2) and len(value) == size
 
 
-def _split(rows: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
+def split_rows(rows: Tensor, shapes: Sequence[torch.Size]) -> list[Tensor]:
     parts = rows.split([math.prod(shape) for shape in shapes], -1)
     return [part.reshape((*rows.shape[:-1], *shape)) for part, shape in zip(parts, shapes)]
 
@@ -87,7 +99,7 @@ class Tangents:
             return stacks, self.mirror(stacks)
         widest = max(params, key=lambda p: p.element_size())
         rows = allocate((self.count, sum(p.numel() for p in params)), widest)
-        return _split(rows, [p.shape for p in params]), rows.t() if self.has_axis else rows[0]
+        return split_rows(rows, [p.shape for p in params]), rows.t() if self.has_axis else rows[0]
 
     def mirror(self, stacks: Sequence[Tensor]) -> Any:
         """Stacks laid out as V is."""
@@ -124,7 +136,7 @@ def read_tangents(V: Any, params: Sequence[Tensor], params_spec: Spec, layout: L
             f"Put the vectors in its columns, or give it the structure of params."
         )
     rows = leaves[0].t() if leaves[0].ndim == 2 else leaves[0][None]
-    return Tangents(_split(rows, [p.shape for p in params]), "flat", leaves[0].ndim == 2, spec, [])
+    return Tangents(split_rows(rows, [p.shape for p in params]), "flat", leaves[0].ndim == 2, spec, [])
 
 
 def _read_tree(

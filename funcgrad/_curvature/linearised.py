@@ -1,0 +1,178 @@
+"""A curvature matrix as a sum over batches, each kept as a program if that fits, and else computed again."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from funcgrad._curvature.frozen import Frozen
+from funcgrad._curvature.program import Code, Program
+from funcgrad._curvature.recorder import Copies, NotRecorded, Recorder
+from funcgrad._curvature.shares import Share
+from funcgrad._errors import TransformError, warn
+from funcgrad._linalg.parts import Part
+from funcgrad._linalg.space import Space
+from funcgrad._rules import scope
+from funcgrad._samples.factors import Uses, tensors_of, with_tensors, write_rows
+from funcgrad._torch import autocast, operators
+from funcgrad._torch.random import RandomState
+from funcgrad._trees.memory import ALWAYS_FITS, allocate
+from funcgrad._trees.spool import Spool
+
+# A recording holds more than its program will, until it is simplified.
+_SLACK = 1.5
+
+
+def _stay_recomputed() -> bool:
+    raise NotRecorded
+
+
+class Lineariser:
+    """Makes programs from shares. Each new list of steps is first tried against the computation that it replaces."""
+
+    def __init__(self, params: list[Tensor], space: Space, precision: float) -> None:
+        self.likes, self.precision, self.copies = space.likes, precision, Copies(params)
+        self.codes: dict[str, Code] = {}
+        generator = torch.Generator().manual_seed(0)
+        self.tangents = [torch.randn(p.shape, generator=generator, device="cpu").to(p) for p in params]
+
+    def __call__(self, share: Share, room: float, on_checkpoint: Callable[[], bool]) -> Program:
+        if not operators.CAN_LISTEN:
+            raise NotRecorded(f"torch {torch.__version__} has no dispatch modes")
+        recorder = Recorder(self.tangents, self.copies, _SLACK * room)
+        uses: Uses = []
+        outputs: Uses = []
+
+        def consume(start: int, stop: int, found: Uses) -> None:
+            uses.extend(found)
+            with operators.unheard():
+                outputs.extend(with_tensors(found, map(recorder.value, tensors_of(found))))
+
+        with scope.changed(on_checkpoint=on_checkpoint), recorder.recording():
+            share.multiply([tangent[None] for tangent in self.tangents], consume)
+        with autocast.without_autocast(self.likes[0].device):
+            expected = self.rows()
+            write_rows(uses, expected)
+            inputs = recorder.inputs
+            del recorder, uses[:]
+            program = Program.assemble(inputs, outputs, self.likes)
+            del outputs[:]
+            if (key := repr(program.code)) not in self.codes and share.counts():
+                self.verify(program, expected)
+                self.codes[key] = program.code
+        program.code = self.codes.get(key, program.code)
+        return program
+
+    def rows(self) -> list[Tensor]:
+        return [allocate((1, *like.shape), like) for like in self.likes]
+
+    def verify(self, program: Program, expected: list[Tensor]) -> None:
+        """A tangent that went by where no operator shows it has been taken for a constant, and will not scale."""
+        try:
+            program.write(actual := self.rows(), [-2 * tangent[None] for tangent in self.tangents], False, 1)
+        except (RuntimeError, TypeError, IndexError) as error:
+            raise NotRecorded(f"its steps do not run alone ({str(error).partition(chr(10))[0]})") from None
+        size = math.hypot(*(float(t.norm(dtype=torch.float64)) for t in expected))
+        gap = math.hypot(*(float(a.add_(b, alpha=2).norm(dtype=torch.float64)) for a, b in zip(actual, expected)))
+        if math.isfinite(size) and not gap <= min(0.1, 1000 * self.precision) * size:
+            raise NotRecorded("a tangent passes through code that torch's dispatcher does not see")
+
+
+class Recomputed:
+    def __init__(self, share: Share, state: RandomState, frozen: Frozen) -> None:
+        self.share, self.state, self.frozen = share, state, frozen
+
+    def write(self, outs: list[Tensor], stacks: Sequence[Tensor], add: bool, chunk_size: int | None) -> None:
+        def consume(start: int, stop: int, uses: Uses) -> None:
+            with autocast.without_autocast(outs[0].device):
+                write_rows(uses, [out[start:stop] for out in outs], add=True)
+
+        for out in () if add else outs:
+            out.zero_()
+        with self.frozen.restored(), self.state.replayed():
+            self.share.multiply(stacks, consume)
+
+
+class Pieces(Part):
+    """`scale` times the sum of its pieces, over all ranks."""
+
+    def __init__(self, name: str, space: Space, precision: float, chunk_size: int | None = None) -> None:
+        self.name, self.space, self.precision, self.chunk_size = name, space, precision, chunk_size
+        self.pieces: list[Program | Recomputed] = []
+        self.scale = 1.0
+
+    def __repr__(self) -> str:
+        kept = [piece for piece in self.pieces if isinstance(piece, Program)]
+        size = sum({key: size for program in kept for key, size in program.memory().items()}.values())
+        return f"{self.name} with {len(kept)} of {len(self.pieces)} batches linearised in {size / 2**20:,.1f} MiB"
+
+    def write(self, outs: list[Tensor], stacks: Sequence[Tensor], scale: float) -> None:
+        def work() -> None:
+            for i, piece in enumerate(self.pieces):
+                piece.write(outs, stacks, i > 0, self.chunk_size)
+            for out in outs if not self.pieces or scale * self.scale != 1 else ():
+                out.mul_(scale * self.scale) if self.pieces else out.zero_()
+
+        with autocast.without_autocast(outs[0].device):
+            self.ranks.add_up(work, outs, "The vectors", stacks) if self.ranks else work()
+
+    def programs(self) -> Iterator[tuple[Program, bool]]:
+        """A program for each piece, and whether it was made just now."""
+        lineariser = None
+        for piece in self.pieces:
+            if isinstance(piece, Program):
+                yield piece, False
+                continue
+            lineariser = lineariser or self.lineariser()
+            try:
+                with piece.frozen.restored(), piece.state.replayed():
+                    program = lineariser(piece.share, math.inf, lambda: False)
+            except NotRecorded as obstacle:
+                raise TransformError(
+                    f"This operator cannot be saved, since {obstacle}. Give that code a formula in torch operations "
+                    f"with funcgrad.register_rule."
+                ) from None
+            yield program, True
+
+    lineariser: Callable[[], Lineariser]
+
+
+class Builder:
+    """Fills a `Pieces` within `room` bytes. `freeze` runs when the first share has to be kept."""
+
+    def __init__(self, pieces: Pieces, params: list[Tensor], room: float, freeze: Callable[[], Frozen]) -> None:
+        self.pieces, self.params, self.room, self.freeze = pieces, params, room, functools.cache(freeze)
+        pieces.lineariser = functools.partial(Lineariser, params, pieces.space, pieces.precision)
+        self.lineariser = pieces.lineariser() if room else None
+        self.counted, self.spool = {operators.memory_of(p) for p in params}, Spool(ALWAYS_FITS)
+
+    def add(self, share: Share) -> None:
+        share.precision, state = self.pieces.precision, RandomState(self.params)
+        piece: Program | Recomputed | None = self.linearised(share)
+        if piece is None:
+            state.rewind()
+            piece = Recomputed(share, state, self.freeze())
+            with piece.frozen.restored():
+                share.keep(self.spool)
+        if share.counts():
+            self.pieces.pieces.append(piece)
+
+    def linearised(self, share: Share) -> Program | None:
+        if self.lineariser is None:
+            return None
+        try:
+            program = self.lineariser(share, self.room, _stay_recomputed)
+            new = {key: size for key, size in program.memory().items() if key not in self.counted}
+            if sum(new.values()) <= self.room:
+                self.room -= sum(new.values())
+                self.counted.update(new)
+                return program
+        except NotRecorded as obstacle:
+            if obstacle.args:
+                warn(
+                    f"The product cannot be linearised, since {obstacle}.\nEach one computes the gradient again, which is right but slower."
+                )
+        self.lineariser = None
+        return None

@@ -1,0 +1,189 @@
+"""`hessian_operator`, `ggn_operator` and `empirical_fisher_operator`."""
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcgrad._curvature.files import Saveable
+from funcgrad._curvature.frozen import Frozen
+from funcgrad._curvature.gauss_newton import OutputCut
+from funcgrad._curvature.linearised import Builder
+from funcgrad._curvature.products import Products, as_term, check_function
+from funcgrad._curvature.shares import FisherShare, HessianShare
+from funcgrad._linalg.operator import Operator, from_sum
+from funcgrad._linalg.parts import Sum
+from funcgrad._linalg.space import Space
+from funcgrad._model.objective import Objective, Stream, Term
+from funcgrad._model.samples import expected_count, stream_samples
+from funcgrad._samples.passes import Chunk, SampleFactors
+from funcgrad._torch import autocast, levels
+from funcgrad._trees.chunks import check_chunk_size, progress_bar
+from funcgrad._trees.layouts import real_leaves
+from funcgrad._trees.memory import check_max_memory, free_bytes
+
+
+def hessian_operator(
+    f: Callable[..., Tensor],
+    params: Any = None,
+    *,
+    args: Sequence[Any] = (),
+    chunk_size: int | None = None,
+    max_memory: int | None = None,
+    progress: bool = False,
+) -> Operator:
+    """The Hessian of `f` as an `Operator`, for many products. The forward pass and the gradient are computed once.
+
+    It is one fixed matrix: that of the parameters, data and dropout masks as they are now.
+
+    Args:
+        f: An `Objective`, or any function `f(params, *args)` that returns a scalar.
+        params: Where to take it. By default `f.params`.
+        args: Further arguments of `f`, held constant.
+        chunk_size: The most vectors that run at once. None chooses.
+        max_memory: Bytes for the kept work, beyond one copy of the model. Batches that do not fit are computed again
+            for each product, and so is a model with checkpoints. None takes a third of free memory.
+        progress: Show a progress bar while the data is read.
+
+    >>> H = hessian_operator(lambda x: (x**3).sum(), torch.tensor([1.0, 2.0]))
+    >>> H @ torch.ones(2)
+    tensor([ 6., 12.])
+    """
+    check_function(f, args)
+    return _Making("Hessian", f, params, chunk_size, max_memory).from_terms(args, None, progress)
+
+
+def ggn_operator(
+    objective: Objective,
+    params: Any = None,
+    *,
+    chunk_size: int | None = None,
+    max_memory: int | None = None,
+    progress: bool = False,
+) -> Operator:
+    """The generalised Gauss-Newton matrix J' H J: J is the Jacobian of the model's output, H the loss's Hessian there.
+
+    For a convex loss it has no negative eigenvalues. The arguments are those of `hessian_operator`.
+
+    >>> import funcgrad
+    >>> f = funcgrad.objective(torch.nn.Linear(1, 1), (torch.tensor([[3.0]]), torch.zeros(1, 1)), torch.nn.MSELoss())
+    >>> ggn_operator(f).to_dense().tolist()
+    [[18.0, 6.0], [6.0, 2.0]]
+    """
+    _require_objective(objective)
+    return _Making("Gauss-Newton", objective, params, chunk_size, max_memory).from_terms((), OutputCut, progress)
+
+
+def empirical_fisher_operator(
+    objective: Objective,
+    params: Any = None,
+    *,
+    chunk_size: int | None = None,
+    max_memory: int | None = None,
+    progress: bool = False,
+) -> Operator:
+    """The mean of g g' over the rows g of `per_sample_grads`; for a loss that sums over samples, their sum.
+
+    Here `chunk_size` counts samples. The other arguments are those of `hessian_operator`.
+
+    >>> import funcgrad
+    >>> f = funcgrad.objective(torch.nn.Linear(3, 2), (torch.randn(5, 3), torch.randint(2, (5,))))
+    >>> empirical_fisher_operator(f).shape
+    (8, 8)
+    """
+    _require_objective(objective)
+    return _Making("empirical Fisher", objective, params, chunk_size, max_memory).from_samples(progress)
+
+
+def _require_objective(f: Any) -> None:
+    if not isinstance(f, Objective):
+        raise TypeError(f"objective is a {type(f).__name__}. Pass funcgrad.objective(model, data, loss).")
+
+
+class _Making:
+    def __init__(self, name: str, f: Any, params: Any, chunk_size: int | None, max_memory: int | None) -> None:
+        check_chunk_size(chunk_size)
+        check_max_memory(max_memory)
+        if params is None and not isinstance(f, Objective):
+            raise TypeError("params is missing. Pass the point at which to take the Hessian of this function.")
+        if levels.depth():
+            raise ValueError("An operator is a fixed matrix, so it cannot be made inside a transform. Use hvp there.")
+        params = f.params if params is None else params
+        leaves, self.spec = real_leaves(params, "params")
+        self.f, self.chunk_size = f, chunk_size
+        self.stream = Stream(f, self.spec.unflatten(leaves), False) if isinstance(f, Objective) else None
+        with levels.outside_inference_mode():
+            self.params = [leaf.detach().clone() for leaf in leaves]
+            self.rest = {n: p.detach().clone() for n, p in f.params.items() if n not in params} if self.stream else {}
+            space, device = Space.of(self.params, self.spec), leaves[0].device
+        dtypes = [p.dtype for p in leaves] + [torch.get_autocast_dtype(device.type)] * autocast.is_on(device)
+        self.pieces = Saveable(name, space, max(torch.finfo(dtype).eps for dtype in dtypes), chunk_size)
+        self.pieces.ranks = self.stream.source.ranks if self.stream else None
+        self.room = free_bytes(device) / 3 if max_memory is None else max_memory
+
+    @contextlib.contextmanager
+    def building(self) -> Iterator[Builder]:
+        def freeze() -> Frozen:
+            if self.stream is None:
+                return Frozen([self.f], self.params, contextlib.nullcontext())
+            bound = self.stream.source.bound
+            return Frozen([bound.model, bound.loss, bound.forward], list(bound.originals.values()), bound.lock)
+
+        with levels.outside_inference_mode(), torch.no_grad():
+            yield Builder(self.pieces, self.params, self.room, freeze)
+
+    def operator(self) -> Operator:
+        return from_sum(Sum(self.pieces.space, ((1.0, self.pieces),)))
+
+    def from_terms(self, args: Sequence[Any], cutter: Any, progress: bool) -> Operator:
+        stream, spec, rest, units = self.stream, self.spec, self.rest, list[float]()
+        products = Products(self.params, self.chunk_size, False, stream and stream.model)
+        terms: Iterable[Term] = stream or [as_term(self.f, args, products.how)]
+
+        def as_params(leaves: Sequence[Tensor]) -> Any:
+            return {**rest, **spec.unflatten(leaves)} if rest else spec.unflatten(leaves)  # type: ignore[dict-item]
+
+        def scale(weight: float) -> float:
+            # Weights count tokens, and half precision could not hold a loss times that.
+            units.extend([weight] if weight and not units else [])
+            return weight and weight / units[0]
+
+        def work() -> None:
+            for term in terms:
+                builder.add(HessianShare(term, products, as_params, scale, cutter))
+                advance(1)
+
+        with self.building() as builder, progress_bar(progress, stream and stream.batch_count(), "batch") as advance:
+            stream.add_up(work, [], self.params) if stream else work()
+        self.pieces.scale = (units[0] if units else 0) / (stream.divisor() if stream else 1)
+        return self.operator()
+
+    def from_samples(self, progress: bool) -> Operator:
+        assert self.stream is not None
+        source, bound = self.stream.source, copy.copy(self.stream.source.bound)
+        given: Any = self.spec.unflatten(self.params)
+        bound.values = {name: given[name] if name in given else self.rest[name] for name in bound.values}
+        chosen, counts = [list(bound.values).index(name) for name in given], [0]
+
+        def consume(chunk: Chunk) -> None:
+            builder.add(FisherShare(chunk, chosen, self.params))
+            counts[0] += len(chunk.places)
+            advance(len(chunk.places))
+
+        def work() -> int:
+            samples = SampleFactors(bound, self.chunk_size, "different")
+            with samples.differentiator.grad_mode():
+                for rows in stream_samples(source.data, source.batch_dim):
+                    samples.each_chunk(replace(rows, batches=[b.kept(builder.spool) for b in rows.batches]), consume)
+            return counts[0]
+
+        with self.building() as builder, progress_bar(progress, expected_count(source.data), "sample") as advance:
+            count = source.ranks.add_up(work, [], "The parameters", self.params) if source.ranks else work()
+        if not count:
+            raise ValueError("data gave no samples. Pass a DataLoader or a list of batches.")
+        self.pieces.scale = 1.0 if source.is_summed() else 1 / count
+        return self.operator()

@@ -1,0 +1,215 @@
+"""Watch one product being computed, and keep the operations that depend on the tangent.
+
+Whatever else they read is a constant, so the forward pass and the gradient drop out. Dependence is tracked by memory,
+not by tensor, which turns writes through views into operations with no side effects.
+"""
+
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor
+
+from funcgrad._curvature.graph import Constant, Node, is_zero, mapped, within
+from funcgrad._primitives import kernel
+from funcgrad._torch import calls, operators
+from funcgrad._torch.operators import Facts, memory_of, window
+
+_UNSET = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+_IGNORE_VALUES = _UNSET | {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "as_strided"}
+_IGNORE_VALUES |= {"_new_zeros_with_same_feature_meta", "_has_same_storage_numel", "is_same_size", "as_strided_"}
+
+
+class NotRecorded(BaseException):
+    """Ends a recording, with the obstacle unless that was by design. No `except` of the model's stops it."""
+
+
+class _Geometry(NamedTuple):
+    offset: int
+    shape: torch.Size
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    is_lazy: bool
+    """Whether conjugation or negation is pending."""
+
+    @classmethod
+    def of(cls, t: Tensor) -> "_Geometry":
+        return cls(int(t.storage_offset()), t.shape, t.stride(), t.dtype, t.is_conj() or t.is_neg())
+
+
+class Copies:
+    """Private copies of memory that was there before a recording, shared between the recordings of one operator."""
+
+    def __init__(self, own: Iterable[Tensor]) -> None:
+        self.own = {memory_of(t) for t in own}
+        self.copies: dict[Hashable, Tensor] = {}
+
+    def of(self, tensor: Tensor) -> Any:
+        """A storage with the same contents as the tensor's."""
+        if (key := memory_of(tensor)) in self.own:
+            return tensor.untyped_storage()
+        now = window(tensor.untyped_storage(), tensor)
+        if key not in self.copies or not torch.equal(self.copies[key].view(torch.uint8), now.view(torch.uint8)):
+            self.copies[key] = now.clone()
+        return self.copies[key].untyped_storage()
+
+
+class _Varying:
+    """A storage whose contents depend on the tangent."""
+
+    def __init__(self, tensor: Tensor, value: Any, flat: Any = None) -> None:
+        self.first, self.flat = _Geometry.of(tensor), flat
+        self.windows = {self.first: value}
+
+
+class Recorder(operators.Listener):
+    def __init__(self, tangents: Sequence[Tensor], copies: Copies, room: float) -> None:
+        super().__init__()
+        self.copies, self.room = copies, room
+        self.inputs = [Node(None, (), {}, tangent) for tangent in tangents]
+        self.varying = {memory_of(t): _Varying(t, node) for t, node in zip(tangents, self.inputs)}
+        self.made: set[Hashable] = set()
+        self.constants: dict[Hashable, dict[_Geometry, Constant]] = {}
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        with self, kernel.watched(self.run_kernel):
+            yield
+
+    def refuse(self, obstacle: str) -> NoReturn:
+        raise NotRecorded(obstacle)
+
+    def value(self, t: Any) -> Any:
+        """The node or constant that a tensor holds now."""
+        if not isinstance(t, Tensor):
+            return t
+        if (varying := self.varying.get(memory_of(t))) is None:
+            return self.constant(t)
+        if (geometry := _Geometry.of(t)) not in varying.windows:
+            varying.windows[geometry] = Node("window", [self.flat(t), *geometry[:3]], {}, t)
+        return varying.windows[geometry]
+
+    def constant(self, t: Tensor) -> Constant:
+        if operators.is_symbolic_zero(t):
+            return Constant(torch.zeros((), dtype=t.dtype, device=t.device).expand(t.shape))
+        if (key := memory_of(t)) is None:
+            return Constant(t.detach().clone())
+        if key not in self.constants:
+            self.room -= 0 if key in self.copies.own else min(t.untyped_storage().nbytes(), 2 * t.nbytes)
+            if self.room < 0:
+                raise NotRecorded
+        known, geometry = self.constants.setdefault(key, {}), _Geometry.of(t)
+        if geometry not in known:
+            if geometry.is_lazy or 2 * t.nbytes < t.untyped_storage().nbytes():
+                known[geometry] = Constant(t.detach().resolve_conj().resolve_neg().clone())
+            else:
+                storage = t.untyped_storage() if key in self.made else self.copies.of(t)
+                known[geometry] = Constant(window(storage, t, *geometry[:3]))
+        return known[geometry]
+
+    def flat(self, t: Tensor) -> Any:
+        """The tensor's whole storage, as a vector."""
+        whole, varying = window(t.untyped_storage(), t), self.varying.get(memory_of(t))
+        if _Geometry.of(t).is_lazy or (varying and (varying.first.dtype != t.dtype or varying.first.is_lazy)):
+            self.refuse("a view that changes the dtype or conjugates is written to")
+        if varying is None:
+            return self.constant(whole)
+        if varying.flat is None:
+            zeros = Constant(t.new_zeros(()).expand(whole.shape))
+            varying.flat = Node("with_window", [zeros, varying.windows[varying.first], *varying.first[:3]], {}, whole)
+        return varying.flat
+
+    def rescue(self, target: Tensor) -> None:
+        """Move the constants out of memory that is about to be written."""
+        key, copy = memory_of(target), None
+        for geometry, constant in self.constants.pop(key, {}).items():
+            if key is not None and memory_of(constant.tensor) == key:
+                copy = target.untyped_storage().clone() if copy is None else copy
+                constant.tensor = window(copy, constant.tensor, *geometry[:3])
+
+    def hear(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with calls.unobserved():
+            facts = operators.facts(func)
+            keys = [memory_of(t) for t in within([*args, *kwargs.values()], Tensor)]
+            targets = list(within([args[i] if i < len(args) else kwargs.get(k) for i, k in facts.written], Tensor))
+            if facts.short in _IGNORE_VALUES or not any(key in self.varying for key in keys):
+                for target in () if facts.reshapes_in_place else targets:
+                    self.rescue(target)
+                result = func(*args, **kwargs)
+                self.made.update({memory_of(t) for t in within([result], Tensor)}.difference(keys))
+                # Unset memory must not end up in a file.
+                return result.zero_() if facts.short in _UNSET else result
+            values = mapped(self.value, args), {key: mapped(self.value, value) for key, value in kwargs.items()}
+            if facts.is_random:
+                self.refuse(f"{facts.name} draws random numbers from a tangent")
+            if targets:
+                return self.write(func, facts, args, kwargs, values)
+            return self.note(facts.name, values, func(*args, **kwargs), keys)
+
+    def note(self, op: str, values: tuple[Any, Any], result: Any, keys: list[Hashable]) -> Any:
+        results = list(within([result], Tensor))
+        # A test of a random tangent has the outcome that it has for almost every tangent.
+        if not results and not isinstance(result, bool):
+            self.refuse(f"{op} takes a tangent out of torch")
+        # So has being zero, where a constant explains it.
+        vanishes = any(c.is_zero for c in within(values[0], Constant)) and all(map(is_zero, results))
+        node = Node(op, *values, result)
+        for i, t in enumerate([result] if isinstance(result, Tensor) else result if results else ()):
+            if not isinstance(t, Tensor):
+                continue
+            value, key = node if t is result else Node("item", [node, i], {}, t), memory_of(t)
+            if key is None:
+                self.refuse(f"{op} gives a tangent that is not a dense tensor")
+            if key in self.varying:
+                self.varying[key].windows.setdefault(_Geometry.of(t), value)
+            elif key not in keys:
+                self.made.add(key)
+                self.varying.update({} if vanishes else {key: _Varying(t, value)})
+        return result
+
+    def write(self, func: Any, facts: Facts, args: Any, kwargs: Any, values: tuple[Any, Any]) -> Any:
+        target, pure = args[0], facts.name.replace(facts.short, facts.short.removesuffix("_"), 1)
+        if facts.short in ("_index_put_impl_", "index_put_"):
+            pure, values = "aten.index_put.default", (values[0][:4], {})
+        if [i for i, _ in facts.written] != [0] or not operators.is_dense(target) or facts.short in ("set_", "resize_"):
+            self.refuse(f"{facts.name} writes a tangent in a way that cannot be followed")
+        if facts.short not in ("copy_", "zero_") and (pure == facts.name or operators.find(pure) is None):
+            self.refuse(f"{facts.name} has no twin that leaves its argument alone")
+        if facts.reshapes_in_place:
+            return self.note(pure, values, func(*args, **kwargs), [])
+        flat = None if target.nbytes == target.untyped_storage().nbytes() else self.flat(target)
+        self.rescue(target)
+        result, geometry = func(*args, **kwargs), _Geometry.of(target)
+        value: Any
+        if facts.short == "zero_":
+            value = Constant(target.new_zeros(()).expand(target.shape))
+        else:
+            value = values[0][1] if facts.short == "copy_" else Node(pure, *values, target)
+            if any(t.dtype != target.dtype for t in within(args, Tensor) if t.is_floating_point() or t is args[-1]):
+                value = Node("cast", [value, target.dtype], {}, _Geometry(0, value.shape, (), target.dtype, False))
+            if value.shape != target.shape:
+                value = Node("aten.expand.default", [value, list(target.shape)], {}, target)
+        if flat is not None:
+            flat = Node("with_window", [flat, value, *geometry[:3]], {}, flat)
+        if flat is None and isinstance(value, Constant):
+            self.varying.pop(memory_of(target))
+        else:
+            self.varying[memory_of(target)] = _Varying(target, value, flat)
+        return result
+
+    def run_kernel(self, block: kernel.Kernel, inputs: Sequence[Any]) -> Any:
+        """A building block that has a name is one step, so that its temporaries are not kept."""
+        if (named := block.as_step()) is None:
+            return block.run(*inputs)
+        with operators.unheard(), calls.unobserved():
+            keys, results = [memory_of(t) for t in within(inputs, Tensor)], block.run(*inputs)
+            if any(key in self.varying for key in keys):
+                self.note(
+                    named[0],
+                    (mapped(self.value, inputs), named[1]),
+                    results[0] if named[0] == "linear" else results,
+                    keys,
+                )
+            self.made.update({memory_of(t) for t in within(results, Tensor)}.difference(keys))
+            return results

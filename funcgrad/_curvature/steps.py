@@ -1,0 +1,116 @@
+"""What the steps of a program can call: aten operators, and a few functions of funcgrad's own.
+
+Files name these, so their meaning must never change.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from funcgrad._primitives.attention import attention_stage
+from funcgrad._primitives.kernel import Kernel
+from funcgrad._primitives.recurrence import Recurrence
+from funcgrad._torch import levels, matmul, operators
+
+_ALLOWED = frozenset(
+    """
+    _adaptive_avg_pool2d _adaptive_avg_pool2d_backward _adaptive_avg_pool3d _adaptive_avg_pool3d_backward _conj
+    _fft_c2c _fft_c2r _fft_r2c _log_softmax_backward_data _neg_view _prelu_kernel_backward _softmax_backward_data
+    _to_copy _trilinear _upsample_bicubic2d_aa _upsample_bicubic2d_aa_backward _upsample_bilinear2d_aa
+    _upsample_bilinear2d_aa_backward _upsample_nearest_exact1d _upsample_nearest_exact1d_backward
+    _upsample_nearest_exact2d _upsample_nearest_exact2d_backward _upsample_nearest_exact3d
+    _upsample_nearest_exact3d_backward adaptive_max_pool2d_backward adaptive_max_pool3d_backward addbmm addmm addmv
+    addr avg_pool2d avg_pool2d_backward avg_pool3d avg_pool3d_backward baddbmm binary_cross_entropy_backward bmm cat
+    channel_shuffle cholesky_solve col2im complex constant_pad_nd convolution convolution_backward cumsum diag_embed
+    diagonal diagonal_backward diagonal_scatter dot elu_backward embedding embedding_dense_backward expand flip
+    fractional_max_pool2d_backward fractional_max_pool3d_backward gather gelu_backward glu_backward glu_backward_jvp
+    glu_jvp hardshrink_backward hardsigmoid_backward hardswish_backward hardtanh_backward huber_loss_backward im2col
+    index index_add index_copy index_fill index_put index_select leaky_relu_backward linalg_cross linalg_lu_solve
+    linalg_solve_triangular log_sigmoid_backward masked_fill masked_scatter masked_scatter_backward masked_select
+    max_pool2d_with_indices_backward max_pool3d_with_indices_backward max_unpool2d max_unpool3d mean mm
+    mse_loss_backward mv nansum native_batch_norm_backward native_dropout_backward native_group_norm_backward
+    native_layer_norm_backward nll_loss2d_backward nll_loss2d_forward nll_loss_backward nll_loss_forward permute
+    pixel_shuffle pixel_unshuffle put reflection_pad1d reflection_pad1d_backward reflection_pad2d
+    reflection_pad2d_backward reflection_pad3d reflection_pad3d_backward repeat replication_pad1d
+    replication_pad1d_backward replication_pad2d replication_pad2d_backward replication_pad3d
+    replication_pad3d_backward roll rot90 rrelu_with_noise_backward rsub scatter scatter_add select select_backward
+    select_scatter slice slice_backward slice_scatter smooth_l1_loss_backward softplus_backward softshrink_backward
+    split split_with_sizes stack sum t take trace transpose tril triu unbind unfold unfold_backward
+    upsample_bicubic2d upsample_bicubic2d_backward upsample_bilinear2d upsample_bilinear2d_backward upsample_linear1d
+    upsample_linear1d_backward upsample_nearest1d upsample_nearest1d_backward upsample_nearest2d
+    upsample_nearest2d_backward upsample_nearest3d upsample_nearest3d_backward upsample_trilinear3d
+    upsample_trilinear3d_backward vdot view_as_complex view_as_real
+    """.split()  # noqa: SIM905
+)
+"""With those that torch tags as pointwise, the operators that a file may name."""
+
+
+def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    operands = [t for t in (input, weight, bias) if t is not None]
+    fast = not levels.depth() and matmul.is_faster(input.numel() * len(weight), *operands)
+    return (matmul.linear if fast else F.linear)(input, weight, bias)
+
+
+def _window(flat: Tensor, offset: int, shape: Sequence[int], stride: Sequence[int]) -> Tensor:
+    flat = flat.contiguous()
+    return flat.as_strided(shape, stride, flat.storage_offset() + offset)
+
+
+def _fill_window(flat: Tensor, values: Tensor, *geometry: Any) -> Tensor:
+    _window(flat := flat.contiguous(), *geometry).copy_(values)
+    return flat
+
+
+def _kernel(make: Callable[..., Kernel]) -> Callable[..., Any]:
+    def call(*tensors: Any, **settings: Any) -> Any:
+        kernel = make(**settings)
+        return kernel(*tensors) if levels.depth() else kernel.run(*tensors)
+
+    return call
+
+
+class Operation(NamedTuple):
+    call: Callable[..., Any]
+    may_alias: bool
+    """Whether the result may share memory with an argument."""
+    can_vmap: bool = True
+    in_place: Callable[..., Any] | None = None
+    """The same, but into the first argument, if that has the result's shape and dtype."""
+
+
+_OURS = {
+    "item": Operation(lambda results, index: results[index], True),
+    "reshape": Operation(torch.reshape, True),
+    "contiguous": Operation(lambda tensor: tensor.contiguous(), True),
+    "cast": Operation(lambda tensor, dtype: tensor.to(dtype), True),
+    "linear": Operation(_linear, False),
+    "window": Operation(_window, True, False),
+    "with_window": Operation(lambda flat, *rest: _fill_window(flat.clone(), *rest), False, False, _fill_window),
+    "attention": Operation(_kernel(attention_stage), False),
+    "recurrence": Operation(_kernel(Recurrence), False),
+}
+_IN_PLACE = ("add", "sub", "mul", "div", "neg", "addcmul", "masked_fill")
+
+
+@functools.cache
+def operation(name: str) -> Operation:
+    if name in _OURS:
+        return _OURS[name]
+    func = operators.find(name)
+    facts = operators.facts(func)
+    in_place = operators.find(name.replace(facts.short, f"{facts.short}_", 1)) if facts.short in _IN_PLACE else None
+    # Only these are trusted never to hand back an argument that their schema does not admit to.
+    fresh = not facts.is_view and is_allowed(name)
+    return Operation(func, not fresh, operators.has_vmap_rule(func), in_place)
+
+
+def is_allowed(name: str) -> bool:
+    """Whether a file may name it."""
+    if name in _OURS or not name.startswith("aten.") or (func := operators.find(name)) is None:
+        return name in _OURS
+    facts = operators.facts(func)
+    return (facts.short in _ALLOWED or facts.is_pointwise) and not (facts.written or facts.is_random)

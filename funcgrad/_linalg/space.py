@@ -1,0 +1,58 @@
+"""The space that an operator acts on: the structure, shapes, dtypes and devices of some parameters."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcgrad._trees import tree
+from funcgrad._trees.layouts import split_rows
+
+
+@dataclass(frozen=True)
+class Space:
+    likes: list[Tensor]
+    """One for each leaf, with no memory of its own."""
+    spec: tree.Spec
+
+    @classmethod
+    def of(cls, leaves: Sequence[Tensor], spec: tree.Spec) -> "Space":
+        return cls([torch.zeros((), dtype=t.dtype, device=t.device).expand(t.shape) for t in leaves], spec)
+
+    @property
+    def size(self) -> int:
+        return sum(like.numel() for like in self.likes)
+
+    @property
+    def shapes(self) -> list[torch.Size]:
+        return [like.shape for like in self.likes]
+
+    @property
+    def widest(self) -> Tensor:
+        return max(self.likes, key=Tensor.element_size)
+
+    @property
+    def is_vector(self) -> bool:
+        return self.spec.is_leaf() and self.likes[0].ndim == 1
+
+    def matches(self, other: "Space") -> bool:
+        return (self.spec.paths(), self.shapes) == (other.spec.paths(), other.shapes)
+
+    def split(self, rows: Tensor) -> list[Tensor]:
+        """Rows `(k, n)` as one stack `(k, *shape)` for each leaf. Those of contiguous rows are views."""
+        return split_rows(rows, self.shapes)
+
+    def blocks(self) -> dict[str, slice]:
+        ends = [0, *itertools.accumulate(like.numel() for like in self.likes)]
+        return {".".join(map(str, path)): slice(*span) for path, *span in zip(self.spec.paths(), ends, ends[1:])}
+
+    def tree(self) -> Any:
+        return self.spec.unflatten(self.likes)
+
+
+def joined(stacks: Sequence[Tensor]) -> Tensor:
+    """The inverse of `Space.split`."""
+    return torch.cat([stack.reshape(len(stack), stack[0].numel()) for stack in stacks], 1)

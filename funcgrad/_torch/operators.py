@@ -1,0 +1,93 @@
+"""Torch's dispatcher: the plain operators that everything comes down to, and the memory that they use."""
+
+import functools
+from collections.abc import Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from funcgrad._torch.probe import optional, required
+
+_Mode = optional("torch.utils._python_dispatch.TorchDispatchMode")
+_has_kernel = required("torch._C._dispatch_has_kernel_for_dispatch_key")
+
+unheard = optional("torch._C._DisableTorchDispatch")
+"""A context in which no listener hears operators."""
+
+CAN_LISTEN = bool(_Mode and unheard)
+
+
+class Listener(_Mode or object):  # type: ignore[misc]
+    """As a context, it hears every operator below autograd and `torch.func`."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Otherwise the first use imports the compiler, which takes seconds.
+        return False
+
+    def __torch_dispatch__(self, func: Any, kinds: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        return self.hear(func, args, kwargs or {})
+
+    def hear(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+
+class Facts(NamedTuple):
+    name: str
+    """As in "aten.add.Tensor"."""
+    short: str
+    """As in "add". Outside aten, it is the whole name."""
+    written: tuple[tuple[int, str], ...]
+    """The position and keyword of each argument that it writes to."""
+    is_view: bool
+    reshapes_in_place: bool
+    is_random: bool
+    is_pointwise: bool
+
+
+@functools.cache
+def facts(func: Any) -> Facts:
+    schema, name = func._schema, f"{func.namespace}.{func.__name__}"
+    written = tuple((i, a.name) for i, a in enumerate(schema.arguments) if a.alias_info and a.alias_info.is_write)
+    return Facts(
+        name,
+        name.split(".")[1] if func.namespace == "aten" else name,
+        written,
+        any(result.alias_info for result in schema.returns) and not written,
+        *(tag in func.tags for tag in (torch.Tag.inplace_view, torch.Tag.nondeterministic_seeded, torch.Tag.pointwise)),
+    )
+
+
+def find(name: str) -> Any:
+    """The operator with this `Facts.name`, or None."""
+    if len(parts := name.split(".")) != 3 or not all(p.isidentifier() and not p.endswith("__") for p in parts):
+        return None
+    packet = getattr(getattr(torch.ops, parts[0], None), parts[1], None)
+    return getattr(packet, parts[2]) if hasattr(packet, "overloads") and parts[2] in packet.overloads() else None
+
+
+def has_vmap_rule(func: Any) -> bool:
+    keys = "FuncTorchBatched", "FuncTorchBatchedDecomposition", "CompositeImplicitAutograd"
+    return any(_has_kernel(func.name(), key) for key in keys)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether it is an ordinary window on a storage."""
+    ordinary = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return ordinary and not (tensor.is_nested or tensor.is_quantized or is_symbolic_zero(tensor))
+
+
+def is_symbolic_zero(tensor: Tensor) -> bool:
+    return bool(tensor._is_zerotensor())
+
+
+def memory_of(tensor: Tensor) -> Hashable:
+    """Equal for tensors on one storage, and never reused for another. It does not keep the storage alive."""
+    return StorageWeakRef(tensor.untyped_storage()) if is_dense(tensor) else None
+
+
+def window(storage: Any, like: Tensor, *geometry: Any) -> Tensor:
+    """A tensor with no history on a storage: at (offset, shape, stride), or else all of it as a vector."""
+    return torch.empty(0, dtype=like.dtype, device=storage.device).set_(storage, *geometry)
