@@ -18,7 +18,9 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Two peers require torchvision and never use it. A build of it for another torch would break transformers.
 bench: $(VENV)/.bench
+	$(BIN)/python -c "import torchvision" 2>/dev/null || $(BIN)/pip uninstall -qy torchvision
 	$(BIN)/python -m benchmarks $(ARGS)
 
 $(VENV)/.base: pyproject.toml

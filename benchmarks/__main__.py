@@ -9,11 +9,16 @@ import warnings
 
 import torch
 
-from benchmarks import blocks, columns, gradients, measure, reductions
+from benchmarks import blocks, columns, gradients, measure, operators, reductions
 from funcgrad import FallbackWarning
 
-JOBS = {**gradients.JOBS, **reductions.JOBS, **blocks.JOBS}
-REPORTS = {"columns": columns.report, "reductions": reductions.report}
+JOBS = {**gradients.JOBS, **reductions.JOBS, **operators.JOBS, **blocks.JOBS}
+REPORTS = {
+    "columns": columns.report,
+    "reductions": reductions.report,
+    "set-up": operators.report_set_up,
+    "eigenpairs": operators.report_eigenpairs,
+}
 HAS_MEMORY = sys.platform == "linux"
 
 

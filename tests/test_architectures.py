@@ -1,6 +1,7 @@
 """Both headline calls on every awkward model: right, by the expected route, twice, and without a trace."""
 
 import copy
+import io
 from contextlib import nullcontext
 
 import pytest
@@ -66,12 +67,41 @@ def test_hvp(name, create_graph):
         model, batch, case.hvp, lambda: funcgrad.hvp(f, f.params, stack, chunk_size=2, create_graph=create_graph)
     )
     for column, products in enumerate(results):
-        v = {name: t[column] for name, t in stack.items()}
-        if case.stop_gradient:
-            plain = case.fresh()
-            if getattr(plain, "is_gradient_checkpointing", False):
-                plain.gradient_checkpointing_disable()
-            expected = ref.double_backward(plain, batch, v, forward)
-        else:
-            expected = ref.differences(model, batch, v, forward, fresh=case.fresh)
-        ref.assert_close({name: t[column] for name, t in products.items()}, expected, case.tolerance)
+        ref.assert_close(
+            pick(products, column), expected_product(case, batch, pick(stack, column), forward), case.tolerance
+        )
+
+
+def pick(stack, column):
+    return {name: t[column] for name, t in stack.items()}
+
+
+def expected_product(case, batch, v, forward):
+    plain = case.fresh()
+    if not case.stop_gradient:
+        return ref.differences(plain, batch, v, forward, fresh=case.fresh)
+    if getattr(plain, "is_gradient_checkpointing", False):
+        plain.gradient_checkpointing_disable()
+    return ref.double_backward(plain, batch, v, forward)
+
+
+@pytest.mark.parametrize("name", [name for name, case in ARCHITECTURES.items() if case.hvp not in (None, "refused")])
+@pytest.mark.parametrize("max_memory", [None, 0], ids=["linearised", "recomputed"])
+def test_operator(name, max_memory):
+    case = ARCHITECTURES[name]
+    model, batch, forward = case.make()
+    f, before, buffer = funcgrad.objective(model, batch, forward=forward), ref.fingerprint(model), io.BytesIO()
+    stack = ref.direction(f.params, 2)
+    with outcome(case.hvp) as caught:
+        op = funcgrad.hessian_operator(f, max_memory=max_memory)
+        op @ stack
+    assert not any("linearised" in str(warning.message) for warning in caught or ())
+    assert ref.fingerprint(model) == before
+    expected = expected_product(case, batch, pick(stack, 1), forward)
+    with torch.no_grad():
+        for tensor in (*model.parameters(), *model.buffers()):
+            tensor.zero_()
+    op.save(buffer)
+    for matrix in (op, funcgrad.load(io.BytesIO(buffer.getvalue()))):
+        ref.assert_close(pick(matrix @ stack, 1), expected, case.tolerance)
+        ref.assert_close(matrix @ pick(stack, 1), expected, case.tolerance)

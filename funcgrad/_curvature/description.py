@@ -143,11 +143,10 @@ def read_space(written: Any, device: torch.device) -> Space:
     for path, dtype, shape in written:
         require(len(path) < DEEPEST and all(isinstance(key, str | int) for key in path), "a path is not valid")
         require(dtype_named(dtype).is_floating_point, "a parameter is not real")
-        *way, last = [None, *path]
-        table = root
-        for key in way:
+        keys, table = [None, *path], root
+        for key in keys[:-1]:
             table = table.setdefault(key, {})
-        table[last] = torch.zeros((), dtype=dtype_named(dtype), device=device).expand(list(map(whole, shape)))
+        table[keys[-1]] = torch.zeros((), dtype=dtype_named(dtype), device=device).expand(list(map(whole, shape)))
     likes, spec = tree.flatten(root[None])
     require(list(map(list, spec.paths())) == [path for path, _, _ in written], "the paths do not form a tree")
     return Space(likes, spec)

@@ -65,6 +65,12 @@ def needed(roots: Iterable[Node]) -> tuple[list[Node], Counter[Node]]:
     return sorted(uses, key=lambda node: node.number), uses
 
 
+def precision(roots: Iterable[Node]) -> float:
+    """The machine epsilon of the coarsest dtype. Hugging Face models use float32 inside, even in float64."""
+    dtypes = {node.dtype for node in needed(roots)[0]}
+    return max((torch.finfo(dtype).eps for dtype in dtypes if dtype and dtype.is_floating_point), default=0.0)
+
+
 def simplify(roots: list[Node]) -> list[Node]:
     """Rewrite the graph in place, and return what stands for each root."""
     for rewrite in (_drop_copies, _Slopes(), _fold_factors, _fuse_sums):
@@ -96,7 +102,8 @@ def _alike(a: Any, b: Node) -> bool:
 
 
 def _drop_copies(node: Node, uses: Counter[Node]) -> Node | None:
-    name, first = _short(node), node.args[0] if node.args else None
+    name = _short(node)
+    first: Any = node.args[0] if node.args else None
     if name in _RESHAPES and first.dtype == node.dtype:
         first = first.args[0] if first.op == "reshape" else first
         node.become("reshape", first, list(node.shape))

@@ -3,10 +3,12 @@
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from funcgrad._curvature import graph
 from funcgrad._curvature.frozen import Frozen
 from funcgrad._curvature.program import Code, Program
 from funcgrad._curvature.recorder import Copies, NotRecorded, Recorder
@@ -32,13 +34,26 @@ def _stay_recomputed() -> bool:
 class Lineariser:
     """Makes programs from shares. Each new list of steps is first tried against the computation that it replaces."""
 
-    def __init__(self, params: list[Tensor], space: Space, precision: float) -> None:
-        self.likes, self.precision, self.copies = space.likes, precision, Copies(params)
+    def __init__(self, params: list[Tensor], space: Space) -> None:
+        self.likes, self.copies = space.likes, Copies(params)
         self.codes: dict[str, Code] = {}
         generator = torch.Generator().manual_seed(0)
         self.tangents = [torch.randn(p.shape, generator=generator, device="cpu").to(p) for p in params]
 
     def __call__(self, share: Share, room: float, on_checkpoint: Callable[[], bool]) -> Program:
+        inputs, outputs, expected = self.record(share, room, on_checkpoint)
+        share.precision = max(share.precision, graph.precision(graph.within(tensors_of(outputs), graph.Node)))
+        with autocast.without_autocast(self.likes[0].device):
+            program = Program.assemble(inputs, outputs, self.likes)
+            del outputs
+            if (key := repr(program.code)) not in self.codes and share.counts():
+                self.verify(program, expected, share.precision)
+                self.codes[key] = program.code
+        program.code = self.codes.get(key, program.code)
+        return program
+
+    def record(self, share: Share, room: float, on_checkpoint: Callable[[], bool]) -> tuple[Any, Uses, list[Tensor]]:
+        """The nodes of the tangents, the recorded factors, and the product that they gave."""
         if not operators.CAN_LISTEN:
             raise NotRecorded(f"torch {torch.__version__} has no dispatch modes")
         recorder = Recorder(self.tangents, self.copies, _SLACK * room)
@@ -53,22 +68,13 @@ class Lineariser:
         with scope.changed(on_checkpoint=on_checkpoint), recorder.recording():
             share.multiply([tangent[None] for tangent in self.tangents], consume)
         with autocast.without_autocast(self.likes[0].device):
-            expected = self.rows()
-            write_rows(uses, expected)
-            inputs = recorder.inputs
-            del recorder, uses[:]
-            program = Program.assemble(inputs, outputs, self.likes)
-            del outputs[:]
-            if (key := repr(program.code)) not in self.codes and share.counts():
-                self.verify(program, expected)
-                self.codes[key] = program.code
-        program.code = self.codes.get(key, program.code)
-        return program
+            write_rows(uses, expected := self.rows())
+        return recorder.inputs, outputs, expected
 
     def rows(self) -> list[Tensor]:
         return [allocate((1, *like.shape), like) for like in self.likes]
 
-    def verify(self, program: Program, expected: list[Tensor]) -> None:
+    def verify(self, program: Program, expected: list[Tensor], precision: float) -> None:
         """A tangent that went by where no operator shows it has been taken for a constant, and will not scale."""
         try:
             program.write(actual := self.rows(), [-2 * tangent[None] for tangent in self.tangents], False, 1)
@@ -76,7 +82,7 @@ class Lineariser:
             raise NotRecorded(f"its steps do not run alone ({str(error).partition(chr(10))[0]})") from None
         size = math.hypot(*(float(t.norm(dtype=torch.float64)) for t in expected))
         gap = math.hypot(*(float(a.add_(b, alpha=2).norm(dtype=torch.float64)) for a, b in zip(actual, expected)))
-        if math.isfinite(size) and not gap <= min(0.1, 1000 * self.precision) * size:
+        if math.isfinite(size) and not gap <= min(0.1, 1000 * precision) * size:
             raise NotRecorded("a tangent passes through code that torch's dispatcher does not see")
 
 
@@ -144,7 +150,7 @@ class Builder:
 
     def __init__(self, pieces: Pieces, params: list[Tensor], room: float, freeze: Callable[[], Frozen]) -> None:
         self.pieces, self.params, self.room, self.freeze = pieces, params, room, functools.cache(freeze)
-        pieces.lineariser = functools.partial(Lineariser, params, pieces.space, pieces.precision)
+        pieces.lineariser = functools.partial(Lineariser, params, pieces.space)
         self.lineariser = pieces.lineariser() if room else None
         self.counted, self.spool = {operators.memory_of(p) for p in params}, Spool(ALWAYS_FITS)
 
@@ -156,6 +162,7 @@ class Builder:
             piece = Recomputed(share, state, self.freeze())
             with piece.frozen.restored():
                 share.keep(self.spool)
+        self.pieces.precision = share.precision
         if share.counts():
             self.pieces.pieces.append(piece)
 
@@ -172,7 +179,8 @@ class Builder:
         except NotRecorded as obstacle:
             if obstacle.args:
                 warn(
-                    f"The product cannot be linearised, since {obstacle}.\nEach one computes the gradient again, which is right but slower."
+                    f"The product cannot be linearised, since {obstacle}.\n"
+                    "Each one computes the gradient again, which is right but slower."
                 )
         self.lineariser = None
         return None

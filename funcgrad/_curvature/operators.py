@@ -137,6 +137,8 @@ class _Making:
             yield Builder(self.pieces, self.params, self.room, freeze)
 
     def operator(self) -> Operator:
+        if self.pieces.ranks is not None:
+            self.pieces.precision = max(self.pieces.ranks.gather(lambda: self.pieces.precision))
         return from_sum(Sum(self.pieces.space, ((1.0, self.pieces),)))
 
     def from_terms(self, args: Sequence[Any], cutter: Any, progress: bool) -> Operator:
@@ -145,7 +147,7 @@ class _Making:
         terms: Iterable[Term] = stream or [as_term(self.f, args, products.how)]
 
         def as_params(leaves: Sequence[Tensor]) -> Any:
-            return {**rest, **spec.unflatten(leaves)} if rest else spec.unflatten(leaves)  # type: ignore[dict-item]
+            return {**rest, **spec.unflatten(leaves)} if rest else spec.unflatten(leaves)
 
         def scale(weight: float) -> float:
             # Weights count tokens, and half precision could not hold a loss times that.
@@ -157,7 +159,10 @@ class _Making:
                 builder.add(HessianShare(term, products, as_params, scale, cutter))
                 advance(1)
 
-        with self.building() as builder, progress_bar(progress, stream and stream.batch_count(), "batch") as advance:
+        with (
+            self.building() as builder,
+            progress_bar(progress, stream.batch_count() if stream else 1, "batch") as advance,
+        ):
             stream.add_up(work, [], self.params) if stream else work()
         self.pieces.scale = (units[0] if units else 0) / (stream.divisor() if stream else 1)
         return self.operator()

@@ -76,7 +76,7 @@ class Code:
             finished[ready := max(0, max(indices) - self.given)].append(parameter)
             last.update({index: max(ready, last.get(index, 0)) for index in indices})
         # `owners` holds the values whose memory each one may share, and `whole` those that have no overlap inside.
-        owners, whole, busy = [{i} for i in range(self.given)], set(), defaultdict(int)
+        owners, whole, busy = [{i} for i in range(self.given)], set[int](), defaultdict[int, float](float)
         for index, step in enumerate(self.steps, self.given):
             shares = operation(step.op).may_alias
             owners.append(set().union(*(owners[i] for i in step.reads())) if shares else {index})

@@ -133,7 +133,12 @@ class Recorder(operators.Listener):
             facts = operators.facts(func)
             keys = [memory_of(t) for t in within([*args, *kwargs.values()], Tensor)]
             targets = list(within([args[i] if i < len(args) else kwargs.get(k) for i, k in facts.written], Tensor))
-            if facts.short in _IGNORE_VALUES or not any(key in self.varying for key in keys):
+            # Torch works out some shapes on the meta device.
+            if (
+                facts.short in _IGNORE_VALUES
+                or str(kwargs.get("device")) == "meta"
+                or not any(key in self.varying for key in keys)
+            ):
                 for target in () if facts.reshapes_in_place else targets:
                     self.rescue(target)
                 result = func(*args, **kwargs)

@@ -37,6 +37,7 @@ class Share:
         return True
 
     def confirm(self, value: Tensor) -> None:
+        self.precision = max(self.precision, torch.finfo(value.dtype).eps)
         now = levels.physical(value).detach().item()
         first = self.witness = now if self.witness is None else self.witness
         if abs(now - first) > math.sqrt(self.precision) * max(abs(first), 0.01) or math.isnan(now) != math.isnan(first):
@@ -101,7 +102,7 @@ class FisherShare(Share):
         places = {index: place for place, index in enumerate(self.chosen)}
         uses = [(places[index], factors) for index, factors in uses if index in places]
         sizes = [factors.cotangent.norm(dtype=torch.float64).to(self.likes[0].device) for _, factors in uses]
-        self.confirm(torch.stack(sizes).norm() if sizes else torch.zeros(()))
+        self.confirm(torch.stack(sizes).norm() if sizes else torch.zeros((), dtype=torch.float64))
         with without_autocast(self.likes[0].device):
             return [rows.compact() for rows in ParameterRows.each(uses, self.likes, self.count)]
 

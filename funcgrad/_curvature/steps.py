@@ -39,7 +39,7 @@ _ALLOWED = frozenset(
     replication_pad1d_backward replication_pad2d replication_pad2d_backward replication_pad3d
     replication_pad3d_backward roll rot90 rrelu_with_noise_backward rsub scatter scatter_add select select_backward
     select_scatter slice slice_backward slice_scatter smooth_l1_loss_backward softplus_backward softshrink_backward
-    split split_with_sizes stack sum t take trace transpose tril triu unbind unfold unfold_backward
+    split split_with_sizes stack sum t take trace transpose tril triu unbind unfold unfold_backward unsafe_split
     upsample_bicubic2d upsample_bicubic2d_backward upsample_bilinear2d upsample_bilinear2d_backward upsample_linear1d
     upsample_linear1d_backward upsample_nearest1d upsample_nearest1d_backward upsample_nearest2d
     upsample_nearest2d_backward upsample_nearest3d upsample_nearest3d_backward upsample_trilinear3d

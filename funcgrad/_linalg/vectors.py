@@ -58,7 +58,7 @@ def check_count(name: str, value: Any, least: int = 1) -> None:
 
 
 def check_tolerance(tol: Any) -> None:
-    if tol is not None and not (isinstance(tol, numbers.Real) and 0 < tol < math.inf):
+    if tol is not None and not (isinstance(tol, numbers.Real) and 0 < float(tol) < math.inf):
         raise ValueError(f"tol is {tol!r}. Pass a positive number, or None.")
 
 

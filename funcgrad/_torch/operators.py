@@ -64,7 +64,7 @@ def find(name: str) -> Any:
     """The operator with this `Facts.name`, or None."""
     if len(parts := name.split(".")) != 3 or not all(p.isidentifier() and not p.endswith("__") for p in parts):
         return None
-    packet = getattr(getattr(torch.ops, parts[0], None), parts[1], None)
+    packet: Any = getattr(getattr(torch.ops, parts[0], None), parts[1], None)
     return getattr(packet, parts[2]) if hasattr(packet, "overloads") and parts[2] in packet.overloads() else None
 
 
@@ -83,9 +83,16 @@ def is_symbolic_zero(tensor: Tensor) -> bool:
     return bool(tensor._is_zerotensor())
 
 
+class _Memory(StorageWeakRef):
+    __hash__ = StorageWeakRef.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Memory) and self.cdata == other.cdata
+
+
 def memory_of(tensor: Tensor) -> Hashable:
     """Equal for tensors on one storage, and never reused for another. It does not keep the storage alive."""
-    return StorageWeakRef(tensor.untyped_storage()) if is_dense(tensor) else None
+    return _Memory(tensor.untyped_storage()) if is_dense(tensor) else None
 
 
 def window(storage: Any, like: Tensor, *geometry: Any) -> Tensor:

@@ -1,0 +1,126 @@
+"""Repeated Hessian products, their set-up, and eigenpairs: funcgrad and its peers."""
+
+import time
+
+import torch
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import funcgrad
+from benchmarks import gradients, workloads
+from benchmarks.measure import Job, in_fresh_process, median_seconds, peak_mib, resident_mib
+
+
+def our_operator(work):
+    return funcgrad.hessian_operator(funcgrad.objective(*work))
+
+
+def our_product(work):
+    op, v = our_operator(work), gradients.direction(work)
+    return lambda: op @ v
+
+
+def retained(work):
+    params, v, (x, y) = list(work.model.parameters()), gradients.direction(work), work.batch
+    with sdpa_kernel(SDPBackend.MATH):
+        grads = torch.autograd.grad(work.loss(work.model(x), y), params, create_graph=True)
+    return lambda: dict(zip(v, torch.autograd.grad(grads, params, list(v.values()), retain_graph=True)))
+
+
+class Criterion(nn.Module):
+    reduction = "mean"
+
+    def __init__(self, loss):
+        super().__init__()
+        self.forward = loss
+
+
+def curvlinops_operator(work):
+    from curvlinops import HessianLinearOperator
+
+    params = list(work.model.parameters())
+    return HessianLinearOperator(work.model, Criterion(work.loss), params, [work.batch], check_deterministic=False)
+
+
+def curvlinops_product(work):
+    op, v = curvlinops_operator(work), gradients.direction(work)
+    return sdpa_kernel(SDPBackend.MATH)(lambda: dict(zip(v, op @ list(v.values()))))
+
+
+def jax_product(work):
+    from benchmarks.in_jax import jitted_hvp
+
+    return jitted_hvp(work, gradients.direction(work))
+
+
+PRODUCTS = {
+    "backward": gradients.backward,
+    "funcgrad": our_product,
+    "funcgrad, default matmul": gradients.with_default_matmul(our_product),
+    "retained": retained,
+    "curvlinops": curvlinops_product,
+    "JAX": jax_product,
+}
+NAMES = "mlp", "cnn", "gpt", "gpt_long", "distilgpt2", "resnet50"
+JOBS = {
+    f"product/{name}": Job(
+        getattr(workloads, name), PRODUCTS, gradients.shrink, tolerance=workloads.TOLERANCES.get(name, 1e-4)
+    )
+    for name in NAMES
+}
+
+
+def memory(workload, contender):
+    """MiB at the peak of set-up, and kept after it together with the peak of a product. V is not counted."""
+    work, prepare, made = getattr(workloads, workload)(), PRODUCTS[contender], []
+    prepare(gradients.shrink(work))()
+    peak_mib(lambda: None)
+    before, vector = resident_mib(), sum(p.nbytes for p in work.model.parameters()) / 2**20
+    set_up = peak_mib(lambda: made.append(prepare(work)))
+    peak_mib(made[0])
+    return f"{set_up - vector:.0f} | {resident_mib('VmHWM') - before - vector:.0f}"
+
+
+def report_set_up(rounds):
+    columns = "Set-up, in backwards | Products to beat `hvp` | Set-up MiB | Product MiB | Retained: set-up | product"
+    print(f"| Workload | {columns} |\n|---|--:|--:|--:|--:|--:|--:|")
+    for name in NAMES[:4]:
+        work = getattr(workloads, name)()
+        calls = [
+            gradients.backward(work),
+            lambda work=work: our_operator(work),
+            our_product(work),
+            gradients.our_hvp(work),
+        ]
+        unit, set_up, product, hvp = median_seconds(dict(enumerate(calls)), rounds).values()
+        sizes = [in_fresh_process("--call", f"operators.memory{name, who}").strip() for who in ("funcgrad", "retained")]
+        even = f"{set_up / (hvp - product):.0f}" if hvp > product else "never"
+        print(f"| {name} | {set_up / unit:.1f} | {even} | {' | '.join(sizes)} |", flush=True)
+
+
+def report_eigenpairs(rounds, k=10, tol=1e-4):
+    from scipy.sparse.linalg import LinearOperator, eigsh
+
+    torch.manual_seed(0)
+    work = workloads.gpt()
+
+    def ours():
+        found = funcgrad.eigenpairs(our_operator(work), k, tol=tol)
+        return found.values, found.vectors, found.products
+
+    def theirs():
+        op, products = curvlinops_operator(work).to_scipy(), []
+        counted = LinearOperator(op.shape, lambda v: products.append(1) or op @ v, dtype="float32")
+        with sdpa_kernel(SDPBackend.MATH):
+            values, vectors = eigsh(counted, k, which="LA", tol=tol, rng=0)
+        return torch.from_numpy(values), torch.from_numpy(vectors), len(products)
+
+    judge = our_operator(work)
+    print(f"| Top {k} of `gpt` | Seconds | Products | Largest residual | Sum of values |\n|---|--:|--:|--:|--:|")
+    for name, solve in {"curvlinops and eigsh": theirs, "funcgrad": ours}.items():
+        start = time.perf_counter()
+        values, vectors, products = solve()
+        taken, residual = time.perf_counter() - start, (judge @ vectors - vectors * values).norm(dim=0).max()
+        print(f"| {name} | {taken:.1f} | {products} | {residual:.1e} | {values.sum():.4f} |", flush=True)
+        # funcgrad then has to reach the residual that its peer did.
+        tol = float(residual / values.max())
