@@ -46,9 +46,9 @@ def relative_error(result, reference):
 def entrants(job):
     """The calls that work, and for every contender a remark: its error against the reference, or why it is out.
 
-    A peer may be missing or may raise. Any disagreement ends the run.
+    A peer may be missing, raise or be wrong. The run ends unless funcgrad agrees with itself and with some peer.
     """
-    calls, remarks, reference = {}, {}, None
+    calls, remarks, agrees, reference = {}, {}, {}, None
     for place, (name, prepare) in enumerate(job.contenders.items()):
         try:
             call = prepare(job.problem())
@@ -63,11 +63,13 @@ def entrants(job):
             continue
         if reference is None:
             reference = result
-        elif (error := relative_error(result, reference)) < job.tolerance:
-            remarks[name] = f"{error:.0e}"
         else:
-            raise SystemExit(f"{name} disagrees with the first result: relative error {error:.1e}")
+            agrees[name] = (error := relative_error(result, reference)) < job.tolerance
+            remarks[name] = f"{error:.0e}" if agrees[name] else f"disagrees: {error:.0e}"
         del result
+    ours, peers = ([ok for name, ok in agrees.items() if name.startswith("funcgrad") is own] for own in (True, False))
+    if not all(ours) or (peers and not any(peers)):
+        raise SystemExit(f"The results disagree: {remarks}")
     return calls, remarks
 
 

@@ -118,18 +118,28 @@ def show_product(model, batch):
     return gap
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def arguments(description):
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", help="a language model on the Hugging Face hub, or a folder")
     parser.add_argument("--text", help="a text file with one sample on each line")
     parser.add_argument("--max-tokens", type=int, default=128, help="longer lines are cut (default: 128)")
-    options = parser.parse_args()
+    return parser
+
+
+def load(parser, options):
     if options.max_tokens < 2:
         parser.error("--max-tokens must be at least 2")
     torch.manual_seed(0)
     lines, length = read_lines(options.text) if options.text else LINES, options.max_tokens
     model, batch = pretrained(options.model, lines, length) if options.model else built_in(lines, length)
-    size = sum(p.numel() for p in model.parameters())
+    return model, batch, lines
+
+
+def main():
+    parser = arguments(__doc__)
+    options = parser.parse_args()
+    model, batch, lines = load(parser, options)
+    size, length = sum(p.numel() for p in model.parameters()), options.max_tokens
     print(f"{options.model or 'Built-in GPT'}: {size:,} parameters, {len(lines)} lines of at most {length} tokens")
     print("Errors are relative, against a plain autograd loop and double backward.")
     try:

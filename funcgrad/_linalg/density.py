@@ -9,7 +9,8 @@ from torch import Tensor
 
 from funcgrad._linalg import vectors
 from funcgrad._linalg.operator import Operator
-from funcgrad._linalg.vectors import Multiplier, column, dots, norms
+from funcgrad._linalg.recurrence import Recurrence
+from funcgrad._linalg.vectors import Multiplier
 from funcgrad._trees.display import Result
 
 
@@ -53,31 +54,15 @@ def spectral_density(
             nodes = torch.linalg.eigvalsh(vectors.dense(A)).to(A.like)
             return SpectralDensity(nodes, torch.full_like(nodes, 1 / len(nodes)))
         together = max(1, A.room(4 * probes) // 4)
-        rules = [_quadrature(A, min(together, probes - done), steps) for done in range(0, probes, together)]
+        counts = [min(together, probes - done) for done in range(0, probes, together)]
+        rules = [rule for count in counts for rule in _quadrature(A, count, steps)]
         nodes, weights = (torch.cat(parts) for parts in zip(*rules))
         nodes, order = nodes.sort()
         return SpectralDensity(nodes.to(A.like), (weights[order] / probes).to(A.like))
 
 
-def _quadrature(A: Multiplier, count: int, steps: int) -> tuple[Tensor, Tensor]:
-    """Nodes and weights for some probes. Lost orthogonality only splits a node's weight, so no basis is kept."""
-    now = A.signs(count).div_(math.sqrt(A.size))
-    before, ahead = torch.zeros_like(now), torch.empty_like(now)
-    alphas, betas = [], [now.new_zeros(count, dtype=torch.float64)]
-    for step in range(steps):
-        scale = norms(A(now, out=ahead))
-        if step == 1:
-            A.require_symmetric(torch.tensor([[0, dots(before, ahead)[0]], [betas[-1][0], 0]]), scale[0] + betas[-1][0])
-        alphas.append(dots(now, ahead.addcmul_(before, column(betas[-1], now), value=-1)))
-        beta = norms(ahead.addcmul_(now, column(alphas[-1], now), value=-1))
-        # A probe that has exhausted its subspace goes on as zeros.
-        betas.append(beta * (beta > 10 * A.precision * scale))
-        ahead.mul_(column(vectors.ratio(torch.ones_like(beta), betas[-1]), now))
-        before, now, ahead = now, ahead, before
-    nodes, weights = [], []
-    for alpha, beta in zip(torch.stack(alphas, 1).cpu(), torch.stack(betas[1:], 1).cpu()):
-        length = min(steps, int(beta.count_nonzero()) + 1)
-        values, mix = torch.linalg.eigh(alpha[:length].diag() + beta[: length - 1].diag(-1))
-        nodes.append(values)
-        weights.append(mix[0].square())
-    return torch.cat(nodes), torch.cat(weights)
+def _quadrature(A: Multiplier, count: int, steps: int) -> list[tuple[Tensor, Tensor]]:
+    walk = Recurrence(A, A.signs(count))
+    for _ in range(steps):
+        walk.step()
+    return walk.rules()

@@ -1,6 +1,10 @@
-"""`eigenpairs`, by block Lanczos with thick restarts (Wu and Simon, 2000)."""
+"""`eigenpairs`, by block Lanczos with thick restarts (Wu and Simon, 2000).
 
-from dataclasses import dataclass
+A block of b vectors sees at most b copies of an eigenvalue, and b = 1 takes the fewest products. So it starts with
+one, then searches the rest of the space for further copies, and begins again with a larger block if there are any.
+"""
+
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -9,6 +13,7 @@ from torch import Tensor
 from funcgrad._errors import ConvergenceError
 from funcgrad._linalg import vectors
 from funcgrad._linalg.operator import Operator, read_vectors
+from funcgrad._linalg.recurrence import Recurrence
 from funcgrad._linalg.space import joined
 from funcgrad._linalg.vectors import Multiplier, norms
 from funcgrad._trees.display import Result
@@ -19,6 +24,7 @@ Which = Literal["largest", "smallest", "magnitude"]
 _DENSE_UP_TO = 100
 # A warm start keeps this much of a random one, so that an eigenvalue that has overtaken the old ones can show.
 _NOISE = 0.1
+_UNLUCKY = 1e-3
 
 
 @dataclass(frozen=True, repr=False)
@@ -72,24 +78,21 @@ def eigenpairs(
         near = None if given is None else joined(read_vectors(given, A.matrix.space, "start").stacks).to(A.like)
         if A.size <= 5 * k + 8 or A.size <= min(_DENSE_UP_TO, budget):
             return _densely(A, k, which)
-        tol, block = max(A.precision ** (2 / 3), 1e-9) if tol is None else tol, min(k, 2)
+        tol, block = max(A.precision ** (2 / 3), 1e-9) if tol is None else tol, 1
         while True:
-            size = min(A.size - 1, max(k + 3 * block, A.room(wanted + 2 * (block - 2) * (block > 2))))
-            result, scale = _Lanczos(A, k, which, block, size, near).run(tol, budget)
-            # A block of b vectors sees at most b copies of an eigenvalue.
-            if block == k or _copies(result.values, 4 * tol * scale) < block:
+            size = min(A.size - 1, max(k + 3 * block, A.room(wanted + 2 * (block - 1))))
+            if result := _Lanczos(A, k, which, block, size, near).run(tol, budget):
                 return result
             block, near = min(2 * block, k), None
 
 
+def _reach(values: Tensor, which: Which) -> Tensor:
+    """The larger, the more wanted."""
+    return {"largest": values, "smallest": -values, "magnitude": values.abs()}[which]
+
+
 def _order(values: Tensor, which: Which) -> Tensor:
-    return {"largest": -values, "smallest": values, "magnitude": -values.abs()}[which].argsort(stable=True)
-
-
-def _copies(values: Tensor, gap: float) -> int:
-    """How often the commonest value occurs. More copies of the last one would not change the result."""
-    close = (values[:, None] - values).abs() <= gap
-    return int((close.sum(1) * ~close[-1]).max())
+    return _reach(values, which).argsort(stable=True, descending=True)
 
 
 def _densely(A: Multiplier, k: int, which: Which) -> Eigenpairs:
@@ -124,8 +127,8 @@ class _Lanczos:
         found = vectors.orthonormalise(self.A, self.Q, end, end + self.block, recent=at - self.block)
         self.T[: end + self.block, at:end], self.known = found, end
 
-    def run(self, tol: float, budget: int) -> tuple[Eigenpairs, float]:
-        """The result, and the operator's norm as far as it was seen."""
+    def run(self, tol: float, budget: int) -> Eigenpairs | None:
+        """None if the block is too small."""
         scale = 0.0
         while True:
             self.extend()
@@ -139,7 +142,10 @@ class _Lanczos:
             rest = self.T[self.known : self.known + self.block, : self.known] @ mix
             done = self.is_done(values, rest.norm(dim=0), tol * scale)
             if self.known >= self.k and (done or self.A.count + self.block >= budget):
-                return self.finish(values[: self.k], mix[:, : self.k], rest[:, : self.k], tol * scale, done), scale
+                result = self.finish(values[: self.k], mix[:, : self.k], rest[:, : self.k], tol * scale, done)
+                if self.block < self.k and self.misses_a_copy(values, mix, rest, tol * scale, budget, result):
+                    return None
+                return replace(result, products=self.A.count)
             if self.known + 2 * self.block > len(self.Q):
                 self.restart(values, mix, rest)
 
@@ -153,11 +159,48 @@ class _Lanczos:
         )
         return all(values[i].abs() + residuals[i] <= last.abs() + 2 * limit for i in rivals)
 
+    def rotate(self, mix: Tensor) -> Tensor:
+        """Put these combinations of the basis in its first rows."""
+        weights = mix.T.to(self.Q)
+        for span in vectors.spans(self.Q):
+            self.Q[: len(weights), span] = weights @ self.Q[: self.known, span]
+        return self.Q[: len(weights)]
+
+    def misses_a_copy(self, values: Tensor, mix: Tensor, rest: Tensor, limit: float, budget: int, best: Any) -> bool:
+        """Run Lanczos from a new random vector, away from the Ritz vectors that are too accurate to hide a copy.
+
+        With p its orthonormal polynomials, that vector has a weight of at most 1 / sum p(x)^2 on an eigenvalue x. Any
+        real one gets about 1 / n, and less than `_UNLUCKY` squared times that with probability `_UNLUCKY`.
+        """
+        A, reach = self.A, _reach(values, self.which)
+        targets = values[reach > reach[self.k - 1] + 4 * limit]
+        if not len(targets):
+            return False
+        accurate = rest.norm(dim=0) < 0.05 * (values[:, None] - targets).abs().amin(1)
+        known = self.rotate(mix[:, accurate | (torch.arange(len(values), device="cpu") < self.k)])
+        walk = Recurrence(A, A.normal(A.empty(1)), known)
+        before, now, total = torch.zeros_like(targets), torch.ones_like(targets), torch.ones_like(targets)
+        while total.min() < A.size / _UNLUCKY**2:
+            if A.count >= budget:
+                raise ConvergenceError(
+                    f"eigenpairs has converged, but {A.count} products did not rule out further copies of these "
+                    f"eigenvalues. Raise max_products.",
+                    best,
+                )
+            walk.step()
+            if _reach(walk.rules()[0][0], self.which).max() > reach[self.k - 1] + 2 * limit:
+                return True
+            alpha, earlier, beta = (float(t) for t in (walk.alphas[-1], *walk.betas[-2:]))
+            before, now = (
+                now,
+                (((targets - alpha) * now - earlier * before) / beta).nan_to_num(1e100).clamp(-1e100, 1e100),
+            )
+            total += now.square()
+        return False
+
     def restart(self, values: Tensor, mix: Tensor, rest: Tensor) -> None:
         keep = min(self.k + (len(self.Q) - self.k) // 3, len(self.Q) - 2 * self.block)
-        weights = mix[:, :keep].T.to(self.Q)
-        for span in vectors.spans(self.Q):
-            self.Q[:keep, span] = weights @ self.Q[: self.known, span]
+        self.rotate(mix[:, :keep])
         self.Q[keep : keep + self.block] = self.Q[self.known : self.known + self.block].clone()
         self.T.zero_()[:keep, :keep] = values[:keep].diag()
         self.T[keep : keep + self.block, :keep], self.known = rest[:, :keep], keep

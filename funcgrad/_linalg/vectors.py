@@ -142,6 +142,15 @@ def dense(A: Multiplier) -> Tensor:
     return matrix
 
 
+def take_out(basis: Tensor, rows: Tensor) -> Tensor:
+    """Subtract from the rows their parts along an orthonormal basis, in one pass each way. Returns `basis @ rows.T`."""
+    overlap = inner(basis, rows)
+    weights = overlap.T.to(rows)
+    for span in spans(rows):
+        rows[:, span].addmm_(weights, basis[:, span], alpha=-1)
+    return overlap
+
+
 def orthonormalise(A: Multiplier, basis: Tensor, start: int, stop: int, recent: int = 0) -> Tensor:
     """Make rows `start:stop` of the basis orthonormal, and orthogonal to the earlier ones, in place.
 
@@ -152,11 +161,7 @@ def orthonormalise(A: Multiplier, basis: Tensor, start: int, stop: int, recent: 
     found, original = basis.new_zeros((stop, len(block)), dtype=torch.float64), norms(block)
 
     def project(rows: Tensor, first: int, last: int) -> Tensor:
-        overlap = inner(basis[first:last], rows)
-        weights = overlap.T.to(rows)
-        for span in spans(rows):
-            rows[:, span].addmm_(weights, basis[first:last, span], alpha=-1)
-        return overlap
+        return take_out(basis[first:last], rows)
 
     if 0 < recent < start:
         found[recent:start] = project(block, recent, start)

@@ -85,8 +85,10 @@ def _products(left: Tensor, right: Tensor, out: Tensor, add: bool) -> None:
     if left.shape[-1] == 1:
         out.addcmul_(left, right) if add else torch.mul(left, right, out=out)
     elif matmul.is_faster(left[0].numel() * right.shape[-1], out):
+        # The kernel copies its first operand, which comes transposed, so that should be the smaller one.
+        flipped = left[0].numel() > right[0].numel() + 2 * out[0].numel()
         for row, a, b in zip(out, left, right):
-            _store(row, matmul.linear(a, b.mT, None), add)
+            _store(row, matmul.linear(b.mT, a, None).mT if flipped else matmul.linear(a, b.mT, None), add)
     else:
         out.baddbmm_(left, right, beta=int(add))
 
