@@ -26,7 +26,7 @@ _ALLOWED = frozenset(
     _upsample_nearest_exact3d_backward adaptive_max_pool2d_backward adaptive_max_pool3d_backward addbmm addmm addmv
     addr avg_pool2d avg_pool2d_backward avg_pool3d avg_pool3d_backward baddbmm binary_cross_entropy_backward bmm cat
     channel_shuffle cholesky_solve col2im complex constant_pad_nd convolution convolution_backward cumsum diag_embed
-    diagonal diagonal_backward diagonal_scatter dot elu_backward embedding embedding_dense_backward expand flip
+    diagonal diagonal_backward diagonal_scatter dot elu_backward embedding embedding_dense_backward expand fill flip
     fractional_max_pool2d_backward fractional_max_pool3d_backward gather gelu_backward glu_backward glu_backward_jvp
     glu_jvp hardshrink_backward hardsigmoid_backward hardswish_backward hardtanh_backward huber_loss_backward im2col
     index index_add index_copy index_fill index_put index_select leaky_relu_backward linalg_cross linalg_lu_solve

@@ -23,6 +23,8 @@ class Batch:
     """The sample axis of each leaf that has one, by the leaf's index."""
     graphs: tuple[int, ...] = ()
     """The leaves that are batches of graphs, with one graph for each sample."""
+    row_axis: int | None = None
+    """Where the whole batch is one sample: the axis of its rows."""
 
     @classmethod
     def read(cls, batch: Any, batch_dim: Any, root: str = "batch") -> "Batch":

@@ -72,7 +72,8 @@ def compute_loss(model: nn.Module, batch: Batch, forward: Forward | None, loss: 
     if has_own_loss:
         return require_scalar(own, "output.loss")
     if loss is None:
-        axis = next((axis for i, axis in batch.axes.items() if batch.leaves[i] is target), 0 if batch.graphs else None)
+        otherwise = 0 if batch.graphs else batch.row_axis
+        axis = next((axis for i, axis in batch.axes.items() if batch.leaves[i] is target), otherwise)
         return _cross_entropy(_prediction(output), target, axis)
     is_stock = getattr(loss, "__module__", None) in ("torch.nn.functional", "torch.nn.modules.loss")
     if target is None and is_stock:

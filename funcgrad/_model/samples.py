@@ -1,7 +1,7 @@
 """What counts as one sample, and which samples can run under one `vmap`."""
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -110,7 +110,8 @@ def _kind(batch: Batch) -> Hashable:
 def read_samples(batch: Any, batch_dim: Any, root: str = "batch", first: int = 0) -> list[Rows]:
     """The samples of one batch, in sets that can each run under one `vmap`. Their places count from `first`."""
     if isinstance(batch, Samples):
-        items = [Batch.read(item, None, f"{root}.items[{i}]") for i, item in enumerate(batch)]
+        axis = batch_dim if isinstance(batch_dim, int) else None
+        items = [replace(Batch.read(item, None, f"{root}.items[{i}]"), row_axis=axis) for i, item in enumerate(batch)]
     else:
         read = batch if isinstance(batch, Batch) else Batch.read(batch, batch_dim, root)
         if read.size is None:

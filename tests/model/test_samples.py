@@ -69,3 +69,9 @@ def test_a_batch_of_graphs():
     f = funcgrad.objective(model, GraphLoader(graphs, 2))
     v = ref.direction(f.params)
     ref.assert_close(funcgrad.hvp(f, f.params, v), ref.double_backward(model, whole, v, graph_loss))
+
+
+def test_a_sample_with_as_many_rows_as_classes():
+    model, x, y = nn.Linear(3, 2), torch.randn(2, 3), torch.tensor([1, 0])
+    rows = funcgrad.per_sample_grads(model, funcgrad.Samples([(x, y)]))
+    ref.assert_close(rows["bias"][0], torch.autograd.grad(nn.functional.cross_entropy(model(x), y), model.bias)[0])
