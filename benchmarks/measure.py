@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import random
 import statistics
 import subprocess
 import sys
@@ -74,12 +75,12 @@ def entrants(job):
 
 
 def median_seconds(calls, rounds):
-    """Contenders take turns, in an order that rotates, so that drift and each other's garbage reach them alike."""
+    """Contenders take turns, in a shuffled order, so that drift and each other's garbage reach them alike."""
     names, times, began = list(calls), {name: [] for name in calls}, time.perf_counter()
     for turn in range(rounds + 1):
         if turn > FEWEST_ROUNDS and time.perf_counter() - began > PATIENCE:
             break
-        for name in names[turn % len(names) :] + names[: turn % len(names)]:
+        for name in random.Random(turn).sample(names, len(names)):
             gc.collect()
             start, count = time.perf_counter(), 0
             while (taken := time.perf_counter() - start) < SHORTEST_TURN:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from funcgrad._model.batch import Batch
 from funcgrad._model.graphs import is_graph
+from funcgrad._torch import modules
 from funcgrad._trees import tree
 
 Forward = Callable[[Any, Any], Any]
@@ -37,12 +38,12 @@ def _required(fn: Callable[..., Any]) -> int:
 
 def default_forward(model: nn.Module, batch: Any) -> Any:
     if isinstance(batch, Mapping):
-        arguments = _arguments(model) if "labels" in batch else None
+        arguments = _arguments(modules.unwrapped(model)) if "labels" in batch else None
         if arguments is not None and not any(a.name == "labels" or a.kind is a.VAR_KEYWORD for a in arguments):
             return model(**{key: value for key, value in batch.items() if key != "labels"})
         return model(**batch)
     if isinstance(batch, tuple | list):
-        return model(*batch) if len(batch) <= max(1, _required(model)) else model(*batch[:-1])
+        return model(*batch) if len(batch) <= max(1, _required(modules.unwrapped(model))) else model(*batch[:-1])
     return model(batch)
 
 

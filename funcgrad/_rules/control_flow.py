@@ -1,5 +1,6 @@
 """Python code that looks at tensor values, which `vmap` cannot run."""
 
+import functools
 import sys
 import types
 from collections.abc import Callable
@@ -7,17 +8,26 @@ from typing import Any
 
 from torch import Tensor
 
+from funcgrad._errors import TransformError
 from funcgrad._rules.registry import redirects, rule
 from funcgrad._torch import levels, redirect
 
 
-@rule(Tensor.__bool__)
-def _unanimous(condition: Tensor) -> Any:
-    """A branch that every sample takes the same way, such as an assertion, needs no loop."""
-    if not levels.is_batched(condition) or condition.numel() != 1:
+def _read_out(method: Callable[[Tensor], Any], tensor: Tensor) -> Any:
+    """What is the same in every sample, such as an assertion's outcome or a padded length, needs no loop."""
+    if not levels.is_batched(tensor):
         return NotImplemented
-    votes = levels.physical(condition)
-    return True if votes.all() else NotImplemented if votes.any() else False
+    if (value := levels.unanimous(tensor.bool() if method is Tensor.__bool__ else tensor)) is None:
+        raise TransformError(
+            "Python reads a value that differs between samples (data-dependent control flow), which vmap cannot "
+            "follow. Use torch.where instead of a branch, and keep values in tensors."
+        )
+    with levels.outside_transforms():
+        return method(value)
+
+
+for _method in (Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__, Tensor.item, Tensor.tolist):
+    rule(_method)(functools.partial(_read_out, _method))
 
 
 def _hugging_face_is_tracing() -> redirect.Redirect | None:

@@ -124,6 +124,20 @@ def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "use_mm_f
     return _distance(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
 
 
+@rule(torch.pdist)
+def _pdist(input: Tensor, p: float = 2) -> Any:
+    """It has no second derivative."""
+    if input.ndim != 2 or not input.numel() or (scope.first_order_only() and not levels.depth()):
+        return NotImplemented
+    first, second = torch.triu_indices(len(input), len(input), 1, device=input.device)
+    return _distance(input[first] - input[second], p, -1)
+
+
+@rule(F.pairwise_distance)
+def _pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2, eps: float = 1e-6, keepdim: bool = False) -> Any:
+    return _vector_norm(x1 - x2 + eps, p, -1, keepdim) if eps == 0 else NotImplemented
+
+
 @rule(F.normalize)
 def _normalize(input: Tensor, p: float = 2.0, dim: Any = 1, eps: float = 1e-12, out: Any = None) -> Any:
     if p != 2 or out is not None or (zero := _zeros(input, dim)) is None:

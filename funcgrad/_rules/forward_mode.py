@@ -46,10 +46,3 @@ def _cumprod(input: Tensor, *args: Any, **kwargs: Any) -> Any:
     if _tangent_is_differentiated(input) and (levels.physical(input) == 0).any():
         raise TransformError(f"torch differentiates the forward-mode derivative of cumprod wrongly at zeros. {_REMEDY}")
     return NotImplemented
-
-
-@rule(torch.scatter_reduce, Tensor.scatter_reduce, Tensor.scatter_reduce_)
-def _scatter_product(input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, **options: Any) -> Any:
-    if reduce == "prod" and "jvp" in levels.transforms():
-        raise TransformError(f'torch\'s forward-mode derivative of scatter_reduce("prod") is wrong. {_REMEDY}')
-    return NotImplemented

@@ -25,10 +25,12 @@ _TRIALS = ((torch.float64, 1e-7, 1e-5), (torch.float32, 3e-3, 1e-2))
 @registry.redirects(lambda: redirect.of_function(calls.function_apply()))
 def _apply(original: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
     now = scope.current()
-    if function is Apply or now.inside_function or (calls.in_backward() and not mode.is_listening()):
+    if issubclass(function, Apply) or now.inside_function or (calls.in_backward() and not mode.is_listening()):
         return original(function, *args, **kwargs)
     args = tree.substitute(args, now.substitutes)
     if (result := registry.by_user_rule(function.apply, args, kwargs)) is not NotImplemented:
+        return result
+    if function in registry.BUILT_IN and (result := registry.BUILT_IN[function](*args)) is not NotImplemented:
         return result
     if now.before_own_backward is not None:
         now.before_own_backward()

@@ -77,10 +77,13 @@ def _widen(target: Tensor, operands: list[Tensor]) -> None:
     born_at = max(vars(target).get(_BORN_AT, 0), levels.level_of(target))
     if missing and born_at >= max(missing) and not saved.has_aliases(target):
         widened = target
-        for operand in operands:
-            if levels.vmaps_of(operand) - levels.vmaps_of(widened):
-                widened = torch.where(operand.new_ones((), dtype=torch.bool), widened, widened)
-        saved.become(target, widened.contiguous())
+        # It is the same tensor to autograd, also if the write comes under no_grad.
+        with torch.enable_grad(), levels.forward_grad_enabled(True):
+            for operand in operands:
+                if levels.vmaps_of(operand) - levels.vmaps_of(widened):
+                    widened = torch.where(operand.new_ones((), dtype=torch.bool), widened, widened)
+            widened = widened.contiguous()
+        saved.become(target, widened)
 
 
 def _factory(func: Any) -> scope.Rule:

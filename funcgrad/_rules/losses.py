@@ -1,4 +1,4 @@
-"""Regression losses, whose fused backward has no forward-mode rule for a constant target."""
+"""Losses whose fused kernels lack a vmap rule, a forward-mode rule for a constant target, or a second derivative."""
 
 from typing import Any
 
@@ -6,8 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from funcgrad._rules import scope
 from funcgrad._rules.registry import rule
-from funcgrad._torch import levels
+from funcgrad._torch import calls, levels
 
 _REDUCTIONS: dict[str, Any] = {"none": lambda losses: losses, "mean": torch.mean, "sum": torch.sum}
 
@@ -30,3 +31,55 @@ def _huber_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", delta
         return NotImplemented
     size = (difference := input - target).abs()
     return _REDUCTIONS[reduction](torch.where(size < delta, 0.5 * difference.square(), delta * (size - 0.5 * delta)))
+
+
+def _margin_needs_formula(input: Tensor, target: Tensor, reduction: str, options: dict[str, Any]) -> bool:
+    """Stock torch words the errors, for targets out of range too."""
+    plain = reduction in _REDUCTIONS and all(value is None for value in options.values()) and input.ndim in (1, 2)
+    fits = plain and input.numel() > 0 and bool((levels.physical(target) < input.shape[-1]).all())
+    return fits and (levels.depth() > 0 or not scope.first_order_only())
+
+
+@rule(F.multi_margin_loss)
+def _multi_margin_loss(
+    input: Tensor, target: Tensor, *, p: int, margin: float, weight: Tensor | None, reduction: str, **options: Any
+) -> Any:
+    if p not in (1, 2) or not _margin_needs_formula(input, target, reduction, options):
+        return NotImplemented
+    scores, chosen = torch.atleast_2d(input), target.reshape(-1, 1)
+    is_other = torch.arange(scores.shape[1], device=scores.device) != chosen
+    losses = ((margin - scores.gather(1, chosen) + scores).relu() ** p * is_other).mean(1)
+    losses = losses if weight is None else losses * weight[chosen[:, 0]]
+    return _REDUCTIONS[reduction](losses.view(target.shape))
+
+
+@rule(F.multilabel_margin_loss)
+def _multilabel_margin_loss(input: Tensor, target: Tensor, *, reduction: str, **options: Any) -> Any:
+    if input.shape != target.shape or not _margin_needs_formula(input, target, reduction, options):
+        return NotImplemented
+    # A row of targets ends at its first negative entry.
+    listed, chosen = (target < 0).cumsum(-1) == 0, target.clamp(min=0)
+    is_other = torch.zeros_like(target).scatter_add(-1, chosen, listed.long()) == 0
+    gaps = (1 - input.gather(-1, chosen).unsqueeze(-1) + input.unsqueeze(-2)).relu()
+    return _REDUCTIONS[reduction]((gaps * (listed.unsqueeze(-1) & is_other.unsqueeze(-2))).sum(-2).mean(-1))
+
+
+@rule(calls.cross_entropy)
+def _smoothed_cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Any = None,
+    reduction: int = 1,
+    ignore_index: int = -100,
+    smoothing: float = 0,
+) -> Any:
+    """With label smoothing, stock torch picks entries by a mask of the labels, and writes them into the logits' sum."""
+    if not 0 < smoothing <= 1 or target.is_floating_point() or not levels.is_batched(target):
+        return NotImplemented
+    axis, counted = min(1, input.ndim - 1), target != ignore_index
+    scores = input.log_softmax(axis)
+    weighted = scores if weight is None else scores * weight.view(-1, *[1] * (input.ndim - 1 - axis))
+    plain = F.nll_loss(scores, target, weight, ignore_index=ignore_index, reduction="none")
+    losses = (1 - smoothing) * plain - smoothing * weighted.mean(axis).masked_fill(~counted, 0)
+    count = counted.sum() if weight is None else (weight[target * counted] * counted).sum()
+    return losses if reduction == 0 else losses.sum() / count if reduction == 1 else losses.sum()

@@ -41,6 +41,14 @@ def built_in(func: Any, *args: Any, **kwargs: Any) -> Any:
     return func(*args, **kwargs) if result is NotImplemented else result
 
 
+def routed(func: Any, *args: Any) -> Any:
+    """As `built_in`, but the rules of the call in progress come first, so that a weight can be tapped."""
+    for scoped in scope.current().rules.get(func, ()):
+        if (result := scoped(*args)) is not NotImplemented:
+            return result
+    return built_in(func, *args)
+
+
 def by_user_rule(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The result of the user's rule for this function, or NotImplemented."""
     bypassed = scope.current().bypassed

@@ -16,6 +16,14 @@ make_dual = optional("torch._make_dual")
 weight_norm = optional("torch._weight_norm")
 reparametrized_call = optional("torch.nn.utils.stateless._functional_call")
 mask_is_left_aligned = optional("torch._nested_tensor_from_mask_left_aligned")
+pack_padded = optional("torch._pack_padded_sequence")
+pad_packed = optional("torch._pad_packed_sequence")
+cross_entropy = optional("torch._C._nn.cross_entropy_loss")
+renormalise_rows = optional("torch.nn.functional._no_grad_embedding_renorm_")
+hook_function = optional("torch.nn.modules._functions.BackwardHookFunction")
+backward_hook_getters = [
+    getter for name in ("hooks", "pre_hooks") if (getter := optional(f"torch.nn:Module._get_backward_{name}"))
+]
 
 _operator_types = (required("torch._ops.OpOverload"), required("torch._ops.OpOverloadPacket"))
 _has_kernel = required("torch._C._dispatch_has_kernel_for_dispatch_key")

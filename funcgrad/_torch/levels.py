@@ -93,6 +93,18 @@ def first_sample(tensor: Tensor) -> Tensor:
     return plain
 
 
+def unanimous(tensor: Tensor) -> Tensor | None:
+    """A plain tensor with the value that all samples have. None if they differ."""
+    with outside_transforms():
+        *wrappers, plain = layers(tensor)
+        plain = plain.detach()
+        for axis in [_batch_axis(layer) for layer in reversed(wrappers) if _is_batched(layer)]:
+            if not (plain == plain.narrow(axis, 0, 1)).all():
+                return None
+            plain = plain.select(axis, 0)
+        return plain
+
+
 def storage_key(tensor: Tensor) -> int:
     """Equal for tensors that share memory; 0 for those that have none of their own."""
     plain = physical(tensor)

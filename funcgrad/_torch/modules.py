@@ -29,6 +29,13 @@ def slots(modules: Iterable[nn.Module]) -> list[Slot]:
     ]
 
 
+def unwrapped(module: nn.Module) -> nn.Module:
+    """The module that `torch.compile`, `DataParallel` or `DistributedDataParallel` hands its arguments to."""
+    replicated = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
+    inner = module._modules.get("module" if replicated else "_orig_mod") if isinstance(module._modules, dict) else None
+    return module if inner is None else unwrapped(inner)
+
+
 def other_attributes(module: nn.Module) -> list[Any]:
     """What a module holds beside its tensors and children: its own attributes, and its forward hooks."""
     own = [value for name, value in vars(module).items() if name not in _STOCK_ATTRIBUTES]

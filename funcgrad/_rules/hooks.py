@@ -1,0 +1,62 @@
+"""A module's backward hooks, which stock torch hangs on a Function that has no rule for any transform."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from funcgrad._errors import TransformError
+from funcgrad._primitives.kernel import Apply, Kernel, Tensors, in_front
+from funcgrad._rules import scope
+from funcgrad._rules.registry import redirects, rule
+from funcgrad._torch import calls, dispatch, levels, redirect
+
+
+class _Identity(Kernel):
+    def formula(self, *inputs: Any) -> tuple[Tensor, ...]:
+        return tuple(t.clone() for t in inputs)
+
+    def backward(self, saved: Tensors, cotangents: Tensors, wanted: Sequence[bool]) -> Tensors:
+        return [_or_zeros(cotangent, t) if want else None for t, cotangent, want in zip(saved, cotangents, wanted)]
+
+    def jvp(self, saved: Tensors, tangents: Tensors) -> Tensors:
+        return self(*map(_or_zeros, tangents, saved))
+
+    def vmap(self, info: Any, in_dims: Sequence[int | None], inputs: Tensors) -> Tensors:
+        return self(*(in_front(t, axis, info.batch_size) for t, axis in zip(inputs, in_dims)))
+
+
+def _or_zeros(value: Tensor | None, like: Tensor) -> Tensor:
+    return like.new_zeros(like.shape) if value is None else value
+
+
+class BackwardHookFunction(Apply):
+    """Torch finds the node for the hooks by this name."""
+
+
+_apply = dispatch.quick_apply(BackwardHookFunction)
+
+
+@rule(calls.hook_function)
+def _hook_point(*tensors: Tensor) -> Any:
+    """The hooks land on the innermost reverse level alone, so they act once, on the gradient."""
+    if levels.transforms()[-1:] != ["grad"] or not dispatch.AVAILABLE:
+        return NotImplemented
+    with calls.unobserved():
+        return _apply(_Identity(), *tensors)
+
+
+def _hooks_of(original: Callable[..., Any], /, module: nn.Module) -> Any:
+    if (tell := scope.current().before_own_backward) is not None:
+        tell()
+    hooks = original(module)
+    if isinstance(hooks, tuple) and hooks[1] and levels.depth():
+        raise TransformError(
+            "A hook from register_backward_hook sees the module's last operation, which is another one under "
+            "torch.func. Use register_full_backward_hook."
+        )
+    return hooks
+
+
+for _getter in calls.backward_hook_getters:
+    redirects(lambda getter=_getter: redirect.of_function(getter))(_hooks_of)  # type: ignore[misc]
