@@ -135,6 +135,52 @@ def registered_twice():
     return nn.Sequential(layer, nn.Tanh(), layer), (torch.randn(4, 3),)
 
 
+def tied_and_renormalised():
+    net, batch = tied()
+    net[0].max_norm = 1.0
+    return net, batch
+
+
+def bags(mode, **options):
+    def forward(m, ids):
+        offsets = (6 * torch.arange(len(ids))[:, None] + torch.tensor([0, 0, 2])).flatten()
+        return m.bag(ids.flatten(), offsets).tanh()
+
+    return Lambda(forward, bag=nn.EmbeddingBag(5, 4, mode=mode, **options)), (torch.randint(5, (3, 6)),)
+
+
+def packed(lengths):
+    def forward(m, x, lengths):
+        output = m.rnn(nn.utils.rnn.pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False))[0]
+        return nn.utils.rnn.pad_packed_sequence(output, batch_first=True, total_length=5)[0]
+
+    return Lambda(forward, rnn=nn.GRU(3, 4, 2, bidirectional=True)), (torch.randn(3, 5, 3), torch.tensor(lengths))
+
+
+def transcribed():
+    def forward(model, batch):
+        return F.ctc_loss(model(batch[0]).log_softmax(-1).transpose(0, 1), *batch[1:])
+
+    labels = torch.tensor([[1, 1, 2], [3, 2, 0], [2, 0, 0]])
+    return nn.Linear(3, 4), (torch.randn(3, 6, 3), labels, torch.tensor([6, 4, 5]), torch.tensor([3, 2, 1])), forward
+
+
+def warped(m, x):
+    return F.grid_sample(x, m.flow(x).tanh().movedim(1, -1), align_corners=False)
+
+
+def zeroed_where_negative(h):
+    h = h.sin() * 1
+    h[h < 0] = 0.1
+    return h
+
+
+def adds_a_hook_once(m, x):
+    if not hasattr(m, "handle"):
+        m.handle = m.layer.register_forward_hook(lambda module, args, output: output.tanh())
+    return m.layer(x)
+
+
 def with_penalty():
     return *sandwich(torch.tanh), lambda model, batch: bowl(model, batch) + model.first.weight.pow(4).sum()
 
@@ -282,9 +328,7 @@ ARCHITECTURES = {
     "resnet_training": hugging_face(lambda: resnet(True), rows="refused"),
     "transformer": A(lambda: transformer(True)),
     "transformer_eval": A(lambda: transformer(False)),
-    "lstm": A(
-        lambda: (Lambda(lambda m, x: m.r(x)[0], r=nn.LSTM(3, 4, batch_first=True)), (torch.randn(3, 5, 3),)), "fallback"
-    ),
+    "lstm": A(lambda: (Lambda(lambda m, x: m.r(x)[0], r=nn.LSTM(3, 4, batch_first=True)), (torch.randn(3, 5, 3),))),
     "conv1d_same": A(layers((2, 9), lambda: nn.Conv1d(2, 3, 3, padding="same", dilation=2), nn.Tanh)),
     "conv2d_even_same": A(layers((2, 5, 5), lambda: nn.Conv2d(2, 3, 2, padding="same"), nn.Tanh)),
     "conv2d_reflect": A(layers((4, 6, 6), lambda: nn.Conv2d(4, 4, 3, 2, 1, groups=2, padding_mode="reflect"), nn.Tanh)),
@@ -317,9 +361,28 @@ ARCHITECTURES = {
     "spectral_norm": A(lambda: sandwich(parametrizations.spectral_norm(nn.Linear(4, 4))), stop_gradient=True),
     "embedding_padding": A(lambda: embedded(padding_idx=1), stop_gradient=True),
     "embedding_sparse": A(lambda: embedded(sparse=True)),
-    "embedding_max_norm": A(lambda: embedded(max_norm=1.0), "fallback", None),
+    "embedding_max_norm": A(lambda: embedded(max_norm=1.0), hvp=None),
     "embedding_by_frequency": A(lambda: embedded(scale_grad_by_freq=True), hvp="refused"),
     "tied": A(tied),
+    "tied_max_norm": A(tied_and_renormalised, hvp=None),
+    "bag_mean_padded": A(lambda: bags("mean", padding_idx=1), hvp=None),
+    "bag_max": A(lambda: bags("max")),
+    "bag_sparse": A(lambda: bags("sum", sparse=True)),
+    "gru_packed": A(lambda: packed([4, 4, 4])),
+    "gru_packed_ragged": A(lambda: packed([3, 5, 2]), "fallback"),
+    "ctc": A(transcribed),
+    "grid_sample": A(lambda: (Lambda(warped, flow=nn.Conv2d(1, 2, 2)), (torch.randn(3, 1, 5, 5),))),
+    "masked_write": around(zeroed_where_negative),
+    "masked_read": around(lambda h: h * h[h >= h.median(1, True)[0]].view(len(h), -1).sin().sum(1, True)),
+    "channels_last": A(
+        layers(
+            (2, 4, 4),
+            lambda: Lambda(lambda m, x: x.to(memory_format=torch.channels_last)),
+            lambda: nn.Conv2d(2, 3, 2),
+            nn.Tanh,
+        )
+    ),
+    "adds_a_hook_once": A(lambda: (Lambda(adds_a_hook_once, layer=nn.Linear(3, 2)), (torch.randn(4, 3),))),
     "registered_twice": A(registered_twice),
     "with_penalty": A(with_penalty),
     "weights_in_a_list": A(weights_in_a_list),
@@ -341,7 +404,7 @@ ARCHITECTURES = {
     "new_style_function": around(NewStyle.apply),
     "first_order_function": around(KeepsItsSlope.apply, rows="fallback", hvp="refused"),
     "straight_through": around(StraightThrough.apply, rows="fallback", hvp="fallback", stop_gradient=True),
-    "backward_hook": A(hooked, "fallback", "fallback"),
+    "backward_hook": A(hooked),
     "assertion": around(lambda h: h.tanh() if h.isfinite().all() else h),
     "branch": around(
         lambda h: torch.stack([r.tanh() if r[0] > h.new_tensor(r[1].item()) else r.sin() for r in h]), rows="fallback"

@@ -56,9 +56,16 @@ class Saveable(Pieces):
                 raise ValueError("This operator has too many batches or steps for one file. Use fewer, larger batches.")
             metadata = {"format": FORMAT, "version": str(VERSION), "description": text, "sha256": _digest(text)}
             try:
-                safetensors.torch.save_file({str(i): t for i, t in enumerate(writer.blocks)}, path, metadata)
+                safetensors.torch.save_file(
+                    {str(i): _as_stored(t) for i, t in enumerate(writer.blocks)}, path, metadata
+                )
             except safetensors.SafetensorError as error:
                 raise OSError(f"Cannot write {file}: {error}. Any earlier file there is unchanged.") from None
+
+
+def _as_stored(block: Tensor) -> Tensor:
+    """safetensors has no complex128, so complex numbers are stored as pairs."""
+    return torch.view_as_real(block) if block.is_complex() else block
 
 
 def _check_file(file: Any, method: str) -> None:
@@ -241,6 +248,9 @@ class _Reader:
         is_small = sum(whole(size) for _, size, _ in written) <= ALWAYS_FITS // 4
         for index, (dtype, size, checksum) in enumerate(written):
             block = get(str(index))
+            if description.dtype_named(dtype).is_complex:
+                # Kernels count on the alignment of a whole number, which the file does not give.
+                block = torch.view_as_complex(block.clone())
             require((block.dtype, block.shape) == (description.dtype_named(dtype), (size,)), "a tensor does not match")
             self.blocks.append(block.clone() if is_small else block)
             self.unchecked[index] = checksum

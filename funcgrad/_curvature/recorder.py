@@ -19,6 +19,7 @@ from funcgrad._torch.operators import Facts, memory_of, window
 _UNSET = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 _IGNORE_VALUES = _UNSET | {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "as_strided"}
 _IGNORE_VALUES |= {"_new_zeros_with_same_feature_meta", "_has_same_storage_numel", "is_same_size", "as_strided_"}
+_IGNORE_VALUES |= {"_linalg_check_errors"}
 
 
 class NotRecorded(BaseException):
@@ -63,6 +64,15 @@ class _Varying:
         self.windows = {self.first: value}
 
 
+def _with_memory(value: Any) -> Any:
+    """Below a listener, nothing stands in for a symbolic zero any more, and a kernel that reads one crashes."""
+    if isinstance(value, list):
+        return list(map(_with_memory, value))
+    if isinstance(value, Tensor) and operators.is_symbolic_zero(value):
+        return torch.zeros((), dtype=value.dtype, device=value.device).expand(value.shape)
+    return value
+
+
 class Recorder(operators.Listener):
     def __init__(self, tangents: Sequence[Tensor], copies: Copies, room: float) -> None:
         super().__init__()
@@ -92,7 +102,7 @@ class Recorder(operators.Listener):
 
     def constant(self, t: Tensor) -> Constant:
         if operators.is_symbolic_zero(t):
-            return Constant(torch.zeros((), dtype=t.dtype, device=t.device).expand(t.shape))
+            return Constant(_with_memory(t))
         if (key := memory_of(t)) is None:
             return Constant(t.detach().clone())
         if key not in self.constants:
@@ -131,6 +141,8 @@ class Recorder(operators.Listener):
     def hear(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with calls.unobserved():
             facts = operators.facts(func)
+            if not (facts.is_view or facts.short in _IGNORE_VALUES):
+                args = tuple(_with_memory(arg) for arg in args)
             keys = [memory_of(t) for t in within([*args, *kwargs.values()], Tensor)]
             targets = list(within([args[i] if i < len(args) else kwargs.get(k) for i, k in facts.written], Tensor))
             # Torch works out some shapes on the meta device.
@@ -175,6 +187,7 @@ class Recorder(operators.Listener):
 
     def write(self, func: Any, facts: Facts, args: Any, kwargs: Any, values: tuple[Any, Any]) -> Any:
         target, pure = args[0], facts.name.replace(facts.short, facts.short.removesuffix("_"), 1)
+        pure = "aten.transpose.int" if facts.short == "transpose_" else pure
         if facts.short in ("_index_put_impl_", "index_put_"):
             pure, values = "aten.index_put.default", (values[0][:4], {})
         if [i for i, _ in facts.written] != [0] or not operators.is_dense(target) or facts.short in ("set_", "resize_"):

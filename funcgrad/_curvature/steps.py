@@ -19,27 +19,29 @@ from funcgrad._torch import levels, matmul, operators
 _ALLOWED = frozenset(
     """
     _adaptive_avg_pool2d _adaptive_avg_pool2d_backward _adaptive_avg_pool3d _adaptive_avg_pool3d_backward _conj
-    _fft_c2c _fft_c2r _fft_r2c _log_softmax_backward_data _neg_view _prelu_kernel_backward _softmax_backward_data
+    _fft_c2c _fft_c2r _fft_r2c _grouped_mm
+    _log_softmax_backward_data _neg_view _prelu_kernel_backward _softmax_backward_data
     _to_copy _trilinear _upsample_bicubic2d_aa _upsample_bicubic2d_aa_backward _upsample_bilinear2d_aa
     _upsample_bilinear2d_aa_backward _upsample_nearest_exact1d _upsample_nearest_exact1d_backward
     _upsample_nearest_exact2d _upsample_nearest_exact2d_backward _upsample_nearest_exact3d
     _upsample_nearest_exact3d_backward adaptive_max_pool2d_backward adaptive_max_pool3d_backward addbmm addmm addmv
-    addr avg_pool2d avg_pool2d_backward avg_pool3d avg_pool3d_backward baddbmm binary_cross_entropy_backward bmm cat
-    channel_shuffle cholesky_solve col2im complex constant_pad_nd convolution convolution_backward cumsum diag_embed
-    diagonal diagonal_backward diagonal_scatter dot elu_backward embedding embedding_dense_backward expand fill flip
-    fractional_max_pool2d_backward fractional_max_pool3d_backward gather gelu_backward glu_backward glu_backward_jvp
-    glu_jvp hardshrink_backward hardsigmoid_backward hardswish_backward hardtanh_backward huber_loss_backward im2col
-    index index_add index_copy index_fill index_put index_select leaky_relu_backward linalg_cross linalg_lu_solve
-    linalg_solve_triangular log_sigmoid_backward masked_fill masked_scatter masked_scatter_backward masked_select
-    max_pool2d_with_indices_backward max_pool3d_with_indices_backward max_unpool2d max_unpool3d mean mm
-    mse_loss_backward mv nansum native_batch_norm_backward native_dropout_backward native_group_norm_backward
-    native_layer_norm_backward nll_loss2d_backward nll_loss2d_forward nll_loss_backward nll_loss_forward permute
-    pixel_shuffle pixel_unshuffle put reflection_pad1d reflection_pad1d_backward reflection_pad2d
-    reflection_pad2d_backward reflection_pad3d reflection_pad3d_backward repeat replication_pad1d
-    replication_pad1d_backward replication_pad2d replication_pad2d_backward replication_pad3d
-    replication_pad3d_backward roll rot90 rrelu_with_noise_backward rsub scatter scatter_add select select_backward
-    select_scatter slice slice_backward slice_scatter smooth_l1_loss_backward softplus_backward softshrink_backward
-    split split_with_sizes stack sum t take trace transpose tril triu unbind unfold unfold_backward unsafe_split
+    addr avg_pool2d avg_pool2d_backward avg_pool3d avg_pool3d_backward baddbmm binary_cross_entropy_backward
+    block_diag bmm cat channel_shuffle cholesky_solve col2im complex constant_pad_nd convolution convolution_backward
+    cumprod cumsum diag_embed diagonal diagonal_backward diagonal_scatter dot elu_backward embedding
+    embedding_dense_backward expand fill flip fractional_max_pool2d_backward fractional_max_pool3d_backward gather
+    gelu_backward glu_backward glu_backward_jvp glu_jvp hardshrink_backward hardsigmoid_backward hardswish_backward
+    hardtanh_backward huber_loss_backward im2col index index_add index_copy index_fill index_put index_select
+    leaky_relu_backward linalg_cross linalg_lu_solve linalg_matrix_exp linalg_solve_triangular log_sigmoid_backward
+    masked_fill masked_scatter masked_scatter_backward masked_select max_pool2d_with_indices_backward
+    max_pool3d_with_indices_backward max_unpool2d max_unpool3d mean mm mse_loss_backward mv nansum narrow_copy
+    native_batch_norm_backward native_dropout_backward native_group_norm_backward native_layer_norm_backward
+    nll_loss2d_backward nll_loss2d_forward nll_loss_backward nll_loss_forward ormqr permute pixel_shuffle
+    pixel_unshuffle put reflection_pad1d reflection_pad1d_backward reflection_pad2d reflection_pad2d_backward
+    reflection_pad3d reflection_pad3d_backward repeat replication_pad1d replication_pad1d_backward replication_pad2d
+    replication_pad2d_backward replication_pad3d replication_pad3d_backward roll rot90 rrelu_with_noise_backward rsub
+    scatter scatter_add scatter_reduce select select_backward select_scatter slice slice_backward slice_scatter
+    smooth_l1_loss_backward soft_margin_loss_backward softplus_backward softshrink_backward split split_with_sizes
+    stack sum t take trace transpose triangular_solve tril triu unbind unfold unfold_backward unsafe_split
     upsample_bicubic2d upsample_bicubic2d_backward upsample_bilinear2d upsample_bilinear2d_backward upsample_linear1d
     upsample_linear1d_backward upsample_nearest1d upsample_nearest1d_backward upsample_nearest2d
     upsample_nearest2d_backward upsample_nearest3d upsample_nearest3d_backward upsample_trilinear3d
@@ -100,6 +102,9 @@ _IN_PLACE = ("add", "sub", "mul", "div", "neg", "addcmul", "masked_fill")
 def operation(name: str) -> Operation:
     if name in _OURS:
         return _OURS[name]
+    if name == "aten.view_as_real.default":
+        # The copy that settled a pending conjugation is not among the steps.
+        return Operation(lambda tensor: torch.view_as_real(tensor.resolve_conj()), True)
     func = operators.find(name)
     facts = operators.facts(func)
     in_place = operators.find(name.replace(facts.short, f"{facts.short}_", 1)) if facts.short in _IN_PLACE else None

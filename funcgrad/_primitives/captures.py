@@ -2,6 +2,7 @@
 
 import functools
 import types
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -35,6 +36,25 @@ class _Cell:
 
     def __delitem__(self, _: Any) -> None:
         del self.cell.cell_contents
+
+
+class _Entries:
+    """What a subclass of dict or list stores. Its own `[]` may compute something else, or have side effects."""
+
+    def __init__(self, container: dict[Any, Any] | list[Any]) -> None:
+        self.container = container
+        self.kind: Any = next(kind for kind in (OrderedDict, dict, list) if isinstance(container, kind))
+
+    def __getitem__(self, key: Any) -> Any:
+        if self.kind is not list and not self.kind.__contains__(self.container, key):
+            raise KeyError(key)
+        return self.kind.__getitem__(self.container, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.kind.__setitem__(self.container, key, value)
+
+    def __delitem__(self, key: Any) -> None:
+        self.kind.__delitem__(self.container, key)
 
 
 def _get(table: Any, key: Any) -> Any:
@@ -85,7 +105,10 @@ class Captures:
         elif isinstance(value, tuple | list | dict):
             keys = list(value) if isinstance(value, dict) else range(len(value))
             short = keys if len(keys) <= _LONGEST_CONTAINER else ()
-            inner = [value[i] for i in short] if isinstance(value, tuple) else self.keep(value, short)
+            if isinstance(value, tuple):
+                inner = [value[i] for i in short]
+            else:
+                inner = self.keep(value if type(value) in (list, dict) else _Entries(value), short)
         else:
             return [(vars(value), depth + 1)] if isinstance(getattr(value, "__dict__", None), dict) else []
         return [(item, depth) for item in inner]

@@ -17,6 +17,8 @@ from funcgrad._rules import (  # noqa: F401
     in_place,
     indexing,
     losses,
+    matrices,
+    memory_format,
     normalisation,
     recurrent,
     sampling,

@@ -45,6 +45,9 @@ def _ctc_loss(
     losses = -_log_likelihood(
         scores.to(torch.promote_types(scores.dtype, torch.float32)), labels, steps, lengths, blank
     )
+    # The stock gradient also holds that of the total probability, which is constant after a log_softmax.
+    total = (scores.exp().sum(2) * (torch.arange(len(scores), device=steps.device)[:, None] < steps)).sum(0)
+    losses = losses + (total - total.detach())
     losses = losses.masked_fill(losses > -_NEVER / 2, 0.0 if zero_infinity else torch.inf)
     if reduction == "none":
         return losses if log_probs.ndim == 3 else losses[0]

@@ -100,6 +100,9 @@ def _matrix_norm(input: Tensor, ord: Any = "fro", dim: Any = (-2, -1), keepdim: 
 
 
 def _distance(difference: Tensor, p: float, dim: int | None, keepdim: bool = False) -> Tensor:
+    if p == 0:
+        # A count, but one that stays in the graph, as the stock distances do.
+        return ((difference != 0) + 0 * difference).sum(dim, keepdim)
     norm = _vector_norm(difference, p, dim, keepdim)
     return torch.linalg.vector_norm(difference, p, dim, keepdim) if norm is NotImplemented else norm
 

@@ -43,6 +43,12 @@ def _hardsigmoid(input: Tensor, inplace: bool = False) -> Any:
     return input.copy_(result) if inplace else result
 
 
+@rule(F.rrelu)
+def _rrelu(input: Tensor, *, lower: float, upper: float, training: bool, inplace: bool) -> Any:
+    """It has no vmap rule, even in eval mode, where it draws nothing."""
+    return NotImplemented if training else F.leaky_relu(input, (lower + upper) / 2, inplace)
+
+
 @rule(torch.logaddexp, Tensor.logaddexp)
 def _logaddexp(input: Tensor, other: Tensor, **options: Any) -> Any:
     """Stock curvature is NaN where one argument is -inf."""

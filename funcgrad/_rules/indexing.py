@@ -1,4 +1,4 @@
-"""Boolean masks under `vmap`, which has no rule where the mask's values decide a shape."""
+"""Picking entries under `vmap`, which has no rule where the values of a mask decide a shape."""
 
 from typing import Any
 
@@ -79,3 +79,9 @@ def _where(condition: Tensor, *args: Any, **kwargs: Any) -> Any:
 @rule(torch.masked_select, Tensor.masked_select)
 def _masked_select(input: Tensor, mask: Tensor, **options: Any) -> Any:
     return NotImplemented if options or not _is_varying_mask(mask) else _read(*torch.broadcast_tensors(input, mask))
+
+
+@rule(torch.roll, Tensor.roll)
+def _roll(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The stock vmap rule rolls a scalar from one sample into the next."""
+    return input.clone() if input.ndim == 0 else NotImplemented

@@ -33,9 +33,16 @@ def _huber_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", delta
     return _REDUCTIONS[reduction](torch.where(size < delta, 0.5 * difference.square(), delta * (size - 0.5 * delta)))
 
 
+@rule(F.soft_margin_loss)
+def _soft_margin_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", **options: Any) -> Any:
+    if input.shape != target.shape or not _needs_formula(input, target, reduction, options):
+        return NotImplemented
+    return _REDUCTIONS[reduction](-F.logsigmoid(input * target))
+
+
 def _margin_needs_formula(input: Tensor, target: Tensor, reduction: str, options: dict[str, Any]) -> bool:
     """Stock torch words the errors, for targets out of range too."""
-    plain = reduction in _REDUCTIONS and all(value is None for value in options.values()) and input.ndim in (1, 2)
+    plain = reduction in _REDUCTIONS and all(value is None for value in options.values()) and input.ndim <= 2
     fits = plain and input.numel() > 0 and bool((levels.physical(target) < input.shape[-1]).all())
     return fits and (levels.depth() > 0 or not scope.first_order_only())
 
@@ -55,8 +62,9 @@ def _multi_margin_loss(
 
 @rule(F.multilabel_margin_loss)
 def _multilabel_margin_loss(input: Tensor, target: Tensor, *, reduction: str, **options: Any) -> Any:
-    if input.shape != target.shape or not _margin_needs_formula(input, target, reduction, options):
+    if input.numel() != target.numel() or not _margin_needs_formula(input, target, reduction, options):
         return NotImplemented
+    input, target = torch.atleast_1d(input, target)
     # A row of targets ends at its first negative entry.
     listed, chosen = (target < 0).cumsum(-1) == 0, target.clamp(min=0)
     is_other = torch.zeros_like(target).scatter_add(-1, chosen, listed.long()) == 0

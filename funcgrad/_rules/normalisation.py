@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from funcgrad._errors import TransformError
 from funcgrad._primitives.normalise import Normalise
 from funcgrad._rules import scope
 from funcgrad._rules.registry import rule
@@ -114,6 +115,17 @@ def _rms_norm(input: Tensor, normalized_shape: Any, weight: Tensor | None = None
     mean_square = wide.square().mean(tuple(range(-len(normalized_shape), 0)), keepdim=True)
     scale = (mean_square + (torch.finfo(wide.dtype).eps if eps is None else eps)).rsqrt()
     return affine((wide * scale).to(input.dtype), weight, None)
+
+
+@rule(torch.native_layer_norm, torch.native_batch_norm, torch.native_group_norm)
+def _native(*args: Any, **kwargs: Any) -> Any:
+    kinds = levels.derivatives()
+    if max(scope.current().order or 0, len(kinds)) > 2 or "jvp" in kinds[1:]:
+        raise TransformError(
+            "torch's native_*_norm functions have wrong derivatives at this order. Call layer_norm, batch_norm or "
+            "group_norm from torch.nn.functional."
+        )
+    return NotImplemented
 
 
 @rule(calls.weight_norm)

@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from funcgrad._errors import TransformError
 from funcgrad._rules import scope
 from funcgrad._rules.registry import redirects, routed, rule
 from funcgrad._torch import calls, levels, redirect
@@ -104,8 +105,13 @@ for _name, _cell in {
 @rule(calls.pack_padded)
 def _pack(input: Tensor, lengths: Tensor, batch_first: bool) -> Any:
     """It has no forward mode."""
-    if not levels.depth() or (known := levels.unanimous(lengths)) is None:
+    if not levels.depth():
         return NotImplemented
+    if (known := levels.unanimous(lengths)) is None:
+        raise TransformError(
+            "Packed sequences of different lengths have no one shape under vmap. Run the layer on the padded batch "
+            "and mask its outputs."
+        )
     steps, counts = input.transpose(0, 1) if batch_first else input, known.tolist()
     if (
         len(counts) != steps.shape[1]

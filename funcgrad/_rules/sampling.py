@@ -42,7 +42,7 @@ def _neighbours(x: Tensor, size: int, mode: int, padding: int, align_corners: bo
     return [(at.nan_to_num().clamp(0, size - 1).long(), weight * ((at >= 0) & (at < size))) for at, weight in pairs]
 
 
-@rule(torch.grid_sampler)
+@rule(torch.grid_sampler, torch.grid_sampler_2d, torch.grid_sampler_3d)
 def _grid_sample(input: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Any:
     space = input.ndim - 2
     fits = space in (2, 3) and grid.ndim == input.ndim and (len(grid), grid.shape[-1]) == (len(input), space)

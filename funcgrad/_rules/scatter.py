@@ -13,13 +13,13 @@ from funcgrad._torch import levels
 
 
 def _is_needed(input: Tensor) -> bool:
-    return input.is_floating_point() and input.ndim > 0 and (levels.depth() > 0 or not scope.first_order_only())
+    return input.is_floating_point() and (levels.depth() > 0 or not scope.first_order_only())
 
 
 def _scatter_reduce(
     input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True, **options: Any
 ) -> Any:
-    if reduce != "prod" or options or not input.is_floating_point() or not (_is_needed(input) or not input.ndim):
+    if reduce != "prod" or options or not _is_needed(input):
         return NotImplemented
     whole, index, src = torch.atleast_1d(input, index, src)
     if not index.numel() or not whole.ndim == index.ndim == src.ndim:
@@ -36,10 +36,11 @@ def _scatter_reduce(
 def _index_reduce(
     input: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True, **options: Any
 ) -> Any:
-    if options or not _is_needed(input) or source.ndim != input.ndim or index.numel() != source.shape[dim]:
+    whole, source = torch.atleast_1d(input, source)
+    if options or not _is_needed(input) or source.ndim != whole.ndim or index.numel() != source.shape[dim]:
         return NotImplemented
-    spread = index.long().reshape(-1, *[1] * (input.ndim - 1 - dim % input.ndim)).expand(source.shape)
-    return built_in(torch.scatter_reduce, input, dim, spread, source, reduce, include_self=include_self)
+    spread = index.long().reshape(-1, *[1] * (whole.ndim - 1 - dim % whole.ndim)).expand(source.shape)
+    return built_in(torch.scatter_reduce, whole, dim, spread, source, reduce, include_self=include_self).view_as(input)
 
 
 def _in_place(formula: Any, target: Tensor, /, *args: Any, **kwargs: Any) -> Any:

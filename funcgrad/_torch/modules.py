@@ -49,8 +49,12 @@ def swapped(modules: Iterable[nn.Module], values: Iterable[tuple[Slot, Tensor]])
     Stock `functional_call` leaves the substitutes in a submodule that is registered twice, and keeps whatever a
     forward pass stores on `self`, which under a transform is a wrapper that nothing can read.
     """
-    tables: list[dict[str, Any]] = [
-        t for m in modules for t in (vars(m), m._parameters, m._buffers) if isinstance(t, dict)
+    # Hooks too: Hugging Face models add some on first use, and note that in an attribute.
+    tables: list[dict[Any, Any]] = [
+        table
+        for m in modules
+        for table in (vars(m), m._parameters, m._buffers, m._forward_hooks, m._forward_pre_hooks)
+        if isinstance(table, dict)
     ]
     contents = [table.copy() for table in tables]
     scripted = []

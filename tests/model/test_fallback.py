@@ -2,7 +2,6 @@ import inspect
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 import funcgrad
@@ -42,9 +41,9 @@ def test_an_input_changed_after_use_gives_the_true_gradient():
 
 
 def test_no_route_for_a_second_derivative():
-    x = torch.randn(4, 3)
-    with pytest.raises(funcgrad.TransformError, match=r"(?s)pdist.*register_rule.*test_fallback.py"):
-        funcgrad.hvp(lambda x: F.pdist(x).sum(), x, x)
+    x = torch.randn(4, 1, 3)
+    with pytest.raises(funcgrad.TransformError, match=r"(?s)ctc_loss.*register_rule.*test_fallback.py"):
+        funcgrad.hvp(lambda x: torch._ctc_loss(x, torch.tensor([[1]]), [4], [1])[0].sum(), x, x)
 
 
 @pytest.mark.parametrize("script", [False, True])

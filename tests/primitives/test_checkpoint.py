@@ -266,3 +266,14 @@ def test_checkpointed_transformer_with_samples_on_axis_one():
 
     for compute in (ours, own):
         same_with_and_without(compute, CHECKPOINTS["stock"], 1e-5)
+
+
+def test_a_table_that_computes_its_entries_is_left_alone():
+    class Registry(dict):
+        def __getitem__(self, key):
+            return super().__getitem__(key)()
+
+    registry, x = Registry(tanh=nn.Tanh), torch.randn(3, requires_grad=True)
+    funcgrad.checkpoint(lambda x: registry["tanh"](x), x).sum().backward()
+    assert list(registry.values()) == [nn.Tanh]
+    assert torch.allclose(x.grad, 1 - x.tanh() ** 2)

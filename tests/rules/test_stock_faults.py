@@ -1,5 +1,7 @@
 """Each rule is right inside composable(), and its fault is still there outside, so we learn when it can go."""
 
+import contextlib
+import functools
 import math
 
 import pytest
@@ -10,9 +12,10 @@ from torch.func import grad, jacrev, jvp, vmap
 import funcgrad
 from tests.references import assert_close, function_differences, relative_error
 
-pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")
+pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop", "ignore:.*(in beta|is deprecated)")
 
 
+@functools.cache
 def fixed(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(3), dtype=torch.float64)
 
@@ -54,7 +57,7 @@ def batch_norm(x):
     return F.batch_norm(x, None, None, training=True)
 
 
-X = (2, 4, 3)
+X, INDEX = (2, 4, 3), torch.tensor([0, 0, 1, 0])
 FR, RR, FF = forward_over_reverse, double_backward, forward_over_forward
 FAULTS = {
     "attention": (wavy(lambda x: F.scaled_dot_product_attention(x[None], x[None], x[None])), fixed(*X), [FR, RR]),
@@ -74,6 +77,20 @@ FAULTS = {
     "mish": (wavy(F.mish), torch.tensor([800.0, -1.0]), [FR, RR]),
     "hardsigmoid": (wavy(F.hardsigmoid), fixed(9) * 3, [FR, RR]),
     "logaddexp": (wavy(lambda x: torch.logaddexp(x, x + torch.tensor([-math.inf, 1.0]))), fixed(2), [FR, RR]),
+    "soft_margin_loss": (lambda x: F.soft_margin_loss(x, torch.ones(5)), fixed(5), [FR]),
+    "multi_margin_loss": (wavy(lambda x: F.multi_margin_loss(x, torch.tensor([0, 2]))), fixed(2, 3), [FR, RR]),
+    "multilabel_margin_loss": (
+        wavy(lambda x: F.multilabel_margin_loss(x, torch.tensor([2, 0, -1]))),
+        fixed(3),
+        [FR, RR],
+    ),
+    "pdist": (wavy(F.pdist), fixed(4, 3), [FR, RR]),
+    "ctc_loss": (lambda x: F.ctc_loss(x.log_softmax(2), torch.tensor([[1, 1]]), [4], [2]), fixed(4, 1, 3), [FR, RR]),
+    "embedding_bag": (wavy(lambda x: F.embedding_bag(torch.tensor([[0, 2, 2]]), x)), fixed(3, 2), [FR, RR]),
+    "grid_sample": (wavy(lambda x: F.grid_sample(x, x.tanh(), align_corners=False)), fixed(1, 3, 3, 2), [FR]),
+    "scatter_product": (wavy(lambda x: x[:2].scatter_reduce(0, INDEX, x, "prod")), fixed(4), [FR]),
+    "index_reduce": (wavy(lambda x: x[:2].index_reduce(0, INDEX, x, "mean")), fixed(4), [FR]),
+    "triangular_solve": (wavy(lambda x: x[0].triangular_solve(x[1] + 3 * torch.eye(3))[0]), fixed(2, 3, 3), [FR]),
     "mse_loss": (lambda x: F.mse_loss(x.sin(), torch.ones(5)), fixed(5), [FR]),
     "huber_loss": (lambda x: F.huber_loss(x.sin(), torch.ones(5), delta=0.8), fixed(5), [FR]),
 }
@@ -124,13 +141,53 @@ def test_wrong_nested_forward_mode_is_refused(name):
     assert_close(funcgrad.hvp(f, x, v), expected, 1e-6)
 
 
-def test_scatter_product():
-    def f(x):
-        return torch.ones(2).scatter_reduce(0, torch.tensor([0, 0, 1, 0]), x, "prod").sin().sum()
+def test_a_symmetric_argument_has_a_symmetric_hessian():
+    f, x, v = wavy(torch.linalg.eigvalsh), fixed(3, 3) + fixed(3, 3).T, torch.randn(3, 3)
+    expected = function_differences(f, x, (v + v.T) / 2)
+    assert relative_error(FR(f, x, v), expected) > 1e-2, "stock torch is right now"
+    assert_close(funcgrad.hvp(f, x, v), expected, 1e-6)
 
-    x, v = torch.randn(2, 4)
-    with pytest.warns(funcgrad.FallbackWarning, match="scatter_reduce"):
-        assert_close(funcgrad.hvp(f, x, v), function_differences(f, x, v), 1e-6)
+
+def written(x, mask):
+    y = torch.zeros(x.shape)
+    y[mask] = x[mask]
+    return y
+
+
+LABELS, MASKS = torch.tensor([[0, 2], [1, -100], [2, 2]]), torch.tensor([[1, 0, 1], [0, 1, 1], [1, 1, 0]]).bool()
+NO_VMAP = {
+    "lstm": (
+        lambda x: torch.lstm(
+            x, [torch.zeros(1, 1, 1)] * 2, [fixed(4, 2), fixed(4, 1)], False, 1, 0, False, False, False
+        )[0],
+        fixed(3, 4, 1, 2),
+    ),
+    "smoothing": (lambda y: F.cross_entropy(fixed(2, 3), y, fixed(3).abs(), label_smoothing=0.2), LABELS),
+    "boolean_index": (lambda mask: fixed(2, 3)[..., mask], MASKS),
+    "boolean_write": (lambda mask: written(fixed(3), mask), MASKS),
+    "nonzero": (lambda mask: torch.where(mask)[0], MASKS),
+    "masked_select": (lambda mask: fixed(2, 3).masked_select(mask), MASKS),
+    "common_length": (lambda mask: fixed(5)[: int(mask.sum())] * mask[0], MASKS),
+    "roll": (lambda x: x.roll(1), fixed(3)),
+    "rrelu": (F.rrelu, fixed(3, 2)),
+    "channels_last": (lambda x: x.contiguous(memory_format=torch.channels_last), fixed(3, 1, 2, 2, 2)),
+}
+
+
+@pytest.mark.parametrize("name", NO_VMAP)
+def test_vmap(name):
+    fn, batch = NO_VMAP[name]
+    expected = torch.stack([fn(sample) for sample in batch])
+    with contextlib.suppress(RuntimeError):
+        assert not torch.allclose(vmap(fn)(batch), expected), "stock torch is right now"
+    with funcgrad.composable():
+        assert_close(vmap(fn)(batch), expected)
+
+
+@pytest.mark.parametrize("fn", [lambda mask: torch.ones(3)[mask], lambda mask: mask.sum().item()])
+def test_shapes_or_numbers_that_differ_between_samples_are_refused(fn):
+    with funcgrad.composable(), pytest.raises(funcgrad.TransformError, match=r"torch\.where"):
+        vmap(fn)(MASKS.tril())
 
 
 def test_cdist_jacobian():

@@ -1,0 +1,185 @@
+"""Cases from torch's own lists of sample inputs for operators and layers.
+
+Each draws a dtype, a memory layout, which arguments are parameters, and which differ between samples.
+"""
+
+import copy
+import functools
+import itertools
+import random
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+from tests.references import Lambda
+from tests.sweep.judge import Case
+
+SCALES = 1.0, 0.93, 0.81
+LARGEST = 5000
+# These draw random numbers, read unset memory or their argument's strides, or round too much for differences.
+LEFT_OUT = (
+    "empty",
+    "as_strided",
+    "resize",
+    "rand",
+    "normal",
+    "uniform",
+    "exponential",
+    "cauchy",
+    "geometric",
+    "bernoulli",
+    "multinomial",
+    "lowrank",
+    "jiterator",
+    "half",
+    "bfloat16",
+)
+
+
+def is_real(value):
+    return isinstance(value, torch.Tensor) and value.is_floating_point()
+
+
+def laid_out(tensor, layout):
+    if layout == "contiguous" or tensor.ndim < 2 or not tensor.is_floating_point():
+        return tensor
+    axis = 1 if layout == "channels last" and tensor.ndim > 2 else 0
+    return tensor.movedim(axis, -1).contiguous().movedim(-1, axis)
+
+
+def score(output):
+    """A scalar with curvature, to which each entry matters differently."""
+    parts = [t.data if isinstance(t, nn.utils.rnn.PackedSequence) else t for t in tree_leaves(output)]
+    parts = [torch.view_as_real(t.resolve_conj()) if torch.is_tensor(t) and t.is_complex() else t for t in parts]
+    flat = torch.cat([t.reshape(-1) for t in parts if is_real(t)])
+    phases = torch.arange(len(flat), dtype=flat.dtype)
+    return (torch.asinh(flat) + phases).sin().sum()
+
+
+def case_of(name, number, call, arguments, seed, module=None):
+    """`call(module, *arguments)`, as a model that loops over its samples."""
+    draw, (leaves, spec) = random.Random(f"{name} {number} {seed}"), tree_flatten(arguments)
+    tensors = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+    free = [i for i in tensors if is_real(leaves[i]) and leaves[i].requires_grad]
+    sizes = [leaves[i].numel() for i in tensors]
+    if (
+        not free
+        or not 0 < min(sizes) <= max(sizes) <= LARGEST
+        or any(leaves[i].layout != torch.strided for i in tensors)
+    ):
+        return None
+    learned = [i for i in free if draw.random() < 0.6] or [draw.choice(free)]
+    batched = [i for i in tensors if draw.random() < 0.5]
+    layout = draw.choice(["contiguous", "contiguous", "transposed", "channels last"])
+    dtype = draw.choice([torch.float64, torch.float64, torch.float32])
+    # Its random numbers depend on the dtype.
+    dtype = torch.float64 if "fractional" in name.lower() else dtype
+    labels = ("loss" in name.lower() and "ctc" not in name.lower()) or "entropy" in name
+
+    def samples(tensor):
+        if tensor.is_floating_point():
+            return torch.tensor(SCALES)
+        return torch.stack([tensor.roll(i) if labels or tensor.dtype == torch.bool else tensor for i in range(3)])
+
+    def arguments_of(model, batch, row):
+        values = list(leaves)
+        for i in tensors:
+            value = getattr(model, f"t{i}")
+            if i in batched:
+                value = value * batch[f"t{i}"][row] if is_real(value) else batch[f"t{i}"][row]
+            values[i] = laid_out(value if i in learned else value.clone(), layout)
+        return values
+
+    def energy(model, batch, row, values):
+        return score(call(model.inner, *tree_unflatten(values, spec))) * batch["scale"][row]
+
+    def forward(model, batch):
+        rows = range(len(batch["scale"]))
+        return torch.stack([energy(model, batch, row, arguments_of(model, batch, row)) for row in rows]).mean()
+
+    def force(model, batch):
+        values = arguments_of(model, batch, 0)
+        values[free[0]] = x = values[free[0]].clone().requires_grad_()
+        return score(torch.autograd.grad(energy(model, batch, 0, values), x, create_graph=True))
+
+    def build():
+        model = Lambda(None, inner=copy.deepcopy(module))
+        for i in tensors:
+            value = leaves[i].detach().clone()
+            model.register_parameter(f"t{i}", nn.Parameter(value)) if i in learned else model.register_buffer(
+                f"t{i}", value
+            )
+        return (
+            model,
+            {"scale": torch.tensor(SCALES), **{f"t{i}": samples(leaves[i].detach()) for i in batched}},
+            forward,
+        )
+
+    variant = f"input {number}, {dtype}, {layout}, learned {learned}, batched {batched}"
+    return Case(name, variant, build, dtype, 1e-5 if dtype == torch.float64 else 1e-2, force)
+
+
+def some(cases, count, seed):
+    cases = [case for case in cases if case]
+    return random.Random(seed).sample(cases, min(count, len(cases)))
+
+
+def operator_cases(info, name, count, seed):
+    torch.manual_seed(seed)
+    inputs = itertools.islice(info.sample_inputs("cpu", torch.float64, requires_grad=True), 200)
+
+    def case(number, given):
+        # Torch's wrappers keep a matrix symmetric, and drop what is defined only up to a phase.
+        def call(_, input, args, kwargs):
+            return given.output_process_fn_grad(info.gradcheck_wrapper(info.op, input, *args, **kwargs))
+
+        return case_of(name, number, call, (given.input, given.args, given.kwargs), seed)
+
+    return some(itertools.starmap(case, enumerate(inputs)), count, seed)
+
+
+def layer_cases(info, name, count, seed):
+    def call(layer, args, kwargs):
+        # Torch's gradient of CTC is a derivative only for normalised scores.
+        return layer(args[0].log_softmax(-1), *args[1:], **kwargs) if name == "CTCLoss" else layer(*args, **kwargs)
+
+    def each():
+        for training in (False, True):
+            options = {"device": "cpu", "dtype": torch.float64, "requires_grad": True, "training": training}
+            for i, given in enumerate(itertools.islice(info.module_inputs_func(info, **options), 60)):
+                if (inputs := given.forward_input) is not None:
+                    layer = info.module_cls(*given.constructor_input.args, **given.constructor_input.kwargs)
+                    layer = layer.double().train(training)
+                    yield case_of(name, f"{i}, training={training}", call, (inputs.args, inputs.kwargs), seed, layer)
+
+    torch.manual_seed(seed)
+    return some(each(), count, seed)
+
+
+@functools.cache
+def groups():
+    """By section and name: `cases(count, seed)`."""
+    with torch.random.fork_rng():
+        from torch.testing._internal.common_methods_invocations import op_db
+        from torch.testing._internal.common_modules import module_db
+
+    found = {}
+    for info in op_db:
+        name = ".".join(filter(None, [info.name, info.variant_test_name]))
+        usable = info.supports_autograd and torch.float64 in info.supported_dtypes("cpu")
+        # With the repeated indices of its other inputs, torch's own gradient of unpooling is no derivative.
+        usable &= "unpool" not in name or name.endswith(".grad")
+        if (
+            usable
+            and not name.startswith("_")
+            and (name.startswith("nn.") or not any(word in name for word in LEFT_OUT))
+        ):
+            section = "torch.nn.functional" if name.startswith("nn.functional.") else "torch"
+            name = name.removeprefix("nn.functional.").removesuffix(".grad")
+            found[section, name] = functools.partial(operator_cases, info, name)
+    for info in module_db:
+        if not info.is_lazy:
+            name = info.module_cls.__name__
+            found["torch.nn", name] = functools.partial(layer_cases, info, name)
+    return found
