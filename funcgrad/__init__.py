@@ -3,6 +3,8 @@
 from funcgrad._curvature.files import load
 from funcgrad._curvature.hvp import hvp
 from funcgrad._curvature.operators import empirical_fisher_operator, ggn_operator, hessian_operator
+from funcgrad._diagnosis.check import check
+from funcgrad._diagnosis.report import Finding, Report
 from funcgrad._errors import ConvergenceError, FallbackWarning, TransformError
 from funcgrad._linalg.density import SpectralDensity, spectral_density
 from funcgrad._linalg.eigen import Eigenpairs, eigenpairs
@@ -33,15 +35,18 @@ __all__ = [
     "Eigenpairs",
     "Estimate",
     "FallbackWarning",
+    "Finding",
     "Moments",
     "Objective",
     "Operator",
+    "Report",
     "Samples",
     "Solution",
     "SpectralDensity",
     "TransformError",
     "associative_scan",
     "attention",
+    "check",
     "checkpoint",
     "clipped_grad_sum",
     "composable",

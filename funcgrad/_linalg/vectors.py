@@ -106,7 +106,7 @@ class Multiplier:
             name = next(name for name, block in space.blocks().items() if not out[:, block].isfinite().all())
             raise FloatingPointError(
                 f"A product with the operator is NaN or infinite{f' in {name!r}' if name else ''}. Check that the loss "
-                f"and its gradient are finite."
+                f"and its gradient are finite; funcgrad.check finds where a NaN arises."
             )
         self.count += len(rows)
         self.advance(len(rows))

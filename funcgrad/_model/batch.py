@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from funcgrad._model import graphs
+from funcgrad._model import columns, graphs
 from funcgrad._trees import tree
 from funcgrad._trees.spool import Spool
 
@@ -23,13 +23,15 @@ class Batch:
     """The sample axis of each leaf that has one, by the leaf's index."""
     graphs: tuple[int, ...] = ()
     """The leaves that are batches of graphs, with one graph for each sample."""
+    texts: tuple[int, ...] = ()
+    """The leaves that are columns of text, with one entry for each sample."""
     row_axis: int | None = None
     """Where the whole batch is one sample: the axis of its rows."""
 
     @classmethod
     def read(cls, batch: Any, batch_dim: Any, root: str = "batch") -> "Batch":
         """Find each tensor's sample axis, and check that all have as many samples."""
-        leaves, spec = tree.flatten(batch)
+        leaves, spec = tree.flatten(batch, None if batch_dim is None else columns.is_text)
         leaves = [tree.as_tensor(leaf) for leaf in leaves]
         _check_prefix(batch, batch_dim, root)
         axes: dict[int, int] = {}
@@ -63,7 +65,12 @@ class Batch:
                     f"{tree.leaf_name(root, spec, i)} has {leaves[i].num_graphs} graphs but the rest of {root} has "
                     f"{read.size} samples. Store what belongs to nodes or edges in the graphs."
                 )
-        return read
+        texts = [
+            i
+            for i, (leaf, path) in enumerate(zip(leaves, paths))
+            if columns.is_text(leaf) and len(leaf) == read.size and _axis_at(batch, batch_dim, path) is not None
+        ]
+        return replace(read, texts=tuple(texts)) if texts else read
 
     @property
     def size(self) -> int | None:
@@ -100,14 +107,16 @@ class Batch:
         return self.copied(spool.keep(self.tensors))
 
     def part(self, start: int, stop: int) -> "Batch":
-        return self.with_samples(
+        cut = self.with_samples(
             t.narrow(axis, start, stop - start) for t, axis in zip(self.samples, self.axes.values())
-        ).with_leaves(self.graphs, (graphs.part(self.leaves[i], start, stop) for i in self.graphs))
+        )
+        cut = cut.with_leaves(self.graphs, (graphs.part(self.leaves[i], start, stop) for i in self.graphs))
+        return cut.with_leaves(self.texts, (self.leaves[i][start:stop] for i in self.texts))
 
     def joined(self, other: "Batch") -> "Batch":
-        return self.with_samples(map(torch.cat, zip(self.samples, other.samples), self.axes.values())).with_leaves(
-            self.graphs, (graphs.joined(self.leaves[i], other.leaves[i]) for i in self.graphs)
-        )
+        both = self.with_samples(map(torch.cat, zip(self.samples, other.samples), self.axes.values()))
+        both = both.with_leaves(self.graphs, (graphs.joined(self.leaves[i], other.leaves[i]) for i in self.graphs))
+        return both.with_leaves(self.texts, (columns.joined(self.leaves[i], other.leaves[i]) for i in self.texts))
 
     def take(self, rows: Sequence[int]) -> "Batch":
         if self.graphs:
@@ -115,11 +124,17 @@ class Batch:
         return self.with_samples(
             t.index_select(axis, torch.tensor(rows, device=t.device))
             for t, axis in zip(self.samples, self.axes.values())
-        )
+        ).with_leaves(self.texts, (columns.taken(self.leaves[i], rows) for i in self.texts))
 
     def of_one(self, sample: Sequence[Tensor]) -> "Batch":
         """A batch of one, from the leaves of a sample without their sample axes."""
-        return self.with_samples(map(torch.unsqueeze, sample, self.axes.values()))
+
+        def text(i: int) -> Any:
+            is_common = all(np.array_equal(entry, self.leaves[i][0]) for entry in self.leaves[i])
+            return self.leaves[i][:1] if is_common else columns.Unreadable(tree.leaf_name("batch", self.spec, i))
+
+        one = self.with_samples(map(torch.unsqueeze, sample, self.axes.values()))
+        return one.with_leaves(self.texts, map(text, self.texts))
 
     def value(self) -> Any:
         """The batch in the user's own containers."""

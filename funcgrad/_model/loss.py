@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from funcgrad._model.batch import Batch
+from funcgrad._model.columns import Unreadable, is_text
 from funcgrad._model.graphs import is_graph
 from funcgrad._torch import modules
 from funcgrad._trees import tree
@@ -38,10 +39,14 @@ def _required(fn: Callable[..., Any]) -> int:
 
 def default_forward(model: nn.Module, batch: Any) -> Any:
     if isinstance(batch, Mapping):
-        arguments = _arguments(modules.unwrapped(model)) if "labels" in batch else None
-        if arguments is not None and not any(a.name == "labels" or a.kind is a.VAR_KEYWORD for a in arguments):
-            return model(**{key: value for key, value in batch.items() if key != "labels"})
-        return model(**batch)
+        texts = {key for key, value in batch.items() if is_text(value) or isinstance(value, Unreadable)}
+        arguments = _arguments(modules.unwrapped(model)) if texts or "labels" in batch else None
+        if arguments is None:
+            return model(**batch)
+        # What the model has no name for is left out: leftover text, and labels unless it takes any keyword.
+        spare = texts if any(a.kind is a.VAR_KEYWORD for a in arguments) else {*texts, "labels"}
+        spare -= {a.name for a in arguments}
+        return model(**{key: value for key, value in batch.items() if key not in spare})
     if isinstance(batch, tuple | list):
         return model(*batch) if len(batch) <= max(1, _required(modules.unwrapped(model))) else model(*batch[:-1])
     return model(batch)

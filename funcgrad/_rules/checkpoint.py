@@ -69,3 +69,12 @@ def _stock_checkpoint(original: Callable[..., Any], /, function: Callable[..., A
             return function(*args, **kwargs)
 
     return checkpoint(in_context, *args, **kwargs)
+
+
+def bypass() -> tuple[redirect.Redirect, redirect.Handler]:
+    """A redirect under which the stock checkpoint just calls its function."""
+
+    def call(original: Any, /, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return function(*args, **{name: value for name, value in kwargs.items() if name not in _STOCK_OPTIONS})
+
+    return redirect.of_function(calls.checkpoint_function()), call

@@ -58,6 +58,11 @@ def by_user_rule(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
         return FROM_USERS[func](*args, **kwargs)
 
 
+def handlers_of(family: types.ModuleType) -> list[tuple[redirect.Redirect, redirect.Handler]]:
+    """The redirects that one module of rules has added."""
+    return [(place, own) for find, own in _REDIRECTS if own.__module__ == family.__name__ and (place := find())]
+
+
 def handlers() -> list[tuple[redirect.Redirect, redirect.Handler]]:
     """All redirects that `composable()` turns on."""
     found = {place: handler for find, handler in _REDIRECTS if (place := find()) is not None}

@@ -137,5 +137,5 @@ def _require_finite(squares: Tensor, places: Sequence[int], names: list[str]) ->
         sample, parameter = bad[0].tolist()
         raise FloatingPointError(
             f'The gradient of sample {places[sample]} is NaN or infinite in "{names[parameter]}", so it cannot be '
-            f"clipped. Mend or remove that sample."
+            f"clipped. Mend or remove that sample; funcgrad.check finds where the NaN arises."
         )

@@ -118,7 +118,9 @@ class _ForwardMode:
                     tally=samples.chunker.tally,
                 ),
             ):
-                return rows.mapped(one, samples.randomness)[0]
+                slopes = rows.mapped(one, samples.randomness)[0]
+            # A mean over no labels has the tangent 0 / 0, but the gradient zero.
+            return _unsuitable() if slopes.isnan().any() else slopes
         except Exception:
             self.works = False
             state.rewind()

@@ -23,6 +23,8 @@ depth: Callable[[], int] = required("torch._C._functorch.get_dynamic_layer_stack
 outside_transforms = required("torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack")
 allow_requires_grad = required("torch._functorch.eager_transforms.enable_inplace_requires_grad")
 forward_grad_enabled = required("torch.autograd.forward_ad._set_fwd_grad_enabled")
+is_forward_grad_enabled: Callable[[], bool] = required("torch._C._is_fwd_grad_enabled")
+"""It is off inside a Function's forward, but not under `no_grad`."""
 
 # torch counts dual levels in process-wide variables, so two threads cannot be in forward mode at once.
 _forward_mode = threading.RLock()

@@ -75,10 +75,10 @@ def is_record(value: Any) -> bool:
     return isinstance(value, Mapping) or (dataclasses.is_dataclass(value) and not isinstance(value, type))
 
 
-def flatten(tree: Any) -> tuple[list[Any], Spec]:
+def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Spec]:
     """The leaves in flat order, and the structure: `spec.unflatten(leaves)` rebuilds the tree. None is no leaf."""
     while True:
-        leaves, spec = optree.tree_flatten(tree, namespace=_NAMESPACE)
+        leaves, spec = optree.tree_flatten(tree, is_leaf, namespace=_NAMESPACE)
         unknown = {type(leaf) for leaf in leaves if not isinstance(leaf, Tensor) and is_record(leaf)}
         if not unknown:
             return leaves, spec

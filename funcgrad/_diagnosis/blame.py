@@ -1,0 +1,60 @@
+"""Find the module at fault, by making the failed comparison on each one alone."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from funcgrad._diagnosis.comparisons import Subject, distance
+from funcgrad._diagnosis.trace import Call, is_finite, reals, trace
+from funcgrad._model.batch import Batch
+from funcgrad._model.bound import BoundModel
+from funcgrad._trees import tree
+
+
+class _Alone(nn.Module):
+    """One call as a model. Its inputs are parameters, and its loss has curvature in every output."""
+
+    def __init__(self, call: Call) -> None:
+        super().__init__()
+        self.module, (self.leaves, self.spec) = call.module, tree.flatten(call.inputs)
+        # A mask holds infinities or the most negative number.
+        self.places = [i for i, leaf in enumerate(self.leaves) if reals(leaf) and bool((leaf.abs() < 6e4).all())]
+        self.inputs = nn.ParameterList(self.leaves[i] for i in self.places)
+
+    def forward(self, ones: Tensor) -> Tensor:
+        given = {i: value * ones[0].to(value) for i, value in zip(self.places, self.inputs)}
+        args, kwargs = self.spec.unflatten([given.get(i, leaf) for i, leaf in enumerate(self.leaves)])
+        flat = torch.cat([t.reshape(-1) for t in reals(self.module(*args, **kwargs))])
+        return (flat.asinh() + (torch.arange(len(flat), device=flat.device) % 7).to(flat)).sin().sum()
+
+
+def rows_fail(subject: Subject, ones: Batch) -> bool:
+    rows = subject.rows(ones.value(), 0).result
+    return rows is None or not subject.compare_rows(rows, [ones.part(0, 1)]).ok
+
+
+def product_fails(subject: Subject, ones: Batch) -> bool:
+    product = subject.product(ones, v := subject.direction(0)).result
+    return product is None or subject.compare_product(product, ones, v).ok is False
+
+
+def blame(subject: Subject, batch: Batch, fails: Callable[[Subject, Batch], bool]) -> Call | None:
+    """The innermost call that fails by itself. None if no module does, which leaves the loss."""
+    ones = Batch.read(torch.ones(2, device=subject.plain.first.device), 0)
+
+    def is_guilty(call: Call) -> bool:
+        try:
+            alone = Subject(BoundModel(_Alone(call), None, None, None), subject.state)
+            first, second = alone.plain.first_gradient(ones), alone.plain.gradient(ones)
+            # A call that fills a cache, say, cannot be run alone.
+            return is_finite(first) and distance(first[1], second[1]) < alone.tolerance and fails(alone, ones)
+        except Exception:
+            return False
+
+    ended: list[Any] = trace(subject.plain, batch)
+    culprit = None
+    while inner := next((call for call in ended if call.parent is culprit and is_guilty(call)), None):
+        culprit = inner
+    return culprit

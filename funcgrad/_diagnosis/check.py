@@ -1,0 +1,175 @@
+"""`check`: hold both headline calls on a model against plain autograd."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import nn
+
+from funcgrad._diagnosis import blame, influence
+from funcgrad._diagnosis.comparisons import Attempt, Comparison, Subject, distance, dot, length
+from funcgrad._diagnosis.report import Finding, Report
+from funcgrad._diagnosis.trace import first_nan, is_finite
+from funcgrad._model.batch import Batch
+from funcgrad._model.bound import BoundModel
+from funcgrad._model.loss import Forward, Loss
+from funcgrad._model.parameters import Selection
+from funcgrad._model.samples import Samples, read_samples
+from funcgrad._torch.random import RandomState
+
+_NAMES = "finite", "repeatable", "independence", "rows", "hvp", "symmetry"
+
+
+def check(
+    model: nn.Module,
+    batch: Any,
+    loss: Loss | None = None,
+    *,
+    forward: Forward | None = None,
+    params: Selection = None,
+    batch_dim: Any = 0,
+    max_samples: int = 4,
+) -> Report:
+    """Try `per_sample_grads` and `hvp` on a model, and name the module behind anything that is wrong.
+
+    The report has `.ok`, the route that each call took, and these findings:
+
+    - "finite": the loss and gradient of the batch, and of each sample, have no NaN or infinity.
+    - "repeatable": the same seed gives the same results.
+    - "independence": samples do not influence each other.
+    - "rows": `per_sample_grads` equals a plain autograd loop.
+    - "hvp": it equals finite differences in float64, in which stop-gradients stay constant.
+    - "symmetry": u' H v equals v' H u.
+
+    All but the first use `max_samples` samples, with dropout off. The other arguments are those of `per_sample_grads`.
+
+    >>> import torch
+    >>> check(nn.Linear(3, 2), (torch.randn(5, 3), torch.randint(2, (5,)))).ok
+    True
+    """
+    if isinstance(max_samples, bool) or not isinstance(max_samples, int) or max_samples < 1:
+        raise ValueError(f"max_samples is {max_samples!r}. Pass a positive int.")
+    bound = BoundModel(model, loss, forward, params)
+    if any(p.is_complex() for p in bound.values.values()):
+        raise TypeError("check needs real parameters. Leave the complex ones out with params=.")
+    state = RandomState(bound.values.values())
+    with bound.lock, state.replayed(), _modes_kept(model):
+        examination = _Examination(Subject(bound, state), batch, batch_dim, max_samples)
+        found = {finding.name: finding for finding in examination.findings()}
+    findings = (
+        found.get(name) or Finding(name, None, "An earlier failure leaves nothing to compare.") for name in _NAMES
+    )
+    return Report(tuple(findings), examination.routes)
+
+
+class _Examination:
+    def __init__(self, subject: Subject, batch: Any, batch_dim: Any, max_samples: int) -> None:
+        self.subject, self.batch_dim = subject, batch_dim
+        self.routes: dict[str, str] = {}
+        sets = read_samples(batch, batch_dim)
+        placed = {at: rows.part(i, i + 1).batches[0] for rows in sets for i, at in enumerate(rows.places)}
+        if not placed:
+            raise ValueError("batch has no samples, so there is nothing to check. Pass at least one.")
+        self.samples, count = [placed[at] for at in sorted(placed)], min(max_samples, len(placed))
+        self.compared, self.is_listed = self.samples[:count], isinstance(batch, Samples)
+        # Listed samples never share a forward pass.
+        self.whole = self.samples[0] if self.is_listed else Batch.read(batch, batch_dim)
+        self.head = self.whole if self.is_listed else self.whole.part(0, count)
+        self.given = Samples(batch.items[:count]) if self.is_listed else self.head.value()
+
+    def findings(self) -> Iterator[Finding]:
+        subject = self.subject
+        yield (finite := self.finite())
+        if not finite.ok:
+            return
+        v, u = subject.direction(0), subject.direction(1)
+        run = lambda: {
+            "per_sample_grads": subject.rows(self.given, self.batch_dim),
+            "hvp": subject.product(self.head, v),
+        }
+        attempts = run()
+        self.routes = {call: attempt.route for call, attempt in attempts.items()}
+        yield (repeatable := self.repeatable(attempts, run()))
+        if not repeatable.ok:
+            return
+        if self.is_random():
+            _turn_dropout_off(subject.bound.model)
+            attempts = run()
+        if self.is_listed or len(self.samples) < 2:
+            yield Finding("independence", None, "No two samples share a batch.")
+        else:
+            yield self.independence()
+        rows, product = attempts.values()
+        yield self.judged("rows", rows, lambda rows: subject.compare_rows(rows, self.compared), blame.rows_fail)
+        yield self.judged("hvp", product, lambda Hv: subject.compare_product(Hv, self.head, v), blame.product_fails)
+        if (Hv := product.result) is not None and (Hu := subject.product(self.head, u).result) is not None:
+            # Of the size that either side has by chance.
+            typical = math.hypot(*(length({n: a[n] * b[n] for n in a}) for a, b in ((u, Hv), (v, Hu))))
+            gap = abs(dot(u, Hv) - dot(v, Hu)) / max(typical, 1e-30)
+            yield Finding("symmetry", gap < subject.tolerance, f"u' H v and v' H u are {gap:.1e} apart.")
+
+    def is_random(self) -> bool:
+        self.subject.plain.gradient(self.head)
+        return self.subject.state.has_moved()
+
+    def finite(self) -> Finding:
+        plain = self.subject.plain
+        whole = plain.first_gradient(self.whole)
+        for i, sample in enumerate(self.samples):
+            # BatchNorm may reject a batch of one, which the other findings tell.
+            with contextlib.suppress(ValueError):
+                if not is_finite(plain.gradient(sample)):
+                    cause, call = first_nan(plain, sample)
+                    return Finding("finite", False, f"In sample {i}: {cause}.", call.name if call else None)
+        if not is_finite(whole):
+            cause, call = first_nan(plain, self.whole)
+            return Finding("finite", False, f"{cause}.", call.name if call else None)
+        rules = " Stock autograd raises on this model, so the references use funcgrad's rules." * plain.needs_rules
+        return Finding("finite", True, f"The losses and gradients of {len(self.samples)} samples are finite.{rules}")
+
+    def repeatable(self, first: dict[str, Attempt], second: dict[str, Attempt]) -> Finding:
+        pairs = [(a.result, b.result) for a, b in zip(first.values(), second.values())]
+        pairs.append((self.subject.plain.gradient(self.head)[1], self.subject.plain.gradient(self.head)[1]))
+        gap = max(distance(a, b) for a, b in pairs if a is not None and b is not None and is_finite((a, b)))
+        if gap < self.subject.tolerance / 10:
+            return Finding("repeatable", True, f"Two runs from one seed are {gap:.1e} apart.")
+        call = influence.first_to_vary(self.subject, self.head)
+        detail = (
+            f"Two runs from one seed are {gap:.1e} apart{f', starting in {call}' if call else ''}. The code keeps "
+            f"state outside its modules, or draws random numbers that are not torch's."
+        )
+        return Finding("repeatable", False, detail, call.name if call else None)
+
+    def independence(self) -> Finding:
+        try:
+            return influence.independence(self.subject, self.samples[0], self.samples[1], self.is_random())
+        except (RuntimeError, ValueError, IndexError) as error:
+            return Finding("independence", None, f"The model does not run on two samples: {error}")
+
+    def judged(
+        self, name: str, attempt: Attempt, compare: Callable[[Any], Comparison], fails: Callable[[Subject, Batch], bool]
+    ) -> Finding:
+        ok, detail = (False, "It is refused.") if attempt.result is None else compare(attempt.result)
+        if ok is not False:
+            return Finding(name, ok, detail)
+        call = blame.blame(self.subject, self.head, fails)
+        where = f"The cause is in {call}." if call else "No module fails alone, which leaves the loss."
+        return Finding(name, False, f"{detail} {where}", call.name if call else None)
+
+
+@contextlib.contextmanager
+def _modes_kept(model: nn.Module) -> Iterator[None]:
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+def _turn_dropout_off(model: nn.Module) -> None:
+    """Its masks depend on the batch's shape. Layers with running statistics keep their mode."""
+    for module in model.modules():
+        if not hasattr(module, "running_mean"):
+            module.training = False
