@@ -81,17 +81,16 @@ def forward_over_reverse(how: Differentiator, run: Run, params: list[Tensor], st
     """
     found: Uses = []
 
-    def tangents_of_gradient(*duals: Tensor) -> tuple[Tensor, list[Tensor]]:
-        loss, uses = how.factors(run, duals)
-        for index, factors in uses:
+    def tangents_of_gradient(*duals: Tensor) -> list[Tensor]:
+        for index, factors in how.factors(run, duals)[1]:
             x, dx = (None, None) if factors.input is None else unpack_dual(factors.input)
             g, dg = unpack_dual(factors.cotangent)
             terms = [(x, dg)] * (dg is not None) + [(dx, g)] * (dx is not None)
             found.extend((index, replace(factors, input=left, cotangent=right)) for left, right in terms)
-        return loss, tensors_of(found)
+        return tensors_of(found)
 
     def one(*tangents: Tensor) -> list[Tensor]:
-        return levels.jvp(tangents_of_gradient, tuple(params), tangents, has_aux=True)[2]
+        return levels.with_tangents(tangents_of_gradient, params, tangents)
 
     if len(stacks[0]) == 1:
         tensors = [t[None] for t in one(*(stack[0] for stack in stacks))]

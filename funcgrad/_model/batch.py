@@ -89,7 +89,10 @@ class Batch:
 
     def with_leaves(self, places: Iterable[int], values: Iterable[Any]) -> "Batch":
         given = dict(zip(places, values))
-        return replace(self, leaves=[given.get(i, leaf) for i, leaf in enumerate(self.leaves)]) if given else self
+        if not given:
+            return self
+        leaves = [given.get(i, leaf) for i, leaf in enumerate(self.leaves)]
+        return Batch(leaves, self.spec, self.axes, self.graphs, self.texts, self.row_axis)
 
     def with_samples(self, samples: Iterable[Tensor]) -> "Batch":
         return self.with_leaves(self.axes, samples)

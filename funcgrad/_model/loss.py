@@ -1,6 +1,8 @@
 """The `forward` and `loss` arguments, and their defaults."""
 
 import inspect
+import types
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -20,11 +22,16 @@ Cut = Callable[[Any, Tensor | None], None]
 """`cut(output, own_loss)` sees the model's output before the loss does."""
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+_signatures: weakref.WeakKeyDictionary[Any, list[inspect.Parameter]] = weakref.WeakKeyDictionary()
 
 
 def _arguments(fn: Callable[..., Any]) -> list[inspect.Parameter] | None:
+    fn = fn.forward if isinstance(fn, nn.Module) else fn
     try:
-        return list(inspect.signature(fn.forward if isinstance(fn, nn.Module) else fn).parameters.values())
+        if isinstance(fn, types.MethodType) and isinstance(fn.__func__, types.FunctionType):
+            found = _signatures.get(fn.__func__) or list(inspect.signature(fn).parameters.values())
+            return _signatures.setdefault(fn.__func__, found)
+        return list(inspect.signature(fn).parameters.values())
     except (TypeError, ValueError):
         return None
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from funcgrad._model.batch import Batch, is_one_batch
+from funcgrad._torch import dispatch
 from funcgrad._trees import tree
 
 OfSample = Callable[[Batch], list[Tensor]]
@@ -80,8 +81,9 @@ class Rows:
     def mapped(self, fn: OfSample, randomness: Any) -> list[Tensor]:
         """The results of `fn` for each sample, stacked."""
         (batch,) = self.batches
-        each = torch.vmap(lambda *sample: fn(batch.of_one(sample)), tuple(batch.axes.values()), randomness=randomness)
-        return each(*batch.samples)
+        return dispatch.vmap(
+            lambda *sample: fn(batch.of_one(sample)), batch.samples, [*batch.axes.values()], randomness
+        )
 
 
 class Items(Rows):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from funcgrad._rules import scope
 from funcgrad._rules.registry import rule
-from funcgrad._torch import calls, levels
+from funcgrad._torch import autocast, calls, levels
 
 _REDUCTIONS: dict[str, Any] = {"none": lambda losses: losses, "mean": torch.mean, "sum": torch.sum}
 
@@ -73,7 +73,7 @@ def _multilabel_margin_loss(input: Tensor, target: Tensor, *, reduction: str, **
 
 
 @rule(calls.cross_entropy)
-def _smoothed_cross_entropy(
+def _cross_entropy(
     input: Tensor,
     target: Tensor,
     weight: Any = None,
@@ -81,13 +81,25 @@ def _smoothed_cross_entropy(
     ignore_index: int = -100,
     smoothing: float = 0,
 ) -> Any:
-    """With label smoothing, stock torch picks entries by a mask of the labels, and writes them into the logits' sum."""
-    if not 0 < smoothing <= 1 or target.is_floating_point() or not levels.is_batched(target):
+    """Under vmap or jvp, stock torch makes several more passes over the logits, and label smoothing may raise."""
+    axis = min(1, input.ndim - 1)
+    fits = target.dtype == torch.int64 and target.shape == input.shape[:axis] + input.shape[axis + 1 :] and axis >= 0
+    fits = fits and 0 <= smoothing <= 1 and (weight is None or weight.shape == input.shape[axis : axis + 1])
+    if not (fits and target.numel() and (levels.is_batched(target) or "jvp" in levels.transforms())):
         return NotImplemented
-    axis, counted = min(1, input.ndim - 1), target != ignore_index
-    scores = input.log_softmax(axis)
-    weighted = scores if weight is None else scores * weight.view(-1, *[1] * (input.ndim - 1 - axis))
-    plain = F.nll_loss(scores, target, weight, ignore_index=ignore_index, reduction="none")
-    losses = (1 - smoothing) * plain - smoothing * weighted.mean(axis).masked_fill(~counted, 0)
-    count = counted.sum() if weight is None else (weight[target * counted] * counted).sum()
-    return losses if reduction == 0 else losses.sum() / count if reduction == 1 else losses.sum()
+    if autocast.is_on(input.device) and input.element_size() < 4:
+        input = input.float()
+    scores, counted = input.log_softmax(axis), target != ignore_index
+    if reduction == 1 and weight is None and not smoothing and input.is_cpu and levels.physical(counted).all():
+        return -scores.gather(axis, target.unsqueeze(axis)).mean()
+    labels = target * counted
+    gains = scores.gather(axis, labels.unsqueeze(axis)).squeeze(axis)
+    if weight is not None:
+        gains, scores = gains * weight[labels], scores * weight.view(-1, *[1] * (input.ndim - 1 - axis))
+    gains = torch.where(counted, gains.lerp(scores.mean(axis), smoothing) if smoothing else gains, 0)
+    if reduction == 0:
+        return -gains
+    # Half precision could hold neither the sum nor the count.
+    total = -gains.sum(dtype=torch.promote_types(gains.dtype, torch.float32))
+    count = 1 if reduction == 2 else (counted if weight is None else weight[labels] * counted).sum(dtype=total.dtype)
+    return (total / count).to(gains.dtype)

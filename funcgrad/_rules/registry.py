@@ -12,7 +12,8 @@ R = TypeVar("R", bound=Callable[..., Any])
 
 BUILT_IN: dict[Any, Rule] = {}
 FROM_USERS: dict[Any, Rule] = {}
-_REDIRECTS: list[tuple[Callable[[], redirect.Redirect | None], redirect.Handler]] = []
+_UNFOUND: set[tuple[Callable[[], redirect.Redirect | None], redirect.Handler]] = set()
+_FOUND: dict[redirect.Redirect, redirect.Handler] = {}
 
 
 def rule(*funcs: Any) -> Callable[[R], R]:
@@ -26,10 +27,10 @@ def rule(*funcs: Any) -> Callable[[R], R]:
 
 
 def redirects(find: Callable[[], redirect.Redirect | None]) -> Callable[[R], R]:
-    """Add a built-in rule for calls that no mode sees. `find` runs on each entry, as its library may load later."""
+    """Add a built-in rule for calls that no mode sees. `find` runs until it finds, as a library may load later."""
 
     def add(handler: R) -> R:
-        _REDIRECTS.append((find, handler))
+        _UNFOUND.add((find, handler))
         return handler
 
     return add
@@ -60,12 +61,16 @@ def by_user_rule(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
 
 def handlers_of(family: types.ModuleType) -> list[tuple[redirect.Redirect, redirect.Handler]]:
     """The redirects that one module of rules has added."""
-    return [(place, own) for find, own in _REDIRECTS if own.__module__ == family.__name__ and (place := find())]
+    return [(place, own) for place, own in handlers() if own.__module__ == family.__name__]
 
 
 def handlers() -> list[tuple[redirect.Redirect, redirect.Handler]]:
     """All redirects that `composable()` turns on."""
-    found = {place: handler for find, handler in _REDIRECTS if (place := find()) is not None}
+    for entry in list(_UNFOUND):
+        if (place := entry[0]()) is not None:
+            _FOUND[place] = entry[1]
+            _UNFOUND.discard(entry)
+    found = dict(_FOUND)
     for func in list(FROM_USERS):
         if isinstance(func, types.FunctionType) and "handle_torch_function" not in func.__code__.co_names:
             place = redirect.of_function(func)

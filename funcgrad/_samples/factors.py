@@ -69,7 +69,7 @@ class Factors:
 
 
 def _store(out: Tensor, rows: Tensor, add: bool) -> None:
-    rows = rows.reshape(out.shape)
+    rows = rows if rows.shape == out.shape else rows.reshape(out.shape)
     out.add_(rows) if add else out.copy_(rows)
 
 
@@ -81,7 +81,8 @@ def _pieces(samples: Tensor) -> Iterator[slice]:
 
 def _products(left: Tensor, right: Tensor, out: Tensor, add: bool) -> None:
     """`(samples, m, t) @ (samples, t, n)`."""
-    left, right = left.to(out.dtype), right.to(out.dtype)
+    if not left.dtype == right.dtype == out.dtype:
+        left, right = left.to(out.dtype), right.to(out.dtype)
     if left.shape[-1] == 1:
         out.addcmul_(left, right) if add else torch.mul(left, right, out=out)
     elif matmul.is_faster(left[0].numel() * right.shape[-1], out):
@@ -111,7 +112,7 @@ class Linear(Factors):
     transposed: bool = False
 
     def write(self, out: Tensor, add: bool) -> None:
-        x, g = (t.reshape(len(out), -1, t.shape[-1]) for t in (self.input, self.cotangent))
+        x, g = (t if t.ndim == 3 else t.reshape(len(out), -1, t.shape[-1]) for t in (self.input, self.cotangent))
         _products(x.mT, g, out, add) if self.transposed else _products(g.mT, x, out, add)
 
     def terms(self) -> int:
@@ -129,6 +130,8 @@ class Affine(Factors):
     trailing: int = 0
 
     def write(self, out: Tensor, add: bool) -> None:
+        if self.input is None and self.cotangent.numel() == out.numel():
+            return _store(out, self.cotangent, add)
         shape = len(out), -1, out[0].numel(), math.prod(self.cotangent.shape[self.cotangent.ndim - self.trailing :])
         if self.input is None:
             return _store(out, self.cotangent.reshape(shape).sum((1, 3), dtype=out.dtype), add)

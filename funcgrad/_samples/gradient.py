@@ -11,7 +11,7 @@ from funcgrad._model.bound import usable
 from funcgrad._rules import scope
 from funcgrad._samples.factors import Dense, Uses, tensors_of, with_tensors
 from funcgrad._samples.taps import Taps
-from funcgrad._torch import graph, levels
+from funcgrad._torch import dispatch, graph, levels
 from funcgrad._torch.random import RandomState
 
 Run = Callable[[Sequence[Tensor], Callable[[Tensor], Any]], Any]
@@ -77,16 +77,14 @@ class Differentiator:
                 for tap in taps.taps:
                     if (cotangent := grads[len(params) + tap.output]) is not None:
                         found.append((tap.parameter, tap.make(tap.input, cotangent)))
-                return [
-                    t.detach() if not self.functional and self.order == 1 else t for t in (loss, *tensors_of(found))
-                ]
+                return [loss, *tensors_of(found)]
 
             return self.in_scope(run, params, backward, give_up, taps.rules() if self.tapping else {})
 
         def inside(params: Sequence[Tensor], twins: Sequence[Tensor]) -> list[Tensor]:
             return self.attempts(lambda give_up: attempt(params, twins, give_up), params)
 
-        loss, *tensors = _at_new_level(inside, list(params), list(params) if self.tapping else [])
+        loss, *tensors = dispatch.at_new_level(inside, list(params), list(params) if self.tapping else [])
         return loss, with_tensors(found, tensors)
 
     def grad(self, loss: Tensor, inputs: Sequence[Any], retain_graph: bool) -> Sequence[Any]:
@@ -110,15 +108,6 @@ class Differentiator:
             )
 
         if levels.depth():
-            return _at_new_level(inside, list(params))
+            return dispatch.at_new_level(inside, list(params))
         with torch.enable_grad():
             return inside([p.view_as(p) if p.requires_grad else p.detach().requires_grad_() for p in params])
-
-
-def _at_new_level(fn: Callable[..., list[Tensor]], *leaves: list[Tensor]) -> list[Tensor]:
-    """Run `fn` inside a reverse-mode level of `torch.func`, where it calls `torch.autograd.grad` itself."""
-
-    def with_unused_output(*leaves: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        return torch.zeros((), device="cpu"), fn(*leaves)
-
-    return torch.func.vjp(with_unused_output, *leaves, has_aux=True)[2]  # type: ignore[misc]

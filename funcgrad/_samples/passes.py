@@ -134,7 +134,8 @@ class SampleFactors:
             loss, found[:] = self.differentiator.factors(self.run_on(sample), self.params)
             return [loss, *tensors_of(found)]
 
-        losses, *tensors = rows.mapped(one, self.randomness)
+        results, keeps_graph = rows.mapped(one, self.randomness), self.differentiator.functional
+        losses, *tensors = (t if keeps_graph or not t.requires_grad else t.detach() for t in results)
         return losses, with_tensors(found, tensors)
 
     def by_autograd(self, rows: Rows) -> tuple[Tensor, Uses]:

@@ -1,4 +1,4 @@
-"""Apply an autograd Function under `torch.func` without its per-call overhead.
+"""Enter a level of `torch.func`, and apply an autograd Function under it, without their per-call overhead.
 
 Stock `Function.apply` builds a class and walks several pytrees at each level, about a millisecond under
 `jvp(grad)`. This takes the same steps for a Function of the form `(constant, *tensors or None) -> tuple` whose
@@ -9,7 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from funcgrad._torch import levels
 from funcgrad._torch.probe import optional
 
 _NAMES = (
@@ -30,12 +32,42 @@ _interpreter = optional("torch._functorch.pyfunctorch.coerce_cinterpreter")
 _SingleLevel = optional("torch.autograd.function._SingleLevelFunction")
 _VmapInfo = optional("torch._functorch.autograd_function.VmapInfo")
 _forward_grad = optional("torch.autograd.forward_ad._set_fwd_grad_enabled")
+_reverse_level = optional("torch._functorch.eager_transforms.grad_increment_nesting")
+_vmap_level = optional("torch._functorch.vmap:vmap_increment_nesting")
+_load_vmap_rules = optional("torch._functorch.vmap:lazy_load_decompositions")
+_remove_batch_axis = optional("torch._C._functorch._remove_batch_dim")
 
 AVAILABLE = all([*_found, _interpreter, _SingleLevel, _VmapInfo, _forward_grad])
 
 
 def _each(fn: Callable[..., Any], tensors: Any, *args: Any) -> tuple[Any, ...]:
     return tuple(None if t is None else fn(t, *args) for t in tensors)
+
+
+def vmap(fn: Callable[..., list[Tensor]], tensors: list[Tensor], axes: list[int], randomness: Any) -> list[Tensor]:
+    """`torch.vmap` on flat lists whose sizes are known to agree."""
+    if not (AVAILABLE and _vmap_level and _remove_batch_axis and _load_vmap_rules):
+        return torch.vmap(fn, tuple(axes), randomness=randomness)(*tensors)
+    _load_vmap_rules()
+    size = tensors[0].shape[axes[0]]
+    with _vmap_level(size, randomness) as level:
+        return [
+            _remove_batch_axis(t, level, size, 0) for t in fn(*(_batch(*pair, level) for pair in zip(tensors, axes)))
+        ]
+
+
+def at_new_level(fn: Callable[..., list[Tensor]], *leaves: list[Tensor]) -> list[Tensor]:
+    """Run `fn` inside a reverse-mode level of `torch.func`, where it calls `torch.autograd.grad` itself.
+
+    This is `vjp` for its auxiliary outputs alone, without the pytree walks that cost as much as a small model.
+    """
+    if not (AVAILABLE and _reverse_level):
+        return torch.func.vjp(lambda *leaves: (torch.zeros((), device="cpu"), fn(*leaves)), *leaves, has_aux=True)[2]  # type: ignore[misc]
+    no_hooks = torch.autograd.graph.disable_saved_tensors_hooks("torch.func does not support saved tensor hooks.")
+    with no_hooks, _reverse_level() as level, torch.enable_grad():
+        with levels.allow_requires_grad(True):
+            wrapped = [[_wrap(t, level).requires_grad_() for t in some] for some in leaves]
+        return [_unwrap(t, level) for t in fn(*wrapped)]
 
 
 def quick_apply(function: Any) -> Callable[..., tuple[Any, ...]]:

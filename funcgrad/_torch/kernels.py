@@ -9,7 +9,7 @@ from funcgrad._torch.probe import optional
 _flash = optional("torch:ops.aten._scaled_dot_product_flash_attention_for_cpu")
 _flash_backward = optional("torch:ops.aten._scaled_dot_product_flash_attention_for_cpu_backward")
 _softmax_backward = optional("torch._softmax_backward_data")
-_unsafe_view = optional("torch:ops.aten._unsafe_view")
+_unsafe_view = optional("torch:ops.aten._unsafe_view.default")
 
 
 def has_cpu_attention(query: Tensor) -> bool:

@@ -1,12 +1,13 @@
 """The stack of active `torch.func` transforms, and the wrappers that they put around tensors."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from funcgrad._torch.probe import optional, required
 
@@ -17,6 +18,8 @@ _unwrap = required("torch._C._functorch.get_unwrapped")
 _batch_axis = required("torch._C._functorch.maybe_get_bdim")
 _dual_state = optional("torch.autograd.forward_ad")
 _jvp_state = optional("torch._functorch.eager_transforms")
+_jvp_level = optional("torch._functorch.eager_transforms.jvp_increment_nesting")
+_unwrap_at = optional("torch._C._functorch._unwrap_for_grad")
 
 level_of: Callable[[Tensor], int] = required("torch._C._functorch.maybe_get_level")
 depth: Callable[[], int] = required("torch._C._functorch.get_dynamic_layer_stack_depth")
@@ -123,15 +126,33 @@ def version(tensor: Tensor) -> int:
     return physical(tensor)._version
 
 
-def jvp(fn: Callable[..., Any], primals: tuple[Tensor, ...], tangents: tuple[Any, ...], has_aux: bool = False) -> Any:
-    """`torch.func.jvp`, safe between threads and inside a plain `forward_ad.dual_level`."""
-    # Forward mode gives a tangent its primal's strides, which must not overlap.
-    primals = tuple(p.contiguous() if 0 in physical(p).stride() else p for p in primals)
+@contextmanager
+def _in_forward_mode(primals: Sequence[Tensor]) -> Iterator[tuple[Tensor, ...]]:
+    """Make forward mode safe between threads and inside a plain `forward_ad.dual_level`. Gives the primals to use."""
     with _forward_mode, ExitStack() as undo:
         if in_plain_forward_mode():
             _jvp_state.JVP_NESTING = 1
             undo.callback(setattr, _jvp_state, "JVP_NESTING", 0)
-        return torch.func.jvp(fn, primals, tangents, has_aux=has_aux)
+        # Forward mode gives a tangent its primal's strides, which must not overlap.
+        yield tuple(p.contiguous() if 0 in physical(p).stride() else p for p in primals)
+
+
+def jvp(fn: Callable[..., Any], primals: Sequence[Tensor], tangents: tuple[Any, ...]) -> Any:
+    """`torch.func.jvp`."""
+    with _in_forward_mode(primals) as primals:
+        return torch.func.jvp(fn, primals, tangents)
+
+
+def with_tangents(
+    fn: Callable[..., list[Tensor]], primals: Sequence[Tensor], tangents: Sequence[Tensor]
+) -> list[Tensor]:
+    """`jvp` for its auxiliary outputs alone, where `fn` unpacks the tangents that it wants. It walks no pytrees."""
+    with _in_forward_mode(primals) as primals:
+        if not (_jvp_level and _unwrap_at):
+            return torch.func.jvp(lambda *p: (p[0], fn(*p)), primals, tuple(tangents), has_aux=True)[2]  # type: ignore[misc]
+        with _jvp_level() as level, forward_grad_enabled(True):
+            with forward_ad.dual_level() if _jvp_state.JVP_NESTING == 1 else nullcontext():
+                return [_unwrap_at(t, level) for t in fn(*map(forward_ad.make_dual, primals, tangents))]
 
 
 def outside_inference_mode() -> AbstractContextManager[Any]:

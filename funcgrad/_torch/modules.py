@@ -25,7 +25,7 @@ def slots(modules: Iterable[nn.Module]) -> list[Slot]:
         for module in modules
         for table in (module._parameters, module._buffers, vars(module))
         for name, value in table.items()
-        if isinstance(value, Tensor)
+        if name not in _STOCK_ATTRIBUTES and isinstance(value, Tensor)
     ]
 
 

@@ -1,23 +1,23 @@
 """Snapshots of torch's default random generators."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
 
-from funcgrad._torch.levels import outside_transforms
+from funcgrad._torch.levels import depth, outside_transforms
 
 
 class RandomState:
     """The generators of the CPU and of the devices that hold these tensors, as they are now."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
-        self.devices = list({t.device for t in tensors if t.device.type not in ("cpu", "meta")})
+        self.devices = list({t.device for t in tensors if not (t.is_cpu or t.is_meta)})
         self.states = self.read()
 
     def read(self) -> list[Tensor]:
-        with outside_transforms():
+        with outside_transforms() if depth() else nullcontext():
             return [torch.get_rng_state(), *(torch.get_device_module(d).get_rng_state(d) for d in self.devices)]
 
     def write(self, states: list[Tensor]) -> None:

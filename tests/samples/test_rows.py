@@ -12,7 +12,7 @@ from funcgrad import per_sample_grads
 from funcgrad._trees import chunks
 from tests import references as ref
 
-ROUTES = {"vmap": torch.tanh, "loop": lambda h: h.tanh() * (h.detach().numpy().sum() < 1e9)}
+ROUTES = {"vmap": torch.tanh, "loop": lambda h: h.tanh() * h.equal(h)}
 each_route = pytest.mark.parametrize("route", ROUTES)
 
 

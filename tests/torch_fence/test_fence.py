@@ -5,7 +5,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import funcgrad
 from funcgrad._torch import graph, probe
+from tests import references as ref
 from tests.references import assert_close
 
 
@@ -33,6 +35,15 @@ except funcgrad.TransformError as error:
     print(error)
 """
     assert expected in subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout
+
+
+def test_public_transforms_stand_in_for_the_quick_ones(monkeypatch):
+    monkeypatch.setattr("funcgrad._torch.dispatch.AVAILABLE", False)
+    monkeypatch.setattr("funcgrad._torch.levels._jvp_level", None)
+    model, batch = ref.sandwich(torch.nn.LayerNorm(4))
+    f = funcgrad.objective(model, batch, forward=ref.bowl)
+    assert_close(funcgrad.per_sample_grads(model, batch, forward=ref.bowl), ref.loop_rows(model, batch))
+    assert_close(funcgrad.hvp(f, f.params, f.params), ref.differences(model, batch, f.params), 1e-6)
 
 
 def uses_every_listed_node(x):
