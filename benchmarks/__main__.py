@@ -9,7 +9,7 @@ import warnings
 
 import torch
 
-from benchmarks import blocks, columns, gradients, measure, operators, reductions
+from benchmarks import blocks, columns, compiled, curves, gradients, measure, operators, ranks, reductions
 from funcgrad import FallbackWarning
 
 JOBS = {**gradients.JOBS, **reductions.JOBS, **operators.JOBS, **blocks.JOBS}
@@ -18,6 +18,9 @@ REPORTS = {
     "reductions": reductions.report,
     "set-up": operators.report_set_up,
     "eigenpairs": operators.report_eigenpairs,
+    "ranks": ranks.report,
+    "compile": compiled.report,
+    "curves": curves.report,
 }
 HAS_MEMORY = sys.platform == "linux"
 

@@ -32,12 +32,15 @@ def backward(work):
     return lambda: torch.autograd.grad(work.loss(work.model(x), y), list(work.model.parameters()))
 
 
-def with_default_matmul(prepare):
+def default_matmul():
     """funcgrad without its choice of matrix kernel."""
+    return mock.patch.object(matmul, "_linear", None)
 
+
+def with_default_matmul(prepare):
     def prepare_plainly(work):
-        with mock.patch.object(matmul, "_linear", None):
-            return mock.patch.object(matmul, "_linear", None)(prepare(work))
+        with default_matmul():
+            return default_matmul()(prepare(work))
 
     return prepare_plainly
 

@@ -21,7 +21,8 @@ class Recurrence:
         A, before, now, ahead, last = self.A, self.before, self.now, self.ahead, self.betas[-1]
         scale = norms(A(now, out=ahead))
         if len(self.alphas) == 1 and self.known is None:
-            A.require_symmetric(torch.tensor([[0, dots(before, ahead)[0]], [last[0], 0]]), (scale + last)[0].item())
+            across = torch.stack([dots(before, ahead)[0], last[0]]).diag().flip(1)
+            A.require_symmetric(across, (scale + last)[0])
         self.alphas.append(dots(now, ahead.addcmul_(before, column(last, now), value=-1)))
         ahead.addcmul_(now, column(self.alphas[-1], now), value=-1)
         if self.known is not None:

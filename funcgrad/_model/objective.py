@@ -127,8 +127,8 @@ class Objective:
         parts = [loss * (weight / divisor) for loss, weight in losses if weight]
         if ranks is None:
             return torch.stack(parts).sum()
-        # A rank without samples must take part in the backward pass too.
-        return added_up(ranks, sum(parts, sum(p.flatten()[:0].sum() for p in (first, *params.values()))))
+        # A rank without samples must take part in the collectives of every derivative too.
+        return added_up(ranks, sum(parts, sum(p.flatten()[:0].exp().sum() for p in (first, *params.values()))))
 
 
 def model_of(f: Any) -> nn.Module | None:

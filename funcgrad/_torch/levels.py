@@ -150,9 +150,9 @@ def with_tangents(
     with _in_forward_mode(primals) as primals:
         if not (_jvp_level and _unwrap_at):
             return torch.func.jvp(lambda *p: (p[0], fn(*p)), primals, tuple(tangents), has_aux=True)[2]  # type: ignore[misc]
-        with _jvp_level() as level, forward_grad_enabled(True):
-            with forward_ad.dual_level() if _jvp_state.JVP_NESTING == 1 else nullcontext():
-                return [_unwrap_at(t, level) for t in fn(*map(forward_ad.make_dual, primals, tangents))]
+        duals = nullcontext() if _jvp_state.JVP_NESTING else forward_ad.dual_level()
+        with _jvp_level() as level, forward_grad_enabled(True), duals:
+            return [_unwrap_at(t, level) for t in fn(*map(forward_ad.make_dual, primals, tangents))]
 
 
 def outside_inference_mode() -> AbstractContextManager[Any]:

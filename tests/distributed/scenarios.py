@@ -1,0 +1,221 @@
+"""What each of two ranks runs. A scenario asserts against plain autograd on the whole data."""
+
+import datetime
+import io
+import json
+import sys
+import traceback
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+
+import funcgrad
+from tests import references as ref
+
+SCENARIOS = {}
+SHARDS = {
+    "uneven": ([(0, 2), (2, 3), (3, 6)], [(6, 7)]),
+    "one_empty": ([], [(0, 4), (4, 7)]),
+    "one_batch": ([(0, 7)], []),
+}
+
+
+def token_loss(logits, labels, reduction="mean"):
+    return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction=reduction)
+
+
+class Problem:
+    def __init__(self, shards="uneven", reduction="mean"):
+        torch.manual_seed(0)
+        self.model = nn.Sequential(nn.Embedding(9, 6), nn.Tanh(), nn.Linear(6, 9))
+        ids, labels = torch.randint(9, (2, 7, 5))
+        self.whole = ids, labels.masked_fill(torch.arange(5) > torch.arange(7)[:, None] % 4, -100)
+        self.loss = lambda logits, labels: token_loss(logits, labels, reduction)
+        self.forward = lambda model, batch: self.loss(model(batch[0]), batch[1])
+        spans = SHARDS[shards][dist.get_rank()]
+        self.shard = [tuple(t[start:stop] for t in self.whole) for start, stop in spans]
+        self.mine = [i for span in spans for i in range(*span)]
+        self.v = ref.direction(ref.trainable(self.model))
+        torch.manual_seed(100 + dist.get_rank())
+
+    def call(self, function, **options):
+        return function(self.model, self.shard, self.loss, group=dist.group.WORLD, **options)
+
+    def rows(self):
+        return torch.cat([t.flatten(1) for t in ref.loop_rows(self.model, self.whole, self.forward).values()], 1)
+
+    def product(self):
+        return ref.double_backward(self.model, self.whole, self.v, self.forward)
+
+
+def scenario(*variants):
+    def add(function):
+        for variant in variants or [()]:
+            SCENARIOS["-".join([function.__name__, *variant])] = lambda variant=variant: function(Problem(*variant))
+
+    return add
+
+
+def on_all_ranks(tensor):
+    dist.all_gather_object(copies := [None, None], tensor)
+    return copies
+
+
+@scenario(*((shards, reduction) for shards in SHARDS for reduction in ("mean", "sum")))
+def products(p):
+    f, rows, flat = p.call(funcgrad.objective), p.rows(), funcgrad.ravel(p.v)
+    ref.assert_close(f(f.params), p.forward(p.model, p.whole).detach())
+    ref.assert_close(torch.func.grad(f)(f.params), ref.gradient(p.model, p.whole, p.forward))
+    ref.assert_close(torch.func.jvp(torch.func.grad(f), (f.params,), (p.v,))[1], p.product())
+    ref.assert_close(funcgrad.hvp(f, f.params, p.v), p.product())
+    for max_memory in (None, 0):
+        ref.assert_close(funcgrad.hessian_operator(f, max_memory=max_memory) @ p.v, p.product())
+    alone = funcgrad.objective(p.model, p.whole, p.loss)
+    ref.assert_close(funcgrad.ggn_operator(f) @ flat, funcgrad.ggn_operator(alone) @ flat)
+    is_mean = p.forward(p.model, p.whole) < 5
+    ref.assert_close(funcgrad.empirical_fisher_operator(f) @ flat, rows.T @ (rows @ flat) / (7 if is_mean else 1))
+
+
+@scenario(*((shards,) for shards in SHARDS))
+def reductions(p):
+    rows, flat = p.rows(), funcgrad.ravel(p.v)
+    clipped, moments, mine = (
+        p.call(funcgrad.clipped_grad_sum, max_norm=0.5),
+        p.call(funcgrad.grad_moments),
+        rows[p.mine],
+    )
+    ref.assert_close(funcgrad.ravel(clipped.grads), (0.5 / rows.norm(dim=1)).clamp(max=1) @ rows)
+    ref.assert_close([funcgrad.ravel(moments.mean), funcgrad.ravel(moments.variance)], [rows.mean(0), rows.var(0)])
+    assert moments.count == 7
+    ref.assert_close([clipped.norms, p.call(funcgrad.per_sample_norms)], [mine.norm(dim=1)] * 2)
+    ref.assert_close(p.call(funcgrad.grad_dots, direction=flat), mine @ flat)
+    ref.assert_close(p.call(funcgrad.grad_gram), mine @ mine.T)
+    sketches = funcgrad.projected_grads(p.model, p.whole, p.loss, dim=8)
+    ref.assert_close(p.call(funcgrad.projected_grads, dim=8), sketches[p.mine])
+
+
+@scenario()
+def one_collective_for_a_block(p):
+    f = p.call(funcgrad.objective)
+    H, V = funcgrad.hessian_operator(f), torch.eye(len(funcgrad.ravel(p.v)))[:, :5]
+    for product in (lambda: H @ V, lambda: funcgrad.hvp(f, f.params, V, chunk_size=2)):
+        with (
+            mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as adds,
+            mock.patch.object(dist, "all_gather_object") as gathers,
+        ):
+            product()
+        assert (adds.call_count, gathers.call_count) == (1, 0)
+
+
+@scenario(("uneven",), ("one_empty",))
+def solvers(p):
+    H = funcgrad.hessian_operator(p.call(funcgrad.objective))
+    dense, b = H.to_dense(), funcgrad.ravel(p.v)
+    top, solution = funcgrad.eigenpairs(H, 3), funcgrad.solve(H.damped(5), b)
+    ref.assert_close(top.values, torch.linalg.eigvalsh(dense).flip(0)[:3], 1e-8)
+    ref.assert_close(dense @ solution.x + 5 * solution.x, b, 1e-8)
+    estimates = [solver(H, products=16).value for solver in (funcgrad.trace, funcgrad.diagonal)]
+    for result in (top.vectors, solution.x, *estimates, funcgrad.spectral_density(H, steps=8, probes=2).nodes):
+        assert torch.equal(*on_all_ranks(result))
+
+
+@scenario()
+def an_error_on_one_rank(p):
+    f = p.call(funcgrad.objective)
+    if dist.get_rank() == 1:
+        p.shard.append((p.whole[0] + 100, p.whole[1]))
+    for call in (
+        lambda: f(f.params),
+        lambda: funcgrad.hvp(f, f.params, p.v),
+        lambda: funcgrad.hessian_operator(f),
+        lambda: funcgrad.empirical_fisher_operator(f),
+        lambda: p.call(funcgrad.clipped_grad_sum, max_norm=1.0),
+        lambda: p.call(funcgrad.grad_moments),
+        lambda: p.call(funcgrad.per_sample_norms),
+        lambda: p.call(funcgrad.grad_gram),
+        lambda: p.call(funcgrad.projected_grads, dim=4),
+    ):
+        with pytest.raises(IndexError if dist.get_rank() else RuntimeError, match="out of range"):
+            call()
+
+
+@scenario()
+def a_bad_argument_on_one_rank(p):
+    f, is_odd = p.call(funcgrad.objective), dist.get_rank() == 1
+    H = funcgrad.hessian_operator(f)
+    for call in (
+        lambda: p.call(funcgrad.objective, params=["nothing" if is_odd else "*"]),
+        lambda: p.call(funcgrad.clipped_grad_sum, max_norm=-1.0 if is_odd else 1.0),
+        lambda: p.call(funcgrad.projected_grads, dim=0 if is_odd else 4),
+    ):
+        with pytest.raises((ValueError, RuntimeError), match=r"^(?!.*[Tt]imed out)"):
+            call()
+    ref.assert_close(H @ p.v, p.product())
+
+
+@scenario()
+def parameters_or_vectors_that_differ(p):
+    f = p.call(funcgrad.objective)
+    H, own = funcgrad.hessian_operator(f), {name: torch.randn_like(t) for name, t in p.v.items()}
+    for call in (
+        lambda: H @ own,
+        lambda: funcgrad.hvp(f, f.params, own),
+        lambda: funcgrad.hvp(f, own, p.v),
+        lambda: f(own),
+    ):
+        with pytest.raises(ValueError, match="differ between"):
+            call()
+    p.model[2].bias.data[3] += 1e-9 * dist.get_rank()
+    for function in (funcgrad.objective, funcgrad.grad_moments):
+        with pytest.raises(ValueError, match="differ between"):
+            p.call(function)
+
+
+@scenario()
+def saving_is_refused(p):
+    with pytest.raises(ValueError, match="no rank holds all"):
+        funcgrad.hessian_operator(p.call(funcgrad.objective)).save(io.BytesIO())
+
+
+@scenario()
+def a_replicated_model(p):
+    expected, p.model = p.product(), nn.parallel.DistributedDataParallel(p.model)
+    f = p.call(funcgrad.objective)
+    ref.assert_close(funcgrad.hvp(f, f.params, funcgrad.ravel(p.v)), funcgrad.ravel(expected))
+
+
+@scenario()
+def sharded_parameters_are_refused(p):
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    fully_shard(p.model, mesh=init_device_mesh("cpu", (2,)))
+    with pytest.raises(ValueError, match="FSDP"):
+        p.call(funcgrad.objective)
+
+
+def main(folder, rank):
+    torch.set_num_threads(1)
+    torch.set_default_dtype(torch.float64)
+    warnings.simplefilter("error", funcgrad.FallbackWarning)
+    outcomes = {}
+    for name, run in SCENARIOS.items():
+        # A group of its own, so that one failure does not leave the ranks out of step for the rest.
+        timeout = datetime.timedelta(seconds=30)
+        dist.init_process_group("gloo", f"file://{folder}/{name}", timeout=timeout, rank=rank, world_size=2)
+        try:
+            outcomes[name] = run()
+        except (Exception, pytest.fail.Exception):
+            outcomes[name] = traceback.format_exc()
+        dist.destroy_process_group()
+        Path(folder, f"{rank}.json").write_text(json.dumps(outcomes))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]))
