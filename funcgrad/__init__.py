@@ -1,5 +1,6 @@
 """Per-sample gradients and Hessian-vector products for PyTorch models as their authors wrote them."""
 
+from funcgrad import plot
 from funcgrad._curvature.files import load
 from funcgrad._curvature.hvp import hvp
 from funcgrad._curvature.operators import empirical_fisher_operator, ggn_operator, hessian_operator
@@ -66,6 +67,7 @@ __all__ = [
     "per_sample_grads",
     "per_sample_grads_and_losses",
     "per_sample_norms",
+    "plot",
     "projected_grads",
     "ravel",
     "register_rule",

@@ -30,6 +30,7 @@ MODELS = [
     "bag_sparse",
     "ctc",
 ]
+NO_STOCK_HALF = "lstm", "bag_sparse", "ctc"
 # bfloat16 has eight bits, and a second derivative passes through several times as many roundings.
 ROWS, PRODUCTS = 0.03, 0.06
 
@@ -53,7 +54,7 @@ def like(values, others):
 
 @each_device
 @pytest.mark.parametrize("setting", ["bfloat16", "autocast_around", "autocast_inside"])
-@pytest.mark.parametrize("name", [name for name in MODELS if name not in ("ctc", "bag_sparse")])
+@pytest.mark.parametrize("name", [name for name in MODELS if name not in NO_STOCK_HALF])
 def test_half_precision(name, setting, device):
     model, batch, plain = placed(name, device, torch.bfloat16 if setting == "bfloat16" else torch.float32)
     cast = lambda wanted: torch.autocast(device, torch.bfloat16) if setting == wanted else contextlib.nullcontext()

@@ -1,0 +1,139 @@
+"""Figures of funcgrad's results. Each function takes `ax=` and returns the axes. They need matplotlib."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from funcgrad._errors import needing_extra
+from funcgrad._linalg.density import SpectralDensity
+from funcgrad._linalg.eigen import Eigenpairs
+from funcgrad._linalg.operator import Operator
+from funcgrad._samples.clipping import ClippedSum
+
+__all__ = ["eigenvalues", "hessian", "per_sample_norms", "spectral_density"]
+
+_MARK = "tab:red"
+_MOST_ROWS = 8192
+_MOST_LABELS = 40
+
+
+def _axes(ax: Any, **figure: Any) -> Any:
+    if ax is not None:
+        return ax
+    with needing_extra("plot", "funcgrad.plot"):
+        import matplotlib.pyplot as plt
+    return plt.subplots(layout="constrained", **{"figsize": (6, 3.5), **figure})[1]
+
+
+def _numbers(values: Any, name: str, axes: int, source: str) -> np.ndarray:
+    try:
+        array = torch.as_tensor(values).detach().to("cpu", torch.float64).numpy()
+    except (TypeError, ValueError, RuntimeError):
+        raise TypeError(f"{name} is a {type(values).__name__}. Pass a tensor, or the result of {source}.") from None
+    if array.ndim != axes or not array.size:
+        raise ValueError(f"{name} has shape {array.shape}. Pass a {'vector' if axes == 1 else 'matrix'} with entries.")
+    if not np.isfinite(array).all():
+        raise ValueError(f"{name} holds NaN or infinity. funcgrad.check finds where that arises.")
+    return array
+
+
+def _values(values: Any, name: str) -> np.ndarray:
+    return _numbers(values.values if isinstance(values, Eigenpairs) else values, name, 1, "eigenpairs")
+
+
+def spectral_density(density: SpectralDensity, top: Any = None, *, bandwidth: float | None = None, ax: Any = None) -> Any:
+    """The density of eigenvalues on a log scale. `top` marks some: the result of `eigenpairs`, or values."""
+    if not isinstance(density, SpectralDensity):
+        raise TypeError(f"density is a {type(density).__name__}. Pass the result of funcgrad.spectral_density.")
+    marks = np.zeros(0) if top is None else _values(top, "top")
+    nodes = np.concatenate([_values(density.nodes, "density"), marks])
+    margin = 0.05 * np.ptp(nodes) + 4 * (bandwidth or 0) or 0.001 * abs(nodes[0]) or 0.05
+    grid = np.linspace(nodes.min() - margin, nodes.max() + margin, 1000)
+    curve = _values(density(grid, bandwidth), "density")
+    # Low enough to show the node at either end, whose weight may be that of one eigenvalue in millions.
+    lowest = max(float(density(density.nodes[[0, -1]], bandwidth).min()) / 100, curve.max() * 1e-14)
+    ax = _axes(ax)
+    ax.semilogy(grid, curve.clip(min=lowest / 10))
+    if len(marks):
+        ax.vlines(marks, 0, 0.08, transform=ax.get_xaxis_transform(), color=_MARK, label="top eigenvalues")
+        ax.legend(loc="upper right")
+    ax.set(xlabel="eigenvalue", ylabel="density", ylim=(lowest, 3 * curve.max()))
+    return ax
+
+
+def eigenvalues(values: Any, *, ax: Any = None) -> Any:
+    """Eigenvalues by rank. For the result of `eigenpairs`, residuals are error bars; other values are sorted."""
+    is_result, numbers = isinstance(values, Eigenpairs), _values(values, "values")
+    numbers, errors = (numbers, _values(values.residuals, "values")) if is_result else (np.sort(numbers)[::-1], None)
+    ax = _axes(ax)
+    ax.errorbar(np.arange(1, len(numbers) + 1), numbers, errors, fmt="o", markersize=5 if len(numbers) < 100 else 2)
+    ax.locator_params(axis="x", integer=True)
+    ax.set(xlabel="rank", ylabel="eigenvalue")
+    return ax
+
+
+def hessian(matrix: Any, blocks: Mapping[str, Any] | None = None, *, ax: Any = None) -> Any:
+    """A heat map of an `Operator` or a dense matrix, on a signed log scale, with each parameter's block labelled.
+
+    For a dense matrix, `blocks` is the parameters by name, such as `f.params`, or an operator's `.blocks`.
+    """
+    if isinstance(matrix, Operator):
+        if matrix.shape[0] > _MOST_ROWS:
+            raise ValueError(
+                f"The operator has {matrix.shape[0]:,} rows, and a heat map takes at most {_MOST_ROWS:,}. Select fewer "
+                f"parameters with params=, or plot its spectral_density."
+            )
+        matrix, blocks = matrix.to_dense(), matrix.blocks if blocks is None else blocks
+    entries = _numbers(matrix, "matrix", 2, "hessian_operator")
+    sizes = {name: b.stop - b.start if isinstance(b, slice) else b.numel() for name, b in (blocks or {}).items()}
+    if entries.shape[0] != entries.shape[1] or sum(sizes.values()) not in (0, len(entries)):
+        raise ValueError(
+            f"matrix has shape {entries.shape}, and blocks has {sum(sizes.values())} entries. Pass a square matrix, "
+            f"and the parameters that it was taken for."
+        )
+    ax = _axes(ax, figsize=(7, 5.6))
+    from matplotlib.colors import SymLogNorm
+
+    limit = np.abs(entries).max() or 1.0
+    linear = 10 ** np.floor(np.log10(limit) - 2)
+    image = ax.imshow(entries, cmap="RdBu_r", norm=SymLogNorm(linear, vmin=-limit, vmax=limit))
+    ax.figure.colorbar(image, ax=ax, shrink=0.8)
+    if any(sizes):
+        _label_blocks(ax, sizes, len(entries))
+    return ax
+
+
+def _label_blocks(ax: Any, sizes: dict[str, int], total: int) -> None:
+    ends = np.cumsum(list(sizes.values())) - 0.5
+    for end in ends[:-1]:
+        ax.axhline(end, color="black", linewidth=0.4)
+        ax.axvline(end, color="black", linewidth=0.4)
+    # Where labels would overlap, the larger block keeps its own.
+    labels: dict[float, str] = {}
+    for (name, size), end in sorted(zip(sizes.items(), ends), key=lambda block: -block[0][1]):
+        if all(abs(end - size / 2 - other) >= total / _MOST_LABELS for other in labels):
+            labels[end - size / 2] = name
+    places = sorted(labels)
+    ax.set_xticks(places, map(labels.get, places), rotation=90, fontsize="small")
+    ax.set_yticks(places, map(labels.get, places), fontsize="small")
+
+
+def per_sample_norms(norms: Any, max_norm: float | None = None, *, ax: Any = None) -> Any:
+    """A histogram of gradient norms, or of a `ClippedSum`'s, with the clipping threshold and the share above it."""
+    numbers = _numbers(norms.norms if isinstance(norms, ClippedSum) else norms, "norms", 1, "per_sample_norms")
+    positive = numbers[numbers > 0]
+    is_wide = len(positive) > 0 and positive.max() > 100 * positive.min()
+    ax, count = _axes(ax), min(50, max(5, int(2 * len(numbers) ** 0.5)))
+    if is_wide:
+        # Zeros join the lowest bin.
+        ax.hist(numbers.clip(min=positive.min()), np.geomspace(positive.min(), positive.max(), count + 1))
+        ax.set_xscale("log")
+    else:
+        ax.hist(numbers, count)
+    if max_norm is not None:
+        ax.axvline(max_norm, color=_MARK, label=f"max_norm = {max_norm:g}: {(numbers > max_norm).mean():.0%} clipped")
+        ax.legend()
+    ax.set(xlabel="gradient norm", ylabel="samples")
+    return ax
