@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # pip prefers the CPU build, 2.13.0+cpu, wherever one of its indexes offers it.
 TORCH := torch==2.13.0
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint package sweep bench
 
 demo: $(VENV)/.base $(if $(MODEL),$(VENV)/.pretrained)
 	$(BIN)/python examples/demo.py $(if $(MODEL),--model "$(MODEL)") $(if $(TEXT),--text "$(TEXT)")
@@ -17,6 +17,13 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The wheel, and an install from git, each in a fresh environment and outside the checkout.
+package:
+	PYTHON=$(PYTHON) TORCH=$(TORCH) .ci/package
+
+sweep: $(VENV)/.dev
+	$(BIN)/python -m tests.sweep $(ARGS)
 
 # Two peers require torchvision and never use it. A build of it for another torch would break transformers.
 bench: $(VENV)/.bench
