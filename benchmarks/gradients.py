@@ -1,6 +1,7 @@
 """Per-sample gradients and Hessian products: funcgrad and its peers."""
 
 import copy
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -20,7 +21,7 @@ def detached(work):
 
 def direction(work, *lead):
     generator = torch.Generator().manual_seed(1)
-    return {name: torch.randn(*lead, *p.shape, generator=generator) for name, p in work.model.named_parameters()}
+    return {name: torch.randn(*lead, *p.shape, generator=generator).to(p) for name, p in work.model.named_parameters()}
 
 
 def pure_loss(work):
@@ -143,5 +144,7 @@ def job(name, contenders):
 NAMES = "tiny", "mlp", "cnn", "gpt", "distilgpt2", "resnet50"
 JOBS = {
     **{f"rows/{name}": job(name, ROWS) for name in NAMES},
+    # Its rows take 330 MB a sample, and the comparison holds several sets of them.
+    "rows/distilgpt2": replace(job("distilgpt2", ROWS), make=lambda: workloads.distilgpt2(samples=4)),
     **{f"hvp/{name}": job(name, PRODUCTS) for name in (*NAMES, "gpt_long")},
 }

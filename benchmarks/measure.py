@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import math
 import random
 import statistics
 import subprocess
@@ -44,6 +45,14 @@ def relative_error(result, reference):
     return (gap / torch.stack([b.norm() for _, b in pairs]).norm()).item()
 
 
+def error_in_float64(job, *prepares):
+    """In float32, rounding can flip a ReLU between two ways of computing it, which moves a derivative by far more."""
+    try:
+        return relative_error(*(prepare(job.problem().double())() for prepare in prepares))
+    except Exception:
+        return math.inf
+
+
 def entrants(job):
     """The calls that work, and for every contender a remark: its error against the reference, or why it is out.
 
@@ -63,10 +72,12 @@ def entrants(job):
         if result is None or not (place or job.compare_unit):
             continue
         if reference is None:
-            reference = result
+            reference, first = result, prepare
         else:
             agrees[name] = (error := relative_error(result, reference)) < job.tolerance
             remarks[name] = f"{error:.0e}" if agrees[name] else f"disagrees: {error:.0e}"
+            if not agrees[name] and (exact := error_in_float64(job, prepare, first)) < 1e-9:
+                agrees[name], remarks[name] = True, f"{error:.0e} ({exact:.0e} in float64)"
         del result
     ours, peers = ([ok for name, ok in agrees.items() if name.startswith("funcgrad") is own] for own in (True, False))
     if not all(ours) or (peers and not any(peers)):

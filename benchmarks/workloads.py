@@ -14,6 +14,9 @@ class Workload(NamedTuple):
     batch: tuple
     loss: object
 
+    def double(self):
+        return Workload(self.model.double(), tuple(t.double() if t.is_floating_point() else t for t in self.batch), self.loss)
+
 
 class Attention(nn.Module):
     def __init__(self, width, heads):
@@ -116,12 +119,12 @@ class Logits(nn.Module):
         return self.model(x).logits
 
 
-def distilgpt2():
+def distilgpt2(samples=16):
     from transformers import AutoModelForCausalLM
 
     off = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0, "use_cache": False}
     model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", **off)
-    return Workload(Logits(model).eval(), tuple(torch.randint(50257, (2, 16, 64))), next_token_loss)
+    return Workload(Logits(model).eval(), tuple(torch.randint(50257, (2, samples, 64))), next_token_loss)
 
 
 def resnet50():
