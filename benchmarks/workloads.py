@@ -15,7 +15,9 @@ class Workload(NamedTuple):
     loss: object
 
     def double(self):
-        return Workload(self.model.double(), tuple(t.double() if t.is_floating_point() else t for t in self.batch), self.loss)
+        return Workload(
+            self.model.double(), tuple(t.double() if t.is_floating_point() else t for t in self.batch), self.loss
+        )
 
 
 class Attention(nn.Module):

@@ -43,7 +43,9 @@ def _values(values: Any, name: str) -> np.ndarray:
     return _numbers(values.values if isinstance(values, Eigenpairs) else values, name, 1, "eigenpairs")
 
 
-def spectral_density(density: SpectralDensity, top: Any = None, *, bandwidth: float | None = None, ax: Any = None) -> Any:
+def spectral_density(
+    density: SpectralDensity, top: Any = None, *, bandwidth: float | None = None, ax: Any = None
+) -> Any:
     """The density of eigenvalues on a log scale. `top` marks some: the result of `eigenpairs`, or values."""
     if not isinstance(density, SpectralDensity):
         raise TypeError(f"density is a {type(density).__name__}. Pass the result of funcgrad.spectral_density.")
@@ -98,7 +100,7 @@ def hessian(matrix: Any, blocks: Mapping[str, Any] | None = None, *, ax: Any = N
 
     limit = np.abs(entries).max() or 1.0
     linear = 10 ** np.floor(np.log10(limit) - 2)
-    image = ax.imshow(entries, cmap="RdBu_r", norm=SymLogNorm(linear, vmin=-limit, vmax=limit))
+    image = ax.imshow(entries, cmap="RdBu_r", interpolation="nearest", norm=SymLogNorm(linear, vmin=-limit, vmax=limit))
     ax.figure.colorbar(image, ax=ax, shrink=0.8)
     if any(sizes):
         _label_blocks(ax, sizes, len(entries))
@@ -134,6 +136,7 @@ def per_sample_norms(norms: Any, max_norm: float | None = None, *, ax: Any = Non
         ax.hist(numbers, count)
     if max_norm is not None:
         ax.axvline(max_norm, color=_MARK, label=f"max_norm = {max_norm:g}: {(numbers > max_norm).mean():.0%} clipped")
+        ax.margins(y=0.2)
         ax.legend()
     ax.set(xlabel="gradient norm", ylabel="samples")
     return ax
