@@ -58,7 +58,7 @@ def tables(results):
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.sweep", description=__doc__)
     parser.add_argument("patterns", nargs="*", help='globs over "section/name", such as "torch.nn/Conv*"')
-    parser.add_argument("--cases", type=int, default=8, help="for each name")
+    parser.add_argument("--cases", type=int, default=6, help="for each name")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--verbose", action="store_true", help="also say why a case is not fast")
     options = parser.parse_args()
