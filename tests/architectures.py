@@ -354,6 +354,7 @@ ARCHITECTURES = {
         )
     ),
     "instance_norm": A(normed(lambda: nn.InstanceNorm2d(4, affine=True))),
+    "instance_norm_tracked": A(normed(lambda: nn.InstanceNorm2d(4, affine=True, track_running_stats=True))),
     "batch_norm_eval": A(normed(lambda: nn.BatchNorm2d(4).eval())),
     "batch_norm_training": A(normed(lambda: nn.BatchNorm2d(4)), "refused"),
     "batch_norm_untracked": A(normed(lambda: nn.BatchNorm2d(4, track_running_stats=False).eval()), "refused"),
@@ -372,6 +373,8 @@ ARCHITECTURES = {
     "gru_packed_ragged": A(lambda: packed([3, 5, 2]), "fallback"),
     "ctc": A(transcribed),
     "grid_sample": A(lambda: (Lambda(warped, flow=nn.Conv2d(1, 2, 2)), (torch.randn(3, 1, 5, 5),))),
+    "one_hot": around(lambda h: h.sin() * F.one_hot(h.argmax(1), 4)),
+    "clamped_in_place": around(lambda h: (h * h).cumsum_(1).clamp_(0.05, 0.9).mul_(h)),
     "masked_write": around(zeroed_where_negative),
     "masked_read": around(lambda h: h * h[h >= h.median(1, True)[0]].view(len(h), -1).sin().sum(1, True)),
     "channels_last": A(
@@ -405,6 +408,7 @@ ARCHITECTURES = {
     "first_order_function": around(KeepsItsSlope.apply, rows="fallback", hvp="refused"),
     "straight_through": around(StraightThrough.apply, rows="fallback", hvp="fallback", stop_gradient=True),
     "backward_hook": A(hooked),
+    "cond": around(lambda h: torch.cond(h.isfinite().all(), lambda h: h.sin(), lambda h: h.cos(), (h,)), hvp=None),
     "assertion": around(lambda h: h.tanh() if h.isfinite().all() else h),
     "branch": around(
         lambda h: torch.stack([r.tanh() if r[0] > h.new_tensor(r[1].item()) else r.sin() for r in h]), rows="fallback"

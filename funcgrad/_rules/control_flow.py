@@ -6,6 +6,7 @@ import types
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from funcgrad._errors import TransformError
@@ -28,6 +29,12 @@ def _read_out(method: Callable[[Tensor], Any], tensor: Tensor) -> Any:
 
 for _method in (Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__, Tensor.item, Tensor.tolist):
     rule(_method)(functools.partial(_read_out, _method))
+
+
+@redirects(lambda: redirect.of_function(torch.cond))  # type: ignore[arg-type]
+def _cond(original: Any, /, pred: Any, true_fn: Any, false_fn: Any, operands: Any = ()) -> Any:
+    """It traces both branches with the compiler, which rules do not reach."""
+    return (true_fn if pred else false_fn)(*operands)
 
 
 def _hugging_face_is_tracing() -> redirect.Redirect | None:

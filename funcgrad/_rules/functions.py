@@ -5,6 +5,7 @@ Nothing in a Function says which kind it is, so each call is tried: on copies of
 autograd takes of its backward must match finite differences of that backward.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -22,13 +23,12 @@ from funcgrad._trees import tree
 _TRIALS = ((torch.float64, 1e-7, 1e-5), (torch.float32, 3e-3, 1e-2))
 
 
-@registry.redirects(lambda: redirect.of_function(calls.function_apply()))
 def _apply(original: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
     now = scope.current()
     if issubclass(function, Apply) or now.inside_function or (calls.in_backward() and not mode.is_listening()):
         return original(function, *args, **kwargs)
     args = tree.substitute(args, now.substitutes)
-    if (result := registry.by_user_rule(function.apply, args, kwargs)) is not NotImplemented:
+    if (result := registry.by_user_rule(function, args, kwargs)) is not NotImplemented:
         return result
     if function in registry.BUILT_IN and (result := registry.BUILT_IN[function](*args)) is not NotImplemented:
         return result
@@ -39,6 +39,39 @@ def _apply(original: Callable[..., Any], function: Any, /, *args: Any, **kwargs:
         if max(now.order or 0, len(levels.derivatives())) > 1 and any(map(levels.is_tracked, tree.tensors(result))):
             _require_second_order(function.__name__, lambda *values: original(function, *values, **kwargs), args)
     return result
+
+
+def _under_transforms(original: Callable[..., Any], operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return _apply(functools.partial(original, operator), *args, **kwargs)
+
+
+def _attribute(original: Callable[..., Any], function: Any, name: str, /) -> Any:
+    """Outside transforms, the look-up of `forward` is the one sign of a call through an earlier `f = F.apply`."""
+    value, now = original(function, name), scope.current()
+    if name != "forward" or now.inside_function or function.__module__.startswith("funcgrad") or calls.in_backward():
+        return value
+
+    @functools.wraps(value)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        has_context = bool(args) and isinstance(args[0], torch.autograd.function.FunctionCtx)
+        inputs = args[has_context:]
+        is_tracked = any(args[0].needs_input_grad) if has_context else any(map(levels.is_tracked, tree.tensors(inputs)))
+        if now.before_own_backward is not None:
+            now.before_own_backward()
+        with scope.changed(inside_function=True):
+            if (now.order or 0) > 1 and is_tracked:
+                _require_second_order(function.__name__, functools.partial(function.apply, **kwargs), inputs)
+            return value(*args, **kwargs)
+
+    return forward
+
+
+if calls.function_apply is not None:
+    registry.redirects(lambda: redirect.of_function(calls.function_apply))(_apply)  # type: ignore[arg-type]
+else:
+    registry.redirects(lambda: redirect.of_method(torch.autograd.Function, "apply"))(_apply)
+    registry.redirects(lambda: redirect.of_function(calls.function_under_transforms))(_under_transforms)
+    registry.redirects(lambda: redirect.of_method(type(torch.autograd.Function), "__getattribute__"))(_attribute)
 
 
 def _require_second_order(name: str, apply: Callable[..., Any], args: tuple[Any, ...]) -> None:

@@ -109,10 +109,13 @@ def _through_copy(out_of_place: Any) -> scope.Rule:
     """For in-place functions that vmap would run in a loop."""
 
     def write(target: Tensor, *args: Any, **kwargs: Any) -> Any:
-        return target.copy_(out_of_place(target, *args, **kwargs)) if levels.is_batched(target) else NotImplemented
+        if not levels.is_batched(target):
+            return NotImplemented
+        # The backward pass may need the old values.
+        return target.copy_(out_of_place(target.clone(), *args, **kwargs))
 
     return write
 
 
-for _name in ("scatter", "index_copy", "addcmul", "addcdiv"):
+for _name in ("scatter", "index_copy", "addcmul", "addcdiv", "clamp", "clip", "cumsum", "tril", "triu", "lerp"):
     rule(getattr(Tensor, f"{_name}_"))(_through_copy(getattr(Tensor, _name)))

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from funcgrad._errors import TransformError
@@ -79,6 +80,17 @@ def _where(condition: Tensor, *args: Any, **kwargs: Any) -> Any:
 @rule(torch.masked_select, Tensor.masked_select)
 def _masked_select(input: Tensor, mask: Tensor, **options: Any) -> Any:
     return NotImplemented if options or not _is_varying_mask(mask) else _read(*torch.broadcast_tensors(input, mask))
+
+
+@rule(F.one_hot)
+def _one_hot(tensor: Tensor, num_classes: int = -1) -> Any:
+    """Under vmap(grad) it reads the classes as numbers, to check their range."""
+    if not levels.is_batched(tensor) or tensor.dtype != torch.int64:
+        return NotImplemented
+    classes = levels.physical(tensor)
+    if not ((classes >= 0) & (classes < num_classes)).all():
+        return NotImplemented
+    return (tensor.unsqueeze(-1) == torch.arange(num_classes, device=tensor.device)).long()
 
 
 @rule(torch.roll, Tensor.roll)

@@ -12,7 +12,7 @@ from torch import Tensor
 from funcgrad._errors import TransformError
 from funcgrad._primitives.normalise import Normalise
 from funcgrad._rules import scope
-from funcgrad._rules.registry import rule
+from funcgrad._rules.registry import built_in, rule
 from funcgrad._torch import calls, levels
 
 
@@ -82,6 +82,9 @@ def _with_statistics(stock: Any, across_samples: bool) -> Any:
         eps: float,
         cudnn_enabled: bool,
     ) -> Any:
+        if from_input and running_mean is not None and scope.current().order and levels.is_batched(input):
+            # vmap cannot update shared statistics, and a funcgrad call would throw the update away.
+            return built_in(stock, input, weight, bias, None, None, True, momentum, eps, cudnn_enabled)
         if _leave_stock(input, input.shape[1:2], weight, bias, running_mean, running_var):
             return NotImplemented
         trailing = input.ndim - 2

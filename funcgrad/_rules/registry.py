@@ -4,6 +4,8 @@ import types
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import torch
+
 from funcgrad._rules import scope
 from funcgrad._rules.scope import Rule
 from funcgrad._torch import redirect
@@ -118,7 +120,9 @@ def register_rule(torch_function: Callable[..., Any]) -> Callable[[R], R]:
         )
 
     def add(replacement: R) -> R:
-        FROM_USERS[torch_function] = replacement
+        # A Function is known by its class, since its `apply` is another object while it is redirected.
+        owner = getattr(torch_function, "__self__", None)
+        FROM_USERS[owner if isinstance(owner, type(torch.autograd.Function)) else torch_function] = replacement
         return replacement
 
     return add

@@ -87,6 +87,7 @@ def checkpoint_function() -> Any:
     return getattr(torch.utils.checkpoint.checkpoint, "__wrapped__", torch.utils.checkpoint.checkpoint)
 
 
-def function_apply() -> Any:
-    """The Python function behind `torch.autograd.Function.apply`."""
-    return vars(torch.autograd.Function)["apply"].__func__
+function_apply = getattr(vars(torch.autograd.Function)["apply"], "__func__", None)
+"""The Python function behind `torch.autograd.Function.apply`. From torch 2.14 on there is none."""
+function_under_transforms = optional("torch._functorch.autograd_function:CustomFunctionHigherOrderOperator.__call__")
+"""What `apply` hands a Function to, if a transform is active."""

@@ -76,14 +76,17 @@ class _Code(Redirect):
 class _Method(Redirect):
     def __init__(self, owner: type, name: str) -> None:
         super().__init__()
-        self.owner, self.name = owner, name
-        self.stock, self.original = vars(owner)[name], getattr(owner, name)
+        self.owner, self.name, self.stock = owner, name, vars(owner).get(name)
+        found = next(vars(base)[name] for base in owner.__mro__ if name in vars(base))
+        self.of_class = isinstance(found, types.ClassMethodDescriptorType)
+        self.original = found if self.of_class or self.stock is None else getattr(owner, name)
 
     def install(self) -> None:
-        setattr(self.owner, self.name, lambda *args, **kwargs: self.dispatch(args, kwargs))
+        method = lambda *args, **kwargs: self.dispatch(args, kwargs)
+        setattr(self.owner, self.name, classmethod(method) if self.of_class else method)
 
     def uninstall(self) -> None:
-        setattr(self.owner, self.name, self.stock)
+        delattr(self.owner, self.name) if self.stock is None else setattr(self.owner, self.name, self.stock)
 
 
 _known: dict[Any, Redirect] = {}
@@ -98,7 +101,7 @@ def of_function(function: types.FunctionType) -> Redirect:
 
 
 def of_method(owner: type, name: str) -> Redirect:
-    """The redirect of a method of an extension type."""
+    """The redirect of a method that is written in C. A caller that has bound it earlier is missed."""
     with _lock:
         if (owner, name) not in _known:
             _known[owner, name] = _Method(owner, name)

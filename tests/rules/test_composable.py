@@ -15,7 +15,8 @@ from tests.architectures import ARCHITECTURES, KeepsItsSlope
 
 def torch_state():
     return (
-        torch.autograd.Function.apply.__func__.__code__,
+        getattr(apply := vars(torch.autograd.Function)["apply"], "__func__", torch_state).__code__,
+        (apply, sorted(vars(type(torch.autograd.Function)))),
         torch.utils.checkpoint.checkpoint.__wrapped__.__code__,
         vars(torch.jit.ScriptFunction)["__call__"],
         torch._C._len_torch_function_stack(),
@@ -34,7 +35,7 @@ def forget_user_rules(monkeypatch):
 def test_importing_patches_nothing():
     program = """
 import torch, torch.utils.checkpoint as c
-state = lambda: (torch.autograd.Function.apply.__func__.__code__, c.checkpoint.__wrapped__.__code__,
+state = lambda: (dict(vars(torch.autograd.Function)), c.checkpoint.__wrapped__.__code__,
                  vars(torch.jit.ScriptFunction)["__call__"], dict(vars(torch.nn.functional)), dict(vars(torch.Tensor)))
 before = state()
 import funcgrad, sys

@@ -56,8 +56,9 @@ FIRST_ORDER_ONLY = {
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_first_order_function_is_refused_by_name(name, dtype):
     function, x = FIRST_ORDER_ONLY[name], torch.randn(6, dtype=dtype)
-    with pytest.raises(funcgrad.TransformError, match=f"(?s)backward of {function.__name__}.*test_opaque_code.py"):
-        funcgrad.hvp(lambda x: function.apply(x).square().sum(), x, x)
+    for apply in (lambda x: function.apply(x), function.apply):
+        with pytest.raises(funcgrad.TransformError, match=f"(?s)backward of {function.__name__}.*test_opaque_code.py"):
+            funcgrad.hvp(lambda x, apply=apply: apply(x).square().sum(), x, x)
 
 
 def test_refused_in_the_users_own_transforms_at_second_order_only():
