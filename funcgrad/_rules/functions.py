@@ -48,7 +48,9 @@ def _under_transforms(original: Callable[..., Any], operator: Any, /, *args: Any
 def _attribute(original: Callable[..., Any], function: Any, name: str, /) -> Any:
     """Outside transforms, the look-up of `forward` is the one sign of a call through an earlier `f = F.apply`."""
     value, now = original(function, name), scope.current()
-    if name != "forward" or now.inside_function or function.__module__.startswith("funcgrad") or calls.in_backward():
+    if name != "forward" or now.inside_function or calls.in_backward():
+        return value
+    if issubclass(function, Apply) or not issubclass(function, torch.autograd.Function):
         return value
 
     @functools.wraps(value)

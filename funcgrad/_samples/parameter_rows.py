@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from funcgrad._samples.factors import Convolution, Dense, Embedding, Factors, Outer, Uses, write_rows
+from funcgrad._trees.memory import allocate
 
 TRAFFIC = 40
 """Writing an entry to memory and reading it back takes about as long as this many multiplications."""
@@ -83,7 +84,7 @@ class ParameterRows:
         """`(count, size)`. It may share memory with the factors."""
         if out is None and len(self.uses) == 1 and isinstance(self.uses[0], Dense):
             return self.uses[0].cotangent.reshape(self.count, self.size).to(self.like.dtype)
-        out = self.like.new_empty(self.count, self.size) if out is None else out
+        out = allocate((self.count, self.size), self.like) if out is None else out
         write_rows([(0, use) for use in self.uses], [out.view(self.count, *self.like.shape)])
         return out
 

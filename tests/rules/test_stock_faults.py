@@ -94,6 +94,7 @@ FAULTS = {
     "mse_loss": (lambda x: F.mse_loss(x.sin(), torch.ones(5)), fixed(5), [FR]),
     "huber_loss": (lambda x: F.huber_loss(x.sin(), torch.ones(5), delta=0.8), fixed(5), [FR]),
 }
+MENDED_IN_2_14 = {("group_norm_last", FR), ("cdist", RR), ("cdist_with_itself", RR), ("pdist", RR)}
 CASES = [pytest.param(name, route, id=f"{name}-{route.__name__}") for name in FAULTS for route in FAULTS[name][2]]
 
 
@@ -110,6 +111,8 @@ def test_rule_is_right(name, route):
 
 @pytest.mark.parametrize(("name", "route"), CASES)
 def test_stock_torch_is_still_wrong(name, route):
+    if (name, route) in MENDED_IN_2_14 and torch.__version__ >= "2.14":
+        pytest.skip("the rule stays for torch 2.13")
     try:
         error = error_of(name, route)
     except RuntimeError:

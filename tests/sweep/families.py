@@ -159,7 +159,7 @@ def family_cases(name, count, seed):
 LAYERS = {
     "GCNConv": lambda: geometric.GCNConv(4, 4),
     "SAGEConv": lambda: geometric.SAGEConv(4, 4),
-    "SAGEConv, max": lambda: geometric.SAGEConv(4, 4, aggr="max", project=True),
+    "SAGEConv (max)": lambda: geometric.SAGEConv(4, 4, aggr="max", project=True),
     "GraphConv": lambda: geometric.GraphConv(4, 4),
     "GATConv": lambda: geometric.GATConv(4, 2, heads=2),
     "GATv2Conv": lambda: geometric.GATv2Conv(4, 2, heads=2, add_self_loops=False),

@@ -172,7 +172,7 @@ def groups():
         usable &= "unpool" not in name or name.endswith(".grad")
         if (
             usable
-            and not name.startswith("_")
+            and not name.startswith(("_", "torch.ops."))
             and (name.startswith("nn.") or not any(word in name for word in LEFT_OUT))
         ):
             section = "torch.nn.functional" if name.startswith("nn.functional.") else "torch"
