@@ -1,7 +1,6 @@
 """Per-sample gradients and Hessian products: funcgrad and its peers."""
 
 import copy
-from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -11,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import funcgrad
 from benchmarks import workloads
-from benchmarks.measure import Job
+from benchmarks.measure import Job, NotApplicable
 from funcgrad._torch import matmul
 
 
@@ -40,6 +39,8 @@ def default_matmul():
 
 def with_default_matmul(prepare):
     def prepare_plainly(work):
+        if not matmul.is_faster(1 << 30):
+            raise NotApplicable
         with default_matmul():
             return default_matmul()(prepare(work))
 
@@ -144,7 +145,5 @@ def job(name, contenders):
 NAMES = "tiny", "mlp", "cnn", "gpt", "distilgpt2", "resnet50"
 JOBS = {
     **{f"rows/{name}": job(name, ROWS) for name in NAMES},
-    # Its rows take 330 MB a sample, and the comparison holds several sets of them.
-    "rows/distilgpt2": replace(job("distilgpt2", ROWS), make=lambda: workloads.distilgpt2(samples=4)),
     **{f"hvp/{name}": job(name, PRODUCTS) for name in (*NAMES, "gpt_long")},
 }

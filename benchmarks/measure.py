@@ -20,6 +20,10 @@ FEWEST_ROUNDS, PATIENCE = 3, 30
 SHORTEST_TURN = 0.015
 
 
+class NotApplicable(Exception):
+    """On this machine, a contender would only repeat another."""
+
+
 @dataclass(frozen=True)
 class Job:
     """`contenders` maps a name to `prepare(problem)`, which gives the function to time.
@@ -63,6 +67,8 @@ def entrants(job):
         try:
             call = prepare(job.problem())
             result = call()
+        except NotApplicable:
+            continue
         except Exception as error:
             if name.startswith("funcgrad") or place == 0:
                 raise

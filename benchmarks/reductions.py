@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from dataclasses import replace
 
 import torch
 from torch.utils.data import DataLoader, TensorDataset
@@ -88,6 +89,7 @@ JOBS = {
     )
     for name in ("mlp", "cnn", "gpt", "distilgpt2", "resnet50")
 }
+JOBS["clip/distilgpt2"] = replace(JOBS["clip/distilgpt2"], make=lambda: workloads.distilgpt2(samples=16))
 
 REDUCTIONS = {
     "per_sample_norms": lambda work: {},

@@ -121,7 +121,8 @@ class Logits(nn.Module):
         return self.model(x).logits
 
 
-def distilgpt2(samples=16):
+def distilgpt2(samples=4):
+    """Its rows take 330 MB a sample, and a comparison holds several sets of them."""
     from transformers import AutoModelForCausalLM
 
     off = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0, "use_cache": False}
