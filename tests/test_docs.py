@@ -22,7 +22,7 @@ NOTEBOOKS = [
 
 
 @pytest.mark.float32
-@pytest.mark.parametrize("path", filter(code_in, PAGES), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", [*filter(code_in, PAGES)], ids=lambda path: path.name)
 def test_code_runs(path, monkeypatch):
     monkeypatch.setattr("funcgrad._rules.registry.FROM_USERS", {})
     assert "assert " in code_in(path), "a page must check what it claims"
