@@ -104,7 +104,6 @@ class _Writer:
     def __init__(self) -> None:
         self.blocks: list[Tensor] = []
         self.places: dict[Hashable, int] = {}
-        self.alive: list[Tensor] = []
 
     def describe(self, matrix: Sum) -> dict[str, Any]:
         parts = [self.part(scale, part) for scale, part in matrix.parts]

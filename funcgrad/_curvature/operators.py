@@ -120,7 +120,7 @@ class _Making:
             self.params = [leaf.detach().clone() for leaf in leaves]
             self.rest = {n: p.detach().clone() for n, p in f.params.items() if n not in params} if self.stream else {}
             space, device = Space.of(self.params, self.spec), leaves[0].device
-        dtypes = [p.dtype for p in leaves] + [torch.get_autocast_dtype(device.type)] * autocast.is_on(device)
+        dtypes = autocast.dtypes_used(leaves, device)
         self.pieces = Saveable(name, space, max(torch.finfo(dtype).eps for dtype in dtypes), chunk_size)
         self.pieces.ranks = self.stream.source.ranks if self.stream else None
         self.room = free_bytes(device) / 3 if max_memory is None else max_memory

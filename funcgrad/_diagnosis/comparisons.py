@@ -57,10 +57,7 @@ class Subject:
 
     def __init__(self, bound: BoundModel, state: RandomState) -> None:
         self.bound, self.state, self.plain = bound, state, Plain(bound, state)
-        device = self.plain.first.device
-        dtypes = [p.dtype for p in bound.values.values()] + [torch.get_autocast_dtype(device.type)] * autocast.is_on(
-            device
-        )
+        dtypes = autocast.dtypes_used(bound.values.values(), self.plain.first.device)
         # Models cast to float32 inside, so float64 earns little more.
         self.tolerance = {2: 0.2, 4: 5e-3}.get(min(dtype.itemsize for dtype in dtypes), 1e-4)
 

@@ -37,7 +37,7 @@ class Batch:
         axes: dict[int, int] = {}
         paths = spec.paths()
         for i, (leaf, path) in enumerate(zip(leaves, paths)):
-            axis = _axis_at(batch, batch_dim, path) if isinstance(leaf, Tensor) and leaf.ndim else None
+            axis = _axis_at(batch_dim, path) if isinstance(leaf, Tensor) and leaf.ndim else None
             if axis is None:
                 continue
             if not -leaf.ndim <= axis < leaf.ndim:
@@ -56,7 +56,7 @@ class Batch:
         held = [
             i
             for i, (leaf, path) in enumerate(zip(leaves, paths))
-            if graphs.is_graph_batch(leaf) and _axis_at(batch, batch_dim, path) is not None
+            if graphs.is_graph_batch(leaf) and _axis_at(batch_dim, path) is not None
         ]
         read = cls(leaves, spec, axes, tuple(held))
         for i in held:
@@ -68,7 +68,7 @@ class Batch:
         texts = [
             i
             for i, (leaf, path) in enumerate(zip(leaves, paths))
-            if columns.is_text(leaf) and len(leaf) == read.size and _axis_at(batch, batch_dim, path) is not None
+            if columns.is_text(leaf) and len(leaf) == read.size and _axis_at(batch_dim, path) is not None
         ]
         return replace(read, texts=tuple(texts)) if texts else read
 
@@ -168,7 +168,7 @@ def _check_prefix(batch: Any, batch_dim: Any, where: str) -> None:
         _check_prefix(parts[key], axis, f"{where}[{key!r}]".replace("'", '"'))
 
 
-def _axis_at(batch: Any, batch_dim: Any, path: tuple[Any, ...]) -> int | None:
+def _axis_at(batch_dim: Any, path: tuple[Any, ...]) -> int | None:
     for key in path:
         if (axes := _parts(batch_dim)) is None:
             break

@@ -11,7 +11,7 @@ from torch import Tensor
 from funcgrad._primitives.attention_blocks import ROWS, BlockAttention
 from funcgrad._primitives.kernel import Kernel, Tensors
 from funcgrad._primitives.smooth import STAGES
-from funcgrad._torch import kernels
+from funcgrad._torch import autocast, kernels
 
 
 def attention(
@@ -38,11 +38,10 @@ def attention(
     >>> torch.func.hessian(lambda s: attention(s * q, q, q, is_causal=True).sum())(torch.tensor(1.0)).shape
     torch.Size([])
     """
-    device = query.device.type
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-        low = torch.get_autocast_dtype(device)
+    if autocast.is_on(query.device):
+        low = torch.get_autocast_dtype(query.device.type)
         query, key, value = (t if t.dtype == torch.float64 else t.to(low) for t in (query, key, value))
-        with torch.autocast(device, enabled=False):
+        with autocast.without_autocast(query.device):
             return attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
     _check(query, key, value, dropout_p)
     if enable_gqa:

@@ -8,17 +8,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from funcgrad._rules.registry import rule
-from funcgrad._torch import levels
+from funcgrad._torch import autocast, levels
 from funcgrad._trees import tree
 
 
 def _in_low_precision(func: Any, /, *args: Any, **kwargs: Any) -> Any:
-    device = (args[0] if args and isinstance(args[0], Tensor) else tree.tensors((args, kwargs))[0]).device.type
-    if not (
-        torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device) and "vmap" in levels.transforms()
-    ):
+    device = (args[0] if args and isinstance(args[0], Tensor) else tree.tensors((args, kwargs))[0]).device
+    if not (autocast.is_on(device) and "vmap" in levels.transforms()):
         return NotImplemented
-    low = torch.get_autocast_dtype(device)
+    low = torch.get_autocast_dtype(device.type)
     args, kwargs = tree.map_tensors(
         lambda t: t.to(low) if t.is_floating_point() and t.dtype != torch.float64 else t, (args, kwargs)
     )

@@ -29,7 +29,7 @@ def _ctc_loss(
     reduction: str = "mean",
     zero_infinity: bool = False,
 ) -> Any:
-    if (scope.first_order_only() and not levels.depth()) or reduction not in ("none", "mean", "sum"):
+    if scope.plain_first_order() or reduction not in ("none", "mean", "sum"):
         return NotImplemented
     scores = log_probs if log_probs.ndim == 3 else log_probs[:, None]
     steps, lengths = (

@@ -130,7 +130,7 @@ def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "use_mm_f
 @rule(torch.pdist)
 def _pdist(input: Tensor, p: float = 2) -> Any:
     """It has no second derivative."""
-    if input.ndim != 2 or not input.numel() or (scope.first_order_only() and not levels.depth()):
+    if input.ndim != 2 or not input.numel() or scope.plain_first_order():
         return NotImplemented
     first, second = torch.triu_indices(len(input), len(input), 1, device=input.device)
     return _distance(input[first] - input[second], p, -1)

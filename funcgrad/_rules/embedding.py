@@ -43,7 +43,7 @@ def _embedding(
     order, transforms = scope.current().order, levels.transforms()
     if order is None and not transforms:
         return NotImplemented
-    if scale_grad_by_freq and levels.is_tracked(weight) and ((order or 0) > 1 or len(levels.derivatives()) > 1):
+    if scale_grad_by_freq and levels.is_tracked(weight) and scope.known_order() > 1:
         raise TransformError(
             "An embedding with scale_grad_by_freq=True gives a gradient that is not the gradient of any loss, so it "
             "has no Hessian. Set scale_grad_by_freq=False."
@@ -73,7 +73,7 @@ def _embedding_bag(
 ) -> Any:
     """It has no vmap rule, forward mode or second derivative. Of its four results, `nn` uses only the first."""
     bags = len(offsets) - include_last_offset
-    if (scope.first_order_only() and not levels.depth()) or indices.ndim != 1 or min(bags, len(indices)) < 1:
+    if scope.plain_first_order() or indices.ndim != 1 or min(bags, len(indices)) < 1:
         return NotImplemented
     if scale_grad_by_freq:
         # The stock kernel counts frequencies in a way of its own.

@@ -31,7 +31,7 @@ def _factorised(name: str, /, *args: Any, **kwargs: Any) -> Any:
     """Their tangents use a factorisation that is treated as a constant."""
     if _tangent_is_differentiated((args, kwargs)):
         raise TransformError(f"torch differentiates the forward-mode derivative of {name} wrongly. {_REMEDY}")
-    if name == "det" and len(args) == 1 and max(scope.current().order or 0, len(levels.derivatives())) > 2:
+    if name == "det" and len(args) == 1 and scope.known_order() > 2:
         # Its third derivative goes through singular vectors, and can be NaN for a regular matrix.
         sign, logarithm = torch.linalg.slogdet(*args)
         return sign * logarithm.exp() if levels.physical(sign).all() else NotImplemented

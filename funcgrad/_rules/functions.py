@@ -36,7 +36,7 @@ def _apply(original: Callable[..., Any], function: Any, /, *args: Any, **kwargs:
         now.before_own_backward()
     with scope.changed(inside_function=True):
         result = original(function, *args, **kwargs)
-        if max(now.order or 0, len(levels.derivatives())) > 1 and any(map(levels.is_tracked, tree.tensors(result))):
+        if scope.known_order() > 1 and any(map(levels.is_tracked, tree.tensors(result))):
             _require_second_order(function.__name__, lambda *values: original(function, *values, **kwargs), args)
     return result
 

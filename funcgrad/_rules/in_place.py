@@ -105,17 +105,20 @@ for _func in (
     rule(_func)(_factory(_func))
 
 
-def _through_copy(out_of_place: Any) -> scope.Rule:
+def through_copy(formula: scope.Rule, target: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    """The in-place form of a formula. It reads a copy, as the backward pass may need the old values."""
+    result = formula(target.clone(), *args, **kwargs)
+    return result if result is NotImplemented else target.copy_(result)
+
+
+def _where_batched(out_of_place: Any) -> scope.Rule:
     """For in-place functions that vmap would run in a loop."""
 
     def write(target: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if not levels.is_batched(target):
-            return NotImplemented
-        # The backward pass may need the old values.
-        return target.copy_(out_of_place(target.clone(), *args, **kwargs))
+        return through_copy(out_of_place, target, *args, **kwargs) if levels.is_batched(target) else NotImplemented
 
     return write
 
 
 for _name in ("scatter", "index_copy", "addcmul", "addcdiv", "clamp", "clip", "cumsum", "tril", "triu", "lerp"):
-    rule(getattr(Tensor, f"{_name}_"))(_through_copy(getattr(Tensor, _name)))
+    rule(getattr(Tensor, f"{_name}_"))(_where_batched(getattr(Tensor, _name)))

@@ -44,7 +44,7 @@ def _margin_needs_formula(input: Tensor, target: Tensor, reduction: str, options
     """Stock torch words the errors, for targets out of range too."""
     plain = reduction in _REDUCTIONS and all(value is None for value in options.values()) and input.ndim <= 2
     fits = plain and input.numel() > 0 and bool((levels.physical(target) < (1, *input.shape)[-1]).all())
-    return fits and (levels.depth() > 0 or not scope.first_order_only())
+    return fits and not scope.plain_first_order()
 
 
 @rule(F.multi_margin_loss)

@@ -122,8 +122,7 @@ def _rms_norm(input: Tensor, normalized_shape: Any, weight: Tensor | None = None
 
 @rule(torch.native_layer_norm, torch.native_batch_norm, torch.native_group_norm)
 def _native(*args: Any, **kwargs: Any) -> Any:
-    kinds = levels.derivatives()
-    if max(scope.current().order or 0, len(kinds)) > 2 or "jvp" in kinds[1:]:
+    if scope.known_order() > 2 or "jvp" in levels.derivatives()[1:]:
         raise TransformError(
             "torch's native_*_norm functions have wrong derivatives at this order. Call layer_norm, batch_norm or "
             "group_norm from torch.nn.functional."

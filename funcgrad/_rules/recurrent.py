@@ -33,17 +33,13 @@ def _gru(x: Tensor, h: Tensor, state: State) -> State:
     return (new + keep * (state[0] - new),)
 
 
-def _is_needed() -> bool:
-    return levels.depth() > 0 or not scope.first_order_only()
-
-
 def _as_state(hx: Any) -> State:
     return (hx,) if isinstance(hx, Tensor) else tuple(hx)
 
 
 def _one_step(cell: Cell, /, input: Tensor, hx: Any, w_ih: Any, w_hh: Any, b_ih: Any = None, b_hh: Any = None) -> Any:
     state = _as_state(hx)
-    if not _is_needed() or any(len(t) != len(input) for t in state):
+    if scope.plain_first_order() or any(len(t) != len(input) for t in state):
         return NotImplemented
     state = cell(routed(F.linear, input, w_ih, b_ih), routed(F.linear, state[0], w_hh, b_hh), state)
     return state if len(state) > 1 else state[0]
@@ -66,7 +62,7 @@ def _one_direction(
 
 
 def _layers(cell: Cell, /, input: Tensor, *args: Any) -> Any:
-    if not _is_needed() or len(args) != 8 or not input.numel():
+    if scope.plain_first_order() or len(args) != 8 or not input.numel():
         return NotImplemented
     if is_packed := not isinstance(args[2], bool):
         batch_sizes, hx, params, has_biases, depth, dropout, train, both_ways = args

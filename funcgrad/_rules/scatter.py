@@ -8,12 +8,12 @@ from torch import Tensor
 
 from funcgrad._primitives.segments import Product, Sum
 from funcgrad._rules import scope
+from funcgrad._rules.in_place import through_copy
 from funcgrad._rules.registry import built_in, rule
-from funcgrad._torch import levels
 
 
 def _is_needed(input: Tensor) -> bool:
-    return input.is_floating_point() and (levels.depth() > 0 or not scope.first_order_only())
+    return input.is_floating_point() and not scope.plain_first_order()
 
 
 def _scatter_reduce(
@@ -43,11 +43,6 @@ def _index_reduce(
     return built_in(torch.scatter_reduce, whole, dim, spread, source, reduce, include_self=include_self).view_as(input)
 
 
-def _in_place(formula: Any, target: Tensor, /, *args: Any, **kwargs: Any) -> Any:
-    result = formula(target.clone(), *args, **kwargs)
-    return result if result is NotImplemented else target.copy_(result)
-
-
 for _name, _formula in (("scatter_reduce", _scatter_reduce), ("index_reduce", _index_reduce)):
     rule(getattr(torch, _name), getattr(Tensor, _name))(_formula)
-    rule(getattr(Tensor, f"{_name}_"))(functools.partial(_in_place, _formula))
+    rule(getattr(Tensor, f"{_name}_"))(functools.partial(through_copy, _formula))

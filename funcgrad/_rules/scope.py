@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
+from funcgrad._torch import levels
 from funcgrad._torch.random import RandomState
 
 T = TypeVar("T")
@@ -84,6 +85,16 @@ def with_rules(rules: Mapping[Any, Rule]) -> dict[Any, tuple[Rule, ...]]:
 def first_order_only() -> bool:
     """Whether stock operations that are wrong only at higher order can be left as they are."""
     return _thread.scope.order == 1
+
+
+def plain_first_order() -> bool:
+    """Whether plain autograd takes one derivative, so that a kernel needs no vmap rule, forward mode or curvature."""
+    return first_order_only() and not levels.depth()
+
+
+def known_order() -> int:
+    """The order of the derivative being taken, as far as the call in progress or the active transforms show it."""
+    return max(_thread.scope.order or 0, len(levels.derivatives()))
 
 
 def first_time(topic: str) -> bool:

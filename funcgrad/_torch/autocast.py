@@ -12,6 +12,11 @@ def is_on(device: torch.device) -> bool:
     return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
 
 
+def dtypes_used(params: Iterable[torch.Tensor], device: torch.device) -> list[torch.dtype]:
+    """Those of the parameters, and the one that autocast casts them to."""
+    return [p.dtype for p in params] + [torch.get_autocast_dtype(device.type)] * is_on(device)
+
+
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     return torch.autocast(device.type, enabled=False) if is_on(device) else nullcontext()
 
