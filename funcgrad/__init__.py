@@ -1,8 +1,8 @@
 """Per-sample gradients and Hessian-vector products for PyTorch models as their authors wrote them."""
 
 from funcgrad import plot
-from funcgrad._curvature.files import load
 from funcgrad._curvature.hvp import hvp
+from funcgrad._curvature.loading import load
 from funcgrad._curvature.operators import empirical_fisher_operator, ggn_operator, hessian_operator
 from funcgrad._diagnosis.check import check
 from funcgrad._diagnosis.report import Finding, Report

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcgrad._curvature.files import Saveable
 from funcgrad._curvature.frozen import Frozen
 from funcgrad._curvature.gauss_newton import OutputCut
 from funcgrad._curvature.linearised import Builder
 from funcgrad._curvature.products import Products, as_term, check_function
+from funcgrad._curvature.saving import Saveable
 from funcgrad._curvature.shares import FisherShare, HessianShare
 from funcgrad._linalg.operator import Operator, from_sum
 from funcgrad._linalg.parts import Sum

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from funcgrad._linalg import vectors
 from funcgrad._linalg.operator import Operator
-from funcgrad._linalg.recurrence import Recurrence
 from funcgrad._linalg.vectors import Multiplier
+from funcgrad._linalg.walk import LanczosWalk
 from funcgrad._trees.display import Result
 
 
@@ -62,7 +62,7 @@ def spectral_density(
 
 
 def _quadrature(A: Multiplier, count: int, steps: int) -> list[tuple[Tensor, Tensor]]:
-    walk = Recurrence(A, A.signs(count))
+    walk = LanczosWalk(A, A.signs(count))
     for _ in range(steps):
         walk.step()
     return walk.rules()

@@ -13,9 +13,9 @@ from torch import Tensor
 from funcgrad._errors import ConvergenceError
 from funcgrad._linalg import vectors
 from funcgrad._linalg.operator import Operator, read_vectors
-from funcgrad._linalg.recurrence import Recurrence
 from funcgrad._linalg.space import joined
 from funcgrad._linalg.vectors import Multiplier, norms
+from funcgrad._linalg.walk import LanczosWalk
 from funcgrad._trees.display import Result
 from funcgrad._trees.memory import require_room
 
@@ -178,7 +178,7 @@ class _Lanczos:
             return False
         accurate = rest.norm(dim=0) < 0.05 * (values[:, None] - targets).abs().amin(1)
         known = self.rotate(mix[:, accurate | (torch.arange(len(values), device="cpu") < self.k)])
-        walk = Recurrence(A, A.normal(A.empty(1)), known)
+        walk = LanczosWalk(A, A.normal(A.empty(1)), known)
         before, now, total = torch.zeros_like(targets), torch.ones_like(targets), torch.ones_like(targets)
         while total.min() < A.size / _UNLUCKY**2:
             if A.count >= budget:

@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import funcgrad
-from funcgrad._curvature import files
+from funcgrad._curvature import loading, saving
 from tests.curvature.test_operators import classifier
 from tests.references import assert_close
 
@@ -61,7 +61,8 @@ def test_a_fresh_process_needs_neither_model_nor_data(example, tmp_path):
 
 
 def test_a_loaded_operator_saves_again_over_its_own_file(example, tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "ALWAYS_FITS", 0)
+    monkeypatch.setattr(loading, "ALWAYS_FITS", 0)
+    monkeypatch.setattr(saving, "ALWAYS_FITS", 0)
     example[0].save(path := tmp_path / "op")
     first = funcgrad.load(path)
     (3 * first).save(path)
@@ -100,7 +101,7 @@ def test_a_failed_save_leaves_the_old_file(example, tmp_path, monkeypatch):
 
 
 def test_a_large_file_is_checked_as_it_is_used(example, monkeypatch):
-    monkeypatch.setattr(files, "_CHECKED_AT_ONCE", 0)
+    monkeypatch.setattr(loading, "_CHECKED_AT_ONCE", 0)
     op = funcgrad.load(io.BytesIO(example[1][:-1] + bytes([example[1][-1] ^ 1])))
     with pytest.raises(ValueError, match="checksum"):
         op.to_dense()

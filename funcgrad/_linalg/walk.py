@@ -6,7 +6,7 @@ from torch import Tensor
 from funcgrad._linalg.vectors import Multiplier, column, dots, norms, ratio, take_out
 
 
-class Recurrence:
+class LanczosWalk:
     """One for each row of `start`, which it overwrites. It keeps away from the orthonormal rows `known`."""
 
     def __init__(self, A: Multiplier, start: Tensor, known: Tensor | None = None) -> None:
