@@ -150,7 +150,7 @@ def load(file: Any, *, device: Any = None) -> Operator:
     A large file is mapped and read on demand, so it must stay in place. `device` defaults to the CPU. A file that is
     damaged, foreign or from a newer funcgrad raises `ValueError`.
 
-    >>> import funcgrad
+    >>> import io, funcgrad
     >>> buffer = io.BytesIO()
     >>> funcgrad.hessian_operator(lambda x: (x**3).sum(), torch.tensor([1.0, 2.0])).save(buffer)
     >>> load(io.BytesIO(buffer.getvalue())) @ torch.ones(2)
