@@ -8,6 +8,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import funcgrad
 from benchmarks import gradients, operators, workloads
+from benchmarks.fused import Fused
 from benchmarks.measure import median_seconds, relative_error
 from funcgrad._curvature.program import Program
 from funcgrad._linalg.operator import sum_of
@@ -26,6 +27,18 @@ def compiled_product(work):
         return [out[0] for out in outs]
 
     return compiled(steps, [*v.values(), *program.constants], v)
+
+
+def safely_compiled_product(work):
+    op, v = operators.our_operator(work), gradients.direction(work)
+    (program,) = sum_of(op).parts[0][1].pieces
+    fused = Fused(program.code)
+
+    def alone(inputs, constants, outs, add):
+        fused.run([*inputs, *constants], lambda index, uses: write_rows(uses, [outs[index]], add))
+
+    program.alone = alone
+    return lambda: op @ v
 
 
 def compiled_rows(work):
@@ -47,7 +60,11 @@ def compiled(fn, inputs, names):
     return lambda: dict(zip(names, fast(*inputs)))
 
 
-PATHS = {"product": (operators.our_product, compiled_product), "rows": (gradients.our_rows, compiled_rows)}
+PATHS = {
+    "safe product": (operators.our_product, safely_compiled_product),
+    "traced product": (operators.our_product, compiled_product),
+    "traced rows": (gradients.our_rows, compiled_rows),
+}
 
 
 def report(rounds):
