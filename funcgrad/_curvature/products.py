@@ -64,7 +64,8 @@ class Products:
             chunk = [how.prepared(stack[start:stop]).to(p) for stack, p in zip(stacks, params)]
 
             def slowly() -> None:
-                double_backward(how, run, params, chunk, lambda i, uses: consume(start + i, start + i + 1, uses))
+                with self.chunker.suspended():
+                    double_backward(how, run, params, chunk, lambda i, uses: consume(start + i, start + i + 1, uses))
 
             state.rewind()
             uses = self.routes.run(lambda: forward_over_reverse(how, run, params, chunk), slowly, state)

@@ -88,8 +88,10 @@ class SampleFactors:
 
         def work(start: int, stop: int) -> None:
             def loop() -> None:
-                for i in range(start, stop):
-                    consume(self.chunk(self.by_autograd, rows.part(i, i + 1)))
+                # One sample runs at a time, and is consumed at once, so the chunk must never start again.
+                with self.chunker.suspended():
+                    for i in range(start, stop):
+                        consume(self.chunk(self.by_autograd, rows.part(i, i + 1)))
 
             part = rows if stop - start == len(rows.places) else rows.part(start, stop)
             if not instead(part) and (

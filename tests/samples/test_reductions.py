@@ -258,3 +258,17 @@ def test_projections_keep_inner_products_in_expectation():
 def test_bad_arguments(call, options, error, words):
     with pytest.raises(error, match=words):
         call(*classifier(1), **options)
+
+
+@pytest.mark.float32
+def test_the_loop_clips_each_sample_once_when_its_chunk_outgrows_memory():
+    def branching(m, x):
+        h = m.conv(x)
+        return m.head((h.relu() if x.mean() > 0 else h.tanh()).mean((2, 3)))
+
+    model = ref.Lambda(branching, conv=nn.Conv2d(3, 32, 3, padding=1), head=nn.Linear(32, 2))
+    batch = torch.randn(256, 3, 32, 32), torch.randint(2, (256,))
+    rows = ref.loop_rows(model, batch, lambda m, b: nn.functional.cross_entropy(m(b[0]), b[1]))
+    with pytest.warns(funcgrad.FallbackWarning, match="differs between samples"):
+        result = funcgrad.clipped_grad_sum(model, batch, max_norm=0.1)
+    ref.assert_close((result.grads, result.norms), (clipped(rows, 0.1), flat(rows).norm(dim=1)), 1e-4)
