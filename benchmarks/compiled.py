@@ -10,9 +10,9 @@ import funcgrad
 from benchmarks import gradients, operators, workloads
 from benchmarks.fused import Fused
 from benchmarks.measure import median_seconds, relative_error
-from funcgrad._curvature.program import Program
+from funcgrad._engine.factors import write_rows
 from funcgrad._linalg.operator import sum_of
-from funcgrad._samples.factors import write_rows
+from funcgrad._programs.program import Program
 
 
 def compiled_product(work):
@@ -54,7 +54,7 @@ def compiled_rows(work):
 
 def compiled(fn, inputs, names):
     # The trace must see plain operators, and results that torch itself has allocated.
-    with gradients.default_matmul(), mock.patch("funcgrad._trees.memory._HUGE_PAGE", 1 << 62), torch.no_grad():
+    with gradients.default_matmul(), mock.patch("funcgrad._runtime.memory._HUGE_PAGE", 1 << 62), torch.no_grad():
         graph = make_fx(fn, _error_on_data_dependent_ops=False)(*inputs)
     fast = torch.no_grad()(torch.compile(graph, dynamic=False))
     return lambda: dict(zip(names, fast(*inputs)))

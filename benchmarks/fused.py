@@ -11,10 +11,10 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from funcgrad._curvature.graph import mapped, within
-from funcgrad._curvature.program import Code, Ref, Step
-from funcgrad._curvature.steps import operation
-from funcgrad._samples.factors import Uses, tensors_of, with_tensors
+from funcgrad._engine.factors import Uses, tensors_of, with_tensors
+from funcgrad._programs.graph import mapped, within
+from funcgrad._programs.program import Code, Ref, Step
+from funcgrad._programs.steps import operation
 
 _METHODS = {"reshape": "reshape", "contiguous": "contiguous", "cast": "to"}
 _FUNCTIONS: dict[str, Any] = {"item": operator.getitem, "linear": F.linear}

@@ -1,1 +1,1 @@
-"""Products with curvature matrices, the programs that repeat them, and their files."""
+"""Products with curvature matrices, operators, and their files."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from funcgrad._primitives.captures import Captures
 from funcgrad._rules import scope
-from funcgrad._torch import autocast
+from funcgrad._runtime import autocast
 
 
 class Frozen:

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 
 from funcgrad._curvature.products import Products, as_term, check_function
+from funcgrad._engine.factors import Uses, dense_rows, write_rows
 from funcgrad._model.objective import Objective, Stream, Term, model_of
-from funcgrad._samples.factors import Uses, dense_rows, write_rows
-from funcgrad._trees.chunks import check_chunk_size, progress_bar
+from funcgrad._runtime.arguments import check_chunk_size
+from funcgrad._runtime.progress import progress_bar
+from funcgrad._runtime.stacks import allocate_products
 from funcgrad._trees.layouts import Layout, Tangents, read_tangents, real_leaves
 
 
@@ -86,7 +88,7 @@ class _Total:
     ) -> None:
         self.tangents, self.params, self.functional, self.advance = tangents, params, functional, advance
         self.result: Any
-        self.sums, self.result = ([], None) if functional and tangents.count else tangents.allocate(params)
+        self.sums, self.result = ([], None) if functional and tangents.count else allocate_products(tangents, params)
         self.parts: list[list[Tensor]] = []
         self.started = False
 

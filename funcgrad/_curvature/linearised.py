@@ -8,20 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcgrad._curvature import graph
 from funcgrad._curvature.frozen import Frozen
-from funcgrad._curvature.program import Code, Program
-from funcgrad._curvature.recorder import Copies, NotRecorded, Recorder
 from funcgrad._curvature.shares import Share
+from funcgrad._engine.factors import Uses, tensors_of, with_tensors, write_rows
 from funcgrad._errors import TransformError, warn
 from funcgrad._linalg.parts import Part
 from funcgrad._linalg.space import Space
+from funcgrad._programs import graph
+from funcgrad._programs.program import Code, Program
+from funcgrad._programs.recorder import Copies, NotRecorded, Recorder
 from funcgrad._rules import scope
-from funcgrad._samples.factors import Uses, tensors_of, with_tensors, write_rows
-from funcgrad._torch import autocast, operators
-from funcgrad._torch.random import RandomState
-from funcgrad._trees.memory import ALWAYS_FITS, allocate
-from funcgrad._trees.spool import Spool
+from funcgrad._runtime import autocast
+from funcgrad._runtime.memory import ALWAYS_FITS, allocate
+from funcgrad._runtime.random import RandomState
+from funcgrad._runtime.spool import Spool
+from funcgrad._torch import operators
 
 # A recording holds more than its program will, until it is simplified.
 _SLACK = 1.5

@@ -15,15 +15,15 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from funcgrad._curvature import description
-from funcgrad._curvature.description import real, require, whole
-from funcgrad._curvature.program import Code, Program
 from funcgrad._curvature.saving import FORMAT, LONGEST_HEADER, VERSION, Saveable, check_file, digest
 from funcgrad._linalg.operator import Operator, from_sum
 from funcgrad._linalg.parts import Sum
+from funcgrad._programs import schema
+from funcgrad._programs.program import Code, Program
+from funcgrad._programs.schema import real, require, whole
+from funcgrad._runtime.memory import ALWAYS_FITS, free_bytes
+from funcgrad._runtime.spool import raw_bytes
 from funcgrad._torch import levels
-from funcgrad._trees.memory import ALWAYS_FITS, free_bytes
-from funcgrad._trees.spool import raw_bytes
 
 _CHECKED_AT_ONCE = 256 << 20
 
@@ -33,7 +33,7 @@ class _Stored(Program):
 
     def __init__(self, code: Code, written: Any, reader: "_Reader", likes: list[Tensor]) -> None:
         self.reader, self.written = reader, written
-        super().__init__(code, [description.read_constant(w, reader.blocks) for w in written], likes)
+        super().__init__(code, [schema.read_constant(w, reader.blocks) for w in written], likes)
         flat = [part for w in written for part in ((w["indices"], w["values"]) if isinstance(w, dict) else (w,))]
         self.needs = {index for index, *_ in flat}
 
@@ -46,7 +46,7 @@ class _Stored(Program):
                 self.reader.check(index)
             return self.constants
         blocks: Any = [self.reader.on_device(i) if i in self.needs else None for i in range(len(self.reader.blocks))]
-        return [description.read_constant(w, blocks) for w in self.written]
+        return [schema.read_constant(w, blocks) for w in self.written]
 
 
 class _Reader:
@@ -105,7 +105,7 @@ class _Reader:
             )
         with self.faults():
             require(version == str(VERSION), "its version is not valid")
-            description.check_size(text := metadata["description"])
+            schema.check_size(text := metadata["description"])
             require(digest(text) == metadata["sha256"], "the checksum of its description does not match")
             written = json.loads(text)
             self.read_blocks(written["tensors"], file.get_tensor)
@@ -121,20 +121,20 @@ class _Reader:
         is_small = sum(whole(size) for _, size, _ in written) <= ALWAYS_FITS // 4
         for index, (dtype, size, checksum) in enumerate(written):
             block = get(str(index))
-            if description.dtype_named(dtype).is_complex:
+            if schema.dtype_named(dtype).is_complex:
                 # Kernels count on the alignment of a whole number, which the file does not give.
                 block = torch.view_as_complex(block.clone())
-            require((block.dtype, block.shape) == (description.dtype_named(dtype), (size,)), "a tensor does not match")
+            require((block.dtype, block.shape) == (schema.dtype_named(dtype), (size,)), "a tensor does not match")
             self.blocks.append(block.clone() if is_small else block)
             self.unchecked[index] = checksum
 
     def read_sum(self, written: Any) -> Sum:
-        space, parts = description.read_space(written["space"], self.device), []
+        space, parts = schema.read_space(written["space"], self.device), []
         for entry in written["parts"]:
-            own = description.read_space(entry["space"], self.device)
+            own = schema.read_space(entry["space"], self.device)
             require(own.size == space.size and 0 < real(entry["precision"]) < 1, "a part does not fit")
             part = Saveable(f"{entry['name']:.40}", own, entry["precision"])
-            codes = [description.read_code(code, len(own.likes), self.device) for code in entry["codes"]]
+            codes = [schema.read_code(code, len(own.likes), self.device) for code in entry["codes"]]
             for index, constants in entry["batches"]:
                 code = codes[whole(index, len(codes))]
                 require(code.given == len(own.likes) + len(constants), "a batch has the wrong number of constants")

@@ -15,16 +15,18 @@ from funcgrad._curvature.linearised import Builder
 from funcgrad._curvature.products import Products, as_term, check_function
 from funcgrad._curvature.saving import Saveable
 from funcgrad._curvature.shares import FisherShare, HessianShare
+from funcgrad._engine.passes import Chunk, SampleFactors
 from funcgrad._linalg.operator import Operator, from_sum
 from funcgrad._linalg.parts import Sum
 from funcgrad._linalg.space import Space
 from funcgrad._model.objective import Objective, Stream, Term
 from funcgrad._model.samples import expected_count, stream_samples
-from funcgrad._samples.passes import Chunk, SampleFactors
-from funcgrad._torch import autocast, levels
-from funcgrad._trees.chunks import check_chunk_size, progress_bar
+from funcgrad._runtime import autocast
+from funcgrad._runtime.arguments import check_chunk_size, check_max_memory
+from funcgrad._runtime.memory import free_bytes
+from funcgrad._runtime.progress import progress_bar
+from funcgrad._torch import levels
 from funcgrad._trees.layouts import real_leaves
-from funcgrad._trees.memory import check_max_memory, free_bytes
 
 
 def hessian_operator(

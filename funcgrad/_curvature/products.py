@@ -9,16 +9,16 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.forward_ad import unpack_dual
 
+from funcgrad._engine.chunks import Chunker
+from funcgrad._engine.factors import Dense, Uses, tensors_of, with_tensors
+from funcgrad._engine.gradient import Differentiator, Run
 from funcgrad._errors import TransformError
 from funcgrad._model.fallback import Routes, summary
 from funcgrad._model.loss import require_scalar
 from funcgrad._model.objective import Objective, Term
 from funcgrad._rules.mode import composable
-from funcgrad._samples.factors import Dense, Uses, tensors_of, with_tensors
-from funcgrad._samples.gradient import Differentiator, Run
+from funcgrad._runtime.random import RandomState
 from funcgrad._torch import levels
-from funcgrad._torch.random import RandomState
-from funcgrad._trees.chunks import Chunker
 
 Consume = Callable[[int, int, Uses], None]
 

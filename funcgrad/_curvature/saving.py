@@ -18,14 +18,14 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from funcgrad._curvature import description
 from funcgrad._curvature.linearised import Pieces
-from funcgrad._curvature.program import Code
 from funcgrad._errors import TransformError
 from funcgrad._linalg.parts import Part, Sum
+from funcgrad._programs import schema
+from funcgrad._programs.program import Code
+from funcgrad._runtime.memory import ALWAYS_FITS
+from funcgrad._runtime.spool import mapped, raw_bytes
 from funcgrad._torch import levels, operators
-from funcgrad._trees.memory import ALWAYS_FITS
-from funcgrad._trees.spool import mapped, raw_bytes
 
 FORMAT, VERSION = "funcgrad.operator", 1
 LONGEST_HEADER = 100_000_000
@@ -49,7 +49,7 @@ class Saveable(Pieces):
         with levels.outside_inference_mode(), torch.no_grad(), _destination(file) as path:
             writer = _Writer()
             text = json.dumps(writer.describe(matrix), separators=(",", ":"), allow_nan=False)
-            if len(text) > description.LONGEST or 2 * len(text) + 80 * len(writer.blocks) > 2 * LONGEST_HEADER:
+            if len(text) > schema.LONGEST or 2 * len(text) + 80 * len(writer.blocks) > 2 * LONGEST_HEADER:
                 raise ValueError("This operator has too many batches or steps for one file. Use fewer, larger batches.")
             metadata = {"format": FORMAT, "version": str(VERSION), "description": text, "sha256": digest(text)}
             try:
@@ -105,10 +105,10 @@ class _Writer:
     def describe(self, matrix: Sum) -> dict[str, Any]:
         parts = [self.part(scale, part) for scale, part in matrix.parts]
         return {
-            "space": description.write_space(matrix.space),
+            "space": schema.write_space(matrix.space),
             "shift": matrix.shift,
             "parts": parts,
-            "tensors": [[description.symbol(t.dtype), len(t), zlib.crc32(raw_bytes(t))] for t in self.blocks],
+            "tensors": [[schema.symbol(t.dtype), len(t), zlib.crc32(raw_bytes(t))] for t in self.blocks],
         }
 
     def part(self, scale: float, part: Any) -> dict[str, Any]:
@@ -116,7 +116,7 @@ class _Writer:
         batches = []
         for program, is_new in part.programs():
             if id(program.code) not in codes:
-                codes[id(program.code)] = len(codes), program.code, description.write_code(program.code)
+                codes[id(program.code)] = len(codes), program.code, schema.write_code(program.code)
             first = len(self.blocks)
             batches.append([codes[id(program.code)][0], list(map(self.constant, program.ready()))])
             if is_new and self.blocks[first:]:
@@ -126,7 +126,7 @@ class _Writer:
             "name": part.name,
             "scale": scale * part.scale,
             "precision": part.precision,
-            "space": description.write_space(part.space),
+            "space": schema.write_space(part.space),
             "codes": [written for _, _, written in codes.values()],
             "batches": batches,
         }

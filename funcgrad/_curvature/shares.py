@@ -8,15 +8,15 @@ import torch
 from torch import Tensor
 
 from funcgrad._curvature.products import Consume, Products
+from funcgrad._engine.factors import Uses
+from funcgrad._engine.parameter_rows import ParameterRows, widened
+from funcgrad._engine.passes import Chunk
 from funcgrad._model.batch import Batch
 from funcgrad._model.objective import Term
-from funcgrad._samples.factors import Uses
-from funcgrad._samples.parameter_rows import ParameterRows, widened
-from funcgrad._samples.passes import Chunk
+from funcgrad._runtime.autocast import without_autocast
+from funcgrad._runtime.spool import Spool
 from funcgrad._torch import levels
-from funcgrad._torch.autocast import without_autocast
 from funcgrad._trees import tree
-from funcgrad._trees.spool import Spool
 
 
 class Share:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from funcgrad._diagnosis import blame, influence
+from funcgrad._diagnosis import blame, independence
 from funcgrad._diagnosis.comparisons import Attempt, Comparison, Subject, distance, dot, length
 from funcgrad._diagnosis.report import Finding, Report
 from funcgrad._diagnosis.trace import first_nan, is_finite
@@ -16,7 +16,7 @@ from funcgrad._model.bound import BoundModel
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
 from funcgrad._model.samples import Samples, read_samples
-from funcgrad._torch.random import RandomState
+from funcgrad._runtime.random import RandomState
 
 _NAMES = "finite", "repeatable", "independence", "rows", "hvp", "symmetry"
 
@@ -134,7 +134,7 @@ class _Examination:
         gap = max(distance(a, b) for a, b in pairs if a is not None and b is not None and is_finite((a, b)))
         if gap < self.subject.tolerance / 10:
             return Finding("repeatable", True, f"Two runs from one seed are {gap:.1e} apart.")
-        call = influence.first_to_vary(self.subject, self.head)
+        call = independence.first_to_vary(self.subject, self.head)
         detail = (
             f"Two runs from one seed are {gap:.1e} apart{f', starting in {call}' if call else ''}. The code keeps "
             f"state outside its modules, or draws random numbers that are not torch's."
@@ -143,7 +143,7 @@ class _Examination:
 
     def independence(self) -> Finding:
         try:
-            return influence.independence(self.subject, self.samples[0], self.samples[1], self.is_random())
+            return independence.independence(self.subject, self.samples[0], self.samples[1], self.is_random())
         except (RuntimeError, ValueError, IndexError) as error:
             return Finding("independence", None, f"The model does not run on two samples: {error}")
 

@@ -14,9 +14,9 @@ from funcgrad._errors import FallbackWarning, TransformError
 from funcgrad._model.batch import Batch
 from funcgrad._model.bound import BoundModel
 from funcgrad._model.objective import Objective, Source
+from funcgrad._runtime import autocast
+from funcgrad._runtime.random import RandomState
 from funcgrad._samples.rows import per_sample_grads
-from funcgrad._torch import autocast
-from funcgrad._torch.random import RandomState
 
 # Relative to each parameter's size. The second is for models with so many kinks that the first crosses one.
 _STEPS = (1e-6, 1e-9)

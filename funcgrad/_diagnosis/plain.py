@@ -13,9 +13,9 @@ from funcgrad._model.bound import BoundModel
 from funcgrad._model.loss import compute_loss
 from funcgrad._rules import checkpoint, registry, scope, wrappers
 from funcgrad._rules.mode import composable
+from funcgrad._runtime.autocast import without_autocast
+from funcgrad._runtime.random import RandomState
 from funcgrad._torch import calls, levels, modules, redirect
-from funcgrad._torch.autocast import without_autocast
-from funcgrad._torch.random import RandomState
 from funcgrad._trees import tree
 
 Gradient = dict[str, Tensor]

@@ -3,7 +3,7 @@
 import textwrap
 from dataclasses import dataclass
 
-from funcgrad._trees.display import html_table
+from funcgrad._runtime.display import html_table
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from funcgrad._linalg import vectors
 from funcgrad._linalg.operator import Operator
 from funcgrad._linalg.vectors import Multiplier
 from funcgrad._linalg.walk import LanczosWalk
-from funcgrad._trees.display import Result
+from funcgrad._runtime.display import Result
 
 
 @dataclass(frozen=True, repr=False)

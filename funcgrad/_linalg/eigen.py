@@ -16,8 +16,8 @@ from funcgrad._linalg.operator import Operator, read_vectors
 from funcgrad._linalg.space import joined
 from funcgrad._linalg.vectors import Multiplier, norms
 from funcgrad._linalg.walk import LanczosWalk
-from funcgrad._trees.display import Result
-from funcgrad._trees.memory import require_room
+from funcgrad._runtime.display import Result
+from funcgrad._runtime.memory import require_room
 
 Which = Literal["largest", "smallest", "magnitude"]
 

@@ -13,7 +13,7 @@ from funcgrad._errors import ConvergenceError
 from funcgrad._linalg import vectors
 from funcgrad._linalg.operator import Operator
 from funcgrad._linalg.vectors import Multiplier, inner
-from funcgrad._trees.display import Result
+from funcgrad._runtime.display import Result
 
 _AT_ONCE = 16
 

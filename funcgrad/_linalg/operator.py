@@ -14,11 +14,13 @@ from funcgrad._errors import needing_extra
 from funcgrad._linalg.parts import Function, Sum
 from funcgrad._linalg.space import Space
 from funcgrad._primitives.kernel import Foldable, Tensors
+from funcgrad._runtime.arguments import check_chunk_size
+from funcgrad._runtime.display import html_table
+from funcgrad._runtime.memory import ALWAYS_FITS, allocate, require_room
+from funcgrad._runtime.progress import progress_bar
+from funcgrad._runtime.stacks import allocate_products
 from funcgrad._torch import levels
-from funcgrad._trees.chunks import check_chunk_size, progress_bar
-from funcgrad._trees.display import html_table
 from funcgrad._trees.layouts import Tangents, read_tangents, real_leaves, unravel
-from funcgrad._trees.memory import ALWAYS_FITS, allocate, require_room
 
 
 class Operator:
@@ -81,7 +83,7 @@ class Operator:
         if levels.depth() and tangents.count:
             return tangents.mirror(_Product(matrix)(*tangents.stacks))
         with levels.outside_inference_mode(), torch.no_grad():
-            outs, result = tangents.allocate(likes)
+            outs, result = allocate_products(tangents, likes)
             if tangents.count:
                 matrix.write(outs, [stack.detach() for stack in tangents.stacks])
         return result

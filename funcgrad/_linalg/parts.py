@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from funcgrad._linalg.space import Space, joined
+from funcgrad._runtime.ranks import Ranks
 from funcgrad._trees.layouts import Layout, Tangents, read_tangents
-from funcgrad._trees.ranks import Ranks
 
 
 class Part:

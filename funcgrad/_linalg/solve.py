@@ -12,7 +12,8 @@ from funcgrad._linalg import vectors
 from funcgrad._linalg.operator import Operator, read_vectors, sum_of
 from funcgrad._linalg.space import joined
 from funcgrad._linalg.vectors import Multiplier, column, dots, norms, ratio
-from funcgrad._trees.display import Result
+from funcgrad._runtime.display import Result
+from funcgrad._runtime.stacks import allocate_products
 
 
 @dataclass(frozen=True, repr=False)
@@ -55,7 +56,7 @@ def solve(
         space, tol = A.matrix.space, max(4 * A.precision ** (2 / 3), 1e-10) if tol is None else tol
         given = read_vectors(b, space, "b")
         if not given.count:
-            return Solution(given.allocate(space.likes)[1], A.like.new_zeros(0), 0)
+            return Solution(allocate_products(given, space.likes)[1], A.like.new_zeros(0), 0)
         # Each system is scaled to a unit right-hand side, so that no square underflows.
         target = _rows(A, b, "b", given.count)
         scale = norms(target)

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from funcgrad._linalg.operator import sum_of
 from funcgrad._linalg.parts import Sum
+from funcgrad._runtime.autocast import without_autocast
+from funcgrad._runtime.memory import allocate, free_bytes
+from funcgrad._runtime.progress import progress_bar
 from funcgrad._torch import levels
-from funcgrad._torch.autocast import without_autocast
-from funcgrad._trees.chunks import progress_bar
-from funcgrad._trees.memory import allocate, free_bytes
 
 _SPAN = {"cpu": 1 << 14}
 _SPAN_ELSEWHERE = 1 << 22

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from funcgrad._model import columns, graphs
+from funcgrad._runtime.spool import Spool
 from funcgrad._trees import tree
-from funcgrad._trees.spool import Spool
 
 
 @dataclass(frozen=True)

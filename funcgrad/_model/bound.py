@@ -14,9 +14,9 @@ from funcgrad._model.batch import Batch
 from funcgrad._model.loss import Cut, Forward, Loss, compute_loss
 from funcgrad._rules import scope
 from funcgrad._rules.mode import composable
+from funcgrad._runtime.random import RandomState
+from funcgrad._runtime.ranks import checksum
 from funcgrad._torch import levels, modules
-from funcgrad._torch.random import RandomState
-from funcgrad._trees.ranks import checksum
 
 _locks: dict[int, Any] = {}
 

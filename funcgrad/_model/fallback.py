@@ -8,7 +8,7 @@ from typing import TypeVar
 from torch import nn
 
 from funcgrad._errors import LIBRARIES, OURS, FallbackWarning, TransformError, warn
-from funcgrad._torch.random import RandomState
+from funcgrad._runtime.random import RandomState
 
 T = TypeVar("T")
 

@@ -19,9 +19,9 @@ from funcgrad._model.parameters import Selection, check_value
 from funcgrad._model.samples import stream_batches
 from funcgrad._primitives.collectives import added_up, shared
 from funcgrad._rules import scope
+from funcgrad._runtime.ranks import Ranks
 from funcgrad._torch import levels
 from funcgrad._trees import tree
-from funcgrad._trees.ranks import Ranks
 
 _NO_SAMPLES = "data gave no samples. Pass a DataLoader or a list of batches, which can be read many times."
 

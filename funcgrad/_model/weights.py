@@ -25,8 +25,8 @@ from torch import Tensor
 from funcgrad._model.batch import Batch
 from funcgrad._model.bound import BoundModel, usable
 from funcgrad._rules import scope
+from funcgrad._runtime.random import RandomState
 from funcgrad._torch import levels
-from funcgrad._torch.random import RandomState
 
 Counts = dict[tuple[Any, ...], Any]
 """What a forward pass divided by, by module, function and line, torch function, and which call of it there."""

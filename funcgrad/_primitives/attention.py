@@ -11,7 +11,8 @@ from torch import Tensor
 from funcgrad._primitives.attention_blocks import ROWS, BlockAttention
 from funcgrad._primitives.kernel import Kernel, Tensors
 from funcgrad._primitives.smooth import STAGES
-from funcgrad._torch import autocast, kernels
+from funcgrad._runtime import autocast
+from funcgrad._torch import kernels
 
 
 def attention(

@@ -16,10 +16,11 @@ from funcgrad._errors import TransformError
 from funcgrad._primitives.captures import Captures
 from funcgrad._primitives.kernel import Kernel, Tensors, Vmapped, in_front, pull_back, spread
 from funcgrad._primitives.rehearsal import Rehearsal
-from funcgrad._torch import autocast, calls, levels, saved
-from funcgrad._torch.random import RandomState
+from funcgrad._runtime import autocast
+from funcgrad._runtime.memory import release_free_pages
+from funcgrad._runtime.random import RandomState
+from funcgrad._torch import calls, levels, saved
 from funcgrad._trees import tree
-from funcgrad._trees.memory import release_free_pages
 
 Context = Callable[[], AbstractContextManager[Any]]
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from funcgrad._primitives.kernel import Foldable, Tensors
-from funcgrad._trees.ranks import Ranks
+from funcgrad._runtime.ranks import Ranks
 
 
 @dataclass(frozen=True)

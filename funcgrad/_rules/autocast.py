@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from funcgrad._rules.registry import rule
-from funcgrad._torch import autocast, levels
+from funcgrad._runtime import autocast
+from funcgrad._torch import levels
 from funcgrad._trees import tree
 
 

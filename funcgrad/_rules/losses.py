@@ -8,7 +8,8 @@ from torch import Tensor
 
 from funcgrad._rules import scope
 from funcgrad._rules.registry import rule
-from funcgrad._torch import autocast, calls, levels
+from funcgrad._runtime import autocast
+from funcgrad._torch import calls, levels
 
 _REDUCTIONS: dict[str, Any] = {"none": lambda losses: losses, "mean": torch.mean, "sum": torch.sum}
 

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
+from funcgrad._runtime.random import RandomState
 from funcgrad._torch import levels
-from funcgrad._torch.random import RandomState
 
 T = TypeVar("T")
 

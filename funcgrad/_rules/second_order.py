@@ -13,8 +13,8 @@ from torch import Tensor
 
 from funcgrad._errors import TransformError
 from funcgrad._rules import scope
+from funcgrad._runtime.random import RandomState
 from funcgrad._torch import levels
-from funcgrad._torch.random import RandomState
 from funcgrad._trees import tree
 
 # (dtype, relative step, tolerance). The second is for code that cannot run in float64, or rounds inside.

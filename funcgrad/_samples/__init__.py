@@ -1,1 +1,1 @@
-"""Per-sample gradients, and the factors that they are made from."""
+"""Per-sample gradients and their reductions."""

@@ -9,14 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from funcgrad._engine.parameter_rows import ParameterRows
+from funcgrad._engine.passes import Chunk, PerSample, Randomness
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
+from funcgrad._runtime.display import Result
+from funcgrad._runtime.memory import allocate
 from funcgrad._samples.norms import Norms
-from funcgrad._samples.parameter_rows import ParameterRows
-from funcgrad._samples.passes import Chunk, PerSample, Randomness
 from funcgrad._samples.reduction import Reduction
-from funcgrad._trees.display import Result
-from funcgrad._trees.memory import allocate
 
 
 def per_sample_norms(

@@ -5,17 +5,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from funcgrad._engine.parameter_rows import ParameterRows
+from funcgrad._engine.passes import Chunk, PerSample, Randomness, SampleFactors
 from funcgrad._model.batch import Batch
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
 from funcgrad._model.samples import Rows
 from funcgrad._rules import scope
-from funcgrad._samples.parameter_rows import ParameterRows
-from funcgrad._samples.passes import Chunk, PerSample, Randomness, SampleFactors
+from funcgrad._runtime.autocast import is_on
+from funcgrad._runtime.random import RandomState
 from funcgrad._samples.reduction import Reduction
 from funcgrad._torch import levels
-from funcgrad._torch.autocast import is_on
-from funcgrad._torch.random import RandomState
 from funcgrad._trees import tree
 from funcgrad._trees.layouts import Layout, read_tangents
 

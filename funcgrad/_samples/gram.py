@@ -11,17 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from funcgrad._engine.factors import Outer, tensors_of
+from funcgrad._engine.parameter_rows import ParameterRows, term_products
+from funcgrad._engine.passes import Chunk, Randomness
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
 from funcgrad._model.samples import expected_count
-from funcgrad._samples.factors import Outer, tensors_of
-from funcgrad._samples.parameter_rows import ParameterRows, term_products
-from funcgrad._samples.passes import Chunk, Randomness
+from funcgrad._runtime.arguments import check_max_memory
+from funcgrad._runtime.autocast import without_autocast
+from funcgrad._runtime.memory import ALWAYS_FITS, allocate, free_bytes, require_room
+from funcgrad._runtime.progress import progress_bar
+from funcgrad._runtime.spool import Spool
 from funcgrad._samples.reduction import Reduction
-from funcgrad._torch.autocast import without_autocast
-from funcgrad._trees.chunks import progress_bar
-from funcgrad._trees.memory import ALWAYS_FITS, allocate, check_max_memory, free_bytes, require_room
-from funcgrad._trees.spool import Spool
 
 _DEFAULT_MEMORY = 2 << 30
 _SLAB_BYTES = 128 << 20

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from funcgrad._engine.factors import Linear
+from funcgrad._engine.parameter_rows import ParameterRows
+from funcgrad._engine.passes import Chunk, Randomness
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
-from funcgrad._samples.factors import Linear
-from funcgrad._samples.parameter_rows import ParameterRows
-from funcgrad._samples.passes import Chunk, Randomness
+from funcgrad._runtime.display import Result
 from funcgrad._samples.reduction import Reduction
-from funcgrad._trees.display import Result
 
 # Subtracting the squared mean from the mean square may lose this factor in precision, and no more.
 _CANCELLATION = 16

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from funcgrad._samples.factors import Outer, write_rows
-from funcgrad._samples.parameter_rows import TRAFFIC, ParameterRows, term_products
+from funcgrad._engine.factors import Outer, write_rows
+from funcgrad._engine.parameter_rows import TRAFFIC, ParameterRows, term_products
 
 _CANCELLATION = 8
 _BLOCK = 1024

@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from funcgrad._engine.parameter_rows import ParameterRows, widened
+from funcgrad._engine.passes import Chunk, Randomness, SampleFactors
 from funcgrad._model.bound import BoundModel
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
 from funcgrad._model.samples import Rows, expected_count, stream_samples
-from funcgrad._samples.parameter_rows import ParameterRows, widened
-from funcgrad._samples.passes import Chunk, Randomness, SampleFactors
+from funcgrad._runtime.autocast import without_autocast
+from funcgrad._runtime.progress import progress_bar
+from funcgrad._runtime.ranks import Ranks
+from funcgrad._runtime.spool import Spool
 from funcgrad._torch import levels
-from funcgrad._torch.autocast import without_autocast
-from funcgrad._trees.chunks import progress_bar
-from funcgrad._trees.ranks import Ranks
-from funcgrad._trees.spool import Spool
 
 Consume = Callable[[Chunk, list[ParameterRows]], None]
 

@@ -5,14 +5,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from funcgrad._engine.factors import dense_rows, write_rows
+from funcgrad._engine.passes import Chunk, PerSample, Randomness, SampleFactors
 from funcgrad._model.bound import BoundModel
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
 from funcgrad._model.samples import read_samples
-from funcgrad._samples.factors import dense_rows, write_rows
-from funcgrad._samples.passes import Chunk, PerSample, Randomness, SampleFactors
-from funcgrad._trees.chunks import progress_bar
-from funcgrad._trees.memory import allocate, require_room
+from funcgrad._runtime.memory import allocate, require_room
+from funcgrad._runtime.progress import progress_bar
 
 
 def per_sample_grads_and_losses(

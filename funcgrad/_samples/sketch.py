@@ -15,14 +15,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from funcgrad._engine.factors import Outer
+from funcgrad._engine.parameter_rows import ParameterRows
+from funcgrad._engine.passes import Chunk, PerSample, Randomness
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
 from funcgrad._model.samples import expected_count
-from funcgrad._samples.factors import Outer
-from funcgrad._samples.parameter_rows import ParameterRows
-from funcgrad._samples.passes import Chunk, PerSample, Randomness
+from funcgrad._runtime.memory import require_room
 from funcgrad._samples.reduction import Reduction
-from funcgrad._trees.memory import require_room
 
 # In multiplications: adding one entry to its bucket, and one butterfly of a Fourier transform.
 _SCATTER_COST, _FOURIER_COST = 60, 8

@@ -1,1 +1,1 @@
-"""Nested containers of tensors: their order, their layouts as vectors, and cutting work into chunks."""
+"""Nested containers of tensors: their order, and their layouts as vectors."""

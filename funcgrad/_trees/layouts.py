@@ -8,7 +8,6 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from funcgrad._trees.memory import allocate, require_room
 from funcgrad._trees.tree import Spec, as_tensor, flatten, leaf_name
 
 Layout = Literal["auto", "single", "stack", "flat"]
@@ -89,17 +88,6 @@ class Tangents:
     @property
     def count(self) -> int:
         return len(self.stacks[0])
-
-    def allocate(self, params: Sequence[Tensor]) -> tuple[list[Tensor], Any]:
-        """Unset stacks for a result, and that same memory laid out as V is."""
-        remedy = "Pass fewer columns of V at a time."
-        require_room([(self.count * p.nbytes, p.device) for p in params], f"{self.count} products", remedy)
-        if self.layout != "flat":
-            stacks = [allocate((self.count, *p.shape), p) for p in params]
-            return stacks, self.mirror(stacks)
-        widest = max(params, key=lambda p: p.element_size())
-        rows = allocate((self.count, sum(p.numel() for p in params)), widest)
-        return split_rows(rows, [p.shape for p in params]), rows.t() if self.has_axis else rows[0]
 
     def mirror(self, stacks: Sequence[Tensor]) -> Any:
         """Stacks laid out as V is."""

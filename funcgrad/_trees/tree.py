@@ -12,6 +12,9 @@ import optree
 import torch
 from torch import Tensor
 
+PyTree = Any
+"""Tensors and other leaves, in any nesting of tuples, lists, mappings and dataclasses."""
+
 Spec = optree.PyTreeSpec
 
 _NAMESPACE = "funcgrad"

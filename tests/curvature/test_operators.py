@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import funcgrad
 from benchmarks import workloads
-from funcgrad._curvature.program import Program
+from funcgrad._programs.program import Program
 from tests import references as ref
 from tests.samples.reductions import flat
 

@@ -57,7 +57,7 @@ def test_random_architectures(width, kinds, flags, length, cut, chunk_size, piec
     model, ids = Mixer(width, kinds, *flags), torch.randint(9, (11, length))
     rows = ref.loop_rows(model, (ids,))
     with (
-        mock.patch.dict("funcgrad._samples.parameter_rows._PIECE_BYTES", cpu=piece_bytes),
+        mock.patch.dict("funcgrad._engine.parameter_rows._PIECE_BYTES", cpu=piece_bytes),
         mock.patch("funcgrad._samples.norms._KEPT_BYTES", piece_bytes),
         mock.patch("funcgrad._samples.gram._SLAB_BYTES", piece_bytes),
     ):

@@ -9,7 +9,7 @@ from torch import nn
 
 import funcgrad
 from funcgrad import per_sample_grads
-from funcgrad._trees import chunks
+from funcgrad._engine import chunks
 from tests import references as ref
 
 ROUTES = {"vmap": torch.tanh, "loop": lambda h: h.tanh() * h.equal(h)}

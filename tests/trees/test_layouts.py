@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from funcgrad import ravel, unravel
-from funcgrad._trees import memory
+from funcgrad._runtime import memory
 
 leaves = st.lists(st.integers(0, 3), max_size=3).map(torch.randn)
 trees = st.recursive(

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcgrad._curvature.steps import operation
+from funcgrad._programs.steps import operation
 
 _numbers = itertools.count()
 

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from funcgrad._curvature import graph
-from funcgrad._curvature.graph import Constant, Node, mapped, within
-from funcgrad._curvature.steps import operation
-from funcgrad._samples.factors import Uses, tensors_of, with_tensors, write_rows
+from funcgrad._engine.factors import Uses, tensors_of, with_tensors, write_rows
+from funcgrad._programs import graph
+from funcgrad._programs.graph import Constant, Node, mapped, within
+from funcgrad._programs.steps import operation
+from funcgrad._runtime.memory import ALWAYS_FITS
 from funcgrad._torch.operators import memory_of
-from funcgrad._trees.memory import ALWAYS_FITS
 
 # Below this many bytes for an average step, calling it costs more than running it, so vectors share the calls.
 _SMALL_STEP = {"cpu": 1 << 15}

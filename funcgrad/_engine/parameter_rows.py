@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from funcgrad._samples.factors import Convolution, Dense, Embedding, Factors, Outer, Uses, write_rows
-from funcgrad._trees.memory import allocate
+from funcgrad._engine.factors import Convolution, Dense, Embedding, Factors, Outer, Uses, write_rows
+from funcgrad._runtime.memory import allocate
 
 TRAFFIC = 40
 """Writing an entry to memory and reading it back takes about as long as this many multiplications."""

@@ -7,6 +7,9 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from funcgrad._engine.chunks import Chunker
+from funcgrad._engine.factors import Dense, Uses, dense_rows, tensors_of, with_tensors, write_rows
+from funcgrad._engine.gradient import Differentiator, Run
 from funcgrad._errors import TransformError
 from funcgrad._model.batch import Batch
 from funcgrad._model.batch_norm import refusing_batch_statistics
@@ -15,11 +18,9 @@ from funcgrad._model.fallback import Routes
 from funcgrad._model.samples import Rows
 from funcgrad._primitives.kernel import dense
 from funcgrad._rules import scope
-from funcgrad._samples.factors import Dense, Uses, dense_rows, tensors_of, with_tensors, write_rows
-from funcgrad._samples.gradient import Differentiator, Run
+from funcgrad._runtime.arguments import check_chunk_size
+from funcgrad._runtime.random import RandomState
 from funcgrad._torch import modules
-from funcgrad._torch.random import RandomState
-from funcgrad._trees.chunks import Chunker, check_chunk_size
 
 Randomness = Literal["different", "same", "error"]
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from funcgrad._curvature.graph import Constant, Node, is_zero, mapped, within
 from funcgrad._primitives import kernel
+from funcgrad._programs.graph import Constant, Node, is_zero, mapped, within
 from funcgrad._torch import calls, operators
 from funcgrad._torch.operators import Facts, memory_of, window
 

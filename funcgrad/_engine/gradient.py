@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from funcgrad._engine.factors import Dense, Uses, tensors_of, with_tensors
+from funcgrad._engine.taps import Taps
 from funcgrad._model.bound import usable
 from funcgrad._rules import scope
-from funcgrad._samples.factors import Dense, Uses, tensors_of, with_tensors
-from funcgrad._samples.taps import Taps
+from funcgrad._runtime.random import RandomState
 from funcgrad._torch import dispatch, graph, levels
-from funcgrad._torch.random import RandomState
 
 Run = Callable[[Sequence[Tensor], Callable[[Tensor], Any]], Any]
 """`run(params, then)` computes a loss and returns `then(loss)`."""

@@ -1,23 +1,16 @@
 """Cut a range of samples or columns into chunks that fit in memory."""
 
 import math
-import numbers
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
 
-from funcgrad._trees.memory import ALWAYS_FITS, free_bytes
+from funcgrad._runtime.memory import ALWAYS_FITS, free_bytes
 
 
 class _Overflow(BaseException):
     """Abandons a chunk. It is no Exception, so that a model's own `except` lets it through."""
-
-
-def check_chunk_size(chunk_size: int | None) -> None:
-    whole = isinstance(chunk_size, numbers.Integral) and not isinstance(chunk_size, bool)
-    if chunk_size is not None and not (whole and chunk_size > 0):
-        raise ValueError(f"chunk_size is {chunk_size!r}. Pass a positive int, or None to choose from free memory.")
 
 
 class Chunker:
@@ -76,15 +69,3 @@ class Chunker:
             start += self.items
             if self.automatic and start < total:
                 self.size = max(1, int(self.budget() // max(self.cost, 1)))
-
-
-@contextmanager
-def progress_bar(shown: bool, total: int | None, unit: str) -> Iterator[Callable[[int], object]]:
-    """Give a function that counts finished items, on a bar if `shown`."""
-    if not shown:
-        yield lambda done: None
-        return
-    from tqdm.auto import tqdm
-
-    with tqdm(total=total, unit=unit) as bar:
-        yield bar.update

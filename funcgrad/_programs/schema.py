@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcgrad._curvature import steps
-from funcgrad._curvature.program import Code, Ref, Step
+from funcgrad._engine import factors
 from funcgrad._errors import TransformError
 from funcgrad._linalg.space import Space
-from funcgrad._samples import factors
+from funcgrad._programs import steps
+from funcgrad._programs.program import Code, Ref, Step
 from funcgrad._trees import tree
 
 LONGEST = 64 << 20

@@ -14,13 +14,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from funcgrad._engine import factors
+from funcgrad._engine.group_norm import fused_group_norm
+from funcgrad._engine.linear import tapped_linear
 from funcgrad._rules import scope
 from funcgrad._rules.normalisation import affine
 from funcgrad._rules.registry import built_in
 from funcgrad._rules.scope import Rule
-from funcgrad._samples import factors
-from funcgrad._samples.group_norm import fused_group_norm
-from funcgrad._samples.linear import tapped_linear
 from funcgrad._torch import kernels, levels
 
 

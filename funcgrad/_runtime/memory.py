@@ -7,7 +7,6 @@ import mmap
 import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -57,13 +56,6 @@ def free_bytes(device: torch.device) -> float:
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
     return math.inf
-
-
-def check_max_memory(max_memory: float | None) -> None:
-    if max_memory is not None and (
-        isinstance(max_memory, bool) or not isinstance(max_memory, Real) or not max_memory >= 0
-    ):
-        raise ValueError(f"max_memory is {max_memory!r}. Pass a number of bytes, or None to choose from free memory.")
 
 
 def require_room(parts: Iterable[tuple[int, torch.device]], what: str, remedy: str) -> None:

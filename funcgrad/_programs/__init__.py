@@ -1,0 +1,1 @@
+"""Tensor programs: recording, simplifying and replaying them, and their stored form."""

@@ -1,0 +1,1 @@
+"""What a call runs on: devices, memory, random state, ranks, progress and display."""
