@@ -2,17 +2,17 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from funcgrad._curvature.batch_sum import BatchSum
 from funcgrad._curvature.frozen import Frozen
-from funcgrad._curvature.shares import Share
+from funcgrad._curvature.shares import BatchProduct
 from funcgrad._engine.factors import Uses, tensors_of, with_tensors, write_rows
 from funcgrad._errors import TransformError, warn
-from funcgrad._linalg.parts import Part
 from funcgrad._linalg.space import Space
 from funcgrad._programs import graph
 from funcgrad._programs.program import Code, Program
@@ -41,7 +41,7 @@ class Lineariser:
         generator = torch.Generator().manual_seed(0)
         self.tangents = [torch.randn(p.shape, generator=generator, device="cpu").to(p) for p in params]
 
-    def __call__(self, share: Share, room: float, on_checkpoint: Callable[[], bool]) -> Program:
+    def __call__(self, share: BatchProduct, room: float, on_checkpoint: Callable[[], bool]) -> Program:
         inputs, outputs, expected = self.record(share, room, on_checkpoint)
         share.precision = max(share.precision, graph.precision(graph.within(tensors_of(outputs), graph.Node)))
         with autocast.without_autocast(self.likes[0].device):
@@ -53,7 +53,9 @@ class Lineariser:
         program.code = self.codes.get(key, program.code)
         return program
 
-    def record(self, share: Share, room: float, on_checkpoint: Callable[[], bool]) -> tuple[Any, Uses, list[Tensor]]:
+    def record(
+        self, share: BatchProduct, room: float, on_checkpoint: Callable[[], bool]
+    ) -> tuple[Any, Uses, list[Tensor]]:
         """The nodes of the tangents, the recorded factors, and the product that they gave."""
         if not operators.CAN_LISTEN:
             raise NotRecorded(f"torch {torch.__version__} has no dispatch modes")
@@ -63,7 +65,7 @@ class Lineariser:
 
         def consume(start: int, stop: int, found: Uses) -> None:
             uses.extend(found)
-            with operators.unheard():
+            with operators.no_dispatch_mode():
                 outputs.extend(with_tensors(found, map(recorder.value, tensors_of(found))))
 
         with scope.changed(on_checkpoint=on_checkpoint), recorder.recording():
@@ -88,8 +90,20 @@ class Lineariser:
 
 
 class Recomputed:
-    def __init__(self, share: Share, state: RandomState, frozen: Frozen) -> None:
-        self.share, self.state, self.frozen = share, state, frozen
+    def __init__(
+        self, share: BatchProduct, state: RandomState, frozen: Frozen, lineariser: Callable[[], Lineariser]
+    ) -> None:
+        self.share, self.state, self.frozen, self.lineariser = share, state, frozen, lineariser
+
+    def as_program(self) -> Program:
+        try:
+            with self.frozen.restored(), self.state.replayed():
+                return self.lineariser()(self.share, math.inf, lambda: False)
+        except NotRecorded as obstacle:
+            raise TransformError(
+                f"This operator cannot be saved, since {obstacle}. Give that code a formula in torch operations "
+                f"with funcgrad.register_rule."
+            ) from None
 
     def write(self, outs: list[Tensor], stacks: Sequence[Tensor], add: bool, chunk_size: int | None) -> None:
         def consume(start: int, stop: int, uses: Uses) -> None:
@@ -102,72 +116,28 @@ class Recomputed:
             self.share.multiply(stacks, consume)
 
 
-class Pieces(Part):
-    """`scale` times the sum of its pieces, over all ranks."""
-
-    def __init__(self, name: str, space: Space, precision: float, chunk_size: int | None = None) -> None:
-        self.name, self.space, self.precision, self.chunk_size = name, space, precision, chunk_size
-        self.pieces: list[Program | Recomputed] = []
-        self.scale = 1.0
-
-    def __repr__(self) -> str:
-        kept = [piece for piece in self.pieces if isinstance(piece, Program)]
-        size = sum({key: size for program in kept for key, size in program.memory().items()}.values())
-        return f"{self.name} with {len(kept)} of {len(self.pieces)} batches linearised in {size / 2**20:,.1f} MiB"
-
-    def write(self, outs: list[Tensor], stacks: Sequence[Tensor], scale: float) -> None:
-        def work() -> None:
-            for i, piece in enumerate(self.pieces):
-                piece.write(outs, stacks, i > 0, self.chunk_size)
-            for out in outs if not self.pieces or scale * self.scale != 1 else ():
-                out.mul_(scale * self.scale) if self.pieces else out.zero_()
-
-        with autocast.without_autocast(outs[0].device):
-            self.ranks.add_up(work, outs, "The vectors", stacks) if self.ranks else work()
-
-    def programs(self) -> Iterator[tuple[Program, bool]]:
-        """A program for each piece, and whether it was made just now."""
-        lineariser = None
-        for piece in self.pieces:
-            if isinstance(piece, Program):
-                yield piece, False
-                continue
-            lineariser = lineariser or self.lineariser()
-            try:
-                with piece.frozen.restored(), piece.state.replayed():
-                    program = lineariser(piece.share, math.inf, lambda: False)
-            except NotRecorded as obstacle:
-                raise TransformError(
-                    f"This operator cannot be saved, since {obstacle}. Give that code a formula in torch operations "
-                    f"with funcgrad.register_rule."
-                ) from None
-            yield program, True
-
-    lineariser: Callable[[], Lineariser]
-
-
 class Builder:
-    """Fills a `Pieces` within `room` bytes. `freeze` runs when the first share has to be kept."""
+    """Fills a `BatchSum` within `room` bytes. `freeze` runs when the first share has to be kept."""
 
-    def __init__(self, pieces: Pieces, params: list[Tensor], room: float, freeze: Callable[[], Frozen]) -> None:
+    def __init__(self, pieces: BatchSum, params: list[Tensor], room: float, freeze: Callable[[], Frozen]) -> None:
         self.pieces, self.params, self.room, self.freeze = pieces, params, room, functools.cache(freeze)
-        pieces.lineariser = functools.partial(Lineariser, params, pieces.space)
-        self.lineariser = pieces.lineariser() if room else None
+        self.for_saving = functools.cache(functools.partial(Lineariser, params, pieces.space))
+        self.lineariser = Lineariser(params, pieces.space) if room else None
         self.counted, self.spool = {operators.memory_of(p) for p in params}, Spool(ALWAYS_FITS)
 
-    def add(self, share: Share) -> None:
+    def add(self, share: BatchProduct) -> None:
         share.precision, state = self.pieces.precision, RandomState(self.params)
         piece: Program | Recomputed | None = self.linearised(share)
         if piece is None:
             state.rewind()
-            piece = Recomputed(share, state, self.freeze())
+            piece = Recomputed(share, state, self.freeze(), self.for_saving)
             with piece.frozen.restored():
                 share.keep(self.spool)
         self.pieces.precision = share.precision
         if share.counts():
             self.pieces.pieces.append(piece)
 
-    def linearised(self, share: Share) -> Program | None:
+    def linearised(self, share: BatchProduct) -> Program | None:
         if self.lineariser is None:
             return None
         try:

@@ -14,7 +14,7 @@ from funcgrad._curvature.gauss_newton import OutputCut
 from funcgrad._curvature.linearised import Builder
 from funcgrad._curvature.products import Products, as_term, check_function
 from funcgrad._curvature.saving import Saveable
-from funcgrad._curvature.shares import FisherShare, HessianShare
+from funcgrad._curvature.shares import FisherProduct, HessianProduct
 from funcgrad._engine.passes import Chunk, SampleFactors
 from funcgrad._linalg.operator import Operator, from_sum
 from funcgrad._linalg.parts import Sum
@@ -158,7 +158,7 @@ class _Making:
 
         def work() -> None:
             for term in terms:
-                builder.add(HessianShare(term, products, as_params, scale, cutter))
+                builder.add(HessianProduct(term, products, as_params, scale, cutter))
                 advance(1)
 
         with (
@@ -177,7 +177,7 @@ class _Making:
         chosen, counts = [list(bound.values).index(name) for name in given], [0]
 
         def consume(chunk: Chunk) -> None:
-            builder.add(FisherShare(chunk, chosen, self.params))
+            builder.add(FisherProduct(chunk, chosen, self.params))
             counts[0] += len(chunk.places)
             advance(len(chunk.places))
 

@@ -18,9 +18,9 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from funcgrad._curvature.linearised import Pieces
+from funcgrad._curvature.batch_sum import BatchSum
 from funcgrad._errors import TransformError
-from funcgrad._linalg.parts import Part, Sum
+from funcgrad._linalg.parts import LinearMap, Sum
 from funcgrad._programs import schema
 from funcgrad._programs.program import Code
 from funcgrad._runtime.memory import ALWAYS_FITS
@@ -35,11 +35,11 @@ def digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-class Saveable(Pieces):
+class Saveable(BatchSum):
     def save(self, matrix: Sum, file: Any) -> None:
         for _, part in matrix.parts:
             if not isinstance(part, Saveable):
-                Part.save(part, matrix, file)
+                LinearMap.save(part, matrix, file)
             if part.ranks is not None:
                 raise ValueError(
                     "An operator over a group cannot be saved, since no rank holds all of it. Save one for each shard, "

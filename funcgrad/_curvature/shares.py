@@ -19,7 +19,7 @@ from funcgrad._torch import levels
 from funcgrad._trees import tree
 
 
-class Share:
+class BatchProduct:
     witness: float | None = None
     """A number from the first run, which any later run must give too."""
     precision = 0.0
@@ -48,7 +48,7 @@ class Share:
             )
 
 
-class HessianShare(Share):
+class HessianProduct(BatchProduct):
     """`scale(weight)` multiplies the loss. `options()` are those of each run of the term."""
 
     def __init__(
@@ -90,7 +90,7 @@ class HessianShare(Share):
         return self.term.weight != 0
 
 
-class FisherShare(Share):
+class FisherProduct(BatchProduct):
     """The sum of g g' over the samples of a chunk. `chosen` numbers the operator's parameters among the chunk's."""
 
     def __init__(self, chunk: Chunk, chosen: list[int], params: list[Tensor]) -> None:

@@ -19,7 +19,7 @@ _CACHED_BYTES = 2 << 20
 
 
 class Outer(NamedTuple):
-    """Rows `left.mT @ right`, each read as a matrix `(m, n)` with the parameter's first axis as m."""
+    """SampleGroup `left.mT @ right`, each read as a matrix `(m, n)` with the parameter's first axis as m."""
 
     left: Tensor
     """`(samples, terms, m)`, or `(samples, terms)` indices of unit vectors."""

@@ -15,7 +15,7 @@ from funcgrad._model.batch import Batch
 from funcgrad._model.batch_norm import refusing_batch_statistics
 from funcgrad._model.bound import BoundModel
 from funcgrad._model.fallback import Routes
-from funcgrad._model.samples import Rows
+from funcgrad._model.samples import SampleGroup
 from funcgrad._primitives.kernel import dense
 from funcgrad._rules import scope
 from funcgrad._runtime.arguments import check_chunk_size
@@ -83,7 +83,10 @@ class SampleFactors:
         return [self.differentiator.prepared(p) for p in self.bound.values.values()]
 
     def each_chunk(
-        self, rows: Rows, consume: Callable[[Chunk], None], instead: Callable[[Rows], bool] = lambda rows: False
+        self,
+        rows: SampleGroup,
+        consume: Callable[[Chunk], None],
+        instead: Callable[[SampleGroup], bool] = lambda rows: False,
     ) -> None:
         """Call `consume` on chunks that cover the samples, except for those that `instead` says it has dealt with."""
 
@@ -102,7 +105,7 @@ class SampleFactors:
 
         self.chunker.run(len(rows.places), work)
 
-    def chunk(self, route: Callable[[Rows], tuple[Tensor, Uses]], rows: Rows) -> Chunk:
+    def chunk(self, route: Callable[[SampleGroup], tuple[Tensor, Uses]], rows: SampleGroup) -> Chunk:
         if self.randomness == "same":
             self.first.rewind()
         state = RandomState(self.params)
@@ -130,7 +133,7 @@ class SampleFactors:
 
         return run
 
-    def by_transforms(self, rows: Rows) -> tuple[Tensor, Uses]:
+    def by_transforms(self, rows: SampleGroup) -> tuple[Tensor, Uses]:
         found: Uses = []
 
         def one(sample: Batch) -> list[Tensor]:
@@ -141,7 +144,7 @@ class SampleFactors:
         losses, *tensors = (t if keeps_graph or not t.requires_grad else t.detach() for t in results)
         return losses, with_tensors(found, tensors)
 
-    def by_autograd(self, rows: Rows) -> tuple[Tensor, Uses]:
+    def by_autograd(self, rows: SampleGroup) -> tuple[Tensor, Uses]:
         def backward(loss: Tensor, leaves: Sequence[Tensor]) -> list[Tensor]:
             if self.differentiator.functional:
                 grads = self.differentiator.grad(loss, leaves, retain_graph=True)

@@ -11,7 +11,7 @@ from funcgrad._runtime.ranks import Ranks
 from funcgrad._trees.layouts import Layout, Tangents, read_tangents
 
 
-class Part:
+class LinearMap:
     space: Space
     precision: float
     """The machine epsilon of the coarsest arithmetic in a product."""
@@ -33,7 +33,7 @@ class Sum(NamedTuple):
     """`shift` times the identity, plus each part times its scale."""
 
     space: Space
-    parts: tuple[tuple[float, Part], ...]
+    parts: tuple[tuple[float, LinearMap], ...]
     shift: float = 0.0
 
     @property
@@ -63,7 +63,7 @@ class Sum(NamedTuple):
             out.add_(stack.to(out), alpha=self.shift)
 
 
-class Function(Part):
+class Function(LinearMap):
     """A user's own product."""
 
     def __init__(self, product: Callable[[Any], Any], space: Space, layout: Layout) -> None:

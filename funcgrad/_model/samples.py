@@ -69,14 +69,14 @@ class Samples:
 
 
 @dataclass(frozen=True)
-class Rows:
+class SampleGroup:
     """Samples that lie along the sample axis of one batch."""
 
     places: Sequence[int]
     batches: list[Batch]
 
-    def part(self, start: int, stop: int) -> "Rows":
-        return Rows(self.places[start:stop], [self.batches[0].part(start, stop)])
+    def part(self, start: int, stop: int) -> "SampleGroup":
+        return SampleGroup(self.places[start:stop], [self.batches[0].part(start, stop)])
 
     def mapped(self, fn: OfSample, randomness: Any) -> list[Tensor]:
         """The results of `fn` for each sample, stacked."""
@@ -86,11 +86,11 @@ class Rows:
         )
 
 
-class Items(Rows):
+class ListedGroup(SampleGroup):
     """Samples that are each a batch, all of the same shapes."""
 
-    def part(self, start: int, stop: int) -> "Items":
-        return Items(self.places[start:stop], self.batches[start:stop])
+    def part(self, start: int, stop: int) -> "ListedGroup":
+        return ListedGroup(self.places[start:stop], self.batches[start:stop])
 
     def mapped(self, fn: OfSample, randomness: Any) -> list[Tensor]:
         first = self.batches[0]
@@ -109,7 +109,7 @@ def _kind(batch: Batch) -> Hashable:
     return (batch.spec, *map(of, batch.leaves)) if batch.tensors else id(batch)
 
 
-def read_samples(batch: Any, batch_dim: Any, root: str = "batch", first: int = 0) -> list[Rows]:
+def read_samples(batch: Any, batch_dim: Any, root: str = "batch", first: int = 0) -> list[SampleGroup]:
     """The samples of one batch, in sets that can each run under one `vmap`. Their places count from `first`."""
     if isinstance(batch, Samples):
         axis = batch_dim if isinstance(batch_dim, int) else None
@@ -121,15 +121,15 @@ def read_samples(batch: Any, batch_dim: Any, root: str = "batch", first: int = 0
                 f"No tensor in {root} has a sample axis. Pass tensors or arrays, and a batch_dim for at least one."
             )
         if not read.graphs:
-            return [Rows(range(first, first + read.size), [read])]
+            return [SampleGroup(range(first, first + read.size), [read])]
         items = [read.part(i, i + 1) for i in range(read.size)]
     alike: dict[Hashable, list[int]] = {}
     for i, item in enumerate(items):
         alike.setdefault(_kind(item), []).append(i)
-    return [Items([first + i for i in places], [items[i] for i in places]) for places in alike.values()]
+    return [ListedGroup([first + i for i in places], [items[i] for i in places]) for places in alike.values()]
 
 
-def stream_samples(data: Any, batch_dim: Any, root: str = "data") -> Iterator[Rows]:
+def stream_samples(data: Any, batch_dim: Any, root: str = "data") -> Iterator[SampleGroup]:
     """The samples of one batch or many, numbered through."""
     single, count = isinstance(data, Samples | Batch) or is_one_batch(data), 0
     seen: set[Hashable] = set()

@@ -220,7 +220,7 @@ class Recorder(operators.Listener):
         """A building block that has a name is one step, so that its temporaries are not kept."""
         if (named := block.as_step()) is None:
             return block.run(*inputs)
-        with operators.unheard(), calls.unobserved():
+        with operators.no_dispatch_mode(), calls.unobserved():
             keys, results = [memory_of(t) for t in within(inputs, Tensor)], block.run(*inputs)
             if any(key in self.varying for key in keys):
                 self.note(

@@ -10,7 +10,7 @@ from funcgrad._engine.passes import Chunk, PerSample, Randomness, SampleFactors
 from funcgrad._model.batch import Batch
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
-from funcgrad._model.samples import Rows
+from funcgrad._model.samples import SampleGroup
 from funcgrad._rules import scope
 from funcgrad._runtime.autocast import is_on
 from funcgrad._runtime.random import RandomState
@@ -57,7 +57,7 @@ def grad_dots(
         shape[:] = [tangents.count] if tangents.has_axis else []
         forward_mode = _ForwardMode(job.samples, stacks)
 
-        def instead(rows: Rows) -> bool:
+        def instead(rows: SampleGroup) -> bool:
             if (slopes := forward_mode.slopes(rows)) is not None:
                 found.add(rows.places, slopes.to(job.widest)[:, None])
             return slopes is not None
@@ -94,7 +94,7 @@ class _ForwardMode:
         precise = all(p.element_size() >= 4 and not is_on(p.device) for p in samples.params)
         self.works = len(stacks[0]) == 1 and precise and not samples.hooks and samples.randomness != "error"
 
-    def slopes(self, rows: Rows) -> Tensor | None:
+    def slopes(self, rows: SampleGroup) -> Tensor | None:
         """None where the backward pass has to do it, which also words any error."""
         if not self.works:
             return None

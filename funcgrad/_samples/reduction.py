@@ -13,7 +13,7 @@ from funcgrad._engine.passes import Chunk, Randomness, SampleFactors
 from funcgrad._model.bound import BoundModel
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
-from funcgrad._model.samples import Rows, expected_count, stream_samples
+from funcgrad._model.samples import SampleGroup, expected_count, stream_samples
 from funcgrad._runtime.autocast import without_autocast
 from funcgrad._runtime.progress import progress_bar
 from funcgrad._runtime.ranks import Ranks
@@ -70,7 +70,7 @@ class Reduction:
         self,
         data: Any,
         consume: Consume,
-        instead: Callable[[Rows], bool] = lambda rows: False,
+        instead: Callable[[SampleGroup], bool] = lambda rows: False,
         spool: Spool | None = None,
         root: str = "data",
     ) -> None:
@@ -81,7 +81,7 @@ class Reduction:
                 consume(chunk, self.rows(chunk.uses, len(chunk.places)))
             advance(len(chunk.places))
 
-        def skip(rows: Rows) -> bool:
+        def skip(rows: SampleGroup) -> bool:
             advance(len(rows.places) * (done := instead(rows)))
             return done
 

@@ -13,10 +13,10 @@ from funcgrad._torch.probe import optional, required
 _Mode = optional("torch.utils._python_dispatch.TorchDispatchMode")
 _has_kernel = required("torch._C._dispatch_has_kernel_for_dispatch_key")
 
-unheard = optional("torch._C._DisableTorchDispatch")
+no_dispatch_mode = optional("torch._C._DisableTorchDispatch")
 """A context in which no listener hears operators."""
 
-CAN_LISTEN = bool(_Mode and unheard)
+CAN_LISTEN = bool(_Mode and no_dispatch_mode)
 
 
 class Listener(_Mode or object):  # type: ignore[misc]
