@@ -16,7 +16,7 @@ from funcgrad._errors import TransformError, warn
 from funcgrad._linalg.space import Space
 from funcgrad._programs import graph
 from funcgrad._programs.program import Code, Program
-from funcgrad._programs.recorder import Copies, NotRecorded, Recorder
+from funcgrad._programs.recorder import Copies, Recorder
 from funcgrad._rules import scope
 from funcgrad._runtime import autocast
 from funcgrad._runtime.memory import ALWAYS_FITS, allocate
@@ -26,6 +26,10 @@ from funcgrad._torch import operators
 
 # A recording holds more than its program will, until it is simplified.
 _SLACK = 1.5
+
+
+class NotRecorded(Exception):
+    """A product has no program. Its argument is the obstacle, unless that was by design."""
 
 
 def _stay_recomputed() -> bool:
@@ -70,6 +74,10 @@ class Lineariser:
 
         with scope.changed(on_checkpoint=on_checkpoint), recorder.recording():
             share.multiply([tangent[None] for tangent in self.tangents], consume)
+        if recorder.obstacle is not None:
+            raise NotRecorded(recorder.obstacle)
+        if recorder.out_of_room:
+            raise NotRecorded
         with autocast.without_autocast(self.likes[0].device):
             write_rows(uses, expected := self.rows())
         return recorder.inputs, outputs, expected

@@ -6,7 +6,7 @@ not by tensor, which turns writes through views into operations with no side eff
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,10 +20,6 @@ _UNSET = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_stride
 _IGNORE_VALUES = _UNSET | {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "as_strided"}
 _IGNORE_VALUES |= {"_new_zeros_with_same_feature_meta", "_has_same_storage_numel", "is_same_size", "as_strided_"}
 _IGNORE_VALUES |= {"_linalg_check_errors"}
-
-
-class NotRecorded(BaseException):
-    """Ends a recording, with the obstacle unless that was by design. No `except` of the model's stops it."""
 
 
 class _Geometry(NamedTuple):
@@ -74,9 +70,17 @@ def _with_memory(value: Any) -> Any:
 
 
 class Recorder(operators.Listener):
+    """Never interrupts the computation. If it cannot follow, it stops recording, and what it has is of no use.
+
+    Afterwards, `obstacle` is what it could not follow, and `out_of_room` says that the constants exceeded `room` bytes.
+    """
+
     def __init__(self, tangents: Sequence[Tensor], copies: Copies, room: float) -> None:
         super().__init__()
-        self.copies, self.room = copies, room
+        self.copies = copies
+        self.room = room
+        self.obstacle: str | None = None
+        self.out_of_room = False
         self.inputs = [Node(None, (), {}, tangent) for tangent in tangents]
         self.varying = {memory_of(t): _Varying(t, node) for t, node in zip(tangents, self.inputs)}
         self.made: set[Hashable] = set()
@@ -87,12 +91,17 @@ class Recorder(operators.Listener):
         with self, kernel.watched(self.run_kernel):
             yield
 
-    def refuse(self, obstacle: str) -> NoReturn:
-        raise NotRecorded(obstacle)
+    @property
+    def has_stopped(self) -> bool:
+        return self.obstacle is not None or self.out_of_room
+
+    def stop(self, obstacle: str) -> None:
+        if not self.has_stopped:
+            self.obstacle = obstacle
 
     def value(self, t: Any) -> Any:
-        """The node or constant that a tensor holds now."""
-        if not isinstance(t, Tensor):
+        """The node or constant that a tensor holds now. Once the recording has stopped, the tensor itself."""
+        if self.has_stopped or not isinstance(t, Tensor):
             return t
         if (varying := self.varying.get(memory_of(t))) is None:
             return self.constant(t)
@@ -108,7 +117,8 @@ class Recorder(operators.Listener):
         if key not in self.constants:
             self.room -= 0 if key in self.copies.own else min(t.untyped_storage().nbytes(), 2 * t.nbytes)
             if self.room < 0:
-                raise NotRecorded
+                self.out_of_room = True
+                return Constant(t)
         known, geometry = self.constants.setdefault(key, {}), _Geometry.of(t)
         if geometry not in known:
             if geometry.is_lazy or 2 * t.nbytes < t.untyped_storage().nbytes():
@@ -122,7 +132,7 @@ class Recorder(operators.Listener):
         """The tensor's whole storage, as a vector."""
         whole, varying = window(t.untyped_storage(), t), self.varying.get(memory_of(t))
         if _Geometry.of(t).is_lazy or (varying and (varying.first.dtype != t.dtype or varying.first.is_lazy)):
-            self.refuse("a view that changes the dtype or conjugates is written to")
+            self.stop("a view that changes the dtype or conjugates is written to")
         if varying is None:
             return self.constant(whole)
         if varying.flat is None:
@@ -143,6 +153,10 @@ class Recorder(operators.Listener):
             facts = operators.facts(func)
             if not (facts.is_view or facts.short in _IGNORE_VALUES):
                 args = tuple(_with_memory(arg) for arg in args)
+            if self.has_stopped:
+                self.varying.clear()
+                self.constants.clear()
+                return func(*args, **kwargs)
             keys = [memory_of(t) for t in within([*args, *kwargs.values()], Tensor)]
             targets = list(within([args[i] if i < len(args) else kwargs.get(k) for i, k in facts.written], Tensor))
             # Torch works out some shapes on the meta device.
@@ -159,7 +173,9 @@ class Recorder(operators.Listener):
                 return result.zero_() if facts.short in _UNSET else result
             values = mapped(self.value, args), {key: mapped(self.value, value) for key, value in kwargs.items()}
             if facts.is_random:
-                self.refuse(f"{facts.name} draws random numbers from a tangent")
+                self.stop(f"{facts.name} draws random numbers from a tangent")
+            if self.has_stopped:
+                return func(*args, **kwargs)
             if targets:
                 return self.write(func, facts, args, kwargs, values)
             return self.note(facts.name, values, func(*args, **kwargs), keys)
@@ -168,7 +184,7 @@ class Recorder(operators.Listener):
         results = list(within([result], Tensor))
         # A test of a random tangent has the outcome that it has for almost every tangent.
         if not results and not isinstance(result, bool):
-            self.refuse(f"{op} takes a tangent out of torch")
+            self.stop(f"{op} takes a tangent out of torch")
         # So has being zero, where a constant explains it.
         vanishes = any(c.is_zero for c in within(values[0], Constant)) and all(map(is_zero, results))
         node = Node(op, *values, result)
@@ -177,7 +193,8 @@ class Recorder(operators.Listener):
                 continue
             value, key = node if t is result else Node("item", [node, i], {}, t), memory_of(t)
             if key is None:
-                self.refuse(f"{op} gives a tangent that is not a dense tensor")
+                self.stop(f"{op} gives a tangent that is not a dense tensor")
+                break
             if key in self.varying:
                 self.varying[key].windows.setdefault(_Geometry.of(t), value)
             elif key not in keys:
@@ -191,12 +208,16 @@ class Recorder(operators.Listener):
         if facts.short in ("_index_put_impl_", "index_put_"):
             pure, values = "aten.index_put.default", (values[0][:4], {})
         if [i for i, _ in facts.written] != [0] or not operators.is_dense(target) or facts.short in ("set_", "resize_"):
-            self.refuse(f"{facts.name} writes a tangent in a way that cannot be followed")
+            self.stop(f"{facts.name} writes a tangent in a way that cannot be followed")
         if facts.short not in ("copy_", "zero_") and (pure == facts.name or operators.find(pure) is None):
-            self.refuse(f"{facts.name} has no twin that leaves its argument alone")
+            self.stop(f"{facts.name} has no twin that leaves its argument alone")
+        if self.has_stopped:
+            return func(*args, **kwargs)
         if facts.reshapes_in_place:
             return self.note(pure, values, func(*args, **kwargs), [])
         flat = None if target.nbytes == target.untyped_storage().nbytes() else self.flat(target)
+        if self.has_stopped:
+            return func(*args, **kwargs)
         self.rescue(target)
         result, geometry = func(*args, **kwargs), _Geometry.of(target)
         value: Any
@@ -222,7 +243,7 @@ class Recorder(operators.Listener):
             return block.run(*inputs)
         with operators.no_dispatch_mode(), calls.unobserved():
             keys, results = [memory_of(t) for t in within(inputs, Tensor)], block.run(*inputs)
-            if any(key in self.varying for key in keys):
+            if not self.has_stopped and any(key in self.varying for key in keys):
                 self.note(
                     named[0],
                     (mapped(self.value, inputs), named[1]),
