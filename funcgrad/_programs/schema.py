@@ -1,10 +1,10 @@
 """Version 1 of the JSON that describes a saved operator. docs/file-format.md states it; nothing in it may change."""
 
-import dataclasses
+import itertools
 import math
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,16 +16,12 @@ from funcgrad._programs import steps
 from funcgrad._programs.program import Code, Ref, Step
 from funcgrad._trees import tree
 
+Json = Any
+"""What `json.loads` gives. Nothing about it is known until it has been checked."""
+
 LONGEST = 64 << 20
 DEEPEST = 32
 
-_FACTORS = {
-    "dense": factors.Dense,
-    "linear": factors.Linear,
-    "affine": factors.Affine,
-    "embedding": factors.Embedding,
-    "convolution": factors.Convolution,
-}
 _SYMBOLS = {
     str(value).removeprefix("torch."): value
     for value in vars(torch).values()
@@ -33,28 +29,30 @@ _SYMBOLS = {
 }
 
 
-def require(condition: Any, what: str) -> None:
+def require(condition: object, what: str) -> None:
     if not condition:
         raise ValueError(what)
 
 
-def whole(value: Any, below: float = 2**62) -> int:
+def whole(value: Json, below: float = 2**62) -> int:
     require(type(value) is int and 0 <= value < below, f"{value!r:.40} is not a count or index in range")
     return int(value)
 
 
-def real(value: Any) -> float:
+def real(value: Json) -> float:
     require(type(value) in (int, float) and math.isfinite(value), f"{value!r:.40} is not a finite number")
     return float(value)
 
 
-def symbol(value: Any) -> str:
+def symbol(value: object) -> str:
     return str(value).removeprefix("torch.")
 
 
-def dtype_named(name: Any) -> torch.dtype:
-    require(isinstance(dtype := _SYMBOLS.get(name), torch.dtype), f"{name!r:.40} is not a dtype")
-    return dtype  # type: ignore[return-value]
+def dtype_named(name: Json) -> torch.dtype:
+    dtype = _SYMBOLS.get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"{name!r:.40} is not a dtype")
+    return dtype
 
 
 def check_size(text: str) -> None:
@@ -68,7 +66,7 @@ def check_size(text: str) -> None:
     require(not brackets, f"its description is nested more than {DEEPEST} deep, or is not JSON")
 
 
-def _write_value(value: Any) -> Any:
+def _write_value(value: object) -> Json:
     if isinstance(value, Ref):
         return {"value": value.index}
     if isinstance(value, list | tuple):
@@ -82,7 +80,7 @@ def _write_value(value: Any) -> Any:
     raise TransformError(f"This operator cannot be saved, since one of its steps takes a {type(value).__name__}.")
 
 
-def _read_value(value: Any, known: int, device: torch.device) -> Any:
+def _read_value(value: Json, known: int, device: torch.device) -> Any:
     if isinstance(value, list):
         return [_read_value(item, known, device) for item in value]
     if not isinstance(value, dict):
@@ -95,55 +93,144 @@ def _read_value(value: Any, known: int, device: torch.device) -> Any:
     return {"float": float, "complex": complex}[kind](content)
 
 
-def write_code(code: Code) -> dict[str, Any]:
+def _value(written: Json, known: int) -> Ref:
+    require(isinstance(written, dict) and list(written) == ["value"], "an output is no value")
+    return Ref(whole(written["value"], known))
+
+
+def _value_or_null(written: Json, known: int) -> Ref | None:
+    return None if written is None else _value(written, known)
+
+
+def _null(written: Json, known: int) -> None:
+    require(written is None, f"{written!r:.40} is not null")
+
+
+def flag(written: Json, known: int = 0) -> bool:
+    require(type(written) is bool, f"{written!r:.40} is not true or false")
+    return bool(written)
+
+
+def _integer(written: Json, known: int) -> int:
+    require(type(written) is int, f"{written!r:.40} is not an integer")
+    return int(written)
+
+
+def _count(written: Json, known: int) -> int:
+    return whole(written)
+
+
+def _counts(written: Json, known: int) -> tuple[int, ...]:
+    require(isinstance(written, list), f"{written!r:.40} is not a list")
+    return tuple(whole(item) for item in written)
+
+
+class _OutputKind(NamedTuple):
+    """One kind of output in a file, and the engine's class that computes it."""
+
+    factor_class: Callable[..., factors.Factors]
+    fields: dict[str, Callable[[Json, int], object]]
+    """For each field, what checks and reads it, given the number of values that the code has."""
+
+
+_OUTPUT_KINDS = {
+    "dense": _OutputKind(factors.Dense, {"input": _null, "cotangent": _value}),
+    "linear": _OutputKind(factors.Linear, {"input": _value, "cotangent": _value, "transposed": flag}),
+    "affine": _OutputKind(factors.Affine, {"input": _value_or_null, "cotangent": _value, "trailing": _count}),
+    "embedding": _OutputKind(factors.Embedding, {"input": _value, "cotangent": _value, "padding_idx": _integer}),
+    "convolution": _OutputKind(
+        factors.Convolution,
+        {
+            "input": _value,
+            "cotangent": _value,
+            "stride": _counts,
+            "padding": _counts,
+            "dilation": _counts,
+            "groups": _count,
+        },
+    ),
+}
+
+
+def _read_output(kind: Json, written: Json, known: int) -> factors.Factors:
+    require(kind in _OUTPUT_KINDS, f"{kind!r:.40} is not a kind of output")
+    factor_class, fields = _OUTPUT_KINDS[kind]
+    require(set(written) == set(fields), f"a {kind} output does not have the fields {', '.join(fields)}")
+    return factor_class(**{name: read(written[name], known) for name, read in fields.items()})
+
+
+def _write_output(use: factors.Factors, known: int) -> tuple[str, Json]:
+    """The kind and the fields. They must read back as the same factors, so that nothing is lost unnoticed."""
+    refusal = f"This operator cannot be saved, since a file has no form for a product that ends in {use!r:.300}"
+    for kind, (factor_class, fields) in _OUTPUT_KINDS.items():
+        if type(use) is not factor_class:
+            continue
+        written = {name: _write_value(getattr(use, name)) for name in fields}
+        try:
+            require(_read_output(kind, written, known) == use, "it has further settings")
+        except ValueError as error:
+            raise TransformError(f"{refusal}: {error}.") from None
+        return kind, written
+    raise TransformError(f"{refusal}.")
+
+
+def can_write(use: factors.Factors) -> bool:
+    """Whether a file has a form for these factors, whatever stands in place of their tensors."""
+    placeholder: Any = Ref(0)
+    [(_, abstract)] = factors.with_tensors([(0, use)], itertools.repeat(placeholder))
+    try:
+        _write_output(abstract, known=1)
+    except TransformError:
+        return False
+    return True
+
+
+def write_code(code: Code) -> Json:
     if odd := sorted({step.op for step in code.steps if not steps.is_allowed(step.op)}):
         raise TransformError(
             f"This operator cannot be saved, since a file may not name {', '.join(odd)}. Give the call behind that a "
             f"formula in basic torch operations with funcgrad.register_rule."
         )
-    kinds = {kind: name for name, kind in _FACTORS.items()}
+    known = code.given + len(code.steps)
     return {
         "given": code.given,
         "traffic": code.traffic,
         "steps": [
             [op, _write_value(args), {k: _write_value(v) for k, v in kwargs.items()}] for op, args, kwargs in code.steps
         ],
-        "outputs": [
-            [index, kinds[type(use)], {f.name: _write_value(getattr(use, f.name)) for f in dataclasses.fields(use)}]
-            for index, use in code.outputs
-        ],
+        "outputs": [[index, *_write_output(use, known)] for index, use in code.outputs],
     }
 
 
-def read_code(written: Any, parameters: int, device: torch.device) -> Code:
-    given, found = whole(written["given"], LONGEST), list[Step]()
+def read_code(written: Json, parameters: int, device: torch.device) -> Code:
+    given = whole(written["given"], LONGEST)
+    found: list[Step] = []
     for op, args, kwargs in written["steps"]:
         require(isinstance(op, str) and steps.is_allowed(op), f"it names {op!r:.80}, which is not an allowed operation")
         require(isinstance(args, list), "a step's arguments are not a list")
         known = given + len(found)
-        found.append(
-            Step(op, _read_value(args, known, device), {k: _read_value(v, known, device) for k, v in kwargs.items()})
-        )
+        keywords = {key: _read_value(value, known, device) for key, value in kwargs.items()}
+        found.append(Step(op, _read_value(args, known, device), keywords))
     outputs: factors.Uses = []
     for index, kind, fields in written["outputs"]:
-        use = _FACTORS[kind](**{k: _read_value(v, given + len(found), device) for k, v in fields.items()})
-        require(found and isinstance(use.cotangent, Ref) and isinstance(use.input, Ref | None), "an output is no value")
-        outputs.append((whole(index, parameters), use))
+        require(found, "a code has outputs but no steps")
+        outputs.append((whole(index, parameters), _read_output(kind, fields, given + len(found))))
     return Code(given, found, outputs, whole(written["traffic"]))
 
 
-def write_space(space: Space) -> list[Any]:
+def write_space(space: Space) -> Json:
     paths = [[key if isinstance(key, str | int) else str(key) for key in path] for path in space.spec.paths()]
     return [[path, symbol(like.dtype), list(like.shape)] for path, like in zip(paths, space.likes)]
 
 
-def read_space(written: Any, device: torch.device) -> Space:
+def read_space(written: Json, device: torch.device) -> Space:
     """Containers come back as dicts, with their keys, indices or field names."""
     root: dict[Any, Any] = {}
     for path, dtype, shape in written:
         require(len(path) < DEEPEST and all(isinstance(key, str | int) for key in path), "a path is not valid")
         require(dtype_named(dtype).is_floating_point, "a parameter is not real")
-        keys, table = [None, *path], root
+        keys = [None, *path]
+        table = root
         for key in keys[:-1]:
             table = table.setdefault(key, {})
         table[keys[-1]] = torch.zeros((), dtype=dtype_named(dtype), device=device).expand(list(map(whole, shape)))
@@ -152,12 +239,14 @@ def read_space(written: Any, device: torch.device) -> Space:
     return Space(likes, spec)
 
 
-def read_constant(written: Any, blocks: Sequence[Tensor]) -> Tensor:
+def read_constant(written: Json, blocks: Sequence[Tensor]) -> Tensor:
     if isinstance(written, dict):
         indices, values = (read_constant(written[key], blocks) for key in ("indices", "values"))
         return torch.sparse_coo_tensor(indices, values, list(map(whole, written["shape"])), check_invariants=True)
     index, offset, shape, stride = written
-    block, shape, stride = blocks[whole(index, len(blocks))], list(map(whole, shape)), list(map(whole, stride))
+    block = blocks[whole(index, len(blocks))]
+    shape = [whole(size) for size in shape]
+    stride = [whole(step) for step in stride]
     reach = whole(offset) + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
     require(0 in shape or reach < len(block), "a constant reaches beyond its tensor")
     return block.as_strided(shape, stride, block.storage_offset() + offset)
