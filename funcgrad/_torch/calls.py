@@ -5,9 +5,9 @@ from typing import Any
 import torch
 
 from funcgrad._torch.probe import optional, required
+from funcgrad._torch.redispatch import redispatch as redispatch
 
 mode_stack = required("torch.overrides._get_current_function_mode_stack")
-redispatch = required("torch.overrides.redispatch_function")
 unobserved = required("torch._C.DisableTorchFunction")
 """A context in which no mode sees torch calls."""
 

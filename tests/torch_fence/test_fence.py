@@ -13,13 +13,14 @@ from tests.references import assert_close
 
 def test_this_torch_has_every_private_api():
     assert len(probe.PROBED) > 20
-    assert [path for path, found in probe.PROBED.items() if not found] == []
+    missing = {path for path, found in probe.PROBED.items() if not found}
+    assert missing <= {"torch.overrides.redispatch_function"}
 
 
 @pytest.mark.parametrize(
     ("removed", "expected"),
     [
-        ("torch.overrides.redispatch_function", "needs torch.overrides.redispatch_function"),
+        ("torch.overrides.redispatch_function", "ran"),
         ("torch._softmax_backward_data", "ran"),
     ],
 )

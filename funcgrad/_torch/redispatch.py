@@ -1,0 +1,49 @@
+"""Run the body of a torch function that is written in Python, so that a mode sees the calls inside it.
+
+Such a function starts by handing itself to the active mode. `torch.overrides.redispatch_function` skips that step.
+A torch without it (2.11 and older) gets a copy of the function that sees no mode.
+"""
+
+import types
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from funcgrad._torch.probe import optional
+
+_stock = optional("torch.overrides.redispatch_function")
+
+_CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
+
+
+def redispatch(func: Callable[..., Any], kinds: Sequence[type], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """Call `func` without handing it to the mode again."""
+    if _stock is not None:
+        return _stock(func, kinds, args, kwargs)
+    return _without_check(func)(*args, **kwargs)
+
+
+def _no_override(*arguments: object) -> bool:
+    return False
+
+
+class _Globals(dict[str, object]):
+    """A live view of a module's names, in which no argument overrides torch functions."""
+
+    def __init__(self, module: dict[str, object]) -> None:
+        super().__init__(dict.fromkeys(_CHECKS, _no_override), __name__=module["__name__"])
+        self.module = module
+
+    def __missing__(self, name: str) -> object:
+        value = self.module[name]
+        # `meshgrid` and `unique` leave the check to a private helper.
+        return _without_check(value) if name.startswith("_") else value
+
+
+def _without_check(func: Any) -> Any:
+    if not isinstance(func, types.FunctionType):
+        return func
+    # `max_pool2d` and its like choose between two functions that they hold in their closure.
+    cells = tuple(types.CellType(_without_check(cell.cell_contents)) for cell in func.__closure__ or ())
+    copy = types.FunctionType(func.__code__, _Globals(func.__globals__), func.__name__, func.__defaults__, cells)
+    copy.__kwdefaults__ = func.__kwdefaults__
+    return copy
