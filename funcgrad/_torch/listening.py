@@ -1,0 +1,26 @@
+"""Which listeners are active, and work that they are not to hear."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+from funcgrad._torch.probe import optional
+
+_stack = optional("torch.utils._python_dispatch._get_current_dispatch_mode_stack")
+_count = optional("torch._C._len_torch_dispatch_stack")
+_suspended = optional("torch.utils._python_dispatch._disable_current_modes")
+
+AVAILABLE = bool(_stack and _count and _suspended)
+
+
+def is_heard() -> bool:
+    """Whether some dispatch mode hears the operators of this thread."""
+    return AVAILABLE and bool(_count())
+
+
+def listeners() -> list[object]:
+    """The active dispatch modes, outermost first. The thread that runs a device's backward pass inherits them."""
+    return list(_stack()) if is_heard() else []
+
+
+def unrecorded() -> AbstractContextManager[object]:
+    """A context for checks and bookkeeping that no recording is to repeat. No tensor made in it may reach a result."""
+    return _suspended() if is_heard() else nullcontext()
