@@ -54,19 +54,22 @@ class Energies(nn.Module):
     def __init__(self, molecules, atoms, outputs, width=32):
         super().__init__()
         pairs = (~torch.eye(atoms, dtype=torch.bool)).nonzero()
-        self.sender, self.receiver = (pairs + atoms * torch.arange(molecules)[:, None, None]).flatten(0, 1).T
-        self.owner = torch.arange(molecules).repeat_interleave(atoms)
+        sender, receiver = (pairs + atoms * torch.arange(molecules)[:, None, None]).flatten(0, 1).T
+        self.molecules = molecules
+        self.sender = nn.Buffer(sender)
+        self.receiver = nn.Buffer(receiver)
+        self.owner = nn.Buffer(torch.arange(molecules).repeat_interleave(atoms))
         self.filters = nn.ModuleList(nn.Sequential(nn.Linear(1, width), nn.SiLU()) for _ in range(2))
         self.updates = nn.ModuleList(nn.Sequential(nn.Linear(width, width), nn.Tanh()) for _ in range(2))
         self.readout = nn.Linear(width, outputs)
 
     def forward(self, positions):
         distance = (positions[self.sender] - positions[self.receiver]).norm(dim=-1, keepdim=True)
-        state = torch.ones(len(positions), 1)
+        state = positions.new_ones(len(positions), 1)
         for spread, update in zip(self.filters, self.updates):
             messages = spread(distance) * state[self.sender]
             state = update(messages.new_zeros(len(positions), messages.shape[1]).index_add(0, self.receiver, messages))
-        return self.readout(state.new_zeros(int(self.owner[-1]) + 1, state.shape[1]).index_add(0, self.owner, state))
+        return self.readout(state.new_zeros(self.molecules, state.shape[1]).index_add(0, self.owner, state))
 
 
 def molecules():
@@ -77,7 +80,8 @@ def forces_by_loop(problem):
     model, positions = problem
 
     def call():
-        energies = model(x := positions.detach().requires_grad_())
+        x = positions.detach().requires_grad_()
+        energies = model(x)
         return torch.stack([torch.autograd.grad(e.sum(), x, create_graph=True)[0] for e in energies.unbind(-1)])
 
     return call
@@ -107,7 +111,7 @@ RECURRENCES = {
 def last_state(checkpointed):
     def run(xs):
         every = math.isqrt(len(xs)) if checkpointed else None
-        start = torch.linspace(-1, 1, 1 << 15)
+        start = torch.linspace(-1, 1, 1 << 15, device=xs.device)
         return funcgrad.scan(lambda h, x: ((0.9 * h + x).tanh(), None), start, xs, checkpoint_every=every)[0]
 
     return forward_and_backward(run)

@@ -2,8 +2,8 @@
 
 import torch
 
-from benchmarks import gradients, workloads
-from benchmarks.measure import in_fresh_process, peak_mib, resident_mib
+from benchmarks import gradients, machine, workloads
+from benchmarks.measure import in_fresh_process, peak_mib
 
 CASES = [(8, 2), (64, 2), (8, 8), (64, 8), (64, 32), (64, None)]
 CALLS = 200
@@ -19,18 +19,22 @@ def working_memory(columns, chunk_size):
 
 
 def drift():
-    """Resident MiB as the calls go by."""
-    call, readings = gradients.our_hvp(workloads.mlp(), (2,)), []
+    """MiB in use as the calls go by."""
+    call = gradients.our_hvp(workloads.mlp(), (2,))
+    readings = []
     for i in range(1, CALLS + 1):
         call()
         if i % 50 == 0 or i == 10:
-            readings.append(f"{resident_mib():.0f} after {i}")
+            readings.append(f"{machine.used_mib():.0f} after {i}")
     return ", ".join(readings)
 
 
 def report(rounds):
     print("| `mlp` columns | chunk_size | Peak MiB beyond V and the result |\n|--:|--:|--:|")
     for columns, chunk_size in CASES:
-        peak = in_fresh_process("--call", f"columns.working_memory({columns}, {chunk_size})")
-        print(f"| {columns} | {chunk_size} | {peak.strip()} |", flush=True)
-    print(f"\nResident MiB over {CALLS} calls: {in_fresh_process('--call', 'columns.drift()')}")
+        peak = in_fresh_process(working_memory, columns, chunk_size)
+        print(f"| {columns} | {chunk_size} | {peak} |", flush=True)
+    print(f"\nMiB in use over {CALLS} calls: {in_fresh_process(drift)}")
+
+
+REPORTS = {"columns": report}

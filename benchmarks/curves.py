@@ -4,14 +4,16 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import gradients, reductions, workloads
+from benchmarks import gradients, machine, reductions, workloads
 from benchmarks.measure import in_fresh_process, median_seconds, peak_mib
 
 PICTURE = Path(__file__).parent.parent / "docs" / "curves.png"
 
 
 def stacked_jvp_grad(work, columns):
-    loss, params, v = gradients.pure_loss(work), gradients.detached(work), gradients.direction(work, columns)
+    loss = gradients.pure_loss(work)
+    params = gradients.detached(work)
+    v = gradients.direction(work, columns)
     gradient = torch.func.grad(lambda p: loss(p, *work.batch))
     return lambda: torch.vmap(lambda v: torch.func.jvp(gradient, (params,), (v,))[1])(v)
 
@@ -62,7 +64,7 @@ CURVES = {
 def peak(title, contender, size):
     prepare = CURVES[title][1][contender]
     prepare(2)()
-    return f"{peak_mib(prepare(size)):.0f}"
+    return peak_mib(prepare(size))
 
 
 def report(rounds):
@@ -74,15 +76,19 @@ def report(rounds):
         seconds = [median_seconds({name: prepare(size) for name, prepare in contenders.items()}, 3) for size in sizes]
         for name in contenders:
             times = [each[name] * 1e3 for each in seconds]
-            peaks = [float(in_fresh_process("--call", f"curves.peak{title, name, size}")) for size in sizes]
+            peaks = [in_fresh_process(peak, title, name, size) for size in sizes]
             above.loglog(sizes, times, "o-", label=name)
             below.loglog(sizes, peaks, "o-")
-            for row in zip(sizes, times, peaks):
-                print(f"| {title} | {row[0]} | {name} | {row[1]:.0f} | {row[2]:.0f} |", flush=True)
+            for size, ms, mib in zip(sizes, times, peaks):
+                print(f"| {title} | {size} | {name} | {ms:.0f} | {mib:.0f} |", flush=True)
         job, axis = title.split(": ")
         above.set(title=job, ylabel="ms")
         above.legend()
         below.set(xlabel=axis, ylabel="peak MiB")
         below.set_xticks(sizes, map(str, sizes))
         below.set_xticks([], minor=True)
-    figure.savefig(PICTURE, dpi=80)
+    if machine.is_host():
+        figure.savefig(PICTURE, dpi=80)
+
+
+REPORTS = {"curves": report}

@@ -9,18 +9,22 @@ from torch.func import functional_call, grad, jvp, vmap
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import funcgrad
-from benchmarks import workloads
+from benchmarks import machine, workloads
 from benchmarks.measure import Job, NotApplicable
 from funcgrad._torch import matmul
 
 
+def trainable(work):
+    return {name: p for name, p in work.model.named_parameters() if p.requires_grad}
+
+
 def detached(work):
-    return {name: p.detach() for name, p in work.model.named_parameters()}
+    return {name: p.detach() for name, p in trainable(work).items()}
 
 
 def direction(work, *lead):
     generator = torch.Generator().manual_seed(1)
-    return {name: torch.randn(*lead, *p.shape, generator=generator).to(p) for name, p in work.model.named_parameters()}
+    return {name: torch.randn(*lead, *p.shape, generator=generator).to(p) for name, p in trainable(work).items()}
 
 
 def pure_loss(work):
@@ -29,7 +33,8 @@ def pure_loss(work):
 
 def backward(work):
     x, y = work.batch
-    return lambda: torch.autograd.grad(work.loss(work.model(x), y), list(work.model.parameters()))
+    params = list(trainable(work).values())
+    return lambda: torch.autograd.grad(work.loss(work.model(x), y), params)
 
 
 def default_matmul():
@@ -39,7 +44,7 @@ def default_matmul():
 
 def with_default_matmul(prepare):
     def prepare_plainly(work):
-        if not matmul.is_faster(1 << 30):
+        if not (machine.is_host() and matmul.is_faster(1 << 30)):
             raise NotApplicable
         with default_matmul():
             return default_matmul()(prepare(work))
@@ -57,13 +62,17 @@ def our_rows_reusing_memory(work):
 
 
 def vmap_grad(work):
-    loss, params = pure_loss(work), detached(work)
+    loss = pure_loss(work)
+    params = detached(work)
     return lambda: vmap(grad(lambda p, x, y: loss(p, x[None], y[None])), (None, 0, 0))(params, *work.batch)
 
 
 def backward_and_fill(work):
     """What dense rows cannot cost less than: one backward pass, and touching fresh huge pages of their size."""
-    size, gradient = len(work.batch[0]) * sum(p.nbytes for p in work.model.parameters()), backward(work)
+    if not machine.is_host():
+        raise NotApplicable
+    size = len(work.batch[0]) * sum(p.nbytes for p in trainable(work).values())
+    gradient = backward(work)
 
     def call():
         gradient()
@@ -76,11 +85,12 @@ def opacus_rows(work):
     from opacus import GradSampleModule
 
     model = copy.deepcopy(work.model)
-    wrapped, (x, y) = GradSampleModule(model.train()), work.batch
+    wrapped = GradSampleModule(model.train())
+    x, y = work.batch
 
     def call():
         work.loss(wrapped(x), y).backward()
-        rows = {name: p.grad_sample for name, p in model.named_parameters()}
+        rows = {name: p.grad_sample for name, p in model.named_parameters() if p.requires_grad}
         wrapped.zero_grad(set_to_none=True)
         return rows
 
@@ -88,12 +98,15 @@ def opacus_rows(work):
 
 
 def our_hvp(work, lead=(), **options):
-    f, v = funcgrad.objective(work.model, work.batch, work.loss), direction(work, *lead)
+    f = funcgrad.objective(work.model, work.batch, work.loss)
+    v = direction(work, *lead)
     return lambda: funcgrad.hvp(f, f.params, v, **options)
 
 
 def jvp_grad(work):
-    loss, params, v = pure_loss(work), detached(work), direction(work)
+    loss = pure_loss(work)
+    params = detached(work)
+    v = direction(work)
 
     def call():
         with sdpa_kernel(SDPBackend.MATH):
@@ -103,7 +116,9 @@ def jvp_grad(work):
 
 
 def double_backward(work):
-    params, v, (x, y) = list(work.model.parameters()), direction(work), work.batch
+    params = list(trainable(work).values())
+    v = direction(work)
+    x, y = work.batch
 
     def call():
         with sdpa_kernel(SDPBackend.MATH):
@@ -115,9 +130,8 @@ def double_backward(work):
 
 def shrink(work):
     """One sample, and for text 8 tokens of it."""
-    return work._replace(
-        batch=tuple(t[:1, :8] if t.ndim == 2 and not t.is_floating_point() else t[:1] for t in work.batch)
-    )
+    is_text = not work.batch[0].is_floating_point()
+    return work._replace(batch=tuple(t[:1, :8] if is_text else t[:1] for t in work.batch))
 
 
 ROWS = {
@@ -142,8 +156,8 @@ def job(name, contenders):
     return Job(getattr(workloads, name), contenders, shrink, tolerance=workloads.TOLERANCES.get(name, 1e-4))
 
 
-NAMES = "tiny", "mlp", "cnn", "gpt", "distilgpt2", "resnet50"
+NAMES = "tiny", "thin", "mlp", "cnn", "gpt", "lora", "distilgpt2", "resnet50"
 JOBS = {
     **{f"rows/{name}": job(name, ROWS) for name in NAMES},
-    **{f"hvp/{name}": job(name, PRODUCTS) for name in (*NAMES, "gpt_long")},
+    **{f"hvp/{name}": job(name, PRODUCTS) for name in (*NAMES, "gpt_long", "smollm2_lora")},
 }

@@ -5,10 +5,14 @@ import os
 import torch
 from torch import nn
 
-from benchmarks import workloads
+from benchmarks import machine, workloads
+from benchmarks.measure import NotApplicable
 
 # XLA sizes its pool of threads from this.
 os.environ["PJRT_NPROC"] = os.environ["NPROC"] = str(torch.get_num_threads())
+os.environ["JAX_PLATFORMS"] = machine.device.type
+os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = "highest"
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
 import jax
 import jax.numpy as jnp
@@ -57,18 +61,32 @@ def run(module, values, x):
         case workloads.Decoder():
             x = run(module.words, values, x) + run(module.places, values, jnp.arange(x.shape[1]))
             return run(module.readout, values, run(module.layers, values, x))
-    raise NotImplementedError(f"{type(module).__name__} has no JAX twin here")
+    raise NotApplicable(f"{type(module).__name__} has no JAX twin here")
 
 
-def jitted_hvp(work, direction):
+def arrays(tensors):
+    return [jnp.asarray(tensor.detach().cpu().numpy()) for tensor in tensors]
+
+
+def product(work, direction, linearised):
+    """A jitted Hessian product. If `linearised`, all that does not depend on the direction is computed beforehand."""
     params = list(work.model.parameters())
 
     def loss(values, x, y):
         logits = run(work.model, dict(zip(map(id, params), values)), x)
         return -jnp.take_along_axis(jax.nn.log_softmax(logits), y[..., None], -1).mean()
 
-    product = jax.jit(lambda values, v, x, y: jax.jvp(lambda p: jax.grad(loss)(p, x, y), (values,), (v,))[1])
-    values, v, batch = (
-        [jnp.asarray(t.detach().numpy()) for t in ts] for ts in (params, direction.values(), work.batch)
-    )
-    return lambda: dict(zip(direction, map(torch.from_dlpack, jax.block_until_ready(product(values, v, *batch)))))
+    def linearise(values, x, y):
+        return jax.linearize(lambda values: jax.grad(loss)(values, x, y), values)[1]
+
+    def forward_over_reverse(point, tangents):
+        values, x, y = point
+        return jax.jvp(lambda values: jax.grad(loss)(values, x, y), (values,), (tangents,))[1]
+
+    tangents = arrays(direction.values())
+    known = (arrays(params), *arrays(work.batch))
+    multiply = jax.jit(forward_over_reverse)
+    if linearised:
+        known = jax.jit(linearise)(*known)
+        multiply = jax.jit(lambda linear_map, tangents: linear_map(tangents))
+    return lambda: dict(zip(direction, map(torch.from_dlpack, jax.block_until_ready(multiply(known, tangents)))))

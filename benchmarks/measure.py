@@ -1,27 +1,31 @@
 """How jobs are timed, compared and measured for memory."""
 
-import ctypes
 import gc
 import math
+import multiprocessing
 import random
 import statistics
-import subprocess
-import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 
 import optree
 import torch
 
-FEWEST_ROUNDS, PATIENCE = 3, 30
-"""A job that has taken this many seconds stops once it has this many rounds."""
+from benchmarks import machine
+
+FEWEST_ROUNDS = 3
 SHORTEST_TURN = 0.015
+patience = 30.0
+"""A job that has taken this many seconds stops once it has the fewest rounds."""
+
+# Imported once, by the server that fresh processes are forked from. Those that are missing are passed over.
+_PRELOADED = ["benchmarks.catalogue", "torch._dynamo", "peft", "torch_geometric", "opacus", "curvlinops"]
 
 
 class NotApplicable(Exception):
-    """On this machine, a contender would only repeat another."""
+    """On this machine, a job cannot run, or a contender would only repeat another."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +44,7 @@ class Job:
 
     def problem(self):
         torch.manual_seed(0)
-        return self.make()
+        return machine.to_device(self.make())
 
 
 def relative_error(result, reference):
@@ -57,77 +61,109 @@ def error_in_float64(job, *prepares):
         return math.inf
 
 
+def is_ours(contender):
+    return contender.startswith("funcgrad")
+
+
+def failure(error):
+    if isinstance(error, ModuleNotFoundError):
+        return "not installed"
+    message = " ".join(str(error).replace("|", "/").split())
+    return f"raises {type(error).__name__}: {message[:120]}"
+
+
+def agreement(job, error, prepare, prepare_reference):
+    """Whether a contender with this error agrees with the reference, and the remark for its row."""
+    if error < job.tolerance:
+        return True, f"{error:.0e}"
+    exact = error_in_float64(job, prepare, prepare_reference)
+    if exact < 1e-9:
+        return True, f"{error:.0e} ({exact:.0e} in float64)"
+    return False, f"disagrees: {error:.0e}"
+
+
 def entrants(job):
     """The calls that work, and for every contender a remark: its error against the reference, or why it is out.
 
     A peer may be missing, raise or be wrong. The run ends unless funcgrad agrees with itself and with some peer.
     """
-    calls, remarks, agrees, reference = {}, {}, {}, None
+    calls = {}
+    remarks = {}
+    agrees = {}
+    reference = prepare_reference = None
     for place, (name, prepare) in enumerate(job.contenders.items()):
+        problem = job.problem()
         try:
-            call = prepare(job.problem())
+            call = prepare(problem)
             result = call()
         except NotApplicable:
             continue
         except Exception as error:
-            if name.startswith("funcgrad") or place == 0:
+            if is_ours(name) or place == 0:
                 raise
-            remarks[name] = "not installed" if isinstance(error, ImportError) else f"raises {type(error).__name__}"
+            remarks[name] = failure(error)
             continue
-        calls[name], remarks[name] = call, ""
-        if result is None or not (place or job.compare_unit):
+        calls[name] = call
+        remarks[name] = ""
+        if result is None or (place == 0 and not job.compare_unit):
             continue
         if reference is None:
-            reference, first = result, prepare
+            reference = result
+            prepare_reference = prepare
         else:
-            agrees[name] = (error := relative_error(result, reference)) < job.tolerance
-            remarks[name] = f"{error:.0e}" if agrees[name] else f"disagrees: {error:.0e}"
-            if not agrees[name] and (exact := error_in_float64(job, prepare, first)) < 1e-9:
-                agrees[name], remarks[name] = True, f"{error:.0e} ({exact:.0e} in float64)"
+            agrees[name], remarks[name] = agreement(job, relative_error(result, reference), prepare, prepare_reference)
         del result
-    ours, peers = ([ok for name, ok in agrees.items() if name.startswith("funcgrad") is own] for own in (True, False))
+    ours = [ok for name, ok in agrees.items() if is_ours(name)]
+    peers = [ok for name, ok in agrees.items() if not is_ours(name)]
     if not all(ours) or (peers and not any(peers)):
         raise SystemExit(f"The results disagree: {remarks}")
     return calls, remarks
 
 
+def seconds_per_call(call):
+    machine.synchronize()
+    start = time.perf_counter()
+    count = 0
+    while (taken := time.perf_counter() - start) < SHORTEST_TURN:
+        call()
+        machine.synchronize()
+        count += 1
+    return taken / count
+
+
 def median_seconds(calls, rounds):
     """Contenders take turns, in a shuffled order, so that drift and each other's garbage reach them alike."""
-    names, times, began = list(calls), {name: [] for name in calls}, time.perf_counter()
+    times = {name: [] for name in calls}
+    began = time.perf_counter()
+    # Objects that exist by now are left out of the collections below, which would take longer than a small job.
+    gc.collect()
+    gc.freeze()
     for turn in range(rounds + 1):
-        if turn > FEWEST_ROUNDS and time.perf_counter() - began > PATIENCE:
+        if turn > FEWEST_ROUNDS and time.perf_counter() - began > patience:
             break
-        for name in random.Random(turn).sample(names, len(names)):
+        for name in random.Random(turn).sample(list(calls), len(calls)):
             gc.collect()
-            start, count = time.perf_counter(), 0
-            while (taken := time.perf_counter() - start) < SHORTEST_TURN:
-                calls[name]()
-                count += 1
-            times[name].append(taken / count)
+            times[name].append(seconds_per_call(calls[name]))
+    gc.unfreeze()
     return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
 
 
-def resident_mib(field="VmRSS"):
-    words = Path("/proc/self/status").read_text().split()
-    return int(words[words.index(f"{field}:") + 1]) / 1024
-
-
 def peak_mib(call):
-    """How far resident memory rises during a call. Linux only."""
-    gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)
-    Path("/proc/self/clear_refs").write_text("5")
-    before = resident_mib()
+    """How far the device's memory rises during a call."""
+    machine.forget_highest()
+    before = machine.used_mib()
     call()
-    return resident_mib("VmHWM") - before
+    machine.synchronize()
+    return machine.highest_mib() - before
 
 
-def peak_here(job, contender):
-    prepare = job.contenders[contender]
-    prepare(job.shrink(job.problem()))()
-    return peak_mib(prepare(job.problem()))
-
-
-def in_fresh_process(*arguments):
-    command = [sys.executable, "-m", "benchmarks", "--threads", str(torch.get_num_threads()), *arguments]
-    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+def in_fresh_process(function, *arguments):
+    """`function(*arguments)` on a heap that no other job has used. An accelerator's counts need no such care."""
+    if not machine.can_measure_memory():
+        raise NotApplicable("this system does not give peak memory")
+    if not machine.is_host():
+        return function(*arguments)
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_PRELOADED)
+    with ProcessPoolExecutor(1, context, machine.set_up, ("cpu", torch.get_num_threads())) as process:
+        return process.submit(function, *arguments).result()

@@ -7,8 +7,8 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import funcgrad
-from benchmarks import gradients, workloads
-from benchmarks.measure import Job, in_fresh_process, median_seconds, peak_mib, resident_mib
+from benchmarks import gradients, machine, workloads
+from benchmarks.measure import NotApplicable, in_fresh_process, median_seconds, peak_mib
 
 
 def our_operator(work):
@@ -16,12 +16,15 @@ def our_operator(work):
 
 
 def our_product(work):
-    op, v = our_operator(work), gradients.direction(work)
+    op = our_operator(work)
+    v = gradients.direction(work)
     return lambda: op @ v
 
 
 def retained(work):
-    params, v, (x, y) = list(work.model.parameters()), gradients.direction(work), work.batch
+    params = list(gradients.trainable(work).values())
+    v = gradients.direction(work)
+    x, y = work.batch
     with sdpa_kernel(SDPBackend.MATH):
         grads = torch.autograd.grad(work.loss(work.model(x), y), params, create_graph=True)
     return lambda: dict(zip(v, torch.autograd.grad(grads, params, list(v.values()), retain_graph=True)))
@@ -38,19 +41,25 @@ class Criterion(nn.Module):
 def curvlinops_operator(work):
     from curvlinops import HessianLinearOperator
 
-    params = list(work.model.parameters())
+    params = list(gradients.trainable(work).values())
     return HessianLinearOperator(work.model, Criterion(work.loss), params, [work.batch], check_deterministic=False)
 
 
 def curvlinops_product(work):
-    op, v = curvlinops_operator(work), gradients.direction(work)
+    op = curvlinops_operator(work)
+    v = gradients.direction(work)
     return sdpa_kernel(SDPBackend.MATH)(lambda: dict(zip(v, op @ list(v.values()))))
 
 
-def jax_product(work):
-    from benchmarks.in_jax import jitted_hvp
+def jax_product(linearised):
+    def prepare(work):
+        if machine.device.type not in ("cpu", "cuda"):
+            raise NotApplicable
+        from benchmarks import in_jax
 
-    return jitted_hvp(work, gradients.direction(work))
+        return in_jax.product(work, gradients.direction(work), linearised)
+
+    return prepare
 
 
 PRODUCTS = {
@@ -59,26 +68,26 @@ PRODUCTS = {
     "funcgrad, default matmul": gradients.with_default_matmul(our_product),
     "retained": retained,
     "curvlinops": curvlinops_product,
-    "JAX": jax_product,
+    "JAX, jvp(grad)": jax_product(linearised=False),
+    "JAX, linearize": jax_product(linearised=True),
 }
-NAMES = "mlp", "cnn", "gpt", "gpt_long", "distilgpt2", "resnet50"
-JOBS = {
-    f"product/{name}": Job(
-        getattr(workloads, name), PRODUCTS, gradients.shrink, tolerance=workloads.TOLERANCES.get(name, 1e-4)
-    )
-    for name in NAMES
-}
+NAMES = "mlp", "cnn", "gpt", "gpt_long", "lora", "distilgpt2", "resnet50"
+JOBS = {f"product/{name}": gradients.job(name, PRODUCTS) for name in NAMES}
 
 
 def memory(workload, contender):
     """MiB at the peak of set-up, and kept after it together with the peak of a product. V is not counted."""
-    work, prepare, made = getattr(workloads, workload)(), PRODUCTS[contender], []
+    work = getattr(workloads, workload)()
+    prepare = PRODUCTS[contender]
     prepare(gradients.shrink(work))()
-    peak_mib(lambda: None)
-    before, vector = resident_mib(), sum(p.nbytes for p in work.model.parameters()) / 2**20
-    set_up = peak_mib(lambda: made.append(prepare(work)))
-    peak_mib(made[0])
-    return f"{set_up - vector:.0f} | {resident_mib('VmHWM') - before - vector:.0f}"
+    vector = sum(p.nbytes for p in gradients.trainable(work).values()) / machine.MIB
+    machine.forget_highest()
+    before = machine.used_mib()
+    product = prepare(work)
+    set_up = machine.highest_mib() - before - vector
+    peak_mib(product)
+    in_use = machine.highest_mib() - before - vector
+    return f"{set_up:.0f} | {in_use:.0f}"
 
 
 def report_set_up(rounds):
@@ -93,7 +102,7 @@ def report_set_up(rounds):
             gradients.our_hvp(work),
         ]
         unit, set_up, product, hvp = median_seconds(dict(enumerate(calls)), rounds).values()
-        sizes = [in_fresh_process("--call", f"operators.memory{name, who}").strip() for who in ("funcgrad", "retained")]
+        sizes = [in_fresh_process(memory, name, who) for who in ("funcgrad", "retained")]
         even = f"{set_up / (hvp - product):.0f}" if hvp > product else "never"
         print(f"| {name} | {set_up / unit:.1f} | {even} | {' | '.join(sizes)} |", flush=True)
 
@@ -109,18 +118,30 @@ def report_eigenpairs(rounds, k=10, tol=1e-4):
         return found.values, found.vectors, found.products
 
     def theirs():
-        op, products = curvlinops_operator(work).to_scipy(), []
-        counted = LinearOperator(op.shape, lambda v: products.append(1) or op @ v, dtype="float32")
+        op = curvlinops_operator(work).to_scipy()
+        products = 0
+
+        def product(vector):
+            nonlocal products
+            products += 1
+            return op @ vector
+
+        counted = LinearOperator(op.shape, product, dtype="float32")
         with sdpa_kernel(SDPBackend.MATH):
             values, vectors = eigsh(counted, k, which="LA", tol=tol, rng=0)
-        return torch.from_numpy(values), torch.from_numpy(vectors), len(products)
+        return machine.to_device((torch.from_numpy(values), torch.from_numpy(vectors), products))
 
     judge = our_operator(work)
     print(f"| Top {k} of `gpt` | Seconds | Products | Largest residual | Sum of values |\n|---|--:|--:|--:|--:|")
     for name, solve in {"curvlinops and eigsh": theirs, "funcgrad": ours}.items():
         start = time.perf_counter()
         values, vectors, products = solve()
-        taken, residual = time.perf_counter() - start, (judge @ vectors - vectors * values).norm(dim=0).max()
+        machine.synchronize()
+        taken = time.perf_counter() - start
+        residual = (judge @ vectors - vectors * values).norm(dim=0).max()
         print(f"| {name} | {taken:.1f} | {products} | {residual:.1e} | {values.sum():.4f} |", flush=True)
         # funcgrad then has to reach the residual that its peer did.
         tol = float(residual / values.max())
+
+
+REPORTS = {"set-up": report_set_up, "eigenpairs": report_eigenpairs}

@@ -8,9 +8,11 @@ import torch
 import torch.distributed as dist
 
 import funcgrad
-from benchmarks import workloads
+from benchmarks import machine, workloads
+from benchmarks.measure import NotApplicable
 
-BATCHES, STEPS = 32, 12
+BATCHES = 32
+STEPS = 12
 
 
 def on_this_rank():
@@ -32,24 +34,20 @@ def on_this_rank():
 
 
 def report(rounds):
+    if not machine.is_host():
+        raise NotApplicable("it measures ranks on the host")
     print(f"| Ranks | Set-up, s | With {STEPS} Lanczos steps, s | Speed-up | Top node |\n|--:|--:|--:|--:|--:|")
-    alone = None
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+    totals = []
     for ranks in (1, 2):
-        launcher = [
-            "-m",
-            "torch.distributed.run",
-            "--standalone",
-            "--local-addr",
-            "127.0.0.1",
-            f"--nproc-per-node={ranks}",
-        ]
-        done = subprocess.run(
-            [sys.executable, *launcher, "-m", __name__], check=True, stdout=subprocess.PIPE, text=True
-        )
+        command = [*launcher, f"--nproc-per-node={ranks}", "-m", __name__]
+        done = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True)
         set_up, total, top = map(float, done.stdout.split())
-        alone = alone or total
-        print(f"| {ranks} | {set_up:.0f} | {total:.0f} | {alone / total:.2f} | {top:.5f} |", flush=True)
+        totals.append(total)
+        print(f"| {ranks} | {set_up:.0f} | {total:.0f} | {totals[0] / total:.2f} | {top:.5f} |", flush=True)
 
+
+REPORTS = {"ranks": report}
 
 if __name__ == "__main__":
     on_this_rank()

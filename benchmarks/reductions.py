@@ -34,23 +34,26 @@ def clipped(rows_of):
 
 def weighted_gradient(model, work, output, norms):
     losses = torch.vmap(lambda o, y: work.loss(o[None], y[None]))(output, work.batch[1])
-    return torch.autograd.grad(losses @ (MAX_NORM / norms).clamp(max=1), dict(model.named_parameters()))
+    params = gradients.trainable(work._replace(model=model))
+    return dict(zip(params, torch.autograd.grad(losses @ (MAX_NORM / norms).clamp(max=1), list(params.values()))))
 
 
 def opacus_ghost(work):
     """The two passes of Opacus's own ghost criterion, which takes only some losses."""
     from opacus.grad_sample import GradSampleModuleFastGradientClipping
 
-    model, (x, y) = copy.deepcopy(work.model).train(), work.batch
+    model = copy.deepcopy(work.model).train()
+    x, y = work.batch
     wrapped = GradSampleModuleFastGradientClipping(model, max_grad_norm=MAX_NORM, use_ghost_clipping=True)
 
     def call():
-        work.loss(output := wrapped(x), y).backward(retain_graph=True)
+        output = wrapped(x)
+        work.loss(output, y).backward(retain_graph=True)
         wrapped.zero_grad(set_to_none=True)
         wrapped.disable_hooks()
         grads = weighted_gradient(model, work, output, wrapped.get_norm_sample())
         wrapped.enable_hooks()
-        return dict(grads)
+        return grads
 
     return call
 
@@ -60,16 +63,29 @@ def backpack_norms(work):
     from backpack import backpack, extend
     from backpack.extensions import BatchL2Grad
 
-    model, (x, y) = extend(copy.deepcopy(work.model)), work.batch
+    model = extend(copy.deepcopy(work.model))
+    x, y = work.batch
 
     def call():
         output = model(x)
         with backpack(BatchL2Grad(), retain_graph=True):
             work.loss(output, y).backward(retain_graph=True)
         model.zero_grad()
-        return dict(weighted_gradient(model, work, output, len(x) * sum(p.batch_l2 for p in model.parameters()).sqrt()))
+        squares = sum(p.batch_l2 for p in model.parameters() if p.requires_grad)
+        return weighted_gradient(model, work, output, len(x) * squares.sqrt())
 
     return call
+
+
+def opake_sum(work):
+    from opake.dpsgd.clipping import clipped_grad
+
+    loss = gradients.pure_loss(work)
+    params = gradients.detached(work)
+    clipped_sum, state = clipped_grad(
+        lambda params, x, y: loss(params, x[None], y[None]), clipping_norm=MAX_NORM, batch_argnums=(1, 2)
+    )
+    return lambda: clipped_sum(params, *work.batch, state=state)[0].pytree
 
 
 CLIPPERS = {
@@ -80,6 +96,7 @@ CLIPPERS = {
     "Opacus hooks": clipped(gradients.opacus_rows),
     "Opacus ghost": opacus_ghost,
     "BackPACK": backpack_norms,
+    "Opake": opake_sum,
 }
 
 JOBS = {
@@ -87,7 +104,7 @@ JOBS = {
     f"clip/{name}": Job(
         getattr(workloads, name), CLIPPERS, gradients.shrink, tolerance=workloads.TOLERANCES.get(name, 3e-3)
     )
-    for name in ("mlp", "cnn", "gpt", "distilgpt2", "resnet50")
+    for name in gradients.NAMES
 }
 JOBS["clip/distilgpt2"] = replace(JOBS["clip/distilgpt2"], make=lambda: workloads.distilgpt2(samples=16))
 
@@ -122,5 +139,8 @@ def report(rounds):
         seconds = median_seconds({"unit": gradients.backward(work), **calls}, min(rounds, 3))
         for name in REDUCTIONS:
             times = [f"{seconds[name, n] / seconds['unit']:.1f}" for n in (1, 10)]
-            peaks = [in_fresh_process("--call", f"reductions.peak{workload, name, n}").strip() for n in (1, 10)]
+            peaks = [in_fresh_process(peak, workload, name, n) for n in (1, 10)]
             print(f"| {' | '.join([workload, name, *times, *peaks])} |", flush=True)
+
+
+REPORTS = {"reductions": report}
