@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
-from typing import Any
 
 import torch
 
@@ -14,14 +13,17 @@ def is_on(device: torch.device) -> bool:
 
 def dtypes_used(params: Iterable[torch.Tensor], device: torch.device) -> list[torch.dtype]:
     """Those of the parameters, and the one that autocast casts them to."""
-    return [p.dtype for p in params] + [torch.get_autocast_dtype(device.type)] * is_on(device)
+    dtypes = [p.dtype for p in params]
+    if is_on(device):
+        dtypes.append(torch.get_autocast_dtype(device.type))
+    return dtypes
 
 
-def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+def without_autocast(device: torch.device) -> AbstractContextManager[object]:
     return torch.autocast(device.type, enabled=False) if is_on(device) else nullcontext()
 
 
-def as_now(devices: Iterable[torch.device]) -> Callable[[], AbstractContextManager[Any]]:
+def as_now(devices: Iterable[torch.device]) -> Callable[[], AbstractContextManager[object]]:
     """Makes contexts with the present settings. Their cache is off, as a cached cast belongs to another graph."""
     settings = [
         (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))

@@ -10,7 +10,7 @@ from torch import Tensor
 _SHOWN = 6
 
 
-def describe(value: Any) -> str:
+def describe(value: object) -> str:
     """Small tensors by their values, and large ones by their shapes."""
     if isinstance(value, Mapping):
         return f"<dict of {len(value)} tensors>"

@@ -4,15 +4,16 @@ import ctypes
 import functools
 import math
 import mmap
-import os
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from funcgrad._runtime import host
+from funcgrad._torch import listening
 
 ALWAYS_FITS = 64 << 20
 """Work of this many bytes starts without asking the system, which would cost more than a small job."""
@@ -20,58 +21,53 @@ ALWAYS_FITS = 64 << 20
 _HUGE_PAGE = 2 << 20
 _TRIM_AFTER = 48 << 20
 _STATM = Path("/proc/self/statm")
-_CGROUPS = (
-    ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file"),
-    ("/sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
-)
 
 
-def _field(path: Path, name: str) -> int:
-    words = path.read_text().split()
-    return int(words[words.index(name) + 1])
-
-
-def _free_on_host() -> float:
-    try:
-        free: float = _field(Path("/proc/meminfo"), "MemAvailable:") * 1024
-    except (OSError, ValueError):
-        try:
-            free = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        except (AttributeError, OSError, ValueError):
-            free = math.inf
-    for folder, limit, usage, cache in _CGROUPS:
-        try:
-            used = int(Path(folder, usage).read_text()) - _field(Path(folder, "memory.stat"), cache)
-            free = min(free, int(Path(folder, limit).read_text()) - used)
-        except (OSError, ValueError):
-            continue
-    return free
-
-
-def free_bytes(device: torch.device) -> float:
-    """What can still be allocated on the device; infinite where the system does not say."""
+def _reported_free_bytes(device: torch.device) -> int | None:
     if device.type == "cpu":
-        return _free_on_host()
+        return host.free_bytes()
+    if device.type == "mps":
+        # Its memory is the host's.
+        return min(host.free_bytes(), torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
+    if device.type not in ("cuda", "xpu"):
+        return None
+    backend = torch.get_device_module(device)
+    try:
+        free, total = backend.mem_get_info(device)
+    except RuntimeError:
+        # Some Intel drivers cannot tell.
+        return None
+    allocated = backend.memory_allocated(device)
+    cached = backend.memory_reserved(device) - allocated
     if device.type == "cuda":
-        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-        return torch.cuda.mem_get_info(device)[0] + cached
-    return math.inf
+        index = torch.cuda.current_device() if device.index is None else device.index
+        total = int(total * torch.cuda.get_per_process_memory_fraction(index))
+    return min(free + cached, total - allocated)
+
+
+def free_bytes(device: torch.device) -> int:
+    """What can still be allocated on the device. Where it does not say, the host's free memory serves as a guess."""
+    free = _reported_free_bytes(device)
+    return host.free_bytes() if free is None else max(free, 0)
 
 
 def require_room(parts: Iterable[tuple[int, torch.device]], what: str, remedy: str) -> None:
-    """Raise MemoryError unless results of these sizes fit on their devices."""
+    """Raise MemoryError if results of these sizes are known not to fit on their devices."""
     needs: Counter[torch.device] = Counter()
     for size, device in parts:
         needs[device] += size
     for device, size in needs.items():
-        if size > ALWAYS_FITS and size > (free := free_bytes(device)):
+        if size <= ALWAYS_FITS:
+            continue
+        free = _reported_free_bytes(device)
+        if free is not None and size > free:
             raise MemoryError(
                 f"{what} need {size / 2**30:,.1f} GiB, but {device} has {free / 2**30:,.1f} GiB free. {remedy}"
             )
 
 
 @functools.cache
-def _malloc_trim() -> Any:
+def _malloc_trim() -> Callable[[int], int] | None:
     return getattr(ctypes.CDLL(None), "malloc_trim", None) if _STATM.exists() else None
 
 
@@ -85,9 +81,11 @@ class _Trimmer:
     floor = 0
 
     def __call__(self) -> None:
-        if (trim := _malloc_trim()) is None:
+        trim = _malloc_trim()
+        if trim is None:
             return
-        if (resident := self.resident()) > self.floor + _TRIM_AFTER:
+        resident = self.resident()
+        if resident > self.floor + _TRIM_AFTER:
             trim(0)
             self.floor = self.resident()
         else:
@@ -107,7 +105,8 @@ def allocate(shape: Sequence[int], like: Tensor) -> Tensor:
     them 512 times fewer, but only whole aligned ones count. The slack is never touched, so it costs no memory.
     """
     size = math.prod(shape) * like.element_size()
-    if like.device.type != "cpu" or size < _HUGE_PAGE:
+    # A recording must see an allocation, or it would take NumPy's block for a constant.
+    if like.device.type != "cpu" or size < _HUGE_PAGE or listening.is_heard():
         return torch.empty(shape, dtype=like.dtype, device=like.device)
     block = np.empty(size + 2 * _HUGE_PAGE, np.uint8)
     start = -block.ctypes.data % _HUGE_PAGE
