@@ -1,20 +1,21 @@
-"""oneDNN's float32 matrix product, where it measures faster than torch's default. On some AMD chips it is twice so."""
+"""oneDNN's float32 matrix product, on the chips where it is faster than torch's default.
+
+The default is MKL's, which leaves AVX-512 unused on AMD's chips, so oneDNN runs about twice as fast there. The choice
+follows from the chip and from no timing, so that results repeat on one machine.
+"""
 
 import functools
-import time
-from collections.abc import Callable
+import platform
+from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from funcgrad._torch import levels
 from funcgrad._torch.probe import optional
 
 _linear = optional("torch:ops.mkldnn._linear_pointwise")
 
 _SMALLEST_PRODUCT = 1 << 23
-_CLEAR_WIN = 1.3
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -23,28 +24,29 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def is_faster(multiplications: int, *operands: Tensor) -> bool:
-    """Whether to use `linear`. Never under `use_deterministic_algorithms`, as the answer comes from a timing."""
-    return (
-        multiplications >= _SMALLEST_PRODUCT
-        and all(
-            t.dtype == torch.float32 and t.device.type == "cpu" and type(t) in (Tensor, torch.nn.Parameter)
-            for t in operands
-        )
-        and _linear is not None
-        and bool(torch.backends.mkldnn.enabled)
-        and not (torch.is_autocast_enabled("cpu") or torch.are_deterministic_algorithms_enabled())
-        and _wins(torch.get_num_threads())
-    )
+    """Whether to use `linear`. `torch.backends.mkldnn.enabled = False` and deterministic algorithms rule it out."""
+    if multiplications < _SMALLEST_PRODUCT or _linear is None or not all(map(_is_plain_float32, operands)):
+        return False
+    if torch.is_autocast_enabled("cpu") or torch.are_deterministic_algorithms_enabled():
+        return False
+    return bool(torch.backends.mkldnn.enabled) and _wins(torch.backends.cpu.get_cpu_capability())
+
+
+def _is_plain_float32(tensor: Tensor) -> bool:
+    is_plain = type(tensor) in (Tensor, torch.nn.Parameter)
+    return is_plain and tensor.dtype == torch.float32 and tensor.device.type == "cpu"
 
 
 @functools.cache
-def _wins(threads: int) -> bool:
-    def seconds(product: Callable[..., Tensor]) -> float:
-        start = time.perf_counter()
-        product(x, weight, None)
-        return time.perf_counter() - start
+def _wins(instruction_set: str) -> bool:
+    has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    return has_both and instruction_set == "AVX512" and "AuthenticAMD" in _processor()
 
-    with levels.outside_transforms(), torch.no_grad():
-        x, weight = (torch.ones(rows, 384, dtype=torch.float32, device="cpu") for rows in (256, 384))
-        ours, stock = map(min, zip(*[(seconds(linear), seconds(F.linear)) for _ in range(5)]))
-    return stock > _CLEAR_WIN * ours
+
+def _processor() -> str:
+    """A text that names the chip's vendor, on Linux and Windows."""
+    try:
+        with Path("/proc/cpuinfo").open() as file:
+            return file.read(1024)
+    except OSError:
+        return platform.processor()
