@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,7 +18,7 @@ class _Collective(Foldable):
     ranks: Ranks
     adds: bool
 
-    def run(self, *inputs: Any) -> tuple[Any, ...]:
+    def run(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         result = inputs[0].clone(memory_format=torch.contiguous_format)
         if self.adds:
             dist.all_reduce(result, group=self.ranks.group)
@@ -35,7 +34,8 @@ class _Collective(Foldable):
         return self(*tangents)
 
 
-def added_up(ranks: Ranks, value: Any) -> Tensor:
+def added_up(ranks: Ranks, value: Tensor) -> Tensor:
+    """The sum of the ranks' values."""
     return _Collective(ranks, adds=True)(value)[0]
 
 

@@ -7,27 +7,40 @@ tangents of outer levels, and `jvp(jvp)` comes out as zero. It also means that a
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
+from funcgrad._runtime import autocast
 from funcgrad._torch import dispatch, graph, levels
 
-Tensors = Sequence[Any]
-"""Tensors, with None for one that is absent or zero."""
+Operand = Any
+"""A tensor, or None for one that is absent or zero. Each kernel knows which of its operands can be None."""
+Tensors = Sequence[Operand]
+Formula = Callable[..., Sequence[Tensor]]
+Context = Any
+"""Autograd's `ctx`, which takes any attribute."""
+
+
+class VmapInfo(Protocol):
+    batch_size: int
+    randomness: str
 
 
 class Kernel:
-    """A function from tensors to a tuple of tensors. Override a rule where there is a better one than the formula's."""
+    """A function from tensors to a tuple of tensors. Override a rule where there is a better one than the formula's.
 
-    def formula(self, *inputs: Any) -> tuple[Tensor, ...]:
+    It and its rules run with autocast off, so the caller casts the inputs.
+    """
+
+    def formula(self, *inputs: Operand) -> tuple[Tensor, ...]:
         """The outputs, by operations that every transform supports."""
         raise NotImplementedError
 
-    def run(self, *inputs: Any) -> tuple[Any, ...]:
+    def run(self, *inputs: Operand) -> tuple[Operand, ...]:
         """The outputs from plain tensors, by any means. Further outputs may follow for `save`; they are constants."""
         return self.formula(*inputs)
 
@@ -45,11 +58,11 @@ class Kernel:
     def jvp(self, saved: Tensors, tangents: Tensors) -> Tensors:
         return _Pushforward(self)(*saved[: len(tangents)], *tangents)
 
-    def vmap(self, info: Any, in_dims: Sequence[int | None], inputs: Tensors) -> Tensors:
+    def vmap(self, info: VmapInfo, in_dims: Sequence[int | None], inputs: Tensors) -> Tensors:
         """The outputs, each with the vmapped axis in front."""
         return Vmapped(self, info, in_dims)(*inputs)
 
-    def randomness(self, info: Any, in_dims: Sequence[int | None]) -> str:
+    def randomness(self, info: VmapInfo, in_dims: Sequence[int | None]) -> str:
         """How the formula draws random numbers along a vmapped axis. `in_dims` starts with this kernel's inputs."""
         return "error"
 
@@ -57,14 +70,14 @@ class Kernel:
         """The name and settings under which a linearised program calls `run`. None if it sees the operations inside."""
         return None
 
-    def __call__(self, *inputs: Any) -> tuple[Any, ...]:
+    def __call__(self, *inputs: Operand) -> tuple[Operand, ...]:
         return _apply(self, *inputs)
 
 
 class Foldable(Kernel):
     """A kernel that treats leading axes, which all its tensors share, as a batch. A vmapped axis is one more."""
 
-    def vmap(self, info: Any, in_dims: Sequence[int | None], inputs: Tensors) -> Tensors:
+    def vmap(self, info: VmapInfo, in_dims: Sequence[int | None], inputs: Tensors) -> Tensors:
         return self(*(None if t is None else in_front(t, axis, info.batch_size) for t, axis in zip(inputs, in_dims)))
 
 
@@ -74,14 +87,14 @@ def in_front(tensor: Tensor, axis: int | None, size: int) -> Tensor:
 
 
 class _Thread(threading.local):
-    watcher: Callable[[Kernel, Tensors], Any] | None = None
+    watcher: Callable[[Kernel, Tensors], tuple[Operand, ...]] | None = None
 
 
 _thread = _Thread()
 
 
 @contextmanager
-def watched(watcher: Callable[[Kernel, Tensors], Any]) -> Iterator[None]:
+def watched(watcher: Callable[[Kernel, Tensors], tuple[Operand, ...]]) -> Iterator[None]:
     """Let `watcher(kernel, inputs)` stand in for each `kernel.run(*inputs)`."""
     before = _thread.watcher
     try:
@@ -91,16 +104,28 @@ def watched(watcher: Callable[[Kernel, Tensors], Any]) -> Iterator[None]:
         _thread.watcher = before
 
 
+def _without_autocast(tensors: Tensors) -> AbstractContextManager[object]:
+    """A kernel chooses its own dtypes. CUDA's autocast would widen its softmax, and then fail in a product with it."""
+    for tensor in tensors:
+        if tensor is not None:
+            return autocast.without_autocast(tensor.device)
+    return nullcontext()
+
+
 class Apply(torch.autograd.Function):
     @staticmethod
-    def forward(kernel: Kernel, *inputs: Any) -> tuple[Any, ...]:
+    def forward(kernel: Kernel, *inputs: Operand) -> tuple[Operand, ...]:
         plain = [None if t is None else t.detach() for t in inputs]
-        return kernel.run(*plain) if _thread.watcher is None else _thread.watcher(kernel, plain)
+        with _without_autocast(plain):
+            if _thread.watcher is None:
+                return kernel.run(*plain)
+            return _thread.watcher(kernel, plain)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], outputs: tuple[Any, ...]) -> None:
-        ctx.kernel = kernel = inputs[0]
-        ctx.results, ctx.outputs = kernel.count_results(outputs), len(outputs)
+    def setup_context(ctx: Context, inputs: tuple[Operand, ...], outputs: tuple[Operand, ...]) -> None:
+        kernel = inputs[0]
+        ctx.kernel = kernel
+        ctx.results = kernel.count_results(outputs)
         ctx.constant = [i >= ctx.results or not is_inexact(t) for i, t in enumerate(outputs)]
         ctx.mark_non_differentiable(*(t for t, constant in zip(outputs, ctx.constant) if constant and t is not None))
         ctx.set_materialize_grads(False)
@@ -109,26 +134,31 @@ class Apply(torch.autograd.Function):
         ctx.save_for_forward(*saved)
 
     @staticmethod
-    def backward(ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
+    def backward(ctx: Context, *cotangents: Operand) -> tuple[Operand, ...]:
         if all(c is None for c in cotangents):
             return (None,) * len(ctx.needs_input_grad)
-        return None, *ctx.kernel.backward(ctx.saved_tensors, cotangents[: ctx.results], ctx.needs_input_grad[1:])
+        with _without_autocast(cotangents):
+            return None, *ctx.kernel.backward(ctx.saved_tensors, cotangents[: ctx.results], ctx.needs_input_grad[1:])
 
     @staticmethod
-    def jvp(ctx: Any, _: None, *tangents: Any) -> tuple[Any, ...]:
-        results = ctx.kernel.jvp(ctx.saved_tensors, tangents)
+    def jvp(ctx: Context, _: None, *tangents: Operand) -> tuple[Operand, ...]:
+        with _without_autocast(tangents):
+            results = ctx.kernel.jvp(ctx.saved_tensors, tangents)
         return tuple(None if constant else results[i] for i, constant in enumerate(ctx.constant))
 
     @staticmethod
-    def vmap(info: Any, in_dims: tuple[int | None, ...], kernel: Kernel, *inputs: Any) -> tuple[Any, Any]:
-        outputs = tuple(kernel.vmap(info, in_dims[1:], inputs))
+    def vmap(
+        info: VmapInfo, in_dims: tuple[int | None, ...], kernel: Kernel, *inputs: Operand
+    ) -> tuple[Tensors, tuple[int | None, ...]]:
+        with _without_autocast(inputs):
+            outputs = tuple(kernel.vmap(info, in_dims[1:], inputs))
         return outputs, tuple(None if t is None else 0 for t in outputs)
 
 
 _quick_apply = dispatch.quick_apply(Apply)
 
 
-def _apply(kernel: Kernel, *inputs: Any) -> tuple[Any, ...]:
+def _apply(kernel: Kernel, *inputs: Operand) -> tuple[Operand, ...]:
     # Torch function modes see one call, and none of the operations inside.
     if has_torch_function(inputs):
         return handle_torch_function(_apply, inputs, kernel, *inputs)
@@ -145,31 +175,30 @@ def dense(tensor: Tensor) -> Tensor:
     return tensor if tensor.layout == torch.strided else tensor.to_dense()
 
 
-def _of(formula: Callable[..., Any], inputs: Tensors, places: Sequence[int]) -> Callable[..., Any]:
+def _of(formula: Formula, inputs: Tensors, places: Sequence[int]) -> Formula:
     """The formula as a function of the inputs at these places."""
 
-    def partial(*values: Tensor) -> Any:
+    def partial(*values: Tensor) -> Sequence[Tensor]:
         given = dict(zip(places, values))
         return formula(*(given.get(i, t) for i, t in enumerate(inputs)))
 
     return partial
 
 
-def pull_back(
-    formula: Callable[..., Any], inputs: Tensors, cotangents: Tensors, wanted: Sequence[bool]
-) -> tuple[Tensor, ...]:
+def pull_back(formula: Formula, inputs: Tensors, cotangents: Tensors, wanted: Sequence[bool]) -> tuple[Tensor, ...]:
     """The gradients of the wanted inputs."""
     places = [i for i, want in enumerate(wanted) if want]
     live = [i for i, c in enumerate(cotangents) if c is not None]
     partial = _of(formula, inputs, places)
-
-    primals, outer = [inputs[i] for i in places], levels.derivatives()
+    primals = [inputs[i] for i in places]
+    in_forward_mode = "jvp" in levels.derivatives()
     create_graph = any(map(levels.is_tracked, [*primals, *(cotangents[i] for i in live)])) and torch.is_grad_enabled()
 
     def selected(*values: Tensor) -> list[Tensor]:
         nonlocal create_graph
         outputs = partial(*values)
-        create_graph |= "jvp" in outer and not graph.ignores_grad_mode(outputs)
+        if in_forward_mode and not graph.ignores_grad_mode(outputs):
+            create_graph = True
         return [outputs[i] for i in live]
 
     pullback = vjp(selected, primals)[1]
@@ -187,15 +216,17 @@ def vjp(fn: Callable[..., list[Tensor]], primals: Sequence[Tensor]) -> tuple[lis
         outputs = fn(*leaves)
 
     def pullback(cotangents: Sequence[Tensor], **options: bool) -> list[Tensor]:
-        pairs = [pair for pair in zip(outputs, cotangents) if pair[0].requires_grad]
-        live, seeds = zip(*pairs) if pairs else ((), ())
-        grads = torch.autograd.grad(live, leaves, seeds, allow_unused=True, **options) if live else [None] * len(leaves)
+        live = [output for output in outputs if output.requires_grad]
+        if not live:
+            return [torch.zeros_like(leaf) for leaf in leaves]
+        seeds = [cotangent for output, cotangent in zip(outputs, cotangents) if output.requires_grad]
+        grads = torch.autograd.grad(live, leaves, seeds, allow_unused=True, **options)
         return [torch.zeros_like(leaf) if grad is None else dense(grad) for grad, leaf in zip(grads, leaves)]
 
     return outputs, pullback
 
 
-def push_forward(formula: Callable[..., Any], inputs: Tensors, tangents: Tensors) -> tuple[Tensor, ...]:
+def push_forward(formula: Formula, inputs: Tensors, tangents: Tensors) -> tuple[Tensor, ...]:
     """The tangents of all outputs."""
     places = [i for i, t in enumerate(tangents) if t is not None and is_inexact(inputs[i])]
     primals = tuple(inputs[i] for i in places)
@@ -204,7 +235,7 @@ def push_forward(formula: Callable[..., Any], inputs: Tensors, tangents: Tensors
         return tuple(levels.jvp(_of(formula, inputs, places), primals, tuple(tangents[i] for i in places))[1])
 
 
-def spread(values: Tensors, wanted: Sequence[bool]) -> list[Any]:
+def spread(values: Tensors, wanted: Sequence[bool]) -> list[Operand]:
     """One entry for each input: the next value where it is wanted, else None."""
     remaining = iter(values)
     return [next(remaining) if want else None for want in wanted]
@@ -216,7 +247,7 @@ class _Derived(Kernel):
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
 
-    def randomness(self, info: Any, in_dims: Sequence[int | None]) -> str:
+    def randomness(self, info: VmapInfo, in_dims: Sequence[int | None]) -> str:
         return self.kernel.randomness(info, in_dims)
 
 
@@ -227,7 +258,7 @@ class _Pullback(_Derived):
         super().__init__(kernel)
         self.wanted = wanted
 
-    def formula(self, *inputs: Any) -> tuple[Tensor, ...]:
+    def formula(self, *inputs: Operand) -> tuple[Tensor, ...]:
         count = len(self.wanted)
         return pull_back(self.kernel.formula, inputs[:count], inputs[count:], self.wanted)
 
@@ -238,15 +269,17 @@ class _Pullback(_Derived):
 class _Pushforward(_Derived):
     """(inputs, their tangents) -> tangents of the outputs."""
 
-    def formula(self, *inputs: Any) -> tuple[Tensor, ...]:
+    def formula(self, *inputs: Operand) -> tuple[Tensor, ...]:
         count = len(inputs) // 2
         return push_forward(self.kernel.formula, inputs[:count], inputs[count:])
 
 
 class Vmapped(_Derived):
-    def __init__(self, kernel: Kernel, info: Any, in_dims: Sequence[int | None]) -> None:
+    """A kernel's formula under `vmap`."""
+
+    def __init__(self, kernel: Kernel, info: VmapInfo, in_dims: Sequence[int | None]) -> None:
         super().__init__(kernel)
         self.mapped = torch.vmap(kernel.formula, tuple(in_dims), randomness=kernel.randomness(info, in_dims))
 
-    def formula(self, *inputs: Any) -> tuple[Tensor, ...]:
+    def formula(self, *inputs: Operand) -> tuple[Tensor, ...]:
         return self.mapped(*inputs)
