@@ -1,3 +1,5 @@
+import importlib
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -7,6 +9,42 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", help='where the tests in tests/devices run, such as "cuda" or "standin"')
+
+
+def pytest_configure(config):
+    name = config.getoption("device")
+    if name == "standin":
+        importlib.import_module("tests.standin")
+    elif name is not None and not torch.get_device_module(name).is_available():
+        raise pytest.UsageError(f"--device {name}: torch {torch.__version__} finds no such device here.")
+
+
+def pytest_report_header(config):
+    return f"torch {torch.__version__}, device {config.getoption('device') or 'cpu'}"
+
+
+def pytest_collection_modifyitems(config, items):
+    """Leave out the tests that take an `accelerator` unless one of a kind that they can use was chosen."""
+    name = config.getoption("device")
+
+    def can_run(item):
+        if "accelerator" not in getattr(item, "fixturenames", ()):
+            return True
+        only_on = item.get_closest_marker("only_on")
+        return name is not None and (only_on is None or torch.device(name).type in only_on.args)
+
+    config.hook.pytest_deselected(items=[item for item in items if not can_run(item)])
+    items[:] = filter(can_run, items)
+
+
+@pytest.fixture
+def accelerator(request):
+    """The device that `--device` names."""
+    return torch.device(request.config.getoption("device"))
 
 
 @pytest.fixture(autouse=True)
