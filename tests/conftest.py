@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import funcgrad  # noqa: F401  (without a required package, the run must fail and not skip)
+
 settings.register_profile(
     "quick", derandomize=True, deadline=None, max_examples=40, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -13,6 +15,7 @@ torch.set_num_threads(1)
 
 def pytest_addoption(parser):
     parser.addoption("--device", help='where the tests in tests/devices run, such as "cuda" or "standin"')
+    parser.addoption("--skip-missing", action="store_true", help="skip the tests that need a package that is absent")
 
 
 def pytest_configure(config):
@@ -39,6 +42,34 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not can_run(item)])
     items[:] = filter(can_run, items)
+
+
+def _absent_package(error, config):
+    """The package whose absence caused this error, if `--skip-missing` excuses that."""
+    while error is not None and config.getoption("skip_missing"):
+        if isinstance(error, ModuleNotFoundError) and error.name and "." not in error.name:
+            return error.name
+        error = error.__cause__
+    return None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    report = yield
+    if report.failed and (package := _absent_package(report.call.excinfo.value, collector.config)):
+        report.outcome = "skipped"
+        report.longrepr = (str(collector.path), 0, f"needs {package}")
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    try:
+        return (yield)
+    except ImportError as error:
+        if package := _absent_package(error, item.config):
+            pytest.skip(f"needs {package}")
+        raise
 
 
 @pytest.fixture

@@ -13,6 +13,8 @@ from tests.distributed.scenarios import SCENARIOS
 ROOT = Path(__file__).parents[2]
 LOOPBACK = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="on Windows, gloo cannot be bound to loopback by name")
+
 
 def test_scenarios(tmp_path):
     command = [sys.executable, "-m", "tests.distributed.scenarios", str(tmp_path)]
