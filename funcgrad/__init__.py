@@ -3,6 +3,7 @@
 from funcgrad import plot
 from funcgrad._curvature.hvp import hvp
 from funcgrad._curvature.loading import load
+from funcgrad._curvature.objective import Objective, objective
 from funcgrad._curvature.operators import empirical_fisher_operator, ggn_operator, hessian_operator
 from funcgrad._diagnosis.check import check
 from funcgrad._diagnosis.report import Finding, Report
@@ -12,7 +13,6 @@ from funcgrad._linalg.eigen import Eigenpairs, eigenpairs
 from funcgrad._linalg.estimates import Estimate, diagonal, trace
 from funcgrad._linalg.operator import Operator
 from funcgrad._linalg.solve import Solution, solve
-from funcgrad._model.objective import Objective, objective
 from funcgrad._model.output_grads import output_grads
 from funcgrad._model.samples import Samples
 from funcgrad._model.scans import associative_scan, scan

@@ -1,6 +1,7 @@
 """Derivatives by plain autograd and finite differences. Nothing here uses funcgrad or torch.func."""
 
 import copy
+import math
 
 import torch
 from torch import nn
@@ -57,12 +58,15 @@ def direction(params, *lead):
     return {n: torch.randn((*lead, *p.shape), generator=generator, dtype=p.dtype) for n, p in params.items()}
 
 
+def grad_by_name(value, params, **options):
+    return dict(zip(params, torch.autograd.grad(value, list(params.values()), materialize_grads=True, **options)))
+
+
 def double_backward(model, batch, v, forward=bowl):
     params = trainable(model)
     with sdpa_kernel(SDPBackend.MATH):
-        grads = torch.autograd.grad(forward(model, batch), params, create_graph=True, materialize_grads=True)
-        slope = sum((grads[name] * v[name]).sum() for name in params)
-        return dict(torch.autograd.grad(slope, params, materialize_grads=True))
+        grads = grad_by_name(forward(model, batch), params, create_graph=True)
+        return grad_by_name(sum((grads[name] * v[name]).sum() for name in params), params)
 
 
 def differences(model, batch, v, forward=bowl, step=1e-6, fresh=copy.deepcopy):
@@ -83,13 +87,20 @@ def function_differences(f, x, v, step=1e-6):
 
 
 def relative_error(actual, expected):
+    """The largest error of any one tensor, relative to its own size.
+
+    A tensor that is under a thousandth of the whole (or of one), such as the gradient of a key's bias, which is zero
+    but for rounding, is measured against that thousandth.
+    """
     if isinstance(expected, dict):
         assert list(actual) == list(expected)
     pairs = list(zip(tree_leaves(actual), tree_leaves(expected), strict=True))
     assert [(a.shape, a.dtype) for a, _ in pairs] == [(e.shape, e.dtype) for _, e in pairs]
-    gap = sum((a - e).double().square().sum() for a, e in pairs) ** 0.5
-    size = sum(e.double().square().sum() for _, e in pairs) ** 0.5
-    return (gap / size.clamp_min(1e-3)).item()
+    size = lambda t: t.detach().cpu().to(torch.complex128).norm().item()
+    whole = math.hypot(*(size(e) for _, e in pairs))
+    floor = 1e-3 * max(whole, 1)
+    errors = [size(a.detach().cpu().to(torch.complex128) - e.detach().cpu()) / max(size(e), floor) for a, e in pairs]
+    return math.nan if any(map(math.isnan, errors)) else max(errors)
 
 
 def assert_close(actual, expected, tolerance=1e-10):

@@ -1,4 +1,7 @@
-"""The public names and signatures. A line of api.txt may gain optional arguments, and may change in no other way."""
+"""The public names and signatures. A line of api.txt may gain optional arguments, and may change in no other way.
+
+`python -m tests.test_api` writes api.txt anew.
+"""
 
 import dataclasses
 import inspect
@@ -6,6 +9,7 @@ from pathlib import Path
 
 import funcgrad
 
+DATA = Path(__file__).parent / "data"
 OPERATORS = {
     "__call__",
     "__matmul__",
@@ -46,8 +50,24 @@ def lines(name, value):
                     yield f"{name}.{member}{signature(found)}"
 
 
+def split(arguments):
+    """Those that can be given by position, and those that cannot."""
+    positional, _, keywords = arguments.removesuffix(")").partition("*, ")
+    return [[argument for argument in part.split(", ") if argument] for part in (positional, keywords)]
+
+
 def test_public_names_and_signatures():
-    assert list(lines("funcgrad", funcgrad)) == (Path(__file__).parent / "data" / "api.txt").read_text().splitlines()
+    assert list(lines("funcgrad", funcgrad)) == (DATA / "api.txt").read_text().splitlines()
+
+
+def test_what_was_released_has_only_gained_optional_arguments():
+    now = {line.partition("(")[0]: line for line in lines("funcgrad", funcgrad)}
+    for line in (DATA / "api-0.1.0.txt").read_text().splitlines():
+        name, _, arguments = line.partition("(")
+        (positional, keywords), (new_positional, new_keywords) = map(split, (arguments, now[name].partition("(")[2]))
+        assert new_positional[: len(positional)] == positional, name
+        assert set(keywords) <= set(new_keywords), name
+        assert all("=" in new for new in {*new_positional, *new_keywords} - {*positional, *keywords}), name
 
 
 def test_nothing_else_is_public():
@@ -57,3 +77,7 @@ def test_nothing_else_is_public():
 def test_the_manual_lists_every_name():
     page = (Path(__file__).parent.parent / "docs" / "api.md").read_text(encoding="utf-8")
     assert [name for name in funcgrad.__all__ if f"`{name}" not in page] == []
+
+
+if __name__ == "__main__":
+    (DATA / "api.txt").write_text("".join(line + "\n" for line in lines("funcgrad", funcgrad)))

@@ -45,14 +45,12 @@ def test_rows(name, create_graph):
 
 
 @pytest.mark.parametrize("name", [name for name, case in ARCHITECTURES.items() if case.rows != "refused"])
-@pytest.mark.filterwarnings("ignore::funcgrad.FallbackWarning")
 def test_reductions(name):
     case = ARCHITECTURES[name]
     model, batch, forward = case.make()
     before = ref.fingerprint(model)
-    check_reductions(
-        model, batch, ref.loop_rows(case.fresh(), batch, forward, case.fresh), case.tolerance, forward=forward
-    )
+    rows = ref.loop_rows(case.fresh(), batch, forward, case.fresh)
+    check_reductions(model, batch, rows, case.tolerance, lambda: outcome(case.rows), forward=forward)
     assert ref.fingerprint(model) == before
 
 

@@ -1,31 +1,36 @@
-"""Code and the tensors that it holds, as they are now, to be run again later."""
+"""Code and all that it holds, as they are now, to be run again later."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from contextlib import contextmanager
 
 from torch import Tensor
 
-from funcgrad._primitives.captures import Captures
+from funcgrad._model.stand_ins import borrowed, dressed, private_copies
 from funcgrad._rules import scope
-from funcgrad._runtime import autocast
+from funcgrad._runtime import autocast, sharing
+from funcgrad._torch import saved
 
 
 class Frozen:
-    """`replaced` are tensors that the caller puts others in place of anyway, so they need no copies."""
+    """`replaced` are tensors that the caller puts others in place of anyway, so they and their views need no copies."""
 
-    def __init__(self, roots: Iterable[Any], replaced: list[Tensor], lock: AbstractContextManager[Any]) -> None:
-        self.lock, skipped = lock, set(map(id, replaced))
-        with lock:
-            self.captures = Captures(roots)
-            self.copies = {
-                key: t.detach().clone().requires_grad_(t.requires_grad)
-                for key, t in self.captures.tensors.items()
-                if key not in skipped
-            }
+    def __init__(self, roots: Iterable[object], replaced: list[Tensor]) -> None:
+        self.replaced = replaced
+        skipped = set(map(id, replaced))
+        with borrowed(roots) as state:
+            self.snapshot = state.snapshot
+            tensors = self.snapshot.tensors
+            copies = private_copies([t for t in tensors.values() if not {id(t), id(saved.base_of(t))} & skipped], False)
+        self.copies = {key: dressed(copy, tensors[key]) for key, copy in copies.items()}
         self.autocast = autocast.as_now(t.device for t in (*replaced, *self.copies.values()))
 
     @contextmanager
     def restored(self) -> Iterator[None]:
-        with self.lock, self.captures.restored(self.copies), scope.fresh(substitutes=self.copies), self.autocast():
+        """Put the code's state back for a while."""
+        with (
+            sharing.claimed(lambda: self.snapshot.modules, iter),
+            self.snapshot.revisited(self.copies),
+            scope.fresh(substitutes=self.copies),
+            self.autocast(),
+        ):
             yield

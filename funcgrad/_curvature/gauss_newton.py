@@ -1,45 +1,54 @@
-"""The Gauss-Newton matrix as a Hessian.
+"""Products with the Gauss-Newton matrix J' H J, in three steps.
 
-With y the model's output and g the gradient of the loss there, held constant, L(y) - <g, y> has a gradient of zero at
-y. The model's own curvature is weighted by that gradient, so only J' H J is left.
+J is the Jacobian of the prediction with respect to the parameters, and H the Hessian of the criterion there.
 """
 
-from typing import Any
+from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
-from funcgrad._rules import scope
-from funcgrad._trees import tree
+from funcgrad._curvature.products import Matrix, as_dense, second_backward
+from funcgrad._engine.outcome import Outcome
+from funcgrad._engine.tape import Tape
+from funcgrad._model.prediction import as_independent
+from funcgrad._torch import levels, tangents
 
 
-class OutputCut:
-    """For one forward pass."""
-
-    def __init__(self) -> None:
-        self.edges: set[tuple[Any, int]] = set()
-
-    def __call__(self, output: Any, own_loss: Tensor | None) -> None:
-        for tensor in {id(t): t for t in tree.tensors(output) if t is not own_loss and t.requires_grad}.values():
-            tensor.register_hook(_without_value)
-            self.edges.add((tensor.grad_fn, tensor.output_nr))
-
-    def require_no_way_around(self, loss: Tensor) -> None:
-        pending = [(loss.grad_fn, loss.output_nr)]
-        seen = set(pending)
-        while pending:
-            node, _ = edge = pending.pop()
-            if node is None or edge in self.edges:
-                continue
-            if hasattr(node, "variable"):
-                raise ValueError(
-                    "The loss depends on the parameters other than through the model's output, so it has no "
-                    "Gauss-Newton matrix. Let forward= return the output and pass loss= apart. For a penalty, add "
-                    ".damped(amount) or its own hessian_operator."
-                )
-            pending += set(node.next_functions) - seen
-            seen.update(node.next_functions)
+def _with_tangents(tape: Tape) -> Outcome:
+    # J v: forward mode has made it the tangent of the prediction.
+    outputs = tape.outputs()
+    edges = [output.edge for output in outputs]
+    # H J v: the tangent of the criterion's gradient.
+    with as_independent(outputs):
+        slopes = tape.grad([tape.loss], [tape.seed], edges, retain_graph=True)
+    curved = [None if slope is None else tangents.below_top_level(slope) for slope in slopes]
+    # J' H J v: a pullback of the prediction, in which tangents play no part.
+    live = [i for i, cotangent in enumerate(curved) if cotangent is not None]
+    with levels.forward_grad_enabled(False):
+        uses = tape.pullback([edges[i] for i in live], [curved[i] for i in live], retain_graph=False)
+    return Outcome([tape.loss], uses)
 
 
-def _without_value(cotangent: Tensor | None) -> Tensor | None:
-    # The second pass of a double backward comes through here too, and must be left alone.
-    return cotangent - cotangent.detach() if cotangent is not None and scope.current().own_gradient else None
+def _in_reverse_mode(plain: Tape, vectors: Sequence[Sequence[Tensor]]) -> list[Outcome]:
+    outputs = plain.outputs()
+    edges = [output.edge for output in outputs]
+    # J' u is linear in u, so its gradient with respect to u, along v, is J v.
+    dummies = [torch.zeros_like(output.tensor).requires_grad_() for output in outputs]
+    transposed = plain.grad(edges, dummies, plain.leaves, retain_graph=True)
+    with as_independent(outputs):
+        slopes = plain.grad([plain.loss], [plain.seed], edges, retain_graph=True)
+    outcomes = []
+    for vector in vectors:
+        pushed = second_backward(plain, transposed, vector, dummies)
+        with as_independent(outputs):
+            curved = second_backward(plain, slopes, pushed, edges)
+        live = [i for i, cotangent in enumerate(curved) if cotangent is not None]
+        roots, cotangents = [edges[i] for i in live], [curved[i] for i in live]
+        outcomes.append(
+            as_dense(plain.loss, plain.grad(roots, cotangents, plain.leaves, retain_graph=True, create_graph=False))
+        )
+    return outcomes
+
+
+GAUSS_NEWTON = Matrix(lambda record: record(_with_tangents), _in_reverse_mode)

@@ -1,16 +1,16 @@
-"""A curvature matrix as a sum over batches, each kept as a program if that fits, and else computed again."""
+"""Turn each batch's product into a program if that fits in memory, and else keep it to be computed again."""
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from funcgrad._curvature.batch_products import BatchProduct
 from funcgrad._curvature.batch_sum import BatchSum
 from funcgrad._curvature.frozen import Frozen
-from funcgrad._curvature.shares import BatchProduct
 from funcgrad._engine.factors import Uses, tensors_of, with_tensors, write_rows
 from funcgrad._errors import TransformError, warn
 from funcgrad._linalg.space import Space
@@ -18,9 +18,11 @@ from funcgrad._programs import graph
 from funcgrad._programs.program import Code, Program
 from funcgrad._programs.recorder import Copies, Recorder
 from funcgrad._rules import scope
+from funcgrad._rules.checkpoint import checkpoint, without_checkpoints
 from funcgrad._runtime import autocast
 from funcgrad._runtime.memory import ALWAYS_FITS, allocate
 from funcgrad._runtime.random import RandomState
+from funcgrad._runtime.sizes import norms_of
 from funcgrad._runtime.spool import Spool
 from funcgrad._torch import operators
 
@@ -28,138 +30,158 @@ from funcgrad._torch import operators
 _SLACK = 1.5
 
 
-class NotRecorded(Exception):
-    """A product has no program. Its argument is the obstacle, unless that was by design."""
+class NoProgram(NamedTuple):
+    obstacle: str | None
+    """None if that is by design: the program would not fit, or would undo the model's checkpoints."""
 
 
-def _stay_recomputed() -> bool:
-    raise NotRecorded
+class Recorded(NamedTuple):
+    inputs: list[graph.Node]
+    outputs: Uses
+    """With the recorder's values in the places of tensors."""
+    uses: Uses
+    """The factors that the recorded run gave."""
 
 
 class Lineariser:
-    """Makes programs from shares. Each new list of steps is first tried against the computation that it replaces."""
+    """Makes programs from products. Each new list of steps is first tried against the computation that it replaces."""
 
     def __init__(self, params: list[Tensor], space: Space) -> None:
-        self.likes, self.copies = space.likes, Copies(params)
+        self.likes = space.likes
+        self.copies = Copies(params)
         self.codes: dict[str, Code] = {}
         generator = torch.Generator().manual_seed(0)
         self.tangents = [torch.randn(p.shape, generator=generator, device="cpu").to(p) for p in params]
 
-    def __call__(self, share: BatchProduct, room: float, on_checkpoint: Callable[[], bool]) -> Program:
-        inputs, outputs, expected = self.record(share, room, on_checkpoint)
-        share.precision = max(share.precision, graph.precision(graph.within(tensors_of(outputs), graph.Node)))
+    def __call__(self, product: BatchProduct, room: float) -> Program | NoProgram:
+        if not operators.CAN_LISTEN:
+            return NoProgram(f"torch {torch.__version__} has no dispatch modes")
+        recorded = self.record(product, room)
+        if isinstance(recorded, NoProgram):
+            return recorded
+        inputs, outputs, uses = recorded
+        product.precision = max(product.precision, graph.precision(graph.within(tensors_of(outputs), graph.Node)))
         with autocast.without_autocast(self.likes[0].device):
+            write_rows(uses, expected := self.rows())
+            uses.clear()
             program = Program.assemble(inputs, outputs, self.likes)
-            del outputs
-            if (key := repr(program.code)) not in self.codes and share.counts():
-                self.verify(program, expected, share.precision)
+            outputs.clear()
+            key = repr(program.code)
+            if key not in self.codes and product.has_weight():
+                if obstacle := self.flaw(program, expected, product.precision):
+                    return NoProgram(obstacle)
                 self.codes[key] = program.code
         program.code = self.codes.get(key, program.code)
         return program
 
-    def record(
-        self, share: BatchProduct, room: float, on_checkpoint: Callable[[], bool]
-    ) -> tuple[Any, Uses, list[Tensor]]:
-        """The nodes of the tangents, the recorded factors, and the product that they gave."""
-        if not operators.CAN_LISTEN:
-            raise NotRecorded(f"torch {torch.__version__} has no dispatch modes")
+    def record(self, product: BatchProduct, room: float) -> Recorded | NoProgram:
         recorder = Recorder(self.tangents, self.copies, _SLACK * room)
+        has_checkpoints = []
+
+        def stop_at_checkpoint(*args: object, **kwargs: object) -> object:
+            has_checkpoints.append(True)
+            recorder.stop("the model has checkpoints")
+            return NotImplemented
+
         uses: Uses = []
         outputs: Uses = []
-
-        def consume(start: int, stop: int, found: Uses) -> None:
-            uses.extend(found)
-            with operators.no_dispatch_mode():
-                outputs.extend(with_tensors(found, map(recorder.value, tensors_of(found))))
-
-        with scope.changed(on_checkpoint=on_checkpoint), recorder.recording():
-            share.multiply([tangent[None] for tangent in self.tangents], consume)
-        if recorder.obstacle is not None:
-            raise NotRecorded(recorder.obstacle)
-        if recorder.out_of_room:
-            raise NotRecorded
-        with autocast.without_autocast(self.likes[0].device):
-            write_rows(uses, expected := self.rows())
-        return recorder.inputs, outputs, expected
+        with scope.changed(rules=scope.with_rules({checkpoint: stop_at_checkpoint})), recorder.recording():
+            for _, found in product.multiply([tangent[None] for tangent in self.tangents]):
+                uses += found
+                with operators.no_dispatch_mode():
+                    outputs += with_tensors(found, map(recorder.value, tensors_of(found)))
+        if recorder.has_stopped:
+            return NoProgram(None if has_checkpoints else recorder.obstacle)
+        return Recorded(recorder.inputs, outputs, uses)
 
     def rows(self) -> list[Tensor]:
         return [allocate((1, *like.shape), like) for like in self.likes]
 
-    def verify(self, program: Program, expected: list[Tensor], precision: float) -> None:
+    def flaw(self, program: Program, expected: list[Tensor], precision: float) -> str | None:
         """A tangent that went by where no operator shows it has been taken for a constant, and will not scale."""
         try:
             program.write(actual := self.rows(), [-2 * tangent[None] for tangent in self.tangents], False, 1)
         except (RuntimeError, TypeError, IndexError) as error:
-            raise NotRecorded(f"its steps do not run alone ({str(error).partition(chr(10))[0]})") from None
-        size = math.hypot(*(float(t.norm(dtype=torch.float64)) for t in expected))
-        gap = math.hypot(*(float(a.add_(b, alpha=2).norm(dtype=torch.float64)) for a, b in zip(actual, expected)))
+            return f"its steps do not run alone ({str(error).partition(chr(10))[0]})"
+        gaps = [a.add_(b, alpha=2) for a, b in zip(actual, expected)]
+        size, gap = (math.hypot(*norms_of(tensors)) for tensors in (expected, gaps))
         if math.isfinite(size) and not gap <= min(0.1, 1000 * precision) * size:
-            raise NotRecorded("a tangent passes through code that torch's dispatcher does not see")
+            return "a tangent passes through code that torch's dispatcher does not see"
+        return None
 
 
 class Recomputed:
+    """A batch that runs again for each product, with the state and the random numbers of its first run."""
+
     def __init__(
-        self, share: BatchProduct, state: RandomState, frozen: Frozen, lineariser: Callable[[], Lineariser]
+        self, product: BatchProduct, frozen: Frozen, spool: Spool, lineariser: Callable[[], Lineariser]
     ) -> None:
-        self.share, self.state, self.frozen, self.lineariser = share, state, frozen, lineariser
+        self.product = product
+        self.frozen = frozen
+        self.lineariser = lineariser
+        self.random = RandomState([*frozen.copies.values(), *frozen.snapshot.tensors.values(), *frozen.replaced])
+        self.random.include(frozen.snapshot.generators)
+        with frozen.restored():
+            product.keep(spool)
+            frozen.snapshot.forget_counters()
+        self.random.forget_unused()
 
     def as_program(self) -> Program:
-        try:
-            with self.frozen.restored(), self.state.replayed():
-                return self.lineariser()(self.share, math.inf, lambda: False)
-        except NotRecorded as obstacle:
+        with self.frozen.restored(), self.random.replayed(), scope.changed(rules=without_checkpoints()):
+            program = self.lineariser()(self.product, math.inf)
+        if isinstance(program, NoProgram):
             raise TransformError(
-                f"This operator cannot be saved, since {obstacle}. Give that code a formula in torch operations "
-                f"with funcgrad.register_rule."
-            ) from None
+                f"This operator cannot be saved, since {program.obstacle}. Give that code a formula in torch "
+                f"operations with funcgrad.register_rule."
+            )
+        return program
 
     def write(self, outs: list[Tensor], stacks: Sequence[Tensor], add: bool, chunk_size: int | None) -> None:
-        def consume(start: int, stop: int, uses: Uses) -> None:
-            with autocast.without_autocast(outs[0].device):
-                write_rows(uses, [out[start:stop] for out in outs], add=True)
-
-        for out in () if add else outs:
-            out.zero_()
-        with self.frozen.restored(), self.state.replayed():
-            self.share.multiply(stacks, consume)
+        with self.frozen.restored(), self.random.replayed():
+            for items, uses in self.product.multiply(stacks):
+                with autocast.without_autocast(outs[0].device):
+                    write_rows(uses, [out[items.start : items.stop] for out in outs], add)
 
 
 class Builder:
-    """Fills a `BatchSum` within `room` bytes. `freeze` runs when the first share has to be kept."""
+    """Fills a `BatchSum` within `room` bytes. `freeze` runs when the first batch has to be kept."""
 
-    def __init__(self, pieces: BatchSum, params: list[Tensor], room: float, freeze: Callable[[], Frozen]) -> None:
-        self.pieces, self.params, self.room, self.freeze = pieces, params, room, functools.cache(freeze)
-        self.for_saving = functools.cache(functools.partial(Lineariser, params, pieces.space))
-        self.lineariser = Lineariser(params, pieces.space) if room else None
-        self.counted, self.spool = {operators.memory_of(p) for p in params}, Spool(ALWAYS_FITS)
+    def __init__(self, total: BatchSum, params: list[Tensor], room: float, freeze: Callable[[], Frozen]) -> None:
+        self.total = total
+        self.params = params
+        self.room = room
+        self.freeze = functools.cache(freeze)
+        self.lineariser = Lineariser(params, total.space) if room else None
+        self.for_saving = functools.cache(functools.partial(Lineariser, params, total.space))
+        self.counted = {operators.memory_of(p) for p in params}
+        self.spool = Spool(ALWAYS_FITS)
 
-    def add(self, share: BatchProduct) -> None:
-        share.precision, state = self.pieces.precision, RandomState(self.params)
-        piece: Program | Recomputed | None = self.linearised(share)
+    def add(self, product: BatchProduct) -> None:
+        product.precision = max(product.precision, self.total.precision)
+        random = RandomState(self.params)
+        piece: Program | Recomputed | None = self.linearised(product)
         if piece is None:
-            state.rewind()
-            piece = Recomputed(share, state, self.freeze(), self.for_saving)
-            with piece.frozen.restored():
-                share.keep(self.spool)
-        self.pieces.precision = share.precision
-        if share.counts():
-            self.pieces.pieces.append(piece)
+            random.rewind()
+            piece = Recomputed(product, self.freeze(), self.spool, self.for_saving)
+        self.total.precision = product.precision
+        if product.has_weight():
+            self.total.pieces.append(piece)
 
-    def linearised(self, share: BatchProduct) -> Program | None:
+    def linearised(self, product: BatchProduct) -> Program | None:
+        """None, from the first batch on that has no program or does not fit."""
         if self.lineariser is None:
             return None
-        try:
-            program = self.lineariser(share, self.room, _stay_recomputed)
+        program = self.lineariser(product, self.room)
+        if isinstance(program, Program):
             new = {key: size for key, size in program.memory().items() if key not in self.counted}
             if sum(new.values()) <= self.room:
                 self.room -= sum(new.values())
                 self.counted.update(new)
                 return program
-        except NotRecorded as obstacle:
-            if obstacle.args:
-                warn(
-                    f"The product cannot be linearised, since {obstacle}.\n"
-                    "Each one computes the gradient again, which is right but slower."
-                )
+        elif program.obstacle is not None:
+            warn(
+                f"The product cannot be linearised, since {program.obstacle}.\n"
+                "Each one computes the gradient again, which is right but slower."
+            )
         self.lineariser = None
         return None

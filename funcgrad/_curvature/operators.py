@@ -9,26 +9,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from funcgrad._curvature.batch_products import FisherProduct, TermProduct
 from funcgrad._curvature.frozen import Frozen
-from funcgrad._curvature.gauss_newton import OutputCut
+from funcgrad._curvature.gauss_newton import GAUSS_NEWTON
+from funcgrad._curvature.hessian import HESSIAN
 from funcgrad._curvature.linearised import Builder
-from funcgrad._curvature.products import Products, as_term, check_function
+from funcgrad._curvature.objective import Objective, Stream, check_function
+from funcgrad._curvature.products import Matrix, Products
 from funcgrad._curvature.saving import Saveable
-from funcgrad._curvature.shares import FisherProduct, HessianProduct
-from funcgrad._engine.passes import Chunk, SampleFactors
+from funcgrad._curvature.terms import FunctionTerm, Term
+from funcgrad._engine.samples import SampleProblem
 from funcgrad._linalg.operator import Operator, from_sum
 from funcgrad._linalg.parts import Sum
 from funcgrad._linalg.space import Space
-from funcgrad._model.objective import Objective, Stream, Term
 from funcgrad._model.samples import expected_count, stream_samples
-from funcgrad._runtime import autocast
+from funcgrad._runtime import autocast, interrupts
 from funcgrad._runtime.arguments import check_chunk_size, check_max_memory
 from funcgrad._runtime.memory import free_bytes
 from funcgrad._runtime.progress import progress_bar
+from funcgrad._runtime.together import together
 from funcgrad._torch import levels
 from funcgrad._trees.layouts import real_leaves
 
 
+@interrupts.safe
 def hessian_operator(
     f: Callable[..., Tensor],
     params: Any = None,
@@ -56,9 +60,10 @@ def hessian_operator(
     tensor([ 6., 12.])
     """
     check_function(f, args)
-    return _Making("Hessian", f, params, chunk_size, max_memory).from_terms(args, None, progress)
+    return _Making("Hessian", f, params, chunk_size, max_memory).from_terms(HESSIAN, args, progress)
 
 
+@interrupts.safe
 def ggn_operator(
     objective: Objective,
     params: Any = None,
@@ -77,9 +82,10 @@ def ggn_operator(
     [[18.0, 6.0], [6.0, 2.0]]
     """
     _require_objective(objective)
-    return _Making("Gauss-Newton", objective, params, chunk_size, max_memory).from_terms((), OutputCut, progress)
+    return _Making("Gauss-Newton", objective, params, chunk_size, max_memory).from_terms(GAUSS_NEWTON, (), progress)
 
 
+@interrupts.safe
 def empirical_fisher_operator(
     objective: Objective,
     params: Any = None,
@@ -131,9 +137,9 @@ class _Making:
     def building(self) -> Iterator[Builder]:
         def freeze() -> Frozen:
             if self.stream is None:
-                return Frozen([self.f], self.params, contextlib.nullcontext())
+                return Frozen([self.f], self.params)
             bound = self.stream.source.bound
-            return Frozen([bound.model, bound.loss, bound.forward], list(bound.originals.values()), bound.lock)
+            return Frozen([bound.model, bound.loss, bound.forward], list(bound.originals.values()))
 
         with levels.outside_inference_mode(), torch.no_grad():
             yield Builder(self.pieces, self.params, self.room, freeze)
@@ -143,29 +149,29 @@ class _Making:
             self.pieces.precision = max(self.pieces.ranks.gather(lambda: self.pieces.precision))
         return from_sum(Sum(self.pieces.space, ((1.0, self.pieces),)))
 
-    def from_terms(self, args: Sequence[Any], cutter: Any, progress: bool) -> Operator:
+    def from_terms(self, matrix: Matrix, args: Sequence[Any], progress: bool) -> Operator:
         stream, spec, rest, units = self.stream, self.spec, self.rest, list[float]()
-        products = Products(self.params, self.chunk_size, False, stream and stream.model)
-        terms: Iterable[Term] = stream or [as_term(self.f, args, products.how)]
+        products = Products(self.params, self.chunk_size, False, stream.model if stream else None)
+        terms: Iterable[Term] = stream or [FunctionTerm(self.f, args, products.differentiator)]
 
         def as_params(leaves: Sequence[Tensor]) -> Any:
             return {**rest, **spec.unflatten(leaves)} if rest else spec.unflatten(leaves)
 
         def scale(weight: float) -> float:
             # Weights count tokens, and half precision could not hold a loss times that.
-            units.extend([weight] if weight and not units else [])
+            if weight and not units:
+                units.append(weight)
             return weight and weight / units[0]
-
-        def work() -> None:
-            for term in terms:
-                builder.add(HessianProduct(term, products, as_params, scale, cutter))
-                advance(1)
 
         with (
             self.building() as builder,
+            products.differentiator.grad_mode(),
             progress_bar(progress, stream.batch_count() if stream else 1, "batch") as advance,
+            stream.together([], self.params) if stream else contextlib.nullcontext(),
         ):
-            stream.add_up(work, [], self.params) if stream else work()
+            for term in terms:
+                builder.add(TermProduct(matrix, term, products, as_params, scale))
+                advance(1)
         self.pieces.scale = (units[0] if units else 0) / (stream.divisor() if stream else 1)
         return self.operator()
 
@@ -174,23 +180,21 @@ class _Making:
         source, bound = self.stream.source, copy.copy(self.stream.source.bound)
         given: Any = self.spec.unflatten(self.params)
         bound.values = {name: given[name] if name in given else self.rest[name] for name in bound.values}
-        chosen, counts = [list(bound.values).index(name) for name in given], [0]
-
-        def consume(chunk: Chunk) -> None:
-            builder.add(FisherProduct(chunk, chosen, self.params))
-            counts[0] += len(chunk.places)
-            advance(len(chunk.places))
-
-        def work() -> int:
-            samples = SampleFactors(bound, self.chunk_size, "different")
-            with samples.differentiator.grad_mode():
-                for rows in stream_samples(source.data, source.batch_dim):
-                    samples.each_chunk(replace(rows, batches=[b.kept(builder.spool) for b in rows.batches]), consume)
-            return counts[0]
-
-        with self.building() as builder, progress_bar(progress, expected_count(source.data), "sample") as advance:
-            count = source.ranks.add_up(work, [], "The parameters", self.params) if source.ranks else work()
-        if not count:
+        chosen = [list(bound.values).index(name) for name in given]
+        with (
+            self.building() as builder,
+            progress_bar(progress, expected_count(source.data), "sample") as advance,
+            together(source.ranks, [], "The parameters", self.params) as count,
+        ):
+            problem = SampleProblem(bound, self.chunk_size, "different")
+            groups = stream_samples(source.data, source.batch_dim)
+            kept = (replace(group, batches=[batch.kept(builder.spool) for batch in group.batches]) for group in groups)
+            with problem.differentiator.grad_mode():
+                for chunk in problem.chunks(kept):
+                    builder.add(FisherProduct(problem, chunk, chosen, self.params))
+                    count.value += len(chunk.places)
+                    advance(len(chunk.places))
+        if not count.value:
             raise ValueError("data gave no samples. Pass a DataLoader or a list of batches.")
-        self.pieces.scale = 1.0 if source.is_summed() else 1 / count
+        self.pieces.scale = 1.0 if source.is_summed() else 1 / count.value
         return self.operator()

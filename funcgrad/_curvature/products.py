@@ -1,143 +1,129 @@
-"""Products of one batch's Hessian with a chunk of vectors, by forward-over-reverse or else by double backward."""
+"""The routes for products of one batch's curvature with some vectors: forward-over-reverse and double backward."""
 
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.forward_ad import unpack_dual
 
-from funcgrad._engine.chunks import Chunker
-from funcgrad._engine.factors import Dense, Uses, tensors_of, with_tensors
-from funcgrad._engine.gradient import Differentiator, Run
+from funcgrad._engine import failures, tape
+from funcgrad._engine.budget import Budget
+from funcgrad._engine.driver import Done, Driver, Route
+from funcgrad._engine.factors import Dense
+from funcgrad._engine.outcome import Outcome, joined, through
+from funcgrad._engine.plan import Attempt, Plan
+from funcgrad._engine.tape import Differentiator, Evaluate, Root, Tape, Work
 from funcgrad._errors import TransformError
-from funcgrad._model.fallback import Routes, summary
-from funcgrad._model.loss import require_scalar
-from funcgrad._model.objective import Objective, Term
-from funcgrad._rules.mode import composable
 from funcgrad._runtime.random import RandomState
 from funcgrad._torch import levels
 
-Consume = Callable[[int, int, Uses], None]
+FORWARD_OVER_REVERSE = "forward-over-reverse"
+DOUBLE_BACKWARD = "double backward"
 
 # Beyond this much working memory, more columns at once are no faster on a CPU.
 _CPU_CHUNK_BYTES = 512 << 20
 
-
-def check_function(f: Any, args: Any) -> None:
-    if not callable(f) or isinstance(f, nn.Module):
-        raise TypeError(
-            f"f is a {type(f).__name__}. Pass a function of params, such as funcgrad.objective(model, data)."
-        )
-    if not isinstance(args, tuple | list) or (args and isinstance(f, Objective)):
-        raise TypeError("args must be a tuple of further arguments for f, such as args=(x,). An Objective takes none.")
+Function = Callable[[Attempt], Evaluate]
+"""Gives the forward pass for an attempt."""
 
 
-def as_term(f: Callable[..., Tensor], args: Sequence[Any], how: Differentiator) -> Term:
-    def run(args: list[Any], params: Any, then: Callable[[Tensor], Any]) -> Any:
-        with composable():
-            value = f(params, *args)
-        return then(require_scalar(value, "f(params)"))
+class Matrix(NamedTuple):
+    """How the product with one kind of matrix is computed on each route."""
 
-    return Term(run, [how.prepared(a) if isinstance(a, Tensor) else a for a in args])
+    in_forward_mode: Callable[[Callable[[Work], Outcome]], Outcome]
+    """Takes a function that runs work on the tape of a pass whose parameters have the vector as their tangent."""
+    in_reverse_mode: Callable[[Tape, Sequence[Sequence[Tensor]]], list[Outcome]]
+    """Takes a plain tape and several vectors, and gives an outcome for each."""
 
 
 class Products:
-    """Products at one point. It remembers, from batch to batch, which route and chunk size work."""
+    """Products at one point. Its plan lasts from batch to batch."""
 
-    def __init__(self, params: list[Tensor], chunk_size: int | None, create_graph: bool, model: Any) -> None:
-        device, fixed = params[0].device, 2 * sum(p.nbytes for p in params)
+    def __init__(
+        self, params: list[Tensor], chunk_size: int | None, create_graph: bool, model: nn.Module | None
+    ) -> None:
+        self.differentiator = Differentiator(2, create_graph)
+        with self.differentiator.grad_mode():
+            self.params = [self.differentiator.prepared(p) for p in params]
+        device = params[0].device
         cap = _CPU_CHUNK_BYTES if device.type == "cpu" else math.inf
-        self.chunker = Chunker(chunk_size, device, first=1, factor=3, fixed=fixed, cap=cap)
-        self.how = Differentiator(2, create_graph, self.chunker.tally)
-        self.routes = Routes(model, "double backward")
-        with self.how.grad_mode():
-            self.params = [self.how.prepared(p) for p in params]
+        budget = Budget(device, 2 * sum(p.nbytes for p in params), 3, chunk_size is None, cap)
+        plan = Plan(self.differentiator.order, int(chunk_size or 1), "lean")
+        if self.differentiator.functional:
+            plan = replace(plan, factoring="none", why_no_factors="the result is to be differentiated")
+        self.driver = Driver(plan, budget, self.params, model)
 
-    def each(self, run: Run, stacks: Sequence[Tensor], consume: Consume) -> None:
-        """Call `consume(start, stop, uses)` for chunks of the vectors. All see the same random numbers."""
-        how, params, state = self.how, self.params, RandomState(self.params)
+    def chunks(self, matrix: Matrix, function: Function, stacks: Sequence[Tensor]) -> Iterator[Done[Outcome]]:
+        """Outcomes with one "sample" for each vector of the stacks. All see the same random numbers.
 
-        def work(start: int, stop: int) -> None:
-            chunk = [how.prepared(stack[start:stop]).to(p) for stack, p in zip(stacks, params)]
+        The factors of each are emptied when the next is asked for.
+        """
+        routes = [
+            Route(FORWARD_OVER_REVERSE, functools.partial(self.forward_over_reverse, matrix, function, stacks)),
+            Route(DOUBLE_BACKWARD, functools.partial(self.double_backward, matrix, function, stacks), is_batched=False),
+        ]
+        for done in self.driver.chunks(len(stacks[0]), routes, RandomState(self.params)):
+            yield done
+            done.result.uses.clear()
 
-            def slowly() -> None:
-                with self.chunker.suspended():
-                    double_backward(how, run, params, chunk, lambda i, uses: consume(start + i, start + i + 1, uses))
+    def vectors(self, stacks: Sequence[Tensor], items: range) -> list[Tensor]:
+        prepared = self.differentiator.prepared
+        return [prepared(stack[items.start : items.stop]).to(p) for stack, p in zip(stacks, self.params)]
 
-            state.rewind()
-            uses = self.routes.run(lambda: forward_over_reverse(how, run, params, chunk), slowly, state)
-            if uses is not None:
-                consume(start, stop, uses)
+    def forward_over_reverse(
+        self, matrix: Matrix, function: Function, stacks: Sequence[Tensor], attempt: Attempt, items: range
+    ) -> tuple[Outcome, int]:
+        options = {"functional": self.differentiator.functional, "for_products": True}
 
-        self.chunker.run(len(stacks[0]), work)
+        def product(*duals: Tensor) -> Outcome:
+            values, uses = matrix.in_forward_mode(
+                lambda work: tape.record(function(attempt), duals, attempt, work, **options)
+            )
+            return Outcome(values, [(index, factors.basic()) for index, factors in uses])
 
+        def of_vector(*tangents: Tensor) -> Outcome:
+            return through(lambda flat: levels.with_tangents(flat, self.params, tangents), product)
 
-def forward_over_reverse(how: Differentiator, run: Run, params: list[Tensor], stacks: Sequence[Tensor]) -> Uses:
-    """Factors with one "sample" for each vector of the stacks.
+        vectors = self.vectors(stacks, items)
+        if len(items) == 1:
+            return of_vector(*(stack[0] for stack in vectors)).map(lambda t: t[None]), 1
+        return through(lambda flat: torch.vmap(flat, randomness="same")(*vectors), of_vector), len(items)
 
-    A tapped gradient is bilinear, G(x, g), so its tangent is G(x, dg) + G(dx, g). The gradient itself is never formed.
-    """
-    found: Uses = []
+    def double_backward(
+        self, matrix: Matrix, function: Function, stacks: Sequence[Tensor], attempt: Attempt, items: range
+    ) -> tuple[Outcome, int]:
+        """The vectors share one forward pass and gradient."""
+        vectors = list(zip(*self.vectors(stacks, items)))
 
-    def tangents_of_gradient(*duals: Tensor) -> list[Tensor]:
-        for index, factors in how.factors(run, duals)[1]:
-            x, dx = (None, None) if factors.input is None else unpack_dual(factors.input)
-            g, dg = unpack_dual(factors.cotangent)
-            terms = [(x, dg)] * (dg is not None) + [(dx, g)] * (dx is not None)
-            found.extend((index, replace(factors, input=left, cotangent=right)) for left, right in terms)
-        return tensors_of(found)
+        def work(plain: Tape) -> Outcome:
+            each = [outcome.map(lambda t: t[None]) for outcome in matrix.in_reverse_mode(plain, vectors)]
+            return joined(each, [1] * len(each))
 
-    def one(*tangents: Tensor) -> list[Tensor]:
-        return levels.with_tangents(tangents_of_gradient, params, tangents)
-
-    if len(stacks[0]) == 1:
-        tensors = [t[None] for t in one(*(stack[0] for stack in stacks))]
-    else:
-        tensors = torch.vmap(one, randomness="same")(*stacks)
-    return with_tensors(found, tensors)
-
-
-def double_backward(
-    how: Differentiator, run: Run, params: list[Tensor], stacks: Sequence[Tensor], consume: Callable[[int, Uses], None]
-) -> None:
-    """Call `consume(i, uses)` for each vector of the stacks. They share one forward pass and gradient."""
-
-    def as_uses(products: Sequence[Tensor]) -> Uses:
-        return [(i, Dense(None, product[None])) for i, product in enumerate(products)]
-
-    def backward_twice(loss: Tensor, leaves: Sequence[Tensor]) -> list[Tensor]:
-        grads, kept = how.grad(loss, leaves, retain_graph=True), []
-        live = [i for i, grad in enumerate(grads) if grad is not None and grad.requires_grad]
-        for column in range(len(stacks[0])):
-            vector = [stacks[i][column].to(grads[i]) for i in live]
-            products = _second_backward([grads[i] for i in live], leaves, vector, how.functional)
-            if how.functional:
-                kept += products
-            else:
-                with torch.no_grad():
-                    consume(column, as_uses(products))
-        return kept
-
-    kept = how.plainly(run, params, backward_twice)
-    for column, start in enumerate(range(0, len(kept), len(params))):
-        consume(column, as_uses(kept[start : start + len(params)]))
+        # A twin would hide the parameter from the second pass.
+        attempt.plan = replace(attempt.plan, factoring="none", why_no_factors="double backward needs whole gradients")
+        outcome = tape.record(function(attempt), self.params, attempt, work, functional=self.differentiator.functional)
+        return outcome, len(items)
 
 
-def _second_backward(
-    grads: list[Tensor], leaves: Sequence[Tensor], vector: list[Tensor], create_graph: bool
-) -> list[Tensor]:
-    if not grads:
-        return [torch.zeros_like(leaf) for leaf in leaves]
+def second_backward(
+    plain: Tape, grads: Sequence[Tensor | None], vector: Sequence[Tensor | None], inputs: Sequence[Root]
+) -> Sequence[Tensor | None]:
+    """The gradient of the inner product of `grads`, which have a graph, with a vector."""
+    pairs = [(grad, v.to(grad.dtype)) for grad, v in zip(grads, vector) if grad is not None and v is not None]
+    roots, cotangents = [grad for grad, _ in pairs], [v for _, v in pairs]
     try:
-        products = torch.autograd.grad(grads, leaves, vector, True, create_graph, materialize_grads=True)
-    except (TransformError, torch.OutOfMemoryError):
-        raise
+        return plain.grad(roots, cotangents, inputs, retain_graph=True, create_graph=plain.functional)
     except RuntimeError as error:
+        if isinstance(error, TransformError) or failures.is_out_of_memory(error):
+            raise
         raise TransformError(
-            f"The gradient cannot be differentiated, in forward or in reverse mode. {summary(error)}\n"
+            f"The gradient cannot be differentiated, in forward or in reverse mode. {failures.summary(error)}\n"
             f"Give that operation a formula in differentiable torch operations with funcgrad.register_rule."
         ) from error
-    return [product.to_dense() for product in products]
+
+
+def as_dense(loss: Tensor, grads: Sequence[Tensor | None]) -> Outcome:
+    return Outcome([loss], [(i, Dense(None, grad.to_dense())) for i, grad in enumerate(grads) if grad is not None])

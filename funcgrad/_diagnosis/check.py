@@ -16,11 +16,13 @@ from funcgrad._model.bound import BoundModel
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
 from funcgrad._model.samples import Samples, read_samples
+from funcgrad._runtime import interrupts, sharing
 from funcgrad._runtime.random import RandomState
 
 _NAMES = "finite", "repeatable", "independence", "rows", "hvp", "symmetry"
 
 
+@interrupts.safe
 def check(
     model: nn.Module,
     batch: Any,
@@ -54,7 +56,7 @@ def check(
     if any(p.is_complex() for p in bound.values.values()):
         raise TypeError("check needs real parameters. Leave the complex ones out with params=.")
     state = RandomState(bound.values.values())
-    with bound.lock, state.replayed(), _modes_kept(model):
+    with sharing.claimed(lambda: bound.members, iter), state.replayed(), _modes_kept(model):
         examination = _Examination(Subject(bound, state), batch, batch_dim, max_samples)
         found = {finding.name: finding for finding in examination.findings()}
     findings = (

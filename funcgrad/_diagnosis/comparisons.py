@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from funcgrad._curvature.hvp import hvp
+from funcgrad._curvature.objective import Objective, Source
 from funcgrad._diagnosis.plain import Constants, Gradient, Plain
 from funcgrad._errors import FallbackWarning, TransformError
 from funcgrad._model.batch import Batch
 from funcgrad._model.bound import BoundModel
-from funcgrad._model.objective import Objective, Source
 from funcgrad._runtime import autocast
 from funcgrad._runtime.random import RandomState
 from funcgrad._samples.rows import per_sample_grads
@@ -82,7 +82,9 @@ class Subject:
     def rows(self, batch: Any, batch_dim: Any) -> Attempt:
         bound = self.bound
         options: dict[str, Any] = {"forward": bound.forward, "params": bound.values, "batch_dim": batch_dim}
-        return self.attempt(lambda: per_sample_grads(bound.model, batch, bound.loss, randomness="same", **options))
+        return self.attempt(
+            lambda: per_sample_grads(bound.model, batch, bound.loss, randomness="same", verify=False, **options)
+        )
 
     def product(self, batch: Batch, v: Gradient) -> Attempt:
         f = Objective(Source(self.bound, batch, None, None))
@@ -90,7 +92,7 @@ class Subject:
 
     def compare_rows(self, rows: Gradient, samples: list[Batch]) -> Comparison:
         errors = [
-            distance({name: t[i] for name, t in rows.items()}, self.plain.gradient(sample, hooked=True)[1], 1e-6)
+            distance({name: t[i] for name, t in rows.items()}, self.plain.gradient(sample)[1], 1e-6)
             for i, sample in enumerate(samples)
         ]
         worst = max(errors)

@@ -1,4 +1,4 @@
-"""The reference: a model's loss and gradient by stock autograd, with none of the rules."""
+"""The reference: a model's loss and gradient by stock autograd, as it is and in float64."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
@@ -8,14 +8,17 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from funcgrad._engine.reference import Reference, gradient_of, with_hooks_of
 from funcgrad._model.batch import Batch
 from funcgrad._model.bound import BoundModel
-from funcgrad._model.loss import compute_loss
+from funcgrad._model.derived import Derived
+from funcgrad._model.loss import criterion, predict
+from funcgrad._model.stand_ins import dressed, usable
 from funcgrad._rules import checkpoint, registry, scope, wrappers
 from funcgrad._rules.mode import composable
 from funcgrad._runtime.autocast import without_autocast
-from funcgrad._runtime.random import RandomState
-from funcgrad._torch import calls, levels, modules, redirect
+from funcgrad._runtime.random import RandomState, note_draw
+from funcgrad._torch import calls, levels, redirect
 from funcgrad._trees import tree
 
 Gradient = dict[str, Tensor]
@@ -97,6 +100,7 @@ class Plain:
     def __init__(self, bound: BoundModel, state: RandomState) -> None:
         self.bound, self.state = bound, state
         self.first = next(iter(bound.values.values()))
+        self._writes: bool | None = None
         self.needs_rules = False
         """Whether stock autograd raises on this model, as it does on a loop that writes in place."""
 
@@ -109,50 +113,76 @@ class Plain:
         def copy(t: Tensor) -> Tensor:
             return t.detach().to(torch.float64 if shift is not None and t.is_floating_point() else t.dtype, copy=True)
 
-        bound, members = self.bound, list(self.bound.model.modules())
-        with levels.outside_inference_mode():
-            params = {n: (copy(p) + (shift or {}).get(n, 0)).requires_grad_() for n, p in bound.values.items()}
-            slots = modules.slots(members)
-            stand_ins = {id(slot.tensor): copy(slot.tensor) for slot in slots}
-            stand_ins |= {id(bound.originals[name]): p for name, p in params.items()}
-            batch = batch.copied(copy(t).requires_grad_(t.requires_grad) for t in batch.tensors)
-
-        def loss() -> Tensor:
-            with (
-                composable() if self.needs_rules else contextlib.nullcontext(),
-                redirect.redirected([*registry.handlers_of(wrappers), checkpoint.bypass()]),
-                _Adjusted(stand_ins, None if shift is None else self.first.dtype, constants),
-            ):
-                return compute_loss(bound.model, batch, bound.forward, bound.loss, None)
-
         self.state.rewind()
+        note_draw()
+        bound = self.bound
+        if shift is None and not self.needs_rules:
+            is_own = all(p is bound.originals[name] for name, p in bound.values.items())
+            reference = Reference(bound, self.writes_parameters(batch))
+            with (
+                reference.running(batch, None if is_own else bound.values) as running,
+                redirect.redirected([checkpoint.bypass()]),
+                scope.changed(rules=checkpoint.without_checkpoints()),
+            ):
+                yield running
+            return
         if constants is not None:
             constants.at = 0
-        with (
-            contextlib.nullcontext() if shift is None else without_autocast(self.first.device),
-            modules.swapped(members, [(slot, stand_ins[id(slot.tensor)]) for slot in slots]),
-            scope.fresh(substitutes=stand_ins, on_checkpoint=lambda: False),
-            levels.outside_inference_mode(),
-            torch.enable_grad(),
-        ):
-            yield loss, params
+        with levels.outside_inference_mode(), torch.enable_grad(), bound.borrowed([batch]) as state:
+            params = {n: (copy(p) + (shift or {}).get(n, 0)).requires_grad_() for n, p in bound.values.items()}
+            tensors = state.snapshot.tensors
+            stand_ins = {
+                id(t): copy(t).requires_grad_(t.requires_grad) for t in (*state.parameters.values(), *state.buffers)
+            }
+            stand_ins |= {id(bound.originals[name]): p for name, p in params.items()}
+            stand_ins |= Derived({id(p): p for p in bound.originals.values()}, tensors, stand_ins).stand_ins
+            stand_ins = {key: dressed(t, tensors[key]) for key, t in stand_ins.items()}
+            batch = batch.copied(copy(t).requires_grad_(t.requires_grad) for t in batch.tensors)
+
+            def loss() -> Tensor:
+                with (
+                    composable() if self.needs_rules else contextlib.nullcontext(),
+                    redirect.redirected([*registry.handlers_of(wrappers), checkpoint.bypass()]),
+                    _Adjusted(stand_ins, None if shift is None else self.first.dtype, constants),
+                ):
+                    value = batch.value()
+                    return criterion(predict(bound.model, value, bound.forward), value, batch, bound.loss)
+
+            if shift is None:
+                for name, p in params.items():
+                    with_hooks_of(bound.originals[name], p)
+            with (
+                contextlib.nullcontext() if shift is None else without_autocast(self.first.device),
+                state.swapped(stand_ins),
+                scope.fresh(substitutes=stand_ins),
+                scope.changed(rules=checkpoint.without_checkpoints()),
+            ):
+                yield loss, params
+
+    def writes_parameters(self, batch: Batch) -> bool:
+        """Whether the real parameters would not be safe. The first call finds out, on stand-ins that are guarded."""
+        if self._writes is None:
+            bound = self.bound
+            params = {name: usable(p, False).detach().requires_grad_() for name, p in bound.values.items()}
+            try:
+                with (
+                    self.state.replayed(),
+                    scope.fresh(order=1, observers=(scope.Silent(),)),
+                    torch.enable_grad(),
+                    bound.borrowed([batch]) as state,
+                    bound.evaluated(state, params, batch, attached=False, copies=False),
+                ):
+                    self._writes = bool(state.snapshot.scripted) or any(p.is_inference() for p in bound.values.values())
+            except Exception:
+                self._writes = True
+        return self._writes
 
     def gradient(
-        self,
-        batch: Batch,
-        shift: Mapping[str, Tensor] | None = None,
-        constants: Constants | None = None,
-        *,
-        hooked: bool = False,
+        self, batch: Batch, shift: Mapping[str, Tensor] | None = None, constants: Constants | None = None
     ) -> tuple[Tensor, Gradient]:
         with self.running(batch, shift, constants) as (compute, params):
-            for name, p in params.items():
-                for hook in modules.gradient_hooks(self.bound.originals[name]) if hooked else ():
-                    p.register_hook(hook)
-            if (loss := compute()).requires_grad:
-                loss.backward(inputs=list(params.values()))
-        grads = {name: torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for name, p in params.items()}
-        return loss.detach(), grads
+            loss = compute()
+            return loss.detach(), gradient_of(loss, params)
 
     def first_gradient(self, batch: Batch) -> tuple[Tensor, Gradient]:
         """Find out whether it needs the rules. An error that remains with them is the model's own."""

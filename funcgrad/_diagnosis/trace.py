@@ -109,7 +109,7 @@ def _in_backward(loss: Tensor, params: list[Tensor], ended: list[Call]) -> tuple
 
     for node in saved.nodes_since(0, [loss.grad_fn]):
         node.register_hook(watch(node.name(), saved.node_number(node)))
-    loss.backward(inputs=params)
+    torch.autograd.grad(loss, params, allow_unused=True)
     if not culprits:
         return "The gradient is not finite, though that of every operation is", None
     name, number = culprits[0]

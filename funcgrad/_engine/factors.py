@@ -19,7 +19,7 @@ _CACHED_BYTES = 2 << 20
 
 
 class Outer(NamedTuple):
-    """SampleGroup `left.mT @ right`, each read as a matrix `(m, n)` with the parameter's first axis as m."""
+    """Rows `left.mT @ right`, each read as a matrix `(m, n)` with the parameter's first axis as m."""
 
     left: Tensor
     """`(samples, terms, m)`, or `(samples, terms)` indices of unit vectors."""
@@ -39,13 +39,22 @@ class Factors:
         """Put the rows in `out`, or add them to it. Each row of `out` is contiguous."""
         raise NotImplementedError
 
+    def with_tensors(self, input: Tensor | None, cotangent: Tensor) -> Self:
+        """The same kind of factors from other tensors. It is `dataclasses.replace` at a fraction of the cost."""
+        factors = object.__new__(type(self))
+        vars(factors).update(vars(self), input=input, cotangent=cotangent)
+        return factors
+
+    def kind(self) -> tuple[object, ...]:
+        """Equal for uses of one parameter that zeros can pad to the same shapes."""
+        settings = [value for name, value in vars(self).items() if name not in ("input", "cotangent")]
+        return type(self), *settings, self.input is None, self.cotangent.ndim, self.cotangent.dtype
+
     def scaled(self, factor: float) -> Self:
         return self if factor == 1 else replace(self, cotangent=self.cotangent * factor)
 
     def part(self, samples: slice | Tensor) -> Self:
-        return replace(
-            self, input=None if self.input is None else self.input[samples], cotangent=self.cotangent[samples]
-        )
+        return self.with_tensors(None if self.input is None else self.input[samples], self.cotangent[samples])
 
     def merged(self, weights: Tensor) -> Self:
         """The factors of one sample, whose row is the weighted sum of these rows."""
@@ -59,6 +68,10 @@ class Factors:
     def as_one(self, samples: Tensor) -> Tensor:
         return samples[None]
 
+    def basic(self) -> "Factors":
+        """The same rows as factors of a kind that programs and files know."""
+        return self
+
     def terms(self) -> int | None:
         """How many outer products `outer` has for each sample. None where there is no such form."""
         return None
@@ -70,7 +83,10 @@ class Factors:
 
 def _store(out: Tensor, rows: Tensor, add: bool) -> None:
     rows = rows if rows.shape == out.shape else rows.reshape(out.shape)
-    out.add_(rows) if add else out.copy_(rows)
+    if add:
+        out.add_(rows)
+    else:
+        out.copy_(rows)
 
 
 def _pieces(samples: Tensor) -> Iterator[slice]:
@@ -83,8 +99,10 @@ def _products(left: Tensor, right: Tensor, out: Tensor, add: bool) -> None:
     """`(samples, m, t) @ (samples, t, n)`."""
     if not left.dtype == right.dtype == out.dtype:
         left, right = left.to(out.dtype), right.to(out.dtype)
-    if left.shape[-1] == 1:
-        out.addcmul_(left, right) if add else torch.mul(left, right, out=out)
+    if left.shape[-1] == 1 and add:
+        out.addcmul_(left, right)
+    elif left.shape[-1] == 1:
+        torch.mul(left, right, out=out)
     elif matmul.is_faster(left[0].numel() * right.shape[-1], out):
         # The kernel copies its first operand, which comes transposed, so that should be the smaller one.
         flipped = left[0].numel() > right[0].numel() + 2 * out[0].numel()
@@ -113,7 +131,9 @@ class Linear(Factors):
 
     def write(self, out: Tensor, add: bool) -> None:
         x, g = (t if t.ndim == 3 else t.reshape(len(out), -1, t.shape[-1]) for t in (self.input, self.cotangent))
-        _products(x.mT, g, out, add) if self.transposed else _products(g.mT, x, out, add)
+        left, right = (x, g) if self.transposed else (g, x)
+        matrices = out if out.ndim == 3 else out.view(len(out), left.shape[2], right.shape[2])
+        _products(left.mT, right, matrices, add)
 
     def terms(self) -> int:
         return math.prod(self.cotangent.shape[1:-1])
@@ -121,6 +141,28 @@ class Linear(Factors):
     def outer(self, like: Tensor) -> Outer:
         x, g = (t.reshape(len(t), -1, t.shape[-1]).to(like.dtype) for t in (self.input, self.cotangent))
         return Outer(x, g) if self.transposed else Outer(g, x)
+
+
+@dataclass(frozen=True)
+class Block(Factors):
+    """As `Linear`, for a matrix that is a run of the parameter's entries: one expert's weight, or one projection's."""
+
+    transposed: bool
+    start: int
+    """Where the matrix begins in the flattened parameter."""
+
+    def write(self, out: Tensor, add: bool) -> None:
+        if not add:
+            out.zero_()
+        shape = self.input.shape[-1], self.cotangent.shape[-1]
+        window = out.view(len(out), -1).narrow(1, self.start, math.prod(shape))
+        self.matrix().write(window.view(len(out), *(shape if self.transposed else shape[::-1])), add=True)
+
+    def kind(self) -> tuple[object, ...]:
+        return super().kind(), self.input.shape[-1], self.cotangent.shape[-1]
+
+    def matrix(self) -> Linear:
+        return Linear(self.input, self.cotangent, self.transposed)
 
 
 @dataclass(frozen=True)
@@ -210,6 +252,23 @@ class Convolution(Factors):
         return torch.ops.aten.convolution_backward(g, x, weight, None, *geometry, [False, True, False])[1]
 
 
+@dataclass(frozen=True)
+class TransposedConvolution(Convolution):
+    """A transposed convolution is the gradient of an ordinary one, so its input and cotangent change places."""
+
+    def basic(self) -> Convolution:
+        return Convolution(self.cotangent, self.input, self.stride, self.padding, self.dilation, self.groups)
+
+    def write(self, out: Tensor, add: bool) -> None:
+        self.basic().write(out, add)
+
+    def terms(self) -> int | None:
+        return self.basic().terms()
+
+    def outer(self, like: Tensor) -> Outer:
+        return self.basic().outer(like)
+
+
 Uses = list[tuple[int, Factors]]
 """Factors, each with the index of its parameter. A parameter's rows are the sum over its uses."""
 
@@ -234,7 +293,7 @@ def tensors_of(uses: Uses) -> list[Tensor]:
 def with_tensors(uses: Uses, tensors: Iterable[Tensor]) -> Uses:
     """The inverse of `tensors_of`."""
     take = iter(tensors).__next__
-    return [(i, replace(f, input=None if f.input is None else take(), cotangent=take())) for i, f in uses]
+    return [(i, f.with_tensors(None if f.input is None else take(), take())) for i, f in uses]
 
 
 def dense_rows(uses: Uses, params: Sequence[Tensor], count: int) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""A tapped linear call on the faster matrix kernel, for `vmap(grad)` and `vmap(jvp(grad))` and nothing deeper."""
+"""A linear site on the faster matrix kernel, for `vmap(grad)` and `vmap(jvp(grad))` and nothing deeper."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +12,7 @@ from funcgrad._rules.registry import built_in
 from funcgrad._torch import levels, matmul
 
 
-def tapped_linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear_without_weight_gradient(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear`, where the gradients of weight and bias will not be asked for."""
     operands = [input, weight] if bias is None else [input, weight, bias]
     fits = input.shape[-1:] == weight.shape[1:]

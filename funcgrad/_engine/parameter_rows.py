@@ -109,7 +109,7 @@ class ParameterRows:
         return replace(self, uses=[Dense(None, self.dense())])
 
     def merged(self, weights: Tensor) -> list[Factors]:
-        return [use.merged(weights.to(self.like)) for use in self.uses]
+        return [use.merged(weights.to(self.like)).basic() for use in self.uses]
 
     def dots(self, stack: Tensor) -> Tensor:
         """`(count, k)`: inner products with a stack of k tensors of the parameter's shape."""

@@ -18,8 +18,6 @@ from funcgrad._trees import tree
 
 Forward = Callable[[Any, Any], Any]
 Loss = Callable[..., Tensor]
-Cut = Callable[[Any, Tensor | None], None]
-"""`cut(output, own_loss)` sees the model's output before the loss does."""
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _signatures: weakref.WeakKeyDictionary[Any, list[inspect.Parameter]] = weakref.WeakKeyDictionary()
@@ -69,25 +67,27 @@ def _target(batch: Any) -> Any:
     return None if isinstance(batch, Tensor) else _field(batch, "y" if is_graph(batch) else "labels")
 
 
-def _prediction(output: Any) -> Any:
+def logits_or_all(output: Any) -> Any:
     logits = None if isinstance(output, Tensor) else _field(output, "logits")
     return output if logits is None else logits
 
 
-def compute_loss(model: nn.Module, batch: Batch, forward: Forward | None, loss: Loss | None, cut: Cut | None) -> Tensor:
-    """Run the model and return its scalar loss."""
-    value = batch.value()
-    output, target = (forward or default_forward)(model, value), _target(value)
+def predict(model: nn.Module, value: tree.PyTree, forward: Forward | None) -> tree.PyTree:
+    """The model's output for a batch in the user's own containers."""
+    return (forward or default_forward)(model, value)
+
+
+def criterion(output: tree.PyTree, value: tree.PyTree, batch: Batch, loss: Loss | None) -> Tensor:
+    """The scalar loss of an output. `value` is the batch as the model got it."""
+    target = _target(value)
     own = None if loss is not None else output if isinstance(output, Tensor) else _field(output, "loss")
     has_own_loss = own is not None and (own is not output or own.ndim == 0)
-    if cut is not None:
-        cut(output, own if has_own_loss else None)
     if has_own_loss:
         return require_scalar(own, "output.loss")
     if loss is None:
         otherwise = 0 if batch.graphs else batch.row_axis
         axis = next((axis for i, axis in batch.axes.items() if batch.leaves[i] is target), otherwise)
-        return _cross_entropy(_prediction(output), target, axis)
+        return _cross_entropy(logits_or_all(output), target, axis)
     is_stock = getattr(loss, "__module__", None) in ("torch.nn.functional", "torch.nn.modules.loss")
     if target is None and is_stock:
         raise ValueError(
@@ -96,7 +96,7 @@ def compute_loss(model: nn.Module, batch: Batch, forward: Forward | None, loss: 
     arguments = _arguments(loss) if target is None or len(batch.leaves) == 1 else None
     if arguments is not None and len(arguments) == 1 and arguments[0].kind in _POSITIONAL:
         return require_scalar(loss(output), "loss(output)")
-    return require_scalar(loss(_prediction(output) if is_stock else output, target), "loss(output, target)")
+    return require_scalar(loss(logits_or_all(output) if is_stock else output, target), "loss(output, target)")
 
 
 def require_scalar(value: Any, what: str) -> Tensor:

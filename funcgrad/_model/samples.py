@@ -75,7 +75,12 @@ class SampleGroup:
     places: Sequence[int]
     batches: list[Batch]
 
+    is_uniform: bool = True
+    """Whether the samples have equal shapes, so that they can run under one `vmap`."""
+
     def part(self, start: int, stop: int) -> "SampleGroup":
+        if stop - start == len(self.places):
+            return self
         return SampleGroup(self.places[start:stop], [self.batches[0].part(start, stop)])
 
     def mapped(self, fn: OfSample, randomness: Any) -> list[Tensor]:
@@ -87,15 +92,13 @@ class SampleGroup:
 
 
 class ListedGroup(SampleGroup):
-    """Samples that are each a batch, all of the same shapes."""
+    """Samples that are each a batch."""
 
     def part(self, start: int, stop: int) -> "ListedGroup":
-        return ListedGroup(self.places[start:stop], self.batches[start:stop])
+        return ListedGroup(self.places[start:stop], self.batches[start:stop], self.is_uniform)
 
     def mapped(self, fn: OfSample, randomness: Any) -> list[Tensor]:
         first = self.batches[0]
-        if len(self.batches) == 1:
-            return [result[None] for result in fn(first)]
         stacks = map(torch.stack, zip(*(batch.tensors for batch in self.batches)))
         return torch.vmap(lambda *sample: fn(first.with_tensors(sample)), randomness=randomness)(*stacks)
 
@@ -126,7 +129,10 @@ def read_samples(batch: Any, batch_dim: Any, root: str = "batch", first: int = 0
     alike: dict[Hashable, list[int]] = {}
     for i, item in enumerate(items):
         alike.setdefault(_kind(item), []).append(i)
-    return [ListedGroup([first + i for i in places], [items[i] for i in places]) for places in alike.values()]
+    groups = [(places, True) for places in alike.values() if len(places) > 1]
+    if lone := [places[0] for places in alike.values() if len(places) == 1]:
+        groups.append((lone, False))
+    return [ListedGroup([first + i for i in places], [items[i] for i in places], same) for places, same in groups]
 
 
 def stream_samples(data: Any, batch_dim: Any, root: str = "data") -> Iterator[SampleGroup]:
@@ -134,7 +140,8 @@ def stream_samples(data: Any, batch_dim: Any, root: str = "data") -> Iterator[Sa
     single, count = isinstance(data, Samples | Batch) or is_one_batch(data), 0
     seen: set[Hashable] = set()
     for i, batch in enumerate([data] if single else data):
-        for key in batch.keys or () if isinstance(batch, Samples) else ():
+        keys = batch.keys if isinstance(batch, Samples) else None
+        for key in keys or ():
             if key in seen:
                 raise ValueError(
                     f"The key {key!r} is in {root}[{i}] and in an earlier batch, so that sample would count twice. "

@@ -23,7 +23,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from funcgrad._model.batch import Batch
-from funcgrad._model.bound import BoundModel, usable
+from funcgrad._model.bound import BoundModel
+from funcgrad._model.stand_ins import Borrowed, usable
 from funcgrad._rules import scope
 from funcgrad._runtime.random import RandomState
 from funcgrad._torch import levels
@@ -93,6 +94,14 @@ def counting(only_differentiable: bool = False) -> Iterator[Counts]:
         yield counts
 
 
+@contextmanager
+def in_eval_mode(state: Borrowed) -> Iterator[None]:
+    with state.swapped({}):
+        for module in state.snapshot.modules:
+            vars(module)["training"] = False
+        yield
+
+
 def _number(count: Any) -> float:
     return float(levels.physical(count).detach().sum()) if isinstance(count, Tensor) else float(count)
 
@@ -141,7 +150,7 @@ def measure(bound: BoundModel, batches: Iterable[Batch]) -> Averaged | Summed | 
         levels.outside_inference_mode(),
         torch.enable_grad(),
         state.replayed(),
-        scope.fresh(order=1, warned={"checkpoint"}),
+        scope.fresh(order=1, observers=(scope.Silent(),)),
     ):
         params = {
             name: usable(levels.first_sample(p).detach(), False).requires_grad_() for name, p in bound.values.items()
@@ -179,8 +188,13 @@ class _Probe:
         self.precision = max(torch.finfo(dtype).eps for dtype in dtypes)
 
     def run(self, batch: Batch) -> tuple[float, Counts]:
-        with counting(only_differentiable=True) as counts:
-            loss = self.bound(self.params, batch, in_eval_mode=True)
+        with (
+            counting(only_differentiable=True) as counts,
+            self.bound.borrowed([batch]) as state,
+            in_eval_mode(state),
+            self.bound.evaluated(state, self.params, batch, attached=False, copies=True) as evaluation,
+        ):
+            loss = evaluation.loss
         self.precision = max(self.precision, torch.finfo(loss.dtype).eps)
         return loss.item(), {key: _number(count) for key, count in counts.items()}
 

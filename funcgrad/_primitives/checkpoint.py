@@ -5,20 +5,20 @@ a kernel that replays it. If not, the results keep their graph, so nothing is lo
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from funcgrad._errors import TransformError
-from funcgrad._primitives.captures import Captures
 from funcgrad._primitives.kernel import Kernel, Tensors, Vmapped, in_front, pull_back, spread
 from funcgrad._primitives.rehearsal import Rehearsal
 from funcgrad._runtime import autocast
 from funcgrad._runtime.memory import release_free_pages
 from funcgrad._runtime.random import RandomState
+from funcgrad._runtime.snapshot import Snapshot
 from funcgrad._torch import calls, levels, saved
 from funcgrad._trees import tree
 
@@ -27,17 +27,36 @@ Context = Callable[[], AbstractContextManager[Any]]
 _SAMPLED_VALUES = 64
 
 
-def run_checkpointed(fn: Callable[..., Any], args: Any, kwargs: Any, context: Context) -> tuple[Any, str | None]:
+class Rerun(Protocol):
+    def __call__(self, inputs: Tensors, context: Context = nullcontext) -> tuple[Tensor, ...]:
+        """The checkpointed function's outputs from other inputs, computed inside `context()`."""
+
+
+class ReplayPullback(Protocol):
+    def __call__(
+        self, rerun: Rerun, originals: Tensors, inputs: Tensors, cotangents: Tensors, wanted: Sequence[bool]
+    ) -> Tensors:
+        """A gradient or None for each input. `originals` are the objects that the first run saw as those inputs."""
+
+
+def run_checkpointed(
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    context: Context,
+    own_pullback: ReplayPullback | None,
+) -> tuple[Any, str | None]:
     """`fn(*args, **kwargs)`, and the reason if it could not be checkpointed. Replays run inside `context()`."""
     if not torch.is_grad_enabled():
         return fn(*args, **kwargs), None
     release_free_pages()
     leaves, spec = tree.flatten((args, kwargs))
     passed = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-    captures = Captures([fn, *(leaf for leaf in leaves if not isinstance(leaf, Tensor))])
-    state = RandomState([*passed, *captures.tensors.values()])
+    snapshot = Snapshot([fn, *(leaf for leaf in leaves if not isinstance(leaf, Tensor))])
+    state = RandomState([*passed, *snapshot.tensors.values()])
+    state.include(snapshot.generators)
     autocasts = autocast.as_now(state.devices)
-    with autocasts(), Rehearsal(passed, captures) as rehearsal:
+    with autocasts(), Rehearsal(passed, snapshot, state) as rehearsal:
         result = fn(*args, **kwargs)
     results, result_spec = tree.flatten(result)
     with calls.unobserved():
@@ -47,21 +66,23 @@ def run_checkpointed(fn: Callable[..., Any], args: Any, kwargs: Any, context: Co
     if hazard or not places:
         return result, hazard
 
-    def again(substitutes: dict[int, Tensor]) -> list[Tensor]:
+    assignable = rehearsal.assignable
+
+    def again(substitutes: dict[int, Tensor], innermost: Context) -> list[Tensor]:
         release_free_pages()
         call: Any = spec.unflatten([substitutes.get(id(leaf), leaf) for leaf in leaves])
-        with captures.restored(substitutes), state.replayed(), torch.enable_grad(), autocasts(), context():
-            with _Substituting({key: t for key, t in substitutes.items() if key not in captures.assignable}):
+        with snapshot.revisited(substitutes), state.replayed(), torch.enable_grad(), autocasts(), context():
+            with innermost(), Substituting({key: t for key, t in substitutes.items() if key not in assignable}):
                 results = tree.flatten(fn(*call[0], **call[1]))[0]
             return [results[i] for i in places]
 
-    captures.forget_changes()
+    snapshot.forget_counters()
+    state.forget_unused()
     # Batched along exactly those vmaps that gave their samples different random numbers.
     with calls.unobserved():
         drew = state.has_moved()
-        with state.replayed():
-            marker = torch.rand(()) if drew else None
-        replay = _Replay(again, list(rehearsal.inputs.values()), outputs)
+        marker = _marker() if drew else None
+        replay = _Replay(again, list(rehearsal.inputs.values()), outputs, own_pullback)
         kept = levels.without_history(outputs)
         attach = _Attach(replay, 1 + len(rehearsal.inputs), has_tangents=kept is not None)
         kept = kept or [t.detach() for t in outputs]
@@ -73,11 +94,15 @@ def run_checkpointed(fn: Callable[..., Any], args: Any, kwargs: Any, context: Co
     return result_spec.unflatten(results), None
 
 
+def _marker() -> Tensor:
+    return torch.rand((), generator=torch.Generator(), device="cpu")
+
+
 def _is_new(tensor: Tensor, first_node: int) -> bool:
     return any(layer.grad_fn and saved.node_number(layer.grad_fn) >= first_node for layer in levels.layers(tensor))
 
 
-class _Substituting(TorchFunctionMode):
+class Substituting(TorchFunctionMode):
     """Reaches the tensors that cannot be swapped where they are held."""
 
     def __init__(self, substitutes: dict[int, Tensor]) -> None:
@@ -90,35 +115,51 @@ class _Substituting(TorchFunctionMode):
 
 
 def _sample(tensor: Tensor) -> Tensor:
-    """A few of the values, in an order that does not depend on how vmap lays them out."""
+    """A few of the values, each weighted by its place, in an order that does not depend on how vmap lays them out."""
     with calls.unobserved():
-        picked = tensor.detach().flatten()[:: (tensor.numel() // _SAMPLED_VALUES) | 1].abs()
+        picked = tensor.detach().flatten()[:: (tensor.numel() // _SAMPLED_VALUES) | 1]
+        picked = picked.abs() if picked.is_complex() else picked
+        weighted = picked * torch.linspace(0.25, 1, len(picked), dtype=picked.dtype, device=picked.device)
         with levels.outside_transforms():
-            return levels.physical(picked).detach().flatten().nan_to_num(0, 0, 0).sort().values
+            return levels.physical(weighted).detach().flatten().nan_to_num(0, 0, 0).sort().values
+
+
+def _require_same(first: Tensor, now: Tensor) -> None:
+    """A replay may round differently, since it can run under other transforms than the first run did."""
+    eps = torch.finfo(now.dtype).eps
+    tolerance = 3 * eps if now.element_size() < 4 else 3 * eps**0.5
+    with levels.outside_transforms(), calls.unobserved():
+        differs = first.shape == now.shape and (first - now).norm() > tolerance * first.norm()
+    if differs:
+        raise TransformError(
+            "A checkpointed function gave other values when run again, so its derivative would be wrong. "
+            "It reads state that has changed, such as a counter or a cache. Pass that as an argument."
+        )
 
 
 class _Replay(Kernel):
     """(marker, inputs) -> outputs"""
 
     def __init__(
-        self, again: Callable[[dict[int, Tensor]], list[Tensor]], inputs: list[Tensor], outputs: Tensors
+        self,
+        again: Callable[[dict[int, Tensor], Context], list[Tensor]],
+        inputs: list[Tensor],
+        outputs: Tensors,
+        own_pullback: ReplayPullback | None,
     ) -> None:
-        self.again, self.originals = again, inputs
-        self.samples, self.transforms = list(map(_sample, outputs)), levels.transforms()
+        self.again = again
+        self.originals = inputs
+        self.own_pullback = own_pullback
+        self.samples = list(map(_sample, outputs))
+        self.transforms = levels.transforms()
 
     def formula(self, *inputs: Any) -> tuple[Tensor, ...]:
-        outputs = self.again({id(original): t for original, t in zip(self.originals, inputs[1:])})
-        for first, now in zip(self.samples, map(_sample, outputs)):
-            with levels.outside_transforms(), calls.unobserved():
-                differs = (
-                    first.shape == now.shape
-                    and (first - now).norm() > 3 * torch.finfo(now.dtype).eps ** 0.5 * first.norm()
-                )
-            if differs:
-                raise TransformError(
-                    "A checkpointed function gave other values when run again, so its derivative would be wrong. "
-                    "It reads state that has changed, such as a counter or a cache. Pass that as an argument."
-                )
+        return self.rerun(inputs)
+
+    def rerun(self, inputs: Tensors, context: Context = nullcontext) -> tuple[Tensor, ...]:
+        outputs = self.again({id(original): t for original, t in zip(self.originals, inputs[1:])}, context)
+        for first, output in zip(self.samples, outputs):
+            _require_same(first, _sample(output))
         return tuple(outputs)
 
     def randomness(self, info: Any, in_dims: Sequence[int | None]) -> str:
@@ -129,6 +170,8 @@ class _Replay(Kernel):
         if torch.is_grad_enabled() or levels.transforms() != self.transforms:
             return super().backward(saved, cotangents, wanted)
         # Nothing records this pass, so it can run here, and forward mode follows it without a second replay.
+        if self.own_pullback is not None:
+            return self.own_pullback(self.rerun, [None, *self.originals], saved, cotangents, wanted)
         return spread(pull_back(self.formula, saved, cotangents, wanted), wanted)
 
 

@@ -1,25 +1,19 @@
 """Watch the first run of a checkpointed function: what it reads, and whether running it again would be the same."""
 
-import random
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from funcgrad._primitives.captures import Captures
+from funcgrad._runtime.random import RandomState
+from funcgrad._runtime.snapshot import Snapshot
 from funcgrad._torch import calls, levels, saved
 from funcgrad._trees import tree
 
 _DERIVATIVES = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
-
-
-def _other_generators() -> Any:
-    state: Any = np.random.get_state()
-    return random.getstate(), state[1].tobytes(), state[2:]
 
 
 def _written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -33,14 +27,16 @@ def _written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[A
 class Rehearsal(TorchFunctionMode):
     """The run itself is an ordinary one, so its results stand whatever is found."""
 
-    def __init__(self, passed: Iterable[Tensor], captures: Captures) -> None:
+    def __init__(self, passed: Iterable[Tensor], snapshot: Snapshot, state: RandomState) -> None:
         super().__init__()
-        self.captures = captures
-        self.inputs = {id(t): t for t in passed} | {key: captures.tensors[key] for key in captures.scripted}
+        self.reachable = snapshot.tensors
+        self.assignable = snapshot.assignable()
+        self.state = state
+        self.inputs = {id(t): t for t in passed} | {key: snapshot.tensors[key] for key in snapshot.scripted}
         """The tensors from outside that it uses."""
         self.made: set[int] = set()
         self.hazard: str | None = None
-        self.first_node, self.generators = saved.next_node_number(), _other_generators()
+        self.first_node = saved.next_node_number()
 
     def __torch_function__(self, func: Any, kinds: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -64,10 +60,10 @@ class Rehearsal(TorchFunctionMode):
             self.hazard = "draws from a random generator of its own"
 
     def meet(self, tensor: Tensor) -> None:
-        if id(tensor) in self.captures.tensors:
+        if id(tensor) in self.reachable:
             self.inputs[id(tensor)] = tensor
             # Inside a Function's forward, where grad mode is off, a substitute would not be tied to the Function.
-            if not torch.is_grad_enabled() and id(tensor) not in self.captures.assignable and levels.is_tracked(tensor):
+            if not torch.is_grad_enabled() and id(tensor) not in self.assignable and levels.is_tracked(tensor):
                 self.hazard = _OUT_OF_REACH
         elif levels.is_wrapped(tensor) or tensor.requires_grad:
             # The result of a call that no mode sees, such as TorchScript, has a new node.
@@ -77,7 +73,7 @@ class Rehearsal(TorchFunctionMode):
 
     def verdict(self, outputs: Iterable[Tensor]) -> str | None:
         """Why the function cannot be run again, or None."""
-        if _other_generators() != self.generators:
+        if self.state.has_moved_outside_torch():
             return "draws random numbers from Python or NumPy"
         return self.hazard or (_OUT_OF_REACH if self.leaks(outputs) else None)
 

@@ -15,7 +15,7 @@ from funcgrad._trees import tree
 @rule(torch.autograd.grad)
 def _grad(outputs: Any, inputs: Any, grad_outputs: Any = None, **options: Any) -> Any:
     scope.note_inner_derivative()
-    if scope.current().own_gradient:
+    if scope.is_within(scope.OWN_GRADIENT):
         return NotImplemented
     if options.pop("is_grads_batched", False):
         grads = _batched_grad(outputs, inputs, grad_outputs, options)

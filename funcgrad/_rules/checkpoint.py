@@ -7,9 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
-from funcgrad._errors import warn
-from funcgrad._primitives.checkpoint import run_checkpointed
-from funcgrad._rules import scope
+from funcgrad._primitives.checkpoint import ReplayPullback, run_checkpointed
+from funcgrad._rules import registry, scope
 from funcgrad._rules.mode import composable
 from funcgrad._rules.registry import redirects
 from funcgrad._torch import calls, redirect
@@ -33,27 +32,45 @@ def checkpoint(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """
     if not callable(fn):
         raise TypeError(f"fn is a {type(fn).__name__}. Pass the function and its arguments apart: checkpoint(fn, x).")
-    outer = scope.current()
-    if outer.on_checkpoint is not None and not outer.on_checkpoint():
-        with composable():
-            return fn(*args, **kwargs)
+    result = registry.dispatch(checkpoint, (fn, *args), kwargs)
+    return checkpointed(fn, args, kwargs) if result is NotImplemented else result
+
+
+def checkpointed(
+    fn: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any], pull_back: ReplayPullback | None = None
+) -> T:
+    """`checkpoint` itself. `pull_back` takes the gradient of the replay, for a caller that wants to watch that."""
+    order, inside = scope.current().order, scope.current().inside | {scope.CHECKPOINT}
 
     @contextmanager
     def as_now() -> Iterator[None]:
-        with scope.fresh(order=order, bypassed=bypassed, inside_checkpoint=True), composable():
+        with scope.fresh(order=order, inside=inside), composable():
             yield
 
-    order, bypassed = outer.order, outer.bypassed
-    with composable(), scope.changed(inside_checkpoint=True):
-        result, hazard = run_checkpointed(fn, args, kwargs, as_now)
-    if hazard and scope.first_time("checkpoint"):
-        inner = getattr(fn, "func", fn)
-        owner, code = getattr(inner, "__self__", inner), getattr(inner, "__code__", None)
-        name = (
-            type(owner).__name__ if code is None else f"{code.co_qualname} at {code.co_filename}:{code.co_firstlineno}"
-        )
-        warn(f"The checkpointed function {name} {hazard}.\nIt ran uncheckpointed, which is right but saves no memory.")
+    with composable(), scope.within(scope.CHECKPOINT):
+        result, hazard = run_checkpointed(fn, args, kwargs, as_now, pull_back)
+    if hazard:
+        message = f"The checkpointed function {_name_of(fn)} {hazard}."
+        scope.warn("checkpoint", f"{message}\nIt ran uncheckpointed, which is right but saves no memory.")
     return result
+
+
+def _name_of(fn: Callable[..., object]) -> str:
+    inner = getattr(fn, "func", fn)
+    code = getattr(inner, "__code__", None)
+    if code is None:
+        return type(getattr(inner, "__self__", inner)).__name__
+    return f"{code.co_qualname} at {code.co_filename}:{code.co_firstlineno}"
+
+
+def _inline(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    with composable():
+        return fn(*args, **kwargs)
+
+
+def without_checkpoints() -> dict[Any, tuple[scope.Rule, ...]]:
+    """Scope rules under which a checkpoint just calls its function."""
+    return scope.with_rules({checkpoint: _inline})
 
 
 @redirects(lambda: redirect.of_function(calls.checkpoint_function()))

@@ -17,7 +17,8 @@ from funcgrad._torch import calls, levels, redirect
 def _max_norm(original: Callable[..., Any], /, weight: Tensor, indices: Tensor, limit: float, order: float) -> Any:
     """In a funcgrad call, each sample gets a table of its own, with the rows that it uses cut down to `limit`."""
     now = scope.current()
-    if not (now.substitutes and levels.is_batched(indices)) or now.inside_checkpoint or not torch.is_grad_enabled():
+    has_own_table = now.substitutes and levels.is_batched(indices) and torch.is_grad_enabled()
+    if not has_own_table or scope.is_within(scope.CHECKPOINT):
         return original(weight, indices, limit, order)
     weight = now.substitutes.get(id(weight), weight)
     used = indices.new_zeros(len(weight)).scatter(0, indices.flatten().long(), 1).bool()

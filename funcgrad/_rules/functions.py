@@ -9,22 +9,21 @@ import torch
 from funcgrad._primitives.kernel import Apply
 from funcgrad._rules import mode, registry, scope
 from funcgrad._rules.second_order import require_second_order
+from funcgrad._runtime.random import note_draw
 from funcgrad._torch import calls, levels, redirect
 from funcgrad._trees import tree
 
 
 def _apply(original: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    now = scope.current()
-    if issubclass(function, Apply) or now.inside_function or (calls.in_backward() and not mode.is_listening()):
+    is_in_backward = calls.in_backward() and not mode.is_listening()
+    if issubclass(function, Apply) or scope.is_within(scope.FUNCTION) or is_in_backward:
         return original(function, *args, **kwargs)
-    args = tree.substitute(args, now.substitutes)
-    if (result := registry.by_user_rule(function, args, kwargs)) is not NotImplemented:
+    args = tree.substitute(args, scope.current().substitutes)
+    if (result := registry.dispatch(function, args, kwargs)) is not NotImplemented:
         return result
-    if function in registry.BUILT_IN and (result := registry.BUILT_IN[function](*args)) is not NotImplemented:
-        return result
-    if now.before_own_backward is not None:
-        now.before_own_backward()
-    with scope.changed(inside_function=True):
+    scope.note_custom_backward()
+    note_draw()
+    with scope.within(scope.FUNCTION):
         result = original(function, *args, **kwargs)
         if scope.known_order() > 1 and any(map(levels.is_tracked, tree.tensors(result))):
             require_second_order(function.__name__, lambda *values: original(function, *values, **kwargs), args)
@@ -38,7 +37,7 @@ def _under_transforms(original: Callable[..., Any], operator: Any, /, *args: Any
 def _attribute(original: Callable[..., Any], function: Any, name: str, /) -> Any:
     """Outside transforms, the look-up of `forward` is the one sign of a call through an earlier `f = F.apply`."""
     value, now = original(function, name), scope.current()
-    if name != "forward" or now.inside_function or calls.in_backward():
+    if name != "forward" or scope.is_within(scope.FUNCTION) or calls.in_backward():
         return value
     if issubclass(function, Apply) or not issubclass(function, torch.autograd.Function):
         return value
@@ -48,9 +47,8 @@ def _attribute(original: Callable[..., Any], function: Any, name: str, /) -> Any
         has_context = bool(args) and isinstance(args[0], torch.autograd.function.FunctionCtx)
         inputs = args[has_context:]
         is_tracked = any(args[0].needs_input_grad) if has_context else any(map(levels.is_tracked, tree.tensors(inputs)))
-        if now.before_own_backward is not None:
-            now.before_own_backward()
-        with scope.changed(inside_function=True):
+        scope.note_custom_backward()
+        with scope.within(scope.FUNCTION):
             if (now.order or 0) > 1 and is_tracked:
                 require_second_order(function.__name__, functools.partial(function.apply, **kwargs), inputs)
             return value(*args, **kwargs)

@@ -47,10 +47,12 @@ def _hook_point(*tensors: Tensor) -> Any:
 
 
 def _hooks_of(original: Callable[..., Any], /, module: nn.Module) -> Any:
-    if (tell := scope.current().before_own_backward) is not None:
-        tell()
+    scope.note_custom_backward()
     hooks = original(module)
-    if isinstance(hooks, tuple) and hooks[1] and levels.depth():
+    if not (isinstance(hooks, tuple) and hooks[1]):
+        return hooks
+    scope.note_node_hook()
+    if levels.depth():
         raise TransformError(
             "A hook from register_backward_hook sees the module's last operation, which is another one under "
             "torch.func. Use register_full_backward_hook."

@@ -12,7 +12,8 @@ from torch.overrides import TorchFunctionMode
 
 from funcgrad._errors import TransformError
 from funcgrad._rules import forward_mode, in_place, registry, scope
-from funcgrad._torch import calls, levels, redirect
+from funcgrad._runtime.random import note_draw
+from funcgrad._torch import calls, draws, levels, redirect
 from funcgrad._trees import tree
 
 
@@ -26,16 +27,22 @@ class _Kind(enum.Enum):
 
 
 _KINDS: dict[Any, _Kind] = {Tensor.norm: _Kind.CALLS_OTHERS}
+_RANDOM: set[Any] = set()
+"""The functions in `_KINDS` that may draw random numbers."""
 
 
 def _classify(func: Any) -> _Kind:
     if calls.custom_operator_name(func):
-        return _Kind.CUSTOM_OPERATOR
-    if calls.writes(func):
-        return _Kind.WRITES
-    if isinstance(func, types.FunctionType) and func.__module__ in ("torch.nn.functional", "torch.functional"):
-        return _Kind.CALLS_OTHERS
-    return _Kind.PLAIN
+        kind = _Kind.CUSTOM_OPERATOR
+    elif calls.writes(func):
+        kind = _Kind.WRITES
+    elif isinstance(func, types.FunctionType) and func.__module__ in ("torch.nn.functional", "torch.functional"):
+        kind = _Kind.CALLS_OTHERS
+    else:
+        kind = _Kind.PLAIN
+    if kind is _Kind.CUSTOM_OPERATOR or (kind is not _Kind.CALLS_OTHERS and draws.can_draw(func)):
+        _RANDOM.add(func)
+    return _KINDS.setdefault(func, kind)
 
 
 def _stops_tangents() -> bool:
@@ -55,22 +62,24 @@ class _Router(TorchFunctionMode):
     def __torch_function__(self, func: Any, kinds: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         now, recording = scope.current(), torch.is_grad_enabled()
         args, kwargs = tree.substitute_arguments(args, kwargs or {}, now.substitutes)
-        kind = _KINDS.get(func) or _KINDS.setdefault(func, _classify(func))
+        kind = _KINDS.get(func) or _classify(func)
+        if func in _RANDOM and not draws.is_switched_off(func, args, kwargs):
+            note_draw()
+            scope.note_generators([kwargs["generator"]] if kwargs.get("generator") else [])
         if now.copies_inference_tensors and kind is _Kind.PLAIN and recording:
             args = tree.substitute(args, {id(t): t.clone() for t in tree.tensors(args) if t.is_inference()})
-        if now.before_write is not None and (kind is _Kind.WRITES or "out" in kwargs):
-            for target in tree.tensors([args[:1] if kind is _Kind.WRITES else None, kwargs.get("out")]):
-                now.before_write(target)
+        if now.observers and (kind is _Kind.WRITES or "out" in kwargs):
+            _announce_writes(now, [args[:1] if kind is _Kind.WRITES else None, kwargs.get("out")])
         if not recording and _stops_tangents():
             # Stock forward mode ignores no_grad. A view would still find its base's tangent, hence `detach`.
             with levels.forward_grad_enabled(False):
-                result = self.route(func, kind, kinds, args, kwargs, now)
+                result = self.route(func, kind, kinds, args, kwargs)
             if isinstance(result, Tensor | tuple | list) and tree.tensors(result):
                 result = tree.map_tensors(lambda t: t if any(t is arg for arg in args) else t.detach(), result)
             return result
         if kind is _Kind.WRITES:
-            return self.history.write(func, args, kwargs, lambda args: self.route(func, kind, kinds, args, kwargs, now))
-        result = self.route(func, kind, kinds, args, kwargs, now)
+            return self.history.write(func, args, kwargs, lambda args: self.route(func, kind, kinds, args, kwargs))
+        result = self.route(func, kind, kinds, args, kwargs)
         if kind is not _Kind.CALLS_OTHERS or func in registry.BUILT_IN:
             for tensor in result if isinstance(result, tuple) else (result,):
                 if type(tensor) is Tensor:
@@ -79,27 +88,33 @@ class _Router(TorchFunctionMode):
 
     def note(self, result: Tensor, now: scope.Scope) -> None:
         self.history.note(result)
-        if now.tally is not None:
-            now.tally(result.numel() * result.element_size())
+        if now.observers:
+            size = result.numel() * result.element_size()
+            for observer in now.observers:
+                observer.produced(size)
         if result.ndim == 0 and result.requires_grad:
             forward_mode.keep_tangent_dtype(result)
 
-    def route(self, func: Any, kind: _Kind, kinds: Any, args: tuple[Any, ...], kwargs: Any, now: scope.Scope) -> Any:
-        if func in registry.FROM_USERS:
-            with self:
-                if (result := registry.by_user_rule(func, args, kwargs)) is not NotImplemented:
-                    return result
-        for rule in now.rules.get(func, ()):
-            if (result := rule(*args, **kwargs)) is not NotImplemented:
-                return result
-        if func in registry.BUILT_IN and (result := registry.BUILT_IN[func](*args, **kwargs)) is not NotImplemented:
+    def route(self, func: Any, kind: _Kind, kinds: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if (result := registry.dispatch(func, args, kwargs, self)) is not NotImplemented:
             return result
         if kind is _Kind.CALLS_OTHERS and all(k is Tensor for k in kinds):
             with self:
                 return calls.redispatch(func, kinds, args, kwargs)
         if kind is _Kind.CUSTOM_OPERATOR:
             _refuse_in_forward_mode(func, (args, kwargs))
-        return func(*args, **kwargs)
+        return call_stock(func, args, kwargs)
+
+
+def call_stock(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """An error raised right here is that of the user's own call, though this frame is the last in its traceback."""
+    return func(*args, **kwargs)
+
+
+def _announce_writes(now: scope.Scope, targets: tree.PyTree) -> None:
+    for target in tree.tensors(targets):
+        for observer in now.observers:
+            observer.writes(target)
 
 
 def _refuse_in_forward_mode(operator: Any, arguments: Any) -> None:

@@ -2,17 +2,19 @@
 
 import types
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
 
 from funcgrad._rules import scope
 from funcgrad._rules.scope import Rule
-from funcgrad._torch import redirect
+from funcgrad._torch import redirect, spelling
 
 R = TypeVar("R", bound=Callable[..., Any])
+Context = AbstractContextManager[Any]
 
-BUILT_IN: dict[Any, Rule] = {}
+BUILT_IN: dict[Any, tuple[Rule, ...]] = {}
 FROM_USERS: dict[Any, Rule] = {}
 _UNFOUND: set[tuple[Callable[[], redirect.Redirect | None], redirect.Handler]] = set()
 _FOUND: dict[redirect.Redirect, redirect.Handler] = {}
@@ -22,7 +24,9 @@ def rule(*funcs: Any) -> Callable[[R], R]:
     """Add a built-in rule for calls that a torch function mode sees. The calls that it makes are stock."""
 
     def add(replacement: R) -> R:
-        BUILT_IN.update({func: replacement for func in funcs if func is not None})
+        for func in funcs:
+            if func is not None:
+                BUILT_IN[func] = (*BUILT_IN.get(func, ()), replacement)
         return replacement
 
     return add
@@ -38,27 +42,44 @@ def redirects(find: Callable[[], redirect.Redirect | None]) -> Callable[[R], R]:
     return add
 
 
+def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], listening: Context = nullcontext()) -> Any:  # noqa: B008
+    """The result of the first rule that takes this call, or NotImplemented.
+
+    The user's rule comes first, and runs in `listening`. Those of the call in progress follow, then the built-in ones.
+    """
+    now = scope.current()
+    if func in FROM_USERS and func not in now.inside:
+        with listening, scope.within(func):
+            result = FROM_USERS[func](*args, **kwargs)
+        if result is not NotImplemented:
+            return result
+    return _first_result(now.rules.get(func, ()) + BUILT_IN.get(func, ()), func, args, kwargs)
+
+
+def _first_result(rules: tuple[Rule, ...], func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if rules:
+        args, kwargs = spelling.canonical(func, args, kwargs)
+    for candidate in rules:
+        result = candidate(*args, **kwargs)
+        if result is not NotImplemented:
+            return result
+    return NotImplemented
+
+
 def built_in(func: Any, *args: Any, **kwargs: Any) -> Any:
-    """Call a torch function through its built-in rule, from within another rule."""
-    result = BUILT_IN[func](*args, **kwargs) if func in BUILT_IN else NotImplemented
+    """Call a torch function through its built-in rules, from within another rule."""
+    result = _first_result(BUILT_IN.get(func, ()), func, args, kwargs)
     return func(*args, **kwargs) if result is NotImplemented else result
 
 
 def routed(func: Any, *args: Any) -> Any:
-    """As `built_in`, but the rules of the call in progress come first, so that a weight can be tapped."""
-    for scoped in scope.current().rules.get(func, ()):
-        if (result := scoped(*args)) is not NotImplemented:
-            return result
-    return built_in(func, *args)
-
-
-def by_user_rule(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """The result of the user's rule for this function, or NotImplemented."""
-    bypassed = scope.current().bypassed
-    if func not in FROM_USERS or func in bypassed:
-        return NotImplemented
-    with scope.changed(bypassed=bypassed | {func}):
-        return FROM_USERS[func](*args, **kwargs)
+    """Call a torch function from within a rule as if the model had, so that it can be a site and is counted."""
+    result = dispatch(func, args, {})
+    if result is NotImplemented:
+        result = func(*args)
+    if isinstance(result, torch.Tensor):
+        scope.count_bytes(result.numel() * result.element_size())
+    return result
 
 
 def handlers_of(family: types.ModuleType) -> list[tuple[redirect.Redirect, redirect.Handler]]:
@@ -82,7 +103,7 @@ def handlers() -> list[tuple[redirect.Redirect, redirect.Handler]]:
 
 def _user_handler(func: Any, next_handler: redirect.Handler | None) -> redirect.Handler:
     def handle(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        result = by_user_rule(func, args, kwargs)
+        result = dispatch(func, args, kwargs)
         if result is not NotImplemented:
             return result
         return original(*args, **kwargs) if next_handler is None else next_handler(original, *args, **kwargs)

@@ -1,19 +1,54 @@
-"""What the funcgrad call in progress on this thread asks of the rules."""
+"""What the rules must know of the funcgrad call in progress on this thread, and what they tell it."""
 
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from funcgrad._runtime.random import RandomState
+from funcgrad import _errors
+from funcgrad._runtime import interrupts
 from funcgrad._torch import levels
-
-T = TypeVar("T")
 
 Rule = Callable[..., Any]
 """Takes the arguments of a torch function. Returns its result, or NotImplemented to leave the call to the next rule."""
+
+FUNCTION = "a hand-written autograd Function"
+CHECKPOINT = "a checkpointed function"
+OWN_GRADIENT = "a backward pass that funcgrad has started"
+
+
+class Observer:
+    """Is told what a forward pass does. Each event comes before its effect, so an observer can stop it by raising."""
+
+    def produced(self, size: int) -> None:
+        """An operation has made a result of this many bytes, for each entry of any vmap."""
+
+    def writes(self, target: Tensor) -> None:
+        """The tensor is about to be changed in place."""
+
+    def differentiates(self) -> None:
+        """The forward pass takes a derivative of its own."""
+
+    def customises_backward(self) -> None:
+        """A hand-written Function or a hook will decide part of the gradient."""
+
+    def hooks_a_node(self) -> None:
+        """A hook will see the last node of a module's graph, which must then be the one that plain torch makes."""
+
+    def reaches(self, generators: Iterable[object]) -> None:
+        """The code can draw from these generators of its own."""
+
+    def postpones_warning(self, topic: str, message: str) -> bool:
+        """Whether it will give this FallbackWarning itself, once the work has succeeded."""
+        return False
+
+
+class Silent(Observer):
+    """For a trial run, whose warnings the real one will give."""
+
+    def postpones_warning(self, topic: str, message: str) -> bool:
+        return True
 
 
 class Scope(NamedTuple):
@@ -21,26 +56,13 @@ class Scope(NamedTuple):
     """The order of the derivative being taken. None in a user's own `composable()`, where it may be any."""
     rules: Mapping[Any, tuple[Rule, ...]] = {}
     """Tried before the built-in rules."""
-    bypassed: frozenset[Any] = frozenset()
-    """Functions whose user rule is running, and so may call them."""
     substitutes: Mapping[int, Tensor] = {}
     """By `id`, tensors to replace wherever they are an argument."""
-    before_write: Callable[[Tensor], None] | None = None
-    before_inner_derivative: Callable[[], None] | None = None
-    before_own_backward: Callable[[], None] | None = None
-    """Told of a hand-written Function, or of a derivative in the forward pass."""
-    on_checkpoint: Callable[[], bool] | None = None
-    """Asked whether a checkpoint is to take effect."""
-    tally: Callable[[int], None] | None = None
-    """Told the size in bytes of each result."""
+    observers: tuple[Observer, ...] = ()
+    inside: frozenset[object] = frozenset()
+    """What is running: FUNCTION, CHECKPOINT, OWN_GRADIENT, and each function that is in its user's rule."""
     copies_inference_tensors: bool = False
     """Autograd cannot save a tensor that was made in inference mode."""
-    inside_function: bool = False
-    inside_checkpoint: bool = False
-    warned: set[str] | None = None
-    """What the call in progress has warned of."""
-    own_gradient: bool = False
-    """Whether `autograd.grad` is being called by funcgrad, and not by a forward pass."""
     stops_tangents: Mapping[int, bool] = {}
     """By depth of a `jvp`: whether grad mode was on when it began, so that grad mode off means `no_grad`."""
 
@@ -50,6 +72,21 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+interrupts.protect(_thread)
+
+
+class _Entered:
+    """A context with another scope. It is no generator, which would cost more than a small torch call."""
+
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+
+    def __enter__(self) -> None:
+        self.before = _thread.scope
+        _thread.scope = self.scope
+
+    def __exit__(self, *error: object) -> None:
+        _thread.scope = self.before
 
 
 def current() -> Scope:
@@ -61,25 +98,32 @@ def update(**changes: Any) -> None:
     _thread.scope = _thread.scope._replace(**changes)
 
 
-@contextmanager
-def changed(**changes: Any) -> Iterator[None]:
-    before = _thread.scope
-    try:
-        update(**changes)
-        yield
-    finally:
-        _thread.scope = before
+def changed(**changes: Any) -> _Entered:
+    """The current scope with these changes. Enter it at once."""
+    return _Entered(_thread.scope._replace(**changes))
 
 
-def fresh(**fields: Any) -> AbstractContextManager[None]:
+def fresh(**fields: Any) -> _Entered:
     """A scope that takes nothing from the enclosing call."""
-    return changed(**Scope(**fields)._asdict())
+    return _Entered(Scope(**fields))
+
+
+def within(what: object) -> _Entered:
+    return changed(inside=_thread.scope.inside | {what})
+
+
+def is_within(what: object) -> bool:
+    return what in _thread.scope.inside
 
 
 def with_rules(rules: Mapping[Any, Rule]) -> dict[Any, tuple[Rule, ...]]:
     """The current scope's rules, with these to be tried after them."""
     outer = current().rules
     return {**outer, **{func: (*outer.get(func, ()), rule) for func, rule in rules.items()}}
+
+
+def with_observer(observer: Observer) -> tuple[Observer, ...]:
+    return *_thread.scope.observers, observer
 
 
 def first_order_only() -> bool:
@@ -97,37 +141,33 @@ def known_order() -> int:
     return max(_thread.scope.order or 0, len(levels.derivatives()))
 
 
-def first_time(topic: str) -> bool:
-    """Whether to warn: a funcgrad call does so once for each topic."""
-    warned = _thread.scope.warned
-    is_new = warned is None or topic not in warned
-    if warned is not None:
-        warned.add(topic)
-    return is_new
+def count_bytes(size: int) -> None:
+    """Count memory that a rule uses beside its result, so that automatic chunks leave room for it."""
+    for observer in _thread.scope.observers:
+        observer.produced(size)
 
 
 def note_inner_derivative() -> None:
-    """Called when a forward pass takes a derivative of its own."""
-    for tell in filter(None, (_thread.scope.before_inner_derivative, _thread.scope.before_own_backward)):
-        tell()
+    for observer in _thread.scope.observers:
+        observer.differentiates()
 
 
-def run_or_restart(hopeful: Callable[[Callable[[], None]], T], careful: Callable[[], T], state: RandomState) -> T:
-    """Run `hopeful(give_up)`. If that calls `give_up`, run `careful` instead, with the same random numbers."""
-    signal = _Restart()
-
-    def give_up() -> None:
-        raise signal
-
-    try:
-        return hopeful(give_up)
-    except _Restart as raised:
-        if raised is not signal:
-            raise
-        signal.__traceback__ = None
-    state.rewind()
-    return careful()
+def note_custom_backward() -> None:
+    for observer in _thread.scope.observers:
+        observer.customises_backward()
 
 
-class _Restart(BaseException):
-    """It is no Exception, so that a model's own `except` lets it through."""
+def note_node_hook() -> None:
+    for observer in _thread.scope.observers:
+        observer.hooks_a_node()
+
+
+def note_generators(generators: Iterable[object]) -> None:
+    for observer in _thread.scope.observers:
+        observer.reaches(generators)
+
+
+def warn(topic: str, message: str) -> None:
+    """Give a FallbackWarning. A funcgrad call gives one for each topic."""
+    if not any(observer.postpones_warning(topic, message) for observer in _thread.scope.observers):
+        _errors.warn(message)

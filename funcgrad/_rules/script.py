@@ -7,6 +7,7 @@ from typing import Any
 from funcgrad._errors import TransformError
 from funcgrad._rules import scope
 from funcgrad._rules.registry import redirects
+from funcgrad._runtime.random import note_draw
 from funcgrad._torch import levels, redirect, script
 from funcgrad._trees import tree
 
@@ -38,6 +39,7 @@ def _call(original: Callable[..., Any], scripted: Any, /, *args: Any, **kwargs: 
             f"The TorchScript function {scripted.name} calls {', '.join(sorted(faults))}, which torch differentiates "
             f"wrongly here and no rule can reach inside scripted code. Use the unscripted model, or set PYTORCH_JIT=0."
         )
+    note_draw()
     args = tree.substitute(args, scope.current().substitutes)
     return script.run_unoptimised(scripted, lambda: original(scripted, *args, **kwargs))
 

@@ -23,7 +23,7 @@ _TRIALS = ((torch.float64, 1e-7, 1e-5), (torch.float32, 3e-3, 1e-2))
 
 def require_second_order(name: str, apply: Callable[..., Any], args: tuple[Any, ...]) -> None:
     state = RandomState(a for a in args if isinstance(a, Tensor))
-    with levels.outside_transforms(), state.replayed(), torch.enable_grad(), scope.changed(tally=None):
+    with levels.outside_transforms(), state.replayed(), torch.enable_grad(), scope.changed(observers=()):
         for dtype, step, tolerance in _TRIALS:
             try:
                 verdict = _Trial(apply, args, dtype, state).verdict(step, tolerance)
@@ -97,5 +97,4 @@ def _join(tensors: list[Tensor]) -> Tensor:
 def _stock_grad(outputs: list[Tensor], inputs: list[Tensor], cotangents: list[Tensor] | None) -> list[Tensor]:
     if not outputs[0].requires_grad:
         return [torch.zeros_like(t) for t in inputs]
-    with scope.changed(before_inner_derivative=None):
-        return list(torch.autograd.grad(outputs, inputs, cotangents, create_graph=True, materialize_grads=True))
+    return list(torch.autograd.grad(outputs, inputs, cotangents, create_graph=True, materialize_grads=True))

@@ -7,7 +7,9 @@ from torch import Tensor, nn
 
 from funcgrad._rules import scope
 from funcgrad._rules.registry import redirects
-from funcgrad._torch import calls, modules, redirect
+from funcgrad._runtime.interrupts import Undo
+from funcgrad._runtime.snapshot import Snapshot
+from funcgrad._torch import calls, redirect
 
 
 @redirects(lambda: calls.reparametrized_call and redirect.of_function(calls.reparametrized_call))
@@ -26,5 +28,5 @@ def _functional_call(
         copies = {id(b): given.get(id(b), b).clone() for b in buffers.values()}
         names = buffers.keys() & tensors.keys() if kwargs.get("strict") else buffers
         tensors = {**tensors, **{name: copies[id(buffers[name])] for name in names}}
-    with modules.swapped(members, []):
+    with Undo(Snapshot([module]).restore):
         return original(module, tensors, *args, **kwargs)

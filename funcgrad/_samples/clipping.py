@@ -10,15 +10,18 @@ import torch
 from torch import Tensor, nn
 
 from funcgrad._engine.parameter_rows import ParameterRows
-from funcgrad._engine.passes import Chunk, PerSample, Randomness
+from funcgrad._engine.samples import Chunk, Randomness
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
+from funcgrad._runtime import interrupts
 from funcgrad._runtime.display import Result
 from funcgrad._runtime.memory import allocate
 from funcgrad._samples.norms import Norms
+from funcgrad._samples.per_sample import PerSample
 from funcgrad._samples.reduction import Reduction
 
 
+@interrupts.safe
 def per_sample_norms(
     model: nn.Module,
     data: Any,
@@ -32,6 +35,7 @@ def per_sample_norms(
     randomness: Randomness = "different",
     group: Any = None,
     progress: bool = False,
+    verify: bool | None = None,
 ) -> Any:
     """The norm of each sample's gradient, `(N,)`; with `per_param`, a dict of them by parameter name.
 
@@ -42,15 +46,13 @@ def per_sample_norms(
     >>> per_sample_norms(nn.Linear(3, 2), (torch.randn(5, 3), torch.randint(2, (5,)))).shape
     torch.Size([5])
     """
-    job = Reduction(model, loss, forward, params, batch_dim, chunk_size, randomness, group, progress)
+    job = Reduction(model, loss, forward, params, batch_dim, chunk_size, randomness, group, progress, verify)
     found = PerSample()
-
-    def consume(chunk: Chunk, rows: list[ParameterRows]) -> None:
-        squares = Norms(rows, for_sum=False).squares
-        found.add(chunk.places, (squares.T if per_param else squares.sum(0)).sqrt().to(job.widest))
-
     with job.running():
-        job.together(lambda: job.read(data, consume))
+        with job.together():
+            for chunk, rows in job.chunks(data):
+                squares = Norms(rows, for_sum=False).squares
+                found.add(chunk.places, (squares.T if per_param else squares.sum(0)).sqrt().to(job.widest))
         if per_param:
             return dict(zip(job.values, found.result(job.empty(0, len(job.values))).T.contiguous()))
         return found.result(job.empty(0))
@@ -67,6 +69,7 @@ class ClippedSum(Result):
     losses: Tensor
 
 
+@interrupts.safe
 def clipped_grad_sum(
     model: nn.Module,
     data: Any,
@@ -80,6 +83,7 @@ def clipped_grad_sum(
     randomness: Randomness = "different",
     group: Any = None,
     progress: bool = False,
+    verify: bool | None = None,
 ) -> ClippedSum:
     """The sum of the samples' gradients, each scaled down to norm `max_norm` if it is longer. One backward pass.
 
@@ -92,30 +96,45 @@ def clipped_grad_sum(
     >>> result.grads["weight"].norm()
     tensor(0.5000)
     """
-    job = Reduction(model, loss, forward, params, batch_dim, chunk_size, randomness, group, progress)
-    norms, losses = PerSample(), PerSample()
-
-    def consume(limits: Tensor, chunk: Chunk, rows: list[ParameterRows]) -> None:
-        measured = Norms(rows, for_sum=True)
-        _require_finite(measured.squares, chunk.places, list(job.values))
-        largest = measured.squares + measured.slack
-        largest = largest if isinstance(max_norm, Mapping) else largest.sum(0).expand_as(largest)
-        # The margin covers the rounding of the scaled row.
-        weights = limits[:, None] / (largest.sqrt() * (1 + 2 * max(torch.finfo(t.dtype).eps for t in totals)))
-        measured.add_to(totals, weights.clamp(max=1), add=bool(norms.values))
-        norms.add(chunk.places, measured.squares.sum(0).sqrt().to(job.widest))
-        losses.add(chunk.places, chunk.losses)
-
-    def work() -> None:
-        limits = torch.tensor(_limits(max_norm, list(job.values)), dtype=torch.float64, device=totals[0].device)
-        job.read(data, lambda chunk, rows: consume(limits, chunk, rows))
-        for total in () if norms.values else totals:
-            total.zero_()
-
+    job = Reduction(model, loss, forward, params, batch_dim, chunk_size, randomness, group, progress, verify)
     with job.running():
         totals = [allocate(like.shape, like) for like in job.likes]
-        job.together(work, totals)
-        return ClippedSum(job.named(totals), norms.result(job.empty(0)), losses.result(job.empty(0)))
+        with job.together(totals):
+            clipper = _Clipper(job, max_norm, totals)
+            for chunk, rows in job.chunks(data):
+                clipper.add(chunk, rows)
+            clipper.finish()
+        return ClippedSum(job.named(totals), clipper.norms.result(job.empty(0)), clipper.losses.result(job.empty(0)))
+
+
+class _Clipper:
+    """Adds clipped rows to the totals, which start unset."""
+
+    def __init__(self, job: Reduction, max_norm: float | Mapping[str, float], totals: list[Tensor]) -> None:
+        self.job = job
+        self.totals = totals
+        self.is_per_parameter = isinstance(max_norm, Mapping)
+        self.limits = torch.tensor(_limits(max_norm, list(job.values)), dtype=torch.float64, device=totals[0].device)
+        # The margin covers the rounding of the scaled row.
+        self.margin = 1 + 2 * max(torch.finfo(t.dtype).eps for t in totals)
+        self.norms = PerSample()
+        self.losses = PerSample()
+
+    def add(self, chunk: Chunk, rows: list[ParameterRows]) -> None:
+        measured = Norms(rows, for_sum=True)
+        _require_finite(measured.squares, chunk.places, list(self.job.values))
+        largest = measured.squares + measured.slack
+        if not self.is_per_parameter:
+            largest = largest.sum(0).expand_as(largest)
+        weights = self.limits[:, None] / (largest.sqrt() * self.margin)
+        measured.add_to(self.totals, weights.clamp(max=1), add=bool(self.norms.values))
+        self.norms.add(chunk.places, measured.squares.sum(0).sqrt().to(self.job.widest))
+        self.losses.add(chunk.places, chunk.losses)
+
+    def finish(self) -> None:
+        if not self.norms.values:
+            for total in self.totals:
+                total.zero_()
 
 
 def _limits(max_norm: Any, names: list[str]) -> list[float]:

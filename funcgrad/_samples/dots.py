@@ -1,25 +1,33 @@
 """`grad_dots`: the slope of each sample's loss along given directions."""
 
-from typing import Any
+import functools
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from funcgrad._engine.parameter_rows import ParameterRows
-from funcgrad._engine.passes import Chunk, PerSample, Randomness, SampleFactors
+from funcgrad._engine.driver import Route
+from funcgrad._engine.outcome import Outcome
+from funcgrad._engine.plan import Attempt
+from funcgrad._engine.samples import GroupRoute, Randomness, SampleProblem
+from funcgrad._errors import TransformError
 from funcgrad._model.batch import Batch
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
 from funcgrad._model.samples import SampleGroup
+from funcgrad._model.stand_ins import Borrowed
 from funcgrad._rules import scope
-from funcgrad._runtime.autocast import is_on
-from funcgrad._runtime.random import RandomState
+from funcgrad._runtime import interrupts
+from funcgrad._samples.per_sample import PerSample
 from funcgrad._samples.reduction import Reduction
 from funcgrad._torch import levels
 from funcgrad._trees import tree
 from funcgrad._trees.layouts import Layout, read_tangents
 
+_FORWARD_MODE = "forward mode"
 
+
+@interrupts.safe
 def grad_dots(
     model: nn.Module,
     data: Any,
@@ -34,6 +42,7 @@ def grad_dots(
     randomness: Randomness = "different",
     group: Any = None,
     progress: bool = False,
+    verify: bool | None = None,
 ) -> Tensor:
     """The inner product of each sample's gradient with `direction`: `(N,)`, or `(N, k)` for k directions.
 
@@ -45,83 +54,74 @@ def grad_dots(
     >>> grad_dots(model, batch, direction=torch.randn(8, 4)).shape
     torch.Size([5, 4])
     """
-    job = Reduction(model, loss, forward, params, batch_dim, chunk_size, randomness, group, progress)
+    job = Reduction(model, loss, forward, params, batch_dim, chunk_size, randomness, group, progress, verify)
     found = PerSample()
-
-    def work() -> None:
-        leaves, spec = tree.flatten(job.values)
-        if any(p.is_complex() for p in leaves):
-            raise TypeError("grad_dots needs real parameters. Leave the complex ones out with params=.")
-        tangents = read_tangents(direction, leaves, spec, layout, "direction")
-        stacks = [job.samples.differentiator.prepared(stack) for stack in tangents.stacks]
-        shape[:] = [tangents.count] if tangents.has_axis else []
-        forward_mode = _ForwardMode(job.samples, stacks)
-
-        def instead(rows: SampleGroup) -> bool:
-            if (slopes := forward_mode.slopes(rows)) is not None:
-                found.add(rows.places, slopes.to(job.widest)[:, None])
-            return slopes is not None
-
-        def consume(chunk: Chunk, rows: list[ParameterRows]) -> None:
-            parts = [own.dots(stack).to(job.widest) for own, stack in zip(rows, stacks)]
-            found.add(chunk.places, torch.stack(parts).sum(0))
-
-        job.read(data, consume, instead)
-
-    shape: list[int] = []
     with job.running():
-        job.together(work)
-        dots = found.result(job.empty(0))
-        return dots.reshape(len(dots), *shape)
+        with job.together():
+            leaves, spec = tree.flatten(job.values)
+            if any(p.is_complex() for p in leaves):
+                raise TypeError("grad_dots needs real parameters. Leave the complex ones out with params=.")
+            tangents = read_tangents(direction, leaves, spec, layout, "direction")
+            stacks = [job.problem.differentiator.prepared(stack) for stack in tangents.stacks]
+            for chunk, rows in job.chunks(data, preferred=_forward_mode(job.problem, stacks)):
+                if chunk.plan.route == _FORWARD_MODE:
+                    dots = chunk.values[1].to(job.widest)[:, None]
+                else:
+                    dots = torch.stack([own.dots(stack).to(job.widest) for own, stack in zip(rows, stacks)]).sum(0)
+                found.add(chunk.places, dots)
+        dots = found.result(job.empty(0, tangents.count))
+        return dots if tangents.has_axis else dots[:, 0]
 
 
-class _Unsuitable(Exception):
-    """Forward mode would not give what the backward pass does."""
+def _forward_mode(problem: SampleProblem, stacks: list[Tensor]) -> list[GroupRoute]:
+    """The route of one forward-mode pass, if it may serve. It gives way to the backward pass, which words any error."""
+    # In half precision, forward mode would add up the slope in half precision too.
+    is_precise = all(p.element_size() >= 4 for p in problem.params) and not problem.is_autocast
+    if len(stacks[0]) != 1 or not is_precise or problem.hooks or problem.randomness == "error":
+        return []
+    tangents = tuple(stack[0].to(p) for stack, p in zip(stacks, problem.params))
+
+    def run(group: SampleGroup, attempt: Attempt, items: range) -> tuple[Outcome, int]:
+        watch = _OnlyFormulas()
+
+        def of_sample(state: Borrowed, sample: Batch) -> Outcome:
+            def loss(*params: Tensor) -> Tensor:
+                with problem.evaluate(attempt, state, sample)(params) as evaluation:
+                    return evaluation.loss
+
+            rules = scope.with_rules({Tensor.register_hook: watch.refuse, torch.embedding: watch.embedding})
+            with torch.enable_grad(), scope.changed(order=1, rules=rules, observers=(watch, attempt)):
+                return Outcome([t.detach() for t in levels.jvp(loss, tuple(problem.params), tangents)], [])
+
+        outcome = problem.mapped(group.part(items.start, items.stop), attempt, of_sample)
+        # A mean over no labels has the tangent 0 / 0, but the gradient zero.
+        if watch.has_refused or outcome.values[1].isnan().any():
+            watch.refuse()
+        return outcome, len(items)
+
+    return [
+        lambda group: (
+            Route(_FORWARD_MODE, functools.partial(run, group), is_optional=True) if group.is_uniform else None
+        )
+    ]
 
 
-def _unsuitable(*args: Any, **kwargs: Any) -> Any:
-    raise _Unsuitable
+class _OnlyFormulas(scope.Observer):
+    """Stops a pass whose gradient may not be the derivative of its forward computation."""
 
+    has_refused = False
 
-def _embedding(weight: Any, indices: Any, padding_idx: int = -1, scale_grad_by_freq: bool = False, *_: Any) -> Any:
-    return _unsuitable() if scale_grad_by_freq else NotImplemented
+    def refuse(self, *args: object, **kwargs: object) -> NoReturn:
+        self.has_refused = True
+        raise TransformError("Forward mode would not give what the backward pass does.")
 
+    def differentiates(self) -> None:
+        self.refuse()
 
-class _ForwardMode:
-    def __init__(self, samples: SampleFactors, stacks: list[Tensor]) -> None:
-        self.samples, self.stacks = samples, stacks
-        # In half precision, forward mode would add up the slope in half precision too.
-        precise = all(p.element_size() >= 4 and not is_on(p.device) for p in samples.params)
-        self.works = len(stacks[0]) == 1 and precise and not samples.hooks and samples.randomness != "error"
+    def customises_backward(self) -> None:
+        self.refuse()
 
-    def slopes(self, rows: SampleGroup) -> Tensor | None:
-        """None where the backward pass has to do it, which also words any error."""
-        if not self.works:
-            return None
-        samples, state = self.samples, RandomState(self.samples.params)
-        tangents = tuple(stack[0].to(p) for stack, p in zip(self.stacks, samples.params))
-
-        def one(sample: Batch) -> list[Tensor]:
-            loss = lambda *params: samples.run_on(sample)(params, lambda loss: loss)
-            return [levels.jvp(loss, tuple(samples.params), tangents)[1].detach()]
-
-        try:
-            if samples.randomness == "same":
-                samples.first.rewind()
-            with (
-                torch.enable_grad(),
-                scope.changed(rules=samples.rules),
-                scope.changed(
-                    order=1,
-                    rules=scope.with_rules({Tensor.register_hook: _unsuitable, torch.embedding: _embedding}),
-                    before_own_backward=_unsuitable,
-                    tally=samples.chunker.tally,
-                ),
-            ):
-                slopes = rows.mapped(one, samples.randomness)[0]
-            # A mean over no labels has the tangent 0 / 0, but the gradient zero.
-            return _unsuitable() if slopes.isnan().any() else slopes
-        except Exception:
-            self.works = False
-            state.rewind()
-            return None
+    def embedding(
+        self, weight: Tensor, indices: Tensor, padding_idx: int = -1, by_frequency: bool = False, *_: bool
+    ) -> object:
+        return self.refuse() if by_frequency else NotImplemented

@@ -5,7 +5,7 @@ tiles, if there are any, are computed again from copies of their batches, with t
 """
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,10 +13,11 @@ from torch import Tensor, nn
 
 from funcgrad._engine.factors import Outer, tensors_of
 from funcgrad._engine.parameter_rows import ParameterRows, term_products
-from funcgrad._engine.passes import Chunk, Randomness
+from funcgrad._engine.samples import Chunk, Randomness
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
 from funcgrad._model.samples import expected_count
+from funcgrad._runtime import interrupts
 from funcgrad._runtime.arguments import check_max_memory
 from funcgrad._runtime.autocast import without_autocast
 from funcgrad._runtime.memory import ALWAYS_FITS, allocate, free_bytes, require_room
@@ -32,14 +33,15 @@ _REMEDY = "Use projected_grads, or pass fewer samples as other=."
 class _Tile:
     def __init__(self) -> None:
         self.places: list[int] = []
-        self.sources: list[tuple[Callable[[], Any], int]] = []
+        self.chunks: list[Chunk] = []
         self.held: list[list[ParameterRows]] | None = []
         self.size = 0
 
     def rows(self, job: Reduction) -> list[list[ParameterRows]]:
-        return self.held or [job.rows(again(), count) for again, count in self.sources]
+        return self.held or [job.again(chunk) for chunk in self.chunks]
 
 
+@interrupts.safe
 def grad_gram(
     model: nn.Module,
     data: Any,
@@ -54,6 +56,7 @@ def grad_gram(
     randomness: Randomness = "different",
     group: Any = None,
     progress: bool = False,
+    verify: bool | None = None,
 ) -> Tensor:
     """Inner products of the samples' gradients: `(N, N)`, or `(N, M)` against the M samples of `other`.
 
@@ -64,19 +67,13 @@ def grad_gram(
     >>> grad_gram(nn.Linear(3, 2), (torch.randn(5, 3), torch.randint(2, (5,)))).shape
     torch.Size([5, 5])
     """
-    job = Reduction(model, loss, forward, params, batch_dim, chunk_size, randomness, group, progress)
-    results: list[Tensor] = []
-
-    def work() -> None:
+    job = Reduction(model, loss, forward, params, batch_dim, chunk_size, randomness, group, progress, verify)
+    with job.running(), job.together():
         check_max_memory(max_memory)
         room = min(_DEFAULT_MEMORY, free_bytes(job.widest.device) / 3) if max_memory is None else max_memory
         sizes = [expected_count(part) or 0 for part in (data, data if other is None else other)]
         require_room([(sizes[0] * sizes[1] * job.widest.element_size(), job.widest.device)], "The products", _REMEDY)
-        results.append(_Gram(job, room / 2).between(data, other))
-
-    with job.running():
-        job.together(work)
-    return results[0]
+        return _Gram(job, room / 2).between(data, other)
 
 
 class _Gram:
@@ -95,18 +92,16 @@ class _Gram:
                     self.blocks[tile, anchor] = self.block(tile.rows(self.job), anchor.rows(self.job))
                 tile.held = None
 
-        def consume(chunk: Chunk, rows: list[ParameterRows]) -> None:
+        for chunk, rows in self.job.chunks(data, spool=self.spool, root=root):
             size = sum(t.nbytes for t in {t.data_ptr(): t for t in tensors_of(chunk.uses)}.values())
             if tiles[-1].places and tiles[-1].size + size > self.tile_bytes:
                 close(tiles[-1])
                 tiles.append(_Tile())
             tile = tiles[-1]
-            tile.held = [*(tile.held or ()), rows]
+            tile.held = [*(tile.held or ()), list(rows)]
             tile.places += chunk.places
-            tile.sources.append((chunk.again, len(chunk.places)))
+            tile.chunks.append(chunk)
             tile.size += size
-
-        self.job.read(data, consume, spool=self.spool, root=root)
         close(tiles[-1])
         return [tile for tile in tiles if tile.places]
 

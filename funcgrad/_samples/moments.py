@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from funcgrad._engine.factors import Linear
 from funcgrad._engine.parameter_rows import ParameterRows
-from funcgrad._engine.passes import Chunk, Randomness
+from funcgrad._engine.samples import Randomness
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
+from funcgrad._runtime import interrupts
 from funcgrad._runtime.display import Result
 from funcgrad._samples.reduction import Reduction
 
@@ -61,6 +62,7 @@ class _Running:
                 self.join(len(piece), (mean := piece.mean(0)).clone(), piece.sub_(mean).square_().sum(0))
 
 
+@interrupts.safe
 def grad_moments(
     model: nn.Module,
     data: Any,
@@ -73,21 +75,20 @@ def grad_moments(
     randomness: Randomness = "different",
     group: Any = None,
     progress: bool = False,
+    verify: bool | None = None,
 ) -> Moments:
     """The mean and variance of the samples' gradients, entry by entry. The arguments are those of `per_sample_norms`.
 
     >>> grad_moments(nn.Linear(3, 2), (torch.randn(5, 3), torch.randint(2, (5,)))).variance["weight"].shape
     torch.Size([2, 3])
     """
-    job = Reduction(model, loss, forward, params, batch_dim, chunk_size, randomness, group, progress)
-
-    def consume(chunk: Chunk, rows: list[ParameterRows]) -> None:
-        for moments, own in zip(running, rows):
-            moments.add(own)
-
+    job = Reduction(model, loss, forward, params, batch_dim, chunk_size, randomness, group, progress, verify)
     with job.running():
         running = [_Running(like) for like in job.likes]
-        job.together(lambda: job.read(data, consume))
+        with job.together():
+            for _, rows in job.chunks(data):
+                for i, moments in enumerate(running):
+                    moments.add(rows[i])
         count = running[0].count if job.ranks is None else _join_ranks(job, running)
         if count < 2:
             raise ValueError(f"data has {count} sample(s), but a variance needs two or more.")
@@ -105,9 +106,14 @@ def _join_ranks(job: Reduction, running: list[_Running]) -> int:
     assert job.ranks is not None
     count = sum(job.ranks.gather(lambda: running[0].count))
     means = [moments.mean * (moments.count / max(count, 1)) for moments in running]
-    job.together(lambda: None, means)
+    _add_up(job, means)
     for moments, mean in zip(running, means):
         shift, moments.mean = moments.mean - mean, mean
         moments.deviations.addcmul_(shift, shift, value=moments.count)
-    job.together(lambda: None, [moments.deviations for moments in running])
+    _add_up(job, [moments.deviations for moments in running])
     return count
+
+
+def _add_up(job: Reduction, sums: list[Tensor]) -> None:
+    with job.together(sums):
+        pass

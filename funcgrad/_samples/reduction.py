@@ -1,26 +1,31 @@
-"""What all reductions share: their arguments, and one pass over the data."""
+"""What all reductions share: their arguments, and one pass over the data.
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+A reduction is an accumulator in a loop, `for chunk, rows in job.chunks(data)`, which sees each sample exactly once.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from funcgrad._engine import tape
+from funcgrad._engine.factors import Uses
 from funcgrad._engine.parameter_rows import ParameterRows, widened
-from funcgrad._engine.passes import Chunk, Randomness, SampleFactors
+from funcgrad._engine.plan import Factoring
+from funcgrad._engine.samples import Chunk, GroupRoute, Randomness, SampleProblem
 from funcgrad._model.bound import BoundModel
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
-from funcgrad._model.samples import SampleGroup, expected_count, stream_samples
-from funcgrad._runtime.autocast import without_autocast
+from funcgrad._model.samples import expected_count, stream_samples
+from funcgrad._runtime import autocast
 from funcgrad._runtime.progress import progress_bar
 from funcgrad._runtime.ranks import Ranks
 from funcgrad._runtime.spool import Spool
+from funcgrad._runtime.together import together
 from funcgrad._torch import levels
-
-Consume = Callable[[Chunk, list[ParameterRows]], None]
+from funcgrad._trees.tree import PyTree
 
 
 class Reduction:
@@ -30,18 +35,25 @@ class Reduction:
         loss: Loss | None,
         forward: Forward | None,
         params: Selection,
-        batch_dim: Any,
+        batch_dim: PyTree,
         chunk_size: int | None,
         randomness: Randomness,
-        group: Any,
+        group: "torch.distributed.ProcessGroup | None",
         progress: bool,
+        verify: bool | None,
+        *,
+        work: tape.Work = tape.gradient,
+        factoring: Factoring = "lean",
     ) -> None:
-        def make() -> SampleFactors:
-            return SampleFactors(BoundModel(model, loss, forward, params), chunk_size, randomness)
+        def make() -> SampleProblem:
+            bound = BoundModel(model, loss, forward, params, verify)
+            return SampleProblem(bound, chunk_size, randomness, work=work, factoring=factoring)
 
         self.ranks = None if group is None else Ranks(group)
-        self.samples = make() if self.ranks is None else self.ranks.made_alike(make, lambda made: made.bound.identity())
-        self.batch_dim, self.progress, self.values = batch_dim, progress, self.samples.bound.values
+        self.problem = make() if self.ranks is None else self.ranks.made_alike(make, lambda made: made.bound.identity())
+        self.batch_dim = batch_dim
+        self.progress = progress
+        self.values = self.problem.bound.values
         if levels.depth():
             raise ValueError(
                 "A reduction cannot run inside a torch.func transform. Reduce the result of per_sample_grads there."
@@ -49,6 +61,8 @@ class Reduction:
         with levels.outside_inference_mode():
             self.likes = [widened(p.detach()) for p in self.values.values()]
         self.widest = max(self.likes, key=Tensor.element_size)
+        device = self.widest.device
+        self.users_autocast = autocast.as_now([device]) if autocast.is_on(device) else nullcontext
 
     def empty(self, *shape: int) -> Tensor:
         return self.widest.new_empty(shape)
@@ -60,38 +74,39 @@ class Reduction:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        with self.samples.differentiator.grad_mode():
+        """Around the whole reduction. Autocast applies to the model alone, and not to the accumulators."""
+        with self.problem.differentiator.grad_mode(), autocast.without_autocast(self.widest.device):
             yield
 
-    def rows(self, uses: Any, count: int) -> list[ParameterRows]:
+    def rows(self, uses: Uses, count: int) -> list[ParameterRows]:
         return ParameterRows.each(uses, self.likes, count)
 
-    def read(
-        self,
-        data: Any,
-        consume: Consume,
-        instead: Callable[[SampleGroup], bool] = lambda rows: False,
-        spool: Spool | None = None,
-        root: str = "data",
-    ) -> None:
-        """Call `consume` on each chunk. With a spool, batches are copied there, so that a chunk can run again later."""
+    def chunks(
+        self, data: PyTree, *, preferred: Sequence[GroupRoute] = (), spool: Spool | None = None, root: str = "data"
+    ) -> Iterator[tuple[Chunk, list[ParameterRows]]]:
+        """Each chunk with its rows. Both are emptied when the next is asked for, so that one is in memory at a time.
 
-        def use(chunk: Chunk) -> None:
-            with without_autocast(self.widest.device):
-                consume(chunk, self.rows(chunk.uses, len(chunk.places)))
-            advance(len(chunk.places))
-
-        def skip(rows: SampleGroup) -> bool:
-            advance(len(rows.places) * (done := instead(rows)))
-            return done
-
+        With a spool, batches are copied there, so that a chunk can run `again` later.
+        """
+        groups = stream_samples(data, self.batch_dim, root)
+        if spool is not None:
+            groups = (replace(group, batches=[batch.kept(spool) for batch in group.batches]) for group in groups)
+        chunks = self.problem.chunks(groups, preferred)
         with progress_bar(self.progress, expected_count(data), "sample") as advance:
-            for rows in stream_samples(data, self.batch_dim, root):
-                kept = rows if spool is None else replace(rows, batches=[batch.kept(spool) for batch in rows.batches])
-                self.samples.each_chunk(kept, use, skip)
+            while True:
+                with self.users_autocast():
+                    chunk = next(chunks, None)
+                if chunk is None:
+                    return
+                rows = self.rows(chunk.uses, len(chunk.places))
+                yield chunk, rows
+                rows.clear()
+                advance(len(chunk.places))
 
-    def together(self, work: Callable[[], float | None], sums: Sequence[Tensor] = ()) -> float:
-        """Run `work`. In a group, add up the `sums` that it fills and the count that it returns, or fail together."""
-        if self.ranks is None:
-            return work() or 0
-        return self.ranks.add_up(work, sums, "", [self.empty(0)])
+    def again(self, chunk: Chunk) -> list[ParameterRows]:
+        with self.users_autocast():
+            return self.rows(self.problem.again(chunk), len(chunk.places))
+
+    def together(self, sums: Sequence[Tensor] = ()) -> AbstractContextManager[object]:
+        """In a group, the ranks leave this context together: all with their `sums` added up, or all with an error."""
+        return nullcontext() if self.ranks is None else together(self.ranks, sums, "", [self.empty(0)])

@@ -1,20 +1,24 @@
 """`per_sample_grads`: one row of gradient for each sample."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
 from funcgrad._engine.factors import dense_rows, write_rows
-from funcgrad._engine.passes import Chunk, PerSample, Randomness, SampleFactors
+from funcgrad._engine.samples import Chunk, Randomness, SampleProblem
 from funcgrad._model.bound import BoundModel
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
 from funcgrad._model.samples import read_samples
+from funcgrad._runtime import interrupts
 from funcgrad._runtime.memory import allocate, require_room
 from funcgrad._runtime.progress import progress_bar
+from funcgrad._samples.per_sample import PerSample
 
 
+@interrupts.safe
 def per_sample_grads_and_losses(
     model: nn.Module,
     batch: Any,
@@ -28,13 +32,14 @@ def per_sample_grads_and_losses(
     create_graph: bool = False,
     out: dict[str, Tensor] | None = None,
     progress: bool = False,
+    verify: bool | None = None,
 ) -> tuple[dict[str, Tensor], Tensor]:
     """`per_sample_grads`, and each sample's loss `(B,)` from the same forward pass."""
-    bound = BoundModel(model, loss, forward, params)
-    samples = SampleFactors(bound, chunk_size, randomness, create_graph)
+    bound = BoundModel(model, loss, forward, params, verify)
+    problem = SampleProblem(bound, chunk_size, randomness, create_graph=create_graph)
     alike = read_samples(batch, batch_dim)
     size = sum(len(rows.places) for rows in alike)
-    functional, values = samples.differentiator.functional, list(bound.values.values())
+    functional, values = problem.differentiator.functional, list(bound.values.values())
     if out is None:
         remedy = (
             "Call per_sample_norms, clipped_grad_sum, grad_gram or projected_grads, which never hold them all, "
@@ -44,31 +49,33 @@ def per_sample_grads_and_losses(
     else:
         _check_out(out, bound.values, size, functional)
 
-    with samples.differentiator.grad_mode(), progress_bar(progress, size, "sample") as advance:
-        rows = (
-            []
-            if functional and size
-            else [out[n] if out else allocate((size, *p.shape), p) for n, p in bound.values.items()]
-        )
+    with problem.differentiator.grad_mode(), progress_bar(progress, size, "sample") as advance:
+        rows = []
+        if not (functional and size):
+            rows = [out[name] if out else allocate((size, *p.shape), p) for name, p in bound.values.items()]
         parts: list[list[Tensor]] = []
         losses = PerSample()
-
-        def consume(chunk: Chunk) -> None:
-            first, count = chunk.places[0], len(chunk.places)
+        for chunk in problem.chunks(alike):
             if functional:
-                parts.append(dense_rows(chunk.uses, values, count))
-            elif chunk.places[-1] == first + count - 1:
-                write_rows(chunk.uses, [r[first : first + count] for r in rows])
+                parts.append(dense_rows(chunk.uses, values, len(chunk.places)))
             else:
-                for i, at in enumerate(chunk.places):
-                    write_rows([(j, f.part(slice(i, i + 1))) for j, f in chunk.uses], [r[at : at + 1] for r in rows])
+                _write(chunk, rows)
             losses.add(chunk.places, chunk.losses)
-            advance(count)
-
-        for some in alike:
-            samples.each_chunk(some, consume)
+            advance(len(chunk.places))
         rows = rows or [losses.in_order(chunks) for chunks in zip(*parts)]
         return dict(zip(bound.values, rows)) if out is None else out, losses.result(values[0].new_empty(0))
+
+
+def _write(chunk: Chunk, rows: list[Tensor]) -> None:
+    """Write the chunk's rows in their places, each run of neighbours at once."""
+    start = 0
+    for _, run in itertools.groupby(enumerate(chunk.places), lambda pair: pair[1] - pair[0]):
+        first, count = chunk.places[start], len(list(run))
+        uses = chunk.uses
+        if count < len(chunk.places):
+            uses = [(index, factors.part(slice(start, start + count))) for index, factors in uses]
+        write_rows(uses, [own[first : first + count] for own in rows])
+        start += count
 
 
 def per_sample_grads(
@@ -84,6 +91,7 @@ def per_sample_grads(
     create_graph: bool = False,
     out: dict[str, Tensor] | None = None,
     progress: bool = False,
+    verify: bool | None = None,
 ) -> dict[str, Tensor]:
     """The gradient of each sample's loss, by parameter name, each of shape `(B, *param.shape)`.
 
@@ -121,6 +129,7 @@ def per_sample_grads(
         create_graph=create_graph,
         out=out,
         progress=progress,
+        verify=verify,
     )[0]
 
 

@@ -17,11 +17,13 @@ from torch import Tensor, nn
 
 from funcgrad._engine.factors import Outer
 from funcgrad._engine.parameter_rows import ParameterRows
-from funcgrad._engine.passes import Chunk, PerSample, Randomness
+from funcgrad._engine.samples import Randomness
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
 from funcgrad._model.samples import expected_count
+from funcgrad._runtime import interrupts
 from funcgrad._runtime.memory import require_room
+from funcgrad._samples.per_sample import PerSample
 from funcgrad._samples.reduction import Reduction
 
 # In multiplications: adding one entry to its bucket, and one butterfly of a Fourier transform.
@@ -81,6 +83,7 @@ class _Sketch:
         out[:, : self.dim] += torch.fft.irfft(left.mul_(right).sum(1), self.dim).to(out)
 
 
+@interrupts.safe
 def projected_grads(
     model: nn.Module,
     data: Any,
@@ -95,6 +98,7 @@ def projected_grads(
     randomness: Randomness = "different",
     group: Any = None,
     progress: bool = False,
+    verify: bool | None = None,
 ) -> Tensor:
     """Each sample's gradient projected at random to `dim` numbers, `(N, dim)`. Inner products hold in expectation.
 
@@ -105,24 +109,24 @@ def projected_grads(
     >>> projected_grads(nn.Linear(3, 2), (torch.randn(5, 3), torch.randint(2, (5,))), dim=4).shape
     torch.Size([5, 4])
     """
-    job = Reduction(model, loss, forward, params, batch_dim, chunk_size, randomness, group, progress)
+    job = Reduction(model, loss, forward, params, batch_dim, chunk_size, randomness, group, progress, verify)
     found, sketches = PerSample(), dict[str, _Sketch]()
 
-    def consume(chunk: Chunk, rows: list[ParameterRows]) -> None:
-        out = job.empty(len(chunk.places), 2 * dim).zero_()
+    def projected(rows: list[ParameterRows]) -> Tensor:
+        out = job.empty(rows[0].count, 2 * dim).zero_()
         for name, own in zip(job.values, rows):
             if own.uses:
                 sketches[name] = sketches.get(name) or _Sketch(int(seed), name, int(dim), own)
                 sketches[name].add(out, own)
-        found.add(chunk.places, out[:, :dim] + out[:, dim:])
-
-    def work() -> None:
-        if any(isinstance(n, bool) or not isinstance(n, numbers.Integral) for n in (dim, seed)) or dim < 1:
-            raise ValueError(f"dim is {dim!r} and seed is {seed!r}. Pass a positive int and an int.")
-        size = max(4, 2 * (expected_count(data) or 0)) * dim * job.widest.element_size()
-        require_room([(size, job.widest.device)], "The projections", "Pass a smaller dim, or fewer samples at a time.")
-        job.read(data, consume)
+        return out[:, :dim] + out[:, dim:]
 
     with job.running():
-        job.together(work)
+        with job.together():
+            if any(isinstance(n, bool) or not isinstance(n, numbers.Integral) for n in (dim, seed)) or dim < 1:
+                raise ValueError(f"dim is {dim!r} and seed is {seed!r}. Pass a positive int and an int.")
+            size = max(4, 2 * (expected_count(data) or 0)) * dim * job.widest.element_size()
+            remedy = "Pass a smaller dim, or fewer samples at a time."
+            require_room([(size, job.widest.device)], "The projections", remedy)
+            for chunk, rows in job.chunks(data):
+                found.add(chunk.places, projected(rows))
         return found.result(job.empty(0, dim))

@@ -30,7 +30,7 @@ is_forward_grad_enabled: Callable[[], bool] = required("torch._C._is_fwd_grad_en
 """It is off inside a Function's forward, but not under `no_grad`."""
 
 # torch counts dual levels in process-wide variables, so two threads cannot be in forward mode at once.
-_forward_mode = threading.RLock()
+forward_mode_lock = threading.RLock()
 
 
 def transforms() -> list[str]:
@@ -129,7 +129,7 @@ def version(tensor: Tensor) -> int:
 @contextmanager
 def _in_forward_mode(primals: Sequence[Tensor]) -> Iterator[tuple[Tensor, ...]]:
     """Make forward mode safe between threads and inside a plain `forward_ad.dual_level`. Gives the primals to use."""
-    with _forward_mode, ExitStack() as undo:
+    with forward_mode_lock, ExitStack() as undo:
         if in_plain_forward_mode():
             _jvp_state.JVP_NESTING = 1
             undo.callback(setattr, _jvp_state, "JVP_NESTING", 0)

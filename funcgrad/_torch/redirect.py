@@ -13,7 +13,7 @@ from typing import Any
 Handler = Callable[..., Any]
 """Called as `handler(original, *args, **kwargs)`."""
 
-_lock = threading.Lock()
+_lock = threading.RLock()
 
 
 class _Thread(threading.local):
@@ -30,7 +30,8 @@ class Redirect:
     original: Callable[..., Any]
 
     def __init__(self) -> None:
-        self.users = 0
+        self.users: set[int] = set()
+        """The threads that have asked for it."""
 
     def install(self) -> None:
         raise NotImplementedError
@@ -86,7 +87,10 @@ class _Method(Redirect):
         setattr(self.owner, self.name, classmethod(method) if self.of_class else method)
 
     def uninstall(self) -> None:
-        delattr(self.owner, self.name) if self.stock is None else setattr(self.owner, self.name, self.stock)
+        if self.stock is not None:
+            setattr(self.owner, self.name, self.stock)
+        elif self.name in vars(self.owner):
+            delattr(self.owner, self.name)
 
 
 _known: dict[Any, Redirect] = {}
@@ -108,23 +112,33 @@ def of_method(owner: type, name: str) -> Redirect:
         return _known[owner, name]
 
 
+def active() -> dict[Redirect, Handler]:
+    """This thread's redirects."""
+    return _thread.active
+
+
+def activate(handlers: dict[Redirect, Handler]) -> None:
+    """Make these the thread's redirects. Calling it again finishes a call that was interrupted."""
+    thread = threading.get_ident()
+    _thread.active = handlers
+    with _lock:
+        for redirect in _known.values():
+            if redirect in handlers and thread not in redirect.users:
+                redirect.users.add(thread)
+                if len(redirect.users) == 1:
+                    redirect.install()
+            elif redirect not in handlers and thread in redirect.users:
+                if len(redirect.users) == 1:
+                    redirect.uninstall()
+                redirect.users.remove(thread)
+
+
 @contextmanager
 def redirected(handlers: Iterable[tuple[Redirect, Handler]]) -> Iterator[None]:
     """Send this thread's calls to the handlers."""
-    before, taken = _thread.active, []
+    before = _thread.active
     try:
-        _thread.active = {**before, **dict(handlers)}
-        with _lock:
-            for redirect in _thread.active.keys() - before.keys():
-                taken.append(redirect)
-                redirect.users += 1
-                if redirect.users == 1:
-                    redirect.install()
+        activate({**before, **dict(handlers)})
         yield
     finally:
-        _thread.active = before
-        with _lock:
-            for redirect in taken:
-                redirect.users -= 1
-                if redirect.users == 0:
-                    redirect.uninstall()
+        activate(before)

@@ -3,7 +3,7 @@
 import copy
 import gc
 import io
-import random
+import itertools
 import weakref
 
 import pytest
@@ -151,8 +151,8 @@ def test_code_that_cannot_be_recorded_is_computed_again():
 
 
 def test_state_that_cannot_be_put_back_is_refused():
-    numbers = random.Random(0)
-    op = funcgrad.hessian_operator(lambda x: (x**3).sum() * numbers.random(), torch.ones(3), max_memory=0)
+    numbers = itertools.count(1)
+    op = funcgrad.hessian_operator(lambda x: (x**3).sum() * next(numbers), torch.ones(3), max_memory=0)
     with pytest.raises(RuntimeError, match="no longer the same matrix"):
         op @ torch.ones(3)
 

@@ -1,6 +1,7 @@
 """All six reductions, held against rows that were written out."""
 
 import hashlib
+from contextlib import nullcontext
 
 import torch
 
@@ -34,12 +35,15 @@ def plain_sketch(rows, dim, seed):
     return total
 
 
-def check_reductions(model, data, rows, tolerance=1e-9, **options):
+def check_reductions(model, data, rows, tolerance=1e-9, expecting=nullcontext, **options):
+    """Each call runs inside `expecting()`."""
     matrix, like = flat(rows), {name: t[0] for name, t in rows.items()}
     limit, stack = matrix.norm(dim=1).median().item() or 1.0, direction(like, 2)
 
     def check(call, expected, pick=lambda result: result, **more):
-        assert_close(pick(call(model, data, **options, **more)), expected, tolerance)
+        with expecting():
+            result = call(model, data, **options, **more)
+        assert_close(pick(result), expected, tolerance)
 
     check(funcgrad.per_sample_norms, {n: flat({n: t}).norm(dim=1) for n, t in rows.items()}, per_param=True)
     check(

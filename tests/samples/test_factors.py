@@ -8,7 +8,7 @@ from torch import nn
 
 import funcgrad
 from funcgrad._engine import factors
-from funcgrad._engine.passes import SampleFactors
+from funcgrad._engine.samples import SampleProblem
 from funcgrad._model.bound import BoundModel
 from funcgrad._model.samples import read_samples
 from funcgrad._torch import kernels, matmul
@@ -19,12 +19,9 @@ from tests.architectures import ARCHITECTURES, shaken
 def kinds_of_use(name):
     model, batch, forward = ARCHITECTURES[name].make()
     bound, kinds = BoundModel(model, None, forward, None), {}
-
-    def note(chunk):
+    for chunk in SampleProblem(bound, None, "different").chunks(read_samples(batch, 0)):
         for index, use in chunk.uses:
             kinds.setdefault(list(bound.values)[index], set()).add(type(use).__name__)
-
-    SampleFactors(bound, None, "different", False).each_chunk(read_samples(batch, 0)[0], note)
     return kinds
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import funcgrad
-from funcgrad._samples import dots
+from funcgrad._engine.parameter_rows import ParameterRows
 from tests import references as ref
 from tests.samples.reductions import check_reductions, clipped, flat
 
@@ -206,8 +206,8 @@ def test_dots_are_forward_mode_unless_a_hook_changes_the_gradient(with_hook, mon
         return h.tanh()
 
     model, batch = ref.sandwich(middle)
-    rows, backward = ref.loop_rows(model, batch), mock.Mock(wraps=dots.ParameterRows.dots)
-    monkeypatch.setattr(dots.ParameterRows, "dots", lambda *args: backward(*args))
+    rows, backward = ref.loop_rows(model, batch), mock.Mock(wraps=ParameterRows.dots)
+    monkeypatch.setattr(ParameterRows, "dots", lambda *args: backward(*args))
     v = flat(rows)[0]
     ref.assert_close(funcgrad.grad_dots(model, batch, forward=ref.bowl, direction=v), flat(rows) @ v)
     assert backward.called == with_hook

@@ -9,7 +9,7 @@ from torch import nn
 
 import funcgrad
 from funcgrad import per_sample_grads
-from funcgrad._engine import chunks
+from funcgrad._engine import budget
 from tests import references as ref
 
 ROUTES = {"vmap": torch.tanh, "loop": lambda h: h.tanh() * h.equal(h)}
@@ -63,13 +63,13 @@ def test_differentiating_the_rows(route):
     one = lambda i: torch.autograd.grad(
         ref.bowl(model, (batch[0][i : i + 1],)), list(params.values()), create_graph=True
     )
-    expected = dict(torch.autograd.grad(sum(size(one(i)) for i in range(5)), params))
+    expected = ref.grad_by_name(sum(size(one(i)) for i in range(5)), params)
     with expecting(route):
         rows = per_sample_grads(model, batch, forward=ref.bowl, create_graph=True, chunk_size=2)
         outer = torch.func.grad(lambda p: size(per_sample_grads(model, batch, forward=ref.bowl, params=p).values()))(
             params
         )
-    ref.assert_close(dict(torch.autograd.grad(size(rows.values()), params)), expected)
+    ref.assert_close(ref.grad_by_name(size(rows.values()), params), expected)
     ref.assert_close(outer, expected)
 
 
@@ -136,8 +136,8 @@ def test_chunks_shrink_to_free_memory(monkeypatch):
     finished = []
     model, _ = ref.sandwich(torch.tanh, width=100)
     batch = (torch.randn(40, 10, 3),)
-    monkeypatch.setattr(chunks, "ALWAYS_FITS", 0)
-    monkeypatch.setattr(chunks, "free_bytes", lambda device: 600_000)
+    monkeypatch.setattr(budget, "ALWAYS_FITS", 0)
+    monkeypatch.setattr(budget, "free_bytes", lambda device: 600_000)
     rows = per_sample_grads(model, batch, forward=lambda m, b: (ref.bowl(m, b), finished.append(1))[0])
     assert 4 < len(finished) < 20
     ref.assert_close(rows, ref.loop_rows(model, batch))
@@ -161,7 +161,10 @@ def test_half_precision(dtype):
     )
     batch = (torch.randn(3, 2, 6, dtype=dtype),)
     with torch.autocast("cpu", enabled=dtype == torch.float32):
-        ref.assert_close(per_sample_grads(model, batch, forward=ref.bowl), ref.loop_rows(model, batch), 0.03)
+        rows = per_sample_grads(model, batch, forward=ref.bowl)
+    assert {row.dtype for row in rows.values()} == {dtype}
+    exact = ref.loop_rows(model.float(), (batch[0].float(),))
+    ref.assert_close({name: row.float() for name, row in rows.items()}, exact, 0.03)
 
 
 def test_progress(capsys):

@@ -3,38 +3,35 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from funcgrad._curvature.terms import Term
+from funcgrad._engine.budget import Budget
+from funcgrad._engine.driver import Driver, Route
+from funcgrad._engine.mixing import Unmixed
+from funcgrad._engine.plan import Attempt, Plan
 from funcgrad._model import weights
 from funcgrad._model.batch import Batch, is_one_batch
-from funcgrad._model.batch_norm import refusing_batch_statistics
-from funcgrad._model.bound import BoundModel, usable
-from funcgrad._model.fallback import located
+from funcgrad._model.bound import BoundModel, Evaluation
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection, check_value
 from funcgrad._model.samples import stream_batches
+from funcgrad._model.stand_ins import usable
 from funcgrad._primitives.collectives import added_up, shared
 from funcgrad._rules import scope
+from funcgrad._runtime import interrupts
 from funcgrad._runtime.ranks import Ranks
+from funcgrad._runtime.spool import Spool
+from funcgrad._runtime.together import together
 from funcgrad._torch import levels
 from funcgrad._trees import tree
 
 _NO_SAMPLES = "data gave no samples. Pass a DataLoader or a list of batches, which can be read many times."
-
-
-class Term:
-    """One batch's part of an objective: `weight * term(params)`. The weight is final once the term has been run."""
-
-    def __init__(self, run: Callable[..., Any], batch: Any = None, weight: float = 1.0) -> None:
-        self.run, self.batch, self.weight = run, batch, weight
-
-    def __call__(self, params: Any, then: Callable[[Tensor], Any] = lambda loss: loss, **options: Any) -> Any:
-        """`then(loss)`, computed while the parameters are still in the model."""
-        return self.run(self.batch, params, then, **options)
 
 
 @dataclass
@@ -109,26 +106,45 @@ class Objective:
         over = "one batch" if isinstance(data, Batch) else f"a {type(data).__name__} of batches"
         return f"Objective({model} on {over}, {size:,} parameters in {len(self.params)} tensors)"
 
+    @interrupts.safe
     def __call__(self, params: Mapping[str, Tensor]) -> Tensor:
         stream = Stream(self, params, attached=any(map(levels.is_tracked, tree.tensors(params))))
         ranks, losses = self._source.ranks, list[tuple[Tensor, float]]()
         if ranks is not None:
             params = dict(zip(params, shared(ranks, list(params.values()))))
-
-        def work() -> None:
-            with located(stream.model):
-                losses.extend((term(params), term.weight) for term in stream)
-
         first = next(iter({**params, **self.params}.values()))
         same = [levels.physical(p) for p in params.values()] if ranks else []
-        stream.add_up(work, [], same or [levels.physical(first)])
+        with stream.together([], same or [levels.physical(first)]):
+            # The order is the caller's affair, so a derivative in the forward pass changes nothing.
+            plan = Plan(order=0, chunk_size=1, factoring="none", has_inner_derivative=True)
+            driver = Driver(plan, Budget(first.device, 0, 0, is_automatic=False), [first], stream.model)
+            for term in stream:
+                (done,) = driver.chunks(1, [Route("a forward pass", functools.partial(_loss_of, term, params))])
+                losses.append((done.result, term.weight))
         divisor = stream.divisor()
         # A batch whose labels are all ignored has no weight, and a loss of NaN.
         parts = [loss * (weight / divisor) for loss, weight in losses if weight]
         if ranks is None:
             return torch.stack(parts).sum()
         # A rank without samples must take part in the collectives of every derivative too.
-        return added_up(ranks, sum(parts, sum(p.flatten()[:0].exp().sum() for p in (first, *params.values()))))
+        zeros = [p.flatten()[:0].exp().sum() for p in (first, *params.values())]
+        return added_up(ranks, functools.reduce(torch.add, [*zeros, *parts]))
+
+
+def _loss_of(term: Term, params: Mapping[str, Tensor], attempt: Attempt, items: range) -> tuple[Tensor, int]:
+    # The model gets views, since stand-ins take on the class and attributes of the parameters.
+    views = {name: p.view_as(p) for name, p in params.items()}
+    with scope.changed(observers=scope.with_observer(attempt)), term.evaluated(attempt, views) as evaluation:
+        return evaluation.loss, 1
+
+
+def check_function(f: object, args: object) -> None:
+    if not callable(f) or isinstance(f, nn.Module):
+        raise TypeError(
+            f"f is a {type(f).__name__}. Pass a function of params, such as funcgrad.objective(model, data)."
+        )
+    if not isinstance(args, tuple | list) or (args and isinstance(f, Objective)):
+        raise TypeError("args must be a tuple of further arguments for f, such as args=(x,). An Objective takes none.")
 
 
 def model_of(f: Any) -> nn.Module | None:
@@ -142,6 +158,7 @@ class Stream:
         self.source, self.defaults, self.attached = f._source, f.params, attached  # noqa: SLF001
         self.model = self.source.bound.model
         self.total: float | None = None
+        self.unmixed: Unmixed | None = None
         if not isinstance(params, Mapping):
             raise TypeError(
                 f"params is a {type(params).__name__}. Pass a dict like f.params, or unravel(params, f.params)."
@@ -160,12 +177,14 @@ class Stream:
         except TypeError:
             return None
 
-    def add_up(self, work: Callable[[], Any], sums: Sequence[Tensor], same: Sequence[Tensor]) -> None:
-        """Run `work`, which reads this stream and fills `sums`. In a group, add up those and the weights."""
-        if (ranks := self.source.ranks) is None:
-            return work()
-        total = ranks.add_up(lambda: (work(), self.total)[1], sums, "The parameters or vectors", same)
-        self.total = None if self.total is None else total
+    @contextmanager
+    def together(self, sums: Sequence[Tensor], same: Sequence[Tensor]) -> Iterator[None]:
+        """Around the work that reads this stream and fills `sums`. In a group, it adds up those and the weights."""
+        with together(self.source.ranks, sums, "The parameters or vectors", same) as count:
+            yield
+            count.value = self.total or 0
+        if self.total is not None:
+            self.total = count.value
 
     def divisor(self) -> float:
         if self.total == 0:
@@ -180,8 +199,9 @@ class Stream:
         if not first and source.ranks is None:
             raise ValueError(_NO_SAMPLES)
         if source.is_whole or (len(first) == 1 and source.ranks is None):
-            yield from (Term(self.loss, batch) for batch in first)
+            yield from (BatchTerm(self, batch) for batch in first)
             return
+        self.unmixed = Unmixed(source.bound, "several batches do not add up to one big batch")
         batches = itertools.chain(first, batches)
         if source.weight is None and source.reduction is None:
             batches, ahead = itertools.tee(batches)
@@ -195,48 +215,56 @@ class Stream:
             yield (term := self.averaged(batch))
             self.total += term.weight
 
-    def loss(self, batch: Batch, params: Any, then: Callable[[Tensor], Any], **options: Any) -> Any:
-        values = {name: usable(p, self.attached) for name, p in self.defaults.items() if name not in params}
-        return self.source.bound({**values, **params}, batch, then, attached=self.attached, **options)
-
-    def one_of_many(self, batch: Batch, params: Any, then: Callable[[Tensor], Any], **options: Any) -> Any:
-        with scope.changed(
-            rules=refusing_batch_statistics(self.model, "several batches do not add up to one big batch")
-        ):
-            return self.loss(batch, params, then, **options)
-
     def summed(self, batches: Iterator[Batch], part: Batch | None) -> Iterator[Term]:
         extra = -int(self.source.leads)
         for batch in batches:
-            yield Term(self.one_of_many, batch)
+            yield BatchTerm(self, batch)
             extra += 1
         if part is not None and extra:
-            yield Term(functools.partial(self.loss, in_eval_mode=True), part, -2.0 * extra)
-            yield Term(functools.partial(self.loss, in_eval_mode=True), part.joined(part), float(extra))
+            yield BatchTerm(self, part, -2.0 * extra, in_eval_mode=True)
+            yield BatchTerm(self, part.joined(part), float(extra), in_eval_mode=True)
 
     def averaged(self, batch: Batch) -> Term:
         reduction = self.source.reduction
         if not isinstance(reduction, weights.Averaged):
-            return Term(self.one_of_many, batch, weights.given(self.source.weight, batch))
-        return _Counted(self.one_of_many, batch, reduction)
+            return BatchTerm(self, batch, weights.given(self.source.weight, batch))
+        return BatchTerm(self, batch, averaged=reduction)
 
 
-class _Counted(Term):
-    """A term whose weight is read off its own forward pass."""
+@dataclass
+class BatchTerm(Term):
+    """The loss of one batch. With `averaged`, its weight is read off its own forward pass."""
 
-    def __init__(self, run: Callable[..., Any], batch: Batch, reduction: weights.Averaged) -> None:
-        super().__init__(run, batch)
-        self.reduction = reduction
+    stream: Stream
+    batch: Batch
+    weight: float = 1.0
+    averaged: weights.Averaged | None = None
+    in_eval_mode: bool = False
 
-    def __call__(self, params: Any, then: Callable[[Tensor], Any] = lambda loss: loss, **options: Any) -> Any:
-        def weighed(loss: Tensor) -> Any:
-            self.weight = self.reduction.weight(self.batch, counts)
-            return then(loss)
+    @contextmanager
+    def evaluated(self, attempt: Attempt, params: Mapping[str, Tensor]) -> Iterator[Evaluation]:
+        stream, bound = self.stream, self.stream.source.bound
+        rest = {
+            name: usable(p, stream.attached).view_as(p) for name, p in stream.defaults.items() if name not in params
+        }
+        with ExitStack() as stack:
+            if stream.unmixed is not None and not self.in_eval_mode:
+                stack.enter_context(scope.changed(rules=stream.unmixed.rules(attempt, self.batch)))
+            state = stack.enter_context(bound.borrowed([self.batch]))
+            if self.in_eval_mode:
+                stack.enter_context(weights.in_eval_mode(state))
+            counts = stack.enter_context(weights.counting()) if self.averaged else {}
+            options = {"attached": stream.attached, "copies": attempt.plan.copies_parameters}
+            evaluation = stack.enter_context(bound.evaluated(state, {**rest, **params}, self.batch, **options))
+            if self.averaged:
+                self.weight = self.averaged.weight(self.batch, counts)
+            yield evaluation
 
-        with weights.counting() as counts:
-            return self.run(self.batch, params, weighed, **options)
+    def keep(self, spool: Spool) -> None:
+        self.batch = self.batch.kept(spool)
 
 
+@interrupts.safe
 def objective(
     model: nn.Module,
     data: Any,
@@ -247,6 +275,7 @@ def objective(
     batch_dim: Any = 0,
     weight: Callable[[Any], Any] | None = None,
     group: Any = None,
+    verify: bool | None = None,
 ) -> Objective:
     """Turn a model and its data into a function `f(params) -> scalar`, for `hvp` or for `torch.func`.
 
@@ -265,7 +294,7 @@ def objective(
     """
 
     def make() -> Source:
-        bound = BoundModel(model, loss, forward, params)
+        bound = BoundModel(model, loss, forward, params, verify)
         if weight is not None and not callable(weight):
             raise TypeError(f"weight is {weight!r}. Pass a function of a batch, such as lambda batch: len(batch[0]).")
         if isinstance(data, Iterator):

@@ -1,0 +1,152 @@
+"""One batch's part of a curvature matrix, as a computation that can be recorded or run again."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from funcgrad._curvature.products import Matrix, Products
+from funcgrad._curvature.terms import Term
+from funcgrad._engine.factors import Uses
+from funcgrad._engine.parameter_rows import ParameterRows, widened
+from funcgrad._engine.plan import Attempt
+from funcgrad._engine.samples import Chunk, SampleProblem
+from funcgrad._model.bound import Evaluation
+from funcgrad._runtime.autocast import without_autocast
+from funcgrad._runtime.sizes import norms_of
+from funcgrad._runtime.spool import Spool
+from funcgrad._torch import calls, levels
+from funcgrad._torch.listening import unrecorded
+from funcgrad._trees.tree import PyTree
+
+
+class BatchProduct:
+    precision = 0.0
+    """The machine epsilon of the coarsest arithmetic that has been seen in it."""
+    witness: list[float] | None = None
+    """Numbers from the first run that was kept, which any later run must give too."""
+
+    def multiply(self, stacks: Sequence[Tensor]) -> Iterator[tuple[range, Uses]]:
+        """The factors of the products with the stacks' vectors, a chunk of vectors at a time."""
+        raise NotImplementedError
+
+    def keep(self, spool: Spool) -> None:
+        """Get ready to be run again later. It draws the random numbers that `multiply` would."""
+        raise NotImplementedError
+
+    def has_weight(self) -> bool:
+        """Once it has run: whether it adds anything."""
+        return True
+
+    def confirm(self, tensors: Sequence[Tensor], is_same_route: bool = True) -> None:
+        """Hold the sizes of these tensors against those of the first run. The same route rounds in the same way."""
+        now = norms_of(tensors)
+        if self.witness is None:
+            self.witness = now
+        # Accelerators add in no fixed order, which half precision magnifies.
+        tolerance = max(self.precision / 4, min(1e3 * self.precision, 1e-4))
+        tolerance = tolerance if is_same_route else math.sqrt(self.precision)
+        scale = tolerance * max(self.witness, default=0) / 100
+        for before, after in zip(self.witness, now):
+            if abs(after - before) > tolerance * before + scale or math.isnan(before) != math.isnan(after):
+                raise RuntimeError(
+                    f"A batch that this operator computes again has changed ({before:.6g} is now {after:.6g}), so it "
+                    f"is no longer the same matrix. The code reads state that cannot be put back, such as an iterator "
+                    f"or a clock. Make the operator anew, with a max_memory that holds every batch."
+                )
+
+
+class TermProduct(BatchProduct):
+    """With the Hessian or the Gauss-Newton matrix of one term, whose loss is multiplied by `scale(term.weight)`."""
+
+    def __init__(
+        self,
+        matrix: Matrix,
+        term: Term,
+        products: Products,
+        as_params: Callable[[Sequence[Tensor]], PyTree],
+        scale: Callable[[float], float],
+    ) -> None:
+        self.matrix = matrix
+        self.term = term
+        self.products = products
+        self.as_params = as_params
+        self.scale = scale
+        self.is_kept = False
+        self.seen: list[Tensor] = []
+        self.first_route: str | None = None
+
+    @contextmanager
+    def evaluated(self, attempt: Attempt, leaves: Sequence[Tensor]) -> Iterator[Evaluation]:
+        with self.term.evaluated(attempt, self.as_params(leaves)) as evaluation:
+            self.precision = max(self.precision, torch.finfo(evaluation.loss.dtype).eps)
+            if self.is_kept:
+                outputs = evaluation.prediction.outputs.values() if evaluation.prediction else ()
+                with levels.outside_transforms(), calls.unobserved():
+                    tensors = [evaluation.loss, *(output.tensor for output in outputs)]
+                    self.seen = [levels.first_sample(t).detach() for t in tensors if t.layout == torch.strided]
+            yield evaluation._replace(scale=self.scale(self.term.weight))
+
+    def multiply(self, stacks: Sequence[Tensor]) -> Iterator[tuple[range, Uses]]:
+        function = lambda attempt: lambda leaves: self.evaluated(attempt, leaves)
+        for done in self.products.chunks(self.matrix, function, stacks):
+            if self.is_kept:
+                self.first_route = self.first_route or done.plan.route
+                with unrecorded():
+                    self.confirm(self.seen, done.plan.route == self.first_route)
+                self.seen = []
+            yield done.items, done.result.uses
+
+    def keep(self, spool: Spool) -> None:
+        self.term.keep(spool)
+        self.is_kept = True
+        for _ in self.multiply([torch.zeros_like(p)[None] for p in self.products.params]):
+            pass
+
+    def has_weight(self) -> bool:
+        return self.term.weight != 0
+
+
+class FisherProduct(BatchProduct):
+    """The sum of g g' over the samples of a chunk. `chosen` numbers the operator's parameters among the chunk's."""
+
+    def __init__(self, problem: SampleProblem, chunk: Chunk, chosen: list[int], params: list[Tensor]) -> None:
+        self.problem = problem
+        self.chunk = chunk
+        self.chosen = chosen
+        self.likes = [widened(p) for p in params]
+        self.rows: list[ParameterRows] | None = self.read(chunk.uses)
+        for _, factors in chunk.uses:
+            self.precision = max(self.precision, torch.finfo(factors.cotangent.dtype).eps)
+
+    def read(self, uses: Uses) -> list[ParameterRows]:
+        places = {index: place for place, index in enumerate(self.chosen)}
+        uses = [(places[index], factors) for index, factors in uses if index in places]
+        with without_autocast(self.likes[0].device):
+            return [rows.compact() for rows in ParameterRows.each(uses, self.likes, len(self.chunk.places))]
+
+    def confirm_rows(self, rows: list[ParameterRows]) -> None:
+        """By their products with a fixed vector, which do not depend on the form that the factors have."""
+        with without_autocast(self.likes[0].device), unrecorded():
+            slopes = [own.dots(own.like.new_ones(1, *own.like.shape).cumsum(-1).cos()) for own in rows]
+            self.confirm(slopes)
+
+    def multiply(self, stacks: Sequence[Tensor]) -> Iterator[tuple[range, Uses]]:
+        rows = self.rows
+        if rows is None:
+            rows = self.read(self.problem.again(self.chunk))
+            self.confirm_rows(rows)
+        with without_autocast(self.likes[0].device):
+            first, *others = (own.dots(stack) for own, stack in zip(rows, stacks))
+            slopes = sum((other.to(first) for other in others), first)
+        for at, weights in enumerate(slopes.T):
+            with without_autocast(self.likes[0].device):
+                uses = [(i, use) for i, own in enumerate(rows) for use in own.merged(weights)]
+            yield range(at, at + 1), uses
+
+    def keep(self, spool: Spool) -> None:
+        assert self.rows is not None
+        self.confirm_rows(self.rows)
+        self.rows = None

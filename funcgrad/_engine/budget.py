@@ -1,0 +1,41 @@
+"""How many samples or vectors fit in one chunk."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import torch
+
+from funcgrad._runtime.memory import ALWAYS_FITS, free_bytes
+
+# For a device that does not say what is free. If that is too much, running out of memory shrinks the chunk.
+_UNKNOWN = 2 << 30
+
+
+@dataclass
+class Budget:
+    """An item is taken to cost `fixed` bytes, plus `factor` times what its forward pass produces."""
+
+    device: torch.device
+    fixed: int
+    factor: int
+    is_automatic: bool
+    cap: float = math.inf
+    most_items: float = math.inf
+    """Lowered when memory runs out, so that chunks do not grow back."""
+
+    @functools.cached_property
+    def total(self) -> float:
+        free = free_bytes(self.device)
+        return min(self.cap, free / 3 if math.isfinite(free) else _UNKNOWN)
+
+    def allows(self, items: int, produced: int) -> bool:
+        """Whether this many items fit, if the forward pass produces this many bytes for each."""
+        size = items * (self.fixed + self.factor * produced)
+        # The system is asked only about a large chunk, as the answer takes longer than a small one does.
+        return items == 1 or not self.is_automatic or size <= ALWAYS_FITS or size <= self.total
+
+    def items(self, produced: int) -> int:
+        """How many items fit, if the forward pass produces this many bytes for each."""
+        cost = max(1, self.fixed + self.factor * produced)
+        return max(1, int(min(self.most_items, self.total // cost)))

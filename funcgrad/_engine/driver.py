@@ -1,0 +1,132 @@
+"""The one retry loop. It rewinds the random state, changes the plan, and yields a chunk only once it has succeeded."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Generic, NamedTuple, TypeVar
+
+from torch import Tensor, nn
+
+from funcgrad._engine import failures
+from funcgrad._engine.budget import Budget
+from funcgrad._engine.plan import Abandoned, Attempt, Plan
+from funcgrad._errors import FallbackWarning, TransformError
+from funcgrad._model.stand_ins import WritesHeldTensor
+from funcgrad._rules import scope
+from funcgrad._runtime.interrupts import interrupt_behind
+from funcgrad._runtime.random import RandomState
+
+T = TypeVar("T")
+
+
+class Route(NamedTuple, Generic[T]):
+    """One way to compute a chunk."""
+
+    name: str
+    """As in "Used {name} instead"."""
+    run: Callable[[Attempt, range], tuple[T, int]]
+    """The result for these items, and how many of them it covers: all, or some from the start."""
+    is_batched: bool = True
+    """Whether the passes of all items are in memory at once."""
+    is_optional: bool = False
+    """Whether the next route is as good, so that this one is left without a warning."""
+
+
+class Done(NamedTuple, Generic[T]):
+    items: range
+    result: T
+    plan: Plan
+    random: RandomState
+    """The generators as they were before it."""
+
+
+class Driver:
+    """It holds the plan of one call. Routes leave no trace when they fail, so an attempt can simply be made again."""
+
+    def __init__(self, plan: Plan, budget: Budget, params: Sequence[Tensor], model: nn.Module | None) -> None:
+        self.plan = plan
+        self.budget = budget
+        self.params = params
+        self.model = model
+        self.warned: set[str] = set()
+        self.place = failures.BACKWARD
+        """Where the last route that was ruled out failed."""
+
+    def chunks(self, count: int, routes: Sequence[Route[T]], random: RandomState | None = None) -> Iterator[Done[T]]:
+        """Results that cover `range(count)`, each item once and in order. With `random`, all chunks draw from there."""
+        start, ran_out = 0, False
+        while start < count:
+            route = self._choose(routes)
+            items = range(start, min(count, start + self.plan.chunk_size))
+            if random is not None:
+                random.rewind()
+            at_once = len(items) if route.is_batched else 1
+            attempt = Attempt(self.plan, random or RandomState(self.params), self.budget, at_once)
+            try:
+                result, covered = _run(route, attempt, items)
+            except Exception as error:
+                if interrupt_behind(error) is not None:
+                    raise
+                if attempt.wanted is None and failures.is_out_of_memory(error):
+                    # One item gets a second try, since the failed attempt has freed memory.
+                    if ran_out and len(items) == 1:
+                        raise
+                    ran_out = len(items) == 1
+                    self.budget.most_items = max(1, len(items) // 2)
+                    self.plan = replace(self.plan, chunk_size=self.budget.most_items)
+                elif revised := self._revised(error, attempt, route, is_last=route is self._open(routes)[-1]):
+                    self.plan = revised
+                else:
+                    raise
+                attempt.random.rewind()
+                continue
+            self._warn(attempt, routes)
+            start, ran_out = start + covered, False
+            if self.budget.is_automatic and start < count:
+                self.plan = replace(self.plan, chunk_size=self.budget.items(attempt.size if route.is_batched else 0))
+            yield Done(items[:covered], result, attempt.plan, attempt.random)
+
+    def _open(self, routes: Sequence[Route[T]]) -> list[Route[T]]:
+        return [route for route in routes if route.name not in self.plan.ruled_out]
+
+    def _choose(self, routes: Sequence[Route[T]]) -> Route[T]:
+        if not (left := self._open(routes)):
+            raise TransformError(self.plan.ruled_out[routes[-1].name])
+        if self.plan.route != left[0].name:
+            self.plan = replace(self.plan, route=left[0].name)
+        return left[0]
+
+    def _revised(self, error: Exception, attempt: Attempt, route: Route[T], is_last: bool) -> Plan | None:
+        """The plan to try next. None if the error stands."""
+        if attempt.wanted is not None:
+            return attempt.wanted
+        if isinstance(error, WritesHeldTensor) and not self.plan.copies_parameters:
+            return replace(self.plan, copies_parameters=True)
+        # The first two come from an enclosing call, and are for its driver.
+        if isinstance(error, Abandoned | WritesHeldTensor | FallbackWarning) or failures.is_our_fault(error):
+            return None
+        if is_last:
+            # An error that the last route meets too is the user's own, unless it is a refusal.
+            failures.add_place(error, self.model, self.place)
+            return None
+        if route.is_optional:
+            return self.plan.without(route.name, None)
+        self.place = failures.locate(error, self.model)
+        return self.plan.without(route.name, f"torch.func cannot run the code {self.place}. {failures.summary(error)}")
+
+    def _warn(self, attempt: Attempt, routes: Sequence[Route[T]]) -> None:
+        warnings = dict(attempt.warnings)
+        for route in routes:
+            if reason := self.plan.ruled_out.get(route.name):
+                warnings.setdefault("route", f"{reason}\nUsed {self.plan.route} instead, which is right but slower.")
+        for topic, message in warnings.items():
+            if topic not in self.warned:
+                self.warned.add(topic)
+                scope.warn(topic, message)
+
+
+def _run(route: Route[T], attempt: Attempt, items: range) -> tuple[T, int]:
+    attempt.produced(0)
+    result = route.run(attempt, items)
+    if attempt.wanted is not None:
+        raise Abandoned
+    return result

@@ -1,0 +1,59 @@
+"""What an error in an attempt means, and where in the user's code it arose."""
+
+import traceback
+
+import torch
+from torch import nn
+
+from funcgrad._errors import LIBRARIES, OURS, TransformError
+from funcgrad._rules.mode import call_stock
+
+BACKWARD = "in the backward pass"
+_SLIPS = (AssertionError, AttributeError, KeyError, NameError, TypeError, ZeroDivisionError)
+_CALLING_FOR_USERS = tuple(OURS + name for name in ("_model", "_rules", "_primitives", "_trees", "_torch"))
+
+
+def locate(error: BaseException, model: nn.Module | None, otherwise: str = BACKWARD) -> str:
+    """The innermost module and the innermost line of user code that an error passed through."""
+    # Reading the locals of one of our own frames would tie the error, and all that its frames hold, into a cycle.
+    frames = [
+        (f, line) for f, line in traceback.walk_tb(error.__traceback__) if not f.f_code.co_filename.startswith(OURS)
+    ]
+    owners = [owner for frame, _ in frames if isinstance(owner := frame.f_locals.get("self"), nn.Module)]
+    lines = [(frame.f_code.co_filename, line) for frame, line in frames]
+    lines = [line for line in lines if not line[0].startswith(LIBRARIES)] or [line for line in lines if owners]
+    place = [f"at {lines[-1][0]}:{lines[-1][1]}"] if lines else []
+    if owners:
+        root = owners[0] if model is None else model
+        name = next((name for name, module in root.named_modules() if module is owners[-1]), "")
+        place.insert(0, f"in module {f'{name!r} ' if name else ''}({type(owners[-1]).__name__})")
+    return " ".join(place) or otherwise
+
+
+def summary(error: BaseException) -> str:
+    first_line = str(error).strip().partition("\n")[0][:300]
+    return first_line if isinstance(error, TransformError) else f"{type(error).__name__}: {first_line}"
+
+
+def add_place(error: Exception, model: nn.Module | None, otherwise: str = BACKWARD) -> None:
+    """Say in a TransformError where it arose."""
+    if isinstance(error, TransformError) and "\nThis is " not in str(error) and error.args:
+        error.args = (f"{error}\nThis is {locate(error, model, otherwise)}.",)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    is_from_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    return is_from_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+def is_our_fault(error: Exception) -> bool:
+    """Whether the error is a bug in funcgrad, which another route must not cover up.
+
+    Rules and primitives call torch with the user's arguments, and torch's errors there may be those of a transform.
+    They are not, however, errors of the kinds that a slip in Python gives.
+    """
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    file = frame.f_code.co_filename
+    if isinstance(error, TransformError) or not file.startswith(OURS) or frame.f_code is call_stock.__code__:
+        return False
+    return isinstance(error, _SLIPS) or not file.startswith(_CALLING_FOR_USERS)

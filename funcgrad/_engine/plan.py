@@ -1,0 +1,91 @@
+"""Every choice that is made for a call, and what one attempt finds out about those choices."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NoReturn
+
+from funcgrad._engine.budget import Budget
+from funcgrad._rules import scope
+from funcgrad._runtime.random import RandomState
+
+Factoring = Literal["none", "lean", "all"]
+"""Which uses of parameters give factors. "lean" leaves out those where dense rows are faster or take less memory."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """It starts hopeful. The driver changes it when an attempt fails, and keeps the change for the rest of the call."""
+
+    order: int
+    """The order of the derivative that the rules must be right for."""
+    chunk_size: int
+    factoring: Factoring
+    route: str = ""
+    ruled_out: Mapping[str, str | None] = field(default_factory=dict)
+    """The routes that are not to be tried, each with the reason if the user is to be warned of it."""
+    copies_parameters: bool = False
+    """The model writes to a parameter or to another tensor that it holds, so it runs on copies."""
+    has_inner_derivative: bool = False
+    has_batch_statistics: bool = False
+    """The model calls BatchNorm in training mode, so it has to be shown that this mixes no samples."""
+    why_no_factors: str | None = None
+
+    def without(self, route: str, reason: str | None) -> "Plan":
+        return replace(self, ruled_out={**self.ruled_out, route: reason})
+
+    def __str__(self) -> str:
+        facts = [self.route, f"derivatives of order {self.order}", f"chunks of {self.chunk_size}"]
+        if self.copies_parameters:
+            facts.append("on copies of the parameters")
+        return ", ".join(facts)
+
+
+class Abandoned(Exception):
+    """Ends an attempt that has found its plan wanting. If the model catches it, the attempt still counts as ended."""
+
+
+class Attempt(scope.Observer):
+    """One try at one chunk. It watches the forward pass, and may ask for another plan."""
+
+    def __init__(self, plan: Plan, random: RandomState, budget: Budget, items: int) -> None:
+        """`items` is how many samples or vectors are in memory at once."""
+        self.plan = plan
+        self.random = random
+        self.budget = budget
+        self.items = items
+        self.size = 0
+        """The bytes that the forward pass has produced for each item."""
+        self.warnings: dict[str, str] = {}
+        self.wanted: Plan | None = None
+        """The plan that it was abandoned for."""
+
+    def abandon(self, **changes: Any) -> NoReturn:
+        self.wanted = replace(self.wanted or self.plan, **changes)
+        raise Abandoned
+
+    def produced(self, size: int) -> None:
+        self.size += size
+        if not self.budget.allows(self.items, self.size):
+            # The pass is only part of the way through, hence the margin.
+            self.abandon(chunk_size=max(1, min(self.items, self.budget.items(self.size)) // 4))
+
+    def differentiates(self) -> None:
+        """That raises the order, and its backward pass uses the weights where no site sees it."""
+        if not self.plan.has_inner_derivative:
+            self.abandon(
+                has_inner_derivative=True,
+                order=self.plan.order + 1,
+                factoring="none",
+                why_no_factors="the forward pass takes a derivative of its own",
+            )
+
+    def hooks_a_node(self) -> None:
+        if self.plan.factoring != "none":
+            self.abandon(factoring="none", why_no_factors="a hook from register_backward_hook may change any gradient")
+
+    def reaches(self, generators: Iterable[object]) -> None:
+        self.random.include(generators)
+
+    def postpones_warning(self, topic: str, message: str) -> bool:
+        self.warnings.setdefault(topic, message)
+        return True

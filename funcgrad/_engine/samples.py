@@ -1,0 +1,205 @@
+"""The routes that give each sample its own pass: `vmap`, and a loop of plain autograd."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from funcgrad._engine import tape
+from funcgrad._engine.budget import Budget
+from funcgrad._engine.driver import Done, Driver, Route
+from funcgrad._engine.factors import Dense, Uses, dense_rows, write_rows
+from funcgrad._engine.mixing import Unmixed
+from funcgrad._engine.outcome import Outcome, joined, through
+from funcgrad._engine.plan import Attempt, Factoring, Plan
+from funcgrad._engine.tape import Differentiator, Evaluate, Work
+from funcgrad._errors import TransformError
+from funcgrad._model.batch import Batch
+from funcgrad._model.bound import BoundModel
+from funcgrad._model.samples import SampleGroup
+from funcgrad._model.stand_ins import Borrowed
+from funcgrad._rules import scope
+from funcgrad._runtime import autocast
+from funcgrad._runtime.arguments import check_chunk_size
+from funcgrad._runtime.memory import ALWAYS_FITS
+from funcgrad._runtime.random import RandomState
+from funcgrad._torch import modules
+
+Randomness = Literal["different", "same", "error"]
+GroupRoute = Callable[[SampleGroup], Route[Outcome] | None]
+"""Gives a route for this group, if it has one."""
+
+VMAP = "vmap"
+LOOP = "a loop over the samples"
+
+_FIRST_CHUNK = 1024
+_DRAWS = 'The model draws random numbers, but randomness="error". Use model.eval(), "different" or "same".'
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """The outcome of the work for some samples. Each tensor has them on its first axis."""
+
+    group: SampleGroup
+    values: list[Tensor]
+    uses: Uses
+    plan: Plan
+    random: RandomState
+    """The generators as they were before it."""
+
+    @property
+    def places(self) -> Sequence[int]:
+        """The numbers of its samples, in rising order."""
+        return self.group.places
+
+    @property
+    def losses(self) -> Tensor:
+        return self.values[0]
+
+
+class SampleProblem:
+    """Runs `work` on the tape of each sample. By default that gives its loss, and the factors of its gradient."""
+
+    def __init__(
+        self,
+        bound: BoundModel,
+        chunk_size: int | None,
+        randomness: Randomness,
+        *,
+        create_graph: bool = False,
+        work: Work = tape.gradient,
+        factoring: Factoring = "lean",
+        pullbacks: int = 1,
+    ) -> None:
+        """`pullbacks` is how many sets of factors the work gives for one sample, for the size of automatic chunks."""
+        check_chunk_size(chunk_size)
+        if randomness not in ("different", "same", "error"):
+            raise ValueError(f'randomness is {randomness!r}. Pass "different", "same" or "error".')
+        self.bound = bound
+        self.randomness = randomness
+        self.work = work
+        self.differentiator = Differentiator(1, create_graph)
+        self.unmixed = Unmixed(bound, "a sample has no gradient of its own")
+        values = list(bound.values.values())
+        # Any parameter may turn out to need a dense gradient beside its rows.
+        budget = Budget(values[0].device, sum(p.nbytes for p in values), 1 + pullbacks, chunk_size is None)
+        plan = Plan(self.differentiator.order, int(chunk_size or _FIRST_CHUNK), factoring)
+        if self.differentiator.functional:
+            plan = replace(plan, factoring="none", why_no_factors="the result is to be differentiated")
+        self.is_autocast = autocast.is_on(values[0].device)
+        self.driver = Driver(plan, budget, values, bound.model)
+        self.first_random = RandomState(values) if randomness == "same" else None
+        # A hook on a parameter acts on the gradient of the loss, and on nothing else.
+        originals = bound.originals.values() if work is tape.gradient else ()
+        self.hooks = {i: hooks for i, p in enumerate(originals) if (hooks := modules.gradient_hooks(p))}
+
+    @functools.cached_property
+    def params(self) -> list[Tensor]:
+        return [self.differentiator.prepared(p) for p in self.bound.values.values()]
+
+    def chunks(self, groups: Iterable[SampleGroup], preferred: Sequence[GroupRoute] = ()) -> Iterator[Chunk]:
+        """Each sample exactly once. `preferred` routes are tried before the usual ones.
+
+        The factors of a chunk are emptied when the next is asked for, so that one is in memory at a time.
+        """
+        for group in groups:
+            routes = [*filter(None, (route(group) for route in preferred)), *self.routes(group)]
+            for done in self.driver.chunks(len(group.places), routes, self.first_random):
+                chunk = self.finished(group, done)
+                yield chunk
+                chunk.uses.clear()
+                done.result.uses.clear()
+
+    def again(self, chunk: "Chunk") -> Uses:
+        """The factors of a chunk once more, with the same dropout masks. Its own factors need not have been kept."""
+        count = len(chunk.places)
+        budget = replace(self.driver.budget, is_automatic=False)
+        driver = Driver(replace(chunk.plan, chunk_size=count), budget, self.params, self.bound.model)
+        driver.warned = self.driver.warned
+        with chunk.random.replayed():
+            before = chunk.random if self.first_random else None
+            parts = [
+                self.finished(chunk.group, done) for done in driver.chunks(count, self.routes(chunk.group), before)
+            ]
+            has_other_masks = chunk.random.has_moved() and (len(parts) > 1 or parts[0].plan.route != chunk.plan.route)
+        if has_other_masks and self.randomness == "different":
+            raise RuntimeError(
+                "A chunk with dropout has to be computed again, but no longer runs as it did, so its masks would "
+                "differ. Pass a smaller chunk_size, or call model.eval()."
+            )
+        return joined([Outcome([], part.uses) for part in parts], [len(part.places) for part in parts]).uses
+
+    def routes(self, group: SampleGroup) -> list[Route[Outcome]]:
+        loop = Route(LOOP, functools.partial(self.by_loop, group), is_batched=False)
+        return [Route(VMAP, functools.partial(self.by_vmap, group)), loop] if group.is_uniform else [loop]
+
+    def evaluate(self, attempt: Attempt, state: Borrowed, sample: Batch) -> Evaluate:
+        options = {"attached": self.differentiator.recording, "copies": attempt.plan.copies_parameters}
+        return lambda params: self.bound.evaluated(state, dict(zip(self.bound.values, params)), sample, **options)
+
+    def of_sample(self, attempt: Attempt, state: Borrowed, sample: Batch) -> Outcome:
+        evaluate, functional = self.evaluate(attempt, state, sample), self.differentiator.functional
+        return tape.record(evaluate, self.params, attempt, self.work, functional=functional)
+
+    def mapped(self, group: SampleGroup, attempt: Attempt, one: Callable[[Borrowed, Batch], Outcome]) -> Outcome:
+        """`one` for all samples of the group, under `vmap`."""
+        with (
+            scope.changed(rules=self.unmixed.rules(attempt, group.batches[0])),
+            self.bound.borrowed(group.batches) as state,
+        ):
+            outcome = through(lambda flat: group.mapped(flat, self.randomness), functools.partial(one, state))
+        if self.randomness == "error" and attempt.random.has_moved():
+            raise TransformError(_DRAWS)
+        if self.randomness == "different" and len(group.places) > 1 and attempt.random.has_moved_outside_torch():
+            raise TransformError(
+                "The model draws random numbers from Python or NumPy, and under vmap all samples would share one draw. "
+                'Draw them with torch, or pass randomness="same".'
+            )
+        if self.differentiator.functional or not any(t.requires_grad for t in outcome.tensors()):
+            return outcome
+        return outcome.map(Tensor.detach)
+
+    def by_vmap(self, group: SampleGroup, attempt: Attempt, items: range) -> tuple[Outcome, int]:
+        part = group.part(items.start, items.stop)
+        return self.mapped(part, attempt, functools.partial(self.of_sample, attempt)), len(items)
+
+    def by_loop(self, group: SampleGroup, attempt: Attempt, items: range) -> tuple[Outcome, int]:
+        """It stops early once the factors that it has gathered, padded to the largest, would take much memory."""
+        part, outcomes, largest = group.part(items.start, items.stop), list[Outcome](), 0
+        with (
+            scope.changed(rules=self.unmixed.rules(attempt, part.batches[0])),
+            self.bound.borrowed(part.batches) as state,
+        ):
+            for i in range(len(items)):
+                if self.first_random is not None:
+                    self.first_random.rewind()
+                outcome = self.of_sample(attempt, state, part.part(i, i + 1).batches[0])
+                outcomes.append(outcome.map(lambda t: t[None]))
+                largest = max(largest, sum(t.numel() * t.element_size() for t in outcome.tensors()))
+                if 4 * largest * len(outcomes) > ALWAYS_FITS:
+                    break
+        if self.randomness == "error" and attempt.random.has_moved():
+            raise TransformError(_DRAWS)
+        return joined(outcomes, [1] * len(outcomes)), len(outcomes)
+
+    def finished(self, group: SampleGroup, done: Done[Outcome]) -> Chunk:
+        values, uses = done.result
+        part = group.part(done.items.start, done.items.stop)
+        return Chunk(part, values, self.hooked(uses, len(done.items)), done.plan, done.random)
+
+    def hooked(self, uses: Uses, count: int) -> Uses:
+        """Pass each row through its parameter's gradient hooks, as `backward` on that sample would."""
+        for index, hooks in self.hooks.items():
+            own, param = [(0, factors) for i, factors in uses if i == index], self.params[index]
+            if self.differentiator.functional:
+                (rows,) = dense_rows(own, [param], count)
+            else:
+                rows = param.new_empty((count, *param.shape))
+                write_rows(own, [rows])
+            for hook in hooks:
+                rows = torch.stack([row if (result := hook(row)) is None else result for row in rows])
+            uses = [*(use for use in uses if use[0] != index), (index, Dense(None, rows))]
+        return uses

@@ -1,0 +1,315 @@
+"""Which torch calls are sites, and what their factors are.
+
+Each rule takes the `Sites` of the pass and the call's arguments. It returns NotImplemented for a call that takes no
+parameter in a way that it knows, and that parameter then gets a dense gradient.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from funcgrad._engine import contractions, factors
+from funcgrad._engine.group_norm import fused_group_norm
+from funcgrad._engine.linear import linear_without_weight_gradient
+from funcgrad._engine.sites import Make, Sites
+from funcgrad._engine.views import View
+from funcgrad._rules import scope
+from funcgrad._rules.normalisation import affine
+from funcgrad._rules.registry import built_in
+
+
+def _twin(view: View | None, tensor: Tensor | None) -> Any:
+    return tensor if view is None else view.twin()
+
+
+def _is_plain(input: object) -> bool:
+    return isinstance(input, Tensor) and input.layout == torch.strided and not (input.is_nested or input.is_complex())
+
+
+def _is_worth_keeping(sites: Sites, factor_size: int, weight: Tensor) -> bool:
+    """A checkpoint is there to save memory, so in one, factors that are larger than the rows are multiplied at once."""
+    return not (sites.in_replay and sites.is_lean) or factor_size < weight.numel()
+
+
+def _vector(sites: Sites, tensor: Tensor | None) -> View | None:
+    """A bias or a scale."""
+    view = sites.view(tensor)
+    return view if view is not None and view.is_whole else None
+
+
+def _matrix(sites: Sites, view: View, rows: int, input_comes_first: bool) -> Make | None:
+    """For a weight whose entries, in the parameter's order, are a matrix of this many rows."""
+    if view.tensor.numel() == view.shape.numel() and view.shape[:1] == (rows,):
+        return functools.partial(factors.Linear, transposed=input_comes_first)
+    if sites.for_products:
+        return None
+    return functools.partial(factors.Block, transposed=input_comes_first, start=view.start)
+
+
+def _linear(sites: Sites, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    view, bias_view = sites.view(weight), _vector(sites, bias)
+    if (view is None and bias_view is None) or not (_is_plain(input) and _is_plain(weight)) or weight.ndim != 2:
+        return NotImplemented
+    if bias is not None and bias.shape != weight.shape[:1]:
+        return NotImplemented
+    return _record_linear(sites, input, weight, view, bias, bias_view, is_out_by_in=True)
+
+
+def _addmm(sites: Sites, input: Tensor, mat1: Tensor, mat2: Tensor, **options: Any) -> Any:
+    """Hugging Face's Conv1D."""
+    view, bias_view = sites.view(mat2), _vector(sites, input)
+    if (view is None and bias_view is None) or options or not (_is_plain(mat1) and _is_plain(mat2)):
+        return NotImplemented
+    if (mat1.ndim, mat2.ndim) != (2, 2) or input.shape != mat2.shape[1:]:
+        return NotImplemented
+    return _record_linear(sites, mat1, mat2, view, input, bias_view, is_out_by_in=False)
+
+
+def _record_linear(
+    sites: Sites,
+    input: Tensor,
+    weight: Tensor,
+    view: View | None,
+    bias: Tensor | None,
+    bias_view: View | None,
+    is_out_by_in: bool,
+) -> Any:
+    if not _is_worth_keeping(sites, math.prod(input.shape[:-1]) * sum(weight.shape), weight):
+        return NotImplemented
+    make = None
+    if view is not None:
+        make = _matrix(sites, view, weight.shape[view.is_transposed], is_out_by_in == view.is_transposed)
+    if make is None and bias_view is None:
+        return NotImplemented
+    used = weight if make is None else _twin(view, weight)
+    used = used if is_out_by_in else used.mT
+    # The faster kernel gives no gradient to its weight and bias, so it serves only if none is wanted.
+    is_covered = (make is not None or not weight.requires_grad) and (
+        bias_view or bias is None or not bias.requires_grad
+    )
+    call = linear_without_weight_gradient if is_covered else functools.partial(built_in, F.linear)
+    output = call(input, used, _twin(bias_view, bias))
+    of_weight = [] if make is None else [(view, input, make)]
+    return sites.record(output, *of_weight, (bias_view, None, factors.Affine))
+
+
+def _matmul(sites: Sites, func: Any, input: Tensor, other: Tensor, **options: Any) -> Any:
+    left, right = sites.view(input), sites.view(other)
+    if (left is None and right is None) or options or not (_is_plain(input) and _is_plain(other)):
+        return NotImplemented
+    if right is not None and other.ndim == 2 and (input.ndim == 2 or (input.ndim and func not in _MM)):
+        return _record_linear(sites, input, other, right, None, None, is_out_by_in=False)
+    if left is not None and input.ndim == 2 and other.ndim:
+        equation = "oi,i->o" if other.ndim == 1 else "oi,...ij->...oj"
+        return _contraction(sites, equation, [input, other], functools.partial(built_in, func))
+    return NotImplemented
+
+
+def _einsum(sites: Sites, equation: Any, *operands: Any) -> Any:
+    if len(operands) == 1 and isinstance(operands[0], list | tuple):
+        operands = tuple(operands[0])
+    if not (isinstance(equation, str) and len(operands) == 2 and any(map(sites.view, operands))):
+        return NotImplemented
+    return _contraction(sites, equation, operands, functools.partial(built_in, torch.einsum, equation))
+
+
+def _contraction(sites: Sites, equation: str, operands: Sequence[Tensor], compute: Callable[..., Tensor]) -> Any:
+    """A product of two tensors, if it applies one of them as a matrix to the rows of the other."""
+    for at in (1, 0):
+        weight, input, view = operands[at], operands[1 - at], sites.view(operands[at])
+        if view is None or not _is_plain(input):
+            continue
+        product = contractions.as_matrix_product(equation, [t.shape for t in operands], at, view.is_transposed)
+        if product is None or (make := _matrix(sites, view, product.matrix[0], product.input_comes_first)) is None:
+            continue
+        if _is_worth_keeping(sites, product.rows * sum(product.matrix), weight):
+            output = compute(*(view.twin() if i == at else t for i, t in enumerate(operands)))
+            return sites.record(output, (view, input, functools.partial(product.factors, make)))
+    return NotImplemented
+
+
+def _elementwise(sites: Sites, func: Any, is_product: bool, input: Any, other: Any, *more: Any, **options: Any) -> Any:
+    """A scale or a shift: a parameter that is broadcast over the other operand."""
+    if id(input) not in sites.views and id(other) not in sites.views:
+        return NotImplemented
+    for weight, x in ((other, input), (input, other)):
+        view = _vector(sites, weight)
+        if view is None or more or options or not _is_plain(x) or not _is_worth_keeping(sites, x.numel(), weight):
+            continue
+        if (trailing := _axes_after(weight.shape, x.shape)) is not None:
+            output = built_in(func, *((x, view.twin()) if weight is other else (view.twin(), x)))
+            make = functools.partial(factors.Affine, trailing=trailing)
+            return sites.record(output, (view, x if is_product else None, make))
+    return NotImplemented
+
+
+def _axes_after(weight: torch.Size, x: torch.Size) -> int | None:
+    """How many axes of x follow those that the weight covers. None unless it covers adjacent ones, and not all."""
+    sizes = list(weight)
+    while sizes and sizes[0] == 1:
+        del sizes[0]
+    trailing = 0
+    while sizes and sizes[-1] == 1:
+        del sizes[-1]
+        trailing += 1
+    end = len(x) - trailing
+    is_covered = len(weight) <= len(x) and len(sizes) < len(x) and list(x[end - len(sizes) : end]) == sizes
+    return trailing if is_covered else None
+
+
+def _embedding(
+    sites: Sites,
+    weight: Tensor,
+    indices: Tensor,
+    padding_idx: int = -1,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Any:
+    view = sites.view(weight)
+    if view is None or scale_grad_by_freq or not (view.is_like_parameter and _is_plain(indices)):
+        return NotImplemented
+    output = built_in(torch.embedding, view.twin(), indices, padding_idx)
+    return sites.record(output, (view, indices, functools.partial(factors.Embedding, padding_idx=padding_idx)))
+
+
+def _each(value: int | Sequence[int], count: int) -> tuple[int, ...]:
+    values = tuple(value) if isinstance(value, Sequence) else (value,)
+    return values * count if len(values) == 1 else values
+
+
+def _convolution(
+    sites: Sites,
+    conv: Callable[..., Tensor],
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Any:
+    if sites.view(weight) is None and sites.view(bias) is None:
+        return NotImplemented
+    space = weight.ndim - 2
+    sides = 0 if padding == "valid" else padding
+    if padding == "same":
+        spans = [d * (k - 1) for d, k in zip(_each(dilation, space), weight.shape[2:])]
+        if any(span % 2 for span in spans):
+            return NotImplemented
+        sides = [span // 2 for span in spans]
+    geometry = _each(stride, space), _each(sides, space), _each(dilation, space), groups
+    options = stride, padding, dilation, groups
+    return _record_convolution(
+        sites, conv, input, weight, bias, options, lambda x, g: factors.Convolution(x, g, *geometry)
+    )
+
+
+def _transposed_convolution(
+    sites: Sites,
+    conv: Callable[..., Tensor],
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    output_padding: Any = 0,
+    groups: int = 1,
+    dilation: Any = 1,
+) -> Any:
+    if sites.view(weight) is None and sites.view(bias) is None:
+        return NotImplemented
+    space = weight.ndim - 2
+    # With a whole stride of extra output, the ordinary convolution would have more positions than the input has.
+    if any(extra >= step for extra, step in zip(_each(output_padding, space), _each(stride, space))):
+        return NotImplemented
+    geometry = _each(stride, space), _each(padding, space), _each(dilation, space), groups
+    options = stride, padding, output_padding, groups, dilation
+    make = lambda x, g: factors.TransposedConvolution(x, g, *geometry)
+    return _record_convolution(sites, conv, input, weight, bias, options, make)
+
+
+def _record_convolution(
+    sites: Sites,
+    conv: Callable[..., Tensor],
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    options: tuple[Any, ...],
+    make: Make,
+) -> Any:
+    view, bias_view, space = sites.view(weight), _vector(sites, bias), weight.ndim - 2
+    if view is not None and not view.is_like_parameter:
+        view = None
+    if (view is None and bias_view is None) or not _is_plain(input):
+        return NotImplemented
+    if not _is_worth_keeping(sites, 2 * input.numel(), weight):
+        return NotImplemented
+    has_batch_axis = input.ndim == weight.ndim
+    input = input if has_batch_axis else input[None]
+    output = built_in(conv, input, _twin(view, weight), _twin(bias_view, bias), *options)
+    shift = functools.partial(factors.Affine, trailing=space)
+    output = sites.record(output, (view, input, make), (bias_view, None, shift))
+    return output if has_batch_axis else output[0]
+
+
+def _group_norm(sites: Sites, *args: Any, **kwargs: Any) -> Any:
+    if sites.is_lean and scope.first_order_only() and len(args) >= 4 and not kwargs and sites.is_own_pass():
+        result = fused_group_norm(*args)
+        if result is not NotImplemented:
+            return result
+    return _normalisation(sites, torch.group_norm, 2, True, *args, **kwargs)
+
+
+def _normalisation(sites: Sites, norm: Any, position: int, per_channel: bool, /, *args: Any, **kwargs: Any) -> Any:
+    """`position` is that of the weight among the arguments. The bias follows, except in RMS normalisation."""
+    count = 1 if norm is torch.rms_norm else 2
+    if len(args) < position + count:
+        return NotImplemented
+    input, (weight, bias) = args[0], (*args[position : position + count], None)[:2]
+    view, bias_view = _vector(sites, weight), _vector(sites, bias)
+    if (view is None and bias_view is None) or not _is_plain(input):
+        return NotImplemented
+    shape = input.shape[1:2] if per_channel else tuple(args[1])
+    given = [t for t in (weight, bias) if t is not None]
+    if any(t.shape != shape for t in given) or not _is_worth_keeping(sites, input.numel(), given[0]):
+        return NotImplemented
+    normalised = built_in(norm, *args[:position], *[None] * count, *args[position + count :], **kwargs)
+    trailing = normalised.ndim - 2 if per_channel else 0
+    make = functools.partial(factors.Affine, trailing=trailing)
+    output = affine(normalised, _twin(view, weight), _twin(bias_view, bias), trailing)
+    return sites.record(output, (view, normalised, make), (bias_view, None, make))
+
+
+_MM = (torch.mm, Tensor.mm)
+_RULES: dict[Any, tuple[Callable[..., Any], tuple[Any, ...]]] = {
+    F.linear: (_linear, ()),
+    torch.addmm: (_addmm, ()),
+    Tensor.addmm: (_addmm, ()),
+    torch.einsum: (_einsum, ()),
+    torch.embedding: (_embedding, ()),
+    torch.layer_norm: (_normalisation, (torch.layer_norm, 2, False)),
+    torch.rms_norm: (_normalisation, (torch.rms_norm, 2, False)),
+    torch.group_norm: (_group_norm, ()),
+    torch.batch_norm: (_normalisation, (torch.batch_norm, 1, True)),
+    torch.instance_norm: (_normalisation, (torch.instance_norm, 1, True)),
+    **{func: (_matmul, (func,)) for func in (torch.matmul, Tensor.matmul, Tensor.__matmul__, *_MM)},
+    **{func: (_elementwise, (func, True)) for func in (torch.mul, Tensor.mul)},
+    **{func: (_elementwise, (func, False)) for func in (torch.add, Tensor.add)},
+    **{conv: (_convolution, (conv,)) for conv in (F.conv1d, F.conv2d, F.conv3d)},
+    **{
+        conv: (_transposed_convolution, (conv,))
+        for conv in (F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d)
+    },
+}
+"""For each function, its rule and the arguments that the rule takes before those of the call."""
+
+
+def rules_of(sites: Sites) -> dict[Any, scope.Rule]:
+    """The rules that fill these sites."""
+    own = {func: functools.partial(rule, sites, *fixed) for func, (rule, fixed) in _RULES.items()}
+    return sites.rules() | own

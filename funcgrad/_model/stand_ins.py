@@ -1,0 +1,186 @@
+"""Run a user's code with other tensors in the places of its own, and leave all that it can reach as it was."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+
+import torch
+from torch import Tensor, nn
+
+from funcgrad._model.derived import Derived
+from funcgrad._rules import registry, scope
+from funcgrad._rules.mode import composable
+from funcgrad._runtime import sharing
+from funcgrad._runtime.interrupts import Undo
+from funcgrad._runtime.snapshot import Snapshot
+from funcgrad._torch import calls, levels, modules
+
+
+class WritesHeldTensor(Exception):
+    """The code was about to change a parameter, or another tensor that it holds. It has to run on copies."""
+
+
+def usable(tensor: Tensor, attached: bool) -> Tensor:
+    """The tensor as autograd can save it, and cut off from the caller's graph unless `attached`."""
+    if levels.is_wrapped(tensor):
+        return tensor
+    if tensor.is_inference():
+        return tensor.clone()
+    return tensor if attached or not tensor.requires_grad else tensor.detach()
+
+
+@contextmanager
+def borrowed(roots: Iterable[object]) -> Iterator["Borrowed"]:
+    """What the roots can reach, for this thread alone."""
+    roots = list(roots)
+    with sharing.claimed(lambda: Snapshot(roots), lambda snapshot: snapshot.modules) as snapshot:
+        yield Borrowed(snapshot)
+
+
+class Borrowed:
+    """The modules, containers and tensors of some code. Each run starts from the state that they had at first."""
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+        self.parameters = {id(p): p for p in modules.parameters_of(snapshot.modules)}
+        self.buffers = [t for t in modules.buffers_of(snapshot.modules) if id(t) not in self.parameters]
+
+    @contextmanager
+    def swapped(self, stand_ins: Mapping[int, Tensor]) -> Iterator[None]:
+        """With the stand-ins, by the `id` of the tensors that they replace, wherever those are held."""
+        with Undo(self.snapshot.restore), _attributes_kept(self.parameters.values()):
+            self.snapshot.substitute(stand_ins)
+            yield
+
+    @contextmanager
+    def running(self, given: Mapping[int, Tensor], *, attached: bool, copies: bool) -> Iterator["Run"]:
+        """With the `given` stand-ins, and others that keep the code from changing or differentiating the rest.
+
+        Buffers are always copied, as kernels write to them unseen. With `copies` all other tensors are too, and
+        without, a write to one raises `WritesHeldTensor`. With `attached` they keep their graphs.
+        """
+        # Writes inside TorchScript cannot be seen.
+        copies = copies or bool(self.snapshot.scripted)
+        tensors = self.snapshot.tensors
+        with calls.unobserved():
+            stand_ins = {key: registry.routed(Tensor.clone, t) if copies else t for key, t in given.items()}
+            derived = Derived({key: tensors[key] for key in given if key in tensors}, tensors, stand_ins)
+            stand_ins |= derived.stand_ins
+            copied = [t for t in (tensors.values() if copies else self.buffers) if id(t) not in stand_ins]
+            stand_ins |= private_copies(copied, attached)
+            for key, parameter in self.parameters.items():
+                if key not in stand_ins:
+                    stand_ins[key] = usable(parameter, attached)
+            stand_ins = {key: dressed(t, tensors[key]) for key, t in stand_ins.items() if key in tensors}
+        guard = _Guard([] if copies else [*tensors.values(), *given.values()])
+        with self.swapped(stand_ins):
+            yield Run(stand_ins, self.snapshot, guard, derived)
+
+
+class Run:
+    """The model has its stand-ins in place."""
+
+    def __init__(self, stand_ins: dict[int, Tensor], snapshot: Snapshot, guard: "_Guard", derived: Derived) -> None:
+        self.stand_ins = stand_ins
+        self.generators = snapshot.generators
+        originals = snapshot.tensors
+        self.guard = guard
+        self.derived = derived
+        self.trainable = {id(t) for key, t in stand_ins.items() if originals[key].requires_grad and not t.requires_grad}
+
+    @contextmanager
+    def forward_pass(self) -> Iterator[None]:
+        """The user's code runs inside this, under the rules."""
+        scope.note_generators(self.generators)
+        rules = {Tensor.requires_grad.__get__: self.requires_grad} if self.trainable else {}  # type: ignore[attr-defined]
+        with (
+            scope.changed(
+                # The substitutes reach a tensor that has no place to swap, such as one in a tuple.
+                substitutes={**scope.current().substitutes, **self.stand_ins},
+                observers=scope.with_observer(self.guard),
+                rules=scope.with_rules(rules),
+            ),
+            composable(),
+        ):
+            yield
+        if self.guard.has_objected:
+            raise WritesHeldTensor
+
+    def requires_grad(self, tensor: Tensor) -> bool:
+        """Code that picks out the trainable parameters must find the same ones, whichever are differentiated."""
+        return True if id(tensor) in self.trainable else NotImplemented
+
+
+class _Guard(scope.Observer):
+    """Stops a write to the memory of one of these tensors."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self.tensors = tensors
+        self.storages: set[int] | None = None
+        self.has_objected = False
+
+    def writes(self, target: Tensor) -> None:
+        if self.storages is None:
+            self.storages = set(map(levels.storage_key, self.tensors)) - {0}
+        if levels.storage_key(target) in self.storages:
+            self.has_objected = True
+            raise WritesHeldTensor
+
+
+def private_copy(tensor: Tensor, attached: bool) -> Tensor:
+    """A copy that the model may write to. One that requires grad still does, for a model that differentiates it."""
+    copy = usable(tensor, attached).clone()
+    if levels.is_tracked(tensor) and not copy.requires_grad and levels.transforms()[-1:] in ([], ["grad"]):
+        with levels.allow_requires_grad(True):
+            return copy.requires_grad_()
+    return copy
+
+
+def private_copies(tensors: Iterable[Tensor], attached: bool) -> dict[int, Tensor]:
+    """A copy of each, by its `id`. Those that share memory still do, so that a write to one shows in the other."""
+    sharing_memory = defaultdict(list)
+    for tensor in {id(t): t for t in tensors}.values():
+        is_plain = type(tensor) is Tensor and not (levels.is_wrapped(tensor) or tensor.requires_grad)
+        storage = levels.storage_key(tensor) if is_plain else 0
+        sharing_memory[storage or id(tensor), tensor.dtype].append(tensor)
+    copies = {}
+    for first, *others in sharing_memory.values():
+        if not others:
+            copies[id(first)] = private_copy(first, attached)
+            continue
+        with levels.outside_transforms():
+            storage_view = first.as_strided((first.untyped_storage().nbytes() // first.element_size(),), (1,), 0)
+        whole = storage_view.clone()
+        for tensor in (first, *others):
+            copies[id(tensor)] = whole.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    return copies
+
+
+def dressed(stand_in: Tensor, original: Tensor) -> Tensor:
+    """The stand-in, with the class and the Python attributes of the tensor that it replaces."""
+    is_own = stand_in is not original and type(stand_in) is Tensor
+    if is_own and vars(original):
+        vars(stand_in).update(vars(original))
+    if is_own and isinstance(original, nn.Parameter) and _only_adds_methods(type(original)):
+        with suppress(TypeError):
+            stand_in.__class__ = type(original)
+    return stand_in
+
+
+def _only_adds_methods(kind: type[Tensor]) -> bool:
+    return kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+
+
+@contextmanager
+def _attributes_kept(tensors: Iterable[Tensor]) -> Iterator[None]:
+    """A parameter may stand for itself, so what the code stores on it has to be taken off again."""
+    before = [(vars(t), vars(t).copy()) for t in tensors]
+
+    def restore() -> None:
+        for attributes, contents in before:
+            if attributes or contents:
+                attributes.clear()
+                attributes.update(contents)
+
+    with Undo(restore):
+        yield

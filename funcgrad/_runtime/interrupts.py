@@ -1,0 +1,95 @@
+"""Leave no damage when Ctrl-C comes at a bad moment.
+
+An interrupt can land between any two instructions, also inside a `finally` block or just after a context has been
+entered, so `with` alone does not put everything back. Each public call therefore notes the thread's state, and after
+an interrupt finishes what was left undone and sets the rest by force.
+"""
+
+import functools
+import threading
+import traceback
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+from funcgrad._errors import LIBRARIES
+from funcgrad._torch.thread_state import ThreadState
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.undone: list[Undo] = []
+
+
+_thread = _Thread()
+_locals: list[threading.local] = []
+
+
+class Undo:
+    """A context that runs an action at its end, even if that end is interrupted. The action must be safe to repeat."""
+
+    def __init__(self, action: Callable[[], None]) -> None:
+        self.action = action
+
+    def __enter__(self) -> None:
+        _thread.undone.append(self)
+
+    def __exit__(self, *error: object) -> None:
+        if self in _thread.undone:
+            self.action()
+            _thread.undone.remove(self)
+
+
+def protect(variables: threading.local) -> None:
+    """Have these thread-local variables put back after an interrupt."""
+    _locals.append(variables)
+
+
+def interrupt_behind(error: BaseException) -> BaseException | None:
+    """The interrupt that this error is, or that was on its way out when a context, cut short by it, raised this."""
+    cause: BaseException | None = error
+    while isinstance(cause, Exception | GeneratorExit):
+        cause = cause.__context__
+    return cause
+
+
+def safe(function: Callable[P, T]) -> Callable[P, T]:
+    """For public calls: an interrupt leaves the thread, and all that `Undo` guards, as they were."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        state = ThreadState()
+        undone = len(_thread.undone)
+        variables = [vars(local).copy() for local in _locals]
+        try:
+            return function(*args, **kwargs)
+        except BaseException as error:
+            interrupt = interrupt_behind(error)
+            if interrupt is None:
+                raise
+            _finalise_contexts(error)
+            state.restore()
+            for undo in _thread.undone[undone:][::-1]:
+                undo.__exit__()
+            for local, values in zip(_locals, variables):
+                vars(local).clear()
+                vars(local).update(values)
+            if interrupt is error:
+                raise
+            raise interrupt from None
+
+    return call
+
+
+def _finalise_contexts(error: BaseException | None) -> None:
+    """A context that was cut short lives on in the traceback, and would otherwise run its exit at some later time."""
+    while error is not None:
+        for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+            if frame.f_code.co_filename.startswith(LIBRARIES):
+                try:
+                    frame.clear()
+                except RuntimeError:
+                    continue  # It is still running.
+        error = error.__context__

@@ -1,0 +1,38 @@
+"""Work that the ranks of a group finish together."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from funcgrad._runtime.ranks import Ranks
+
+
+@dataclass
+class Count:
+    value: float = 0
+
+
+@contextmanager
+def together(ranks: Ranks | None, sums: Sequence[Tensor], what: str, same: Sequence[Tensor]) -> Iterator[Count]:
+    """At the end, `sums` and the count are added up over the ranks. If one rank has failed, all raise.
+
+    They also raise if the tensors in `same`, which the message calls `what`, differ between ranks.
+    """
+    count = Count()
+    if ranks is None:
+        yield count
+        return
+    failures = []
+    try:
+        yield count
+    except Exception as error:
+        failures.append(error)
+
+    def outcome() -> float:
+        if failures:
+            raise failures.pop()
+        return count.value
+
+    count.value = ranks.add_up(outcome, sums, what, same)

@@ -1,0 +1,74 @@
+"""The stacks and switches that torch keeps for each thread, and how to set them back by force."""
+
+import torch
+
+from funcgrad._torch import levels, redirect
+from funcgrad._torch.probe import optional, required
+
+_function_modes = required("torch._C._len_torch_function_stack")
+_pop_function_mode = required("torch._C._pop_torch_function_stack")
+_dispatch_modes = required("torch._C._len_torch_dispatch_stack")
+_pop_dispatch_mode = required("torch._C._pop_torch_dispatch_stack")
+_undo_to_depth = required("torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth")
+_hooks_message = required("torch._C._autograd._saved_tensors_hooks_get_disabled_error_message")
+_enable_hooks = required("torch._C._autograd._saved_tensors_hooks_enable")
+_dual_state = optional("torch.autograd.forward_ad")
+_jvp_state = optional("torch._functorch.eager_transforms")
+
+_SWITCHES = [
+    (required(f"torch._C.{get}"), required(f"torch._C.{put}"))
+    for get, put in (
+        ("is_grad_enabled", "_set_grad_enabled"),
+        ("_is_fwd_grad_enabled", "_set_fwd_grad_enabled"),
+        ("_is_multithreading_enabled", "_set_multithreading_enabled"),
+        ("is_autocast_cache_enabled", "set_autocast_cache_enabled"),
+        ("_functorch.get_inplace_requires_grad_allowed", "_functorch.set_inplace_requires_grad_allowed"),
+        (
+            "_functorch.get_single_level_autograd_function_allowed",
+            "_functorch.set_single_level_autograd_function_allowed",
+        ),
+    )
+]
+
+
+class ThreadState:
+    """This thread's state as it is now."""
+
+    def __init__(self) -> None:
+        self.switches = [get() for get, _ in _SWITCHES]
+        self.function_modes = _function_modes()
+        self.dispatch_modes = _dispatch_modes()
+        self.depth = levels.depth()
+        self.allows_hooks = _hooks_message() is None
+        self.redirects = redirect.active()
+        self.autocast = {kind: torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")}
+        self.holds_forward_mode = levels.forward_mode_lock._is_owned()  # type: ignore[attr-defined]
+        self.in_plain_forward_mode = levels.in_plain_forward_mode()
+
+    def restore(self) -> None:
+        while _function_modes() > self.function_modes:
+            _pop_function_mode()
+        while _dispatch_modes() > self.dispatch_modes:
+            _pop_dispatch_mode(None)
+        _undo_to_depth(self.depth)
+        if not self.holds_forward_mode:
+            self._leave_forward_mode()
+        if self.allows_hooks:
+            _enable_hooks()
+        redirect.activate(self.redirects)
+        for kind, is_on in self.autocast.items():
+            torch.set_autocast_enabled(kind, is_on)
+        for (_, put), value in zip(_SWITCHES, self.switches):
+            put(value)
+
+    def _leave_forward_mode(self) -> None:
+        """Its counters belong to the process, so they are set only while no other thread is in forward mode."""
+        lock = levels.forward_mode_lock
+        if not lock.acquire(blocking=False):
+            return
+        if "jvp" not in levels.transforms():
+            _jvp_state.JVP_NESTING = 0
+            if _dual_state._current_level >= 0 and not self.in_plain_forward_mode:
+                _dual_state.exit_dual_level()
+        while lock._is_owned():  # type: ignore[attr-defined]
+            lock.release()
