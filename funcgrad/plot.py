@@ -1,16 +1,21 @@
 """Figures of funcgrad's results. Each function takes `ax=` and returns the axes. They need matplotlib."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
 
 from funcgrad._errors import needing_extra
 from funcgrad._linalg.density import SpectralDensity
 from funcgrad._linalg.eigen import Eigenpairs
 from funcgrad._linalg.operator import Operator
 from funcgrad._samples.clipping import ClippedSum
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 __all__ = ["eigenvalues", "hessian", "per_sample_norms", "spectral_density"]
 
@@ -19,17 +24,17 @@ _MOST_ROWS = 8192
 _MOST_LABELS = 40
 
 
-def _axes(ax: Any, **figure: Any) -> Any:
+def _axes(ax: "Axes | None", size: tuple[float, float] = (6, 3.5)) -> "Axes":
     if ax is not None:
         return ax
     with needing_extra("plot", "funcgrad.plot"):
         import matplotlib.pyplot as plt
-    return plt.subplots(layout="constrained", **{"figsize": (6, 3.5), **figure})[1]
+    return plt.subplots(layout="constrained", figsize=size)[1]
 
 
-def _numbers(values: Any, name: str, axes: int, source: str) -> np.ndarray:
+def _numbers(values: object, name: str, axes: int, source: str) -> np.ndarray:
     try:
-        array = torch.as_tensor(values).detach().to("cpu", torch.float64).numpy()
+        array = torch.as_tensor(values).detach().cpu().double().numpy()
     except (TypeError, ValueError, RuntimeError):
         raise TypeError(f"{name} is a {type(values).__name__}. Pass a tensor, or the result of {source}.") from None
     if array.ndim != axes or not array.size:
@@ -39,19 +44,32 @@ def _numbers(values: Any, name: str, axes: int, source: str) -> np.ndarray:
     return array
 
 
-def _values(values: Any, name: str) -> np.ndarray:
+def _values(values: object, name: str) -> np.ndarray:
     return _numbers(values.values if isinstance(values, Eigenpairs) else values, name, 1, "eigenpairs")
 
 
 def spectral_density(
-    density: SpectralDensity, top: Any = None, *, bandwidth: float | None = None, ax: Any = None
-) -> Any:
-    """The density of eigenvalues on a log scale. `top` marks some: the result of `eigenpairs`, or values."""
+    density: SpectralDensity,
+    top: Eigenpairs | ArrayLike | None = None,
+    *,
+    bandwidth: float | None = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """The density of eigenvalues on a log scale.
+
+    Args:
+        density: The result of `funcgrad.spectral_density`.
+        top: Eigenvalues to mark: the result of `eigenpairs`, or values.
+        bandwidth: The width of the smoothing. By default 1% of the spectrum's.
+        ax: Where to draw. By default a new figure.
+    """
     if not isinstance(density, SpectralDensity):
         raise TypeError(f"density is a {type(density).__name__}. Pass the result of funcgrad.spectral_density.")
     marks = np.zeros(0) if top is None else _values(top, "top")
     nodes = np.concatenate([_values(density.nodes, "density"), marks])
-    margin = 0.05 * np.ptp(nodes) + 4 * (bandwidth or 0) or 0.001 * abs(nodes[0]) or 0.05
+    margin = 0.05 * np.ptp(nodes) + 4 * (bandwidth or 0)
+    if not margin:
+        margin = 0.001 * abs(nodes[0]) or 0.05
     grid = np.linspace(nodes.min() - margin, nodes.max() + margin, 1000)
     curve = _values(density(grid, bandwidth), "density")
     # Low enough to show the node at either end, whose weight may be that of one eigenvalue in millions.
@@ -65,10 +83,14 @@ def spectral_density(
     return ax
 
 
-def eigenvalues(values: Any, *, ax: Any = None) -> Any:
+def eigenvalues(values: Eigenpairs | ArrayLike, *, ax: "Axes | None" = None) -> "Axes":
     """Eigenvalues by rank. For the result of `eigenpairs`, residuals are error bars; other values are sorted."""
-    is_result, numbers = isinstance(values, Eigenpairs), _values(values, "values")
-    numbers, errors = (numbers, _values(values.residuals, "values")) if is_result else (np.sort(numbers)[::-1], None)
+    numbers = _values(values, "values")
+    errors = None
+    if isinstance(values, Eigenpairs):
+        errors = _values(values.residuals, "values")
+    else:
+        numbers = np.sort(numbers)[::-1]
     ax = _axes(ax)
     ax.errorbar(np.arange(1, len(numbers) + 1), numbers, errors, fmt="o", markersize=5 if len(numbers) < 100 else 2)
     ax.locator_params(axis="x", integer=True)
@@ -76,7 +98,9 @@ def eigenvalues(values: Any, *, ax: Any = None) -> Any:
     return ax
 
 
-def hessian(matrix: Any, blocks: Mapping[str, Any] | None = None, *, ax: Any = None) -> Any:
+def hessian(
+    matrix: Operator | ArrayLike, blocks: Mapping[str, slice | Tensor] | None = None, *, ax: "Axes | None" = None
+) -> "Axes":
     """A heat map of an `Operator` or a dense matrix, on a signed log scale, with each parameter's block labelled.
 
     For a dense matrix, `blocks` is the parameters by name, such as `f.params`, or an operator's `.blocks`.
@@ -87,7 +111,9 @@ def hessian(matrix: Any, blocks: Mapping[str, Any] | None = None, *, ax: Any = N
                 f"The operator has {matrix.shape[0]:,} rows, and a heat map takes at most {_MOST_ROWS:,}. Select fewer "
                 f"parameters with params=, or plot its spectral_density."
             )
-        matrix, blocks = matrix.to_dense(), matrix.blocks if blocks is None else blocks
+        if blocks is None:
+            blocks = matrix.blocks
+        matrix = matrix.to_dense()
     entries = _numbers(matrix, "matrix", 2, "hessian_operator")
     sizes = {name: b.stop - b.start if isinstance(b, slice) else b.numel() for name, b in (blocks or {}).items()}
     if entries.shape[0] != entries.shape[1] or sum(sizes.values()) not in (0, len(entries)):
@@ -95,7 +121,7 @@ def hessian(matrix: Any, blocks: Mapping[str, Any] | None = None, *, ax: Any = N
             f"matrix has shape {entries.shape}, and blocks has {sum(sizes.values())} entries. Pass a square matrix, "
             f"and the parameters that it was taken for."
         )
-    ax = _axes(ax, figsize=(7, 5.6))
+    ax = _axes(ax, size=(7, 5.6))
     from matplotlib.colors import SymLogNorm
 
     limit = np.abs(entries).max() or 1.0
@@ -107,7 +133,7 @@ def hessian(matrix: Any, blocks: Mapping[str, Any] | None = None, *, ax: Any = N
     return ax
 
 
-def _label_blocks(ax: Any, sizes: dict[str, int], total: int) -> None:
+def _label_blocks(ax: "Axes", sizes: dict[str, int], total: int) -> None:
     ends = np.cumsum(list(sizes.values())) - 0.5
     for end in ends[:-1]:
         ax.axhline(end, color="black", linewidth=0.4)
@@ -118,19 +144,25 @@ def _label_blocks(ax: Any, sizes: dict[str, int], total: int) -> None:
         if all(abs(end - size / 2 - other) >= total / _MOST_LABELS for other in labels):
             labels[end - size / 2] = name
     places = sorted(labels)
-    ax.set_xticks(places, map(labels.get, places), rotation=90, fontsize="small")
-    ax.set_yticks(places, map(labels.get, places), fontsize="small")
+    # Names come from the model, so neither mathtext nor TeX may read them.
+    as_text = {"fontsize": "small", "parse_math": False, "usetex": False}
+    names = [str(labels[place]) for place in places]
+    ax.set_xticks(places, names, minor=False, rotation=90, **as_text)
+    ax.set_yticks(places, names, minor=False, **as_text)
 
 
-def per_sample_norms(norms: Any, max_norm: float | None = None, *, ax: Any = None) -> Any:
+def per_sample_norms(
+    norms: ClippedSum | ArrayLike, max_norm: float | None = None, *, ax: "Axes | None" = None
+) -> "Axes":
     """A histogram of gradient norms, or of a `ClippedSum`'s, with the clipping threshold and the share above it."""
     numbers = _numbers(norms.norms if isinstance(norms, ClippedSum) else norms, "norms", 1, "per_sample_norms")
     positive = numbers[numbers > 0]
     is_wide = len(positive) > 0 and positive.max() > 100 * positive.min()
-    ax, count = _axes(ax), min(50, max(5, int(2 * len(numbers) ** 0.5)))
+    count = min(50, max(5, int(2 * len(numbers) ** 0.5)))
+    ax = _axes(ax)
     if is_wide:
         # Zeros join the lowest bin.
-        ax.hist(numbers.clip(min=positive.min()), np.geomspace(positive.min(), positive.max(), count + 1))
+        ax.hist(numbers.clip(min=positive.min()), np.geomspace(positive.min(), positive.max(), count + 1).tolist())
         ax.set_xscale("log")
     else:
         ax.hist(numbers, count)

@@ -43,6 +43,12 @@ def test_heat_map_labels_the_blocks(f):
         assert ax.get_yticks().tolist() == [11.5, 26.5, 38.5, 49]
 
 
+def test_names_stay_text():
+    ax = plot.hessian(torch.eye(2), {r"$\nope$": torch.ones(1), "a$b$_c_d": torch.ones(1)})
+    ax.figure.canvas.draw()
+    assert [label.get_text() for label in ax.get_xticklabels()] == [r"$\nope$", "a$b$_c_d"]
+
+
 @pytest.mark.parametrize(("norms", "scale"), [([0.0, 1e-3, 2, 3], "log"), ([0.5, 1, 2, 3], "linear")])
 def test_norms_with_the_threshold(norms, scale, f):
     ax = plot.per_sample_norms(torch.tensor(norms).bfloat16(), max_norm=1.5)
