@@ -23,7 +23,10 @@ class BatchSum(LinearMap):
     """`scale` times the sum of its pieces, over all ranks."""
 
     def __init__(self, name: str, space: Space, precision: float, chunk_size: int | None = None) -> None:
-        self.name, self.space, self.precision, self.chunk_size = name, space, precision, chunk_size
+        self.name = name
+        self.space = space
+        self.precision = precision
+        self.chunk_size = chunk_size
         self.pieces: list[Program | Unrecorded] = []
         self.scale = 1.0
 

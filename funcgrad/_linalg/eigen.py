@@ -5,19 +5,21 @@ one, then searches the rest of the space for further copies, and begins again wi
 """
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from funcgrad._errors import ConvergenceError
 from funcgrad._linalg import vectors
-from funcgrad._linalg.operator import Operator, read_vectors
-from funcgrad._linalg.space import joined
-from funcgrad._linalg.vectors import Multiplier, norms
-from funcgrad._linalg.walk import LanczosWalk
+from funcgrad._linalg.operator import Operator, read_vectors, sum_of
+from funcgrad._linalg.systems import finite_rows
+from funcgrad._linalg.vectors import Multiplier, as_like, norms, on_host
+from funcgrad._linalg.walk import LanczosWalk, gauss_rule
+from funcgrad._runtime import interrupts
 from funcgrad._runtime.display import Result
 from funcgrad._runtime.memory import require_room
+from funcgrad._trees.tree import PyTree
 
 Which = Literal["largest", "smallest", "magnitude"]
 
@@ -40,6 +42,7 @@ class Eigenpairs(Result):
     products: int
 
 
+@interrupts.safe
 def eigenpairs(
     op: Operator,
     k: int = 1,
@@ -48,19 +51,31 @@ def eigenpairs(
     tol: float | None = None,
     max_products: int | None = None,
     basis_size: int | None = None,
-    start: Any = None,
+    start: Eigenpairs | PyTree | None = None,
     generator: torch.Generator | None = None,
     progress: bool = False,
 ) -> Eigenpairs:
     """The `k` "largest" or "smallest" eigenvalues, or those of largest "magnitude", with their vectors.
 
-    Repeated eigenvalues are found as often as they occur. Small matrices are solved densely.
+    It runs Lanczos with thick restarts (Wu and Simon, 2000). Repeated eigenvalues are found as often as they occur.
+    Small matrices are solved densely.
 
     Args:
+        op: The matrix.
+        k: How many.
+        which: The end of the spectrum.
         tol: The largest residual, relative to the operator's norm. By default 2e-5 in float32 and 1e-9 in float64.
         max_products: After about this many, `ConvergenceError` is raised. By default 2000 + 200 k.
         basis_size: How many vectors are held. By default 3 k + 24, or what fits in memory.
         start: An earlier result, or vectors, to begin near. For tracking eigenvalues during training.
+        generator: The source of the starting vectors. By default torch's global one.
+        progress: Show a progress bar.
+
+    Returns:
+        `Eigenpairs`, with `values` `(k,)`, most extreme first, and `vectors` `(n, k)`.
+
+    Raises:
+        ConvergenceError: If the tolerance is missed. Its `.result` is the `Eigenpairs` so far.
 
     >>> eigenpairs(Operator(lambda v: torch.arange(200.0) * v, 200), 2).values.round()
     tensor([199., 198.])
@@ -69,21 +84,56 @@ def eigenpairs(
         raise ValueError(f'which is {which!r}. Pass "largest", "smallest" or "magnitude".')
     vectors.check_count("k", k)
     vectors.check_tolerance(tol)
-    vectors.check_count("max_products", budget := 2000 + 200 * k if max_products is None else max_products, k)
-    vectors.check_count("basis_size", wanted := 3 * k + 24 if basis_size is None else basis_size, k + 6)
-    with vectors.multiplier(op, generator, progress) as A:
+    budget = 2000 + 200 * k if max_products is None else max_products
+    wanted = 3 * k + 24 if basis_size is None else basis_size
+    vectors.check_count("max_products", budget, k)
+    vectors.check_count("basis_size", wanted, k + 6)
+    with vectors.multiplier(sum_of(op), generator, progress) as A:
         if k > A.size:
             raise ValueError(f"k is {k}, but the operator has only {A.size} eigenvalues. Ask for fewer.")
-        given = start.vectors if isinstance(start, Eigenpairs) else start
-        near = None if given is None else joined(read_vectors(given, A.matrix.space, "start").stacks).to(A.like)
+        near = _read_start(A, start)
         if A.size <= 5 * k + 8 or A.size <= min(_DENSE_UP_TO, budget):
             return _densely(A, k, which)
-        tol, block = max(A.precision ** (2 / 3), 1e-9) if tol is None else tol, 1
+        # Products in TF32 have a floor above the default of float32.
+        goal = _Goal(k, which, tol or _default_tol(A.precision), tol or _default_tol(A.worst_precision), budget)
+        block = 1
         while True:
-            size = min(A.size - 1, max(k + 3 * block, A.room(wanted + 2 * (block - 1))))
-            if result := _Lanczos(A, k, which, block, size, near).run(tol, budget):
+            size = max(k + 3 * block, A.room(wanted + 2 * (block - 1)))
+            if result := _Lanczos(A, goal, block, min(A.size - 1, size), near).run():
                 return result
-            block, near = min(2 * block, k), None
+            block = min(2 * block, k)
+            near = None
+
+
+class _Goal(NamedTuple):
+    k: int
+    which: Which
+    tol: float
+    """For the residuals that the recurrence sees."""
+    rounding_tol: float
+    """For the rounding in the products."""
+    budget: int
+
+
+class _RitzPairs(NamedTuple):
+    """The eigenpairs of the projected matrix, most wanted first, on the host."""
+
+    values: Tensor
+    coordinates: Tensor
+    """`(known, known)`: each column is a Ritz vector in the basis."""
+    residuals: Tensor
+    """`(block, known)`: each column is a residual, in the block that has not been multiplied yet."""
+
+
+def _default_tol(precision: float) -> float:
+    return max(precision ** (2 / 3), 1e-9)
+
+
+def _read_start(A: Multiplier, start: Eigenpairs | PyTree | None) -> Tensor | None:
+    if start is None:
+        return None
+    given = read_vectors(start.vectors if isinstance(start, Eigenpairs) else start, A.matrix.space, "start")
+    return finite_rows(A, given.stacks, "start") if given.count else None
 
 
 def _reach(values: Tensor, which: Which) -> Tensor:
@@ -96,128 +146,170 @@ def _order(values: Tensor, which: Which) -> Tensor:
 
 
 def _densely(A: Multiplier, k: int, which: Which) -> Eigenpairs:
-    require_room([(40 * A.size**2, A.like.device)], f"{k:,} eigenpairs", "Ask for fewer.")
+    require_room([(40 * A.size**2, torch.device("cpu"))], f"{k:,} eigenpairs", "Ask for fewer.")
     matrix = vectors.dense(A)
     values, columns = torch.linalg.eigh((matrix + matrix.T) / 2)
     chosen = _order(values, which)[:k]
-    values, columns = values[chosen].to(A.like), columns[:, chosen].to(A.like)
-    residuals = (matrix @ columns.double() - columns * values).norm(dim=0)
-    return Eigenpairs(values, columns, residuals.to(A.like), A.count)
+    # The residuals are those of the rounded results.
+    values = values[chosen].to(A.like.dtype)
+    columns = columns[:, chosen].to(A.like.dtype)
+    residuals = norms((matrix @ columns.double() - columns.double() * values).T)
+    return Eigenpairs(as_like(values, A.like), as_like(columns, A.like), as_like(residuals, A.like), A.count)
 
 
 class _Lanczos:
-    """Keeps `A Q[:known]' = Q[:known + block]' T` for orthonormal rows Q."""
+    """Keeps `A Q[:known]' = Q[:known + block]' T` for orthonormal rows Q. T is on the host, in units of `A.unit`."""
 
-    def __init__(self, A: Multiplier, k: int, which: Which, block: int, size: int, near: Tensor | None) -> None:
-        needed = (size + k + 2) * A.size * A.like.element_size()
-        require_room([(needed, A.like.device)], f"{k} eigenpairs", "Ask for fewer, or select fewer parameters.")
-        self.A, self.k, self.which, self.block = A, k, which, block
-        self.Q, self.T, self.known = A.empty(size), torch.zeros(size, size, dtype=torch.float64, device="cpu"), 0
+    def __init__(self, A: Multiplier, goal: _Goal, block: int, size: int, near: Tensor | None) -> None:
+        needed = (size + goal.k + 2) * A.size * A.like.element_size()
+        require_room([(needed, A.like.device)], f"{goal.k} eigenpairs", "Ask for fewer, or select fewer parameters.")
+        self.A = A
+        self.goal = goal
+        self.block = block
+        self.Q = A.empty(size)
+        self.T = torch.zeros(size, size, dtype=torch.float64, device="cpu")
+        self.known = 0
+        self.norm = 0.0
+        """The operator's, as far as it has shown."""
         first = A.normal(self.Q[:block])
-        if near is not None and len(near):
-            if not (lengths := norms(near)).isfinite().all():
-                raise ValueError("start holds NaN or infinity. Pass finite vectors, or leave it out.")
-            mix = A.normal(first.new_empty(block, len(near))).sign_() * vectors.ratio(1 + 0 * lengths, lengths).to(near)
-            first.addmm_(mix, near, beta=_NOISE / A.size**0.5)
+        if near is not None:
+            signs = A.normal(first.new_empty(block, len(near))).sign_()
+            weights = signs * vectors.ratio(1, norms(near)).to(near)
+            first.addmm_(weights, near, beta=_NOISE / A.size**0.5)
         vectors.orthonormalise(A, self.Q, 0, block)
 
-    def extend(self) -> None:
-        at, end = self.known, self.known + self.block
-        self.A(self.Q[at:end], out=self.Q[end : end + self.block])
-        found = vectors.orthonormalise(self.A, self.Q, end, end + self.block, recent=at - self.block)
-        self.T[: end + self.block, at:end], self.known = found, end
+    @property
+    def limit(self) -> float:
+        """The largest residual that is allowed."""
+        return self.goal.tol * self.norm
 
-    def run(self, tol: float, budget: int) -> Eigenpairs | None:
+    def run(self) -> Eigenpairs | None:
         """None if the block is too small."""
-        scale = 0.0
+        k = self.goal.k
         while True:
             self.extend()
-            projected = self.T[: self.known, : self.known]
-            values, mix = torch.linalg.eigh((projected + projected.T) / 2)
-            scale = max(scale, float(values.abs().max()), float(self.T.abs().max()))
-            self.A.require_symmetric(projected, scale)
-            order = _order(values, self.which)
-            values, mix = values[order], mix[:, order]
-            # The residual of each Ritz pair, in terms of the block that has not been multiplied yet.
-            rest = self.T[self.known : self.known + self.block, : self.known] @ mix
-            done = self.is_done(values, rest.norm(dim=0), tol * scale)
-            if self.known >= self.k and (done or self.A.count + self.block >= budget):
-                result = self.finish(values[: self.k], mix[:, : self.k], rest[:, : self.k], tol * scale, done)
-                if self.block < self.k and self.misses_a_copy(values, mix, rest, tol * scale, budget, result):
+            pairs = self.ritz_pairs()
+            is_done = self.is_done(pairs)
+            is_spent = self.A.count + self.block >= self.goal.budget
+            if self.known >= k and (is_done or is_spent):
+                result = self.finish(pairs, is_done)
+                if self.block < k and self.misses_a_copy(pairs, result):
                     return None
                 return replace(result, products=self.A.count)
             if self.known + 2 * self.block > len(self.Q):
-                self.restart(values, mix, rest)
+                self.restart(pairs)
 
-    def is_done(self, values: Tensor, residuals: Tensor, limit: float) -> bool:
-        if len(values) < self.k or residuals[: self.k].max() > limit:
+    def extend(self) -> None:
+        start = self.known
+        stop = start + self.block
+        self.A(self.Q[start:stop], out=self.Q[stop : stop + self.block])
+        coefficients = vectors.orthonormalise(self.A, self.Q, stop, stop + self.block, recent=start - self.block)
+        self.T[: stop + self.block, start:stop] = on_host(coefficients)
+        self.known = stop
+
+    def ritz_pairs(self) -> _RitzPairs:
+        projected = self.T[: self.known, : self.known]
+        values, coordinates = torch.linalg.eigh((projected + projected.T) / 2)
+        self.norm = max(self.norm, float(values.abs().max()), float(self.T.abs().max()))
+        self.A.require_symmetric(projected, self.norm)
+        order = _order(values, self.goal.which)
+        coordinates = coordinates[:, order]
+        residuals = self.T[self.known : self.known + self.block, : self.known] @ coordinates
+        return _RitzPairs(values[order], coordinates, residuals)
+
+    def is_done(self, pairs: _RitzPairs) -> bool:
+        k = self.goal.k
+        values = pairs.values
+        residuals = pairs.residuals.norm(dim=0)
+        if len(values) < k or residuals[:k].max() > self.limit:
             return False
+        if self.goal.which != "magnitude":
+            return True
         # The other end of the spectrum may converge later, and yet reach further.
-        last = values[self.k - 1]
-        rivals = (
-            [i for i in range(self.k, len(values)) if values[i] * last < 0][:1] if self.which == "magnitude" else []
-        )
-        return all(values[i].abs() + residuals[i] <= last.abs() + 2 * limit for i in rivals)
+        last = values[k - 1]
+        for i in range(k, len(values)):
+            if values[i] * last < 0:
+                return bool(values[i].abs() + residuals[i] <= last.abs() + 2 * self.limit)
+        return True
 
-    def rotate(self, mix: Tensor) -> Tensor:
+    def rotate(self, coordinates: Tensor) -> Tensor:
         """Put these combinations of the basis in its first rows."""
-        weights = mix.T.to(self.Q)
+        weights = as_like(coordinates.T, self.Q)
         for span in vectors.spans(self.Q):
             self.Q[: len(weights), span] = weights @ self.Q[: self.known, span]
         return self.Q[: len(weights)]
 
-    def misses_a_copy(self, values: Tensor, mix: Tensor, rest: Tensor, limit: float, budget: int, best: Any) -> bool:
+    def misses_a_copy(self, pairs: _RitzPairs, best: Eigenpairs) -> bool:
         """Run Lanczos from a new random vector, away from the Ritz vectors that are too accurate to hide a copy.
 
         With p its orthonormal polynomials, that vector has a weight of at most 1 / sum p(x)^2 on an eigenvalue x. Any
         real one gets about 1 / n, and less than `_UNLUCKY` squared times that with probability `_UNLUCKY`.
         """
-        A, reach = self.A, _reach(values, self.which)
-        targets = values[reach > reach[self.k - 1] + 4 * limit]
-        if not len(targets):
+        A = self.A
+        reach = _reach(pairs.values, self.goal.which)
+        last_wanted = reach[self.goal.k - 1]
+        x = pairs.values[reach > last_wanted + 4 * self.limit]
+        if not len(x):
             return False
-        accurate = rest.norm(dim=0) < 0.05 * (values[:, None] - targets).abs().amin(1)
-        known = self.rotate(mix[:, accurate | (torch.arange(len(values), device="cpu") < self.k)])
+        gaps = (pairs.values[:, None] - x).abs().amin(1)
+        is_accurate = pairs.residuals.norm(dim=0) < 0.05 * gaps
+        is_accurate[: self.goal.k] = True
+        known = self.rotate(pairs.coordinates[:, is_accurate])
         walk = LanczosWalk(A, A.normal(A.empty(1)), known)
-        before, now, total = torch.zeros_like(targets), torch.ones_like(targets), torch.ones_like(targets)
-        while total.min() < A.size / _UNLUCKY**2:
-            if A.count >= budget:
+        p = torch.ones_like(x)
+        p_before = torch.zeros_like(x)
+        beta_before = 0.0
+        sum_of_squares = torch.ones_like(x)
+        while sum_of_squares.min() < A.size / _UNLUCKY**2:
+            if A.count >= self.goal.budget:
                 raise ConvergenceError(
                     f"eigenpairs has converged, but {A.count} products did not rule out further copies of these "
                     f"eigenvalues. Raise max_products.",
                     best,
                 )
             walk.step()
-            if _reach(walk.rules()[0][0], self.which).max() > reach[self.k - 1] + 2 * limit:
+            (alphas,), (betas,) = walk.coefficients()
+            nodes, _ = gauss_rule(alphas, betas)
+            if _reach(nodes, self.goal.which).max() > last_wanted + 2 * self.limit:
                 return True
-            alpha, earlier, beta = (float(t) for t in (walk.alphas[-1], *walk.betas[-2:]))
-            before, now = (
-                now,
-                (((targets - alpha) * now - earlier * before) / beta).nan_to_num(1e100).clamp(-1e100, 1e100),
-            )
-            total += now.square()
+            p_next = ((x - alphas[-1]) * p - beta_before * p_before) / betas[-1]
+            p_before = p
+            p = p_next.nan_to_num(1e100).clamp(-1e100, 1e100)
+            beta_before = float(betas[-1])
+            sum_of_squares += p.square()
         return False
 
-    def restart(self, values: Tensor, mix: Tensor, rest: Tensor) -> None:
-        keep = min(self.k + (len(self.Q) - self.k) // 3, len(self.Q) - 2 * self.block)
-        self.rotate(mix[:, :keep])
+    def restart(self, pairs: _RitzPairs) -> None:
+        k = self.goal.k
+        keep = min(k + (len(self.Q) - k) // 3, len(self.Q) - 2 * self.block)
+        self.rotate(pairs.coordinates[:, :keep])
         self.Q[keep : keep + self.block] = self.Q[self.known : self.known + self.block].clone()
-        self.T.zero_()[:keep, :keep] = values[:keep].diag()
-        self.T[keep : keep + self.block, :keep], self.known = rest[:, :keep], keep
+        self.T.zero_()
+        self.T[:keep, :keep] = pairs.values[:keep].diag()
+        self.T[keep : keep + self.block, :keep] = pairs.residuals[:, :keep]
+        self.known = keep
 
-    def finish(self, values: Tensor, mix: Tensor, rest: Tensor, limit: float, done: bool) -> Eigenpairs:
-        A, rows = self.A, torch.mm(mix.T.to(self.Q), self.Q[: self.known], out=self.A.empty(self.k))
+    def finish(self, pairs: _RitzPairs, is_done: bool) -> Eigenpairs:
+        A = self.A
+        k = self.goal.k
+        values = pairs.values[:k]
+        seen = pairs.residuals[:, :k]
+        rows = torch.mm(as_like(pairs.coordinates[:, :k].T, self.Q), self.Q[: self.known], out=A.empty(k))
         # One more product, with the sum of the vectors, measures the rounding that the recurrence cannot see.
-        miss = A(rows.sum(0, keepdim=True)).addmm_(values[None].to(rows), rows, alpha=-1)
-        miss.addmm_(rest.sum(1)[None].to(rows), self.Q[self.known : self.known + self.block], alpha=-1)
-        rounding = float(norms(miss)) / self.k**0.5
-        residuals = (rest.square().sum(0) + rounding**2).sqrt()
-        result = Eigenpairs(values.to(rows), rows.T, residuals.to(rows), A.count)
-        if not done or rounding > limit:
+        miss = A(rows.sum(0, keepdim=True))
+        miss.addmm_(as_like(values[None], rows), rows, alpha=-1)
+        miss.addmm_(as_like(seen.sum(1)[None], rows), self.Q[self.known : self.known + self.block], alpha=-1)
+        rounding = float(norms(miss)) / k**0.5
+        residuals = (seen.square().sum(0) + rounding**2).sqrt() * A.unit
+        result = Eigenpairs(as_like(values * A.unit, rows), rows.T, as_like(residuals, rows), A.count)
+        if not is_done:
+            remedy = "Raise max_products, basis_size or tol."
+        elif rounding > self.goal.rounding_tol * self.norm:
             remedy = "Rounding in the products is that large: raise tol, or use float64."
-            raise ConvergenceError(
-                f"eigenpairs reached a residual of {residuals.max():.2g} in {A.count} products, and needs {limit:.2g}. "
-                f"{remedy if done else 'Raise max_products, basis_size or tol.'}",
-                result,
-            )
-        return result
+        else:
+            return result
+        raise ConvergenceError(
+            f"eigenpairs reached a residual of {residuals.max():.2g} in {A.count} products, and needs "
+            f"{self.limit * A.unit:.2g}. {remedy}",
+            result,
+        )

@@ -1,173 +1,179 @@
-"""`solve`: conjugate gradients, and MINRES (Paige and Saunders, 1975) once the matrix turns out indefinite."""
+"""`solve`, and its derivatives in the right-hand side."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from funcgrad._errors import ConvergenceError
 from funcgrad._linalg import vectors
-from funcgrad._linalg.operator import Operator, read_vectors, sum_of
-from funcgrad._linalg.space import joined
-from funcgrad._linalg.vectors import Multiplier, column, dots, norms, ratio
+from funcgrad._linalg.operator import Operator, read_preconditioner, read_vectors, sum_of
+from funcgrad._linalg.parts import Sum
+from funcgrad._linalg.systems import Settings, finite_rows, solve_rows
+from funcgrad._primitives.kernel import Foldable, Tensors
+from funcgrad._runtime import interrupts
 from funcgrad._runtime.display import Result
 from funcgrad._runtime.stacks import allocate_products
+from funcgrad._torch import levels
+from funcgrad._trees.tree import PyTree
 
 
 @dataclass(frozen=True, repr=False)
 class Solution(Result):
     """The result of `solve`."""
 
-    x: Any
+    x: PyTree
     residual: Tensor
     """`|b - A x| / |b|`, from a product of its own; `(k,)` for k right-hand sides."""
     iterations: int
+    """Zero for a closed form."""
+    converged: bool = True
+    """Whether every residual is within the tolerance."""
 
 
+@interrupts.safe
 def solve(
     op: Operator,
-    b: Any,
+    b: PyTree,
     *,
     tol: float | None = None,
     max_iterations: int = 2000,
-    preconditioner: Any = None,
-    start: Any = None,
+    preconditioner: Operator | PyTree | None = None,
+    start: PyTree | None = None,
     generator: torch.Generator | None = None,
     progress: bool = False,
+    strict: bool = True,
+    negative_curvature: Literal["solve", "stop"] = "solve",
+    create_graph: bool = False,
 ) -> Solution:
-    """The `x` with `op @ x = b`, laid out as `b` is. The operator may be indefinite.
+    """The `x` with `op @ x = b`: for Newton steps, natural gradients and implicit derivatives.
+
+    It runs preconditioned conjugate gradients, and goes on with MINRES (Paige and Saunders, 1975) if the matrix turns
+    out indefinite. A Kronecker or diagonal operator, also when scaled and damped, is solved in closed form.
+
+    `x` is differentiable in `b` under every `torch.func` transform. The derivative is that of the exact solution,
+    and costs one more solve with the same settings. The operator is a constant.
 
     Args:
+        op: The matrix, which may be indefinite. A singular one needs `.damped(amount)`.
         b: One vector or several, in any layout that `@` takes.
-        tol: The largest residual, relative to `b`. By default 1e-4 in float32 and 1e-10 in float64.
-        max_iterations: After this many, `ConvergenceError` is raised. A singular matrix needs `.damped(amount)`.
+        tol: The largest residual, relative to `b`. By default 1e-4 in float32 and 1e-10 in float64. A closed form is
+            as exact as its dtype allows, and by default fails only at 0.1.
+        max_iterations: The budget. Each iteration is one product for each vector.
         preconditioner: A positive definite `Operator` near the inverse, or a positive vector near the diagonal.
         start: A first guess, with as many vectors as `b`.
-        generator: Taken as by the other solvers. This one draws nothing.
+        generator: Has no effect, since nothing is drawn.
+        progress: Show a progress bar.
+        strict: If False, a missed tolerance gives the last iterate, with `.converged` false.
+        negative_curvature: With "stop", it ends at the first direction whose curvature is not positive, as truncated
+            Newton does, and that is no error. Then `b @ x > 0` always: for `b = -gradient`, `x` leads downhill. If
+            the very first direction is one, `x` is `b`, preconditioned.
+        create_graph: Keep `x` differentiable in `b` for plain autograd.
 
-    >>> solve(Operator(lambda v: torch.tensor([2.0, -4.0]) * v, 2), torch.ones(2)).x
+    Returns:
+        A `Solution`, whose `x` is laid out as `b` is, in float32 or better.
+
+    Raises:
+        ConvergenceError: If `strict` and the tolerance is missed. Its `.result` is the `Solution` so far.
+        FloatingPointError: If a product is NaN or infinite.
+
+    >>> saddle = Operator(lambda v: torch.tensor([2.0, -4.0]) * v, 2)
+    >>> solve(saddle, torch.ones(2)).x
     tensor([ 0.5000, -0.2500])
+    >>> solve(saddle, torch.tensor([0.0, 1.0]), negative_curvature="stop").x
+    tensor([0., 1.])
     """
-    vectors.check_tolerance(tol)
-    vectors.check_count("max_iterations", max_iterations)
-    with vectors.multiplier(op, generator, progress) as A:
-        space, tol = A.matrix.space, max(4 * A.precision ** (2 / 3), 1e-10) if tol is None else tol
-        given = read_vectors(b, space, "b")
-        if not given.count:
-            return Solution(allocate_products(given, space.likes)[1], A.like.new_zeros(0), 0)
-        # Each system is scaled to a unit right-hand side, so that no square underflows.
-        target = _rows(A, b, "b", given.count)
-        scale = norms(target)
-        shrink = column(ratio(torch.ones_like(scale), scale), target)
-        x = None if start is None else _rows(A, start, "start", given.count).mul_(shrink)
-        run = _Iteration(A, _preconditioner(A, preconditioner), tol, max_iterations)
-        x, residual = run.solve(target.mul_(shrink), x)
-        stacks = [t.to(like.device) for t, like in zip(space.split(x.mul_(column(scale, x))), space.likes)]
-        result = Solution(given.mirror(stacks), (residual if given.has_axis else residual[0]).to(x), run.iterations)
-        if not residual.max() <= tol:
-            raise ConvergenceError(
-                f"solve reached a residual of {residual.max():.2g} in {run.iterations} iterations, and tol is {tol:g}. "
-                f"The operator may be singular or badly conditioned: use op.damped(amount) or a preconditioner, or "
-                f"raise tol or max_iterations.",
-                result,
+    if negative_curvature not in ("solve", "stop"):
+        raise ValueError(f'negative_curvature is {negative_curvature!r}. Pass "solve" or "stop".')
+    vectors.check_generator(generator)
+    matrix = sum_of(op)
+    space = matrix.space
+    settings = Settings(tol, max_iterations, read_preconditioner(preconditioner, space), negative_curvature == "stop")
+    given = read_vectors(b, space, "b")
+    if not given.count:
+        return Solution(allocate_products(given, space.likes)[1], space.solver_like().new_zeros(0), 0)
+    inputs = list(given.stacks)
+    if start is not None:
+        guess = read_vectors(start, space, "start")
+        if guess.count != given.count:
+            raise ValueError(f"start has {guess.count} vectors. Pass {given.count}.")
+        inputs += [stack.detach() for stack in guess.stacks]
+
+    if levels.depth():
+        matrix.require_fixed()
+    kernel = _Solve(matrix, settings, strict, progress)
+    if levels.depth() or levels.in_plain_forward_mode() or create_graph:
+        *stacks, residuals = kernel(*inputs)
+    else:
+        *stacks, residuals = kernel.run(*inputs)
+    solution = Solution(
+        x=given.mirror(stacks),
+        residual=residuals if given.has_axis else residuals[0],
+        iterations=kernel.iterations,
+        converged=kernel.converged,
+    )
+    if strict and kernel.failure:
+        raise ConvergenceError(kernel.failure, solution)
+    return solution
+
+
+class _Solve(Foldable):
+    """(b's leaves, and perhaps the start's) -> (x's leaves, residuals). What is not a tensor is left in attributes.
+
+    x = A^-1 b is linear and symmetric, so both its derivatives are another solve.
+    """
+
+    def __init__(self, matrix: Sum, settings: Settings, strict: bool, progress: bool) -> None:
+        self.matrix = matrix
+        self.settings = settings
+        self.strict = strict
+        self.progress = progress
+        self.leaves = len(matrix.space.likes)
+        self.iterations = 0
+        self.converged = True
+        self.has_stopped = False
+        self.failure: str | None = None
+
+    def run(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        space = self.matrix.space
+        leading = inputs[0].shape[: inputs[0].ndim - space.likes[0].ndim]
+        count = math.prod(leading)
+        stacks = [t.reshape(count, *like.shape) for t, like in zip(inputs, space.likes * 2)]
+        with vectors.multiplier(self.matrix, None, self.progress) as A:
+            b = finite_rows(A, stacks[: self.leaves], "b")
+            start = finite_rows(A, stacks[self.leaves :], "start") if stacks[self.leaves :] else None
+            outcome = solve_rows(A, b, start, self.settings)
+            leaves = space.split(outcome.x.view(*leading, space.size))
+            x = [leaf.to(like.device).detach() for leaf, like in zip(leaves, space.likes)]
+            residuals = outcome.residuals.to(b).reshape(leading)
+        self.iterations = outcome.iterations
+        self.converged = outcome.converged
+        self.has_stopped = outcome.has_stopped
+        self.failure = outcome.failure
+        return *x, residuals
+
+    def count_results(self, outputs: Tensors) -> int:
+        return self.leaves
+
+    def save(self, inputs: Tensors, outputs: Tensors) -> Tensors:
+        return inputs[: self.leaves]
+
+    def jvp(self, saved: Tensors, tangents: Tensors) -> Tensors:
+        if self.has_stopped:
+            raise ValueError(
+                "solve stopped at negative curvature, so its result solves no system and has no derivative. Use "
+                'negative_curvature="solve" or op.damped(amount), or detach b.'
             )
-        return result
-
-
-def _rows(A: Multiplier, value: Any, name: str, count: int) -> Tensor:
-    stacks = read_vectors(value, A.matrix.space, name).stacks
-    if len(stacks[0]) != count:
-        raise ValueError(f"{name} has {len(stacks[0])} vectors. Pass {count}.")
-    rows = joined([stack.detach().to(A.like) for stack in stacks])
-    if not rows.isfinite().all():
-        raise ValueError(f"{name} holds NaN or infinity. Pass finite vectors.")
-    return rows
-
-
-def _preconditioner(A: Multiplier, given: Any) -> Callable[[Tensor], Tensor]:
-    if given is None:
-        return lambda rows: rows
-    if isinstance(given, Operator) or callable(given):
-        inverse = Multiplier(sum_of(given, "preconditioner"), None, lambda done: None)
-        if inverse.size != A.size:
-            raise ValueError(f"preconditioner has {inverse.size} rows. Pass one with {A.size}, like the operator.")
-        return lambda rows: inverse(rows).to(rows)
-    diagonal = _rows(A, given, "preconditioner", 1)
-    if not (diagonal > 0).all():
-        raise ValueError("preconditioner has entries that are not positive. Pass, say, diagonal.abs() + damping.")
-    return lambda rows: rows / diagonal
-
-
-class _Iteration:
-    def __init__(self, A: Multiplier, M: Callable[[Tensor], Tensor], tol: float, budget: int) -> None:
-        self.A, self.M, self.tol, self.budget = A, M, tol, budget
-        self.iterations, self.definite = 0, True
-
-    def solve(self, b: Tensor, start: Tensor | None) -> tuple[Tensor, Tensor]:
-        """Correct x until its true residual is small, since the one that a recurrence carries drifts from that."""
-        x, r = (torch.zeros_like(b), b.clone()) if start is None else (start, b - self.A(start))
-        size = norms(r)
-        while self.iterations < self.budget and len(left := (size > self.tol).nonzero()[:, 0]):
-            was_definite = self.definite
-            tried = x[left] + (self.conjugate_gradients if was_definite else self.minres)(r[left]).nan_to_num(0, 0, 0)
-            rest = b[left] - self.A(tried)
-            gain = norms(rest) / size[left]
-            better = left[gain < 1]
-            x[better], r[better], size[left] = tried[gain < 1], rest[gain < 1], size[left] * gain.clamp(max=1)
-            if gain.min() > 0.9:
-                if not was_definite:
-                    break
-                self.definite = False
-        return x, size
-
-    def preconditioned(self, r: Tensor) -> tuple[Tensor, Tensor]:
-        """M r and r'M r."""
-        square = dots(r, z := self.M(r))
-        if (square < 0).any():
-            raise ValueError("preconditioner is not positive definite. Pass one that is, or leave it out.")
-        return z, square
-
-    def conjugate_gradients(self, r: Tensor) -> Tensor:
-        z, square = self.preconditioned(r)
-        x, p, steepest = torch.zeros_like(r), z.clone(), torch.zeros_like(square)
-        while self.iterations < self.budget and (live := norms(r) > self.tol / 2).any():
-            self.iterations += 1
-            curvature, length = dots(p, Ap := self.A(p)), dots(p, p)
-            steepest = steepest.maximum(ratio(curvature, length))
-            if (live & (curvature <= self.A.precision**2 * steepest * length)).any():
-                self.definite = False
-                break
-            step = column(ratio(square, curvature * live), r)
-            x.addcmul_(p, step)
-            before, (z, square) = square, self.preconditioned(r.addcmul_(Ap, step, value=-1))
-            p.mul_(column(ratio(square, before) * live, r)).add_(z)
+        settings = replace(self.settings, stops_at_negative_curvature=False)
+        again = _Solve(self.matrix, settings, self.strict, self.progress)
+        *x, _ = again(*(torch.zeros_like(b) if t is None else t for t, b in zip(tangents, saved)))
+        if self.strict and again.failure:
+            raise ConvergenceError(f"For a derivative, {again.failure}")
         return x
 
-    def minres(self, r: Tensor) -> Tensor:
-        """Lanczos on A, with the QR factorisation of its tridiagonal matrix kept up by Givens rotations (c, s)."""
-        z, square = self.preconditioned(r)
-        beta = left = square.sqrt()
-        goal, zero = left * self.tol / (2 * norms(r)), torch.zeros_like(beta)
-        x, w, older_w, older_r = (torch.zeros_like(r) for _ in range(4))
-        c, s, older_beta, below, corner, scale = zero - 1, zero, zero, zero, zero, zero
-        while self.iterations < self.budget and (live := left > goal).any():
-            self.iterations += 1
-            v = z * column(ratio(live.double(), beta), r)
-            ahead = self.A(v).addcmul_(older_r, column(ratio(beta, older_beta) * live, r), value=-1)
-            alpha = dots(v, ahead)
-            older_r, r = r, ahead.addcmul_(r, column(ratio(alpha, beta), r), value=-1)
-            z, square = self.preconditioned(r)
-            older_beta, beta = beta, square.sqrt()
-            far, near, pivot = corner, c * below + s * alpha, s * below - c * alpha
-            corner, below, length = s * beta, -c * beta, pivot.hypot(beta)
-            # A pivot at the level of rounding means that what is left of b lies in the null space.
-            scale = scale.maximum(alpha.hypot(beta))
-            length = length * (length > self.A.precision * scale)
-            c, s = ratio(pivot, length), ratio(beta, length)
-            v.addcmul_(older_w, column(far, r), value=-1).addcmul_(w, column(near, r), value=-1)
-            older_w, w = w, v.mul_(column(ratio(live.double(), length), r))
-            x.addcmul_(w, column(c * left, r))
-            left = s * left
-        return x
+    def backward(self, saved: Tensors, cotangents: Tensors, wanted: Sequence[bool]) -> Tensors:
+        of_start = [None] * (len(wanted) - self.leaves)
+        return [*self.jvp(saved, cotangents), *of_start]

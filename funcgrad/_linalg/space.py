@@ -3,23 +3,22 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from funcgrad._trees import tree
 from funcgrad._trees.layouts import split_rows
+from funcgrad._trees.tree import PyTree, Spec
 
 
 @dataclass(frozen=True)
 class Space:
     likes: list[Tensor]
     """One for each leaf, with no memory of its own."""
-    spec: tree.Spec
+    spec: Spec
 
     @classmethod
-    def of(cls, leaves: Sequence[Tensor], spec: tree.Spec) -> "Space":
+    def of(cls, leaves: Sequence[Tensor], spec: Spec) -> "Space":
         return cls([torch.zeros((), dtype=t.dtype, device=t.device).expand(t.shape) for t in leaves], spec)
 
     @property
@@ -45,11 +44,18 @@ class Space:
         """Rows `(k, n)` as one stack `(k, *shape)` for each leaf. Those of contiguous rows are views."""
         return split_rows(rows, self.shapes)
 
-    def blocks(self) -> dict[str, slice]:
-        ends = [0, *itertools.accumulate(like.numel() for like in self.likes)]
-        return {".".join(map(str, path)): slice(*span) for path, *span in zip(self.spec.paths(), ends, ends[1:])}
+    def solver_like(self) -> Tensor:
+        """A scalar with the dtype and device of the solvers' vectors: float32 or better."""
+        return self.widest.new_empty((), dtype=torch.promote_types(self.widest.dtype, torch.float32))
 
-    def tree(self) -> Any:
+    def names(self) -> list[str]:
+        return [".".join(map(str, path)) for path in self.spec.paths()]
+
+    def blocks(self) -> dict[str, slice]:
+        ends = itertools.accumulate((like.numel() for like in self.likes), initial=0)
+        return {name: slice(*span) for name, span in zip(self.names(), itertools.pairwise(ends))}
+
+    def tree(self) -> PyTree:
         return self.spec.unflatten(self.likes)
 
 

@@ -1,23 +1,27 @@
-"""What all solvers share. Their vectors are the rows of a tensor `(k, n)`, in float32 or better."""
+"""What all solvers share. Their vectors are the rows of a tensor `(k, n)`, in float32 or better.
+
+Inner products and norms stay on the device, in its widest dtype, so that asking for one does not wait. Small dense
+problems are solved on the host in float64.
+"""
 
 import math
 import numbers
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from funcgrad._linalg.operator import sum_of
-from funcgrad._linalg.parts import Sum
-from funcgrad._runtime.autocast import without_autocast
+from funcgrad._linalg.parts import Sum, plain_arithmetic
+from funcgrad._runtime.devices import rounding, widest_float
 from funcgrad._runtime.memory import allocate, free_bytes
 from funcgrad._runtime.progress import progress_bar
 from funcgrad._torch import levels
 
 _SPAN = {"cpu": 1 << 14}
 _SPAN_ELSEWHERE = 1 << 22
+# A matrix whose size is within this many powers of two from one is left as it is.
+_SAFE_EXPONENT = 16
 
 
 def spans(rows: Tensor) -> Iterator[slice]:
@@ -27,52 +31,92 @@ def spans(rows: Tensor) -> Iterator[slice]:
 
 
 def inner(a: Tensor, b: Tensor) -> Tensor:
-    """`a @ b.T`, in float64."""
-    return torch.stack([b[:, span] @ a[:, span].T for span in spans(a)]).sum(0, dtype=torch.float64).T
+    """`a @ b.T`"""
+    partial = torch.stack([b[:, span] @ a[:, span].T for span in spans(a)])
+    return partial.sum(0, dtype=widest_float(a.device)).T
 
 
 def dots(a: Tensor, b: Tensor) -> Tensor:
-    """`(k,)`: each row of `a` with the same row of `b`, in float64."""
-    return torch.stack([(a[:, span] * b[:, span]).sum(1) for span in spans(a)]).sum(0, dtype=torch.float64)
+    """`(k,)`: each row of `a` with the same row of `b`."""
+    partial = torch.stack([(a[:, span] * b[:, span]).sum(1) for span in spans(a)])
+    return partial.sum(0, dtype=widest_float(a.device))
+
+
+def peaks(rows: Tensor) -> Tensor:
+    """`(k, 1)`: each row's largest magnitude, or one for a row of zeros."""
+    largest = torch.maximum(rows.amax(1, keepdim=True), -rows.amin(1, keepdim=True))
+    return largest.masked_fill_(largest == 0, 1)
 
 
 def norms(rows: Tensor) -> Tensor:
-    """`(k,)` in float64, whose range holds the square of any float32."""
-    parts = [torch.linalg.vector_norm(rows[:, span], dim=1, dtype=torch.float64) for span in spans(rows)]
-    return torch.linalg.vector_norm(torch.stack(parts), dim=0)
+    """`(k,)`. No square underflows or overflows: they are taken in a wider dtype, or else of scaled rows."""
+    wide = widest_float(rows.device)
+    if wide != rows.dtype:
+        partial = [torch.linalg.vector_norm(rows[:, span], dim=1, dtype=wide) for span in spans(rows)]
+        return torch.linalg.vector_norm(torch.stack(partial), dim=0)
+    peak = peaks(rows)
+    partial = [torch.linalg.vector_norm(rows[:, span] / peak, dim=1) for span in spans(rows)]
+    return torch.linalg.vector_norm(torch.stack(partial), dim=0) * peak[:, 0]
+
+
+def on_host(values: Tensor) -> Tensor:
+    """In float64. It waits for the device."""
+    return values.cpu().double()
+
+
+def as_like(values: Tensor, like: Tensor) -> Tensor:
+    """Cast before the move, since the device may have no float64."""
+    return values.to(like.dtype).to(like.device)
 
 
 def column(values: Tensor, like: Tensor) -> Tensor:
     """One number for each row, ready to multiply the rows."""
-    return values.to(like)[:, None]
+    return as_like(values, like)[:, None]
 
 
-def ratio(top: Tensor, bottom: Tensor) -> Tensor:
+def ratio(top: Tensor | float, bottom: Tensor) -> Tensor:
     """Zero where the divisor is."""
-    return torch.where(bottom == 0, 0, top / bottom)
+    return (top / bottom).masked_fill_(bottom == 0, 0)
 
 
-def check_count(name: str, value: Any, least: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < least:
+def check_count(name: str, value: object, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise ValueError(f"{name} is {value!r}. Pass an int of {least} or more.")
 
 
-def check_tolerance(tol: Any) -> None:
+def check_tolerance(tol: object) -> None:
     if tol is not None and not (isinstance(tol, numbers.Real) and 0 < float(tol) < math.inf):
         raise ValueError(f"tol is {tol!r}. Pass a positive number, or None.")
 
 
-class Multiplier:
-    """A matrix as one run of a solver sees it. It counts products, and refuses those that are not finite."""
+def check_generator(generator: object) -> None:
+    if not (generator is None or isinstance(generator, torch.Generator)):
+        raise TypeError(f"generator is {generator!r}. Pass torch.Generator().manual_seed(seed), or None.")
 
-    def __init__(self, matrix: Sum, generator: torch.Generator | None, advance: Callable[[int], Any]) -> None:
-        if not (generator is None or isinstance(generator, torch.Generator)):
-            raise TypeError(f"generator is {generator!r}. Pass torch.Generator().manual_seed(seed), or None.")
-        self.matrix, self.source, self.advance = matrix, generator, advance
-        self.size, self.count, self.precision = matrix.space.size, 0, matrix.precision
-        widest = matrix.space.widest
-        self.like = widest.new_empty((), dtype=torch.promote_types(widest.dtype, torch.float32))
-        self.generator: torch.Generator | None = None
+
+class Multiplier:
+    """A matrix as one run of a solver sees it. It counts products, and refuses those that are not finite.
+
+    Calling it gives products with the matrix over `unit`, a power of two that brings the first of them near the size
+    of its vector. So no recurrence leaves the range of float32, however small or large the matrix is.
+    """
+
+    def __init__(
+        self, matrix: Sum, generator: torch.Generator | None = None, advance: Callable[[int], object] | None = None
+    ) -> None:
+        check_generator(generator)
+        self.matrix = matrix
+        self.size = matrix.space.size
+        self.like = matrix.space.solver_like()
+        self.precision = matrix.precision
+        self.worst_precision = max(self.precision, 2 * rounding(self.like.dtype, self.like.device))
+        """With TF32, where torch's settings allow it. Whether a product uses it is not known."""
+        self.count = 0
+        self.unit = 1.0
+        self._has_unit = False
+        self._advance = advance
+        self._seed_source = generator
+        self._generator: torch.Generator | None = None
 
     def agreed(self, choose: Callable[[], int]) -> int:
         """The least of the ranks' choices, so that all take the same steps."""
@@ -87,11 +131,12 @@ class Multiplier:
         return allocate((count, self.size), self.like)
 
     def seeded(self) -> torch.Generator:
-        if self.generator is None:
-            device = "cpu" if self.source is None else self.source.device
-            seed = self.agreed(lambda: int(torch.randint(2**62, (), generator=self.source, device=device)))
-            self.generator = torch.Generator(self.like.device).manual_seed(seed)
-        return self.generator
+        if self._generator is None:
+            source = self._seed_source
+            device = "cpu" if source is None else source.device
+            seed = self.agreed(lambda: int(torch.randint(2**62, (), generator=source, device=device)))
+            self._generator = torch.Generator(self.like.device).manual_seed(seed)
+        return self._generator
 
     def normal(self, out: Tensor) -> Tensor:
         return out.normal_(generator=self.seeded())
@@ -99,8 +144,11 @@ class Multiplier:
     def signs(self, count: int) -> Tensor:
         return self.empty(count).bernoulli_(generator=self.seeded()).mul_(2).sub_(1)
 
-    def __call__(self, rows: Tensor, out: Tensor | None = None) -> Tensor:
-        out, space = self.empty(len(rows)) if out is None else out, self.matrix.space
+    def product(self, rows: Tensor, out: Tensor | None = None) -> Tensor:
+        """With the matrix itself. It waits for the device once."""
+        space = self.matrix.space
+        if out is None:
+            out = self.empty(len(rows))
         self.matrix.write(space.split(out), space.split(rows))
         if not out.sum().isfinite() and not out.isfinite().all():
             name = next(name for name, block in space.blocks().items() if not out[:, block].isfinite().all())
@@ -109,12 +157,29 @@ class Multiplier:
                 f"and its gradient are finite; funcgrad.check finds where a NaN arises."
             )
         self.count += len(rows)
-        self.advance(len(rows))
+        if self._advance is not None:
+            self._advance(len(rows))
         return out
 
-    def require_symmetric(self, projected: Tensor, scale: Any) -> None:
+    def __call__(self, rows: Tensor, out: Tensor | None = None) -> Tensor:
+        out = self.product(rows, out)
+        if not self._has_unit:
+            self._choose_unit(rows, out)
+        return out if self.unit == 1 else out.mul_(1 / self.unit)
+
+    def _choose_unit(self, rows: Tensor, products: Tensor) -> None:
+        before, after = torch.stack([norms(rows).max(), norms(products).max()]).tolist()
+        # Products that are zero are the same in every unit.
+        if before and after:
+            self._has_unit = True
+            limit = math.frexp(torch.finfo(rows.dtype).max)[1] - 2
+            exponent = math.frexp(after)[1] - math.frexp(before)[1]
+            if abs(exponent) > _SAFE_EXPONENT:
+                self.unit = 2.0 ** max(-limit, min(limit, exponent))
+
+    def require_symmetric(self, projected: Tensor, scale: Tensor | float) -> None:
         """`projected` is `U A U'` for some rows U, and `scale` is the size that its entries could have."""
-        if (projected - projected.T).abs().max() > 3 * math.sqrt(self.precision) * scale:
+        if (projected - projected.T).abs().max() > 3 * math.sqrt(self.worst_precision) * scale:
             raise ValueError(
                 "The operator is not one symmetric matrix: u'Av differs from v'Au. A product function must be linear "
                 "and draw no random numbers, and a model's custom backward must be the gradient of something."
@@ -122,22 +187,23 @@ class Multiplier:
 
 
 @contextmanager
-def multiplier(op: Any, generator: Any, progress: bool, total: int | None = None) -> Iterator[Multiplier]:
-    matrix = sum_of(op)
+def multiplier(
+    matrix: Sum, generator: torch.Generator | None, progress: bool, total: int | None = None
+) -> Iterator[Multiplier]:
+    """The setting of one run of a solver."""
     if levels.depth():
-        raise ValueError("A solver cannot run inside a torch.func transform. Call it outside, and pass its result in.")
-    with (
-        levels.outside_inference_mode(),
-        torch.no_grad(),
-        without_autocast(op.device),
-        progress_bar(progress, total, "product") as advance,
-    ):
+        raise ValueError(
+            "Of the solvers only solve runs inside a torch.func transform. Call this one outside, and pass its "
+            "result in."
+        )
+    with plain_arithmetic(matrix.space.widest.device), progress_bar(progress, total, "product") as advance:
         yield Multiplier(matrix, generator, advance)
 
 
 def dense(A: Multiplier) -> Tensor:
-    """The whole of a small matrix, in float64."""
-    matrix = A(torch.eye(A.size, dtype=A.like.dtype, device=A.like.device)).double().T
+    """The whole of a small matrix, on the host."""
+    identity = torch.eye(A.size, dtype=A.like.dtype, device=A.like.device)
+    matrix = on_host(A.product(identity)).T
     A.require_symmetric(matrix, matrix.abs().max())
     return matrix
 
@@ -154,34 +220,35 @@ def take_out(basis: Tensor, rows: Tensor) -> Tensor:
 def orthonormalise(A: Multiplier, basis: Tensor, start: int, stop: int, recent: int = 0) -> Tensor:
     """Make rows `start:stop` of the basis orthonormal, and orthogonal to the earlier ones, in place.
 
-    Returns C `(stop, stop - start)` in float64, with `old rows = C' basis[:stop]`. A row that has nothing new is
-    replaced by a random one. The new rows lie mostly along those from `recent` on, which are taken out first.
+    Returns C `(stop, stop - start)`, with `old rows = C' basis[:stop]`. A row that has nothing new is replaced by a
+    random one. The new rows lie mostly along those from `recent` on, which are taken out first.
     """
-    block, eps = basis[start:stop], torch.finfo(basis.dtype).eps
-    found, original = basis.new_zeros((stop, len(block)), dtype=torch.float64), norms(block)
-
-    def project(rows: Tensor, first: int, last: int) -> Tensor:
-        return take_out(basis[first:last], rows)
-
+    block = basis[start:stop]
+    coefficients = basis.new_zeros((stop, len(block)), dtype=widest_float(basis.device))
+    lengths = norms(block)
+    noise = 10 * torch.finfo(basis.dtype).eps * lengths
     if 0 < recent < start:
-        found[recent:start] = project(block, recent, start)
-    before = norms(block) if 0 < recent < start else original
+        coefficients[recent:start] = take_out(basis[recent:start], block)
+        lengths = norms(block)
     if start:
-        found[:start] += project(block, 0, start)
+        coefficients[:start] += take_out(basis[:start], block)
     for i, at in enumerate(range(start, stop)):
-        row, earlier = basis[at : at + 1], before[i]
+        row = basis[at : at + 1]
         if i:
-            found[start:at, i] = project(row, start, at)[:, 0]
+            coefficients[start:at, i] = take_out(basis[start:at], row)[:, 0]
+        floor, before, length = torch.stack([noise[i], lengths[i], norms(row)[0]]).tolist()
         # A pass that removes most of a row leaves its own rounding behind, so it is repeated.
-        while 10 * eps * original[i] < (size := norms(row)[0]) < 0.5 * earlier:
-            found[:at, i] += project(row, 0, at)[:, 0]
-            earlier = size
-        if size > 10 * eps * original[i]:
-            found[at, i] = size
+        while floor < length < 0.5 * before:
+            coefficients[:at, i] += take_out(basis[:at], row)[:, 0]
+            before = length
+            length = float(norms(row))
+        if length > floor:
+            coefficients[at, i].fill_(length)
         else:
             A.normal(row)
-            for _ in range(2 if at else 0):
-                project(row, 0, at)
-            size = norms(row)[0]
-        row.div_(size.to(row))
-    return found
+            if at:
+                take_out(basis[:at], row)
+                take_out(basis[:at], row)
+            length = float(norms(row))
+        row.div_(length)
+    return coefficients

@@ -3,41 +3,60 @@
 import torch
 from torch import Tensor
 
-from funcgrad._linalg.vectors import Multiplier, column, dots, norms, ratio, take_out
+from funcgrad._linalg.vectors import Multiplier, column, dots, norms, on_host, ratio, take_out
 
 
 class LanczosWalk:
-    """One for each row of `start`, which it overwrites. It keeps away from the orthonormal rows `known`."""
+    """beta[j + 1] q[j + 1] = A q[j] - alpha[j] q[j] - beta[j] q[j - 1], for each row q[0] of `start`.
+
+    It overwrites `start`, and keeps away from the orthonormal rows `known`. The coefficients are in units of `A.unit`.
+    """
 
     def __init__(self, A: Multiplier, start: Tensor, known: Tensor | None = None) -> None:
         if known is not None:
             take_out(known, start)
-        self.A, self.known, self.now = A, known, start.div_(column(norms(start), start))
-        self.before, self.ahead = torch.zeros_like(start), torch.empty_like(start)
+        lengths = norms(start)
+        self.A = A
+        self.known = known
+        self.q = start.div_(column(lengths, start))
+        self.q_before = torch.zeros_like(start)
+        self.spare = torch.empty_like(start)
         self.alphas: list[Tensor] = []
-        self.betas = [start.new_zeros(len(start), dtype=torch.float64)]
+        self.betas = [torch.zeros_like(lengths)]
 
     def step(self) -> None:
-        A, before, now, ahead, last = self.A, self.before, self.now, self.ahead, self.betas[-1]
-        scale = norms(A(now, out=ahead))
+        q = self.q
+        beta = self.betas[-1]
+        w = self.A(q, out=self.spare)
+        scale = norms(w)
         if len(self.alphas) == 1 and self.known is None:
-            across = torch.stack([dots(before, ahead)[0], last[0]]).diag().flip(1)
-            A.require_symmetric(across, (scale + last)[0])
-        self.alphas.append(dots(now, ahead.addcmul_(before, column(last, now), value=-1)))
-        ahead.addcmul_(now, column(self.alphas[-1], now), value=-1)
+            # q[0]' A q[1] must equal q[1]' A q[0], which is beta.
+            across = torch.stack([dots(self.q_before, w)[0], beta[0]]).diag().flip(1)
+            self.A.require_symmetric(across, (scale + beta)[0])
+        w.addcmul_(self.q_before, column(beta, q), value=-1)
+        alpha = dots(q, w)
+        w.addcmul_(q, column(alpha, q), value=-1)
         if self.known is not None:
-            take_out(self.known, ahead)
+            take_out(self.known, w)
+        beta = norms(w)
         # A row that has exhausted its subspace goes on as zeros.
-        beta = norms(ahead)
-        self.betas.append(beta * (beta > 10 * torch.finfo(now.dtype).eps * scale))
-        ahead.mul_(column(ratio(torch.ones_like(beta), self.betas[-1]), now))
-        self.before, self.now, self.ahead = now, ahead, before
+        beta.masked_fill_(beta <= 10 * torch.finfo(q.dtype).eps * scale, 0)
+        self.alphas.append(alpha)
+        self.betas.append(beta)
+        self.spare = self.q_before
+        self.q_before = q
+        self.q = w.mul_(column(ratio(1, beta), q))
 
-    def rules(self) -> list[tuple[Tensor, Tensor]]:
-        """For each row, the nodes and weights of its Gauss quadrature so far."""
-        found = []
-        for alpha, beta in zip(torch.stack(self.alphas, 1).cpu(), torch.stack(self.betas[1:], 1).cpu()):
-            length = min(len(alpha), int(beta.count_nonzero()) + 1)
-            nodes, mix = torch.linalg.eigh(alpha[:length].diag() + beta[: length - 1].diag(-1))
-            found.append((nodes, mix[0].square()))
-        return found
+    def coefficients(self, first: int = 0) -> tuple[Tensor, Tensor]:
+        """alpha[j] and beta[j + 1] from step `first` on, each `(rows, steps)` on the host."""
+        alphas = torch.stack(self.alphas[first:], 1)
+        betas = torch.stack(self.betas[first + 1 :], 1)
+        both = on_host(torch.stack([alphas, betas]))
+        return both[0], both[1]
+
+
+def gauss_rule(alphas: Tensor, betas: Tensor) -> tuple[Tensor, Tensor]:
+    """The nodes and weights of one row's quadrature (Golub and Welsch, 1969)."""
+    length = min(len(alphas), int(betas.count_nonzero()) + 1)
+    nodes, vectors = torch.linalg.eigh(alphas[:length].diag() + betas[: length - 1].diag(-1))
+    return nodes, vectors[0].square()

@@ -1,8 +1,7 @@
-"""Version 1 of the JSON that describes a saved operator. docs/file-format.md states it; nothing in it may change."""
+"""The JSON that describes saved programs. docs/file-format.md states it; nothing in it may change."""
 
 import itertools
 import math
-import re
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -11,19 +10,14 @@ from torch import Tensor
 
 from funcgrad._engine import factors
 from funcgrad._errors import TransformError
+from funcgrad._linalg.files import DEEPEST, LONGEST, Json, symbol
 from funcgrad._linalg.space import Space
 from funcgrad._programs import steps
 from funcgrad._programs.program import Code, Ref, Step
 from funcgrad._trees import tree
 
-Json = Any
-"""What `json.loads` gives. Nothing about it is known until it has been checked."""
-
-LONGEST = 64 << 20
-DEEPEST = 32
-
 _SYMBOLS = {
-    str(value).removeprefix("torch."): value
+    symbol(value): value
     for value in vars(torch).values()
     if isinstance(value, torch.dtype | torch.layout | torch.memory_format)
 }
@@ -44,26 +38,11 @@ def real(value: Json) -> float:
     return float(value)
 
 
-def symbol(value: object) -> str:
-    return str(value).removeprefix("torch.")
-
-
 def dtype_named(name: Json) -> torch.dtype:
     dtype = _SYMBOLS.get(name)
     if not isinstance(dtype, torch.dtype):
         raise ValueError(f"{name!r:.40} is not a dtype")
     return dtype
-
-
-def check_size(text: str) -> None:
-    """Before parsing, which recurses."""
-    require(len(text) <= LONGEST, f"its description is longer than {LONGEST >> 20} MiB")
-    outside_strings = "".join(re.sub(r"\\.", "", text).split('"')[::2])
-    brackets = re.sub(r"[^\[\]{}]+", "", outside_strings)
-    brackets = brackets.replace("{", "[").replace("}", "]")
-    for _ in range(DEEPEST):
-        brackets = brackets.replace("[]", "")
-    require(not brackets, f"its description is nested more than {DEEPEST} deep, or is not JSON")
 
 
 def _write_value(value: object) -> Json:
@@ -216,11 +195,6 @@ def read_code(written: Json, parameters: int, device: torch.device) -> Code:
         require(found, "a code has outputs but no steps")
         outputs.append((whole(index, parameters), _read_output(kind, fields, given + len(found))))
     return Code(given, found, outputs, whole(written["traffic"]))
-
-
-def write_space(space: Space) -> Json:
-    paths = [[key if isinstance(key, str | int) else str(key) for key in path] for path in space.spec.paths()]
-    return [[path, symbol(like.dtype), list(like.shape)] for path, like in zip(paths, space.likes)]
 
 
 def read_space(written: Json, device: torch.device) -> Space:

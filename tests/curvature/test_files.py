@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import safetensors.torch
 import torch
@@ -15,7 +16,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import funcgrad
-from funcgrad._curvature import loading, saving
+from funcgrad._curvature import loading
+from funcgrad._linalg import files
 from tests.curvature.test_operators import classifier
 from tests.references import assert_close
 
@@ -62,7 +64,7 @@ def test_a_fresh_process_needs_neither_model_nor_data(example, tmp_path):
 
 def test_a_loaded_operator_saves_again_over_its_own_file(example, tmp_path, monkeypatch):
     monkeypatch.setattr(loading, "ALWAYS_FITS", 0)
-    monkeypatch.setattr(saving, "ALWAYS_FITS", 0)
+    monkeypatch.setattr(files, "ALWAYS_FITS", 0)
     example[0].save(path := tmp_path / "op")
     first = funcgrad.load(path)
     (3 * first).save(path)
@@ -86,6 +88,55 @@ def test_sparse_constants():
 def test_format_1_still_opens():
     expected = safetensors.torch.load_file(DATA / "operator-1-products.safetensors")
     assert_close(funcgrad.load(DATA / "operator-1.safetensors") @ expected["V"], expected["products"], 1e-9)
+
+
+def test_format_2_still_opens():
+    """The file holds every kind of part and block."""
+    expected = safetensors.torch.load_file(DATA / "operator-2-products.safetensors")
+    assert_close(funcgrad.load(DATA / "operator-2.safetensors") @ expected["V"], expected["products"], 1e-8)
+
+
+def test_a_file_has_the_oldest_version_that_can_hold_it(example):
+    op, raw = example
+    amounts = {name: 3.0 + place for place, name in enumerate(op.blocks)}
+    inverse = op.damped(amounts).inverse(preconditioner=torch.ones(op.shape[0]))
+    assert [parts_of(each)[1]["version"] for each in (raw, saved(op.damped(amounts)), saved(inverse))] == [
+        "1",
+        "2",
+        "2",
+    ]
+    v = torch.randn(op.shape[0])
+    assert_close(op.damped(amounts) @ (funcgrad.load(io.BytesIO(saved(inverse))) @ v), v, 1e-8)
+    with pytest.raises(ValueError, match="version 1"):
+        funcgrad.load(rewritten(saved(inverse), version="1"))
+
+
+def test_an_operator_that_the_first_release_pickled_still_opens():
+    op = torch.load(DATA / "function-operator-1.pt", weights_only=False)
+    v = torch.arange(3.0, dtype=op.dtype)
+    assert_close(op.damped(1) @ v, 2 * v.flip(0) + 4 * v)
+    assert_close(op @ (op.inverse() @ v), v, 1e-4)
+
+
+def test_saving_by_the_rules_of_windows(example, tmp_path, monkeypatch):
+    """A file that is open cannot be written by name, and one that is mapped cannot be replaced."""
+    save_file = safetensors.torch.save_file
+
+    def save_if_closed(tensors, path, metadata):
+        assert str(path) not in [file.path for file in psutil.Process().open_files()]
+        save_file(tensors, path, metadata)
+
+    def locked(self, target):
+        raise PermissionError(13, "Access is denied")
+
+    monkeypatch.setattr(safetensors.torch, "save_file", save_if_closed)
+    example[0].save(path := tmp_path / "op")
+    before = path.read_bytes()
+    assert len(saved(example[0])) == len(before)
+    monkeypatch.setattr(Path, "replace", locked)
+    with pytest.raises(PermissionError, match="another name"):
+        (2 * example[0]).save(path)
+    assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == before
 
 
 def test_a_failed_save_leaves_the_old_file(example, tmp_path, monkeypatch):
@@ -157,7 +208,7 @@ def test_other_files(example, tmp_path):
     for file, words in [
         (pickled, "not a funcgrad operator"),
         (io.BytesIO(safetensors.torch.save({"a": torch.ones(2)})), "not a funcgrad operator"),
-        (rewritten(example[1], version="2"), "newer"),
+        (rewritten(example[1], version="3"), "newer"),
         (rewritten(example[1], "[" * 10**6 + "]" * 10**6), "nested"),
         (rewritten(example[1], " " * (65 << 20)), "longer"),
         (io.BytesIO(), r"seek\(0\)"),

@@ -9,18 +9,8 @@ from hypothesis import strategies as st
 
 import funcgrad
 from funcgrad import ConvergenceError, Operator
+from tests.linalg.matrices import with_spectrum, wrap
 from tests.references import assert_close
-
-
-def with_spectrum(values, seed=0):
-    noise = torch.randn(len(values), len(values), generator=torch.Generator().manual_seed(seed), dtype=torch.float64)
-    basis = torch.linalg.qr(noise).Q
-    matrix = (basis * values) @ basis.T
-    return ((matrix + matrix.T) / 2).to(torch.get_default_dtype())
-
-
-def wrap(matrix):
-    return Operator(lambda V: matrix @ V, matrix[0], layout="flat")
 
 
 def extreme(values, k, which):
@@ -152,11 +142,13 @@ def test_solve(n, negative, columns, preconditioner, warm, seed):
 
 def test_solve_where_conjugate_gradients_break_down_or_there_is_no_solution():
     assert_close(funcgrad.solve(wrap(torch.tensor([[0.0, 1], [1, 0]])), torch.tensor([1.0, 0])).x, torch.eye(2)[1])
-    singular = wrap(with_spectrum(torch.cat([torch.rand(30) + 1, torch.zeros(10)])))
+    matrix, b = with_spectrum(torch.cat([torch.rand(30) + 1, torch.zeros(10)])), torch.randn(40)
     with pytest.raises(ConvergenceError, match="singular") as caught:
-        funcgrad.solve(singular, torch.randn(40))
-    assert caught.value.result.residual <= 1
-    assert funcgrad.solve(singular, singular @ torch.randn(40)).residual < 1e-10
+        funcgrad.solve(wrap(matrix), b)
+    least_squares = (matrix @ torch.linalg.pinv(matrix, rtol=1e-8) @ b - b).norm() / b.norm()
+    assert_close(caught.value.result.residual, least_squares, 1e-6)
+    assert caught.value.result.iterations < 200
+    assert funcgrad.solve(wrap(matrix), matrix @ torch.randn(40)).residual < 1e-10
 
 
 def test_a_preconditioner_saves_iterations():
