@@ -11,6 +11,7 @@ from funcgrad._errors import ConvergenceError, FallbackWarning, TransformError
 from funcgrad._linalg.density import SpectralDensity, spectral_density
 from funcgrad._linalg.eigen import Eigenpairs, eigenpairs
 from funcgrad._linalg.estimates import Estimate, diagonal, trace
+from funcgrad._linalg.logdet import logdet
 from funcgrad._linalg.operator import Operator
 from funcgrad._linalg.solve import Solution, solve
 from funcgrad._model.output_grads import output_grads
@@ -62,6 +63,7 @@ __all__ = [
     "hvp",
     "linear_recurrence",
     "load",
+    "logdet",
     "objective",
     "output_grads",
     "per_sample_grads",
