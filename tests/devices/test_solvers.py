@@ -9,6 +9,7 @@ from torch import nn
 
 import funcgrad
 from tests import references as ref
+from tests.linalg.matrices import damping_matrix, layer, matrix_power
 
 
 def dense_hessian(model, batch):
@@ -61,6 +62,26 @@ def test_estimates(problem, setting, source):
     assert (value - hessian.diagonal()).norm() < 3 * stderr.norm() + setting.tolerance(1e-6)
     top = torch.linalg.eigvalsh(hessian)[-1].item()
     assert density.nodes.max().item() == pytest.approx(top, rel=setting.tolerance(1e-4))
+
+
+def test_logdet_and_an_indefinite_solve(setting):
+    values = torch.linspace(0.5, 2, 5000)
+    placed = setting.place(values)
+    with setting.entered():
+        op = funcgrad.Operator(lambda v: placed * v, placed)
+        found = [funcgrad.logdet(op, probes=3).value, funcgrad.solve(op.damped(-3), placed).x]
+    ref.assert_close(setting.fetch(found), [values.log().sum(), values / (values - 3)], setting.tolerance(1e-4))
+
+
+def test_closed_forms(setting):
+    op, matrix = layer(place=setting.place)
+    amounts = {"bias": 1, "norm": 0.2, "kernel": 0.5}
+    matrix = matrix + damping_matrix(op, amounts)
+    with setting.entered():
+        op = op.damped(amounts)
+        found = [op.power(-0.5).to_dense(), funcgrad.logdet(op).value, funcgrad.diagonal(op.inverse()).value]
+    expected = [matrix_power(matrix, -0.5), matrix.logdet(), matrix.inverse().diag()]
+    ref.assert_close(setting.fetch(found), expected, setting.tolerance(1e-8))
 
 
 def test_gauss_newton_and_fisher(setting):
