@@ -1,5 +1,7 @@
 """What a device's arithmetic can do."""
 
+from typing import Any
+
 import torch
 
 # TF32 keeps 11 significant bits of each operand, and bfloat16 keeps 8.
@@ -33,7 +35,8 @@ def rounding(dtype: torch.dtype, device: torch.device) -> float:
 
 def _float32_formats(device: torch.device) -> list[str]:
     """The format that each of the device's libraries may use for float32 operands."""
-    backends = torch.backends
+    # Torch makes these attributes at run time.
+    backends: Any = torch.backends
     libraries = []
     if device.type == "cuda":
         libraries.append(backends.cuda.matmul)

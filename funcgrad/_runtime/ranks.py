@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from funcgrad._runtime import host
 from funcgrad._runtime.devices import widest_float
@@ -63,16 +63,17 @@ def _blocks(vectors: Sequence[Tensor]) -> Iterator[Tensor]:
 
 
 class Ranks:
-    """A process group, seen from the rank whose model is on `device`."""
+    """A process group, seen from the rank that holds `model`, which need not have been checked yet."""
 
-    def __init__(self, group: "dist.ProcessGroup", device: torch.device | None = None) -> None:
+    def __init__(self, group: "dist.ProcessGroup", model: object = None) -> None:
         if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
             raise TypeError(
                 f"group is {group!r}. Pass a process group that this rank belongs to, such as "
                 f"torch.distributed.group.WORLD after init_process_group()."
             )
         self.group = group
-        self.device = device
+        params = model.parameters() if isinstance(model, nn.Module) else ()
+        self.gpu = next((p.device for p in params if p.is_cuda), None)
         self.rank = dist.get_rank(group)
         self.size = dist.get_world_size(group)
 
@@ -98,9 +99,7 @@ class Ranks:
 
     def _on_own_device(self) -> AbstractContextManager[object]:
         """NCCL sends objects through the current GPU, which is the first one on every rank unless the user set it."""
-        if self.device is not None and self.device.type == "cuda":
-            return torch.cuda.device(self.device)
-        return nullcontext()
+        return nullcontext() if self.gpu is None else torch.cuda.device(self.gpu)
 
     def made_alike(self, make: Callable[[], T], identity: Callable[[T], object]) -> T:
         """`make()`, if it works on every rank and all results have the same parameters, as told by `identity`."""
