@@ -4,12 +4,16 @@ from typing import Any
 
 import torch
 
-from funcgrad._torch.probe import optional, required
+from funcgrad._torch import examples
+from funcgrad._torch.probe import attribute, optional, required
 from funcgrad._torch.redispatch import redispatch as redispatch
 
 mode_stack = required("torch.overrides._get_current_function_mode_stack")
 unobserved = required("torch._C.DisableTorchFunction")
 """A context in which no mode sees torch calls."""
+schema_of = attribute(examples.OPERATOR, "_schema")
+is_zero_tensor = required("torch:Tensor._is_zerotensor")
+"""Whether it is one of forward mode's zeros, which have no memory."""
 
 # Intercepted only: a torch that lacks one of these cannot call it either.
 make_dual = optional("torch._make_dual")

@@ -8,6 +8,13 @@ import re
 from collections.abc import Iterable
 
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+from torch.autograd.graph import Node
+
+from funcgrad._torch import examples
+from funcgrad._torch.probe import has_attribute
+
+_SHOWS_FUNCTIONS = has_attribute(examples.FUNCTION_NODE, "_forward_cls")
 
 SAME_IN_BOTH_MODES = frozenset(
     """
@@ -23,6 +30,12 @@ _verdicts: dict[type, bool] = {}
 _SUFFIX = re.compile(r"Backward\d*$")
 
 
+def _is_users_function(node: Node) -> bool:
+    if not isinstance(node, BackwardCFunction):
+        return False
+    return not (_SHOWS_FUNCTIONS and node._forward_cls.__module__.startswith("funcgrad"))
+
+
 def ignores_grad_mode(outputs: Iterable[Tensor]) -> bool:
     """Whether the backward pass from these tensors computes the same way with and without `create_graph`."""
     pending = [t.grad_fn for t in outputs if t.grad_fn is not None]
@@ -31,7 +44,7 @@ def ignores_grad_mode(outputs: Iterable[Tensor]) -> bool:
         node = pending.pop()
         if (known := _verdicts.get(type(node))) is None:
             name = _SUFFIX.sub("", node.name())
-            ours = getattr(getattr(node, "_forward_cls", None), "__module__", "funcgrad").startswith("funcgrad")
+            ours = not _is_users_function(node)
             known = ours and name in SAME_IN_BOTH_MODES
             # Nodes without a Python type of their own share one, and a user's Function may be a passing one.
             if type(node).__name__ == node.name() and ours:

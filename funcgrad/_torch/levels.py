@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from funcgrad._torch.probe import optional, required
+from funcgrad._torch.probe import attribute, optional, required
 
 _stack = required("torch._C._functorch.get_interpreter_stack")
 _is_wrapped = required("torch._C._functorch.is_functorch_wrapped_tensor")
 _is_batched = required("torch._C._functorch.is_batchedtensor")
 _unwrap = required("torch._C._functorch.get_unwrapped")
 _batch_axis = required("torch._C._functorch.maybe_get_bdim")
-_dual_state = optional("torch.autograd.forward_ad")
+_version = attribute(Tensor, "_version")
+_dual_level = attribute(forward_ad, "_current_level")
 _jvp_state = optional("torch._functorch.eager_transforms")
-_jvp_level = optional("torch._functorch.eager_transforms.jvp_increment_nesting")
-_unwrap_at = optional("torch._C._functorch._unwrap_for_grad")
+_jvp_nesting = attribute(_jvp_state, "JVP_NESTING")
 
 level_of: Callable[[Tensor], int] = required("torch._C._functorch.maybe_get_level")
 depth: Callable[[], int] = required("torch._C._functorch.get_dynamic_layer_stack_depth")
@@ -76,7 +76,19 @@ def without_history(tensors: list[Tensor]) -> list[Tensor] | None:
 
 def in_plain_forward_mode() -> bool:
     """Whether a `forward_ad.dual_level` is open that no transform has opened."""
-    return getattr(_dual_state, "_current_level", -1) >= 0 and getattr(_jvp_state, "JVP_NESTING", None) == 0
+    return has_dual_level() and _jvp_nesting(_jvp_state) == 0
+
+
+def has_dual_level() -> bool:
+    """Whether some thread is in forward mode."""
+    return bool(_dual_level(forward_ad) >= 0)
+
+
+def reset_forward_mode(keep_dual_level: bool) -> None:
+    """Set the counters back after an interrupted `jvp`."""
+    _jvp_state.JVP_NESTING = 0
+    if has_dual_level() and not keep_dual_level:
+        forward_ad.exit_dual_level()
 
 
 def is_tracked(tensor: Tensor) -> bool:
@@ -123,7 +135,7 @@ def storage_key(tensor: Tensor) -> int:
 
 def version(tensor: Tensor) -> int:
     """A counter that each in-place write to the tensor raises."""
-    return physical(tensor)._version
+    return _version(physical(tensor))
 
 
 @contextmanager
@@ -146,13 +158,15 @@ def jvp(fn: Callable[..., Any], primals: Sequence[Tensor], tangents: tuple[Any, 
 def with_tangents(
     fn: Callable[..., list[Tensor]], primals: Sequence[Tensor], tangents: Sequence[Tensor]
 ) -> list[Tensor]:
-    """`jvp` for its auxiliary outputs alone, where `fn` unpacks the tangents that it wants. It walks no pytrees."""
+    """`jvp` for its auxiliary outputs alone, where `fn` unpacks the tangents that it wants."""
     with _in_forward_mode(primals) as primals:
-        if not (_jvp_level and _unwrap_at):
-            return torch.func.jvp(lambda *p: (p[0], fn(*p)), primals, tuple(tangents), has_aux=True)[2]  # type: ignore[misc]
-        duals = nullcontext() if _jvp_state.JVP_NESTING else forward_ad.dual_level()
-        with _jvp_level() as level, forward_grad_enabled(True), duals:
-            return [_unwrap_at(t, level) for t in fn(*map(forward_ad.make_dual, primals, tangents))]
+        return torch.func.jvp(lambda *duals: (duals[0], fn(*duals)), primals, tuple(tangents), has_aux=True)[-1]
+
+
+def at_new_level(fn: Callable[..., list[Tensor]], *leaves: list[Tensor]) -> list[Tensor]:
+    """`vjp` for its auxiliary outputs alone, where `fn` calls `torch.autograd.grad` itself."""
+    unused = torch.empty((), device="cpu")
+    return torch.func.vjp(lambda *leaves: (unused, fn(*leaves)), *leaves, has_aux=True)[-1]  # type: ignore[return-value]
 
 
 def outside_inference_mode() -> AbstractContextManager[Any]:

@@ -1,10 +1,18 @@
 """The tables in which modules keep their tensors and hooks."""
 
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import Tensor, nn
+
+from funcgrad._torch.probe import attribute
+
+_parameters = attribute(nn.Module(), "_parameters")
+_buffers = attribute(nn.Module(), "_buffers")
+_children = attribute(nn.Module(), "_modules")
+_gradient_hooks = attribute(Tensor, "_backward_hooks")
 
 TABLE_TYPES = (dict, OrderedDict, set)
 """The types of the tables that every module has, most of them empty."""
@@ -12,7 +20,7 @@ TABLE_TYPES = (dict, OrderedDict, set)
 
 def scripted_tables(module: nn.Module) -> list[tuple[Any, list[str]]]:
     """The views through which a scripted module's parameters and buffers are set, each with their names."""
-    return [(table, list(table.keys())) for table in (module._parameters, module._buffers)]
+    return [(table, list(table.keys())) for table in (_parameters(module), _buffers(module))]
 
 
 def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
@@ -21,22 +29,29 @@ def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
 
 def parameters_of(modules: Iterable[nn.Module]) -> list[Tensor]:
     """What these modules hold directly as parameters. One that they share comes up more than once."""
-    return [p for module in modules for p in module._parameters.values() if p is not None]
+    return [p for module in modules for p in _parameters(module).values() if p is not None]
 
 
 def buffers_of(modules: Iterable[nn.Module]) -> list[Tensor]:
     """What these modules hold directly as buffers, or as plain attributes."""
-    tables = [table for module in modules for table in (module._buffers, vars(module))]
+    tables = [table for module in modules for table in (_buffers(module), vars(module))]
     return [value for table in tables for value in table.values() if isinstance(value, Tensor)]
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
     """The module that `torch.compile`, `DataParallel` or `DistributedDataParallel` hands its arguments to."""
     replicated = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
-    inner = module._modules.get("module" if replicated else "_orig_mod") if isinstance(module._modules, dict) else None
+    children = _children(module)
+    inner = children.get("module" if replicated else "_orig_mod") if isinstance(children, dict) else None
     return module if inner is None else unwrapped(inner)
+
+
+def is_sharded(parameter: Tensor) -> bool:
+    """Whether it is a DTensor, or the flat parameter of FSDP's first version."""
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return hasattr(parameter, "placements") or (fsdp is not None and isinstance(parameter, fsdp.FlatParameter))
 
 
 def gradient_hooks(tensor: Tensor) -> list[Callable[[Tensor], Tensor | None]]:
     """The hooks that `tensor.register_hook` has added."""
-    return list((getattr(tensor, "_backward_hooks", None) or {}).values())
+    return list((_gradient_hooks(tensor) or {}).values())

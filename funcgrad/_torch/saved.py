@@ -6,27 +6,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcgrad._torch import levels
-from funcgrad._torch.probe import optional, required
+from funcgrad._torch import examples, levels
+from funcgrad._torch.probe import attribute, has_attribute, optional, required
 
 next_node_number = required("torch._C._autograd._get_sequence_nr")
 _unwrap = required("torch._C._functorch.get_unwrapped")
 _wrap = required("torch._C._functorch._wrap_for_grad")
 _swap = optional("torch._C._swap_tensor_impl")
 _storage_users = optional("torch._C._storage_Use_Count")
+_base = attribute(Tensor, "_base")
+_node_number = attribute(examples.BUILT_IN_NODE, "_sequence_nr")
+_saved_entry = attribute(examples.BUILT_IN_NODE, "_raw_saved_self")
 
+_CAN_COUNT_ALIASES = all([_swap, _storage_users, has_attribute(torch.UntypedStorage, "_cdata")])
 _LEAF_NUMBER = 2**64 - 1
 _saved_names: dict[type, list[str]] = {}
 
 
 def base_of(tensor: Tensor) -> Tensor:
     """The tensor that this one is a view of, or itself."""
-    return tensor if tensor._base is None else tensor._base
+    base = _base(tensor)
+    return tensor if base is None else base
 
 
 def node_number(node: Any) -> int:
     """Nodes are numbered in the order that a thread makes them. A leaf counts as older than all."""
-    number = node._sequence_nr()
+    number = _node_number(node)()
     return -1 if number == _LEAF_NUMBER else number
 
 
@@ -44,6 +49,8 @@ def nodes_since(number: int, roots: Iterable[Any]) -> Iterator[Any]:
 def give_own_copies(node: Any, storage: int) -> None:
     """Make the node keep copies of what it has saved from this storage, so that a write there does not reach it."""
     if type(node) not in _saved_names:
+        # This raises on a torch whose nodes name their saved tensors otherwise, where none would be found.
+        _saved_entry(examples.BUILT_IN_NODE)
         _saved_names[type(node)] = [name for name in dir(node) if name.startswith("_raw_saved_")]
     for name in _saved_names[type(node)]:
         try:
@@ -78,7 +85,7 @@ def _copy_within_level(tensor: Tensor) -> Tensor:
 
 def has_aliases(tensor: Tensor) -> bool:
     """Whether another tensor may share its memory."""
-    if not (_swap and _storage_users) or tensor._base is not None:
+    if not _CAN_COUNT_ALIASES or _base(tensor) is not None:
         return True
     storage = levels.physical(tensor).untyped_storage()
     return bool(_storage_users(storage._cdata) > 2)  # The tensor, and `storage` itself.

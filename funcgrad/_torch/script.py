@@ -6,9 +6,10 @@ from typing import Any
 import torch
 
 from funcgrad._errors import TransformError
-from funcgrad._torch.probe import TESTED_TORCH, optional
+from funcgrad._torch.probe import TESTED_TORCH, has_attribute, optional
 
 CALLABLE_TYPES = [t for t in (optional("torch._C.ScriptFunction"), optional("torch._C.ScriptMethod")) if t]
+_CAN_FLUSH = all(has_attribute(kind, "_debug_flush_compilation_cache") for kind in CALLABLE_TYPES)
 
 
 def operators(scripted: Any) -> set[str]:
@@ -29,7 +30,7 @@ def run_unoptimised(scripted: Any, call: Callable[[], Any]) -> Any:
 
     An executor keeps the first plan that it settles on, so its cache is flushed on both sides.
     """
-    if not hasattr(scripted, "_debug_flush_compilation_cache"):
+    if not _CAN_FLUSH:
         raise TransformError(
             f"torch {torch.__version__} cannot turn off TorchScript's optimiser, which gives zero second derivatives. "
             f"Use the unscripted model, or torch {TESTED_TORCH}."

@@ -3,7 +3,7 @@
 import torch
 
 from funcgrad._torch import levels, redirect
-from funcgrad._torch.probe import optional, required
+from funcgrad._torch.probe import required
 
 _function_modes = required("torch._C._len_torch_function_stack")
 _pop_function_mode = required("torch._C._pop_torch_function_stack")
@@ -12,8 +12,6 @@ _pop_dispatch_mode = required("torch._C._pop_torch_dispatch_stack")
 _undo_to_depth = required("torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth")
 _hooks_message = required("torch._C._autograd._saved_tensors_hooks_get_disabled_error_message")
 _enable_hooks = required("torch._C._autograd._saved_tensors_hooks_enable")
-_dual_state = optional("torch.autograd.forward_ad")
-_jvp_state = optional("torch._functorch.eager_transforms")
 
 _SWITCHES = [
     (required(f"torch._C.{get}"), required(f"torch._C.{put}"))
@@ -67,8 +65,6 @@ class ThreadState:
         if not lock.acquire(blocking=False):
             return
         if "jvp" not in levels.transforms():
-            _jvp_state.JVP_NESTING = 0
-            if _dual_state._current_level >= 0 and not self.in_plain_forward_mode:
-                _dual_state.exit_dual_level()
+            levels.reset_forward_mode(keep_dual_level=self.in_plain_forward_mode)
         while lock._is_owned():  # type: ignore[attr-defined]
             lock.release()

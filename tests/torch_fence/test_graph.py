@@ -1,50 +1,8 @@
-import subprocess
-import sys
-
-import pytest
 import torch
 import torch.nn.functional as F
 
-import funcgrad
-from funcgrad._torch import graph, probe
-from tests import references as ref
+from funcgrad._torch import graph
 from tests.references import assert_close
-
-
-def test_this_torch_has_every_private_api():
-    assert len(probe.PROBED) > 20
-    missing = {path for path, found in probe.PROBED.items() if not found}
-    assert missing <= {"torch.overrides.redispatch_function"}
-
-
-@pytest.mark.parametrize(
-    ("removed", "expected"),
-    [
-        ("torch.overrides.redispatch_function", "ran"),
-        ("torch._softmax_backward_data", "ran"),
-    ],
-)
-def test_a_torch_that_lacks_one(removed, expected):
-    program = f"""
-import torch
-del {removed}
-import funcgrad
-try:
-    funcgrad.per_sample_grads(torch.nn.Linear(2, 2), (torch.ones(3, 2), torch.ones(3).long()))
-    print("ran")
-except funcgrad.TransformError as error:
-    print(error)
-"""
-    assert expected in subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout
-
-
-def test_public_transforms_stand_in_for_the_quick_ones(monkeypatch):
-    monkeypatch.setattr("funcgrad._torch.dispatch.AVAILABLE", False)
-    monkeypatch.setattr("funcgrad._torch.levels._jvp_level", None)
-    model, batch = ref.sandwich(torch.nn.LayerNorm(4))
-    f = funcgrad.objective(model, batch, forward=ref.bowl)
-    assert_close(funcgrad.per_sample_grads(model, batch, forward=ref.bowl), ref.loop_rows(model, batch))
-    assert_close(funcgrad.hvp(f, f.params, f.params), ref.differences(model, batch, f.params), 1e-6)
 
 
 def uses_every_listed_node(x):
