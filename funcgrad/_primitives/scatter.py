@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from funcgrad._primitives.kernel import is_inexact
 from funcgrad._primitives.segments import Extreme, Gather, Product, Sum
 from funcgrad._torch import levels
 
@@ -21,16 +22,31 @@ def scatter(
     dim_size: int | None = None,
     reduce: str = "sum",
 ) -> Tensor:
-    """Reduce the entries of `src` that share an index along `dim`, by "sum", "mean", "min", "max" or "mul".
+    """Reduce the entries of `src` that share an index, as in message passing or pooling over graphs.
 
-    The result is shaped as `src`, with `dim_size` entries on `dim`: by default the largest index plus one. A vector
-    `index` runs along `dim`; any other lines up with the leading axes of `src` and broadcasts. With `out`, its values
-    take part in the reduction (for "mean", in the sum but not the count), and it is overwritten and returned.
+    For a sum along axis 0, `result[j] = sum(src[i] for i if index[i] == j)`. It works under every transform.
 
-    An empty group gives 0, or 1 for "mul". Entries that tie for "min" or "max" share the gradient equally.
-    "mul" has exact derivatives with any number of zeros. The "mean" of integers is rounded down.
+    Args:
+        src: The values.
+        index: Integers that name each entry's group. A vector runs along `dim`. Any other tensor lines up with the
+            leading axes of `src`, and broadcasts.
+        dim: The axis to reduce.
+        out: Is overwritten and returned. Its values take part in the reduction: for "mean", in the sum but not in the
+            count.
+        dim_size: The number of groups. By default that of `out`, or the largest index plus one.
+        reduce: "sum", "mean", "min", "max" or "mul". An empty group gives 0, or 1 for "mul". Entries that tie for
+            "min" or "max" share the gradient equally. The "mean" of integers is rounded down.
 
-    >>> scatter(torch.tensor([1.0, 2.0, 4.0]), torch.tensor([0, 2, 0]), reduce="mean")
+    Returns:
+        A tensor with the dtype and shape of `src`, but with `dim_size` entries on `dim`.
+
+    Raises:
+        IndexError: An index is negative, or not below `dim_size`.
+        TypeError: `src` or `index` is no tensor, or `index` holds no integers.
+        ValueError: The shapes do not fit, `reduce` is unknown, or `index` is vmapped and there is no `dim_size`.
+
+    >>> messages, receivers = torch.tensor([1.0, 2.0, 4.0]), torch.tensor([0, 2, 0])
+    >>> scatter(messages, receivers, reduce="mean")
     tensor([2.5000, 0.0000, 2.0000])
     """
     if reduce not in _REDUCTIONS:
@@ -45,9 +61,27 @@ def scatter(
 
 
 def scatter_softmax(src: Tensor, index: Tensor, dim: int = -1, dim_size: int | None = None) -> Tensor:
-    """Softmax within each group of entries that share an index. The result is shaped as `src`; see `scatter`.
+    """Softmax within each group of entries that share an index, as in attention over a node's edges.
 
-    >>> scatter_softmax(torch.zeros(3), torch.tensor([0, 1, 0]))
+    Along axis 0, `result[i] = exp(src[i]) / sum(exp(src[k]) for k if index[k] == index[i])`.
+
+    Args:
+        src: The scores, of a floating dtype.
+        index: Integers that name each entry's group. A vector runs along `dim`. Any other tensor lines up with the
+            leading axes of `src`, and broadcasts.
+        dim: The axis along which entries are grouped.
+        dim_size: The number of groups. By default the largest index plus one.
+
+    Returns:
+        A tensor with the dtype and shape of `src`.
+
+    Raises:
+        IndexError: An index is negative, or not below `dim_size`.
+        TypeError: `src` is no floating tensor, or `index` is no tensor of integers.
+        ValueError: The shapes do not fit, or `index` is vmapped and there is no `dim_size`.
+
+    >>> scores, receivers = torch.zeros(3), torch.tensor([0, 1, 0])
+    >>> scatter_softmax(scores, receivers)
     tensor([0.5000, 1.0000, 0.5000])
     """
     index, dim = _aligned(src, index, dim)
@@ -56,13 +90,15 @@ def scatter_softmax(src: Tensor, index: Tensor, dim: int = -1, dim_size: int | N
     size = _size(index, dim_size)
     spread = Gather(dim, size)
     with _in_range(index, size):
-        weights = (_widened(src) - spread(Extreme(dim, size, "amax")(src.detach(), index)[0], index)[0]).exp()
-        return (weights / spread(Sum(dim, size)(weights, index)[0], index)[0]).to(src.dtype)
+        largest = Extreme(dim, size, "amax")(src.detach(), index)[0]
+        weights = (_widened(src) - spread(largest, index)[0]).exp()
+        totals = Sum(dim, size)(weights, index)[0]
+        return (weights / spread(totals, index)[0]).to(src.dtype)
 
 
 def _widened(values: Tensor) -> Tensor:
-    """Half precision stops counting at 256."""
-    return values.to(torch.promote_types(values.dtype, torch.float32)) if values.is_floating_point() else values
+    """Half precision stops counting at 256, and a sum of small integers overflows where their mean does not."""
+    return values.to(torch.promote_types(values.dtype, torch.float32 if is_inexact(values) else torch.int64))
 
 
 def _reduced(src: Tensor, index: Tensor, dim: int, size: int, reduce: str, start: Tensor | None) -> Tensor:
@@ -70,17 +106,19 @@ def _reduced(src: Tensor, index: Tensor, dim: int, size: int, reduce: str, start
         return Sum(dim, size)(torch.ones_like(index), index)[0]
 
     if reduce == "mul":
-        product = Product(dim, size, "prod")(src, index)[0]
-        return product if start is None else start * product
+        product = Product(dim, size, "prod")(_widened(src), index)[0]
+        if start is not None:
+            product = start * product
+        return product.to(src.dtype)
     if reduce in ("min", "max"):
         best = Extreme(dim, size, f"a{reduce}")(src, index)[0]
         combine = torch.minimum if reduce == "min" else torch.maximum
         return best if start is None else torch.where(counts() == 0, start, combine(start, best))
     total = Sum(dim, size)(_widened(src), index)[0]
-    total = total if start is None else start + total
+    if start is not None:
+        total = start + total
     if reduce == "mean":
-        exact = src.is_floating_point() or src.is_complex()
-        total = total.div(counts().clamp(min=1), rounding_mode=None if exact else "floor")
+        total = total.div(counts().clamp(min=1), rounding_mode=None if is_inexact(src) else "floor")
     return total.to(src.dtype)
 
 
@@ -107,7 +145,10 @@ def _aligned(src: Tensor, index: Tensor, dim: int) -> tuple[Tensor, int]:
 
 def _size_of_out(out: Tensor, src: Tensor, dim: int, dim_size: int | None) -> int:
     needed = list(src.shape)
-    needed[dim] = out.shape[dim] if dim_size is None and out.ndim == src.ndim else dim_size or 0
+    if dim_size is not None:
+        needed[dim] = dim_size
+    elif out.ndim == src.ndim:
+        needed[dim] = out.shape[dim]
     if list(out.shape) != needed or out.dtype != src.dtype:
         raise ValueError(
             f"out is {out.dtype} of shape {tuple(out.shape)}, but src is {src.dtype} of shape {tuple(src.shape)}. "
@@ -132,7 +173,9 @@ def _in_range(index: Tensor, size: int) -> Iterator[None]:
 
     def check() -> None:
         values = levels.physical(index)
-        for value in map(int, values.aminmax()) if values.numel() else ():
+        if not values.numel():
+            return
+        for value in map(int, values.aminmax()):
             if not 0 <= value < size:
                 raise IndexError(
                     f"index holds {value}, which is out of range for {size} groups. Use indices from 0 to "

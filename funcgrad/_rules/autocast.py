@@ -1,31 +1,67 @@
-"""Under `vmap`, these calls are split up before autocast sees them, and their float32 bias promotes the result."""
+"""Autocast, which sees a call only after `vmap` or a rule has split it up, and then gives the parts other dtypes."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from funcgrad._rules.registry import rule
+from funcgrad._rules.operands import Result
+from funcgrad._rules.registry import built_in, rule
+from funcgrad._rules.scope import Rule
 from funcgrad._runtime import autocast
-from funcgrad._torch import levels
+from funcgrad._torch import intercepted, levels
 from funcgrad._trees import tree
 
 
-def _in_low_precision(func: Any, /, *args: Any, **kwargs: Any) -> Any:
-    device = (args[0] if args and isinstance(args[0], Tensor) else tree.tensors((args, kwargs))[0]).device
-    if not (autocast.is_on(device) and "vmap" in levels.transforms()):
+def _cast(arguments: tree.PyTree, dtype: torch.dtype) -> tree.PyTree:
+    """As autocast does, this leaves integers and float64 alone."""
+
+    def cast(tensor: Tensor) -> Tensor:
+        is_eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+        return tensor.to(dtype) if is_eligible else tensor
+
+    return tree.map_tensors(cast, arguments)
+
+
+def autocast_as(operator: str) -> Callable[[Rule], Rule]:
+    """Give a formula the precision that autocast gives the aten operator that it stands for.
+
+    That is float32 if the operator is on the device's list, and else that of its arguments. The lists differ: CUDA's
+    has `layer_norm`, and the CPU's does not.
+    """
+
+    def decorate(formula: Rule) -> Rule:
+        @functools.wraps(formula)
+        def run(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+            if not autocast.is_on(input.device):
+                return formula(input, *args, **kwargs)
+            if intercepted.is_on_autocast_list(operator, input.device.type):
+                input, args, kwargs = _cast((input, args, kwargs), torch.float32)
+            with autocast.without_autocast(input.device):
+                return formula(input, *args, **kwargs)
+
+        return run
+
+    return decorate
+
+
+def _in_low_precision(func: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Result:
+    """Under vmap a float32 bias would promote the result. In forward mode, the rules for frozen weights come next."""
+    if not args or not isinstance(args[0], Tensor) or not autocast.is_on(device := args[0].device):
         return NotImplemented
-    low = torch.get_autocast_dtype(device.type)
-    args, kwargs = tree.map_tensors(
-        lambda t: t.to(low) if t.is_floating_point() and t.dtype != torch.float64 else t, (args, kwargs)
-    )
-    return func(*args, **kwargs)
+    if not {"vmap", "jvp"} & set(levels.transforms()) or "out" in kwargs:
+        return NotImplemented
+    args, kwargs = _cast((args, kwargs), torch.get_autocast_dtype(device.type))
+    with autocast.without_autocast(device):
+        return built_in(func, *args, **kwargs)
 
 
 for _func in (
     *(F.linear, torch.addmm, torch.baddbmm, torch.prelu, Tensor.addmm, Tensor.baddbmm),
+    *(torch.matmul, torch.mm, Tensor.matmul, Tensor.mm),
     *(F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
 ):
     rule(_func)(functools.partial(_in_low_precision, _func))

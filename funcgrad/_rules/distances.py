@@ -16,10 +16,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 from funcgrad._errors import TransformError
 from funcgrad._primitives.kernel import Foldable, Tensors
 from funcgrad._rules import scope
+from funcgrad._rules.autocast import autocast_as
+from funcgrad._rules.operands import Dims, Result, count_temporaries
 from funcgrad._rules.registry import rule
 from funcgrad._torch import levels
 
 _LARGEST_DIFFERENCE_TENSOR = 1 << 24
+# Beyond this many points, torch itself takes distances from a matrix product.
+_FEW_POINTS = 25
 
 
 class _Smoothed(NamedTuple):
@@ -29,7 +33,7 @@ class _Smoothed(NamedTuple):
     version: int
 
 
-_norms_with_zeros: Any = WeakIdKeyDictionary()
+_norms_with_zeros = WeakIdKeyDictionary()
 
 
 def _refuse_if_moving(direction: Tensor | None, zero: Tensor) -> None:
@@ -60,12 +64,12 @@ class _GradientAtKink(_AtKink):
         return super().jvp(saved, tangents)
 
 
-def _flat_at_zero(x: Tensor, zero: Tensor, dim: Any, keepdim: bool) -> Tensor:
+def _flat_at_zero(x: Tensor, zero: Tensor, dim: Dims, keepdim: bool) -> Tensor:
     norm = torch.linalg.vector_norm(x.masked_fill(zero, 1), 2, dim, keepdim)
     return norm.masked_fill(zero.view(norm.shape), 0)
 
 
-def _zeros(x: Tensor, dim: Any) -> Tensor | None:
+def _zeros(x: Tensor, dim: Dims) -> Tensor | None:
     """Where the norm is zero, or None if that is nowhere or does not matter."""
     if scope.first_order_only() or not x.is_floating_point() or not (levels.is_wrapped(x) or x.requires_grad):
         return None
@@ -74,12 +78,24 @@ def _zeros(x: Tensor, dim: Any) -> Tensor | None:
 
 
 @rule(torch.linalg.vector_norm)
+@autocast_as("linalg_vector_norm")
 def _vector_norm(
-    x: Tensor, ord: Any = 2, dim: Any = None, keepdim: bool = False, *, dtype: Any = None, out: Any = None
-) -> Any:
-    if ord != 2 or out is not None or (zero := _zeros(x, dim)) is None:
+    x: Tensor,
+    ord: float = 2,
+    dim: Dims = None,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    out: Tensor | None = None,
+) -> Result:
+    if ord != 2 or out is not None:
         return NotImplemented
-    x = x if dtype is None else x.to(dtype)
+    zero = _zeros(x, dim)
+    if zero is None:
+        return NotImplemented
+    if dtype is not None:
+        x = x.to(dtype)
+    count_temporaries(x, 4)
     norm = _flat_at_zero(_AtKink()(x, zero)[0], zero, dim, keepdim)
     square = x.square().sum(dim, keepdim)
     _norms_with_zeros[norm] = _Smoothed(square, _flat_at_zero(x, zero, dim, keepdim), levels.version(norm))
@@ -87,48 +103,61 @@ def _vector_norm(
 
 
 @rule(torch.linalg.norm)
-def _norm(input: Tensor, ord: Any = None, dim: Any = None, keepdim: bool = False, **options: Any) -> Any:
-    axes = input.ndim if dim is None else len(dim) if isinstance(dim, Sequence) else 1
-    if ord is None or (ord, axes) in ((2, 1), ("fro", 2)):
-        return _vector_norm(input, 2, dim, keepdim, **options)
-    return NotImplemented
+def _norm(
+    input: Tensor, ord: float | str | None = None, dim: Dims = None, keepdim: bool = False, **options: Any
+) -> Result:
+    if dim is None:
+        axes = input.ndim
+    else:
+        axes = len(dim) if isinstance(dim, Sequence) else 1
+    is_euclidean = ord is None or (ord, axes) in ((2, 1), ("fro", 2))
+    return _vector_norm(input, 2, dim, keepdim, **options) if is_euclidean else NotImplemented
 
 
 @rule(torch.linalg.matrix_norm)
-def _matrix_norm(input: Tensor, ord: Any = "fro", dim: Any = (-2, -1), keepdim: bool = False, **options: Any) -> Any:
+def _matrix_norm(
+    input: Tensor, ord: float | str = "fro", dim: Dims = (-2, -1), keepdim: bool = False, **options: Any
+) -> Result:
     return _norm(input, ord, dim, keepdim, **options)
 
 
-def _distance(difference: Tensor, p: float, dim: int | None, keepdim: bool = False) -> Tensor:
+def _distance(difference: Tensor, p: float, dim: int | None) -> Tensor:
+    # The differences, and their quotient by the norm in the backward pass.
+    count_temporaries(difference, 2)
     if p == 0:
         # A count, but one that stays in the graph, as the stock distances do.
-        return ((difference != 0) + 0 * difference).sum(dim, keepdim)
-    norm = _vector_norm(difference, p, dim, keepdim)
-    return torch.linalg.vector_norm(difference, p, dim, keepdim) if norm is NotImplemented else norm
+        return ((difference != 0) + 0 * difference).sum(dim)
+    norm = _vector_norm(difference, p, dim)
+    return torch.linalg.vector_norm(difference, p, dim) if norm is NotImplemented else norm
 
 
 @rule(torch.dist, Tensor.dist)
+@autocast_as("dist")
 def _dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
     return _distance(input - other, p, None)
 
 
 @rule(torch.cdist)
-def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "use_mm_for_euclid_dist_if_necessary") -> Any:
+@autocast_as("cdist")
+def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "use_mm_for_euclid_dist_if_necessary") -> Result:
     """Its kernel for few points has no second derivative, and a wrong vmap rule for the first."""
-    if min(x1.ndim, x2.ndim) < 2 or x1.shape[-1] != x2.shape[-1]:
+    if min(x1.ndim, x2.ndim) < 2 or x1.shape[-1] != x2.shape[-1] or scope.plain_first_order():
         return NotImplemented
-    uses_products = p == 2 and not compute_mode.startswith("donot") and max(x1.shape[-2], x2.shape[-2]) > 25
-    if uses_products and x1.numel() * x2.shape[-2] > _LARGEST_DIFFERENCE_TENSOR:
-        square = x1.square().sum(-1, keepdim=True) - 2 * x1 @ x2.mT + x2.square().sum(-1).unsqueeze(-2)
-        zero = square <= 0
-        norm = square.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
-        _norms_with_zeros[norm] = _Smoothed(square, norm.clone(), levels.version(norm))
-        return norm
-    return _distance(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
+    has_many_points = max(x1.shape[-2], x2.shape[-2]) > _FEW_POINTS
+    may_use_products = p == 2 and has_many_points and not compute_mode.startswith("donot")
+    if not may_use_products or x1.numel() * x2.shape[-2] <= _LARGEST_DIFFERENCE_TENSOR:
+        return _distance(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
+    square = x1.square().sum(-1, keepdim=True) - 2 * x1 @ x2.mT + x2.square().sum(-1).unsqueeze(-2)
+    count_temporaries(square, 4)
+    zero = square <= 0
+    norm = square.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
+    _norms_with_zeros[norm] = _Smoothed(square, norm.clone(), levels.version(norm))
+    return norm
 
 
 @rule(torch.pdist)
-def _pdist(input: Tensor, p: float = 2) -> Any:
+@autocast_as("pdist")
+def _pdist(input: Tensor, p: float = 2) -> Result:
     """It has no second derivative."""
     if input.ndim != 2 or not input.numel() or scope.plain_first_order():
         return NotImplemented
@@ -137,37 +166,47 @@ def _pdist(input: Tensor, p: float = 2) -> Any:
 
 
 @rule(F.pairwise_distance)
-def _pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2, eps: float = 1e-6, keepdim: bool = False) -> Any:
-    return _vector_norm(x1 - x2 + eps, p, -1, keepdim) if eps == 0 else NotImplemented
+def _pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2, eps: float = 1e-6, keepdim: bool = False) -> Result:
+    return _vector_norm(x1 - x2, p, -1, keepdim) if eps == 0 else NotImplemented
 
 
 @rule(F.normalize)
-def _normalize(input: Tensor, p: float = 2.0, dim: Any = 1, eps: float = 1e-12, out: Any = None) -> Any:
-    if p != 2 or out is not None or (zero := _zeros(input, dim)) is None:
+def _normalize(input: Tensor, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12, out: Tensor | None = None) -> Result:
+    if p != 2 or out is not None:
+        return NotImplemented
+    zero = _zeros(input, dim)
+    if zero is None:
         return NotImplemented
     return input / _flat_at_zero(input, zero, dim, True).clamp_min(eps)
 
 
-def _smoothed(norm: Any) -> _Smoothed | None:
-    known = _norms_with_zeros.get(norm) if _norms_with_zeros and isinstance(norm, Tensor) else None
+def _smoothed(norm: object) -> _Smoothed | None:
+    """What is remembered of this norm, unless it has been written to since."""
+    if not (_norms_with_zeros and isinstance(norm, Tensor)):
+        return None
+    known = _norms_with_zeros.get(norm)
     return known if known and known.version == levels.version(norm) else None
 
 
 @rule(torch.pow, Tensor.pow, Tensor.__pow__, torch.square, Tensor.square)
-def _power(input: Any, exponent: Any = 2, **options: Any) -> Any:
-    if (known := _smoothed(input)) is None or options or isinstance(exponent, Tensor) or exponent < 2:
+def _power(input: Tensor | float, exponent: Tensor | float = 2, **out: Tensor | None) -> Result:
+    known = _smoothed(input)
+    if known is None or out or not isinstance(exponent, int | float) or exponent < 2:
         return NotImplemented
+    if exponent % 2 == 0:
+        return known.square ** int(exponent // 2)
     # Above 2, a power of the norm does have zero curvature at zero.
-    return known.square ** int(exponent // 2) if exponent % 2 == 0 else known.flat**exponent
+    return known.flat**exponent
 
 
-@rule(torch.mul, Tensor.mul)
-def _product(input: Any, other: Any, **options: Any) -> Any:
-    return _power(input, 2, **options) if input is other else NotImplemented
+@rule(torch.mul, Tensor.mul, torch.multiply, Tensor.multiply)
+def _product(input: Tensor | float, other: Tensor | float, **out: Tensor | None) -> Result:
+    return _power(input, 2, **out) if input is other else NotImplemented
 
 
 @rule(torch.clamp, Tensor.clamp, torch.clamp_min, Tensor.clamp_min, torch.clip, Tensor.clip)
-def _clamped(input: Tensor, min: Any = None, max: Any = None, **options: Any) -> Any:
-    if (known := _smoothed(input)) is None or options or not isinstance(min, int | float) or min <= 0:
+def _clamped(input: Tensor, min: Any = None, max: Any = None, **out: Tensor | None) -> Result:
+    known = _smoothed(input)
+    if known is None or out or not isinstance(min, int | float) or min <= 0:
         return NotImplemented
     return known.flat.clamp(min, max)

@@ -1,21 +1,30 @@
-"""Plain dropout draws its mask in memory order, and dropout under a transform in index order.
+"""One dropout mask on every route.
 
-A replay, or a fallback, would then see another mask than the first pass did, so transforms follow plain torch here.
+The layout of the draws depends on who makes them. Plain dropout on the CPU follows memory order, and a transform index
+order. CUDA has a fused kernel, which `vmap(randomness="same")` replaces by `bernoulli_`. A replay, a fallback or a
+chunk of one vector would then see another mask than the first pass did. So the plain kernel draws a shared mask.
 """
-
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from funcgrad._rules.registry import rule
-from funcgrad._torch import levels
+from funcgrad._rules import scope
+from funcgrad._rules.operands import Result, is_ordinary
+from funcgrad._rules.registry import built_in, rule
+from funcgrad._torch import intercepted, levels
 
 
 @rule(torch.dropout)
-def _dropout(input: Tensor, p: float, train: bool) -> Any:
-    if not (train and levels.depth()) or input.is_contiguous() or levels.is_batched(input):
+def _dropout(input: Tensor, p: float, train: bool) -> Result:
+    if not (train and 0 < p < 1 and levels.depth() and is_ordinary(input)):
         return NotImplemented
-    strides = torch.empty_like(input).stride()
-    order = sorted(range(input.ndim), key=lambda axis: -strides[axis])
-    return torch.dropout(input.permute(order).contiguous(), p, train).movedim(tuple(range(input.ndim)), order)
+    randomness = intercepted.vmap_randomness()
+    if randomness <= {"same"}:
+        with levels.outside_transforms():
+            scaled_mask = torch.dropout(torch.ones_like(levels.first_sample(input)), p, train)
+        return built_in(torch.mul, input, scaled_mask)
+    if scope.is_within(scope.CHECKPOINT) and not input.is_cpu:
+        # Each sample has its own mask, and a replay may come under one more vmap. `rand` draws alike under any.
+        is_kept = torch.rand(input.shape, dtype=torch.float32, device=input.device) >= p
+        return input * is_kept / (1 - p)
+    return NotImplemented

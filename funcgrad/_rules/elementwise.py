@@ -1,20 +1,24 @@
-"""Elementwise functions whose stock second derivative is missing, wrong or NaN somewhere."""
+"""Elementwise functions whose stock derivatives are missing, wrong, NaN or costly somewhere."""
 
+import functools
 import math
-from typing import Any
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from funcgrad._primitives.activations import Silu
 from funcgrad._rules import scope
+from funcgrad._rules.autocast import autocast_as
+from funcgrad._rules.operands import Result, in_forward_mode, is_ordinary
 from funcgrad._rules.registry import rule
 
 
 @rule(torch.sinc, Tensor.sinc, torch.special.sinc)
-def _sinc(input: Tensor, **options: Any) -> Any:
+def _sinc(input: Tensor, **out: Tensor | None) -> Result:
     """Stock curvature at zero is 0 or NaN, not -pi^2 / 3, and it loses digits nearby: use the Taylor series there."""
-    if scope.first_order_only() or options or not input.is_floating_point():
+    if scope.first_order_only() or out or not input.is_floating_point():
         return NotImplemented
     near = input.abs() < 0.1
     square = (math.pi * input.masked_fill(~near, 0)).square()
@@ -25,7 +29,8 @@ def _sinc(input: Tensor, **options: Any) -> Any:
 
 
 @rule(F.mish)
-def _mish(input: Tensor, inplace: bool = False) -> Any:
+@autocast_as("mish")
+def _mish(input: Tensor, inplace: bool = False) -> Result:
     """Stock curvature is NaN for large inputs."""
     if scope.first_order_only():
         return NotImplemented
@@ -34,8 +39,18 @@ def _mish(input: Tensor, inplace: bool = False) -> Any:
     return input.copy_(result) if inplace else result
 
 
+@rule(F.silu)
+def _silu(input: Tensor, inplace: bool = False) -> Result:
+    """Forward mode can follow its stock backward only with `create_graph`, which doubles the memory of the model."""
+    if not (in_forward_mode() and is_ordinary(input)) or scope.known_order() > 2:
+        return NotImplemented
+    if inplace:
+        return input.copy_(Silu()(input.clone()))
+    return Silu()(input)
+
+
 @rule(F.hardsigmoid)
-def _hardsigmoid(input: Tensor, inplace: bool = False) -> Any:
+def _hardsigmoid(input: Tensor, inplace: bool = False) -> Result:
     """It has no second derivative in stock torch."""
     if scope.first_order_only():
         return NotImplemented
@@ -44,17 +59,35 @@ def _hardsigmoid(input: Tensor, inplace: bool = False) -> Any:
 
 
 @rule(F.rrelu)
-def _rrelu(input: Tensor, *, lower: float, upper: float, training: bool, inplace: bool) -> Any:
+def _rrelu(input: Tensor, *, lower: float, upper: float, training: bool, inplace: bool) -> Result:
     """It has no vmap rule, even in eval mode, where it draws nothing."""
     return NotImplemented if training else F.leaky_relu(input, (lower + upper) / 2, inplace)
 
 
 @rule(torch.logaddexp, Tensor.logaddexp)
-def _logaddexp(input: Tensor, other: Tensor, **options: Any) -> Any:
+@autocast_as("logaddexp")
+def _logaddexp(input: Tensor, other: Tensor, **out: Tensor | None) -> Result:
     """Stock curvature is NaN where one argument is -inf."""
-    if scope.first_order_only() or options or not input.is_floating_point():
+    if scope.first_order_only() or out or not input.is_floating_point():
         return NotImplemented
     top = torch.maximum(input, other).detach()
     infinite = top.isinf()
-    terms = [(x - top).masked_fill(infinite, 0).exp() for x in (input, other)]
-    return top + (terms[0] + terms[1]).log()
+    first = (input - top).masked_fill(infinite, 0).exp()
+    second = (other - top).masked_fill(infinite, 0).exp()
+    return top + (first + second).log()
+
+
+def _complex_power(func: Callable[..., Tensor], /, input: object, exponent: object, **out: Tensor | None) -> Result:
+    """Forward mode drops the imaginary part of the slope along a real operand of a complex power."""
+    if out or not (_is_complex(input) or _is_complex(exponent)) or not in_forward_mode():
+        return NotImplemented
+    dtype = torch.result_type(input, exponent)  # type: ignore[call-overload]
+    return func(*[operand.to(dtype) if isinstance(operand, Tensor) else operand for operand in (input, exponent)])
+
+
+def _is_complex(operand: object) -> bool:
+    return operand.is_complex() if isinstance(operand, Tensor) else isinstance(operand, complex)
+
+
+for _func in (torch.pow, Tensor.pow, Tensor.__pow__, Tensor.__rpow__, torch.float_power, Tensor.float_power):
+    rule(_func)(functools.partial(_complex_power, _func))

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from funcgrad._errors import TransformError
 from funcgrad._rules import scope
+from funcgrad._rules.operands import Result, in_forward_mode
 from funcgrad._rules.registry import rule
 from funcgrad._torch import levels
 from funcgrad._trees import tree
@@ -17,17 +18,22 @@ _REMEDY = "Take this derivative in reverse mode (grad, vjp or jacrev)."
 
 def keep_tangent_dtype(scalar: Tensor) -> None:
     """Arithmetic between a scalar and a Python number gives a float64 tangent, which later breaks matrix products."""
-    if (dtype := scalar.dtype) != torch.float64 and not scalar.is_leaf and "jvp" in levels.transforms():
+    dtype = scalar.dtype
+    if dtype != torch.float64 and not scalar.is_leaf and in_forward_mode():
         scalar.register_hook(lambda cotangent: None if cotangent is None else cotangent.to(dtype, copy=True))
 
 
-def _tangent_is_differentiated(arguments: Any) -> bool:
+def _tangent_is_differentiated(arguments: tree.PyTree) -> bool:
     kinds = levels.derivatives()
-    operands = [t for t in tree.tensors(arguments) if levels.is_wrapped(t)] if "jvp" in kinds else []
-    return bool(operands) and ("jvp" in kinds[1:] or any(levels.physical(t).requires_grad for t in operands))
+    if "jvp" not in kinds:
+        return False
+    operands = [t for t in tree.tensors(arguments) if levels.is_wrapped(t)]
+    if "jvp" in kinds[1:]:
+        return bool(operands)
+    return any(levels.physical(t).requires_grad for t in operands)
 
 
-def _factorised(name: str, /, *args: Any, **kwargs: Any) -> Any:
+def _factorised(name: str, /, *args: Any, **kwargs: Any) -> Result:
     """Their tangents use a factorisation that is treated as a constant."""
     if _tangent_is_differentiated((args, kwargs)):
         raise TransformError(f"torch differentiates the forward-mode derivative of {name} wrongly. {_REMEDY}")
@@ -47,7 +53,7 @@ for _name, _funcs in {
 
 
 @rule(torch.cumprod, Tensor.cumprod, Tensor.cumprod_)
-def _cumprod(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _cumprod(input: Tensor, *args: Any, **kwargs: Any) -> Result:
     if _tangent_is_differentiated(input) and (levels.physical(input) == 0).any():
         raise TransformError(f"torch differentiates the forward-mode derivative of cumprod wrongly at zeros. {_REMEDY}")
     return NotImplemented

@@ -1,5 +1,7 @@
 """Picking entries under `vmap`, which has no rule where the values of a mask decide a shape."""
 
+import functools
+from types import NotImplementedType
 from typing import Any
 
 import torch
@@ -7,83 +9,125 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from funcgrad._errors import TransformError
+from funcgrad._rules.in_place import through_copy
+from funcgrad._rules.operands import Result
 from funcgrad._rules.registry import rule
 from funcgrad._torch import levels
 
 
-def _is_varying_mask(index: Any) -> bool:
+def _is_varying_mask(index: object) -> bool:
     return isinstance(index, Tensor) and index.dtype == torch.bool and index.ndim > 0 and levels.is_batched(index)
 
 
 def _places(mask: Tensor) -> tuple[Tensor, ...]:
     """`nonzero(as_tuple=True)`, if all samples have as many."""
-    if (count := levels.unanimous(mask.sum())) is None:
+    count = levels.unanimous(mask.sum())
+    if count is None:
         raise TransformError(
             "A mask picks a different number of entries in each sample, so under vmap the result has no one shape. "
             "Keep the shape with torch.where(mask, x, 0), or by multiplying with the mask."
         )
-    flat, places = (~mask).flatten().argsort(stable=True)[: int(count)], []
+    flat = (~mask).flatten().argsort(stable=True)[: int(count)]
+    places = []
     for size in reversed(mask.shape):
         places.append(flat % max(size, 1))
         flat = flat // max(size, 1)
     return tuple(reversed(places))
 
 
+def _axes_taken(part: Any) -> int:
+    """How many axes one part of an index stands for. An ellipsis takes the rest."""
+    if part is None or part is ...:
+        return 0
+    return part.ndim if getattr(part, "dtype", None) == torch.bool else 1
+
+
 def _as_integers(tensor: Tensor, index: tuple[Any, ...]) -> tuple[Any, ...] | None:
     """The index with places instead of masks. None if a mask does not fit, which stock torch words."""
-    spans = [i.ndim if getattr(i, "dtype", None) == torch.bool else int(i is not None and i is not ...) for i in index]
-    axis, result = 0, list[Any]()
-    for part, span in zip(index, spans):
-        if _is_varying_mask(part) and tensor.shape[axis : axis + span] != part.shape:
+    in_ellipsis = tensor.ndim - sum(map(_axes_taken, index))
+    result: list[Any] = []
+    axis = 0
+    for part in index:
+        if not _is_varying_mask(part):
+            result.append(part)
+        elif tensor.shape[axis : axis + part.ndim] == part.shape:
+            result.extend(_places(part))
+        else:
             return None
-        result += _places(part) if _is_varying_mask(part) else [part]
-        axis += tensor.ndim - sum(spans) if part is ... else span
+        axis += in_ellipsis if part is ... else _axes_taken(part)
     return tuple(result)
 
 
 @rule(Tensor.__getitem__)
-def _read(tensor: Tensor, index: Any) -> Any:
-    parts = index if type(index) is tuple else (index,)
-    if not any(map(_is_varying_mask, parts)) or (places := _as_integers(tensor, parts)) is None:
-        return NotImplemented
-    return tensor[places]
-
-
-@rule(Tensor.__setitem__)
-def _write(tensor: Tensor, index: Any, value: Any) -> Any:
+def _read(tensor: Tensor, index: Any) -> Result:
     parts = index if type(index) is tuple else (index,)
     if not any(map(_is_varying_mask, parts)):
         return NotImplemented
-    mask, value = parts[0], torch.as_tensor(value, dtype=tensor.dtype, device=tensor.device)
+    places = _as_integers(tensor, parts)
+    return NotImplemented if places is None else tensor[places]
+
+
+@rule(Tensor.__setitem__)
+def _write(tensor: Tensor, index: Any, value: Tensor | complex) -> NotImplementedType | None:
+    parts = index if type(index) is tuple else (index,)
+    if not any(map(_is_varying_mask, parts)):
+        return NotImplemented
+    value = torch.as_tensor(value, dtype=tensor.dtype, device=tensor.device)
+    mask = parts[0]
     if len(parts) == 1 and tensor.shape[: mask.ndim] == mask.shape and value.ndim <= tensor.ndim - mask.ndim:
         # Each chosen place gets the same value, so their number does not matter.
-        tensor.copy_(torch.where(mask.reshape(*mask.shape, *[1] * (tensor.ndim - mask.ndim)), value, tensor))
-    elif (places := _as_integers(tensor, parts)) is None:
+        spread = mask.reshape(*mask.shape, *[1] * (tensor.ndim - mask.ndim))
+        tensor.copy_(torch.where(spread, value, tensor))
+        return None
+    places = _as_integers(tensor, parts)
+    if places is None:
         return NotImplemented
-    else:
-        tensor[places] = value
+    tensor[places] = value
     return None
 
 
-@rule(torch.nonzero, Tensor.nonzero)
-def _nonzero(input: Tensor, *, as_tuple: bool = False, out: Any = None) -> Any:
-    if out is not None or not _is_varying_mask(mask := input != 0):
+@rule(torch.nonzero, Tensor.nonzero, torch.argwhere, Tensor.argwhere)
+def _nonzero(input: Tensor, *, as_tuple: bool = False, out: Tensor | None = None) -> Result | tuple[Tensor, ...]:
+    if out is not None or input.ndim == 0 or not levels.is_batched(input):
         return NotImplemented
-    return _places(mask) if as_tuple else torch.stack(_places(mask), 1)
+    places = _places(input != 0)
+    return places if as_tuple else torch.stack(places, 1)
 
 
 @rule(torch.where)
-def _where(condition: Tensor, *args: Any, **kwargs: Any) -> Any:
-    return NotImplemented if args or kwargs else _nonzero(condition, as_tuple=True)
+def _where(condition: Tensor, *choices: object, **out: Tensor | None) -> Result | tuple[Tensor, ...]:
+    return NotImplemented if choices or out else _nonzero(condition, as_tuple=True)
 
 
 @rule(torch.masked_select, Tensor.masked_select)
-def _masked_select(input: Tensor, mask: Tensor, **options: Any) -> Any:
-    return NotImplemented if options or not _is_varying_mask(mask) else _read(*torch.broadcast_tensors(input, mask))
+def _masked_select(input: Tensor, mask: Tensor, **out: Tensor | None) -> Result:
+    if out or not _is_varying_mask(mask):
+        return NotImplemented
+    return _read(*torch.broadcast_tensors(input, mask))
+
+
+@rule(torch.masked_scatter, Tensor.masked_scatter)
+def _masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Result:
+    """Its backward selects by the mask, which vmap cannot, and forward mode not where the source is a constant."""
+    if not levels.depth() or mask.dtype != torch.bool or input.dtype != source.dtype or not source.numel():
+        return NotImplemented
+    input, mask = torch.broadcast_tensors(input, mask)
+    # The k-th chosen place takes entry k. If the source is too short, the look-up raises as the stock kernel does.
+    entries = (mask.flatten().cumsum(0) - 1).clamp(min=0).view(mask.shape)
+    try:
+        values = source.reshape(-1).gather(0, entries.flatten()).view(mask.shape)
+    except (IndexError, RuntimeError):
+        if int(levels.physical(entries).max()) < source.numel():
+            raise
+        raise RuntimeError("masked_scatter: the source has fewer entries than the mask has ones.") from None
+    return torch.where(mask, values, input)
+
+
+rule(Tensor.masked_scatter_)(functools.partial(through_copy, _masked_scatter))
 
 
 @rule(F.one_hot)
-def _one_hot(tensor: Tensor, num_classes: int = -1) -> Any:
+def _one_hot(tensor: Tensor, num_classes: int = -1) -> Result:
     """Under vmap(grad) it reads the classes as numbers, to check their range."""
     if not levels.is_batched(tensor) or tensor.dtype != torch.int64:
         return NotImplemented
@@ -94,6 +138,6 @@ def _one_hot(tensor: Tensor, num_classes: int = -1) -> Any:
 
 
 @rule(torch.roll, Tensor.roll)
-def _roll(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _roll(input: Tensor, *args: Any, **kwargs: Any) -> Result:
     """The stock vmap rule rolls a scalar from one sample into the next."""
     return input.clone() if input.ndim == 0 else NotImplemented

@@ -1,41 +1,59 @@
 """Losses whose fused kernels lack a vmap rule, a forward-mode rule for a constant target, or a second derivative."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from funcgrad._primitives.activations import CrossEntropy
 from funcgrad._rules import scope
+from funcgrad._rules.autocast import autocast_as
+from funcgrad._rules.operands import Result, count_temporaries, in_forward_mode, is_ordinary, physical_size
 from funcgrad._rules.registry import rule
 from funcgrad._runtime import autocast
 from funcgrad._torch import calls, levels
 
-_REDUCTIONS: dict[str, Any] = {"none": lambda losses: losses, "mean": torch.mean, "sum": torch.sum}
+_REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "none": lambda losses: losses,
+    "mean": torch.mean,
+    "sum": torch.sum,
+}
+
+
+def _has_usual_options(reduction: str, options: dict[str, Any]) -> bool:
+    return reduction in _REDUCTIONS and all(value is None for value in options.values())
 
 
 def _needs_formula(input: Tensor, target: Tensor, reduction: str, options: dict[str, Any]) -> bool:
-    plain = reduction in _REDUCTIONS and all(value is None for value in options.values())
-    return plain and input.dtype == target.dtype and "jvp" in levels.transforms()
+    return _has_usual_options(reduction, options) and input.dtype == target.dtype and in_forward_mode()
 
 
 @rule(F.mse_loss)
-def _mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", **options: Any) -> Any:
+@autocast_as("mse_loss")
+def _mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", **options: Any) -> Result:
     if not _needs_formula(input, target, reduction, options):
         return NotImplemented
     return _REDUCTIONS[reduction]((input - target).square())
 
 
 @rule(F.huber_loss)
-def _huber_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", delta: float = 1.0, **options: Any) -> Any:
+@autocast_as("huber_loss")
+def _huber_loss(
+    input: Tensor, target: Tensor, *, reduction: str = "mean", delta: float = 1.0, **options: Any
+) -> Result:
     if delta <= 0 or not _needs_formula(input, target, reduction, options):
         return NotImplemented
-    size = (difference := input - target).abs()
-    return _REDUCTIONS[reduction](torch.where(size < delta, 0.5 * difference.square(), delta * (size - 0.5 * delta)))
+    difference = input - target
+    size = difference.abs()
+    losses = torch.where(size < delta, 0.5 * difference.square(), delta * (size - 0.5 * delta))
+    return _REDUCTIONS[reduction](losses)
 
 
 @rule(F.soft_margin_loss)
-def _soft_margin_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", **options: Any) -> Any:
+@autocast_as("soft_margin_loss")
+def _soft_margin_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", **options: Any) -> Result:
     if input.shape != target.shape or not _needs_formula(input, target, reduction, options):
         return NotImplemented
     return _REDUCTIONS[reduction](-F.logsigmoid(input * target))
@@ -43,64 +61,109 @@ def _soft_margin_loss(input: Tensor, target: Tensor, *, reduction: str = "mean",
 
 def _margin_needs_formula(input: Tensor, target: Tensor, reduction: str, options: dict[str, Any]) -> bool:
     """Stock torch words the errors, for targets out of range too."""
-    plain = reduction in _REDUCTIONS and all(value is None for value in options.values()) and input.ndim <= 2
-    fits = plain and input.numel() > 0 and bool((levels.physical(target) < (1, *input.shape)[-1]).all())
-    return fits and not scope.plain_first_order()
+    if scope.plain_first_order() or not _has_usual_options(reduction, options) or input.ndim > 2 or not input.numel():
+        return False
+    classes = input.shape[-1] if input.ndim else 1
+    return bool((levels.physical(target) < classes).all())
 
 
 @rule(F.multi_margin_loss)
+@autocast_as("multi_margin_loss")
 def _multi_margin_loss(
     input: Tensor, target: Tensor, *, p: int, margin: float, weight: Tensor | None, reduction: str, **options: Any
-) -> Any:
+) -> Result:
     if p not in (1, 2) or not _margin_needs_formula(input, target, reduction, options):
         return NotImplemented
-    scores, chosen = torch.atleast_2d(input), target.reshape(-1, 1)
+    scores = torch.atleast_2d(input)
+    chosen = target.reshape(-1, 1)
     is_other = torch.arange(scores.shape[1], device=scores.device) != chosen
     losses = ((margin - scores.gather(1, chosen) + scores).relu() ** p * is_other).mean(1)
-    losses = losses if weight is None else losses * weight[chosen[:, 0]]
+    if weight is not None:
+        losses = losses * weight[chosen[:, 0]]
     return _REDUCTIONS[reduction](losses.view(target.shape))
 
 
 @rule(F.multilabel_margin_loss)
-def _multilabel_margin_loss(input: Tensor, target: Tensor, *, reduction: str, **options: Any) -> Any:
+@autocast_as("multilabel_margin_loss")
+def _multilabel_margin_loss(input: Tensor, target: Tensor, *, reduction: str, **options: Any) -> Result:
     if input.numel() != target.numel() or not _margin_needs_formula(input, target, reduction, options):
         return NotImplemented
     input, target = torch.atleast_1d(input, target)
     # A row of targets ends at its first negative entry.
-    listed, chosen = (target < 0).cumsum(-1) == 0, target.clamp(min=0)
+    listed = (target < 0).cumsum(-1) == 0
+    chosen = target.clamp(min=0)
     is_other = torch.zeros_like(target).scatter_add(-1, chosen, listed.long()) == 0
     gaps = (1 - input.gather(-1, chosen).unsqueeze(-1) + input.unsqueeze(-2)).relu()
-    return _REDUCTIONS[reduction]((gaps * (listed.unsqueeze(-1) & is_other.unsqueeze(-2))).sum(-2).mean(-1))
+    count_temporaries(gaps, 2)
+    is_pair = listed.unsqueeze(-1) & is_other.unsqueeze(-2)
+    return _REDUCTIONS[reduction]((gaps * is_pair).sum(-2).mean(-1))
+
+
+# How torch's kernels number the reductions.
+_NONE, _MEAN, _SUM = range(3)
+# With fewer logits, the passes that the kernel spares cost less than its call.
+FEWEST_LOGITS = 1 << 17
 
 
 @rule(calls.cross_entropy)
 def _cross_entropy(
     input: Tensor,
     target: Tensor,
-    weight: Any = None,
-    reduction: int = 1,
+    weight: Tensor | None = None,
+    reduction: int = _MEAN,
     ignore_index: int = -100,
-    smoothing: float = 0,
-) -> Any:
+    label_smoothing: float = 0,
+) -> Result:
     """Under vmap or jvp, stock torch makes several more passes over the logits, and label smoothing may raise."""
-    axis = min(1, input.ndim - 1)
-    fits = target.dtype == torch.int64 and target.shape == input.shape[:axis] + input.shape[axis + 1 :] and axis >= 0
-    fits = fits and 0 <= smoothing <= 1 and (weight is None or weight.shape == input.shape[axis : axis + 1])
-    if not (fits and target.numel() and (levels.is_batched(target) or "jvp" in levels.transforms())):
+    if not (levels.is_batched(target) or in_forward_mode()) or not _are_class_labels(input, target, weight):
+        return NotImplemented
+    if not 0 <= label_smoothing <= 1:
         return NotImplemented
     if autocast.is_on(input.device) and input.element_size() < 4:
         input = input.float()
-    scores, counted = input.log_softmax(axis), target != ignore_index
-    if reduction == 1 and weight is None and not smoothing and input.is_cpu and levels.physical(counted).all():
-        return -scores.gather(axis, target.unsqueeze(axis)).mean()
-    labels = target * counted
+    is_counted = target != ignore_index
+    # Looking at the values is free only on the CPU.
+    counts_all = input.is_cpu and bool(levels.physical(is_counted).all())
+    labels = target if counts_all else target * is_counted
+    losses = _label_losses(input, labels, weight, label_smoothing)
+    if not counts_all:
+        losses = torch.where(is_counted, losses, 0)
+    if reduction == _NONE:
+        return losses
+    if reduction == _MEAN and counts_all and weight is None:
+        return losses.mean()
+    # Half precision could hold neither the sum nor the count.
+    wide = torch.promote_types(losses.dtype, torch.float32)
+    total = losses.sum(dtype=wide)
+    if reduction == _MEAN:
+        shares = is_counted if weight is None else weight[labels] * is_counted
+        total = total / shares.sum(dtype=wide)
+    return total.to(losses.dtype)
+
+
+def _are_class_labels(input: Tensor, target: Tensor, weight: Tensor | None) -> bool:
+    if input.ndim == 0 or target.dtype != torch.int64 or not target.numel():
+        return False
+    axis = min(1, input.ndim - 1)
+    fits = target.shape == input.shape[:axis] + input.shape[axis + 1 :]
+    return fits and (weight is None or weight.shape == (input.shape[axis],))
+
+
+def _label_losses(logits: Tensor, labels: Tensor, weight: Tensor | None, smoothing: float) -> Tensor:
+    """The loss for each label, before any is ignored."""
+    axis = min(1, logits.ndim - 1)
+    is_large = physical_size(logits) >= FEWEST_LOGITS and is_ordinary(logits)
+    if is_large and not smoothing and axis == logits.ndim - 1 and scope.known_order() <= 2:
+        count_temporaries(logits, 2)
+        losses = CrossEntropy()(logits, labels.unsqueeze(-1)).squeeze(-1)
+        return losses if weight is None else losses * weight[labels]
+    scores = logits.log_softmax(axis)
+    count_temporaries(scores, 2)
     gains = scores.gather(axis, labels.unsqueeze(axis)).squeeze(axis)
     if weight is not None:
-        gains, scores = gains * weight[labels], scores * weight.view(-1, *[1] * (input.ndim - 1 - axis))
-    gains = torch.where(counted, gains.lerp(scores.mean(axis), smoothing) if smoothing else gains, 0)
-    if reduction == 0:
-        return -gains
-    # Half precision could hold neither the sum nor the count.
-    total = -gains.sum(dtype=torch.promote_types(gains.dtype, torch.float32))
-    count = 1 if reduction == 2 else (counted if weight is None else weight[labels] * counted).sum(dtype=total.dtype)
-    return (total / count).to(gains.dtype)
+        gains = gains * weight[labels]
+    if smoothing:
+        if weight is not None:
+            scores = scores * weight.view(-1, *[1] * (logits.ndim - 1 - axis))
+        gains = gains.lerp(scores.mean(axis), smoothing)
+    return -gains

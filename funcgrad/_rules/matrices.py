@@ -1,19 +1,20 @@
 """Calls that read one triangle of a matrix, though their stock forward mode reads all of its tangent."""
 
+import functools
+from collections.abc import Callable
+from types import NotImplementedType
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from funcgrad._rules.operands import in_forward_mode
 from funcgrad._rules.registry import rule
-from funcgrad._torch import levels
 
 
-def _of_symmetric(func: Any, matrix: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+def _of_symmetric(func: Callable[..., Any], matrix: Tensor, /, *args: Any, **kwargs: Any) -> Any:
     """Their gradient is made symmetric, so the tangent must be too."""
-    if "jvp" not in levels.transforms() or matrix.ndim < 2 or matrix.shape[-1] != matrix.shape[-2]:
-        return NotImplemented
-    if func is torch.linalg.pinv and not kwargs.get("hermitian"):
+    if not in_forward_mode() or matrix.ndim < 2 or matrix.shape[-1] != matrix.shape[-2]:
         return NotImplemented
     symmetric = (matrix + matrix.mH) / 2
     return func(matrix.detach() + (symmetric - symmetric.detach()), *args, **kwargs)
@@ -21,18 +22,25 @@ def _of_symmetric(func: Any, matrix: Tensor, /, *args: Any, **kwargs: Any) -> An
 
 for _func in (
     *(torch.cholesky, Tensor.cholesky, torch.linalg.cholesky, torch.linalg.cholesky_ex),
-    *(torch.linalg.eigh, torch.linalg.eigvalsh, torch.linalg.pinv),
+    *(torch.linalg.eigh, torch.linalg.eigvalsh),
 ):
-    rule(_func)(lambda *args, func=_func, **kwargs: _of_symmetric(func, *args, **kwargs) if args else NotImplemented)
+    rule(_func)(functools.partial(_of_symmetric, _func))
+
+
+@rule(torch.linalg.pinv)
+def _pinv(matrix: Tensor, *args: Any, **kwargs: Any) -> Any:
+    is_hermitian = args[1] if len(args) > 1 else kwargs.get("hermitian")
+    return _of_symmetric(torch.linalg.pinv, matrix, *args, **kwargs) if is_hermitian else NotImplemented
 
 
 @rule(torch.triangular_solve, Tensor.triangular_solve)
 def _triangular_solve(
     b: Tensor, A: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False, **options: Any
-) -> Any:
-    if options or A.ndim < 2 or "jvp" not in levels.transforms():
+) -> tuple[Tensor, ...] | NotImplementedType:
+    if options or A.ndim < 2 or not in_forward_mode():
         return NotImplemented
     solution = torch.linalg.solve_triangular(
         A.mT if transpose else A, b, upper=upper != transpose, unitriangular=unitriangular
     )
-    return torch.return_types.triangular_solve((solution, A.expand(*solution.shape[:-2], -1, -1).clone()))
+    coefficients = A.expand(*solution.shape[:-2], -1, -1).clone()
+    return torch.return_types.triangular_solve((solution, coefficients))

@@ -1,21 +1,25 @@
 """Channels-last memory, which `vmap` cannot ask for or give. It changes no value, so the request is dropped."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from funcgrad._rules.operands import Result
 from funcgrad._rules.registry import rule
 from funcgrad._torch import levels
 
 _CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
 
 
-def _in_plain_order(func: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if kwargs.get("memory_format") not in _CHANNELS_LAST or not (args and levels.is_batched(args[0])):
+def _in_plain_order(func: Callable[..., Any], tensor: Tensor, /, *args: Any, **kwargs: Any) -> Result | bool:
+    if kwargs.get("memory_format") not in _CHANNELS_LAST or not levels.is_batched(tensor):
         return NotImplemented
-    return func is not Tensor.is_contiguous and func(*args, **{**kwargs, "memory_format": torch.contiguous_format})
+    if func is Tensor.is_contiguous:
+        return False
+    return func(tensor, *args, **{**kwargs, "memory_format": torch.contiguous_format})
 
 
 for _func in (Tensor.contiguous, Tensor.to, Tensor.is_contiguous):

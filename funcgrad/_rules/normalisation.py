@@ -1,9 +1,12 @@
-"""Normalisation layers beyond first order.
+"""Normalisation layers.
 
 Their stock backward treats the saved mean and variance as constants, so third derivatives and `jvp(jvp)` are silently
 wrong, and `group_norm` has no forward mode for channels-last inputs. All of them are written here on one primitive.
+At first order the stock kernels run, wherever they are right.
 """
 
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,51 +15,64 @@ from torch import Tensor
 from funcgrad._errors import TransformError
 from funcgrad._primitives.normalise import Normalise
 from funcgrad._rules import scope
+from funcgrad._rules.autocast import autocast_as
+from funcgrad._rules.operands import Result, count_temporaries
 from funcgrad._rules.registry import built_in, rule
 from funcgrad._torch import calls, levels
 
 
 def affine(normalised: Tensor, weight: Tensor | None, bias: Tensor | None, trailing: int = 0) -> Tensor:
     """Scale and shift. `trailing` axes follow those that the weight covers."""
-    weight, bias = (t if t is None or not trailing else t.view(-1, *[1] * trailing) for t in (weight, bias))
-    scaled = normalised if weight is None else normalised * weight
+    result = normalised
+    if weight is not None:
+        result = result * _before_axes(weight, trailing)
     if bias is not None:
         # In place spares an allocation, but only a first-order call is sure that the bias is not vmapped.
-        scaled = (
-            scaled.add_(bias)
-            if weight is not None and scope.first_order_only() and not levels.is_batched(bias)
-            else scaled + bias
-        )
-    return scaled.to(normalised.dtype)
+        if weight is not None and scope.first_order_only() and not levels.is_batched(bias):
+            result = result.add_(_before_axes(bias, trailing))
+        else:
+            result = result + _before_axes(bias, trailing)
+    return result.to(normalised.dtype)
 
 
-def _normalised(x: Tensor, kept: tuple[int, ...], eps: float) -> Tensor:
+def _before_axes(vector: Tensor, count: int) -> Tensor:
+    return vector.view(-1, *[1] * count) if count else vector
+
+
+def _normalised(x: Tensor, kept: Sequence[int], eps: float) -> Tensor:
     """Normalise each of the parts that x has when reshaped to `(*kept, -1)`."""
+    count_temporaries(x)
     return Normalise(eps)(x.reshape(*kept, -1)).view(x.shape)
 
 
-def _leave_stock(input: Tensor, shape: Any, *per_feature: Tensor | None) -> bool:
-    """Stock torch is right at first order, and words the errors for shapes that do not fit."""
-    fits = all(t is None or t.shape == tuple(shape) for t in per_feature)
-    return scope.first_order_only() or not fits or input.is_nested or input.numel() == 0
+def _fits(input: Tensor, shape: Sequence[int], *per_feature: Tensor | None) -> bool:
+    """Stock torch words the errors for shapes that do not fit."""
+    return not input.is_nested and input.numel() > 0 and all(t is None or t.shape == tuple(shape) for t in per_feature)
+
+
+def _ends_in(input: Tensor, shape: Sequence[int]) -> bool:
+    return len(shape) > 0 and input.shape[-len(shape) :] == tuple(shape)
 
 
 @rule(torch.layer_norm)
+@autocast_as("layer_norm")
 def _layer_norm(
     input: Tensor,
-    normalized_shape: Any,
+    normalized_shape: Sequence[int],
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     eps: float = 1e-5,
     cudnn_enable: bool = True,
-) -> Any:
-    kept = input.ndim - len(normalized_shape)
-    if _leave_stock(input, normalized_shape, weight, bias) or input.shape[kept:] != tuple(normalized_shape):
+) -> Result:
+    if scope.first_order_only() or not _fits(input, normalized_shape, weight, bias):
         return NotImplemented
-    return affine(_normalised(input, input.shape[:kept], eps), weight, bias)
+    if not _ends_in(input, normalized_shape):
+        return NotImplemented
+    return affine(_normalised(input, input.shape[: -len(normalized_shape)], eps), weight, bias)
 
 
 @rule(torch.group_norm)
+@autocast_as("group_norm")
 def _group_norm(
     input: Tensor,
     num_groups: int,
@@ -64,64 +80,96 @@ def _group_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
     cudnn_enabled: bool = True,
-) -> Any:
-    if _leave_stock(input, input.shape[1:2], weight, bias) or input.shape[1] % num_groups:
+) -> Result:
+    if scope.first_order_only() or not _fits(input, input.shape[1:2], weight, bias) or input.shape[1] % num_groups:
         return NotImplemented
     return affine(_normalised(input, (len(input), num_groups), eps), weight, bias, input.ndim - 2)
 
 
-def _with_statistics(stock: Any, across_samples: bool) -> Any:
-    def normalise(
-        input: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        running_mean: Tensor | None,
-        running_var: Tensor | None,
-        from_input: bool,
-        momentum: float,
-        eps: float,
-        cudnn_enabled: bool,
-    ) -> Any:
-        if from_input and running_mean is not None and scope.current().order and levels.is_batched(input):
-            # vmap cannot update shared statistics, and a funcgrad call would throw the update away.
-            return built_in(stock, input, weight, bias, None, None, True, momentum, eps, cudnn_enabled)
-        if _leave_stock(input, input.shape[1:2], weight, bias, running_mean, running_var):
+def _is_kernel_sound(stock: Callable[..., Tensor], input: Tensor) -> bool:
+    """Whether the first derivative of batch normalisation's kernel, which instance normalisation shares, is right."""
+    if levels.depth() and input.element_size() < 4:
+        # Vmap and forward mode split it into parts that do not take float32 statistics beside a half-precision input.
+        return False
+    # With an axis of size one, the CPU's kernel can mistake the memory layout of the cotangent for that of the input.
+    has_unit_axis = 1 in input.shape or stock is torch.instance_norm
+    return not (input.is_cpu and input.ndim > 2 and has_unit_axis)
+
+
+def _with_statistics(
+    stock: Callable[..., Tensor],
+    input: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    from_input: bool,
+    momentum: float,
+    eps: float,
+    cudnn_enabled: bool,
+) -> Result:
+    if from_input and running_mean is not None and scope.current().order and levels.is_batched(input):
+        # vmap cannot update shared statistics, and a funcgrad call would throw the update away.
+        return built_in(stock, input, weight, bias, None, None, True, momentum, eps, cudnn_enabled)
+    if scope.first_order_only() and _is_kernel_sound(stock, input):
+        return NotImplemented
+    if input.ndim < 2 or not _fits(input, input.shape[1:2], weight, bias, running_mean, running_var):
+        return NotImplemented
+    trailing = input.ndim - 2
+    if not from_input:
+        if running_mean is None or running_var is None:
             return NotImplemented
-        trailing = input.ndim - 2
-        if not from_input:
-            if running_mean is None or running_var is None:
-                return NotImplemented
-            scale = (running_var + eps).rsqrt()
-            return affine(affine(input, scale, -running_mean * scale, trailing), weight, bias, trailing)
-        if running_mean is not None:
-            with torch.no_grad(), levels.forward_grad_enabled(False):
-                stock(input.detach(), None, None, running_mean, running_var, True, momentum, eps, cudnn_enabled)
-        if across_samples:
-            normalised = _normalised(input.transpose(0, 1), input.shape[1:2], eps).transpose(0, 1).contiguous()
-        else:
-            normalised = _normalised(input, input.shape[:2], eps)
-        return affine(normalised, weight, bias, trailing)
-
-    return normalise
+        return _with_running_statistics(input, weight, bias, running_mean, running_var, eps)
+    if running_mean is not None:
+        # Only to update the statistics.
+        with torch.no_grad(), levels.forward_grad_enabled(False):
+            stock(input.detach(), None, None, running_mean, running_var, True, momentum, eps, cudnn_enabled)
+    if stock is torch.batch_norm:
+        normalised = _normalised(input.transpose(0, 1), input.shape[1:2], eps).transpose(0, 1).contiguous()
+    else:
+        normalised = _normalised(input, input.shape[:2], eps)
+    return affine(normalised, weight, bias, trailing)
 
 
-rule(torch.batch_norm)(_with_statistics(torch.batch_norm, across_samples=True))
-rule(torch.instance_norm)(_with_statistics(torch.instance_norm, across_samples=False))
+def _with_running_statistics(
+    input: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, eps: float
+) -> Tensor:
+    """One scale and one shift for each channel, worked out in full precision."""
+    scale = (variance.to(torch.promote_types(variance.dtype, torch.float32)) + eps).rsqrt()
+    if weight is not None:
+        scale = scale * weight
+    shift = -mean * scale
+    if bias is not None:
+        shift = shift + bias
+    trailing = input.ndim - 2
+    scaled = built_in(torch.mul, input, _before_axes(scale, trailing))
+    return (scaled + _before_axes(shift, trailing)).to(input.dtype)
+
+
+for _stock in (torch.batch_norm, torch.instance_norm):
+    rule(_stock)(autocast_as(_stock.__name__)(functools.partial(_with_statistics, _stock)))
 
 
 @rule(torch.rms_norm)
-def _rms_norm(input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: float | None = None) -> Any:
-    """Accelerators fuse it in the same way; the CPU runs this formula anyway."""
-    if input.device.type == "cpu" or _leave_stock(input, normalized_shape, weight):
+@autocast_as("rms_norm")
+def _rms_norm(
+    input: Tensor, normalized_shape: Sequence[int], weight: Tensor | None = None, eps: float | None = None
+) -> Result:
+    """Accelerators have a fused backward, with the same fault and no vmap rule. The CPU runs this formula anyway."""
+    if input.is_cpu or scope.plain_first_order():
+        return NotImplemented
+    if not (_fits(input, normalized_shape, weight) and _ends_in(input, normalized_shape)):
         return NotImplemented
     wide = input.to(torch.promote_types(input.dtype, torch.float32))
+    if eps is None:
+        eps = torch.finfo(wide.dtype).eps
+    count_temporaries(wide, 2)
     mean_square = wide.square().mean(tuple(range(-len(normalized_shape), 0)), keepdim=True)
-    scale = (mean_square + (torch.finfo(wide.dtype).eps if eps is None else eps)).rsqrt()
-    return affine((wide * scale).to(input.dtype), weight, None)
+    return affine(wide * (mean_square + eps).rsqrt(), weight, None).to(input.dtype)
 
 
 @rule(torch.native_layer_norm, torch.native_batch_norm, torch.native_group_norm)
-def _native(*args: Any, **kwargs: Any) -> Any:
+def _native(*args: Any, **kwargs: Any) -> Result:
     if scope.known_order() > 2 or "jvp" in levels.derivatives()[1:]:
         raise TransformError(
             "torch's native_*_norm functions have wrong derivatives at this order. Call layer_norm, batch_norm or "

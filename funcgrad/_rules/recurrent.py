@@ -1,9 +1,9 @@
 """Recurrent layers, whose fused kernels have no vmap rule and, in float32, no forward mode. Here they are loops."""
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from types import NotImplementedType
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -11,12 +11,17 @@ from torch import Tensor, nn
 
 from funcgrad._errors import TransformError
 from funcgrad._rules import scope
+from funcgrad._rules.operands import Result, count_temporaries
 from funcgrad._rules.registry import redirects, routed, rule
 from funcgrad._torch import calls, levels, redirect
 
 State = tuple[Tensor, ...]
 Cell = Callable[[Tensor, Tensor, State], State]
 """From the projected input, the projected state and the state, the next state."""
+
+_Results = tuple[Tensor, ...] | NotImplementedType
+# The gates, their activations and the new state come to about this many tensors of the size of the gates.
+_MADE_PER_STEP = 3
 
 
 def _lstm(x: Tensor, h: Tensor, state: State) -> State:
@@ -27,106 +32,177 @@ def _lstm(x: Tensor, h: Tensor, state: State) -> State:
 
 def _gru(x: Tensor, h: Tensor, state: State) -> State:
     size = state[0].shape[-1]
-    (x_gates, x_new), (h_gates, h_new) = (t.split([2 * size, size], -1) for t in (x, h))
+    x_gates, x_new = x.split([2 * size, size], -1)
+    h_gates, h_new = h.split([2 * size, size], -1)
     reset, keep = (x_gates + h_gates).sigmoid().chunk(2, -1)
     new = (x_new + reset * h_new).tanh()
     return (new + keep * (state[0] - new),)
 
 
-def _as_state(hx: Any) -> State:
+def _rnn_tanh(x: Tensor, h: Tensor, state: State) -> State:
+    return ((x + h).tanh(),)
+
+
+def _rnn_relu(x: Tensor, h: Tensor, state: State) -> State:
+    return ((x + h).relu(),)
+
+
+class _Weights(NamedTuple):
+    """Of one direction of one layer."""
+
+    w_ih: Tensor
+    w_hh: Tensor
+    b_ih: Tensor | None = None
+    b_hh: Tensor | None = None
+    projection: Tensor | None = None
+
+
+class _Stack(NamedTuple):
+    """The arguments that the padded and the packed form of a recurrent call share."""
+
+    hx: Tensor | Sequence[Tensor]
+    params: Sequence[Tensor]
+    has_biases: bool
+    num_layers: int
+    dropout: float
+    train: bool
+    bidirectional: bool
+
+    def weights(self, direction: int) -> _Weights:
+        """Directions are numbered through all layers."""
+        count = len(self.params) // (self.num_layers * (1 + self.bidirectional))
+        own = self.params[direction * count : (direction + 1) * count]
+        if self.has_biases:
+            return _Weights(*own)
+        return _Weights(own[0], own[1], None, None, *own[2:])
+
+
+def _as_state(hx: Tensor | Sequence[Tensor]) -> State:
     return (hx,) if isinstance(hx, Tensor) else tuple(hx)
 
 
-def _one_step(cell: Cell, /, input: Tensor, hx: Any, w_ih: Any, w_hh: Any, b_ih: Any = None, b_hh: Any = None) -> Any:
+def _one_step(
+    cell: Cell,
+    /,
+    input: Tensor,
+    hx: Tensor | Sequence[Tensor],
+    w_ih: Tensor,
+    w_hh: Tensor,
+    b_ih: Tensor | None = None,
+    b_hh: Tensor | None = None,
+) -> Result | State:
     state = _as_state(hx)
-    if scope.plain_first_order() or any(len(t) != len(input) for t in state):
+    if scope.plain_first_order() or any(len(part) != len(input) for part in state):
         return NotImplemented
-    state = cell(routed(F.linear, input, w_ih, b_ih), routed(F.linear, state[0], w_hh, b_hh), state)
+    projected = routed(F.linear, input, w_ih, b_ih)
+    count_temporaries(projected, _MADE_PER_STEP)
+    state = cell(projected, routed(F.linear, state[0], w_hh, b_hh), state)
     return state if len(state) > 1 else state[0]
 
 
 def _one_direction(
-    cell: Cell, data: Tensor, sizes: list[int], state: State, weights: list[Any], backwards: bool
+    cell: Cell, data: Tensor, sizes: list[int], state: State, weights: _Weights, backwards: bool
 ) -> tuple[Tensor, State]:
     """`data` is packed: the first `sizes[t]` sequences have a step t."""
-    w_ih, w_hh, b_ih, b_hh, *projection = weights
-    steps, outputs = routed(F.linear, data, w_ih, b_ih).split(sizes), []
+    projected = routed(F.linear, data, weights.w_ih, weights.b_ih)
+    count_temporaries(projected, _MADE_PER_STEP)
+    steps = projected.split(sizes)
+    outputs = []
     for x in reversed(steps) if backwards else steps:
-        whole = len(x) == len(state[0])
-        live = state if whole else tuple(t[: len(x)] for t in state)
-        live = cell(x, routed(F.linear, live[0], w_hh, b_hh), live)
-        live = (routed(F.linear, live[0], projection[0]), live[1]) if projection else live
-        state = live if whole else tuple(torch.cat([new, old[len(x) :]]) for new, old in zip(live, state))
+        all_are_live = len(x) == len(state[0])
+        live = state if all_are_live else tuple(part[: len(x)] for part in state)
+        live = cell(x, routed(F.linear, live[0], weights.w_hh, weights.b_hh), live)
+        if weights.projection is not None:
+            live = routed(F.linear, live[0], weights.projection), live[1]
         outputs.append(live[0])
-    return torch.cat(outputs[::-1] if backwards else outputs), state
+        if all_are_live:
+            state = live
+        else:
+            state = tuple(torch.cat([new, old[len(x) :]]) for new, old in zip(live, state))
+    if backwards:
+        outputs.reverse()
+    return torch.cat(outputs), state
 
 
-def _layers(cell: Cell, /, input: Tensor, *args: Any) -> Any:
-    if scope.plain_first_order() or len(args) != 8 or not input.numel():
-        return NotImplemented
-    if is_packed := not isinstance(args[2], bool):
-        batch_sizes, hx, params, has_biases, depth, dropout, train, both_ways = args
-        data, sizes = input, levels.physical(batch_sizes).tolist()
-    else:
-        hx, params, has_biases, depth, dropout, train, both_ways, batch_first = args
-        input = input.transpose(0, 1) if batch_first else input
-        data, sizes = input.flatten(0, 1), [input.shape[1]] * len(input)
-    ways, initial, finals = 1 + both_ways, _as_state(hx), []
-    each = len(params) // (depth * ways)
-    for layer in range(depth):
-        data, outputs = routed(torch.dropout, data, dropout, train) if layer and dropout else data, []
-        for at in range(layer * ways, (layer + 1) * ways):
-            weights: list[Any] = list(params[at * each : (at + 1) * each])
-            weights[2:2] = [] if has_biases else [None, None]
-            output, state = _one_direction(cell, data, sizes, tuple(t[at] for t in initial), weights, at % ways == 1)
+def _all_layers(cell: Cell, data: Tensor, sizes: list[int], stack: _Stack) -> tuple[Tensor, ...]:
+    """The packed outputs of the last layer, and the final states of all."""
+    ways = 1 + stack.bidirectional
+    final_states = []
+    for layer in range(stack.num_layers):
+        if layer and stack.dropout:
+            data = routed(torch.dropout, data, stack.dropout, stack.train)
+        outputs = []
+        for way in range(ways):
+            direction = layer * ways + way
+            initial = tuple(part[direction] for part in _as_state(stack.hx))
+            output, state = _one_direction(cell, data, sizes, initial, stack.weights(direction), backwards=way == 1)
             outputs.append(output)
-            finals.append(state)
-        data = torch.cat(outputs, -1) if both_ways else outputs[0]
-    if not is_packed:
-        data = data.unflatten(0, input.shape[:2])
-        data = data.transpose(0, 1) if batch_first else data
-    return data, *map(torch.stack, zip(*finals))
+            final_states.append(state)
+        data = torch.cat(outputs, -1) if stack.bidirectional else outputs[0]
+    return data, *map(torch.stack, zip(*final_states))
 
 
-for _name, _cell in {
-    "lstm": _lstm,
-    "gru": _gru,
-    "rnn_tanh": lambda x, h, state: ((x + h).tanh(),),
-    "rnn_relu": lambda x, h, state: ((x + h).relu(),),
-}.items():
-    rule(getattr(torch, _name))(functools.partial(_layers, _cell))
+def _layers(stock: Callable[..., _Results], cell: Cell, /, input: Tensor, *args: Any) -> _Results:
+    """The padded form ends in `batch_first`. The packed form starts with `batch_sizes` instead."""
+    if len(args) != 8 or not input.numel():
+        return NotImplemented
+    is_packed = not isinstance(args[2], bool)
+    stack = _Stack(*args[1:]) if is_packed else _Stack(*args[:-1])
+    if scope.plain_first_order():
+        if stack.train or input.is_cpu:
+            return NotImplemented
+        # cuDNN has no backward in eval mode, which differs from training only by dropout.
+        stack = stack._replace(dropout=0.0, train=True)
+        return stock(input, args[0], *stack) if is_packed else stock(input, *stack, args[-1])
+    if is_packed:
+        return _all_layers(cell, input, levels.physical(args[0]).tolist(), stack)
+    batch_first = args[-1]
+    if batch_first:
+        input = input.transpose(0, 1)
+    data, *final_state = _all_layers(cell, input.flatten(0, 1), [input.shape[1]] * len(input), stack)
+    output = data.unflatten(0, input.shape[:2])
+    if batch_first:
+        output = output.transpose(0, 1)
+    return output, *final_state
+
+
+for _name, _cell in {"lstm": _lstm, "gru": _gru, "rnn_tanh": _rnn_tanh, "rnn_relu": _rnn_relu}.items():
+    rule(getattr(torch, _name))(functools.partial(_layers, getattr(torch, _name), _cell))
     rule(getattr(torch, f"{_name}_cell"))(functools.partial(_one_step, _cell))
 
 
 @rule(calls.pack_padded)
-def _pack(input: Tensor, lengths: Tensor, batch_first: bool) -> Any:
+def _pack(input: Tensor, lengths: Tensor, batch_first: bool) -> _Results:
     """It has no forward mode."""
     if not levels.depth():
         return NotImplemented
-    if (known := levels.unanimous(lengths)) is None:
+    shared_lengths = levels.unanimous(lengths)
+    if shared_lengths is None:
         raise TransformError(
             "Packed sequences of different lengths have no one shape under vmap. Run the layer on the padded batch "
             "and mask its outputs."
         )
-    steps, counts = input.transpose(0, 1) if batch_first else input, known.tolist()
-    if (
-        len(counts) != steps.shape[1]
-        or counts != sorted(counts, reverse=True)
-        or not 0 < counts[-1] <= counts[0] <= len(steps)
-    ):
+    steps = input.transpose(0, 1) if batch_first else input
+    counts = shared_lengths.tolist()
+    is_descending = counts == sorted(counts, reverse=True)
+    if len(counts) != steps.shape[1] or not is_descending or not 0 < counts[-1] <= counts[0] <= len(steps):
         return NotImplemented
     sizes = [sum(count > t for count in counts) for t in range(counts[0])]
-    return torch.cat([step[:size] for step, size in zip(steps.unbind(), sizes)]), torch.tensor(sizes, device="cpu")
+    data = torch.cat([step[:size] for step, size in zip(steps.unbind(), sizes)])
+    return data, torch.tensor(sizes, device="cpu")
 
 
 @rule(calls.pad_packed)
-def _pad(data: Tensor, batch_sizes: Tensor, batch_first: bool, padding_value: float, total_length: int) -> Any:
+def _pad(data: Tensor, batch_sizes: Tensor, batch_first: bool, padding_value: float, total_length: int) -> _Results:
     """It writes into a tensor that is not batched."""
     if not levels.depth():
         return NotImplemented
-    sizes: Sequence[int] = levels.physical(batch_sizes).tolist()
-    steps = itertools.chain(data.split(list(sizes)), [data[:0]] * (total_length - len(sizes)))
-    padded = [torch.cat([s, s.new_full((sizes[0] - len(s), *s.shape[1:]), padding_value)]) for s in steps]
+    sizes = levels.physical(batch_sizes).tolist()
+    steps = [*data.split(sizes), *[data[:0]] * (total_length - len(sizes))]
+    padded = []
+    for step in steps:
+        filler = step.new_full((sizes[0] - len(step), *step.shape[1:]), padding_value)
+        padded.append(torch.cat([step, filler]))
     lengths = [sum(size > i for size in sizes) for i in range(sizes[0])]
     return torch.stack(padded, int(batch_first)), torch.tensor(lengths, device="cpu")
 

@@ -1,7 +1,6 @@
 """`index_reduce`, which has no forward mode, and products by index, whose stock derivatives are wrong."""
 
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +8,7 @@ from torch import Tensor
 from funcgrad._primitives.segments import Product, Sum
 from funcgrad._rules import scope
 from funcgrad._rules.in_place import through_copy
+from funcgrad._rules.operands import Result
 from funcgrad._rules.registry import built_in, rule
 
 
@@ -17,27 +17,33 @@ def _is_needed(input: Tensor) -> bool:
 
 
 def _scatter_reduce(
-    input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True, **options: Any
-) -> Any:
-    if reduce != "prod" or options or not _is_needed(input):
+    input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True, **out: Tensor
+) -> Result:
+    if reduce != "prod" or out or not _is_needed(input):
         return NotImplemented
     whole, index, src = torch.atleast_1d(input, index, src)
     if not index.numel() or not whole.ndim == index.ndim == src.ndim:
         return NotImplemented
     # The index may cover only a corner of the other two.
     axis = dim % whole.ndim - whole.ndim
-    values, size = src[tuple(map(slice, index.shape))], whole.shape[axis]
-    product, counts = Product(axis, size, "prod")(values, index)[0], Sum(axis, size)(torch.ones_like(index), index)[0]
-    sides = [side for full, part in zip(whole.shape[::-1], product.shape[::-1]) for side in (0, full - part)]
-    product, counts = (torch.constant_pad_nd(t, sides) for t in (product, counts))
-    return torch.where(counts == 0, whole, whole * product if include_self else product).view(input.shape)
+    values = src[tuple(map(slice, index.shape))]
+    product = Product(axis, whole.shape[axis], "prod")(values, index)[0]
+    counts = Sum(axis, whole.shape[axis])(torch.ones_like(index), index)[0]
+    sides = []
+    for full, part in zip(reversed(whole.shape), reversed(product.shape)):
+        sides += [0, full - part]
+    product = torch.constant_pad_nd(product, sides)
+    if include_self:
+        product = whole * product
+    is_untouched = torch.constant_pad_nd(counts, sides) == 0
+    return torch.where(is_untouched, whole, product).view(input.shape)
 
 
 def _index_reduce(
-    input: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True, **options: Any
-) -> Any:
+    input: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True, **out: Tensor
+) -> Result:
     whole, source = torch.atleast_1d(input, source)
-    if options or not _is_needed(input) or source.ndim != whole.ndim or index.numel() != source.shape[dim]:
+    if out or not _is_needed(input) or source.ndim != whole.ndim or index.numel() != source.shape[dim]:
         return NotImplemented
     spread = index.long().reshape(-1, *[1] * (whole.ndim - 1 - dim % whole.ndim)).expand(source.shape)
     return built_in(torch.scatter_reduce, whole, dim, spread, source, reduce, include_self=include_self).view_as(input)

@@ -12,7 +12,7 @@ from funcgrad._torch.probe import optional
 
 _aten = optional("torch:ops.aten")
 
-_NUMPY_NAMES = {"axis": "dim", "keepdims": "keepdim", "x": "input", "a": "input", "x1": "input", "x2": "other"}
+_ALIASES = {"axis": "dim", "keepdims": "keepdim", "x2": "other", **dict.fromkeys(["self", "x", "a", "x1"], "input")}
 
 
 def canonical(
@@ -44,7 +44,7 @@ def _arrangement(func: Callable[..., Any], count: int, keywords: tuple[str, ...]
     """The keywords that go by position after the first `count` arguments, and the others by their own name."""
     for positional, keyword_only in signatures(func):
         known = positional + keyword_only
-        by_name = {given if given in known else _NUMPY_NAMES.get(given, given): given for given in keywords}
+        by_name = {given if given in known else _ALIASES.get(given, given): given for given in keywords}
         # Python's signatures add `out` and `requires_grad` to those of the operators.
         if count > len(positional) or not by_name.keys() <= {*known[count:], "out", "requires_grad"}:
             continue

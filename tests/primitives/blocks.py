@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 
 import funcgrad
+from funcgrad._primitives.activations import CrossEntropy, Silu
+from funcgrad._primitives.grouped import GroupedProduct
 from funcgrad._primitives.normalise import Normalise
 
 
@@ -134,4 +136,15 @@ BLOCKS = {
         with_blind_row,
     ),
     "normalise": (Normalise(0.1), plain_normalise, random((2, 4))),
+    "silu": (Silu(), lambda x: x / (1 + (-x).exp()), random((2, 3))),
+    "cross_entropy": (
+        CrossEntropy(),
+        lambda x, labels: x.exp().sum(-1, keepdim=True).log() - x.gather(-1, labels),
+        lambda: [torch.randn(2, 3), torch.tensor([[2], [0]])],
+    ),
+    "grouped_product": (
+        lambda x, matrices, groups: GroupedProduct()(x, matrices, groups)[0],
+        lambda x, matrices, groups: (x[:, None] @ matrices[groups])[:, 0],
+        lambda: [torch.randn(4, 2), torch.randn(3, 2, 3), torch.tensor([2, 0, 2, 2])],
+    ),
 }

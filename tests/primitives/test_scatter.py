@@ -59,6 +59,18 @@ def test_other_dtypes():
     assert scatter(torch.tensor([1, 2]), index[:2], reduce="mean").item() == 1
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16, torch.int32])
+def test_the_mean_of_integers_does_not_overflow(dtype):
+    largest = torch.iinfo(dtype).max
+    src, index = torch.tensor([largest, largest - 2], dtype=dtype), torch.tensor([0, 0])
+    assert_close(scatter(src, index, reduce="mean"), torch.tensor([largest - 1], dtype=dtype))
+
+
+def test_a_product_in_half_precision_does_not_overflow_on_the_way():
+    src = torch.tensor([512, 512, 1 / 1024], dtype=torch.float16)
+    assert scatter(src, torch.tensor([0, 0, 0]), reduce="mul").item() == 256
+
+
 def test_softmax_of_large_scores():
     src, index = torch.randn(6, 2), torch.tensor([0, 3, 0, 3, 3, 1])
     assert_close(scatter_softmax(src + 1e4 * index[:, None], index, 0), plain_softmax(src, index), 1e-9)

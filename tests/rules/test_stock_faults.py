@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch.func import grad, jacrev, jvp, vmap
 
 import funcgrad
-from tests.references import assert_close, function_differences, relative_error
+from tests.references import Lambda, assert_close, bowl, function_differences, loop_rows, relative_error, sandwich
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop", "ignore:.*(in beta|is deprecated)")
 
@@ -91,6 +91,8 @@ FAULTS = {
     "scatter_product": (wavy(lambda x: x[:2].scatter_reduce(0, INDEX, x, "prod")), fixed(4), [FR]),
     "index_reduce": (wavy(lambda x: x[:2].index_reduce(0, INDEX, x, "mean")), fixed(4), [FR]),
     "triangular_solve": (wavy(lambda x: x[0].triangular_solve(x[1] + 3 * torch.eye(3))[0]), fixed(2, 3, 3), [FR]),
+    "complex_power": (wavy(lambda x: (x.exp() ** torch.tensor(0.5 + 2j)).imag), fixed(3), [FR]),
+    "masked_scatter": (wavy(lambda x: fixed(3).masked_scatter(INDEX[:3] == 0, x.sin())), fixed(2), [FR]),
     "mse_loss": (lambda x: F.mse_loss(x.sin(), torch.ones(5)), fixed(5), [FR]),
     "huber_loss": (lambda x: F.huber_loss(x.sin(), torch.ones(5), delta=0.8), fixed(5), [FR]),
 }
@@ -270,6 +272,34 @@ def test_functional_call_on_a_submodule_registered_twice():
 
     assert leaves_substitute(), "stock torch is right now"
     assert not funcgrad.composable()(leaves_substitute)()
+
+
+@pytest.mark.parametrize(
+    "norm", [lambda x: F.batch_norm(x, torch.zeros(4), torch.ones(4)), F.instance_norm], ids=["batch", "instance"]
+)
+def test_norm_of_one_sample_with_a_permuted_cotangent(norm):
+    x, cotangent = torch.randn(1, 4, 3, 3, requires_grad=True), torch.randn(1, 9, 4)
+    f = lambda x: (norm(x).flatten(2).transpose(1, 2) * cotangent).sum()
+    (expected,) = torch.autograd.grad(f(torch.cat([x, x])) / 2, x)
+    assert relative_error(torch.autograd.grad(f(x), x)[0], expected) > 1e-2, "stock torch is right now"
+
+    model = Lambda(lambda m, scale: f(m.x * scale.item()), x=torch.nn.Parameter(x.detach()))
+    with pytest.warns(funcgrad.FallbackWarning):
+        rows = funcgrad.per_sample_grads(model, torch.tensor([1.0, 2.0]), forward=lambda m, scale: m(scale))
+    assert_close(rows["x"][0], expected)
+
+
+@pytest.mark.float32
+def test_batch_norm_in_eval_mode_under_autocast():
+    model, batch = sandwich(torch.nn.BatchNorm1d(4).eval())
+    expected = loop_rows(model, batch)
+    with torch.autocast("cpu"):
+        assert_close(funcgrad.per_sample_grads(model, batch, forward=bowl), expected, 5e-2)
+
+
+def test_masked_scatter_with_too_few_values_raises():
+    with funcgrad.composable(), pytest.raises(RuntimeError, match="fewer entries"):
+        vmap(lambda mask: torch.zeros(3).masked_scatter(mask, torch.ones(1)))(MASKS)
 
 
 def test_batch_norm_still_updates_its_statistics():

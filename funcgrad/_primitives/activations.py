@@ -1,0 +1,84 @@
+"""SiLU and the cross-entropy of logits, with first and second derivatives that make few passes over their input."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from funcgrad._primitives.kernel import Tensors
+from funcgrad._primitives.smooth import Smooth
+
+
+class Silu(Smooth):
+    """y = x s, with s = sigmoid(x). Then y' = s + x s (1 - s), and y'' = s (1 - s) (2 - x tanh(x / 2))."""
+
+    def formula(self, *inputs: Any) -> Tensor:
+        return inputs[0] * inputs[0].sigmoid()
+
+    def forward(self, inputs: Tensors) -> tuple[Tensor, ...]:
+        return (F.silu(inputs[0]),)
+
+    def pullback(self, inputs: Tensors, cache: Tensors, cotangent: Tensor, wanted: Sequence[bool]) -> Tensors:
+        return [self.pushforward(inputs, cache, [cotangent])]
+
+    def pushforward(self, inputs: Tensors, cache: Tensors, tangents: Tensors) -> Tensor:
+        return torch.ops.aten.silu_backward(tangents[0], inputs[0])
+
+    def curvature(
+        self,
+        inputs: Tensors,
+        cache: Tensors,
+        cotangent: Tensor,
+        cotangent_tangent: Tensor | None,
+        tangents: Tensors,
+        wanted: Sequence[bool],
+    ) -> Tensors:
+        x = inputs[0]
+        s = x.sigmoid()
+        # 2 - x tanh(x / 2) = 2 + x - 2 y, and `sigmoid_backward` multiplies by s (1 - s).
+        second = torch.ops.aten.sigmoid_backward(torch.add(x, cache[0], alpha=-2).add_(2), s).mul_(cotangent)
+        if cotangent_tangent is None:
+            return [second * tangents[0]]
+        return [self.pushforward(inputs, cache, [cotangent_tangent]).addcmul_(second, tangents[0])]
+
+
+class CrossEntropy(Smooth):
+    """(x, label) -> logsumexp(x) - x[label], over the last axis. Labels and result keep that axis, with one entry.
+
+    With p = softmax(x) and e the label's unit vector, the gradient is p - e and the Hessian is diag(p) - p p'.
+    """
+
+    def formula(self, *inputs: Any) -> Tensor:
+        logits, labels = inputs
+        return -logits.log_softmax(-1).gather(-1, labels)
+
+    def forward(self, inputs: Tensors) -> tuple[Tensor, ...]:
+        logits, labels = inputs
+        scores = logits.log_softmax(-1)
+        return -scores.gather(-1, labels), scores.exp_()
+
+    def pullback(self, inputs: Tensors, cache: Tensors, cotangent: Tensor, wanted: Sequence[bool]) -> Tensors:
+        return [(cache[1] * cotangent).scatter_add_(-1, inputs[1], -cotangent)]
+
+    def pushforward(self, inputs: Tensors, cache: Tensors, tangents: Tensors) -> Tensor:
+        return (cache[1] * tangents[0]).sum(-1, keepdim=True) - tangents[0].gather(-1, inputs[1])
+
+    def curvature(
+        self,
+        inputs: Tensors,
+        cache: Tensors,
+        cotangent: Tensor,
+        cotangent_tangent: Tensor | None,
+        tangents: Tensors,
+        wanted: Sequence[bool],
+    ) -> Tensors:
+        # d(g (p - e)) = g p dx + (dg - g <p, dx>) p - dg e
+        p = cache[1]
+        result = p * tangents[0]
+        along_p = -cotangent * result.sum(-1, keepdim=True)
+        if cotangent_tangent is None:
+            return [result.mul_(cotangent).addcmul_(p, along_p)]
+        result.mul_(cotangent).addcmul_(p, along_p + cotangent_tangent)
+        return [result.scatter_add_(-1, inputs[1], -cotangent_tangent)]

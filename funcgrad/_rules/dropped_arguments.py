@@ -1,0 +1,29 @@
+"""Python functions of torch's that leave an argument out when they hand themselves to a mode.
+
+Under a mode, `l1_loss(weight=...)` would be the unweighted loss. These functions therefore run their own body, and the
+mode sees the calls inside. A test reads the installed torch's source, and fails if there are others.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from funcgrad._rules import registry
+from funcgrad._torch import calls, redirect
+
+FORGETFUL: tuple[Any, ...] = (F.l1_loss, torch.chain_matmul, Tensor.dim_order)
+
+
+def _with_all_arguments(func: Callable[..., Any], original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    result = registry.dispatch(func, args, kwargs)
+    if result is not NotImplemented:
+        return result
+    return calls.redispatch(original, (), args, kwargs)
+
+
+for _func in FORGETFUL:
+    registry.redirects(functools.partial(redirect.of_function, _func))(functools.partial(_with_all_arguments, _func))

@@ -1,0 +1,40 @@
+"""What several families of rules ask about their operands."""
+
+from types import NotImplementedType
+
+import torch
+from torch import Tensor, nn
+
+from funcgrad._rules import scope
+from funcgrad._torch import intercepted, levels
+
+Result = Tensor | NotImplementedType
+"""What a rule returns. NotImplemented leaves the call to the next rule, and in the end to torch."""
+
+Dims = int | tuple[int, ...] | list[int] | None
+
+
+def in_forward_mode() -> bool:
+    return "jvp" in levels.transforms()
+
+
+def is_constant(tensor: Tensor) -> bool:
+    """Whether no derivative follows the tensor, in either mode and at any level."""
+    return not (levels.is_tracked(tensor) or intercepted.has_tangent(tensor))
+
+
+def is_ordinary(tensor: object) -> bool:
+    """Whether this is a dense tensor of real numbers, and no subclass with kernels of its own."""
+    if not isinstance(tensor, Tensor) or type(tensor) not in (Tensor, nn.Parameter):
+        return False
+    return tensor.is_floating_point() and tensor.layout == torch.strided and not tensor.is_nested
+
+
+def count_temporaries(like: Tensor, count: int = 1) -> None:
+    """No mode sees inside a rule. Tell the choice of chunks that it makes `count` tensors of this size."""
+    scope.count_bytes(count * like.numel() * like.element_size())
+
+
+def physical_size(tensor: Tensor) -> int:
+    """The number of entries, those of all vmapped samples included."""
+    return levels.physical(tensor).numel()
