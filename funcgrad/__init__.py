@@ -20,6 +20,7 @@ from funcgrad._model.scans import associative_scan, scan
 from funcgrad._primitives.attention import attention
 from funcgrad._primitives.recurrence import linear_recurrence
 from funcgrad._primitives.scatter import scatter, scatter_softmax
+from funcgrad._programs.jit.function import jit
 from funcgrad._rules.checkpoint import checkpoint
 from funcgrad._rules.mode import composable
 from funcgrad._rules.registry import register_rule
@@ -61,6 +62,7 @@ __all__ = [
     "grad_moments",
     "hessian_operator",
     "hvp",
+    "jit",
     "linear_recurrence",
     "load",
     "logdet",

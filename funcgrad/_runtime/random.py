@@ -35,7 +35,7 @@ def _draws() -> tuple[int, int]:
     return threading.get_ident(), _thread.draws
 
 
-def _read(source: Source) -> Any:
+def read_state(source: Source) -> Any:
     if isinstance(source, torch.device):
         return torch.get_rng_state() if source.type == "cpu" else torch.get_device_module(source).get_rng_state(source)
     if isinstance(source, torch.Generator):
@@ -48,7 +48,7 @@ def _read(source: Source) -> Any:
     return source.getstate()
 
 
-def _write(source: Source, state: Any) -> None:
+def write_state(source: Source, state: Any) -> None:
     if isinstance(source, torch.device) and source.type == "cpu":
         torch.set_rng_state(state)
     elif isinstance(source, torch.device):
@@ -70,7 +70,7 @@ def _unobserved() -> Iterator[None]:
 
 
 def _has_changed(source: Source, state: Any) -> bool:
-    now = _read(source)
+    now = read_state(source)
     return not torch.equal(now, state) if isinstance(now, Tensor) else now != state
 
 
@@ -92,7 +92,7 @@ class RandomState:
         with _unobserved():
             for source in sources:
                 if source not in self.states and not isinstance(source, random.SystemRandom):
-                    self.states[source] = _read(source)
+                    self.states[source] = read_state(source)
 
     def moved(self) -> list[Source]:
         """The generators that have been drawn from since the snapshot."""
@@ -115,7 +115,7 @@ class RandomState:
         """Go back to the snapshot."""
         for source in self.moved():
             with _unobserved():
-                _write(source, self.states[source])
+                write_state(source, self.states[source])
             note_draw()
 
     def forget_unused(self) -> None:

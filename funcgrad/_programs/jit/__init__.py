@@ -1,0 +1,1 @@
+"""`jit`: whole calls as flat programs. `function.py` is the place to start."""

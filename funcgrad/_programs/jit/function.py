@@ -1,0 +1,187 @@
+"""`jit`, and its choice for each call: replay it, record it, or just run it."""
+
+import functools
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import ParamSpec, TypeVar
+
+import torch
+from torch import nn
+
+from funcgrad._errors import warn
+from funcgrad._programs.jit.arguments import Arguments
+from funcgrad._programs.jit.recording import Program, Recording
+from funcgrad._programs.jit.state import Unwatched
+from funcgrad._runtime import interrupts
+from funcgrad._torch import replaying
+from funcgrad._trees.tree import PyTree
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+MOST_KEYS = 32
+MOST_PROGRAMS = 4
+"""For one key: the ways through the function's branches, and the states of its modules."""
+_PATIENCE = 8
+"""After this many more recordings than replays have paid for, it warns and records less and less often."""
+_PAID_BY_REPLAY = 0.125
+
+
+def jit(fn: Callable[P, R], *modules: nn.Module) -> Callable[P, R]:
+    """Record the tensor operations of `fn` for each shape of its arguments, and from then on run only those.
+
+    Use it where the time goes to Python and `torch.func`, not to arithmetic: on small models, and on accelerators. The
+    first call with each shape runs `fn` and records it. Later calls replay it on the present values of the
+    arguments, parameters and buffers, with fresh random numbers.
+
+    A replay is used only while all that Python could have looked at is as it was: values read from tensors, arguments
+    that are not tensors, training mode, attributes, hooks, the variables of `fn`, and grad mode and autocast. Otherwise
+    `fn` itself runs, and its writes and draws count once. What `fn` does outside torch, such as printing or counting,
+    is not replayed. docs/jit.md lists what it cannot see.
+
+    Args:
+        fn: A function of tensors and other values, in any nesting. It may call funcgrad and `torch.func`.
+        *modules: The modules that `fn` uses.
+
+    Returns:
+        A function with the same arguments and results. Where it cannot replay `fn`, or keeps recording, it runs `fn`
+        and gives one `FallbackWarning` with the cause.
+
+    Raises:
+        TypeError: If `fn` is not callable, or one of `modules` is not a module.
+
+    >>> import funcgrad
+    >>> model = nn.Linear(3, 2)
+    >>> step = jit(lambda x, y: funcgrad.clipped_grad_sum(model, (x, y), max_norm=1.0), model)
+    >>> for _ in range(3):
+    ...     result = step(torch.randn(5, 3), torch.randint(2, (5,)))
+    >>> result.grads["weight"].shape
+    torch.Size([2, 3])
+    """
+    if not callable(fn):
+        raise TypeError(f"fn is a {type(fn).__name__}. Pass the function itself, and call what jit returns.")
+    for module in modules:
+        if not isinstance(module, nn.Module):
+            raise TypeError(
+                f"modules holds a {type(module).__name__}. Pass the torch.nn.Modules that fn uses; its arguments go to "
+                f"the function that jit returns."
+            )
+    cache = _Cache()
+
+    @functools.wraps(fn, updated=())
+    def jitted(*args: P.args, **kwargs: P.kwargs) -> R:
+        result: R = cache.call(fn, modules, args, kwargs)
+        return result
+
+    return jitted
+
+
+@dataclass
+class _Entry:
+    """What is known about the calls with one key."""
+
+    objects: list[object]
+    """Kept alive, since the key holds their ids."""
+    programs: list[Program] = field(default_factory=list)
+    recordings: list[Recording] = field(default_factory=list)
+    """Those that no other has confirmed yet."""
+    debt: float = 0
+    """The calls that were not replayed, less what replays have paid off."""
+    obstacles: int = 0
+    """How many recordings in a row were of no use."""
+    cause: str = "its calls differ"
+    """Why the last call was not replayed."""
+
+    def confirms(self, recording: Recording) -> bool:
+        """Whether an earlier recording was the same program. If none was, this one is kept for later ones."""
+        for earlier in self.recordings:
+            if (difference := recording.difference(earlier)) is None:
+                return True
+            self.cause = difference
+        recording.forget_tensors()
+        self.recordings = [recording, *self.recordings][:MOST_PROGRAMS]
+        return False
+
+
+class _Cache(Unwatched):
+    def __init__(self) -> None:
+        self.entries: OrderedDict[Hashable, _Entry] = OrderedDict()
+        self.lock = threading.Lock()
+        self.debt = 0.0
+        """The new keys, less what replays have paid off."""
+        self.has_warned = False
+
+    def call(
+        self, fn: Callable[..., PyTree], modules: Sequence[nn.Module], args: tuple[object, ...], kwargs: dict[str, object]
+    ) -> PyTree:
+        if not replaying.AVAILABLE:
+            self.warn(f"jit cannot record with torch {torch.__version__}.")
+            return fn(*args, **kwargs)
+        if (settings := replaying.settings()) is None:
+            return fn(*args, **kwargs)
+        arguments = Arguments((args, kwargs))
+        entry, is_new = self.entry((settings, arguments.key), arguments)
+        for program in entry.programs:
+            if (changed := program.guard.failure()) is not None:
+                entry.cause = f"`{changed}` changes between calls"
+            elif (outputs := program.replay(arguments.tensors)) is None:
+                entry.cause = "Python reads a value or a size from a tensor, and it differs between calls"
+            else:
+                self.note_replay(entry, program)
+                return program.result(outputs)
+        entry.debt += 1
+        if is_new and self.debt > 2 * _PATIENCE:
+            self.warn(
+                "jit keeps recording, since the arguments keep changing in more than their tensors' values. Pad to a "
+                "few shapes, and pass changing numbers and objects as tensors that do not require grad."
+            )
+            return fn(*args, **kwargs)
+        if entry.debt > _PATIENCE:
+            self.warn(f"jit keeps recording, since {entry.cause}. Pass what changes as a tensor argument.")
+        if (entry.debt > _PATIENCE or entry.obstacles > 1) and not _is_time_to_retry(entry.debt):
+            return fn(*args, **kwargs)
+        return self.record(entry, Recording(fn, modules, arguments))
+
+    @interrupts.safe
+    def record(self, entry: _Entry, recording: Recording) -> PyTree:
+        result = recording.run()
+        obstacle = recording.obstacle
+        if obstacle is None and (recording.is_self_contained() or entry.confirms(recording)):
+            if (program := recording.as_program()) is None:
+                obstacle = "some of its work is done where torch's dispatcher does not see it"
+            else:
+                entry.programs = [program, *entry.programs][:MOST_PROGRAMS]
+        # A first call may fill caches that later ones only read.
+        entry.obstacles = 0 if obstacle is None else entry.obstacles + 1
+        if entry.obstacles > 1:
+            self.warn(f"jit cannot replay this function, since {obstacle}. Move that out of the function.")
+        return result
+
+    def entry(self, key: Hashable, arguments: Arguments) -> tuple[_Entry, bool]:
+        with self.lock:
+            entry = self.entries.pop(key, None)
+            is_new = entry is None
+            self.debt += is_new
+            self.entries[key] = entry = entry or _Entry(arguments.objects)
+            if len(self.entries) > MOST_KEYS:
+                self.entries.popitem(last=False)
+        return entry, is_new
+
+    def note_replay(self, entry: _Entry, program: Program) -> None:
+        entry.debt = max(0, min(entry.debt, _PATIENCE) - _PAID_BY_REPLAY)
+        self.debt = max(0, min(self.debt, 2 * _PATIENCE) - _PAID_BY_REPLAY)
+        if program is not entry.programs[0]:
+            entry.programs = [program, *(other for other in entry.programs if other is not program)]
+
+    def warn(self, message: str) -> None:
+        if not self.has_warned:
+            self.has_warned = True
+            warn(f"{message}\nThe function runs as it is, which is right but slower.")
+
+
+def _is_time_to_retry(debt: float) -> bool:
+    """Two calls in a row at each power of two from 16 on."""
+    calls = int(debt) // 2
+    return calls >= 8 and calls.bit_count() == 1

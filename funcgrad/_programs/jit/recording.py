@@ -1,0 +1,121 @@
+"""One recorded call, and the program that it becomes."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from funcgrad._programs.jit.arguments import SIMPLE, Arguments, StandIns, simple_key
+from funcgrad._programs.jit.draws import Draws
+from funcgrad._programs.jit.replay import Replay
+from funcgrad._programs.jit.state import State, StateGuard
+from funcgrad._programs.jit.tracer import Tracer
+from funcgrad._rules import registry
+from funcgrad._runtime.random import RandomState
+from funcgrad._torch import calls
+from funcgrad._trees import tree
+from funcgrad._trees.tree import PyTree
+
+
+class Recording:
+    """What one call did. `obstacle` says why it cannot be replayed, or is None."""
+
+    def __init__(self, fn: Callable[..., PyTree], modules: Sequence[nn.Module], arguments: Arguments) -> None:
+        self.fn = fn
+        self.stand_ins = StandIns(arguments)
+        self.state = State([*modules, fn, *arguments.objects, registry.FROM_USERS])
+        devices = [tensor.device for tensor in [*arguments.tensors, *self.state.tensors.values()]]
+        generators = [generator for generator in self.state.generators if isinstance(generator, torch.Generator)]
+        self.tracer = Tracer(self.stand_ins.tensors, Draws(devices, generators))
+
+    @property
+    def obstacle(self) -> str | None:
+        return self.tracer.obstacle
+
+    def run(self) -> PyTree:
+        """Call the function, once and with all its effects."""
+        random = RandomState()
+        random.include(self.state.generators)
+        args, kwargs = self.stand_ins.values
+        try:
+            with self.tracer.recording():
+                result = self.fn(*args, **kwargs)
+        finally:
+            changes_arguments = self.stand_ins.hand_back()
+        leaves, self.spec = tree.flatten(result)
+        self.outputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        self.template = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+
+        stop = self.tracer.stop
+        if self.state.is_too_large:
+            stop("it reaches too many Python objects to watch, such as a whole data set")
+        if changes_arguments:
+            stop("it changes a list, dict or other container among its arguments")
+        if random.has_moved_outside_torch():
+            stop("it draws random numbers with Python or NumPy")
+        if any(tensor.requires_grad for tensor in self.outputs):
+            stop("a result requires grad, and a replay makes no graph")
+        for leaf in self.template:
+            if leaf is not Tensor and type(leaf) not in SIMPLE:
+                stop(f"it returns a {type(leaf).__name__}, which is not a tensor, a number, a string or a container")
+        self.state.leave_out_tallies()
+        if (name := self.state.changed()) is not None:
+            stop(f"it changes `{name}`")
+        with calls.unobserved():
+            self.tracer.finish(self.outputs)
+        captured = self.tracer.trace.captured()
+        grads = {id(t.grad) for t in [*self.state.tensors.values(), *captured] if t.is_leaf}
+        if any(id(tensor) in grads for tensor in captured):
+            stop("it uses the `grad` of a tensor")
+        if any(id(leaf) in self.stand_ins.originals for leaf in self.outputs):
+            return self.spec.unflatten(map(self.stand_ins.original, leaves))
+        return result
+
+    def is_self_contained(self) -> bool:
+        """Whether all that the call used is watched. If not, only a second recording shows that calls are alike."""
+        captured = self.tracer.trace.captured()
+        if self.state.reaches_outside or self.tracer.draws.has_met_others:
+            return False
+        return all(id(tensor) in self.state.tensors for tensor in captured)
+
+    def difference(self, other: "Recording") -> str | None:
+        """In what way the two calls were not the same program, if they were not."""
+        with calls.unobserved():
+            found = self.tracer.trace.difference(other.tracer.trace)
+        if found or self.spec != other.spec:
+            return found or "the structure of its result differs between calls"
+        if list(map(simple_key, self.template)) != list(map(simple_key, other.template)):
+            return "it returns Python values that differ between calls"
+        return None
+
+    def as_program(self) -> "Program | None":
+        """Call it straight after `run`. None if the replay does not give what the call gave."""
+        trace, draws = self.tracer.trace, self.tracer.draws
+        with torch.inference_mode(False):
+            replay = Replay(trace, draws)
+        if not replay.reproduces(self.stand_ins.tensors, self.tracer.overwritten, draws, self.outputs):
+            return None
+        guard = StateGuard(self.state, trace.captured())
+        return Program(replay, guard, self.spec, self.template)
+
+    def forget_tensors(self) -> None:
+        """Keep only what `difference` needs."""
+        trace = self.tracer.trace
+        self.tracer = Tracer([], self.tracer.draws)
+        self.tracer.trace = trace
+        del self.outputs, self.stand_ins, self.state
+
+
+class Program:
+    def __init__(self, replay: Replay, guard: StateGuard, spec: tree.Spec, template: list[object]) -> None:
+        self.replay = replay
+        self.guard = guard
+        self.spec = spec
+        self.template = template
+        """The leaves of the result, with the class Tensor in place of each output."""
+
+    def result(self, outputs: list[Tensor]) -> PyTree:
+        if len(outputs) == len(self.template):
+            return self.spec.unflatten(outputs)
+        remaining = iter(outputs)
+        return self.spec.unflatten([next(remaining) if leaf is Tensor else leaf for leaf in self.template])

@@ -1,0 +1,90 @@
+"""What both recorders need to know about the arguments of an operator."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from funcgrad._torch import operators
+
+T = TypeVar("T")
+
+Argument = Any
+"""What an operator takes: a tensor or what stands for one, a number, a setting such as a dtype, or a list of these."""
+
+UNSET = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+"""Operators whose result holds whatever was in its memory."""
+FILLED = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
+FILLED |= {"_new_zeros_with_same_feature_meta"}
+"""Operators that take only a shape, a dtype and a device from their arguments."""
+ASK_SHAPES = {"_has_same_storage_numel", "is_same_size"}
+
+
+class Geometry(NamedTuple):
+    """How a tensor reads its storage."""
+
+    offset: int
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    is_conj: bool = False
+    is_neg: bool = False
+
+    @classmethod
+    def of(cls, t: Tensor) -> "Geometry":
+        return cls(int(t.storage_offset()), t.shape, t.stride(), t.dtype, t.is_conj(), t.is_neg())
+
+    @property
+    def is_lazy(self) -> bool:
+        """Whether conjugation or negation is pending."""
+        return self.is_conj or self.is_neg
+
+    @property
+    def window(self) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
+        return self.offset, self.shape, self.stride
+
+    @property
+    def encoding(self) -> tuple[torch.dtype, bool, bool]:
+        """What `as_strided` cannot change."""
+        return self.dtype, self.is_conj, self.is_neg
+
+
+def within(values: Iterable[Argument], kind: type[T]) -> Iterator[T]:
+    """The instances of a class among some arguments and the lists in them."""
+    for value in values:
+        if isinstance(value, kind):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from within(value, kind)
+
+
+def mapped(fn: Callable[[Argument], Argument], value: Argument) -> Argument:
+    """An argument, with `fn` applied to what is not a list."""
+    return [mapped(fn, item) for item in value] if isinstance(value, list | tuple) else fn(value)
+
+
+def with_memory(value: Argument) -> Argument:
+    """Below a listener, nothing stands in for a symbolic zero any more, and a kernel that reads one crashes."""
+    if isinstance(value, list):
+        return list(map(with_memory, value))
+    if isinstance(value, Tensor) and operators.is_symbolic_zero(value):
+        return torch.zeros((), dtype=value.dtype, device=value.device).expand(value.shape)
+    return value
+
+
+def written(facts: operators.Facts, args: tuple[Argument, ...], kwargs: dict[str, Argument]) -> list[Tensor]:
+    """The tensors that an operator's schema says it writes to."""
+    targets = [args[position] if position < len(args) else kwargs.get(name) for position, name in facts.written]
+    return list(within(targets, Tensor))
+
+
+def fills_storage(tensor: Tensor) -> bool:
+    """Whether each element of the storage is in the tensor exactly once."""
+    step = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape)):
+        if size != 1:
+            if stride != step:
+                return False
+            step *= size
+    return tensor.nbytes == tensor.untyped_storage().nbytes()

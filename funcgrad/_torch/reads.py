@@ -1,0 +1,108 @@
+"""Tell a listener of the ways in which Python looks into a tensor with no operator that it could hear.
+
+A torch function mode would miss those in a backward pass, and those inside `torch.tensor([...])`. So while some thread
+listens, these attributes are replaced by stand-ins, which pass every call on unchanged.
+"""
+
+import functools
+import sys
+import threading
+import types
+from collections.abc import Callable
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from funcgrad._errors import OURS
+from funcgrad._torch import calls, levels, listening, operators
+
+Kind = Literal["values", "array", "address", "grad"]
+
+_lock = threading.Lock()
+_readers: set[int] = set()
+_stock: dict[tuple[object, str], object] = {}
+"""The attributes that are replaced now. None for one that is inherited."""
+
+
+class Reader(operators.Listener):
+    """A listener that is also told of reads, between `start_announcing` and `stop_announcing`."""
+
+    def start_announcing(self) -> None:
+        with _lock:
+            _readers.add(id(self))
+            for (owner, name), stand_in in _stand_ins().items():
+                if (owner, name) not in _stock:
+                    _stock[owner, name] = vars(owner).get(name)
+                    setattr(owner, name, stand_in)
+
+    def stop_announcing(self) -> None:
+        """It is safe to repeat."""
+        with _lock:
+            _readers.discard(id(self))
+            if _readers:
+                return
+            for (owner, name), stock in _stock.items():
+                if stock is not None:
+                    setattr(owner, name, stock)
+                elif name in vars(owner):
+                    delattr(owner, name)
+            _stock.clear()
+
+    def hear_read(self, kind: Kind, tensor: Tensor) -> None:
+        raise NotImplementedError
+
+
+def _announce(kind: Kind, tensor: object) -> None:
+    if not isinstance(tensor, Tensor):
+        return
+    for reader in listening.listeners():
+        if isinstance(reader, Reader):
+            with listening.unrecorded(), calls.unobserved(), levels.outside_transforms():
+                reader.hear_read(kind, levels.physical(tensor))
+
+
+class _Announcing:
+    """A function or method that announces one argument. It equals the original, so tables of rules still find it."""
+
+    def __init__(self, original: Callable[..., Any], kind: Kind, position: int = 0, keyword: str = "self") -> None:
+        functools.update_wrapper(self, original)
+        self.original = original
+        self.kind = kind
+        self.position = position
+        self.keyword = keyword
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        result = self.original(*args, **kwargs)
+        # funcgrad's own code uses an address only to tell tensors apart, and leaves `grad` as it finds it.
+        if self.kind not in ("address", "grad") or not sys._getframe(1).f_code.co_filename.startswith(OURS):
+            _announce(self.kind, args[self.position] if self.position < len(args) else kwargs.get(self.keyword))
+        return result
+
+    def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self.original
+
+    def __hash__(self) -> int:
+        return hash(self.original)
+
+
+def _stand_ins() -> dict[tuple[object, str], object]:
+    found: dict[tuple[object, str], object] = {}
+    names: dict[Kind, list[str]] = {
+        "values": ["tolist", "item", "__bool__", "__int__", "__index__", "__float__", "__complex__", "__repr__"],
+        "array": ["numpy"],
+        "address": ["data_ptr", "__dlpack__", "__reduce_ex__"],
+    }
+    for kind, methods in names.items():
+        for name in methods:
+            found[Tensor, name] = _Announcing(getattr(Tensor, name), kind)
+    for owner in (torch, Tensor):
+        found[owner, "tensor_split"] = _Announcing(owner.tensor_split, "values", 1, "tensor_indices_or_sections")
+    grad: Any = Tensor.grad
+    found[Tensor, "grad"] = property(
+        _Announcing(grad.__get__, "grad"), _Announcing(grad.__set__, "grad"), _Announcing(grad.__delete__, "grad")
+    )
+    return found

@@ -1,0 +1,212 @@
+"""What it takes to run recorded operators again: their traits, their quickest entry points, and torch's settings."""
+
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from funcgrad._torch import calls, levels, listening, operators
+from funcgrad._torch.probe import has_attribute, optional
+
+Operator = Callable[..., Any]
+"""One overload, such as `torch.ops.aten.add.Tensor`."""
+
+_has_kernel = optional("torch._C._dispatch_has_kernel_for_dispatch_key")
+_composite = optional("torch._C:DispatchKey.CompositeImplicitAutograd")
+_below_autograd = optional("torch._C._AutoDispatchBelowADInplaceOrView")
+_no_autocast = optional("torch._C._DisableAutocast")
+_any_autocast = optional("torch._C._is_any_autocast_enabled")
+_dual_state = optional("torch.autograd.forward_ad")
+_DeviceMode = optional("torch.utils._device.DeviceContext")
+_namespaces = [
+    optional(f"torch._C.{name}") for name in ("TensorBase", "_VariableFunctions", "_nn", "_linalg", "_special")
+]
+_assert_async = optional("torch._assert_async")
+_global_hooks = [
+    table
+    for kind in ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+    if (table := optional(f"torch.nn.modules.module._global_{kind}")) is not None
+]
+
+_has_bare_operators = has_attribute(torch.ops.aten.add.Tensor, "_op")
+
+AVAILABLE = all(
+    [
+        operators.CAN_LISTEN,
+        listening.AVAILABLE,
+        _has_kernel,
+        _composite,
+        _below_autograd,
+        _no_autocast,
+        _assert_async,
+        _global_hooks,
+        has_attribute(torch.ops.aten.add.Tensor, "_op_dk"),
+        has_attribute(torch.Generator, "_cdata"),
+        has_attribute(Tensor, "_backward_hooks"),
+    ]
+)
+
+_SIZED_BY_VALUES = ("unique", "_pack_padded_sequence", "ctc_loss", "embedding_bag", "segment_reduce")
+
+
+class Traits(NamedTuple):
+    is_composite: bool
+    """Whether it is only other operators. Autograd takes those apart, so they are heard where it is off."""
+    is_sized_by_values: bool
+    statistics: tuple[int, ...]
+    """The positions of running statistics, which batch norms write to though their schemas do not say so."""
+    training: int | None
+    """The position of the flag that turns those writes on."""
+
+
+@functools.cache
+def traits(func: Any) -> Traits:
+    short = operators.facts(func).short
+    names = [argument.name for argument in func._schema.arguments]
+
+    def has(key: str) -> bool:
+        try:
+            return bool(_has_kernel(func.name(), key))
+        except RuntimeError:
+            return False
+
+    statistics = [i for i, name in enumerate(names) if name in ("running_mean", "running_var")]
+    return Traits(
+        has("CompositeImplicitAutograd") and not (has("CPU") or has("CompositeExplicitAutograd")),
+        torch.Tag.dynamic_output_shape in func.tags or any(part in short for part in _SIZED_BY_VALUES),
+        () if "backward" in short or "no_" in short else tuple(statistics),
+        names.index("training") if "training" in names else None,
+    )
+
+
+def take_apart(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run a composite operator as the operators that it is made of."""
+    return func._op_dk(_composite, *args, **kwargs)
+
+
+def generator_key(generator: torch.Generator) -> int:
+    """Equal for the Python objects that stand for one generator."""
+    return int(generator._cdata)  # type: ignore[attr-defined]
+
+
+def global_hooks() -> list[object]:
+    """The tables of hooks that all modules run."""
+    return _global_hooks
+
+
+def hooks_of(tensors: list[Tensor]) -> list[object]:
+    """What `register_hook` has put on these tensors."""
+    return [hook for tensor in tensors if tensor._backward_hooks for hook in tensor._backward_hooks.values()]
+
+
+def scripted_attributes(module: nn.Module) -> list[object]:
+    """The tensors and numbers that a TorchScript module keeps outside Python."""
+    concrete = vars(module).get("_concrete_type")
+    names = ["training", *(concrete.get_attributes() if concrete else ())]
+    values = [getattr(module, name, None) for name in names]
+    simple = [value for value in values if isinstance(value, Tensor | int | float | str)]
+    return [*simple, *module.parameters(recurse=False), *module.buffers(recurse=False)]
+
+
+class _Intercepted(Exception):
+    """Its arguments are the operator that was about to run, and that operator's arguments and keywords."""
+
+
+class _Interceptor(operators.Listener):
+    def hear(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise _Intercepted(func, args, kwargs)
+
+
+def _same(a: object, b: object) -> bool:
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+        return len(a) == len(b) and all(map(_same, a, b))
+    return a is b or (type(a) is type(b) and not isinstance(a, Tensor) and a == b)
+
+
+def entry_point(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Operator:
+    """The quickest way to call an operator with arguments like these. Nothing is computed.
+
+    Torch's generated bindings take a third of the time of `torch.ops`. One is used if it is seen to reach the same
+    operator with the same arguments.
+    """
+    for namespace in _namespaces:
+        binding = getattr(namespace, operators.facts(func).short, None)
+        if not callable(binding):
+            continue
+        try:
+            with _Interceptor():
+                binding(*args, **kwargs)
+        except _Intercepted as intercepted:
+            heard, heard_args, heard_kwargs = intercepted.args
+            if heard is func and _same(heard_args, args) and _same(list(heard_kwargs.items()), list(kwargs.items())):
+                return binding
+        except (TypeError, RuntimeError):
+            continue
+    return func._op if _has_bare_operators else func
+
+
+def run_bare(fn: Callable[..., Any], *args: Any) -> Any:
+    """Call `fn` as if from a kernel: with no autograd, autocast, modes or version counts."""
+    with _below_autograd(), _no_autocast(), calls.unobserved():
+        return fn(*args)
+
+
+def settings() -> Hashable:
+    """The settings that decide which operators a call comes down to. None where something else watches the calls."""
+    in_forward_mode = getattr(_dual_state, "_current_level", -1) >= 0
+    if levels.depth() or listening.is_heard() or in_forward_mode or torch.is_anomaly_enabled():
+        return None
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return None
+    modes = calls.mode_stack()
+    if any(type(mode) is not _DeviceMode for mode in modes):
+        return None
+    cuda = torch.backends.cuda
+    return (
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.get_default_dtype(),
+        modes and modes[-1].device or None,
+        _autocast_dtypes(),
+        kernel_settings(),
+        torch.are_deterministic_algorithms_enabled(),
+        torch.backends.mha.get_fastpath_enabled(),
+        cuda.flash_sdp_enabled(),
+        cuda.mem_efficient_sdp_enabled(),
+        cuda.math_sdp_enabled(),
+        cuda.cudnn_sdp_enabled(),
+    )
+
+
+def kernel_settings() -> Hashable:
+    """The settings that kernels read as they run, and that can change the layout or the precision of a result."""
+    backends: Any = torch.backends
+    libraries = backends.cuda.matmul, backends.cudnn.conv, backends.mkldnn.matmul, backends.mkldnn.conv
+    return backends.mkldnn.enabled, backends.cudnn.enabled, *(library.fp32_precision for library in libraries)
+
+
+def _autocast_dtypes() -> tuple[tuple[str, torch.dtype], ...]:
+    # Torch's own test for any autocast leaves Apple's devices out.
+    if _any_autocast and not (_any_autocast() or torch.is_autocast_enabled("mps")):
+        return ()
+    kinds = ("cpu", "cuda", "xpu", "mps", "hpu", "xla", "privateuseone")
+    return tuple((kind, torch.get_autocast_dtype(kind)) for kind in kinds if torch.is_autocast_enabled(kind))
+
+
+@contextmanager
+def without_cast_cache() -> Iterator[None]:
+    """A cast that autocast has kept would hide the weight that it came from."""
+    before = torch.is_autocast_cache_enabled()
+    try:
+        torch.set_autocast_cache_enabled(False)
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(before)
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Fail when the device gets here, without waiting for it."""
+    _assert_async(condition, message)
