@@ -1,18 +1,21 @@
-"""`attention`: its arguments, and the choice between the fused kernel and blocks of queries."""
+"""`attention`: its arguments, and the choice of a route for each of its stages."""
 
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from funcgrad._primitives import attention_fused
 from funcgrad._primitives.attention_blocks import ROWS, BlockAttention
+from funcgrad._primitives.attention_triton.guard import run_stage
 from funcgrad._primitives.kernel import Kernel, Tensors
 from funcgrad._primitives.smooth import STAGES
 from funcgrad._runtime import autocast
-from funcgrad._torch import kernels
+
+_MASK = 3
+"""Its place among the inputs. Only the blocks take derivatives with respect to it."""
 
 
 def attention(
@@ -28,12 +31,28 @@ def attention(
 ) -> Tensor:
     """`scaled_dot_product_attention` with derivatives of every order and a vmap rule.
 
-    Shapes are query `(..., L, E)`, key `(..., S, E)` and value `(..., S, Ev)`; the result is `(..., L, Ev)`.
-    `attn_mask` broadcasts to `(..., L, S)` and is boolean (True attends) or added to the scores. With `is_causal`,
-    query i sees keys 0 to i, within the mask if there is one. A query that sees no key gives zeros.
+    It computes `dropout(softmax(scale * query @ key' + mask)) @ value`. A query that sees no key gives zeros.
 
-    First order runs torch's fused kernel. Second order works on blocks of queries, so its memory is linear in the
-    length. Beyond 64 queries, dropout draws other masks than stock attention would from the same seed.
+    First order runs torch's fused kernel where that can serve. Second order runs Triton kernels on NVIDIA GPUs, and
+    elsewhere works on blocks of queries. Either way its memory is linear in the length.
+
+    Args:
+        query: `(..., L, E)`.
+        key: `(..., S, E)`.
+        value: `(..., S, Ev)`.
+        attn_mask: Broadcasts to `(..., L, S)`. It is boolean (True attends), or added to the scores.
+        dropout_p: The chance that a weight is dropped. Every derivative sees the same mask, which need not be the one
+            that stock attention would draw from the same seed.
+        is_causal: Query i sees keys 0 to i, within the mask if there is one.
+        scale: By default `1 / sqrt(E)`.
+        enable_gqa: Let groups of query heads, on axis -3, share a head of `key` and `value`.
+
+    Returns:
+        `(..., L, Ev)`.
+
+    Raises:
+        ValueError: If the shapes do not fit together, or `dropout_p` is no probability.
+        TypeError: If the dtypes differ or are not floating.
 
     >>> q = torch.randn(2, 4, 8, 16)
     >>> torch.func.hessian(lambda s: attention(s * q, q, q, is_causal=True).sum())(torch.tensor(1.0)).shape
@@ -115,59 +134,47 @@ def _aligned_mask(mask: Tensor, scores: tuple[int, ...], dtype: torch.dtype) -> 
     return mask if mask.dtype == torch.bool else mask.to(dtype)
 
 
-def _fold(tensor: Tensor, lead: Sequence[int]) -> Tensor:
-    """As (batch, heads, rows, columns), which is all that fused kernels take. Vmapped axes join the batch."""
-    tensor = tensor if tensor.stride(-1) == 1 else tensor.contiguous()
-    if tensor.ndim <= 4:
-        return tensor[(None,) * (4 - tensor.ndim)]
-    if any(size > 1 for size in tensor.shape[:-3]):
-        tensor = tensor.expand(*lead[:-1], -1, -1, -1)
-    return tensor.flatten(0, -4)
-
-
 def attention_stage(stage: str, scale: float, causal: bool, dropout: float, cached: int, wanted: list[bool]) -> Kernel:
     """The kernel that `as_step` describes."""
     return STAGES[stage](_Attention(scale, causal, dropout), 6, cached, wanted)
 
 
 class _Attention(BlockAttention):
-    def as_step(self) -> tuple[str, dict[str, Any]]:
+    """Each stage takes the first route that serves: the device's fused kernel, the Triton kernels, the blocks.
+
+    The cache is the output and each query's log-sum-exp, which is None after a route that does not give it out. Any
+    route can go on from the cache of any other.
+    """
+
+    def as_step(self) -> tuple[str, dict[str, object]]:
         return "attention", dataclasses.asdict(self)
 
-    def fused_operands(self, inputs: Tensors) -> tuple[tuple[Tensor, Tensor, Tensor], Tensor | None] | None:
-        query, key, value, mask = inputs[:4]
-        # Only the CPU kernel takes a mask together with is_causal.
-        unsupported = mask is not None and self.causal and not kernels.has_cpu_attention(query)
-        if self.dropout or query.shape[-1] != value.shape[-1] or unsupported:
-            return None
-        lead = query.shape[:-2]
-        bias = None if mask is None else _fold(self.additive(mask, query.dtype), lead)
-        return (_fold(query, lead), _fold(key, lead), _fold(value, lead)), bias
-
-    def forward(self, inputs: Tensors) -> tuple[Any, ...]:
-        if (operands := self.fused_operands(inputs)) is None:
-            return *super().forward(inputs), None
-        output, log_sum_exp = kernels.fused_attention(*operands[0], operands[1], self.causal, self.scale)
-        rows = inputs[0].shape[:-1]
-        # Forward mode cannot give a tangent to a Function's output that is a view, hence `detach`.
-        return output.reshape(*rows, -1).detach(), None if log_sum_exp is None else log_sum_exp.reshape(rows).detach()
+    def forward(self, inputs: Tensors) -> tuple[Tensor | None, ...]:
+        cache = attention_fused.forward(self, inputs) or run_stage("forward", self, inputs)
+        return (*super().forward(inputs), None) if cache is None else tuple(cache)
 
     def pullback(self, inputs: Tensors, cache: Tensors, cotangent: Tensor, wanted: Sequence[bool]) -> Tensors:
-        output, log_sum_exp = cache
-        operands = None if wanted[3] or _swamped(inputs[3], log_sum_exp) else self.fused_operands(inputs)
-        if operands is None:
-            return super().pullback(inputs, cache, cotangent, wanted)
-        lead = output.shape[:-2]
-        results = _fold(output, lead), None if log_sum_exp is None else _fold(log_sum_exp[..., None], lead)[..., 0]
-        grads = kernels.fused_attention_backward(_fold(cotangent, lead), *operands, self.causal, self.scale, results)
-        return [grad.reshape(t.shape).detach() for grad, t, want in zip(grads, inputs, wanted) if want]
+        grads = None
+        if not wanted[_MASK]:
+            arguments = inputs, cache, cotangent, wanted
+            grads = attention_fused.pullback(self, *arguments) or run_stage("pullback", self, *arguments)
+        return grads or super().pullback(inputs, cache, cotangent, wanted)
 
+    def pushforward(self, inputs: Tensors, cache: Tensors, tangents: Tensors) -> Tensor:
+        if tangents[_MASK] is None and (results := run_stage("pushforward", self, inputs, cache, tangents)):
+            return results[0]
+        return super().pushforward(inputs, cache, tangents)
 
-def _swamped(mask: Tensor | None, log_sum_exp: Tensor | None) -> bool:
-    """Whether a row is masked throughout by a huge finite number, such as `finfo.min`.
-
-    Its log-sum-exp then rounds to that number, and the fused backward takes each weight to be 1, not 1 / S.
-    """
-    if mask is None or log_sum_exp is None or mask.dtype == torch.bool:
-        return False
-    return bool(log_sum_exp.min() * torch.finfo(log_sum_exp.dtype).eps < -1e-4)
+    def curvature(
+        self,
+        inputs: Tensors,
+        cache: Tensors,
+        cotangent: Tensor,
+        cotangent_tangent: Tensor | None,
+        tangents: Tensors,
+        wanted: Sequence[bool],
+    ) -> Tensors:
+        arguments = inputs, cache, cotangent, cotangent_tangent, tangents, wanted
+        if tangents[_MASK] is None and not wanted[_MASK] and (grads := run_stage("curvature", self, *arguments)):
+            return grads
+        return super().curvature(*arguments)

@@ -10,7 +10,7 @@ A block sees all of its keys, so softmax needs nothing from other blocks. A lead
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,8 +20,38 @@ from funcgrad._primitives.smooth import Smooth
 from funcgrad._torch.kernels import softmax_derivative
 
 ROWS = 64
-_SCORES_PER_BLOCK = {"cpu": 1 << 17}  # The handful of block-sized temporaries should stay in cache.
-_SCORES_PER_BLOCK_ELSEWHERE = 1 << 25
+"""Up to this many queries, dropout's mask is drawn whole. Beyond, it is a hash of seeds."""
+
+
+class _BlockSize(NamedTuple):
+    rows: int
+    scores: int
+    """A block takes as many heads as keep it within this number of scores, and at least one."""
+
+
+def _block_size(device: torch.device) -> _BlockSize:
+    """On a CPU, the handful of block-sized temporaries should stay in cache. An accelerator wants few launches."""
+    return _BlockSize(64, 1 << 17) if device.type == "cpu" else _BlockSize(512, 1 << 24)
+
+
+def dropout_threshold(probability: float) -> int:
+    """A weight is kept if its hash, an int32, is at least this."""
+    return min(round(probability * 2**32), 2**32 - 1) - 2**31
+
+
+def dropout_boost(probability: float) -> float:
+    """What the weights that are kept are multiplied by."""
+    return 1 / (1 - probability) if probability < 1 else 0.0
+
+
+def fold(tensor: Tensor, lead: Sequence[int], ndim: int) -> Tensor:
+    """With `ndim` axes, for a kernel that takes no other number. The first stands for all that are too many."""
+    if tensor.ndim <= ndim:
+        return tensor[(None,) * (ndim - tensor.ndim)]
+    joined = tensor.ndim - ndim + 1
+    if any(size > 1 for size in tensor.shape[:joined]):
+        tensor = tensor.expand(*lead[:joined], *tensor.shape[joined:])
+    return tensor.flatten(0, joined - 1)
 
 
 @dataclass(frozen=True)
@@ -85,17 +115,22 @@ class BlockAttention(Smooth):
 
     @staticmethod
     def additive(mask: Tensor, dtype: torch.dtype) -> Tensor:
-        return torch.where(mask, 0.0, -math.inf).to(dtype) if mask.dtype == torch.bool else mask.to(dtype)
+        if mask.dtype != torch.bool:
+            return mask.to(dtype)
+        return torch.where(mask, torch.zeros((), dtype=dtype, device=mask.device), -math.inf)
 
-    def spans(self, rows: int, columns: int) -> Iterator[tuple[slice, slice]]:
-        for start in range(0, rows, ROWS):
-            stop = min(start + ROWS, rows)
+    def spans(self, query: Tensor, key: Tensor) -> Iterator[tuple[slice, slice]]:
+        """Runs of queries, each with the keys that it can see."""
+        rows, columns = query.shape[-2], key.shape[-2]
+        step = _block_size(query.device).rows
+        for start in range(0, rows, step):
+            stop = min(start + step, rows)
             yield slice(start, stop), slice(0, min(stop, columns) if self.causal else columns)
 
     def future(self, rows: slice, columns: slice, device: torch.device) -> Tensor:
-        return torch.arange(columns.start, columns.stop, device=device) > torch.arange(
-            rows.start, rows.stop, device=device
-        ).unsqueeze(1)
+        """Where a key comes after the query."""
+        shape = rows.stop - rows.start, columns.stop - columns.start
+        return torch.ones(shape, dtype=torch.bool, device=device).triu(rows.start - columns.start + 1)
 
     def masked_softmax(self, scores: Tensor, mask: Tensor, rows: slice, columns: slice) -> Tensor:
         bias = self.additive(mask, scores.dtype)
@@ -107,21 +142,21 @@ class BlockAttention(Smooth):
     def kept(self, row_seeds: Tensor, column_seeds: Tensor | None, rows: slice, columns: slice, like: Tensor) -> Tensor:
         """M, from a hash of each pair of seeds, so that any block of it can be made again with no generator.
 
-        Where one block holds all queries, `row_seeds` is the boolean mask itself.
+        For up to `ROWS` queries, `row_seeds` is the boolean mask itself.
         """
         if column_seeds is None:
             keep = row_seeds[..., rows, columns]
         else:
             bits = (row_seeds[..., rows, :] ^ column_seeds[..., columns]) * 0x7FEB352D
             bits = (bits ^ ((bits >> 15) & 0x1FFFF)) * 0x31848BAB
-            keep = bits >= min(round(self.dropout * 2**32), 2**32 - 1) - 2**31
-        return keep.to(like.dtype) * (1 / (1 - self.dropout) if self.dropout < 1 else 0)
+            keep = bits >= dropout_threshold(self.dropout)
+        return keep.to(like.dtype) * dropout_boost(self.dropout)
 
-    def formula(self, *inputs: Any) -> Tensor:
+    def formula(self, *inputs: Tensor) -> Tensor:
         query, key, value, mask, row_seeds, column_seeds = inputs
         mask = query.new_zeros(1, 1) if mask is None else mask
         outputs = []
-        for rows, columns in self.spans(query.shape[-2], key.shape[-2]):
+        for rows, columns in self.spans(query, key):
             scores = (query[..., rows, :] * self.scale) @ key[..., columns, :].mT
             weights = self.masked_softmax(scores, _window(mask, rows, columns), rows, columns)
             if self.dropout:
@@ -133,11 +168,13 @@ class BlockAttention(Smooth):
         """Each block, with its P and M."""
         mask = None if inputs[3] is None else _Broadcast(inputs[3], inputs[0].shape[:-2])
         seeds = [None if t is None else _heads(t) for t in inputs[4:]]
-        budget = _SCORES_PER_BLOCK.get(q.device.type, _SCORES_PER_BLOCK_ELSEWHERE)
-        for rows, columns in self.spans(q.shape[1], k.shape[1]):
+        budget = _block_size(q.device).scores
+        for rows, columns in self.spans(q, k):
             step = max(1, budget // ((rows.stop - rows.start) * columns.stop))
             diagonal = slice(min(rows.start, columns.stop), columns.stop)
-            future = self.additive(~self.future(rows, diagonal, q.device), q.dtype) if self.causal else None
+            future = None
+            if self.causal and mask is None:
+                future = q.new_full((rows.stop - rows.start, diagonal.stop - diagonal.start), -math.inf).triu_(1)
             for start in range(0, len(q), step):
                 block = _Block(slice(start, start + step), rows, columns)
                 scores = torch.bmm(q[block.queries], k[block.keys].mT)
@@ -155,7 +192,7 @@ class BlockAttention(Smooth):
         q, k, v = (_heads(torch.zeros_like(like) if t is None else t) for t, like in zip(tensors[:3], inputs))
         return q * self.scale, k, v
 
-    def forward(self, inputs: Tensors) -> tuple[Any, ...]:
+    def forward(self, inputs: Tensors) -> tuple[Tensor | None, ...]:
         q, k, v = self.operands(inputs, inputs)
         output = v.new_empty(*q.shape[:2], v.shape[2])
         for block, p, m in self.weights(q, k, inputs):

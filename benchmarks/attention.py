@@ -1,0 +1,112 @@
+"""Attention's derivatives by the Triton kernels, by the blocks and by math attention; and a GPT-2-sized product."""
+
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import funcgrad
+from benchmarks import gradients, machine, workloads
+from benchmarks.measure import Job, NotApplicable, median_seconds, peak_mib
+
+
+def heads(dtype, features):
+    """Query, key, value and a cotangent, then a tangent for each. The CPU gets fewer, in float32."""
+
+    def make():
+        if machine.device.type == "cuda":
+            return tuple(torch.randn(8, 4, 768 // features, 2048, features, device="cuda").to(dtype))
+        if dtype != torch.float32:
+            raise NotApplicable("it is for a GPU")
+        return tuple(torch.randn(8, 1, 2, 2048, features))
+
+    return make
+
+
+def causal(attention):
+    return lambda q, k, v: attention(q, k, v, is_causal=True)
+
+
+def backward(attention):
+    def prepare(tensors):
+        leaves = [t.detach().requires_grad_() for t in tensors[:3]]
+        return lambda: torch.autograd.grad(causal(attention)(*leaves), leaves, tensors[3])
+
+    return prepare
+
+
+def tangent(attention):
+    return lambda tensors: lambda: torch.func.jvp(causal(attention), tensors[:3], tensors[4:7])[1]
+
+
+def curvature(attention):
+    def gradient(q, k, v, cotangent):
+        return torch.func.vjp(causal(attention), q, k, v)[1](cotangent, create_graph=False)
+
+    return lambda tensors: lambda: torch.func.jvp(gradient, tensors[:4], tensors[4:])[1]
+
+
+def by_math(prepare):
+    return lambda problem: sdpa_kernel(SDPBackend.MATH)(prepare(problem))
+
+
+def by_blocks(prepare):
+    def prepare_without_triton(problem):
+        if machine.device.type != "cuda":
+            raise NotApplicable
+        call = prepare(problem)
+
+        def without_triton():
+            with funcgrad.use_triton(False):
+                return call()
+
+        return without_triton
+
+    return prepare_without_triton
+
+
+def job(derivative, dtype, features):
+    contenders = {
+        "stock backward": backward(F.scaled_dot_product_attention),
+        "funcgrad": derivative(funcgrad.attention),
+        "funcgrad, blocks": by_blocks(derivative(funcgrad.attention)),
+        "math attention": by_math(derivative(F.scaled_dot_product_attention)),
+    }
+    shrink = lambda tensors: tuple(t[..., :128, :] for t in tensors)
+    return Job(heads(dtype, features), contenders, shrink, tolerance=1e-4 if dtype == torch.float32 else 2e-2)
+
+
+JOBS = {
+    f"attention/{derivative.__name__}/{str(dtype).removeprefix('torch.')}/{features}": job(derivative, dtype, features)
+    for derivative in (tangent, curvature)
+    for dtype, features in [(torch.bfloat16, 64), (torch.bfloat16, 128), (torch.float32, 64)]
+}
+
+
+def gpt2(samples, length):
+    """GPT-2's sizes, with weights in bfloat16."""
+    with machine.device:
+        work = workloads.language_model(samples, length, 50257, width=768, heads=12, depth=12)
+    return work._replace(model=work.model.bfloat16())
+
+
+def report_gpt2(rounds):
+    if machine.device.type != "cuda":
+        raise NotApplicable("it is for a GPU")
+    print("| Samples | Tokens | Contender | ms | Backwards | Peak MiB | Of a backward's |\n|--:|--:|---|--:|--:|--:|--:|")
+    for samples, length in [(1, 2048), (8, 2048), (1, 8192), (1, 16384)]:
+        torch.manual_seed(0)
+        work = gpt2(samples, length)
+        calls = {"backward": gradients.backward(work), "`hvp`": gradients.our_hvp(work)}
+        if length == 2048:
+            calls["`hvp`, blocks"] = by_blocks(gradients.our_hvp)(work)
+        if samples * length == 2048:
+            calls["`jvp(grad)`, math attention"] = gradients.jvp_grad(work)
+        seconds = median_seconds(calls, rounds)
+        peaks = {name: peak_mib(call) for name, call in calls.items()}
+        for name in calls:
+            time = f"{seconds[name] * 1e3:.1f} | {seconds[name] / seconds['backward']:.1f}"
+            memory = f"{peaks[name]:.0f} | {peaks[name] / peaks['backward']:.1f}"
+            print(f"| {samples} | {length} | {name} | {time} | {memory} |", flush=True)
+
+
+REPORTS = {"attention/gpt2": report_gpt2}

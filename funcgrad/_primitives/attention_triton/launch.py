@@ -1,0 +1,244 @@
+"""Lay tensors out for the kernels, and launch them."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from funcgrad._primitives.attention_blocks import dropout_boost, dropout_threshold, fold
+from funcgrad._primitives.kernel import Tensors
+from funcgrad._torch import operators
+
+ALIGNMENT = 16
+"""Triton loads whole vectors where sizes and strides are multiples of this, and compiles anew where they are not."""
+
+
+class Tiling(NamedTuple):
+    """A program holds one tile of queries and walks over tiles of keys, or the reverse."""
+
+    held: int
+    walked: int
+    warps: int
+    stages: int
+    """How many of the walked tiles are in shared memory at a time."""
+
+
+class Strided(NamedTuple):
+    """A tensor `(outer, batch, heads, rows, columns)` with its strides, which are 0 where it broadcasts."""
+
+    data: Tensor
+    outer: int
+    batch: int
+    head: int
+    row: int
+    column: int
+    size: object = 1
+    """How many features it has, as a constant of the compiler."""
+    width: object = 1
+    """The power of two that holds them, likewise."""
+
+
+class Problem(NamedTuple):
+    """What defines the function. Kernels leave out the code for what is None."""
+
+    query: Strided
+    key: Strided
+    value: Strided
+    mask: Strided | None
+    row_seeds: Strided | None
+    column_seeds: Strided | None
+    rows: int
+    columns: int
+    scale: float
+    threshold: int
+    boost: float
+    causal: object
+    additive: object
+
+
+class Tangents(NamedTuple):
+    """Like `Strided`, it holds no None: Triton 3.6 could then not test whether the tuple itself is None."""
+
+    query: Strided
+    key: Strided
+    value: Strided
+
+
+@functools.lru_cache(maxsize=None, typed=True)
+def _constant(value: int | bool) -> object:
+    import triton.language
+
+    return triton.language.constexpr(value)
+
+
+def padded_size(features: int) -> int:
+    return max(1, math.ceil(features / ALIGNMENT)) * ALIGNMENT
+
+
+def _strides(tensor: Tensor) -> tuple[int, int, int, int, int]:
+    strides = [0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride())]
+    outer, batch, head, row, column = [0] * (5 - tensor.ndim) + strides
+    return outer, batch, head, row, column
+
+
+def _in_memory(tensor: Tensor) -> Tensor:
+    """A kernel reads memory, which holds neither a symbolic zero nor a pending negation."""
+    if operators.is_symbolic_zero(tensor):
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    return tensor.resolve_neg()
+
+
+def _with_features(tensor: Tensor) -> Strided:
+    size = tensor.shape[-1]
+    return Strided(tensor, *_strides(tensor), _constant(size), _constant(1 << (size - 1).bit_length()))
+
+
+class _Call:
+    """The launches of one stage."""
+
+    def __init__(self, settings: "TritonAttention", inputs: Tensors) -> None:
+        query, key, value, mask, row_seeds, column_seeds = inputs
+        self.inputs = inputs
+        self.tiling = settings.tiling
+        self.lead = query.shape[:-2]
+        self.problem = Problem(
+            self.operand(query),
+            self.operand(key),
+            self.operand(value),
+            self.per_score(mask),
+            self.per_score(row_seeds),
+            self.per_score(column_seeds),
+            rows=query.shape[-2],
+            columns=key.shape[-2],
+            scale=float(settings.scale),
+            threshold=dropout_threshold(settings.dropout),
+            boost=dropout_boost(settings.dropout),
+            causal=_constant(settings.causal),
+            additive=_constant(mask is not None and mask.is_floating_point()),
+        )
+
+    def folded(self, tensor: Tensor) -> Tensor:
+        return tensor if tensor.ndim <= 5 else fold(tensor, self.lead, 5)
+
+    def operand(self, tensor: Tensor) -> Strided:
+        """Copied only if it is not aligned. Features are padded with zeros, which change no product."""
+        tensor = self.folded(_in_memory(tensor))
+        if missing := padded_size(tensor.shape[-1]) - tensor.shape[-1]:
+            tensor = F.pad(tensor, (0, missing))
+        if tensor.stride(-1) != 1 or math.gcd(tensor.data_ptr(), *_strides(tensor)[:-1]) % ALIGNMENT:
+            tensor = tensor.clone(memory_format=torch.contiguous_format)
+        return _with_features(tensor)
+
+    def per_score(self, tensor: Tensor | None) -> Strided | None:
+        """A mask, or dropout's seeds."""
+        if tensor is None:
+            return None
+        tensor = self.folded(_in_memory(tensor))
+        return Strided(tensor, *_strides(tensor))
+
+    def tangents(self, tangents: Tensors) -> Tangents:
+        query, key, value = (
+            self.operand(torch.zeros_like(primal) if tangent is None else tangent)
+            for tangent, primal in zip(tangents[:3], self.inputs)
+        )
+        return Tangents(query, key, value)
+
+    def empty(self, positions: Strided, features: Strided) -> Strided:
+        """Laid out like `positions`, so that a model which split its heads off by a view can join them by one."""
+        like = positions.data
+        order = list(range(like.ndim))
+        if 0 < positions.head < positions.row:
+            order[-3], order[-2] = order[-2], order[-3]
+        shape = *like.shape[:-1], features.data.shape[-1]
+        return _with_features(torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device))
+
+    def per_query(self, *shape: int) -> Tensor:
+        return self.inputs[0].new_empty((*self.lead, *shape, self.problem.rows), dtype=torch.float32)
+
+    def finished(self, result: Strided, like: Tensor) -> Tensor:
+        """With the leading axes and the number of features of `like`."""
+        tensor = result.data
+        if tensor.shape[-1] != like.shape[-1]:
+            tensor = tensor[..., : like.shape[-1]].clone(memory_format=torch.contiguous_format)
+        if tensor.ndim != like.ndim:
+            tensor = tensor.unflatten(0, self.lead[:-2]).detach()
+        return tensor
+
+    def launch(self, name: str, *arguments: Strided | Tangents | Tensor | None) -> None:
+        from funcgrad._primitives.attention_triton import kernels
+
+        held, walked, warps, stages = self.tiling
+        if name == "key_gradient":
+            tiles = math.ceil(self.problem.columns / held)
+            sizes = {"COLUMNS": held, "ROWS": walked}
+        else:
+            tiles = math.ceil(self.problem.rows / held)
+            sizes = {"ROWS": held, "COLUMNS": walked}
+        batch, heads = (1, 1, *self.lead)[-2:]
+        on_grid = getattr(kernels, name)[(math.prod(self.lead) * tiles,)]
+        options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
+        with torch.cuda.device_of(self.inputs[0]):
+            on_grid(batch, heads, self.problem, *arguments, **sizes, **options)
+
+    def gradients(
+        self, cache: Tensors, g: Strided, dg: Strided | None, tangents: Tangents | None, wanted: Sequence[bool]
+    ) -> Tensors:
+        problem = self.problem
+        output = self.operand(cache[0]) if tangents is None else None
+        log_sum_exp = _log_sum_exp(cache)
+        sums = self.per_query(4)
+        of_query, of_key, of_value = (self.empty(t, t) for t in (problem.query, problem.key, problem.value))
+        self.launch("query_gradient", tangents, g, dg, output, log_sum_exp, sums, of_query)
+        if wanted[1] or wanted[2]:
+            self.launch("key_gradient", tangents, g, dg, log_sum_exp, sums, of_key, of_value)
+        results = of_query, of_key, of_value
+        return [self.finished(result, like) for result, like, want in zip(results, self.inputs, wanted) if want]
+
+
+def _log_sum_exp(cache: Tensors) -> Tensor:
+    return cache[1].float().contiguous()
+
+
+@dataclass(frozen=True)
+class TritonAttention:
+    """The stages of `BlockAttention`, for a mask that is constant."""
+
+    scale: float
+    causal: bool
+    dropout: float
+    tiling: Tiling
+
+    def forward(self, inputs: Tensors) -> tuple[Tensor, Tensor]:
+        call = _Call(self, inputs)
+        output = call.empty(call.problem.query, call.problem.value)
+        log_sum_exp = call.per_query()
+        call.launch("forward", output, log_sum_exp)
+        return call.finished(output, inputs[2]), log_sum_exp
+
+    def pullback(self, inputs: Tensors, cache: Tensors, cotangent: Tensor, wanted: Sequence[bool]) -> Tensors:
+        call = _Call(self, inputs)
+        return call.gradients(cache, call.operand(cotangent), None, None, wanted)
+
+    def pushforward(self, inputs: Tensors, cache: Tensors, tangents: Tensors) -> Tensor:
+        call = _Call(self, inputs)
+        result = call.empty(call.problem.query, call.problem.value)
+        call.launch("pushforward", call.tangents(tangents), _log_sum_exp(cache), result)
+        return call.finished(result, inputs[2])
+
+    def curvature(
+        self,
+        inputs: Tensors,
+        cache: Tensors,
+        cotangent: Tensor,
+        cotangent_tangent: Tensor | None,
+        tangents: Tensors,
+        wanted: Sequence[bool],
+    ) -> Tensors:
+        call = _Call(self, inputs)
+        dg = call.operand(torch.zeros_like(cotangent) if cotangent_tangent is None else cotangent_tangent)
+        return call.gradients(cache, call.operand(cotangent), dg, call.tangents(tangents), wanted)

@@ -1,0 +1,72 @@
+"""The choice of a stage's tiling: one that fits on the chip, has passed its trial, and is the fastest of a few."""
+
+import itertools
+from collections.abc import Callable, Iterator
+
+import torch
+
+from funcgrad._primitives.attention_triton.launch import Tiling
+from funcgrad._primitives.attention_triton.trial import Configuration, hold_trial
+from funcgrad._primitives.kernel import Tensors
+
+_CONTENDERS = 3
+_REPEATS = 4
+_SCORES_WORTH_TUNING = 1 << 27
+"""With fewer, a kernel takes about as long as its launch, which is then what a timing would measure."""
+
+# By the bytes in a head's features. The fastest on an H100 come first: see benchmarks/attention_tiles.py.
+_FAST = {
+    128: [(64, 64, 4, 2), (64, 32, 4, 3), (128, 32, 8, 3)],
+    256: [(64, 32, 4, 2), (64, 16, 4, 2), (32, 32, 4, 2)],
+    512: [(32, 32, 4, 1), (32, 16, 4, 1)],
+    1024: [],
+}
+_SMALL = [(32, 16, 4, 1), (16, 16, 4, 1)]
+"""For chips that have too little shared memory for those."""
+
+
+def candidates(stage: str, configuration: Configuration) -> list[Tiling]:
+    """The tilings to try, the most promising first."""
+    size = max(configuration.features, configuration.value_features) * configuration.dtype.itemsize
+    fast = next(tilings for most, tilings in _FAST.items() if size <= most)
+    return [Tiling(*tiling) for tiling in dict.fromkeys(fast + _SMALL)]
+
+
+def is_worth_tuning(inputs: Tensors) -> bool:
+    """Tilings round differently, so a user who asks for the same bits on every run gets no choice made by a clock."""
+    query, key = inputs[:2]
+    is_large = query.shape[:-1].numel() * key.shape[-2] >= _SCORES_WORTH_TUNING
+    return is_large and query.is_cuda and not torch.are_deterministic_algorithms_enabled()
+
+
+def proven(stage: str, configuration: Configuration) -> Iterator[Tiling]:
+    """Each candidate that fits on the device, once it has passed its trial. Raises if none fits, or one is wrong."""
+    from triton.runtime.errors import OutOfResources
+
+    *preferred, smallest = candidates(stage, configuration)
+    for tiling in preferred:
+        try:
+            hold_trial(stage, configuration, tiling)
+        except OutOfResources:
+            continue
+        yield tiling
+    hold_trial(stage, configuration, smallest)
+    yield smallest
+
+
+def fastest(tilings: Iterator[Tiling], run: Callable[[Tiling], object], device: torch.device) -> Tiling:
+    """Of the first few."""
+    return min(itertools.islice(tilings, _CONTENDERS), key=lambda tiling: milliseconds(lambda: run(tiling), device))
+
+
+def milliseconds(call: Callable[[], object], device: torch.device) -> float:
+    """The device's time for one call, after a first that may compile."""
+    stream = torch.cuda.current_stream(device)
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    call()
+    start.record(stream)
+    for _ in range(_REPEATS):
+        call()
+    end.record(stream)
+    end.synchronize()
+    return start.elapsed_time(end) / _REPEATS

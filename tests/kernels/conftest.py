@@ -1,0 +1,52 @@
+import os
+
+import pytest
+
+from funcgrad._primitives.attention_triton import guard, launch, tuning
+
+
+@pytest.fixture
+def device(accelerator, monkeypatch):
+    """A GPU, or the CPU under Triton's interpreter. Trials, which are slow there, are left to `first_use`."""
+    pytest.importorskip("triton")
+    if accelerator.type == "cpu":
+        if os.environ.get("TRITON_INTERPRET") != "1":
+            pytest.skip("kernels run on the CPU only with TRITON_INTERPRET=1")
+        monkeypatch.setattr(tuning, "hold_trial", lambda *case: None)
+    monkeypatch.setattr(guard, "_tilings", {})
+    monkeypatch.setattr(guard, "_failed", set())
+    monkeypatch.setattr(guard, "_reported", set())
+    return accelerator
+
+
+@pytest.fixture
+def first_use(device, monkeypatch):
+    """The stages that have been put on trial."""
+    from funcgrad._primitives.attention_triton.trial import hold_trial
+
+    stages = []
+
+    def noted(stage, *rest):
+        stages.append(stage)
+        hold_trial(stage, *rest)
+
+    monkeypatch.setattr(tuning, "hold_trial", noted)
+    return stages
+
+
+@pytest.fixture
+def stages(monkeypatch):
+    """The stages that kernels have run to the end, in trials too."""
+    names = []
+
+    def noted(name, method):
+        def run(*arguments):
+            results = method(*arguments)
+            names.append(name)
+            return results
+
+        return run
+
+    for name in ("forward", "pullback", "pushforward", "curvature"):
+        monkeypatch.setattr(launch.TritonAttention, name, noted(name, getattr(launch.TritonAttention, name)))
+    return names

@@ -1,0 +1,120 @@
+"""When the kernels run, and what happens when they fail. `test_without_a_gpu` runs these in the interpreter."""
+
+import pytest
+import torch
+
+import funcgrad
+from funcgrad import FallbackWarning, attention
+from funcgrad._primitives.attention_triton import guard, launch, tuning
+from tests.primitives.blocks import plain_attention
+from tests.references import assert_close
+
+pytestmark = [pytest.mark.float32, pytest.mark.only_on("cuda", "cpu")]
+
+
+def assert_tangent_is_right(device, features=16):
+    q, k, v = torch.randn(3, 1, 9, features)
+    tangent = lambda fn, q, k, v: torch.func.jvp(lambda q: fn(q, k, v), (q,), (k,))[1]
+    actual = tangent(attention, *(t.to(device) for t in (q, k, v)))
+    assert_close(actual.cpu(), tangent(plain_attention, q, k, v), 1e-5)
+
+
+def test_a_configuration_has_one_trial_which_draws_nothing(device, first_use, stages):
+    for _ in range(2):
+        assert_tangent_is_right(device)
+    assert first_use == ["pushforward"] and stages == ["pushforward"] * 3
+    guard._tilings.clear()
+    q = torch.ones(1, 9, 16, device=device)
+    before = torch.get_rng_state()
+    torch.func.jvp(attention, (q, q, q), (q, q, q))
+    assert len(first_use) == 2 and torch.equal(before, torch.get_rng_state())
+
+
+def test_a_wrong_kernel_never_sees_the_users_tensors(device, first_use, monkeypatch):
+    right = launch.TritonAttention.pushforward
+    monkeypatch.setattr(launch.TritonAttention, "pushforward", lambda *arguments: 1.001 * right(*arguments))
+    with pytest.warns(FallbackWarning, match="pushforward failed .* differs from the blocks by 1.0e-03") as caught:
+        for _ in range(2):
+            assert_tangent_is_right(device)
+    assert sum(warning.category is FallbackWarning for warning in caught) == len(first_use) == 1
+
+
+def test_kernels_that_do_not_compile_give_one_warning(device, first_use, monkeypatch):
+    def broken(*arguments):
+        raise RuntimeError("Failed to find C compiler.")
+
+    monkeypatch.setattr(launch._Call, "launch", broken)
+    with pytest.warns(FallbackWarning, match="(?s)Failed to find C compiler.*use_triton") as caught:
+        for features in (16, 32, 16):
+            assert_tangent_is_right(device, features)
+    assert sum(warning.category is FallbackWarning for warning in caught) == 1
+
+
+def test_tilings_that_do_not_fit_are_passed_over(device, first_use, monkeypatch):
+    from triton.runtime.errors import OutOfResources
+
+    fitting = launch._Call.launch
+
+    def on_a_small_chip(call, *arguments):
+        if call.tiling.held > 32:
+            raise OutOfResources(2, 1, "shared memory")
+        fitting(call, *arguments)
+
+    monkeypatch.setattr(launch._Call, "launch", on_a_small_chip)
+    assert_tangent_is_right(device)
+    assert [tiling.held for tiling in guard._tilings.values()] == [32]
+
+
+def test_running_out_of_memory_is_no_fault_of_the_kernel(device, stages, monkeypatch):
+    def full(*arguments):
+        raise torch.OutOfMemoryError
+
+    with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
+        patch.setattr(launch._Call, "empty", full)
+        assert_tangent_is_right(device)
+    assert_tangent_is_right(device)
+    assert "pushforward" in stages
+
+
+def test_the_switch(device, stages, monkeypatch):
+    with funcgrad.use_triton(False):
+        assert_tangent_is_right(device)
+    monkeypatch.setenv("FUNCGRAD_TRITON", "0")
+    assert_tangent_is_right(device)
+    assert not stages
+    with funcgrad.use_triton(True):
+        assert_tangent_is_right(device)
+    assert "pushforward" in stages
+    with pytest.raises(TypeError, match="True or False"):
+        funcgrad.use_triton("off")
+
+
+def test_kernels_go_on_from_a_forward_pass_by_blocks(device, stages):
+    q, k, v = (t.to(device).requires_grad_() for t in torch.randn(3, 1, 9, 16))
+    with funcgrad.use_triton(False):
+        loss = attention(q, k, v, dropout_p=0.3).square().sum()
+        expected = torch.autograd.grad(loss, (q, k, v), retain_graph=True)
+    assert_close(torch.autograd.grad(loss, (q, k, v)), expected, 1e-5)
+    assert set(stages) == {"forward", "pullback"}
+
+
+def test_a_tracer_gets_the_blocks(device, stages):
+    """It would record the kernels' empty outputs, and not what fills them."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    q, other = torch.randn(2, 1, 9, 16, device=device)
+    traced = make_fx(lambda q: attention(q, q, q[..., :8]))(q)
+    assert not stages
+    assert_close(traced(other).cpu(), plain_attention(other.cpu(), other.cpu(), other.cpu()[..., :8]), 1e-5)
+
+
+@pytest.mark.only_on("cuda")
+def test_large_inputs_get_the_fastest_tiling_unless_bits_must_repeat(device, first_use, monkeypatch):
+    q = torch.randn(32, 2048, 64, device=device, dtype=torch.bfloat16)
+    slow, fast = launch.Tiling(16, 16, 4, 1), launch.Tiling(64, 64, 4, 2)
+    monkeypatch.setattr(tuning, "candidates", lambda *case: [slow, fast])
+    torch.func.jvp(attention, (q, q, q), (q, q, q))
+    assert list(guard._tilings.values()) == [fast] and first_use == ["pushforward"] * 2
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
+    torch.func.jvp(attention, (q, q, q), (q, q, q))
+    assert list(guard._tilings.values()) == [fast, slow]
