@@ -92,7 +92,9 @@ def gpt2(samples, length):
 def report_gpt2(rounds):
     if machine.device.type != "cuda":
         raise NotApplicable("it is for a GPU")
-    print("| Samples | Tokens | Contender | ms | Backwards | Peak MiB | Of a backward's |\n|--:|--:|---|--:|--:|--:|--:|")
+    print(
+        "| Samples | Tokens | Contender | ms | Backwards | Peak MiB | Of a backward's |\n|--:|--:|---|--:|--:|--:|--:|"
+    )
     for samples, length in [(1, 2048), (8, 2048), (1, 8192), (1, 16384)]:
         torch.manual_seed(0)
         work = gpt2(samples, length)

@@ -91,7 +91,8 @@ class TermProduct(BatchProduct):
 
     def multiply(self, stacks: Sequence[Tensor]) -> Iterator[tuple[range, Uses]]:
         function = lambda attempt: lambda leaves: self.evaluated(attempt, leaves)
-        for done in self.products.chunks(self.matrix, function, stacks):
+        # A later run has the copies of a frozen model, which are not the real parameters.
+        for done in self.products.chunks(self.matrix, function, stacks, None if self.first_route else self.term.flaw):
             if self.is_kept:
                 self.first_route = self.first_route or done.plan.route
                 with unrecorded():

@@ -72,7 +72,7 @@ def hvp(
                 terms = []
             for term in terms:
                 function = lambda attempt, term=term: lambda leaves: term.evaluated(attempt, spec.unflatten(leaves))
-                for done in products.chunks(HESSIAN, function, tangents.stacks):
+                for done in products.chunks(HESSIAN, function, tangents.stacks, term.flaw):
                     total.add(done.items, done.result.uses, term.weight)
                     advance(len(done.items))
                 total.end_batch(term.weight)

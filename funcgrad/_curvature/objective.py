@@ -4,17 +4,20 @@ import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from funcgrad._curvature.products import DOUBLE_BACKWARD
 from funcgrad._curvature.terms import Term
+from funcgrad._curvature.trials import trials
 from funcgrad._engine.budget import Budget
 from funcgrad._engine.driver import Driver, Route
 from funcgrad._engine.mixing import Unmixed
 from funcgrad._engine.plan import Attempt, Plan
+from funcgrad._engine.verification import Verifier
 from funcgrad._model import weights
 from funcgrad._model.batch import Batch, is_one_batch
 from funcgrad._model.bound import BoundModel, Evaluation
@@ -119,7 +122,8 @@ class Objective:
             plan = Plan(order=0, chunk_size=1, factoring="none", has_inner_derivative=True)
             driver = Driver(plan, Budget(first.device, 0, 0, is_automatic=False), [first], stream.model)
             for term in stream:
-                (done,) = driver.chunks(1, [Route("a forward pass", functools.partial(_loss_of, term, params))])
+                run, flaw = functools.partial(_loss_of, term, params), functools.partial(_first_order_flaw, term)
+                (done,) = driver.chunks(1, [Route("a forward pass", run, flaw=flaw)])
                 losses.append((done.result, term.weight))
         divisor = stream.divisor()
         # A batch whose labels are all ignored has no weight, and a loss of NaN.
@@ -136,6 +140,11 @@ def _loss_of(term: Term, params: Mapping[str, Tensor], attempt: Attempt, items: 
     views = {name: p.view_as(p) for name, p in params.items()}
     with scope.changed(observers=scope.with_observer(attempt)), term.evaluated(attempt, views) as evaluation:
         return evaluation.loss, 1
+
+
+def _first_order_flaw(term: Term, plan: Plan) -> str | None:
+    """The caller differentiates the forward pass, and the nearest route to that is plain autograd on stand-ins."""
+    return term.flaw(replace(plan, route=DOUBLE_BACKWARD, order=1, has_inner_derivative=False))
 
 
 def check_function(f: object, args: object) -> None:
@@ -157,6 +166,7 @@ class Stream:
     def __init__(self, f: Objective, params: Any, attached: bool) -> None:
         self.source, self.defaults, self.attached = f._source, f.params, attached  # noqa: SLF001
         self.model = self.source.bound.model
+        self.verifier = Verifier(self.source.bound)
         self.total: float | None = None
         self.unmixed: Unmixed | None = None
         if not isinstance(params, Mapping):
@@ -259,6 +269,9 @@ class BatchTerm(Term):
             if self.averaged:
                 self.weight = self.averaged.weight(self.batch, counts)
             yield evaluation
+
+    def flaw(self, plan: Plan) -> str | None:
+        return self.stream.verifier.flaw(plan, self.batch, functools.partial(trials, plan, self.batch))
 
     def keep(self, spool: Spool) -> None:
         self.batch = self.batch.kept(spool)

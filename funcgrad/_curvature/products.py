@@ -56,14 +56,22 @@ class Products:
             plan = replace(plan, factoring="none", why_no_factors="the result is to be differentiated")
         self.driver = Driver(plan, budget, self.params, model)
 
-    def chunks(self, matrix: Matrix, function: Function, stacks: Sequence[Tensor]) -> Iterator[Done[Outcome]]:
+    def chunks(
+        self,
+        matrix: Matrix,
+        function: Function,
+        stacks: Sequence[Tensor],
+        flaw: Callable[[Plan], str | None] | None = None,
+    ) -> Iterator[Done[Outcome]]:
         """Outcomes with one "sample" for each vector of the stacks. All see the same random numbers.
 
-        The factors of each are emptied when the next is asked for.
+        The factors of each are emptied when the next is asked for. `flaw` verifies a route.
         """
+        forward = functools.partial(self.forward_over_reverse, matrix, function, stacks)
+        reverse = functools.partial(self.double_backward, matrix, function, stacks)
         routes = [
-            Route(FORWARD_OVER_REVERSE, functools.partial(self.forward_over_reverse, matrix, function, stacks)),
-            Route(DOUBLE_BACKWARD, functools.partial(self.double_backward, matrix, function, stacks), is_batched=False),
+            Route(FORWARD_OVER_REVERSE, forward, flaw=flaw),
+            Route(DOUBLE_BACKWARD, reverse, is_batched=False, flaw=flaw),
         ]
         for done in self.driver.chunks(len(stacks[0]), routes, RandomState(self.params)):
             yield done

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, contextmanager
 
 from torch import Tensor
 
-from funcgrad._engine.plan import Attempt
+from funcgrad._engine.plan import Attempt, Plan
 from funcgrad._engine.tape import Differentiator
 from funcgrad._model.bound import Evaluation
 from funcgrad._model.loss import require_scalar
@@ -21,6 +21,10 @@ class Term:
 
     def evaluated(self, attempt: Attempt, params: PyTree) -> AbstractContextManager[Evaluation]:
         raise NotImplementedError
+
+    def flaw(self, plan: Plan) -> str | None:
+        """How the plan's route departs from the untouched model. A plain function has no model to compare with."""
+        return None
 
     def keep(self, spool: Spool) -> None:
         """Take a copy of the term's data, so that it can be evaluated again later."""

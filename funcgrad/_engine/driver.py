@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from funcgrad._engine import failures
 from funcgrad._engine.budget import Budget
 from funcgrad._engine.plan import Abandoned, Attempt, Plan
+from funcgrad._engine.verification import refusal
 from funcgrad._errors import FallbackWarning, TransformError
 from funcgrad._model.stand_ins import WritesHeldTensor
 from funcgrad._rules import scope
@@ -29,6 +30,10 @@ class Route(NamedTuple, Generic[T]):
     """Whether the passes of all items are in memory at once."""
     is_optional: bool = False
     """Whether the next route is as good, so that this one is left without a warning."""
+    flaw: Callable[[Plan], str | None] | None = None
+    """Verifies the route, and says how it departs from the untouched model if it does."""
+    is_reserve: bool = False
+    """Whether it serves only where the others fail verification, and not where they raise."""
 
 
 class Done(NamedTuple, Generic[T]):
@@ -73,10 +78,15 @@ class Driver:
                     ran_out = len(items) == 1
                     self.budget.most_items = max(1, len(items) // 2)
                     self.plan = replace(self.plan, chunk_size=self.budget.most_items)
-                elif revised := self._revised(error, attempt, route, is_last=route is self._open(routes)[-1]):
+                elif revised := self._revised(error, attempt, route, self._is_last(route, routes)):
                     self.plan = revised
                 else:
                     raise
+                attempt.random.rewind()
+                continue
+            if route.flaw is not None and (flaw := route.flaw(attempt.plan)):
+                del result
+                self.plan = self.plan.without(route.name, None if route.is_optional else flaw)
                 attempt.random.rewind()
                 continue
             self._warn(attempt, routes)
@@ -88,9 +98,12 @@ class Driver:
     def _open(self, routes: Sequence[Route[T]]) -> list[Route[T]]:
         return [route for route in routes if route.name not in self.plan.ruled_out]
 
+    def _is_last(self, route: Route[T], routes: Sequence[Route[T]]) -> bool:
+        return all(other is route or other.is_reserve for other in self._open(routes))
+
     def _choose(self, routes: Sequence[Route[T]]) -> Route[T]:
         if not (left := self._open(routes)):
-            raise TransformError(self.plan.ruled_out[routes[-1].name])
+            raise TransformError(refusal(self.plan.ruled_out[routes[-1].name] or ""))
         if self.plan.route != left[0].name:
             self.plan = replace(self.plan, route=left[0].name)
         return left[0]
@@ -115,7 +128,7 @@ class Driver:
 
     def _warn(self, attempt: Attempt, routes: Sequence[Route[T]]) -> None:
         warnings = dict(attempt.warnings)
-        for route in routes:
+        for route in reversed(routes):
             if reason := self.plan.ruled_out.get(route.name):
                 warnings.setdefault("route", f"{reason}\nUsed {self.plan.route} instead, which is right but slower.")
         for topic, message in warnings.items():

@@ -18,8 +18,9 @@ from funcgrad._model.derived import Derived
 from funcgrad._model.loss import criterion, predict
 from funcgrad._model.stand_ins import Borrowed, dressed, private_copies, private_copy
 from funcgrad._primitives.checkpoint import Substituting
-from funcgrad._rules import mode, registry, scope, wrappers
+from funcgrad._rules import registry, scope, wrappers
 from funcgrad._runtime.interrupts import Undo
+from funcgrad._runtime.random import note_draw
 from funcgrad._torch import calls, levels, modules, redirect
 
 Gradient = dict[str, Tensor]
@@ -45,8 +46,7 @@ class Reference:
         with ExitStack() as stack:
             stack.enter_context(levels.outside_inference_mode())
             stack.enter_context(torch.enable_grad())
-            if mode.is_listening():
-                stack.enter_context(calls.unobserved())
+            stack.enter_context(calls.without_function_modes())
             state = stack.enter_context(bound.borrowed([batch]))
             scope.note_generators(state.snapshot.generators)
             stand_ins = self.stand_ins(state, values)
@@ -55,6 +55,7 @@ class Reference:
             stack.enter_context(_trainable(params.values()))
             stack.enter_context(_only_wrappers_redirected())
             stack.enter_context(scope.fresh(substitutes={id(p): p for p in params.values()}))
+            note_draw()
             batch = batch.copied(private_copy(t, False) for t in batch.tensors)
 
             def loss() -> Tensor:

@@ -1,6 +1,7 @@
 """The routes that give each sample its own pass: `vmap`, and a loop of plain autograd."""
 
 import functools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -15,7 +16,9 @@ from funcgrad._engine.factors import Dense, Uses, dense_rows, write_rows
 from funcgrad._engine.mixing import Unmixed
 from funcgrad._engine.outcome import Outcome, joined, through
 from funcgrad._engine.plan import Attempt, Factoring, Plan
+from funcgrad._engine.reference import Reference
 from funcgrad._engine.tape import Differentiator, Evaluate, Work
+from funcgrad._engine.verification import Trial, Verifier, needs_copies, plain_batch, without_gradient_hooks
 from funcgrad._errors import TransformError
 from funcgrad._model.batch import Batch
 from funcgrad._model.bound import BoundModel
@@ -29,11 +32,12 @@ from funcgrad._runtime.random import RandomState
 from funcgrad._torch import modules
 
 Randomness = Literal["different", "same", "error"]
-GroupRoute = Callable[[SampleGroup], Route[Outcome] | None]
-"""Gives a route for this group, if it has one."""
+GroupRoute = Callable[["SampleProblem", SampleGroup], Route[Outcome] | None]
+"""Gives a route for this problem and group, if it has one."""
 
 VMAP = "vmap"
 LOOP = "a loop over the samples"
+UNTOUCHED = "a loop over the untouched model in plain autograd"
 
 _FIRST_CHUNK = 1024
 _DRAWS = 'The model draws random numbers, but randomness="error". Use model.eval(), "different" or "same".'
@@ -91,6 +95,7 @@ class SampleProblem:
             plan = replace(plan, factoring="none", why_no_factors="the result is to be differentiated")
         self.is_autocast = autocast.is_on(values[0].device)
         self.driver = Driver(plan, budget, values, bound.model)
+        self.verifier = Verifier(bound)
         self.first_random = RandomState(values) if randomness == "same" else None
         # A hook on a parameter acts on the gradient of the loss, and on nothing else.
         originals = bound.originals.values() if work is tape.gradient else ()
@@ -106,7 +111,8 @@ class SampleProblem:
         The factors of a chunk are emptied when the next is asked for, so that one is in memory at a time.
         """
         for group in groups:
-            routes = [*filter(None, (route(group) for route in preferred)), *self.routes(group)]
+            flaw = functools.partial(self.flaw, group, preferred)
+            routes = [route._replace(flaw=route.flaw or flaw) for route in self.routes(group, preferred)]
             for done in self.driver.chunks(len(group.places), routes, self.first_random):
                 chunk = self.finished(group, done)
                 yield chunk
@@ -132,9 +138,35 @@ class SampleProblem:
             )
         return joined([Outcome([], part.uses) for part in parts], [len(part.places) for part in parts]).uses
 
-    def routes(self, group: SampleGroup) -> list[Route[Outcome]]:
-        loop = Route(LOOP, functools.partial(self.by_loop, group), is_batched=False)
-        return [Route(VMAP, functools.partial(self.by_vmap, group)), loop] if group.is_uniform else [loop]
+    def routes(self, group: SampleGroup, preferred: Sequence[GroupRoute] = ()) -> list[Route[Outcome]]:
+        routes = [route for offer in preferred if (route := offer(self, group)) is not None]
+        if group.is_uniform:
+            routes.append(Route(VMAP, functools.partial(self.by_vmap, group)))
+        routes.append(Route(LOOP, functools.partial(self.by_loop, group), is_batched=False))
+        is_at_own_values = all(map(operator.is_, self.bound.values.values(), self.bound.originals.values()))
+        if self.work is tape.gradient and is_at_own_values and not self.differentiator.functional:
+            run = functools.partial(self.untouched, group)
+            routes.append(Route(UNTOUCHED, run, is_batched=False, flaw=lambda plan: None, is_reserve=True))
+        return routes
+
+    def flaw(self, group: SampleGroup, preferred: Sequence[GroupRoute], plan: Plan) -> str | None:
+        """Verify the plan's route on the first two samples. Whatever the work, it is the gradient that is compared."""
+
+        def run(head: SampleGroup, bound: BoundModel, samples: range) -> Outcome:
+            problem = SampleProblem(bound, len(samples), "different" if len(samples) == 1 else "same")
+            problem.unmixed.is_shown = True
+            problem.driver.plan = replace(plan, chunk_size=len(samples), ruled_out={})
+            routes = problem.routes(head.part(samples.start, samples.stop), preferred)
+            chunks = list(problem.driver.chunks(len(samples), [route for route in routes if route.name == plan.route]))
+            return joined([done.result for done in chunks], [len(done.items) for done in chunks])
+
+        def trials() -> Iterator[Trial]:
+            head = group.part(0, min(2, len(group.places)))
+            head = replace(head, batches=list(map(plain_batch, head.batches)))
+            samples = [head.sample(i) for i in range(len(head.places))]
+            yield Trial([sample.uncut or sample for sample in samples], functools.partial(run, head))
+
+        return self.verifier.flaw(plan, group.batches[0], trials)
 
     def evaluate(self, attempt: Attempt, state: Borrowed, sample: Batch) -> Evaluate:
         options = {"attached": self.differentiator.recording, "copies": attempt.plan.copies_parameters}
@@ -176,7 +208,7 @@ class SampleProblem:
             for i in range(len(items)):
                 if self.first_random is not None:
                     self.first_random.rewind()
-                outcome = self.of_sample(attempt, state, part.part(i, i + 1).batches[0])
+                outcome = self.of_sample(attempt, state, part.sample(i))
                 outcomes.append(outcome.map(lambda t: t[None]))
                 largest = max(largest, sum(t.numel() * t.element_size() for t in outcome.tensors()))
                 if 4 * largest * len(outcomes) > ALWAYS_FITS:
@@ -184,6 +216,19 @@ class SampleProblem:
         if self.randomness == "error" and attempt.random.has_moved():
             raise TransformError(_DRAWS)
         return joined(outcomes, [1] * len(outcomes)), len(outcomes)
+
+    def untouched(self, group: SampleGroup, attempt: Attempt, items: range) -> tuple[Outcome, int]:
+        """One sample, with dense rows. The parameters' hooks act later, as on every route."""
+        sample = group.sample(items.start)
+        reference = Reference(self.bound, needs_copies(self.bound, attempt.plan))
+        attempt.plan = replace(attempt.plan, factoring="none", why_no_factors="the model runs untouched")
+        with (
+            scope.changed(observers=scope.with_observer(attempt)),
+            without_gradient_hooks(list(self.bound.originals.values())),
+            autocast.as_now(p.device for p in self.params)(),
+        ):
+            loss, grads = reference.gradient(sample.uncut or sample)
+        return Outcome([loss[None]], [(i, Dense(None, grad[None])) for i, grad in enumerate(grads.values())]), 1
 
     def finished(self, group: SampleGroup, done: Done[Outcome]) -> Chunk:
         values, uses = done.result

@@ -27,6 +27,8 @@ class Batch:
     """The leaves that are columns of text, with one entry for each sample."""
     row_axis: int | None = None
     """Where the whole batch is one sample: the axis of its rows."""
+    uncut: "Batch | None" = None
+    """For a sample whose padding was cut off: the sample as it was."""
 
     @classmethod
     def read(cls, batch: Any, batch_dim: Any, root: str = "batch") -> "Batch":
@@ -79,6 +81,10 @@ class Batch:
         return next((self.leaves[i].shape[axis] for i, axis in self.axes.items()), of_graphs)
 
     @property
+    def can_be_cut(self) -> bool:
+        return True
+
+    @property
     def tensors(self) -> list[Tensor]:
         return [leaf for leaf in self.leaves if isinstance(leaf, Tensor)]
 
@@ -92,7 +98,7 @@ class Batch:
         if not given:
             return self
         leaves = [given.get(i, leaf) for i, leaf in enumerate(self.leaves)]
-        return Batch(leaves, self.spec, self.axes, self.graphs, self.texts, self.row_axis)
+        return Batch(leaves, self.spec, self.axes, self.graphs, self.texts, self.row_axis, self.uncut)
 
     def with_samples(self, samples: Iterable[Tensor]) -> "Batch":
         return self.with_leaves(self.axes, samples)

@@ -1,5 +1,6 @@
 """A model with its loss, as a function of parameters and batch that leaves all three as they were."""
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
@@ -51,6 +52,13 @@ class BoundModel:
         self.verify = verify
         with sharing.claimed(lambda: list(model.modules()), iter) as self.members:
             self.originals, self.values = parameters.select(model, params)
+
+    def at_own_values(self) -> "BoundModel":
+        """The same with the model's own parameters, for a trial that needs no verification itself."""
+        own = copy.copy(self)
+        own.values = self.originals
+        own.verify = False
+        return own
 
     def borrowed(self, batches: Iterable[Batch] = ()) -> AbstractContextManager[Borrowed]:
         """The model, the loss and the objects in these batches, for one or several forward passes."""

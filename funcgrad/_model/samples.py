@@ -83,6 +83,10 @@ class SampleGroup:
             return self
         return SampleGroup(self.places[start:stop], [self.batches[0].part(start, stop)])
 
+    def sample(self, index: int) -> Batch:
+        """As a batch of one."""
+        return self.part(index, index + 1).batches[0]
+
     def mapped(self, fn: OfSample, randomness: Any) -> list[Tensor]:
         """The results of `fn` for each sample, stacked."""
         (batch,) = self.batches

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from funcgrad._primitives.attention import attention
+from funcgrad._rules import scope
 from funcgrad._rules.registry import rule
 from funcgrad._torch import calls
 
@@ -16,6 +17,8 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: 
     # A subclass such as CausalBias dispatches the call itself, and nested tensors have kernels of their own.
     if query.is_nested or (mask is not None and type(mask).__module__.startswith("torch.nn.attention")):
         return NotImplemented
+    if scope.is_within(scope.WITHOUT_DROPOUT):
+        args, kwargs = ((mask, 0.0, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "dropout_p": 0.0})
     return attention(query, key, value, *args, **kwargs)
 
 

@@ -16,6 +16,7 @@ Rule = Callable[..., Any]
 FUNCTION = "a hand-written autograd Function"
 CHECKPOINT = "a checkpointed function"
 OWN_GRADIENT = "a backward pass that funcgrad has started"
+WITHOUT_DROPOUT = "a verification that has taken dropout out"
 
 
 class Observer:
@@ -60,7 +61,7 @@ class Scope(NamedTuple):
     """By `id`, tensors to replace wherever they are an argument."""
     observers: tuple[Observer, ...] = ()
     inside: frozenset[object] = frozenset()
-    """What is running: FUNCTION, CHECKPOINT, OWN_GRADIENT, and each function that is in its user's rule."""
+    """What is running: any of the constants above, and each function that is in its user's rule."""
     copies_inference_tensors: bool = False
     """Autograd cannot save a tensor that was made in inference mode."""
     stops_tangents: Mapping[int, bool] = {}

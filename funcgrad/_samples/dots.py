@@ -1,6 +1,7 @@
 """`grad_dots`: the slope of each sample's loss along given directions."""
 
 import functools
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from funcgrad._engine.driver import Route
 from funcgrad._engine.outcome import Outcome
 from funcgrad._engine.plan import Attempt
-from funcgrad._engine.samples import GroupRoute, Randomness, SampleProblem
+from funcgrad._engine.samples import VMAP, GroupRoute, Randomness, SampleProblem
 from funcgrad._errors import TransformError
 from funcgrad._model.batch import Batch
 from funcgrad._model.loss import Forward, Loss
@@ -99,11 +100,14 @@ def _forward_mode(problem: SampleProblem, stacks: list[Tensor]) -> list[GroupRou
             watch.refuse()
         return outcome, len(items)
 
-    return [
-        lambda group: (
-            Route(_FORWARD_MODE, functools.partial(run, group), is_optional=True) if group.is_uniform else None
-        )
-    ]
+    def route(problem: SampleProblem, group: SampleGroup) -> Route[Outcome] | None:
+        if not group.is_uniform:
+            return None
+        # It runs the forward pass that `vmap` does, and only that route gives a gradient to compare.
+        flaw = lambda plan: problem.flaw(group, (), replace(plan, route=VMAP))
+        return Route(_FORWARD_MODE, functools.partial(run, group), is_optional=True, flaw=flaw)
+
+    return [route]
 
 
 class _OnlyFormulas(scope.Observer):

@@ -1,5 +1,7 @@
 """Private torch functions that rules intercept or call, and the stack of torch function modes."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,6 +13,8 @@ from funcgrad._torch.redispatch import redispatch as redispatch
 mode_stack = required("torch.overrides._get_current_function_mode_stack")
 unobserved = required("torch._C.DisableTorchFunction")
 """A context in which no mode sees torch calls."""
+_pop_mode = required("torch._C._pop_torch_function_stack")
+_push_mode = required("torch._C._push_on_torch_function_stack")
 schema_of = attribute(examples.OPERATOR, "_schema")
 is_zero_tensor = required("torch:Tensor._is_zerotensor")
 """Whether it is one of forward mode's zeros, which have no memory."""
@@ -39,6 +43,24 @@ _DispatchMode = optional("torch.utils._python_dispatch.TorchDispatchMode")
 _WRITING_METHODS = {"__setitem__", "__set__", "__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__"}
 _LEAVE_VALUES = {"__set__", "requires_grad_", "detach_", "squeeze_", "unsqueeze_", "t_", "transpose_", "swapaxes_"}
 _LEAVE_VALUES |= {"swapdims_", "as_strided_", "resize_", "resize_as_", "set_", "share_memory_", "rename_"}
+
+
+@contextmanager
+def without_function_modes() -> Iterator[None]:
+    """Without the modes that funcgrad has entered. Unlike in `unobserved`, new ones work, and so do subclasses."""
+    before = mode_stack()
+
+    def install(modes: list[Any]) -> None:
+        for _ in mode_stack():
+            _pop_mode()
+        for mode in modes:
+            _push_mode(mode)
+
+    try:
+        install([mode for mode in before if not type(mode).__module__.startswith("funcgrad.")])
+        yield
+    finally:
+        install(before)
 
 
 def name_of(func: Any) -> str:

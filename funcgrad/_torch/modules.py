@@ -52,6 +52,11 @@ def is_sharded(parameter: Tensor) -> bool:
     return hasattr(parameter, "placements") or (fsdp is not None and isinstance(parameter, fsdp.FlatParameter))
 
 
+def gradient_hook_table(tensor: Tensor) -> dict[int, Any] | None:
+    """Autograd reads this very table when it computes the tensor's gradient."""
+    return _gradient_hooks(tensor)
+
+
 def gradient_hooks(tensor: Tensor) -> list[Callable[[Tensor], Tensor | None]]:
     """The hooks that `tensor.register_hook` has added."""
     return list((_gradient_hooks(tensor) or {}).values())

@@ -169,7 +169,7 @@ def settings() -> Hashable:
         torch.is_grad_enabled(),
         torch.is_inference_mode_enabled(),
         torch.get_default_dtype(),
-        modes and modes[-1].device or None,
+        (modes and modes[-1].device) or None,
         _autocast_dtypes(),
         kernel_settings(),
         torch.are_deterministic_algorithms_enabled(),

@@ -192,7 +192,9 @@ def test_a_learned_bias_keeps_the_blocks(device, stages):
     assert set(stages) <= {"forward"}
 
 
-@pytest.mark.parametrize("product", [lambda f, v: funcgrad.hvp(f, f.params, v), lambda f, v: funcgrad.hessian_operator(f) @ v])
+@pytest.mark.parametrize(
+    "product", [lambda f, v: funcgrad.hvp(f, f.params, v), lambda f, v: funcgrad.hessian_operator(f) @ v]
+)
 def test_products_of_a_language_model(product, device, stages):
     model = Decoder(11, 20, width=32, heads=2, depth=1)
     ids, targets = torch.randint(11, (2, 1, 20))

@@ -373,7 +373,9 @@ OBSTACLES = {
     "NumPy writes": lambda: writes_with_numpy,
     "torch.backends": lambda: without_mkldnn,
     "Python numbers": lambda: functools.partial(lambda count, x: x * next(count), itertools.count()),
-    "neither an argument": lambda: functools.partial(lambda data, x: x * next(data), iter(torch.eye(3).repeat(4, 1).unbind())),
+    "neither an argument": lambda: functools.partial(
+        lambda data, x: x * next(data), iter(torch.eye(3).repeat(4, 1).unbind())
+    ),
 }
 
 

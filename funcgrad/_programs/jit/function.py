@@ -114,7 +114,11 @@ class _Cache(Unwatched):
         self.has_warned = False
 
     def call(
-        self, fn: Callable[..., PyTree], modules: Sequence[nn.Module], args: tuple[object, ...], kwargs: dict[str, object]
+        self,
+        fn: Callable[..., PyTree],
+        modules: Sequence[nn.Module],
+        args: tuple[object, ...],
+        kwargs: dict[str, object],
     ) -> PyTree:
         if not replaying.AVAILABLE:
             self.warn(f"jit cannot record with torch {torch.__version__}.")

@@ -47,7 +47,9 @@ class Replay:
         """The places of the inputs that must be put back if a guard fails."""
         self.streams = draws.streams if any(step.draws for step in trace.steps) else []
         self.expected_on_device = {
-            (id(step.expected), value.dtype, value.device): torch.tensor(step.expected, dtype=value.dtype).to(value.device)
+            (id(step.expected), value.dtype, value.device): torch.tensor(step.expected, dtype=value.dtype).to(
+                value.device
+            )
             for step in trace.steps
             if step.op is Action.READ and (value := trace.values[step.args[0].value]).device.type == "cuda"
         }

@@ -1,0 +1,42 @@
+"""Take dropout out of a run without changing the mode of any module, and see which dtypes the run uses."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcgrad._torch import calls, operators
+
+
+class WithoutDropout(operators.Listener):
+    """Each mask is replaced by its mean. Routes lay their draws out differently, so masks cannot be compared."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.dtypes: set[torch.dtype] = set()
+        """Those of the floating results."""
+
+    def hear(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with calls.unobserved():
+            result = _steadied(func, args, kwargs)
+            if isinstance(result, Tensor) and result.is_floating_point():
+                self.dtypes.add(result.dtype)
+            return result
+
+
+def _steadied(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    name = operators.facts(func).name
+    if name in ("aten.bernoulli_.float", "aten.bernoulli.p"):
+        target = args[0] if name == "aten.bernoulli_.float" else torch.empty_like(args[0])
+        return target.fill_(args[1] if len(args) > 1 else kwargs.get("p", 0.5))
+    if name == "aten.native_dropout.default":
+        return args[0].clone(), torch.ones_like(args[0], dtype=torch.bool)
+    if name == "aten.native_dropout_backward.default":
+        return func(args[0], args[1], 1.0)
+    names = [argument.name for argument in calls.schema_of(func).arguments]
+    if "dropout_p" in names[: len(args)]:
+        place = names.index("dropout_p")
+        args = (*args[:place], 0.0, *args[place + 1 :])
+    elif "dropout_p" in kwargs:
+        kwargs = {**kwargs, "dropout_p": 0.0}
+    return func(*args, **kwargs)
