@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from funcgrad._curvature.hessian import HESSIAN
-from funcgrad._curvature.objective import Objective, Stream, check_function, model_of
+from funcgrad._curvature.objective import Objective, check_function, model_of, stream_of
 from funcgrad._curvature.products import Products
 from funcgrad._curvature.terms import FunctionTerm, Term
 from funcgrad._engine.factors import Uses, dense_rows, write_rows
@@ -56,13 +56,13 @@ def hvp(
     tangents = read_tangents(V, leaves, spec, layout)
     products = Products(leaves, chunk_size, create_graph, model_of(f))
     differentiator = products.differentiator
-    stream = Stream(f, spec.unflatten(leaves), differentiator.recording) if isinstance(f, Objective) else None
+    stream = stream_of(f, spec.unflatten(leaves), differentiator.recording) if isinstance(f, Objective) else None
     if stream is not None and stream.source.ranks and differentiator.functional:
         raise ValueError(
             "hvp over a group cannot keep its graph or run inside a transform. Differentiate the objective itself, "
             "as in torch.func.jvp(torch.func.grad(f), ...)."
         )
-    batches = 1 if stream is None else stream.batch_count()
+    batches = 1 if stream is None else stream.source.batch_count()
 
     with differentiator.grad_mode(), progress_bar(progress, batches and batches * tangents.count, "product") as advance:
         total = _Total(tangents, products.params, differentiator.functional)

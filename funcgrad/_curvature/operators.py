@@ -14,9 +14,10 @@ from funcgrad._curvature.frozen import Frozen
 from funcgrad._curvature.gauss_newton import GAUSS_NEWTON
 from funcgrad._curvature.hessian import HESSIAN
 from funcgrad._curvature.linearised import Builder
-from funcgrad._curvature.objective import Objective, Stream, check_function
+from funcgrad._curvature.objective import Objective, check_function, stream_of
 from funcgrad._curvature.products import Matrix, Products
 from funcgrad._curvature.saving import Saveable
+from funcgrad._curvature.stream import PenaltyTerm
 from funcgrad._curvature.terms import FunctionTerm, Term
 from funcgrad._engine.samples import SampleProblem
 from funcgrad._linalg.operator import Operator, from_sum
@@ -123,7 +124,7 @@ class _Making:
         params = f.params if params is None else params
         leaves, self.spec = real_leaves(params, "params")
         self.f, self.chunk_size = f, chunk_size
-        self.stream = Stream(f, self.spec.unflatten(leaves), False) if isinstance(f, Objective) else None
+        self.stream = stream_of(f, self.spec.unflatten(leaves), False) if isinstance(f, Objective) else None
         with levels.outside_inference_mode():
             self.params = [leaf.detach().clone() for leaf in leaves]
             self.rest = {n: p.detach().clone() for n, p in f.params.items() if n not in params} if self.stream else {}
@@ -139,7 +140,9 @@ class _Making:
             if self.stream is None:
                 return Frozen([self.f], self.params)
             bound = self.stream.source.bound
-            return Frozen([bound.model, bound.loss, bound.forward], list(bound.originals.values()))
+            return Frozen(
+                [bound.model, bound.loss, bound.forward, self.stream.source.penalty], list(bound.originals.values())
+            )
 
         with levels.outside_inference_mode(), torch.no_grad():
             yield Builder(self.pieces, self.params, self.room, freeze)
@@ -166,11 +169,14 @@ class _Making:
         with (
             self.building() as builder,
             products.differentiator.grad_mode(),
-            progress_bar(progress, stream.batch_count() if stream else 1, "batch") as advance,
+            progress_bar(progress, stream.source.batch_count() if stream else 1, "batch") as advance,
             stream.together([], self.params) if stream else contextlib.nullcontext(),
         ):
             for term in terms:
-                builder.add(TermProduct(matrix, term, products, as_params, scale))
+                # A penalty has no prediction, and adds its own Hessian to either matrix.
+                builder.add(
+                    TermProduct(HESSIAN if isinstance(term, PenaltyTerm) else matrix, term, products, as_params, scale)
+                )
                 advance(1)
         self.pieces.scale = (units[0] if units else 0) / (stream.divisor() if stream else 1)
         return self.operator()

@@ -27,7 +27,7 @@ _GRADIENT = Matrix(lambda record: record(tape.gradient), _gradient)
 def trials(plan: Plan, batch: Batch) -> Iterator[Trial]:
     """The first two samples as one batch, and for a model that rejects those, the whole batch."""
     batch = plain_batch(batch)
-    if (batch.size or 0) > 2 and batch.can_be_cut:
+    if (batch.size or 0) > 2 and not batch.undecided:
         head = batch.part(0, 2)
         yield Trial([head], functools.partial(_run, plan, head))
     yield Trial([batch.uncut or batch], functools.partial(_run, plan, batch))

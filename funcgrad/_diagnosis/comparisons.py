@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from funcgrad._curvature.hvp import hvp
-from funcgrad._curvature.objective import Objective, Source
+from funcgrad._curvature.objective import Objective
+from funcgrad._curvature.stream import Source
 from funcgrad._diagnosis.plain import Constants, Gradient, Plain
 from funcgrad._errors import FallbackWarning, TransformError
 from funcgrad._model.batch import Batch

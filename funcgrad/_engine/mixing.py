@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from funcgrad._engine import failures
 from funcgrad._engine.plan import Attempt
 from funcgrad._errors import TransformError
 from funcgrad._model.batch import Batch
@@ -53,6 +54,18 @@ class Unmixed:
             self.require_unmixed(batch)
             self.is_shown = True
         return scope.with_rules({})
+
+    def require_in(self, batch: Batch) -> None:
+        """Raise if the model mixes the samples of this batch, for a caller that has made no attempt yet."""
+        seen: list[None] = []
+        with levels.outside_transforms():
+            self.run(batch.with_tensors(map(levels.first_sample, batch.tensors)), lambda input: seen.append(None))
+        if seen:
+            try:
+                self.require_unmixed(batch)
+            except TransformError as error:
+                failures.add_place(error, self.bound.model)
+                raise
 
     def require_unmixed(self, batch: Batch) -> None:
         sizes: list[int] = []

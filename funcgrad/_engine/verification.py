@@ -81,7 +81,7 @@ class Verifier:
         return hash((*members, *bound.originals, *codes, setting))
 
     def first_verdict(self, plan: Plan, trials: Callable[[], Iterable[Trial]]) -> str | None:
-        with _apart(self.bound) as random:
+        with apart(self.bound) as random:
             for trial in trials():
                 try:
                     return _Hearing(self.bound, plan, trial, random).verdict()
@@ -119,7 +119,7 @@ class _Unheard(scope.Silent):
 
 
 @contextmanager
-def _apart(bound: BoundModel) -> Iterator[RandomState]:
+def apart(bound: BoundModel) -> Iterator[RandomState]:
     """Apart from the call in progress: from its transforms, recordings, warnings and random streams."""
     params = list(bound.originals.values())
     random = RandomState(params)

@@ -10,9 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from funcgrad._model import columns, graphs
+from funcgrad._model import columns, cuts, graphs
+from funcgrad._model.graphs import Graph
 from funcgrad._runtime.spool import Spool
 from funcgrad._trees import tree
+from funcgrad._trees.tree import PyTree
 
 
 @dataclass(frozen=True)
@@ -23,66 +25,82 @@ class Batch:
     """The sample axis of each leaf that has one, by the leaf's index."""
     graphs: tuple[int, ...] = ()
     """The leaves that are batches of graphs, with one graph for each sample."""
-    texts: tuple[int, ...] = ()
-    """The leaves that are columns of text, with one entry for each sample."""
+    columns: tuple[int, ...] = ()
+    """The leaves that are lists with one entry for each sample."""
+    undecided: tuple[int, ...] = ()
+    """The leaves that may belong to single samples or to all, so that no part of the batch can have them."""
     row_axis: int | None = None
     """Where the whole batch is one sample: the axis of its rows."""
     uncut: "Batch | None" = None
     """For a sample whose padding was cut off: the sample as it was."""
 
     @classmethod
-    def read(cls, batch: Any, batch_dim: Any, root: str = "batch") -> "Batch":
+    def read(cls, batch: PyTree, batch_dim: PyTree, root: str = "batch") -> "Batch":
         """Find each tensor's sample axis, and check that all have as many samples."""
-        leaves, spec = tree.flatten(batch, None if batch_dim is None else columns.is_text)
-        leaves = [tree.as_tensor(leaf) for leaf in leaves]
+        if batch_dim is None:
+            leaves, spec = tree.flatten(batch)
+            return cls([tree.as_tensor(leaf) for leaf in leaves], spec, {})
         _check_prefix(batch, batch_dim, root)
+        read = cls._with_axes(*tree.flatten(batch, columns.is_text), batch_dim, root)
+        size = read.size
+        if not size or len(read.axes) + len(read.graphs) == len(read.leaves):
+            return read
+
+        def is_column(value: object) -> bool:
+            return columns.is_text(value) or columns.could_be_column(value, size)
+
+        read = cls._with_axes(*tree.flatten(batch, is_column), batch_dim, root)
+        listed, undecided = [], []
+        for i, (leaf, path) in enumerate(zip(read.leaves, read.spec.paths())):
+            axis, is_explicit = _axis_at(batch_dim, path)
+            if axis is None or isinstance(leaf, Tensor) or graphs.is_graph(leaf):
+                continue
+            if is_column(leaf) and len(leaf) == size:
+                is_certain = is_explicit or columns.is_text(leaf)
+                (listed if is_certain else undecided).append(i)
+            elif size > 1 and columns.could_hold_samples(leaf, size):
+                undecided.append(i)
+        return replace(read, columns=tuple(listed), undecided=tuple(undecided))
+
+    @classmethod
+    def _with_axes(cls, leaves: list[Any], spec: tree.Spec, batch_dim: PyTree, root: str) -> "Batch":
+        leaves = [tree.as_tensor(leaf) for leaf in leaves]
+        name = functools.partial(tree.leaf_name, root, spec)
         axes: dict[int, int] = {}
-        paths = spec.paths()
-        for i, (leaf, path) in enumerate(zip(leaves, paths)):
-            axis = _axis_at(batch_dim, path) if isinstance(leaf, Tensor) and leaf.ndim else None
-            if axis is None:
+        held = []
+        for i, (leaf, path) in enumerate(zip(leaves, spec.paths())):
+            axis, _ = _axis_at(batch_dim, path)
+            if axis is not None and graphs.is_graph_batch(leaf):
+                held.append(i)
+            if axis is None or not isinstance(leaf, Tensor) or not leaf.ndim:
                 continue
             if not -leaf.ndim <= axis < leaf.ndim:
                 raise ValueError(
-                    f"batch_dim is {axis}, but {tree.leaf_name(root, spec, i)} has shape {tuple(leaf.shape)}. "
+                    f"batch_dim is {axis}, but {name(i)} has shape {tuple(leaf.shape)}. "
                     f"Give batch_dim the structure of {root}, with an axis or None for each part."
                 )
             axes[i] = axis % leaf.ndim
             first = next(iter(axes))
-            if leaf.shape[axis] != leaves[first].shape[axes[first]]:
+            if leaf.size(axis) != leaves[first].size(axes[first]):
                 raise ValueError(
-                    f"{tree.leaf_name(root, spec, i)} has {leaf.shape[axis]} samples on axis {axes[i]} but "
-                    f"{tree.leaf_name(root, spec, first)} has {leaves[first].shape[axes[first]]}. "
-                    f"If it is shared by all samples, give it batch_dim=None."
+                    f"{name(i)} has {leaf.size(axis)} samples on axis {axes[i]} but {name(first)} has "
+                    f"{leaves[first].size(axes[first])}. If it is shared by all samples, give it batch_dim=None. "
+                    f"If it is one sample of a list, pass the samples as funcgrad.Samples."
                 )
-        held = [
-            i
-            for i, (leaf, path) in enumerate(zip(leaves, paths))
-            if graphs.is_graph_batch(leaf) and _axis_at(batch_dim, path) is not None
-        ]
         read = cls(leaves, spec, axes, tuple(held))
         for i in held:
             if leaves[i].num_graphs != read.size:
                 raise ValueError(
-                    f"{tree.leaf_name(root, spec, i)} has {leaves[i].num_graphs} graphs but the rest of {root} has "
+                    f"{name(i)} has {leaves[i].num_graphs} graphs but the rest of {root} has "
                     f"{read.size} samples. Store what belongs to nodes or edges in the graphs."
                 )
-        texts = [
-            i
-            for i, (leaf, path) in enumerate(zip(leaves, paths))
-            if columns.is_text(leaf) and len(leaf) == read.size and _axis_at(batch_dim, path) is not None
-        ]
-        return replace(read, texts=tuple(texts)) if texts else read
+        return read
 
     @property
     def size(self) -> int | None:
         """The number of samples; None if no leaf has a sample axis."""
         of_graphs = self.leaves[self.graphs[0]].num_graphs if self.graphs else None
-        return next((self.leaves[i].shape[axis] for i, axis in self.axes.items()), of_graphs)
-
-    @property
-    def can_be_cut(self) -> bool:
-        return True
+        return next((self.leaves[i].size(axis) for i, axis in self.axes.items()), of_graphs)
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -98,7 +116,7 @@ class Batch:
         if not given:
             return self
         leaves = [given.get(i, leaf) for i, leaf in enumerate(self.leaves)]
-        return Batch(leaves, self.spec, self.axes, self.graphs, self.texts, self.row_axis, self.uncut)
+        return Batch(leaves, self.spec, self.axes, self.graphs, self.columns, self.undecided, self.row_axis, self.uncut)
 
     def with_samples(self, samples: Iterable[Tensor]) -> "Batch":
         return self.with_leaves(self.axes, samples)
@@ -111,43 +129,79 @@ class Batch:
         places = [i for i, leaf in enumerate(self.leaves) if graphs.is_graph(leaf)]
         return self.with_tensors(tensors).with_leaves(places, (self.leaves[i].clone() for i in places))
 
+    def cloned(self) -> "Batch":
+        """A copy with the same history, which a loader cannot overwrite."""
+        return self.copied(t.clone() for t in self.tensors)
+
     def kept(self, spool: Spool) -> "Batch":
         """A copy that stays as it is, whatever the loader or the user do next."""
         return self.copied(spool.keep(self.tensors))
 
-    def part(self, start: int, stop: int) -> "Batch":
-        cut = self.with_samples(
-            t.narrow(axis, start, stop - start) for t, axis in zip(self.samples, self.axes.values())
-        )
-        cut = cut.with_leaves(self.graphs, (graphs.part(self.leaves[i], start, stop) for i in self.graphs))
-        return cut.with_leaves(self.texts, (self.leaves[i][start:stop] for i in self.texts))
+    def name(self, leaf: int) -> str:
+        return tree.leaf_name("batch", self.spec, leaf)
 
-    def joined(self, other: "Batch") -> "Batch":
-        both = self.with_samples(map(torch.cat, zip(self.samples, other.samples), self.axes.values()))
-        both = both.with_leaves(self.graphs, (graphs.joined(self.leaves[i], other.leaves[i]) for i in self.graphs))
-        return both.with_leaves(self.texts, (columns.joined(self.leaves[i], other.leaves[i]) for i in self.texts))
+    @functools.cached_property
+    def single_graphs(self) -> dict[int, list[Graph]]:
+        return {i: graphs.separated(self.leaves[i], self.name(i)) for i in self.graphs}
+
+    def part(self, start: int, stop: int) -> "Batch":
+        if stop - start == self.size:
+            return self
+        samples = (cuts.narrowed(self.leaves[i], axis, start, stop) for i, axis in self.axes.items())
+        return self.with_samples(samples).with_other_parts(self, range(start, stop))
 
     def take(self, rows: Sequence[int]) -> "Batch":
-        if self.graphs:
-            return functools.reduce(Batch.joined, (self.part(row, row + 1) for row in rows))
-        return self.with_samples(
-            t.index_select(axis, torch.tensor(rows, device=t.device))
-            for t, axis in zip(self.samples, self.axes.values())
-        ).with_leaves(self.texts, (columns.taken(self.leaves[i], rows) for i in self.texts))
+        samples = (cuts.taken(self.leaves[i], axis, rows) for i, axis in self.axes.items())
+        return self.with_samples(samples).with_other_parts(self, rows)
+
+    def with_other_parts(self, whole: "Batch", rows: Sequence[int]) -> "Batch":
+        """With these rows of the leaves of `whole` that are not tensors."""
+        chosen = ([whole.single_graphs[i][row] for row in rows] for i in self.graphs)
+        cut = self.with_leaves(self.graphs, map(graphs.collated, (whole.leaves[i] for i in self.graphs), chosen))
+        cut = cut.with_leaves(self.columns, (columns.taken(whole.leaves[i], rows) for i in self.columns))
+        return cut.without_undecided()
+
+    def without_undecided(self) -> "Batch":
+        return self.with_leaves(
+            self.undecided, (columns.undecided(self.leaves[i], self.name(i)) for i in self.undecided)
+        )
+
+    def can_join(self, other: "Batch") -> bool:
+        """Whether the two have one structure, shapes that fit, and the same shared leaves."""
+        layouts = [(b.spec, b.axes, b.graphs, b.columns, b.undecided) for b in (self, other)]
+        if layouts[0] != layouts[1]:
+            return False
+        shared = set(range(len(self.leaves))) - {*self.axes, *self.graphs, *self.columns, *self.undecided}
+        if not all(_is_equal(self.leaves[i], other.leaves[i]) for i in shared):
+            return False
+        return all(cuts.can_join(self.leaves[i], other.leaves[i], axis) for i, axis in self.axes.items())
+
+    def joined(self, other: "Batch") -> "Batch":
+        both = self.with_samples(map(cuts.joined, self.samples, other.samples, self.axes.values()))
+        listed = ([*self.single_graphs[i], *other.single_graphs[i]] for i in self.graphs)
+        both = both.with_leaves(self.graphs, map(graphs.collated, (self.leaves[i] for i in self.graphs), listed))
+        both = both.with_leaves(self.columns, (columns.joined(self.leaves[i], other.leaves[i]) for i in self.columns))
+        return both.without_undecided()
 
     def of_one(self, sample: Sequence[Tensor]) -> "Batch":
-        """A batch of one, from the leaves of a sample without their sample axes."""
-
-        def text(i: int) -> Any:
-            is_common = all(np.array_equal(entry, self.leaves[i][0]) for entry in self.leaves[i])
-            return self.leaves[i][:1] if is_common else columns.Unreadable(tree.leaf_name("batch", self.spec, i))
-
+        """A batch of one under `vmap`, from the leaves of a sample without their sample axes."""
         one = self.with_samples(map(torch.unsqueeze, sample, self.axes.values()))
-        return one.with_leaves(self.texts, map(text, self.texts))
+        if self.size == 1:
+            return one
+        entries = (columns.common_entry(self.leaves[i], self.name(i)) for i in self.columns)
+        return one.with_leaves(self.columns, entries).without_undecided()
 
     def value(self) -> Any:
         """The batch in the user's own containers."""
         return self.spec.unflatten(self.leaves)
+
+
+def _is_equal(first: object, second: object) -> bool:
+    if first is second:
+        return True
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        return first.layout == second.layout == torch.strided and torch.equal(first, second)
+    return isinstance(first, str | int | float) and type(first) is type(second) and first == second
 
 
 def _parts(node: Any) -> dict[Any, Any] | None:
@@ -174,12 +228,13 @@ def _check_prefix(batch: Any, batch_dim: Any, where: str) -> None:
         _check_prefix(parts[key], axis, f"{where}[{key!r}]".replace("'", '"'))
 
 
-def _axis_at(batch_dim: Any, path: tuple[Any, ...]) -> int | None:
+def _axis_at(batch_dim: PyTree, path: tuple[object, ...]) -> tuple[int | None, bool]:
+    """The sample axis of the leaf at this path, and whether `batch_dim` gives it for this very leaf."""
     for key in path:
         if (axes := _parts(batch_dim)) is None:
-            break
+            return None if batch_dim is None else int(batch_dim), False
         batch_dim = axes[key]
-    return None if batch_dim is None else int(batch_dim)
+    return int(batch_dim) if isinstance(batch_dim, numbers.Integral) else None, True
 
 
 def is_one_batch(data: Any) -> bool:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from funcgrad._model.batch import Batch
-from funcgrad._model.columns import Unreadable, is_text
+from funcgrad._model.columns import UnreadableText, is_text
 from funcgrad._model.graphs import is_graph
 from funcgrad._torch import modules
 from funcgrad._trees import tree
@@ -44,7 +44,7 @@ def _required(fn: Callable[..., Any]) -> int:
 
 def default_forward(model: nn.Module, batch: Any) -> Any:
     if isinstance(batch, Mapping):
-        texts = {key for key, value in batch.items() if is_text(value) or isinstance(value, Unreadable)}
+        texts = {key for key, value in batch.items() if is_text(value) or isinstance(value, UnreadableText)}
         arguments = _arguments(modules.unwrapped(model)) if texts or "labels" in batch else None
         if arguments is None:
             return model(**batch)
@@ -61,7 +61,7 @@ def _field(record: Any, name: str) -> Any:
     return record.get(name) if isinstance(record, Mapping) else getattr(record, name, None)
 
 
-def _target(batch: Any) -> Any:
+def target_of(batch: Any) -> Any:
     if isinstance(batch, tuple | list):
         return batch[-1] if batch else None
     return None if isinstance(batch, Tensor) else _field(batch, "y" if is_graph(batch) else "labels")
@@ -79,7 +79,7 @@ def predict(model: nn.Module, value: tree.PyTree, forward: Forward | None) -> tr
 
 def criterion(output: tree.PyTree, value: tree.PyTree, batch: Batch, loss: Loss | None) -> Tensor:
     """The scalar loss of an output. `value` is the batch as the model got it."""
-    target = _target(value)
+    target = target_of(value)
     own = None if loss is not None else output if isinstance(output, Tensor) else _field(output, "loss")
     has_own_loss = own is not None and (own is not output or own.ndim == 0)
     if has_own_loss:

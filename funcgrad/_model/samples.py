@@ -110,10 +110,22 @@ class ListedGroup(SampleGroup):
 def _kind(batch: Batch) -> Hashable:
     def of(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            return (leaf.shape, leaf.dtype, leaf.device) if leaf.layout == torch.strided else id(leaf)
+            return (
+                (leaf.shape, leaf.dtype, leaf.device)
+                if leaf.layout == torch.strided and not leaf.is_nested
+                else id(leaf)
+            )
         return (type(leaf), leaf) if isinstance(leaf, str | int | float) else id(leaf)
 
     return (batch.spec, *map(of, batch.leaves)) if batch.tensors else id(batch)
+
+
+def _require_one_batch(batch: object, root: str) -> None:
+    if isinstance(batch, torch.utils.data.DataLoader | Iterator):
+        raise TypeError(
+            f"{root} is a {type(batch).__name__}, but this takes one batch. Loop over it, or call a reduction such as "
+            f"per_sample_norms, which reads many batches."
+        )
 
 
 def read_samples(batch: Any, batch_dim: Any, root: str = "batch", first: int = 0) -> list[SampleGroup]:
@@ -122,12 +134,14 @@ def read_samples(batch: Any, batch_dim: Any, root: str = "batch", first: int = 0
         axis = batch_dim if isinstance(batch_dim, int) else None
         items = [replace(Batch.read(item, None, f"{root}.items[{i}]"), row_axis=axis) for i, item in enumerate(batch)]
     else:
+        _require_one_batch(batch, root)
         read = batch if isinstance(batch, Batch) else Batch.read(batch, batch_dim, root)
         if read.size is None:
             raise ValueError(
-                f"No tensor in {root} has a sample axis. Pass tensors or arrays, and a batch_dim for at least one."
+                f"No tensor in {root}, a {type(batch).__name__}, has a sample axis. Pass tensors or arrays in tuples, "
+                f"dicts or dataclasses, with a batch_dim for at least one; or list the samples with funcgrad.Samples."
             )
-        if not read.graphs:
+        if not read.graphs and all(t.layout == torch.strided and not t.is_nested for t in read.samples):
             return [SampleGroup(range(first, first + read.size), [read])]
         items = [read.part(i, i + 1) for i in range(read.size)]
     alike: dict[Hashable, list[int]] = {}

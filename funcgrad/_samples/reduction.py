@@ -49,7 +49,7 @@ class Reduction:
             bound = BoundModel(model, loss, forward, params, verify)
             return SampleProblem(bound, chunk_size, randomness, work=work, factoring=factoring)
 
-        self.ranks = None if group is None else Ranks(group)
+        self.ranks = None if group is None else Ranks(group, model)
         self.problem = make() if self.ranks is None else self.ranks.made_alike(make, lambda made: made.bound.identity())
         self.batch_dim = batch_dim
         self.progress = progress

@@ -1,11 +1,14 @@
-"""Take dropout out of a run without changing the mode of any module, and see which dtypes the run uses."""
+"""Take the noise out of a run without changing the mode of any module, and see which dtypes the run uses."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from funcgrad._torch import calls, operators
+from funcgrad._torch import calls, listening, operators
+
+_NOT_NOISE = ("aten.bernoulli_.float", "aten.bernoulli.p", "aten.randperm.default", "aten.randperm.generator")
 
 
 class WithoutDropout(operators.Listener):
@@ -22,6 +25,28 @@ class WithoutDropout(operators.Listener):
             if isinstance(result, Tensor) and result.is_floating_point():
                 self.dtypes.add(result.dtype)
             return result
+
+
+class PinnedNoise(WithoutDropout):
+    """Any other draw repeats the first row of the first draw of its kind, so that all samples get the same noise."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.rows: dict[Hashable, Tensor] = {}
+
+    def hear(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result, facts = super().hear(func, args, kwargs), operators.facts(func)
+        if not (facts.is_random and isinstance(result, Tensor) and result.numel()) or facts.name in _NOT_NOISE:
+            return result
+        with calls.unobserved():
+            # The last axis is hardly ever that of the samples, unless it is the only one.
+            row = result.reshape(-1, result.shape[-1] if result.ndim > 1 else 1)[0]
+            settings = [value for value in args if isinstance(value, int | float)]
+            key = facts.name, len(row), row.dtype, row.device, *settings
+            if key not in self.rows:
+                with listening.unrecorded():
+                    self.rows[key] = row.clone()
+            return result.copy_(self.rows[key] if result.ndim else self.rows[key][0])
 
 
 def _steadied(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

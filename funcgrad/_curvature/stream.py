@@ -1,0 +1,284 @@
+"""One pass over an objective's data, as terms with weights."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from funcgrad._curvature import probes, weights
+from funcgrad._curvature.terms import Term
+from funcgrad._curvature.trials import trials
+from funcgrad._curvature.weights import Averaged, Reading, Reduction, Summed, Weigher
+from funcgrad._engine.mixing import Unmixed
+from funcgrad._engine.plan import Attempt, Plan
+from funcgrad._engine.verification import Verifier
+from funcgrad._errors import TransformError
+from funcgrad._model.batch import Batch
+from funcgrad._model.bound import BoundModel, Evaluation
+from funcgrad._model.counts import Tally
+from funcgrad._model.loss import require_scalar
+from funcgrad._model.parameters import check_value
+from funcgrad._model.samples import stream_batches
+from funcgrad._model.stand_ins import borrowed, usable
+from funcgrad._rules import checkpoint, scope
+from funcgrad._runtime.ranks import Ranks
+from funcgrad._runtime.spool import Spool
+from funcgrad._runtime.together import together
+from funcgrad._torch.steady import PinnedNoise
+from funcgrad._trees.tree import PyTree
+
+Penalty = Callable[[dict[str, Tensor]], Tensor]
+
+_NO_SAMPLES = "data gave no samples. Pass a DataLoader or a list of batches, which can be read many times."
+_MIXING = "several batches do not add up to one big batch"
+
+
+@dataclass
+class Source:
+    """What an objective is made of."""
+
+    bound: BoundModel
+    data: Batch | Iterable[PyTree]
+    batch_dim: PyTree
+    weight: Callable[[PyTree], object] | None
+    penalty: Penalty | None = None
+    ranks: Ranks | None = None
+    leads: bool = True
+    """Whether this rank counts a penalty that is added to a sum."""
+    is_whole: bool = False
+    """Whether a group's data is a single batch on a single rank, so that it needs no weight."""
+    weigher: Weigher | None = None
+
+    def batches(self) -> Iterator[Batch]:
+        if isinstance(self.data, Batch):
+            return iter([] if self.data.size == 0 else [self.data])
+        return stream_batches(self.data, self.batch_dim)
+
+    def batch_count(self) -> int | None:
+        try:
+            return 1 if isinstance(self.data, Batch) else len(self.data)  # type: ignore[arg-type]
+        except TypeError:
+            return None
+
+    def current_weigher(self) -> Weigher:
+        """What was shown in another mode does not count. The ranks of a group keep the units that they agreed on."""
+        before = self.weigher
+        if before is None or before.modes != weights.modes_of(self.bound):
+            self.weigher = Weigher(self.bound)
+            if before is not None and self.ranks is not None:
+                self.weigher.reduction = before.reduction
+        assert self.weigher is not None
+        return self.weigher
+
+    def is_summed(self) -> bool:
+        """Whether the loss adds up its samples. One that is neither a sum nor a mean does not."""
+
+        def measured() -> bool:
+            weigher = self.current_weigher()
+            try:
+                return self.weight is None and isinstance(weigher.reduction or weigher.classify(self.batches()), Summed)
+            except (ValueError, TransformError):
+                return False
+
+        return any(self.ranks.gather(measured)) if self.ranks else measured()
+
+    def join(self, ranks: Ranks) -> None:
+        """Agree with the other ranks on how batches are weighted. A shard may be empty, or unable to tell."""
+        self.ranks = ranks
+        counts = ranks.gather(lambda: len(list(itertools.islice(self.batches(), 2))))
+        if not any(counts):
+            raise ValueError(_NO_SAMPLES)
+        self.is_whole = sum(counts) == 1
+        if self.is_whole or self.weight is not None:
+            return
+        weigher = self.current_weigher()
+
+        def measured() -> Reduction | None:
+            for first in itertools.islice(self.batches(), 1):
+                Unmixed(self.bound, _MIXING).require_in(first)
+            found = weigher.classify(self.batches())
+            return Summed() if isinstance(found, Summed) else found
+
+        found = ranks.gather(measured)
+        leader = next((rank for rank, reduction in enumerate(found) if reduction is not None), 0)
+        agreed, self.leads = weights.require(found[leader]), leader == ranks.rank
+        if any(reduction is not None and type(reduction) is not type(agreed) for reduction in found):
+            raise ValueError("The loss is a mean on some ranks of the group and a sum on others. Use one loss on all.")
+        if not isinstance(weigher.reduction, Summed):
+            weigher.reduction = agreed
+
+
+class Stream:
+    """The objective is the weighted sum of the terms, over `divisor()`. `defaults` completes `params`."""
+
+    def __init__(self, source: Source, defaults: dict[str, Tensor], params: PyTree, attached: bool) -> None:
+        self.source = source
+        self.defaults = defaults
+        self.attached = attached
+        self.model = source.bound.model
+        self.verifier = Verifier(source.bound)
+        self.total: float | None = None
+        """The sum of the weights, if the loss is a mean over several batches."""
+        self.unmixed: Unmixed | None = None
+        if not isinstance(params, Mapping):
+            raise TypeError(
+                f"params is a {type(params).__name__}. Pass a dict like f.params, or unravel(params, f.params)."
+            )
+        for name, value in params.items():
+            if name not in defaults:
+                raise ValueError(
+                    f'params has "{name}", which f.params does not. Select it with objective(..., params=).'
+                )
+            check_value(name, value, defaults[name])
+
+    @contextmanager
+    def together(self, sums: Sequence[Tensor], same: Sequence[Tensor]) -> Iterator[None]:
+        """Around the work that reads this stream and fills `sums`. In a group, it adds up those and the weights."""
+        with together(self.source.ranks, sums, "The parameters or vectors", same) as count:
+            yield
+            count.value = self.total or 0
+        if self.total is not None:
+            self.total = count.value
+
+    def divisor(self) -> float:
+        if self.total == 0:
+            raise ValueError(
+                "Every batch has weight zero, so there is no mean loss. Check that not all labels are ignored."
+            )
+        return 1.0 if self.total is None else self.total
+
+    def completed(self, params: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        return {
+            name: params[name] if name in params else usable(p, self.attached).view_as(p)
+            for name, p in self.defaults.items()
+        }
+
+    def __iter__(self) -> Iterator[Term]:
+        yield from self.batch_terms()
+        if self.source.penalty is not None:
+            # Under a mean, each rank adds its own share of the weight, and the shares add up to one.
+            leads = self.source.ranks.rank == 0 if self.source.ranks else True
+            if weight := float(leads) if self.total is None else self.total:
+                yield PenaltyTerm(self, self.source.penalty, weight)
+
+    def batch_terms(self) -> Iterator["BatchTerm"]:
+        source, batches = self.source, self.source.batches()
+        # A loader may write each batch into the memory of the last, so what is read ahead is copied.
+        may_be_reused = not isinstance(source.data, Batch | list | tuple)
+        ahead = map(Batch.cloned, batches) if may_be_reused else batches
+        first = list(itertools.islice(ahead, 2))
+        if not first and source.ranks is None:
+            raise ValueError(_NO_SAMPLES)
+        if source.is_whole or (len(first) == 1 and source.ranks is None):
+            yield from (BatchTerm(self, batch) for batch in first)
+            return
+        self.unmixed = Unmixed(source.bound, _MIXING)
+        if source.weight is not None:
+            terms = (BatchTerm(self, b, weights.given(source.weight, b)) for b in _drained(first, batches))
+            yield from self.averaged(terms)
+            return
+        weigher = source.current_weigher()
+        if weigher.reduction is None:
+            self.unmixed.require_in(first[0])
+            weights.require(weigher.classify(_remembered(first, ahead)))
+        if isinstance(weigher.reduction, Averaged):
+            yield from self.averaged(BatchTerm(self, b, reading=weigher.reading(b)) for b in _drained(first, batches))
+        else:
+            yield from self.summed(_drained(first, batches), weigher)
+
+    def averaged(self, terms: Iterable["BatchTerm"]) -> Iterator["BatchTerm"]:
+        self.total = 0.0
+        for term in terms:
+            yield term
+            self.total += term.weight
+
+    def summed(self, batches: Iterator[Batch], weigher: Weigher) -> Iterator["BatchTerm"]:
+        """Each batch's loss has the penalty in it, so all but one of those are taken out again."""
+        extra = -int(self.source.leads)
+        for batch in batches:
+            weigher.reading(batch)
+            yield BatchTerm(self, batch)
+            extra += 1
+        assert isinstance(weigher.reduction, Summed)
+        if (part := weigher.reduction.part) is not None and extra:
+            noise = PinnedNoise() if weigher.is_noisy else None
+            yield BatchTerm(self, part, -2.0 * extra, noise=noise)
+            yield BatchTerm(self, part.joined(part), float(extra), noise=noise)
+
+
+def _remembered(seen: list[Batch], more: Iterator[Batch]) -> Iterator[Batch]:
+    yield from seen.copy()
+    for batch in more:
+        seen.append(batch)
+        yield batch
+
+
+def _drained(seen: list[Batch], more: Iterator[Batch]) -> Iterator[Batch]:
+    while seen:
+        yield seen.pop(0)
+    yield from more
+
+
+@dataclass
+class BatchTerm(Term):
+    """The loss of one batch. With a `reading`, its weight is read off its own forward pass."""
+
+    stream: Stream
+    batch: Batch
+    weight: float = 1.0
+    reading: Reading | None = None
+    noise: PinnedNoise | None = None
+    """For the terms that take a penalty out of a sum, whose losses must cancel."""
+
+    @contextmanager
+    def evaluated(self, attempt: Attempt, params: Mapping[str, Tensor]) -> Iterator[Evaluation]:
+        stream, bound, reading = self.stream, self.stream.source.bound, self.reading
+        params = stream.completed(params)
+        with ExitStack() as stack:
+            if stream.unmixed is not None:
+                stack.enter_context(scope.changed(rules=stream.unmixed.rules(attempt, self.batch)))
+            if self.noise is not None:
+                stack.enter_context(probes.pinned(self.noise))
+                stack.enter_context(scope.changed(rules=checkpoint.without_checkpoints()))
+            state = stack.enter_context(bound.borrowed([self.batch]))
+            tally = Tally(self.batch.size or 0, {reading.key.kind} if reading and reading.key else set())
+            stack.enter_context(tally.listening())
+            options = {"attached": stream.attached, "copies": attempt.plan.copies_parameters}
+            evaluation = stack.enter_context(bound.evaluated(state, params, self.batch, **options))
+            if reading is not None:
+                self.weight = reading.weight_in(tally.counts())
+            yield evaluation
+
+    def flaw(self, plan: Plan) -> str | None:
+        return self.stream.verifier.flaw(plan, self.batch, functools.partial(trials, plan, self.batch))
+
+    def keep(self, spool: Spool) -> None:
+        self.batch = self.batch.kept(spool)
+
+
+@dataclass
+class PenaltyTerm(Term):
+    """The objective's `penalty`. One that reads the model's own parameters gets the given values there too."""
+
+    stream: Stream
+    penalty: Penalty
+    weight: float
+
+    @contextmanager
+    def evaluated(self, attempt: Attempt, params: Mapping[str, Tensor]) -> Iterator[Evaluation]:
+        stream, bound = self.stream, self.stream.source.bound
+        params = stream.completed(params)
+        given = {id(bound.originals[name]): p for name, p in params.items()}
+        with (
+            borrowed([self.penalty, bound.model]) as state,
+            state.running(given, attached=stream.attached, copies=attempt.plan.copies_parameters) as run,
+        ):
+            with run.forward_pass():
+                value = self.penalty(params)
+            yield Evaluation(require_scalar(value, "penalty(params)"))
+
+    def keep(self, spool: Spool) -> None:
+        pass

@@ -1,0 +1,133 @@
+"""What a forward pass counts or divides by. One of these numbers is what a mean loss averages over.
+
+They are only candidates. Which of them is the weight of a batch is shown in `_curvature/weights.py`.
+"""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from funcgrad._rules import scope
+from funcgrad._torch import calls, levels
+
+Number = Tensor | float
+
+
+class Key(NamedTuple):
+    kind: str
+    place: int
+    """How many calls of that kind follow. The loss comes last, so a model that varies its path keeps the keys."""
+
+
+SAMPLES = Key("samples", 0)
+
+
+class Count(NamedTuple):
+    number: Number
+    is_divisor: bool
+    """Whether something differentiable is divided by it, which makes it the likelier weight."""
+
+    def __float__(self) -> float:
+        number = self.number
+        return float(levels.physical(number).detach().sum() if isinstance(number, Tensor) else number)
+
+
+Counts = dict[Key, Count]
+Counter = Callable[..., Number | None]
+"""Takes the arguments of a torch function."""
+
+
+def _axes(input: Tensor, dim: int | Sequence[int] | None) -> Sequence[int]:
+    return [dim] if isinstance(dim, int) else dim or range(input.ndim)
+
+
+def _entries(input: Tensor, dim: int | Sequence[int] | None = None, *args: object, **kwargs: object) -> Number | None:
+    return math.prod(input.size(axis) for axis in _axes(input, dim)) if input.ndim and not input.is_nested else None
+
+
+def _not_nan(input: Tensor, dim: int | Sequence[int] | None = None, *args: object, **kwargs: object) -> Number | None:
+    return input.isnan().logical_not().sum() if len(_axes(input, dim)) == input.ndim else None
+
+
+def _total(input: Tensor, dim: int | Sequence[int] | None = None, *args: object, **kwargs: object) -> Number | None:
+    is_mask = input.layout == torch.strided and not (input.is_nested or input.is_complex())
+    if not is_mask or len(_axes(input, dim)) != input.ndim:
+        return None
+    return input.detach().sum(dtype=torch.float32 if input.dtype in (torch.float16, torch.bfloat16) else None)
+
+
+def _divisor(input: Tensor, other: Number, **kwargs: object) -> Number | None:
+    is_real = not (other.is_complex() if isinstance(other, Tensor) else isinstance(other, complex))
+    return other if is_real and (not isinstance(other, Tensor) or other.numel() == 1) else None
+
+
+def _labels(
+    input: Tensor, target: Tensor, weight: Tensor | None = None, *, ignore_index: int, reduction: str, **kwargs: object
+) -> Number | None:
+    if reduction != "mean":
+        return None
+    if target.is_floating_point():
+        return target.numel() // input.shape[min(1, input.ndim - 1)]
+    counted = target != ignore_index
+    return counted.sum() if weight is None else (weight[target.long() * counted] * counted).sum()
+
+
+def _elements(input: Tensor, *args: object, reduction: str = "mean", **kwargs: object) -> Number | None:
+    return {"mean": input.numel(), "batchmean": input.shape[0] if input.ndim else 1}.get(reduction)
+
+
+_ELEMENTWISE_LOSSES = (
+    *(F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.kl_div, F.poisson_nll_loss),
+    *(F.binary_cross_entropy, F.binary_cross_entropy_with_logits, F.soft_margin_loss),
+)
+_KINDS: dict[str, tuple[Counter, Sequence[Any]]] = {
+    "mean": (_entries, (torch.mean, Tensor.mean)),
+    "nanmean": (_not_nan, (torch.nanmean, Tensor.nanmean)),
+    "division": (_divisor, (torch.div, torch.divide, torch.true_divide, Tensor.div, Tensor.div_, Tensor.divide)),
+    "labels": (_labels, (F.cross_entropy, F.nll_loss)),
+    "elements": (_elements, _ELEMENTWISE_LOSSES),
+    "sum": (_total, (torch.sum, Tensor.sum, torch.count_nonzero, Tensor.count_nonzero)),
+    # As in `mask / mask.mean()`, which turns a later mean over all entries into one over the mask.
+    "share": (_total, (torch.mean, Tensor.mean)),
+}
+
+
+class Tally:
+    """The counts of one forward pass. With `kinds`, only those."""
+
+    def __init__(self, samples: int, kinds: set[str] | None = None) -> None:
+        self.kinds = _KINDS.keys() if kinds is None else kinds & _KINDS.keys()
+        self.found: dict[str, list[Count | None]] = defaultdict(list)
+        self.found[SAMPLES.kind].append(Count(samples, is_divisor=False))
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        with scope.changed():
+            for kind in self.kinds:
+                scope.update(rules=scope.with_rules(dict.fromkeys(_KINDS[kind][1], functools.partial(self.note, kind))))
+            yield
+
+    def note(self, kind: str, /, *args: Any, **kwargs: Any) -> Any:
+        first = args[0] if args else kwargs.get("input")
+        if isinstance(first, Tensor):
+            with calls.unobserved():
+                number = _KINDS[kind][0](*args, **kwargs)
+                has_gradient = first.requires_grad and torch.is_grad_enabled()
+                is_divisor = {"sum": False, "share": not has_gradient}.get(kind, has_gradient)
+            self.found[kind].append(None if number is None else Count(number, is_divisor))
+        return NotImplemented
+
+    def counts(self) -> Counts:
+        return {
+            Key(kind, place): count
+            for kind, found in self.found.items()
+            for place, count in enumerate(reversed(found))
+            if count is not None
+        }
