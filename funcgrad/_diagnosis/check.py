@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from funcgrad._diagnosis import blame, independence
+from funcgrad._diagnosis import blame, independence, plans
 from funcgrad._diagnosis.comparisons import Attempt, Comparison, Subject, distance, dot, length
 from funcgrad._diagnosis.report import Finding, Report
 from funcgrad._diagnosis.trace import first_nan, is_finite
@@ -35,7 +35,8 @@ def check(
 ) -> Report:
     """Try `per_sample_grads` and `hvp` on a model, and name the module behind anything that is wrong.
 
-    The report has `.ok`, the route that each call took, and these findings:
+    The report has `.ok`, the route and plan of each call, the reason for each parameter that has no factors, and
+    these findings:
 
     - "finite": the loss and gradient of the batch, and of each sample, have no NaN or infinity.
     - "repeatable": the same seed gives the same results.
@@ -62,13 +63,15 @@ def check(
     findings = (
         found.get(name) or Finding(name, None, "An earlier failure leaves nothing to compare.") for name in _NAMES
     )
-    return Report(tuple(findings), examination.routes)
+    return Report(tuple(findings), examination.routes, examination.plans, examination.without_factors)
 
 
 class _Examination:
     def __init__(self, subject: Subject, batch: Any, batch_dim: Any, max_samples: int) -> None:
         self.subject, self.batch_dim = subject, batch_dim
         self.routes: dict[str, str] = {}
+        self.plans: dict[str, str] = {}
+        self.without_factors: dict[str, str] = {}
         sets = read_samples(batch, batch_dim)
         placed = {at: rows.part(i, i + 1).batches[0] for rows in sets for i, at in enumerate(rows.places)}
         if not placed:
@@ -92,6 +95,7 @@ class _Examination:
         }
         attempts = run()
         self.routes = {call: attempt.route for call, attempt in attempts.items()}
+        self.note_plans(attempts)
         yield (repeatable := self.repeatable(attempts, run()))
         if not repeatable.ok:
             return
@@ -110,6 +114,14 @@ class _Examination:
             typical = math.hypot(*(length({n: a[n] * b[n] for n in a}) for a, b in ((u, Hv), (v, Hu))))
             gap = abs(dot(u, Hv) - dot(v, Hu)) / max(typical, 1e-30)
             yield Finding("symmetry", gap < subject.tolerance, f"u' H v and v' H u are {gap:.1e} apart.")
+
+    def note_plans(self, attempts: dict[str, Attempt]) -> None:
+        bound = self.subject.bound
+        if attempts["per_sample_grads"].result is not None:
+            plan, self.without_factors = plans.plan_of_rows(bound, read_samples(self.given, self.batch_dim))
+            self.plans["per_sample_grads"] = str(plan)
+        if attempts["hvp"].result is not None:
+            self.plans["hvp"] = str(plans.plan_of_products(bound, self.head))
 
     def is_random(self) -> bool:
         self.subject.plain.gradient(self.head)

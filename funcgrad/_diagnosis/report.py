@@ -1,9 +1,11 @@
 """What `check` returns, and how it prints."""
 
 import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from funcgrad._runtime.display import html_table
+
+_NAMED = 4
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,14 @@ class Report:
     findings: tuple[Finding, ...]
     routes: dict[str, str]
     """For "per_sample_grads" and "hvp": "fast", or "fallback" or "refused" with the reason."""
+    plans: dict[str, str] = field(default_factory=dict)
+    """For each of the two calls that runs: how it does."""
+    without_factors: dict[str, str] = field(default_factory=dict)
+    """The parameters whose rows the reductions must write out, each with the reason."""
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        # A report that version 0.1 saved has only the first two fields.
+        vars(self).update({"plans": {}, "without_factors": {}, **state})
 
     @property
     def ok(self) -> bool:
@@ -43,7 +53,13 @@ class Report:
     def _rows(self) -> list[tuple[str, str, str]]:
         marks = {True: "ok", False: "FAILED", None: "skipped"}
         rows = [(finding.name, marks[finding.ok], finding.detail) for finding in self.findings]
-        return rows + [(call, "route", route) for call, route in self.routes.items()]
+        rows += [(call, "route", route) for call, route in self.routes.items()]
+        rows += [(call, "plan", plan) for call, plan in self.plans.items()]
+        for reason in dict.fromkeys(self.without_factors.values()):
+            names = [name for name, own in self.without_factors.items() if own == reason]
+            more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
+            rows.append(("no factors", "plan", f"{', '.join(names[:_NAMED])}{more}: {reason}."))
+        return rows
 
     def __repr__(self) -> str:
         lines = [self._title()]

@@ -34,7 +34,7 @@ class Plan:
         return replace(self, ruled_out={**self.ruled_out, route: reason})
 
     def __str__(self) -> str:
-        facts = [self.route, f"derivatives of order {self.order}", f"chunks of {self.chunk_size}"]
+        facts = [self.route, f"derivatives of order {self.order}", f"chunks of up to {self.chunk_size}"]
         if self.copies_parameters:
             facts.append("on copies of the parameters")
         return ", ".join(facts)

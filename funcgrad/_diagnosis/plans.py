@@ -1,0 +1,88 @@
+"""The plans that the driver arrives at for a model, and why some parameters have no factors."""
+
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from funcgrad._curvature.hessian import HESSIAN
+from funcgrad._curvature.products import Products
+from funcgrad._curvature.stream import Source, Stream
+from funcgrad._engine import tape
+from funcgrad._engine.factors import Dense
+from funcgrad._engine.outcome import Outcome
+from funcgrad._engine.plan import Factoring, Plan
+from funcgrad._engine.samples import SampleProblem
+from funcgrad._model.batch import Batch
+from funcgrad._model.bound import BoundModel
+from funcgrad._model.samples import SampleGroup
+
+_VIEWS = {"T", "Transpose", "Permute", "View", "UnsafeView", "Reshape", "Expand", "Unsqueeze", "Squeeze", "ToCopy"}
+
+
+def plan_of_rows(bound: BoundModel, groups: Sequence[SampleGroup]) -> tuple[Plan, dict[str, str]]:
+    """The plan of `per_sample_grads`, and the reason for each parameter whose rows are written out."""
+    plan, dense, _ = _dense_parameters(bound, groups, "lean")
+    if plan.factoring == "none":
+        return plan, dict.fromkeys(dense, plan.why_no_factors or "")
+    _, always_dense, users = _dense_parameters(bound, groups, "all")
+    reasons = {}
+    for name in dense:
+        if name not in always_dense:
+            reasons[name] = "its rows are smaller or faster than its factors"
+        elif users[name]:
+            reasons[name] = f"it is used in {' and '.join(sorted(users[name]))}, in a way that has no factors"
+        else:
+            reasons[name] = "a hook or a custom backward pass gives its gradient"
+    return plan, reasons
+
+
+def plan_of_products(bound: BoundModel, batch: Batch) -> Plan:
+    """The plan of `hvp`."""
+    params = {name: p.detach() for name, p in bound.values.items()}
+    (term,) = Stream(Source(bound, batch, None, None), params, params, attached=False)
+    products = Products(list(params.values()), None, False, bound.model)
+    function = lambda attempt: lambda leaves: term.evaluated(attempt, dict(zip(params, leaves)))
+    with warnings.catch_warnings(action="ignore"), products.differentiator.grad_mode():
+        (done,) = products.chunks(HESSIAN, function, [torch.zeros_like(p)[None] for p in products.params], term.flaw)
+    return done.plan
+
+
+def _dense_parameters(
+    bound: BoundModel, groups: Sequence[SampleGroup], factoring: Factoring
+) -> tuple[Plan, list[str], Mapping[str, set[str]]]:
+    """The plan, the parameters with a dense gradient, and the operations that use each outside any site."""
+    names, users, dense = list(bound.values), defaultdict[str, set[str]](set), set[int]()
+
+    def work(recorded: tape.Tape) -> Outcome:
+        for index, operation in _direct_uses(recorded.loss, recorded.leaves):
+            users[names[index]].add(operation)
+        return tape.gradient(recorded)
+
+    problem = SampleProblem(bound, None, "same", factoring=factoring)
+    if factoring == "all":
+        problem.work = work
+    with warnings.catch_warnings(action="ignore"), problem.differentiator.grad_mode():
+        for chunk in problem.chunks(groups):
+            dense.update(index for index, factors in chunk.uses if isinstance(factors, Dense))
+    return chunk.plan, [names[index] for index in sorted(dense)], users
+
+
+def _direct_uses(loss: Tensor, leaves: Sequence[Tensor]) -> set[tuple[int, str]]:
+    """Each leaf's number, with the first operation behind it in the graph that is more than a view."""
+    numbers = {id(leaf): index for index, leaf in enumerate(leaves)}
+    found, seen = set(), set()
+    pending = [(loss.grad_fn, "the loss")]
+    while pending:
+        node, user = entry = pending.pop()
+        if node is None or entry in seen:
+            continue
+        seen.add(entry)
+        if id(getattr(node, "variable", None)) in numbers:
+            found.add((numbers[id(node.variable)], user))  # type: ignore[attr-defined]
+        operation = re.sub(r"(Generated)?Backward\d*$|^.*::", "", node.name())
+        pending += [(child, user if operation in _VIEWS else operation) for child, _ in node.next_functions]
+    return found
