@@ -107,6 +107,11 @@ class Sites(scope.Observer):
         """They are, unless code that no rule sees has written to one."""
         return all(site.input is None or levels.version(site.input) == site.input_version for site in self.sites)
 
+    def release(self) -> None:
+        """A checkpoint's node refers to the sites and they to the graph, a cycle that the collector cannot see."""
+        for held in (self.views, self.sites, self.edges, self.by_storage, self.unsorted):
+            held.clear()
+
     def factors(self, cotangents: Sequence[Tensor | None]) -> Uses:
         """From the cotangent at each of `edges`."""
         return [

@@ -28,6 +28,7 @@ from funcgrad._primitives.checkpoint import Rerun
 from funcgrad._primitives.kernel import Tensors, dense, spread
 from funcgrad._rules import scope
 from funcgrad._rules.checkpoint import checkpoint, checkpointed
+from funcgrad._runtime.interrupts import Undo
 from funcgrad._torch import graph, levels
 
 Evaluate = Callable[[Sequence[Tensor]], AbstractContextManager[Evaluation]]
@@ -84,6 +85,7 @@ def record(
         tape = Tape(attempt, leaves, sites, functional)
         rules = scope.with_rules(tape.watcher.rules() if twins else {})
         with (
+            Undo(sites.release),
             scope.changed(order=plan.order, rules=rules, observers=(*tape.outer, attempt, sites)),
             evaluate(leaves) as tape.evaluation,
         ):
@@ -264,7 +266,9 @@ class _Watcher:
             grads = _grad(*zip(*live), targets, False, False) if live else [None] * len(targets)  # type: ignore[call-arg]
             has_gradient.extend(grad is not None for grad in grads[: len(leaves)])
             values = [dense(grad) for grad in grads[: len(leaves)] if grad is not None]
-            return Outcome(values, sites.factors(grads[len(leaves) :]) + watcher.replayed)
+            uses = sites.factors(grads[len(leaves) :]) + watcher.replayed
+            sites.release()
+            return Outcome(values, uses)
 
         outcome = _with_leaves(inside, [inputs[i] for i in places], [inputs[i] for i in known], keeps_graph=False)
         self.replayed += outcome.uses

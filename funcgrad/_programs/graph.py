@@ -2,12 +2,13 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from funcgrad._programs.operands import mapped, within
 from funcgrad._programs.steps import operation
 
 _numbers = itertools.count()
@@ -37,20 +38,6 @@ class Node:
 
     def become(self, op: str, *args: Any, **kwargs: Any) -> None:
         self.op, self.args, self.kwargs = op, list(args), kwargs
-
-
-def within(values: Iterable[Any], kind: Any) -> Iterator[Any]:
-    """The instances of a class among some arguments and the lists in them."""
-    for value in values:
-        if isinstance(value, kind):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from within(value, kind)
-
-
-def mapped(fn: Callable[[Any], Any], value: Any) -> Any:
-    """An argument, with `fn` applied to what is not a list."""
-    return [mapped(fn, item) for item in value] if isinstance(value, list | tuple) else fn(value)
 
 
 def needed(roots: Iterable[Node]) -> tuple[list[Node], Counter[Node]]:

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from funcgrad._engine.factors import Uses, tensors_of, with_tensors, write_rows
 from funcgrad._programs import graph
-from funcgrad._programs.graph import Constant, Node, mapped, within
+from funcgrad._programs.graph import Constant, Node
+from funcgrad._programs.operands import mapped, within
 from funcgrad._programs.steps import operation
 from funcgrad._runtime.memory import ALWAYS_FITS
 from funcgrad._torch.operators import memory_of

@@ -6,33 +6,18 @@ not by tensor, which turns writes through views into operations with no side eff
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from funcgrad._primitives import kernel
-from funcgrad._programs.graph import Constant, Node, is_zero, mapped, within
+from funcgrad._programs.graph import Constant, Node, is_zero
+from funcgrad._programs.operands import ASK_SHAPES, FILLED, UNSET, Geometry, mapped, with_memory, within, written
 from funcgrad._torch import calls, operators
 from funcgrad._torch.operators import Facts, memory_of, window
 
-_UNSET = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
-_IGNORE_VALUES = _UNSET | {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full", "as_strided"}
-_IGNORE_VALUES |= {"_new_zeros_with_same_feature_meta", "_has_same_storage_numel", "is_same_size", "as_strided_"}
-_IGNORE_VALUES |= {"_linalg_check_errors"}
-
-
-class _Geometry(NamedTuple):
-    offset: int
-    shape: torch.Size
-    stride: tuple[int, ...]
-    dtype: torch.dtype
-    is_lazy: bool
-    """Whether conjugation or negation is pending."""
-
-    @classmethod
-    def of(cls, t: Tensor) -> "_Geometry":
-        return cls(int(t.storage_offset()), t.shape, t.stride(), t.dtype, t.is_conj() or t.is_neg())
+_IGNORE_VALUES = UNSET | FILLED | ASK_SHAPES | {"as_strided", "as_strided_", "_linalg_check_errors"}
 
 
 class Copies:
@@ -56,17 +41,8 @@ class _Varying:
     """A storage whose contents depend on the tangent."""
 
     def __init__(self, tensor: Tensor, value: Any, flat: Any = None) -> None:
-        self.first, self.flat = _Geometry.of(tensor), flat
+        self.first, self.flat = Geometry.of(tensor), flat
         self.windows = {self.first: value}
-
-
-def _with_memory(value: Any) -> Any:
-    """Below a listener, nothing stands in for a symbolic zero any more, and a kernel that reads one crashes."""
-    if isinstance(value, list):
-        return list(map(_with_memory, value))
-    if isinstance(value, Tensor) and operators.is_symbolic_zero(value):
-        return torch.zeros((), dtype=value.dtype, device=value.device).expand(value.shape)
-    return value
 
 
 class Recorder(operators.Listener):
@@ -84,7 +60,7 @@ class Recorder(operators.Listener):
         self.inputs = [Node(None, (), {}, tangent) for tangent in tangents]
         self.varying = {memory_of(t): _Varying(t, node) for t, node in zip(tangents, self.inputs)}
         self.made: set[Hashable] = set()
-        self.constants: dict[Hashable, dict[_Geometry, Constant]] = {}
+        self.constants: dict[Hashable, dict[Geometry, Constant]] = {}
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -105,13 +81,13 @@ class Recorder(operators.Listener):
             return t
         if (varying := self.varying.get(memory_of(t))) is None:
             return self.constant(t)
-        if (geometry := _Geometry.of(t)) not in varying.windows:
-            varying.windows[geometry] = Node("window", [self.flat(t), *geometry[:3]], {}, t)
+        if (geometry := Geometry.of(t)) not in varying.windows:
+            varying.windows[geometry] = Node("window", [self.flat(t), *geometry.window], {}, t)
         return varying.windows[geometry]
 
     def constant(self, t: Tensor) -> Constant:
         if operators.is_symbolic_zero(t):
-            return Constant(_with_memory(t))
+            return Constant(with_memory(t))
         if (key := memory_of(t)) is None:
             return Constant(t.detach().clone())
         if key not in self.constants:
@@ -119,25 +95,27 @@ class Recorder(operators.Listener):
             if self.room < 0:
                 self.out_of_room = True
                 return Constant(t)
-        known, geometry = self.constants.setdefault(key, {}), _Geometry.of(t)
+        known, geometry = self.constants.setdefault(key, {}), Geometry.of(t)
         if geometry not in known:
             if geometry.is_lazy or 2 * t.nbytes < t.untyped_storage().nbytes():
                 known[geometry] = Constant(t.detach().resolve_conj().resolve_neg().clone())
             else:
                 storage = t.untyped_storage() if key in self.made else self.copies.of(t)
-                known[geometry] = Constant(window(storage, t, *geometry[:3]))
+                known[geometry] = Constant(window(storage, t, *geometry.window))
         return known[geometry]
 
     def flat(self, t: Tensor) -> Any:
         """The tensor's whole storage, as a vector."""
         whole, varying = window(t.untyped_storage(), t), self.varying.get(memory_of(t))
-        if _Geometry.of(t).is_lazy or (varying and (varying.first.dtype != t.dtype or varying.first.is_lazy)):
+        if Geometry.of(t).is_lazy or (varying and (varying.first.dtype != t.dtype or varying.first.is_lazy)):
             self.stop("a view that changes the dtype or conjugates is written to")
         if varying is None:
             return self.constant(whole)
         if varying.flat is None:
             zeros = Constant(t.new_zeros(()).expand(whole.shape))
-            varying.flat = Node("with_window", [zeros, varying.windows[varying.first], *varying.first[:3]], {}, whole)
+            varying.flat = Node(
+                "with_window", [zeros, varying.windows[varying.first], *varying.first.window], {}, whole
+            )
         return varying.flat
 
     def rescue(self, target: Tensor) -> None:
@@ -146,31 +124,32 @@ class Recorder(operators.Listener):
         for geometry, constant in self.constants.pop(key, {}).items():
             if key is not None and memory_of(constant.tensor) == key:
                 copy = target.untyped_storage().clone() if copy is None else copy
-                constant.tensor = window(copy, constant.tensor, *geometry[:3])
+                constant.tensor = window(copy, constant.tensor, *geometry.window)
 
     def hear(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with calls.unobserved():
             facts = operators.facts(func)
             if not (facts.is_view or facts.short in _IGNORE_VALUES):
-                args = tuple(_with_memory(arg) for arg in args)
+                args = tuple(with_memory(arg) for arg in args)
             if self.has_stopped:
                 self.varying.clear()
                 self.constants.clear()
                 return func(*args, **kwargs)
             keys = [memory_of(t) for t in within([*args, *kwargs.values()], Tensor)]
-            targets = list(within([args[i] if i < len(args) else kwargs.get(k) for i, k in facts.written], Tensor))
+            targets = written(facts, args, kwargs)
             # Torch works out some shapes on the meta device.
             if (
                 facts.short in _IGNORE_VALUES
                 or str(kwargs.get("device")) == "meta"
                 or not any(key in self.varying for key in keys)
             ):
-                for target in () if facts.reshapes_in_place else targets:
-                    self.rescue(target)
+                if not facts.reshapes_in_place:
+                    for target in targets:
+                        self.rescue(target)
                 result = func(*args, **kwargs)
                 self.made.update({memory_of(t) for t in within([result], Tensor)}.difference(keys))
                 # Unset memory must not end up in a file.
-                return result.zero_() if facts.short in _UNSET else result
+                return result.zero_() if facts.short in UNSET else result
             values = mapped(self.value, args), {key: mapped(self.value, value) for key, value in kwargs.items()}
             if facts.is_random:
                 self.stop(f"{facts.name} draws random numbers from a tangent")
@@ -196,7 +175,7 @@ class Recorder(operators.Listener):
                 self.stop(f"{op} gives a tangent that is not a dense tensor")
                 break
             if key in self.varying:
-                self.varying[key].windows.setdefault(_Geometry.of(t), value)
+                self.varying[key].windows.setdefault(Geometry.of(t), value)
             elif key not in keys:
                 self.made.add(key)
                 self.varying.update({} if vanishes else {key: _Varying(t, value)})
@@ -219,18 +198,18 @@ class Recorder(operators.Listener):
         if self.has_stopped:
             return func(*args, **kwargs)
         self.rescue(target)
-        result, geometry = func(*args, **kwargs), _Geometry.of(target)
+        result, geometry = func(*args, **kwargs), Geometry.of(target)
         value: Any
         if facts.short == "zero_":
             value = Constant(target.new_zeros(()).expand(target.shape))
         else:
             value = values[0][1] if facts.short == "copy_" else Node(pure, *values, target)
             if any(t.dtype != target.dtype for t in within(args, Tensor) if t.is_floating_point() or t is args[-1]):
-                value = Node("cast", [value, target.dtype], {}, _Geometry(0, value.shape, (), target.dtype, False))
+                value = Node("cast", [value, target.dtype], {}, Geometry(0, value.shape, (), target.dtype))
             if value.shape != target.shape:
                 value = Node("aten.expand.default", [value, list(target.shape)], {}, target)
         if flat is not None:
-            flat = Node("with_window", [flat, value, *geometry[:3]], {}, flat)
+            flat = Node("with_window", [flat, value, *geometry.window], {}, flat)
         if flat is None and isinstance(value, Constant):
             self.varying.pop(memory_of(target))
         else:

@@ -104,9 +104,11 @@ def check_architecture(name):
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_awkward_models_replay(name):
-    with warnings.catch_warnings(record=True) as w:
+    with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert all(check_architecture(name)), {str(x.message)[:200] for x in w}
+        replayed = check_architecture(name)
+    # That model reads an activation into Python, so each change of the weights has to fail a guard.
+    assert set(replayed) <= {name != "branch"}, {str(warning.message)[:200] for warning in caught}
 
 
 def test_one_recording_is_enough():

@@ -6,10 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import funcgrad
 from funcgrad import per_sample_grads
 from funcgrad._engine import budget
+from funcgrad._torch import levels
 from tests import references as ref
 
 ROUTES = {"vmap": torch.tanh, "loop": lambda h: h.tanh() * h.equal(h)}
@@ -176,3 +178,16 @@ def test_progress(capsys):
 def test_bad_options(option):
     with pytest.raises(ValueError, match=next(iter(option))):
         per_sample_grads(*ref.sandwich(torch.tanh), forward=ref.bowl, **option)
+
+
+def test_the_input_of_a_checkpoint_does_not_outlive_the_call():
+    seen = []
+
+    def layer(h):
+        seen.append(StorageWeakRef(levels.physical(h).untyped_storage()))
+        return funcgrad.checkpoint(torch.tanh, h)
+
+    funcgrad.per_sample_grads(*ref.sandwich(layer), forward=ref.bowl)
+    gc.collect()
+    assert seen
+    assert all(storage.expired() for storage in seen)

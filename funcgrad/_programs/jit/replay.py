@@ -127,7 +127,7 @@ class Replay:
 
 
 def _agree(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
-    """Up to the rounding of kernels that add in no fixed order. A tensor may be all rounding, so the scale is shared."""
+    """Up to the rounding of kernels that add in no fixed order. A tensor may be all rounding, hence one scale."""
     if [(t.shape, t.dtype) for t in found] != [(t.shape, t.dtype) for t in expected]:
         return False
     pairs = [(a, b) for a, b in zip(found, expected) if not torch.equal(a, b)]

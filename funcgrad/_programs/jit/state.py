@@ -188,8 +188,8 @@ class State(Snapshot):
     def leave_out_tallies(self) -> None:
         """Stop watching the counts and logs that the function has just added to, since no result depends on them.
 
-        A tally, such as `calls += 1` or `log.append("step")`, lies outside the modules, has only grown, and is mentioned
-        nowhere else in the code.
+        A tally, such as `calls += 1` or `log.append("step")`, lies outside the modules, has only grown, and is
+        mentioned nowhere else in the code.
         """
         for table, key in list(self.changes(self.tables)):
             name = self.name_of(table.holder) or key
