@@ -247,6 +247,8 @@ class Convolution(Factors):
     def as_groups(self, x: Tensor, g: Tensor, out: Tensor) -> Tensor:
         """The gradient of one grouped convolution in which each sample has groups of its own."""
         x, g = (t.transpose(0, 1).flatten(1, 2) for t in (x, g))
+        # Torch's kernel for one position raises on strides that it takes for channels last.
+        x, g = (t.clone(memory_format=torch.contiguous_format) if t[0, 0].numel() == 1 else t for t in (x, g))
         weight = out.new_empty(len(out) * out.shape[1], *out.shape[2:])
         geometry = self.stride, self.padding, self.dilation, False, [0] * len(self.stride), self.groups * len(out)
         return torch.ops.aten.convolution_backward(g, x, weight, None, *geometry, [False, True, False])[1]

@@ -4,7 +4,7 @@ Costs count multiplications for one sample.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -138,12 +138,15 @@ def _dot(outer: Outer, matrix: Tensor) -> Tensor:
 
 def term_products(a: Outer, b: Outer) -> Tensor:
     """`(samples, terms of a, terms of b)`: inner products between the outer products of each sample."""
+    return (a.right @ b.right.mT).mul_(left_products(a, b))
+
+
+def left_products(a: Outer, b: Outer, matmul: Callable[[Tensor, Tensor], Tensor] = torch.matmul) -> Tensor:
+    """As `term_products`, between the left vectors alone."""
     if a.left.ndim == 3 and b.left.ndim == 2:
-        return term_products(b, a).mT
+        return left_products(b, a).mT
     if b.left.ndim == 2:
-        lefts = a.left[:, :, None] == b.left[:, None]
-    elif a.left.ndim == 2:
-        lefts = b.left.gather(2, a.left[:, None].expand(-1, b.left.shape[1], -1)).mT
-    else:
-        lefts = a.left @ b.left.mT
-    return (a.right @ b.right.mT).mul_(lefts)
+        return a.left[:, :, None] == b.left[:, None]
+    if a.left.ndim == 2:
+        return b.left.gather(2, a.left[:, None].expand(-1, b.left.shape[1], -1)).mT
+    return matmul(a.left, b.left.mT)

@@ -1,8 +1,10 @@
 """What a device's arithmetic can do."""
 
+import math
 from typing import Any
 
 import torch
+from torch import Tensor
 
 # TF32 keeps 11 significant bits of each operand, and bfloat16 keeps 8.
 _REDUCED_ROUNDOFF = {"tf32": 2.0**-11, "bf16": 2.0**-8}
@@ -27,21 +29,62 @@ def rounding(dtype: torch.dtype, device: torch.device) -> float:
     It is half of `torch.finfo(dtype).eps`, unless torch may compute float32 products in a shorter format. cuDNN does
     so by default. Autocast is not counted: pass the dtype that it casts to.
     """
+    return _rounding(dtype, _libraries(device))
+
+
+def matmul_rounding(dtype: torch.dtype, device: torch.device) -> float:
+    """As `rounding`, for matrix products alone."""
+    return _rounding(dtype, _libraries(device)[:1])
+
+
+def _rounding(dtype: torch.dtype, libraries: list[Any]) -> float:
     roundoff = torch.finfo(dtype).eps / 2
     if dtype not in (torch.float32, torch.complex64):
         return roundoff
-    return max([roundoff, *(_REDUCED_ROUNDOFF.get(name, 0.0) for name in _float32_formats(device))])
+    return max([roundoff, *(_REDUCED_ROUNDOFF.get(library.fp32_precision, 0.0) for library in libraries)])
 
 
-def _float32_formats(device: torch.device) -> list[str]:
-    """The format that each of the device's libraries may use for float32 operands."""
+def _libraries(device: torch.device) -> list[Any]:
+    """The settings of those that may shorten float32 operands on this device. That for matrix products is first."""
     # Torch makes these attributes at run time.
     backends: Any = torch.backends
-    libraries = []
+    if device.type == "cuda" and backends.cudnn.enabled:
+        return [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
     if device.type == "cuda":
-        libraries.append(backends.cuda.matmul)
-        if backends.cudnn.enabled:
-            libraries += [backends.cudnn.conv, backends.cudnn.rnn]
-    elif device.type in ("cpu", "xpu"):
-        libraries += [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
-    return [library.fp32_precision for library in libraries]
+        return [backends.cuda.matmul]
+    if device.type in ("cpu", "xpu"):
+        return [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
+    return []
+
+
+def exact_operands(left: Tensor, right: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Pairs whose matrix products add up to that of these two in full precision, also under TF32.
+
+    The setting belongs to the whole process, so it is not switched off. Each operand is cut into parts that the short
+    format holds exactly, and pairs of parts whose product is below float32's rounding are left out.
+    """
+    roundoff = matmul_rounding(left.dtype, left.device)
+    if roundoff < torch.finfo(left.dtype).eps:
+        return [(left, right)]
+    bits = round(-math.log2(roundoff))
+    lefts, rights = _parts(left, bits), _parts(right, bits)
+    return [(part, other) for i, part in enumerate(lefts) for other in rights[: len(rights) - i]]
+
+
+def _parts(values: Tensor, bits: int) -> list[Tensor]:
+    """Tensors of this many significant bits, the largest first, that add up to float32 `values`."""
+    last_kept = 1 << (24 - bits)
+    parts = []
+    for _ in range(round(24 / bits) - 1):
+        parts.append(((values.view(torch.int32) + last_kept // 2) & -last_kept).view(torch.float32))
+        values = values - parts[-1]
+    return [*parts, values]
+
+
+def full_matmul(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right` in the full precision of their dtype."""
+    first, *rest = exact_operands(left, right)
+    total = first[0] @ first[1]
+    for part, other in rest:
+        total += part @ other
+    return total

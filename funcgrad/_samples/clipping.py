@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from funcgrad._engine.parameter_rows import ParameterRows
@@ -14,9 +13,10 @@ from funcgrad._engine.samples import Chunk, Randomness
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
 from funcgrad._runtime import interrupts
+from funcgrad._runtime.devices import matmul_rounding
 from funcgrad._runtime.display import Result
 from funcgrad._runtime.memory import allocate
-from funcgrad._samples.norms import Norms
+from funcgrad._samples.norms import Norms, joint
 from funcgrad._samples.per_sample import PerSample
 from funcgrad._samples.reduction import Reduction
 
@@ -51,8 +51,8 @@ def per_sample_norms(
     with job.running():
         with job.together():
             for chunk, rows in job.chunks(data):
-                squares = Norms(rows, for_sum=False).squares
-                found.add(chunk.places, (squares.T if per_param else squares.sum(0)).sqrt().to(job.widest))
+                norms = Norms(rows, for_sum=False, apart=per_param).norms
+                found.add(chunk.places, (norms.T if per_param else joint(norms)).to(job.widest))
         if per_param:
             return dict(zip(job.values, found.result(job.empty(0, len(job.values))).T.contiguous()))
         return found.result(job.empty(0))
@@ -114,21 +114,22 @@ class _Clipper:
         self.job = job
         self.totals = totals
         self.is_per_parameter = isinstance(max_norm, Mapping)
-        self.limits = torch.tensor(_limits(max_norm, list(job.values)), dtype=torch.float64, device=totals[0].device)
         # The margin covers the rounding of the scaled row.
-        self.margin = 1 + 2 * max(torch.finfo(t.dtype).eps for t in totals)
+        formats = {(total.dtype, total.device) for total in totals}
+        margin = 1 + 4 * max(matmul_rounding(dtype, device) for dtype, device in formats)
+        limits = _limits(max_norm, list(job.values))
+        self.limits = torch.tensor(limits, dtype=torch.float64, device="cpu")[:, None] / margin
         self.norms = PerSample()
         self.losses = PerSample()
 
     def add(self, chunk: Chunk, rows: list[ParameterRows]) -> None:
-        measured = Norms(rows, for_sum=True)
-        _require_finite(measured.squares, chunk.places, list(self.job.values))
-        largest = measured.squares + measured.slack
-        if not self.is_per_parameter:
-            largest = largest.sum(0).expand_as(largest)
-        weights = self.limits[:, None] / (largest.sqrt() * self.margin)
+        measured = Norms(rows, for_sum=True, apart=self.is_per_parameter)
+        _require_finite(measured.norms, chunk.places, list(self.job.values))
+        weights = self.limits / (measured.bounds if self.is_per_parameter else joint(measured.bounds))
+        # A copy to the device waits for what was launched, so it comes before the sum.
+        norms = joint(measured.norms).to(self.job.widest)
         measured.add_to(self.totals, weights.clamp(max=1), add=bool(self.norms.values))
-        self.norms.add(chunk.places, measured.squares.sum(0).sqrt().to(self.job.widest))
+        self.norms.add(chunk.places, norms)
         self.losses.add(chunk.places, chunk.losses)
 
     def finish(self) -> None:
@@ -151,8 +152,8 @@ def _limits(max_norm: Any, names: list[str]) -> list[float]:
     return [float(limit) for limit in limits]
 
 
-def _require_finite(squares: Tensor, places: Sequence[int], names: list[str]) -> None:
-    if len(bad := (~squares.T.isfinite()).nonzero()):
+def _require_finite(norms: Tensor, places: Sequence[int], names: list[str]) -> None:
+    if len(bad := (~norms.T.isfinite()).nonzero()):
         sample, parameter = bad[0].tolist()
         raise FloatingPointError(
             f'The gradient of sample {places[sample]} is NaN or infinite in "{names[parameter]}", so it cannot be '

@@ -1,111 +1,136 @@
 """Norms of rows, with a bound on their rounding, and weighted sums of the very rows that were measured.
 
-A row sum_t l_t r_t' has the squared norm sum_ts <l_t, l_s> <r_t, r_s>, rounded by up to eps S^2, where
-S = sum_t |l_t| |r_t|. Independent terms give S^2 near T times the squared norm. Far beyond that, they cancel, and that
-sample's row is written out and measured directly.
+The device gives sums of squares, which the host reads in one wait and judges in float64. It doubts one that overflowed,
+one of which underflow may have taken a part that counts, and one of factors whose terms cancel. Such a row is written
+out, scaled into range and measured again.
 """
 
-import itertools
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from funcgrad._engine.factors import Outer, write_rows
-from funcgrad._engine.parameter_rows import TRAFFIC, ParameterRows, term_products
+from funcgrad._engine.parameter_rows import ParameterRows
+from funcgrad._samples.measures import Factored, Streamed, Written, measure, squares_of
 
 _CANCELLATION = 8
-_BLOCK = 1024
-_KEPT_BYTES = 32 << 20
+"""T independent terms give S^2 near T times the squared norm. Beyond this many times that, they cancel."""
 
 
-def _direct_squares(rows: Tensor, careful: bool) -> Tensor:
-    """Torch adds up a long norm in its own dtype, which loses digits, so blocks are added in float64."""
-    whole = rows.shape[1] - rows.shape[1] % _BLOCK
-    wide = torch.float64 if careful else None
-    blocks = torch.linalg.vector_norm(rows[:, :whole].unflatten(1, (-1, _BLOCK)), dim=2, dtype=wide)
-    rest = torch.linalg.vector_norm(rows[:, whole:], dim=1, keepdim=True, dtype=wide)
-    return torch.cat([blocks, rest], 1).double().square().sum(1)
+def joint(norms: Tensor) -> Tensor:
+    """The norm of each column, also where its squares are out of range."""
+    scales = norms.amax(0).nan_to_num(1.0, 1.0).clamp_min(torch.finfo(norms.dtype).tiny)
+    return torch.linalg.vector_norm(norms / scales, dim=0) * scales
 
 
-def _factored_squares(outers: list[Outer]) -> Tensor:
-    """`(2, samples)`: the squared norms, and S^2."""
-    squares, sizes = [], []
-    for outer in outers:
-        if outer.right.shape[1] == 1 and outer.left.ndim == 3:
-            products = (_direct_squares(outer.left[:, 0], False) * _direct_squares(outer.right[:, 0], False))[
-                :, None, None
-            ]
-        else:
-            products = term_products(outer, outer)
-        squares.append(products.sum(2).sum(1, dtype=torch.float64))
-        sizes.append(products.diagonal(0, 1, 2).sqrt().sum(1, dtype=torch.float64))
-    squares += [
-        2 * term_products(*pair).sum(2).sum(1, dtype=torch.float64) for pair in itertools.combinations(outers, 2)
-    ]
-    return torch.stack([torch.stack(squares).sum(0), torch.stack(sizes).sum(0).square()])
-
-
-class _Measured:
-    def __init__(self, rows: ParameterRows, room: float | None) -> None:
-        """`room` is the bytes of rows that may be kept for a weighted sum; None if no sum will follow."""
-        self.rows, self.kept, self.direct = rows, None, None
-        fits = rows.count * rows.size * rows.like.element_size() <= (room or 0)
-        # Kept rows make the sum nearly free, and otherwise each way multiplies the factors out once more.
-        direct_cost = TRAFFIC * rows.size if fits else rows.dense_cost
-        self.factored = bool(rows.uses) and rows.terms**2 * rows.width < direct_cost
-        if self.factored:
-            parts = [_factored_squares(outers) for _, outers in rows.outers(rows.terms**2)]
-            self.squares, sizes = torch.cat(parts, 1)
-            self.slack = sizes * torch.finfo(rows.like.dtype).eps
-            self.doubtful = ~((sizes <= _CANCELLATION * rows.terms * self.squares) & self.squares.isfinite())
-            return
-        if not rows.uses:
-            self.squares = rows.like.new_zeros(rows.count, dtype=torch.float64)
-        elif fits:
-            self.kept = rows.dense()
-            self.squares = _direct_squares(self.kept, False)
-        else:
-            self.squares = torch.cat([_direct_squares(piece, False) for _, piece in rows.pieces()])
-        self.slack, self.doubtful = torch.zeros_like(self.squares), self.squares.isinf()
-
-    def settle(self) -> None:
-        """Measure the doubtful samples again. float64 also tells a square that overflowed from a row that did."""
-        self.direct = chosen = self.doubtful.nonzero()[:, 0]
-        self.squares[chosen] = torch.cat([_direct_squares(piece, True) for _, piece in self.rows.part(chosen).pieces()])
-        self.slack[chosen] = 0
-
-    def add_to(self, total: Tensor, weights: Tensor, add: bool) -> None:
-        weights, rows = weights.to(total), self.rows
-        if self.kept is not None:
-            total.view(-1).addmv_(self.kept.T, weights, beta=int(add))
-            return
-        rest = weights if self.direct is None else weights.index_fill(0, self.direct, 0)
-        write_rows([(0, use) for use in rows.merged(rest)] if self.factored else [], [total[None]], add)
-        if self.factored and self.direct is not None:
-            rows, weights = rows.part(self.direct), weights[self.direct]
-        for piece, values in rows.pieces() if rows.uses and (self.direct is not None or not self.factored) else ():
-            total.view(-1).addmv_(values.T, weights[piece])
+def _fetched(tensors: list[Tensor], axis: int = 0) -> Tensor:
+    """Joined, in float64 on the host, for one wait."""
+    return torch.cat([tensor.to(tensors[0].device) for tensor in tensors], axis).cpu().double()
 
 
 class Norms:
-    """The squared norms of a chunk's rows, `(parameters, samples)` in float64, and how much larger they may be."""
+    """The norms of a chunk's rows, and `bounds` that they cannot exceed: `(parameters, samples)`, on the host.
 
-    def __init__(self, parameters: Sequence[ParameterRows], for_sum: bool) -> None:
-        self.parts: list[_Measured] = []
-        room = _KEPT_BYTES if for_sum else None
-        for rows in parameters:
-            self.parts.append(part := _Measured(rows, room))
-            room = room if room is None or part.kept is None else room - part.kept.nbytes
-        device = parameters[0].like.device
-        # One wait for the device, not one for each parameter.
-        doubts = torch.stack([part.doubtful.to(device) for part in self.parts]).any(1).tolist()
-        for part in itertools.compress(self.parts, doubts):
-            part.settle()
-        self.squares = torch.stack([part.squares.to(device) for part in self.parts])
-        self.slack = torch.stack([part.slack.to(device) for part in self.parts])
+    Unless they are wanted `apart`, each need only be right beside the norm of its whole sample.
+    """
+
+    def __init__(self, parameters: Sequence[ParameterRows], *, for_sum: bool, apart: bool) -> None:
+        self.parameters = parameters
+        self.direct, self.factored = measure(parameters, for_sum)
+        self.parts: list[Written | Streamed | Factored] = [*self.direct, *self.factored]
+        self.order = [place for part in self.parts for place in part.places]
+        self.settled: dict[int, Tensor] = {}
+        """For some parameters, the samples that were measured again."""
+
+        squares, sizes, magnitudes = self.sums()
+        eps, largest, underflow, terms = self.formats()
+        is_sound = (squares <= largest) & (sizes <= _CANCELLATION * terms * squares)
+        reference = squares if apart else squares.where(is_sound, 0).sum(0)
+        lost = underflow * (magnitudes + terms)
+        is_sound &= lost <= eps * reference / len(parameters)
+        self.norms = squares.sqrt()
+        self.bounds = (squares + eps * sizes).sqrt()
+        if not is_sound.all():
+            self.settle(~is_sound)
+
+    def sums(self) -> Tensor:
+        """`(3, parameters, samples)`, as `Factored.sums`. Rows that were written out have only the first."""
+        count = self.parameters[0].count
+        sums = torch.zeros(3, len(self.parameters), count, dtype=torch.float64, device="cpu")
+        if not self.order:
+            return sums
+        fetched = _fetched([part.squares for part in self.direct] + [part.sums for part in self.factored])
+        direct = len(self.order) - len(self.factored)
+        sums[0, self.order[:direct]] = fetched[:direct]
+        if self.factored:
+            sums[:, self.order[direct:]] = fetched[direct:].view(-1, 3, count).transpose(0, 1)
+        return sums
+
+    def formats(self) -> Tensor:
+        """Four columns over the parameters.
+
+        They are the dtype's epsilon and largest number, what a sum loses if all its products underflow, and the terms
+        in a row.
+        """
+        factored = {part.places[0] for part in self.factored}
+        formats = []
+        for place, rows in enumerate(self.parameters):
+            limits = torch.finfo(rows.like.dtype)
+            terms, products = (rows.terms, rows.terms * rows.width) if place in factored else (1, rows.size)
+            formats.append((limits.eps, limits.max, products * limits.tiny if rows.uses else 0, terms))
+        return torch.tensor(formats, dtype=torch.float64, device="cpu").T[..., None]
+
+    def settle(self, doubtful: Tensor) -> None:
+        """Measure these rows again. Most turn out to be zero, which their factors show without multiplying them out."""
+        places = doubtful.any(1).nonzero()[:, 0].tolist()
+        may_be_nonzero = _fetched([_may_be_nonzero(self.parameters[place])[None] for place in places]).bool()
+        # The sums of a zero row are zero, unless its other factor overflowed.
+        doubtful[places] &= may_be_nonzero | (self.norms[places] != 0)
+        measured = []
+        for place in doubtful.any(1).nonzero()[:, 0].tolist():
+            rows = self.parameters[place]
+            self.settled[place] = doubtful[place].nonzero()[:, 0]
+            chosen = rows.part(self.settled[place].to(rows.like.device))
+            measured += [_scaled_squares(values) for _, values in chosen.pieces()]
+        if measured:
+            scales, squares = _fetched(measured, 1)
+            self.norms[doubtful] = self.bounds[doubtful] = scales * squares.sqrt()
 
     def add_to(self, totals: Sequence[Tensor], weights: Tensor, add: bool) -> None:
-        """Put each parameter's sum of rows, weighted by `(parameters, samples)`, in its total, or add it."""
-        for part, total, own in zip(self.parts, totals, weights):
-            part.add_to(total, own, add)
+        """Put each parameter's sum of rows in its total, or add it. `weights` are like `norms`."""
+        usual = weights.clone()
+        for place, samples in self.settled.items():
+            usual[place, samples] = 0
+        usual = usual[self.order].to(max(totals, key=Tensor.element_size))
+        for part, own in zip(self.parts, usual.split_with_sizes([len(part.places) for part in self.parts])):
+            own_totals = [totals[place] for place in part.places]
+            part.add_to(own_totals, own.to(own_totals[0]), add)
+        for place, samples in self.settled.items():
+            total = totals[place]
+            # The weight of a huge row may be too small for the dtype, but its root is not.
+            roots = weights[place, samples].sqrt().to(total)
+            for piece, values in self.parameters[place].part(samples.to(total.device)).pieces():
+                total.view(-1).addmv_(values.mul_(roots[piece, None]).T, roots[piece])
+        for rows, total in zip(self.parameters, totals):
+            if not (rows.uses or add):
+                total.zero_()
+
+
+def _may_be_nonzero(rows: ParameterRows) -> Tensor:
+    """For each sample, whether some use has no factor that is all zeros."""
+    found = []
+    for use in rows.uses:
+        is_nonzero = use.cotangent.reshape(rows.count, -1).any(1)
+        if use.input is not None and use.input.is_floating_point():
+            is_nonzero &= use.input.reshape(rows.count, -1).any(1)
+        found.append(is_nonzero)
+    return torch.stack(found).any(0)
+
+
+def _scaled_squares(values: Tensor) -> Tensor:
+    """`(2, rows)`: a power of two near each row's largest entry, and the squared norm in that unit. Overwrites them."""
+    largest = torch.linalg.vector_norm(values, math.inf, dim=1).nan_to_num(1.0, 1.0)
+    scales = largest.log2().floor().sub(1).exp2().clamp_min(torch.finfo(values.dtype).tiny)
+    squares = squares_of(values.div_(scales[:, None]))
+    return torch.stack([scales.to(squares), squares])

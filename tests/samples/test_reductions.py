@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import funcgrad
 from funcgrad._engine.parameter_rows import ParameterRows
+from funcgrad._samples import measures
 from tests import references as ref
 from tests.samples.reductions import check_reductions, clipped, flat
 
@@ -51,14 +52,15 @@ class Mixer(nn.Module):
     length=st.sampled_from([1, 3, 40]),
     cut=st.integers(0, 11),
     chunk_size=st.none() | st.integers(1, 5),
+    small_bytes=st.sampled_from([0, 1 << 18]),
     piece_bytes=st.sampled_from([1, 1 << 22]),
 )
-def test_random_architectures(width, kinds, flags, length, cut, chunk_size, piece_bytes):
+def test_random_architectures(width, kinds, flags, length, cut, chunk_size, small_bytes, piece_bytes):
     model, ids = Mixer(width, kinds, *flags), torch.randint(9, (11, length))
     rows = ref.loop_rows(model, (ids,))
     with (
         mock.patch.dict("funcgrad._engine.parameter_rows._PIECE_BYTES", cpu=piece_bytes),
-        mock.patch("funcgrad._samples.norms._KEPT_BYTES", piece_bytes),
+        mock.patch.dict(measures._ROOM, cpu=measures._Room(piece_bytes, small_bytes)),
         mock.patch("funcgrad._samples.gram._SLAB_BYTES", piece_bytes),
     ):
         check_reductions(model, [(ids[:cut],), (ids[cut:],)], rows, forward=ref.bowl, chunk_size=chunk_size)
