@@ -37,9 +37,14 @@ GroupRoute = Callable[["SampleProblem", SampleGroup], Route[Outcome] | None]
 
 VMAP = "vmap"
 LOOP = "a loop over the samples"
+PADDED = "the samples with their padding"
 UNTOUCHED = "a loop over the untouched model in plain autograd"
 
 _FIRST_CHUNK = 1024
+_CUTS_MATTER = (
+    "Samples.unpadded has cut that sample, and the padding may count: the model may number positions from the left, or "
+    "the padding may have labels. Pad on the right or pass position_ids, and give padding the label -100."
+)
 _DRAWS = 'The model draws random numbers, but randomness="error". Use model.eval(), "different" or "same".'
 
 
@@ -143,6 +148,9 @@ class SampleProblem:
         if group.is_uniform:
             routes.append(Route(VMAP, functools.partial(self.by_vmap, group)))
         routes.append(Route(LOOP, functools.partial(self.by_loop, group), is_batched=False))
+        if group.batches[0].cut is not None:
+            run = functools.partial(self.by_loop, group.padded())
+            routes.append(Route(PADDED, run, is_batched=False, is_reserve=True))
         is_at_own_values = all(map(operator.is_, self.bound.values.values(), self.bound.originals.values()))
         if self.work is tape.gradient and is_at_own_values and not self.differentiator.functional:
             run = functools.partial(self.untouched, group)
@@ -166,7 +174,9 @@ class SampleProblem:
             samples = [head.sample(i) for i in range(len(head.places))]
             yield Trial([sample.uncut or sample for sample in samples], functools.partial(run, head))
 
-        return self.verifier.flaw(plan, group.batches[0], trials)
+        flaw = self.verifier.flaw(plan, group.batches[0], trials)
+        is_cut = group.batches[0].uncut is not None and plan.route != PADDED
+        return f"{flaw} {_CUTS_MATTER}" if flaw and is_cut else flaw
 
     def evaluate(self, attempt: Attempt, state: Borrowed, sample: Batch) -> Evaluate:
         options = {"attached": self.differentiator.recording, "copies": attempt.plan.copies_parameters}

@@ -7,6 +7,7 @@ import functools
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -100,14 +101,15 @@ def _code_of(fn: object) -> Hashable:
 
 def _kind_of_batch(batch: Batch) -> Hashable:
     leaves = [(leaf.dtype, leaf.ndim) if isinstance(leaf, Tensor) else type(leaf) for leaf in batch.leaves]
-    return *batch.spec.paths(), *leaves, *batch.axes.items(), batch.uncut is None
+    return *batch.spec.paths(), *leaves, *batch.axes.items(), batch.cut
 
 
 def plain_batch(batch: Batch) -> Batch:
     """The batch outside the transforms that the call is in. Call it inside `trials`."""
     if not any(map(levels.is_wrapped, batch.tensors)):
         return batch
-    return batch.with_tensors(levels.first_sample(t).detach() for t in batch.tensors)
+    plain = batch.with_tensors(levels.first_sample(t).detach() for t in batch.tensors)
+    return replace(plain, uncut=batch.uncut and plain_batch(batch.uncut))
 
 
 class _Unheard(scope.Silent):

@@ -4,7 +4,7 @@ import functools
 import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +15,14 @@ from funcgrad._model.graphs import Graph
 from funcgrad._runtime.spool import Spool
 from funcgrad._trees import tree
 from funcgrad._trees.tree import PyTree
+
+
+class Cut(NamedTuple):
+    """What was cut off a padded sample. A model may bear one kind of cut and not another, so each is verified."""
+
+    before: bool
+    after: bool
+    labels: bool
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,7 @@ class Batch:
     """Where the whole batch is one sample: the axis of its rows."""
     uncut: "Batch | None" = None
     """For a sample whose padding was cut off: the sample as it was."""
+    cut: Cut | None = None
 
     @classmethod
     def read(cls, batch: PyTree, batch_dim: PyTree, root: str = "batch") -> "Batch":
@@ -116,7 +125,8 @@ class Batch:
         if not given:
             return self
         leaves = [given.get(i, leaf) for i, leaf in enumerate(self.leaves)]
-        return Batch(leaves, self.spec, self.axes, self.graphs, self.columns, self.undecided, self.row_axis, self.uncut)
+        others = self.graphs, self.columns, self.undecided, self.row_axis, self.uncut, self.cut
+        return Batch(leaves, self.spec, self.axes, *others)
 
     def with_samples(self, samples: Iterable[Tensor]) -> "Batch":
         return self.with_leaves(self.axes, samples)
@@ -135,7 +145,7 @@ class Batch:
 
     def kept(self, spool: Spool) -> "Batch":
         """A copy that stays as it is, whatever the loader or the user do next."""
-        return self.copied(spool.keep(self.tensors))
+        return replace(self.copied(spool.keep(self.tensors)), uncut=self.uncut and self.uncut.kept(spool))
 
     def name(self, leaf: int) -> str:
         return tree.leaf_name("batch", self.spec, leaf)

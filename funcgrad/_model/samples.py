@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from funcgrad._model.batch import Batch, is_one_batch
+from funcgrad._model.padding import Padded
 from funcgrad._torch import dispatch
 from funcgrad._trees import tree
 
@@ -58,6 +59,35 @@ class Samples:
         samples.keys = list(rows)
         return samples
 
+    @staticmethod
+    def unpadded(batch: Any, mask: Any = "attention_mask", batch_dim: Any = 0) -> "Samples":
+        """The samples of a padded batch, each cut to its own length, so that padding costs next to nothing.
+
+        Every tensor whose first two axes are those of the mask is cut, on either side. Samples of like length run
+        together. The results are those of the padded batch: verification holds a cut sample against the padded one.
+        Where they differ, as with absolute positions and padding on the left, the padded samples run, with a warning.
+
+        Args:
+            batch: One padded batch.
+            mask: The key or index in `batch` of a `(B, T)` tensor that is 1 at tokens and 0 at padding, or that tensor.
+            batch_dim: As in `per_sample_grads`.
+
+        Raises:
+            ValueError: If there is no such mask.
+
+        >>> ids = torch.tensor([[5, 6, 7], [8, 0, 0]])
+        >>> batch = {"ids": ids, "attention_mask": ids != 0}
+        >>> [item["ids"] for item in Samples.unpadded(batch)]
+        [tensor([[5, 6, 7]]), tensor([[8]])]
+        """
+        _require_one_batch(batch, "batch")
+        return _Unpadded(Padded(batch, mask, batch_dim))
+
+    def batches(self, batch_dim: Any, root: str) -> list[Batch]:
+        """Each sample as it is to run."""
+        axis = batch_dim if isinstance(batch_dim, int) else None
+        return [replace(Batch.read(item, None, f"{root}.items[{i}]"), row_axis=axis) for i, item in enumerate(self)]
+
     def __len__(self) -> int:
         return len(self.items)
 
@@ -66,6 +96,23 @@ class Samples:
 
     def __repr__(self) -> str:
         return f"Samples({len(self)} items)"
+
+
+class _Unpadded(Samples):
+    """Its items are for looking at. What runs is cut from the padded batch."""
+
+    def __init__(self, padded: Padded) -> None:
+        self.padded = padded
+
+    @property
+    def items(self) -> list[Any]:  # type: ignore[override]
+        return list(self.padded.items())
+
+    def batches(self, batch_dim: Any, root: str) -> list[Batch]:
+        return self.padded.samples()
+
+    def __len__(self) -> int:
+        return len(self.padded.spans)
 
 
 @dataclass(frozen=True)
@@ -81,11 +128,15 @@ class SampleGroup:
     def part(self, start: int, stop: int) -> "SampleGroup":
         if stop - start == len(self.places):
             return self
-        return SampleGroup(self.places[start:stop], [self.batches[0].part(start, stop)])
+        return SampleGroup(self.places[start:stop], [self.batches[0].part(start, stop)], self.is_uniform)
 
     def sample(self, index: int) -> Batch:
         """As a batch of one."""
         return self.part(index, index + 1).batches[0]
+
+    def padded(self) -> "SampleGroup":
+        """The same samples with the padding that was cut off."""
+        return replace(self, batches=[batch.uncut or batch for batch in self.batches])
 
     def mapped(self, fn: OfSample, randomness: Any) -> list[Tensor]:
         """The results of `fn` for each sample, stacked."""
@@ -117,7 +168,7 @@ def _kind(batch: Batch) -> Hashable:
             )
         return (type(leaf), leaf) if isinstance(leaf, str | int | float) else id(leaf)
 
-    return (batch.spec, *map(of, batch.leaves)) if batch.tensors else id(batch)
+    return (batch.spec, batch.cut, *map(of, batch.leaves)) if batch.tensors else id(batch)
 
 
 def _require_one_batch(batch: object, root: str) -> None:
@@ -131,8 +182,7 @@ def _require_one_batch(batch: object, root: str) -> None:
 def read_samples(batch: Any, batch_dim: Any, root: str = "batch", first: int = 0) -> list[SampleGroup]:
     """The samples of one batch, in sets that can each run under one `vmap`. Their places count from `first`."""
     if isinstance(batch, Samples):
-        axis = batch_dim if isinstance(batch_dim, int) else None
-        items = [replace(Batch.read(item, None, f"{root}.items[{i}]"), row_axis=axis) for i, item in enumerate(batch)]
+        items = batch.batches(batch_dim, root)
     else:
         _require_one_batch(batch, root)
         read = batch if isinstance(batch, Batch) else Batch.read(batch, batch_dim, root)
@@ -148,8 +198,12 @@ def read_samples(batch: Any, batch_dim: Any, root: str = "batch", first: int = 0
     for i, item in enumerate(items):
         alike.setdefault(_kind(item), []).append(i)
     groups = [(places, True) for places in alike.values() if len(places) > 1]
-    if lone := [places[0] for places in alike.values() if len(places) == 1]:
-        groups.append((lone, False))
+    # The first samples of a group are verified for all of it, so those that were cut in other ways stay apart.
+    lone: dict[Hashable, list[int]] = {}
+    for places in alike.values():
+        if len(places) == 1:
+            lone.setdefault(items[places[0]].cut, []).extend(places)
+    groups += [(places, False) for places in lone.values()]
     return [ListedGroup([first + i for i in places], [items[i] for i in places], same) for places, same in groups]
 
 
@@ -181,7 +235,10 @@ def expected_count(data: Any) -> int | None:
 
 def stream_batches(data: Iterable[Any], batch_dim: Any) -> Iterator[Batch]:
     """The batches of `data` that are not empty. Each item of a `Samples` is one."""
-    for i, batch in enumerate(data):
+    for i, batch in enumerate([data] if isinstance(data, _Unpadded) else data):
+        if isinstance(batch, _Unpadded):
+            yield from batch.padded.samples()
+            continue
         for item in batch if isinstance(batch, Samples) else [batch]:
             if (read := Batch.read(item, batch_dim, f"data[{i}]")).size != 0:
                 yield read

@@ -1,0 +1,78 @@
+"""`Samples.unpadded` gives what the padded batch gives, and runs less of it."""
+
+import pytest
+import torch
+
+import funcgrad
+from funcgrad import Samples
+from tests import architectures
+from tests import references as ref
+from tests.samples.reductions import check_reductions
+
+LENGTHS = [20, 3, 11, 5, 12]
+
+
+def text(side, labels_on_padding=False):
+    mask = torch.arange(20) < torch.tensor(LENGTHS)[:, None]
+    mask = mask if side == "right" else mask.flip(1)
+    ids = torch.randint(2, 30, mask.shape)
+    labels = ids if labels_on_padding else ids.masked_fill(~mask, -100)
+    return {"input_ids": ids, "attention_mask": mask.long(), "labels": labels}
+
+
+def padded_rows(model, batch):
+    params = ref.trainable(model)
+    losses = [model(**{key: t[i : i + 1] for key, t in batch.items()}).loss for i in range(len(LENGTHS))]
+    grads = [ref.grad_by_name(loss, params) for loss in losses]
+    return {name: torch.stack([grad[name] for grad in grads]) for name in params}
+
+
+@pytest.mark.parametrize(("side", "widths"), [("right", [20, 5, 12]), ("left", [20, 6, 13])])
+def test_samples_of_like_length_run_together(side, widths):
+    model, batch = architectures.llama()[0], text(side)
+    rows = padded_rows(model, batch)
+    ref.assert_close(funcgrad.per_sample_grads(model, Samples.unpadded(batch)), rows, 1e-5)
+    seen = []
+    model.model.embed_tokens.register_forward_pre_hook(lambda module, args: seen.append(args[0].shape[1]))
+    funcgrad.per_sample_grads(model, Samples.unpadded(batch), verify=False)
+    assert sorted(seen) == sorted(widths)
+
+
+def test_reductions_and_products():
+    model, _ = ref.sandwich(torch.tanh)
+    mask = torch.arange(20) < torch.tensor(LENGTHS)[:, None]
+    batch = torch.randn(5, 20, 3), torch.randint(2, mask.shape).masked_fill(~mask, -100)
+    loss = lambda model, batch: torch.nn.functional.cross_entropy(model(batch[0]).mT, batch[1])
+    check_reductions(model, Samples.unpadded(batch, mask), ref.loop_rows(model, batch, loss), forward=loss)
+    f = funcgrad.objective(model, Samples.unpadded(batch, mask))
+    v = ref.direction(f.params)
+    ref.assert_close(funcgrad.hvp(f, f.params, v), ref.double_backward(model, batch, v, loss))
+
+
+@pytest.mark.parametrize("harmful", [{"side": "left"}, {"side": "right", "labels_on_padding": True}])
+def test_padding_that_counts_is_kept_also_after_a_harmless_cut(harmful):
+    model = architectures.gpt2()[0]
+    funcgrad.per_sample_grads(model, Samples.unpadded(text("right")))
+    batch = text(**harmful)
+    with pytest.warns(funcgrad.FallbackWarning, match="(?s)Samples.unpadded.*with their padding"):
+        found = funcgrad.per_sample_grads(model, Samples.unpadded(batch))
+    ref.assert_close(found, padded_rows(model, batch), 1e-5)
+    f = funcgrad.objective(model, Samples.unpadded(batch))
+    with pytest.raises(funcgrad.TransformError, match="computes something else"):
+        funcgrad.hvp(f, f.params, ref.direction(f.params))
+
+
+def test_items():
+    mask = torch.tensor([[0, 1, 0, 1, 0], [0, 0, 0, 0, 0], [1, 1, 1, 1, 1]])
+    samples = Samples.unpadded((torch.zeros(5, 3, 2), mask.T, torch.zeros(3)), 1, batch_dim=(1, 1, 0))
+    assert len(samples) == 3
+    assert [[t.shape for t in item] for item in samples] == [[(n, 1, 2), (n, 1), (1,)] for n in (3, 5, 5)]
+
+
+@pytest.mark.parametrize(
+    ("mask", "message"),
+    [("missing", "0 entries"), ("input_ids", "other than 0 and 1"), (torch.ones(4, 20), r"shape \(4, 20\)")],
+)
+def test_bad_masks(mask, message):
+    with pytest.raises(ValueError, match=message):
+        Samples.unpadded(text("right"), mask)
