@@ -28,7 +28,7 @@ class Frozen:
     def restored(self) -> Iterator[None]:
         """Put the code's state back for a while."""
         with (
-            sharing.claimed(lambda: self.snapshot.modules, iter),
+            sharing.held(self.snapshot.modules),
             self.snapshot.revisited(self.copies),
             scope.fresh(substitutes=self.copies),
             self.autocast(),

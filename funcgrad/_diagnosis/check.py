@@ -57,7 +57,7 @@ def check(
     if any(p.is_complex() for p in bound.values.values()):
         raise TypeError("check needs real parameters. Leave the complex ones out with params=.")
     state = RandomState(bound.values.values())
-    with sharing.claimed(lambda: bound.members, iter), state.replayed(), _modes_kept(model):
+    with sharing.held(bound.members), state.replayed(), _modes_kept(model):
         examination = _Examination(Subject(bound, state), batch, batch_dim, max_samples)
         found = {finding.name: finding for finding in examination.findings()}
     findings = (

@@ -126,7 +126,7 @@ def apart(bound: BoundModel) -> Iterator[RandomState]:
     params = list(bound.originals.values())
     random = RandomState(params)
     with ExitStack() as stack:
-        stack.enter_context(sharing.claimed(lambda: bound.members, iter))
+        stack.enter_context(sharing.held(bound.members))
         stack.enter_context(listening.unrecorded())
         stack.enter_context(levels.outside_transforms())
         stack.enter_context(calls.without_function_modes())

@@ -1,13 +1,14 @@
 """Threads take turns with a module, since a call puts stand-ins for its parameters into the module itself."""
 
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from torch import nn
 
 from funcgrad._runtime.interrupts import Undo
+from funcgrad._torch.levels import forward_mode_lock
 
 T = TypeVar("T")
 
@@ -34,8 +35,19 @@ def claimed(look: Callable[[], T], modules_of: Callable[[T], Iterable[nn.Module]
             while True:
                 found = look()
                 wanted = set(map(id, modules_of(found)))
-                if all(holder == thread or wanted.isdisjoint(held) for holder, held in _claims.values()):
+                if all(holder == thread or wanted.isdisjoint(own) for holder, own in _claims.values()):
                     break
                 _changed.wait()
             _claims[claim] = thread, wanted
         yield found
+
+
+@contextmanager
+def held(modules: Collection[nn.Module]) -> Iterator[None]:
+    """A claim for work that goes on to claim more, or to enter forward mode.
+
+    Two threads that each hold one thing and wait for another could wait for ever. A product takes the lock of forward
+    mode before it claims its modules, so all such work does the same, and only one thread ever holds and waits.
+    """
+    with forward_mode_lock, claimed(lambda: modules, iter):
+        yield

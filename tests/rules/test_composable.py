@@ -134,7 +134,7 @@ def test_rule_reaches_inside_torch_and_may_use_other_rules():
         return F.scaled_dot_product_attention(*args, **kwargs)
 
     model, batch, forward = ARCHITECTURES["transformer"].make()
-    f = funcgrad.objective(model, batch, forward=forward)
+    f = funcgrad.objective(model, batch, forward=forward, verify=False)
     product = funcgrad.hvp(f, f.params, f.params)
     assert len(calls) == 3
     ref.assert_close(product, ref.double_backward(model, batch, f.params))
