@@ -16,6 +16,7 @@ from funcgrad._engine.factors import Dense, Uses, dense_rows, write_rows
 from funcgrad._engine.mixing import Unmixed
 from funcgrad._engine.outcome import Outcome, joined, through
 from funcgrad._engine.plan import Attempt, Factoring, Plan
+from funcgrad._engine.ragged import OnePass
 from funcgrad._engine.reference import Reference
 from funcgrad._engine.tape import Differentiator, Evaluate, Work
 from funcgrad._engine.verification import Trial, Verifier, needs_copies, plain_batch, without_gradient_hooks
@@ -144,7 +145,7 @@ class SampleProblem:
         return joined([Outcome([], part.uses) for part in parts], [len(part.places) for part in parts]).uses
 
     def routes(self, group: SampleGroup, preferred: Sequence[GroupRoute] = ()) -> list[Route[Outcome]]:
-        routes = [route for offer in preferred if (route := offer(self, group)) is not None]
+        routes = [route for offer in (*preferred, OnePass.offer) if (route := offer(self, group)) is not None]
         if group.is_uniform:
             routes.append(Route(VMAP, functools.partial(self.by_vmap, group)))
         routes.append(Route(LOOP, functools.partial(self.by_loop, group), is_batched=False))

@@ -34,7 +34,7 @@ def collated(like: Graph, graphs: Sequence[Graph]) -> Graph:
 
 def separated(batch: Graph, name: str) -> list[Graph]:
     """The single graphs. A batch knows where they began when it was collated, so later edits have to be looked for."""
-    graphs = _as_collated(batch)
+    graphs = _buildable(batch).to_data_list()
     own, again = contents(batch), contents(collated(batch, graphs))
     for (store, key), value in own.items():
         if (store, key) not in again and store == 0:
@@ -49,12 +49,18 @@ def separated(batch: Graph, name: str) -> list[Graph]:
     return graphs
 
 
-def _as_collated(batch: Graph) -> list[Graph]:
+def alone(batch: Graph, place: int) -> Graph | None:
+    """One graph as a batch of one, with no look for edits. None if attributes were added after collation."""
+    one = collated(batch, [_buildable(batch).get_example(place)])
+    return one if contents(one).keys() == contents(batch).keys() else None
+
+
+def _buildable(batch: Graph) -> Graph:
     if hasattr(batch, "__data_class__"):
         # In the first PyG, which MACE carries along, a subclass of Data is built with no arguments. MACE's needs some.
         batch = copy.copy(batch)
         batch.__data_class__ = next(kind for kind in batch.__data_class__.__mro__ if kind.__name__ == "Data")
-    return batch.to_data_list()
+    return batch
 
 
 def _is_same(value: Tensor, other: object) -> bool:

@@ -191,8 +191,8 @@ def read_samples(batch: Any, batch_dim: Any, root: str = "batch", first: int = 0
                 f"No tensor in {root}, a {type(batch).__name__}, has a sample axis. Pass tensors or arrays in tuples, "
                 f"dicts or dataclasses, with a batch_dim for at least one; or list the samples with funcgrad.Samples."
             )
-        if not read.graphs and all(t.layout == torch.strided and not t.is_nested for t in read.samples):
-            return [SampleGroup(range(first, first + read.size), [read])]
+        if all(t.layout == torch.strided and not t.is_nested for t in read.samples):
+            return [SampleGroup(range(first, first + read.size), [read], is_uniform=not read.graphs)]
         items = [read.part(i, i + 1) for i in range(read.size)]
     alike: dict[Hashable, list[int]] = {}
     for i, item in enumerate(items):
