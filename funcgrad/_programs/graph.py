@@ -19,7 +19,14 @@ class Constant:
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, self.shape, self.dtype = tensor, tensor.shape, tensor.dtype
-        self.is_zero = (tensor.is_floating_point() or tensor.is_complex()) and is_zero(tensor)
+        self.is_zero = _is_worth_reading(tensor) and is_zero(tensor)
+
+
+def _is_worth_reading(tensor: Tensor) -> bool:
+    """Each read waits for an accelerator. There, only a broadcast number is read, which is what a zero tangent is."""
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return False
+    return tensor.is_cpu or (tensor.layout == torch.strided and tensor.numel() > 1 and not any(tensor.stride()))
 
 
 def is_zero(tensor: Tensor) -> bool:

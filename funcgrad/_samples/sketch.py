@@ -25,27 +25,35 @@ from funcgrad._runtime import interrupts
 from funcgrad._runtime.memory import require_room
 from funcgrad._samples.per_sample import PerSample
 from funcgrad._samples.reduction import Reduction
+from funcgrad._torch import kernels
 
 # In multiplications: adding one entry to its bucket, and one butterfly of a Fourier transform.
 _SCATTER_COST, _FOURIER_COST = 60, 8
 _ENTRIES_AT_ONCE = 1 << 18
+_ENTRIES_AT_ONCE_ON_ACCELERATORS = 1 << 23
+_HASHES_KEPT = 2048
+"""Two for each parameter, of 12 bytes for each row or column."""
 
 
-def _hashed(seed: int, name: str, axis: int, length: int, dim: int, like: Tensor) -> tuple[Tensor, Tensor]:
-    """A bucket and a sign for each index, from 8 bytes each of SHAKE-128."""
+@functools.lru_cache(maxsize=_HASHES_KEPT)
+def _hashed(
+    seed: int, name: str, axis: int, length: int, dim: int, device: torch.device, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """A bucket and a sign for each index, from 8 bytes each of SHAKE-128. They stay on the device between calls."""
     words = np.frombuffer(hashlib.shake_128(f"{seed}:{axis}:{name}".encode()).digest(8 * length), "<u8")
-    buckets, signs = (
-        ((words >> np.uint64(1)) % np.uint64(dim)).astype(np.int64),
-        (words & np.uint64(1)).astype(np.int64),
-    )
-    return torch.from_numpy(buckets).to(like.device), (1 - 2 * torch.from_numpy(signs)).to(like)
+    buckets = torch.from_numpy(((words >> np.uint64(1)) % np.uint64(dim)).astype(np.int64))
+    signs = 1 - 2 * torch.from_numpy((words & np.uint64(1)).astype(np.int64))
+    return buckets.to(device), signs.to(device, dtype)
 
 
 class _Sketch:
     def __init__(self, seed: int, name: str, dim: int, rows: ParameterRows) -> None:
         self.dim = dim
+        # A tracer's tensors must not be kept.
+        hashed = _hashed.__wrapped__ if kernels.is_traced() else _hashed
         self.left, self.right = (
-            _hashed(seed, name, axis, size, dim, rows.like) for axis, size in enumerate(rows.matrix)
+            hashed(seed, name, axis, size, dim, rows.like.device, rows.like.dtype)
+            for axis, size in enumerate(rows.matrix)
         )
 
     def add(self, out: Tensor, rows: ParameterRows) -> None:
@@ -56,7 +64,8 @@ class _Sketch:
                 for outer in outers:
                     self.add_outer(out[piece], outer)
             return
-        step = max(1, _ENTRIES_AT_ONCE // rows.matrix[1])
+        entries = _ENTRIES_AT_ONCE if out.is_cpu else _ENTRIES_AT_ONCE_ON_ACCELERATORS
+        step = max(1, entries // rows.matrix[1])
 
         @functools.lru_cache(maxsize=4)
         def hashes(start: int) -> tuple[Tensor, Tensor]:
