@@ -170,8 +170,7 @@ class SampleProblem:
             return joined([done.result for done in chunks], [len(done.items) for done in chunks])
 
         def trials() -> Iterator[Trial]:
-            head = group.part(0, min(2, len(group.places)))
-            head = replace(head, batches=list(map(plain_batch, head.batches)))
+            head = replace(group, batches=list(map(plain_batch, group.batches))).part(0, min(2, len(group.places)))
             samples = [head.sample(i) for i in range(len(head.places))]
             yield Trial([sample.uncut or sample for sample in samples], functools.partial(run, head))
 

@@ -90,14 +90,15 @@ def test_a_function_keeps_its_arguments_and_what_it_holds(max_memory):
     ref.assert_close(op.to_dense(), expected)
 
 
-def test_the_model_runs_once_and_is_let_go():
+@pytest.mark.parametrize(("verify", "passes"), [(False, 1), (None, 3)])
+def test_the_model_runs_once_and_is_let_go(verify, passes):
     (model, x, y), calls = classifier(), []
     model.register_forward_hook(lambda *_: calls.append(1))
-    op, alive = funcgrad.hessian_operator(funcgrad.objective(model, (x, y))), weakref.ref(model)
+    op, alive = funcgrad.hessian_operator(funcgrad.objective(model, (x, y), verify=verify)), weakref.ref(model)
     op.to_dense()
     del model
     gc.collect()
-    assert calls == [1] and alive() is None
+    assert len(calls) == passes and alive() is None
     assert not any(t.requires_grad for t in pieces(op)[0].constants)
 
 

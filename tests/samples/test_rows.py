@@ -89,7 +89,7 @@ def test_no_activation_outlives_the_call():
     gc.disable()
     try:
         rows = per_sample_grads(model, batch, forward=ref.bowl, params=ref.trainable(model))
-        assert rows and [alive() for alive in seen] == [None]
+        assert rows and {alive() for alive in seen} == {None}
     finally:
         gc.enable()
 

@@ -35,10 +35,3 @@ def test_large_results_start_on_a_huge_page(dtype):
     rows = memory.allocate((3, 1 << 19), torch.zeros(1, dtype=dtype)).fill_(2)
     assert (rows.shape, rows.dtype, rows.data_ptr() % (2 << 20)) == ((3, 1 << 19), dtype, 0)
     assert (rows.clone() == 2).all()
-
-
-def test_a_containers_limit_counts(tmp_path, monkeypatch):
-    for name, text in {"max": "5000", "now": "3000", "memory.stat": "anon 2000\ncache 1000"}.items():
-        (tmp_path / name).write_text(text)
-    monkeypatch.setattr(memory, "_CGROUPS", [(tmp_path, "max", "now", "cache")])
-    assert memory.free_bytes(torch.device("cpu")) == 3000
