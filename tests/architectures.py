@@ -101,6 +101,8 @@ def transformer(training):
         return m.net(source, target, tgt_mask=causal, src_key_padding_mask=padding, memory_key_padding_mask=padding)
 
     net = Lambda(forward, net=nn.Transformer(8, 2, 1, 1, 12, dropout=0.0, activation="gelu", batch_first=True))
+    # With a last norm of weight one, the loss would not depend on any layer before it.
+    shaken(net.net.decoder.norm)
     return net.train(training), (torch.randn(3, 7, 8), torch.randn(3, 4, 8), padded()["attention_mask"] == 0)
 
 

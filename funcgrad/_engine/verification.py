@@ -247,7 +247,7 @@ class _Hearing:
 
 
 def needs_copies(bound: BoundModel, plan: Plan) -> bool:
-    """Whether the real parameters would not be safe, or cannot have a graph. Writes inside TorchScript cannot be seen."""
+    """Whether the real parameters are unsafe, or cannot have a graph. Writes inside TorchScript cannot be seen."""
     is_scripted = any(isinstance(module, torch.jit.ScriptModule) for module in bound.members)
     return plan.copies_parameters or is_scripted or any(p.is_inference() for p in bound.model.parameters())
 
