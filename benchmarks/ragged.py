@@ -1,10 +1,13 @@
 """Samples of unlike sizes, as graphs or as padded text, beside the loop that a user would write."""
 
+from unittest import mock
+
 import torch
 
 import funcgrad
 from benchmarks import gradients, reductions, workloads
 from benchmarks.measure import Job
+from funcgrad._engine.ragged import OnePass
 
 
 def graph_loss(work, graphs):
@@ -16,16 +19,28 @@ def graph_backward(work):
     return lambda: torch.autograd.grad(graph_loss(work, work.batch), params)
 
 
-def loop_over_graphs(work):
-    """The graphs are taken apart beforehand, which is not timed."""
+def our_loop(work):
+    """The route for graphs that cannot run in one pass."""
+    return mock.patch.object(OnePass, "offer", lambda problem, group: None)(gradients.our_rows(work))
+
+
+def taken_apart(graphs):
+    return [type(graphs).from_data_list([graph]) for graph in graphs.to_data_list()]
+
+
+def rows_of_each(work, singles):
     params = gradients.trainable(work)
-    singles = [type(work.batch).from_data_list([graph]) for graph in work.batch.to_data_list()]
+    grads = [torch.autograd.grad(graph_loss(work, single), list(params.values())) for single in singles]
+    return {name: torch.stack(rows) for name, rows in zip(params, zip(*grads))}
 
-    def call():
-        grads = [torch.autograd.grad(graph_loss(work, single), list(params.values())) for single in singles]
-        return {name: torch.stack(rows) for name, rows in zip(params, zip(*grads))}
 
-    return call
+def loop_over_graphs(work):
+    return lambda: rows_of_each(work, taken_apart(work.batch))
+
+
+def loop_over_single_graphs(work):
+    singles = taken_apart(work.batch)
+    return lambda: rows_of_each(work, singles)
 
 
 def two_graphs(work):
@@ -62,7 +77,9 @@ def two_short_rows(work):
     return work._replace(batch={key: column[:2, :8] for key, column in work.batch.items()})
 
 
-GRAPH_ROWS = {"backward": graph_backward, "funcgrad": gradients.our_rows, "loop": loop_over_graphs}
+LOOPS = {"loop": loop_over_graphs, "loop, taken apart beforehand": loop_over_single_graphs}
+GRAPH_ROWS = {"backward": graph_backward, "funcgrad": gradients.our_rows, "funcgrad, loop route": our_loop, **LOOPS}
+FORCE_ROWS = {"backward": graph_backward, "funcgrad": gradients.our_rows, **LOOPS}
 PADDED_SUMS = {
     "backward": padded_backward,
     "funcgrad": reductions.our_sum,
@@ -71,5 +88,6 @@ PADDED_SUMS = {
 }
 JOBS = {
     "rows/graphs": Job(workloads.graphs, GRAPH_ROWS, two_graphs),
+    "rows/forces": Job(workloads.forces, FORCE_ROWS, two_graphs),
     "clip/lora_padded": Job(workloads.lora_padded, PADDED_SUMS, two_short_rows),
 }

@@ -224,5 +224,38 @@ def graphs(samples=128, layer="GCNConv"):
     return workload(GraphClassifier(layer), Batch.from_data_list(items), F.cross_entropy)
 
 
+class ForceField(nn.Module):
+    """Energies from messages along edges, and forces as their gradient."""
+
+    def __init__(self, width=64):
+        super().__init__()
+        self.kinds = nn.Embedding(8, width)
+        self.filters = nn.ModuleList(nn.Sequential(nn.Linear(16, width), nn.SiLU()) for _ in range(3))
+        self.updates = nn.ModuleList(nn.Sequential(nn.Linear(width, width), nn.SiLU()) for _ in range(3))
+        self.readout = nn.Linear(width, 1, bias=False)
+
+    def forward(self, molecules):
+        positions = molecules.pos.detach().requires_grad_()
+        sender, receiver = molecules.edge_index
+        lengths = (positions[sender] - positions[receiver]).norm(dim=1, keepdim=True)
+        basis = (lengths - torch.linspace(0, 4, 16, device=lengths.device)).square().neg().exp()
+        state = self.kinds(molecules.z)
+        for filter, update in zip(self.filters, self.updates):
+            state = state + update(torch.zeros_like(state).index_add(0, receiver, state[sender] * filter(basis)))
+        return -torch.autograd.grad(self.readout(state).sum(), positions, create_graph=True)[0]
+
+
+def forces(samples=32):
+    """Molecules of 5 to 14 atoms, with an edge for each pair. The loss is that of the forces."""
+    from torch_geometric.data import Batch, Data
+
+    items = []
+    for atoms in torch.randint(5, 15, (samples,)).tolist():
+        edges = (~torch.eye(atoms, dtype=torch.bool)).nonzero().T
+        positions, targets = torch.randn(2, atoms, 3)
+        items.append(Data(z=torch.randint(8, (atoms,)), pos=positions, edge_index=edges, y=targets))
+    return workload(ForceField(), Batch.from_data_list(items), F.mse_loss)
+
+
 # In float32, rounding flips a few of a ResNet's millions of ReLUs between any two ways of computing it.
 TOLERANCES = {"resnet50": 5e-2}

@@ -108,10 +108,12 @@ def digit_of_owners(plain: Tensor, weighted: Tensor) -> Tensor:
 
 
 def combined(digits: Sequence[Tensor], count: int) -> Tensor:
-    owners = sum((digit * RADIX**place for place, digit in enumerate(digits[1:], 1)), digits[0])
+    owners = digits[0]
+    for place, digit in enumerate(digits[1:], 1):
+        owners = (owners + digit * RADIX**place).masked_fill((owners == NOBODY) | (digit == NOBODY), NOBODY)
     if (owners >= count).any():
         raise TransformError("A row has the weight of no sample.")
-    return owners.masked_fill(torch.stack(list(digits)).amin(0) == NOBODY, NOBODY)
+    return owners
 
 
 class Placement(NamedTuple):

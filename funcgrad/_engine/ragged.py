@@ -1,8 +1,8 @@
 """The route that runs a batch of graphs once, as a whole, and gives each row of each factor to its graph.
 
-That is right only if the graphs do not mix, which every chunk has to show in two ways. No row of a cotangent may belong
-to two graphs, which rules out mixing that has a gradient. And the first and last graphs must have the same losses
-alone, which is a spot check for mixing that has none, as through inputs or detached values. Otherwise the loop takes over.
+That is right only if the graphs do not mix, which every chunk has to show in two ways, or else the loop takes over. No
+row of a cotangent may belong to two graphs, which rules out mixing that has a gradient. And the first and last graphs
+must have the same losses alone, which is a spot check for mixing that has none, as through inputs or detached values.
 """
 
 import copy

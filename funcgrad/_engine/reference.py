@@ -53,7 +53,7 @@ class Reference:
             params = {name: stand_ins.get(id(p), p) for name, p in bound.originals.items()}
             stack.enter_context(state.swapped(stand_ins))
             stack.enter_context(_trainable(params.values()))
-            stack.enter_context(_only_wrappers_redirected())
+            stack.enter_context(only_wrappers_redirected())
             stack.enter_context(scope.fresh(substitutes={id(p): p for p in params.values()}))
             note_draw()
             batch = batch.copied(private_copy(t, False) for t in batch.tensors)
@@ -120,7 +120,7 @@ def _trainable(params: Iterable[Tensor]) -> Iterator[None]:
 
 
 @contextmanager
-def _only_wrappers_redirected() -> Iterator[None]:
+def only_wrappers_redirected() -> Iterator[None]:
     before = redirect.active()
     stock_checkpoint = redirect.of_function(calls.checkpoint_function())
     with Undo(lambda: redirect.activate(before)):

@@ -15,6 +15,7 @@ from funcgrad._engine.driver import Done, Driver, Route
 from funcgrad._engine.factors import Dense, Uses, dense_rows, write_rows
 from funcgrad._engine.mixing import Unmixed
 from funcgrad._engine.outcome import Outcome, joined, through
+from funcgrad._engine.plain_loop import PlainLoop
 from funcgrad._engine.plan import Attempt, Factoring, Plan
 from funcgrad._engine.ragged import OnePass
 from funcgrad._engine.reference import Reference
@@ -209,23 +210,28 @@ class SampleProblem:
         return self.mapped(part, attempt, functools.partial(self.of_sample, attempt)), len(items)
 
     def by_loop(self, group: SampleGroup, attempt: Attempt, items: range) -> tuple[Outcome, int]:
-        """It stops early once the factors that it has gathered, padded to the largest, would take much memory."""
-        part, outcomes, largest = group.part(items.start, items.stop), list[Outcome](), 0
+        part = group.part(items.start, items.stop)
         with (
             scope.changed(rules=self.unmixed.rules(attempt, part.batches[0])),
             self.bound.borrowed(part.batches) as state,
         ):
-            for i in range(len(items)):
-                if self.first_random is not None:
-                    self.first_random.rewind()
-                outcome = self.of_sample(attempt, state, part.sample(i))
-                outcomes.append(outcome.map(lambda t: t[None]))
-                largest = max(largest, sum(t.numel() * t.element_size() for t in outcome.tensors()))
-                if 4 * largest * len(outcomes) > ALWAYS_FITS:
-                    break
+            outcome = PlainLoop(self, attempt, state).outcome(part) or self.one_by_one(part, attempt, state)
         if self.randomness == "error" and attempt.random.has_moved():
             raise TransformError(_DRAWS)
-        return joined(outcomes, [1] * len(outcomes)), len(outcomes)
+        return outcome, len(outcome.values[0])
+
+    def one_by_one(self, group: SampleGroup, attempt: Attempt, state: Borrowed) -> Outcome:
+        """It stops early once the factors that it has gathered, padded to the largest, would take much memory."""
+        outcomes, largest = list[Outcome](), 0
+        for i in range(len(group.places)):
+            if self.first_random is not None:
+                self.first_random.rewind()
+            outcome = self.of_sample(attempt, state, group.sample(i))
+            outcomes.append(outcome.map(lambda t: t[None]))
+            largest = max(largest, sum(t.numel() * t.element_size() for t in outcome.tensors()))
+            if 4 * largest * len(outcomes) > ALWAYS_FITS:
+                break
+        return joined(outcomes, [1] * len(outcomes))
 
     def untouched(self, group: SampleGroup, attempt: Attempt, items: range) -> tuple[Outcome, int]:
         """One sample, with dense rows. The parameters' hooks act later, as on every route."""

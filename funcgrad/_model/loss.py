@@ -93,7 +93,7 @@ def criterion(output: tree.PyTree, value: tree.PyTree, batch: Batch, loss: Loss 
         raise ValueError(
             'loss needs a target, but the batch has none. Pass (inputs, targets), or add a "labels" entry.'
         )
-    arguments = _arguments(loss) if target is None or len(batch.leaves) == 1 else None
+    arguments = _arguments(loss) if not is_stock and (target is None or len(batch.leaves) == 1) else None
     if arguments is not None and len(arguments) == 1 and arguments[0].kind in _POSITIONAL:
         return require_scalar(loss(output), "loss(output)")
     return require_scalar(loss(logits_or_all(output) if is_stock else output, target), "loss(output, target)")

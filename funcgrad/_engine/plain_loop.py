@@ -1,0 +1,157 @@
+"""The loop over small samples, without the rules.
+
+Looking for a rule costs more than a small torch call does, and a loop of plain autograd seldom needs one. So the first
+sample of a model runs both ways. If the two agree, and the calls are small, its samples run as in a hand-written loop,
+but on copies of all that the model holds. Whatever is then out of the ordinary sends the chunk back to the rules.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from funcgrad._engine import failures, tape
+from funcgrad._engine.agreement import Tolerance, exceeding
+from funcgrad._engine.factors import Dense, write_rows
+from funcgrad._engine.outcome import Outcome
+from funcgrad._engine.plan import Attempt
+from funcgrad._engine.reference import only_wrappers_redirected
+from funcgrad._model.batch import Batch
+from funcgrad._model.loss import criterion, predict
+from funcgrad._model.samples import SampleGroup
+from funcgrad._model.stand_ins import Borrowed, private_copy
+from funcgrad._rules import registry, scope
+from funcgrad._runtime import autocast
+from funcgrad._runtime.interrupts import interrupt_behind
+from funcgrad._runtime.memory import ALWAYS_FITS
+from funcgrad._runtime.random import note_draw
+from funcgrad._runtime.sizes import norms_of
+from funcgrad._torch import listening
+
+if TYPE_CHECKING:
+    from funcgrad._engine.samples import SampleProblem
+
+# The rules take about as long for each call as writing this many bytes does.
+_BYTES_PER_CALL = 128 << 10
+_FEWEST_SAMPLES = 4
+
+_verdicts: WeakIdKeyDictionary = WeakIdKeyDictionary()
+"""For each model and kind of call, whether it runs without the rules."""
+
+
+class _Counter(scope.Observer):
+    def __init__(self) -> None:
+        self.calls = 0
+        self.size = 0
+
+    def produced(self, size: int) -> None:
+        self.calls += 1
+        self.size += size
+
+
+class PlainLoop:
+    def __init__(self, problem: "SampleProblem", attempt: Attempt, state: Borrowed) -> None:
+        self.problem = problem
+        self.attempt = attempt
+        self.state = state
+        self.held = list(state.snapshot.tensors.values())
+
+    def outcome(self, group: SampleGroup) -> Outcome | None:
+        """Dense rows for the group's first samples. None if they are to run under the rules."""
+        problem, attempt = self.problem, self.attempt
+        wants_rows = problem.work is tape.gradient and attempt.plan.factoring != "all"
+        if not wants_rows or problem.differentiator.functional or registry.FROM_USERS or listening.is_heard():
+            return None
+        if any(tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta for tensor in self.held):
+            return None
+        verdicts, kind = _verdicts.setdefault(problem.bound.model, {}), problem.verifier.kind_of_model
+        if kind not in verdicts and len(group.places) >= _FEWEST_SAMPLES:
+            verdicts[kind] = self.serves(group.sample(0))
+            attempt.random.rewind()
+        if not verdicts.get(kind):
+            return None
+        room = ALWAYS_FITS // (4 * max(1, sum(p.nbytes for p in problem.params)))
+        outcome = self.tried([group.sample(i) for i in range(min(len(group.places), max(1, room)))])
+        if outcome is None:
+            attempt.random.rewind()
+        else:
+            attempt.plan = replace(attempt.plan, factoring="none", why_no_factors="the loop's samples are small")
+        return outcome
+
+    def serves(self, sample: Batch) -> bool:
+        """Whether the calls are small, and plain torch gives what the rules give."""
+        problem, attempt, counter = self.problem, self.attempt, _Counter()
+        with scope.changed(observers=scope.with_observer(counter)):
+            ruled = problem.of_sample(attempt, self.state, sample).map(lambda t: t[None])
+        if attempt.warnings or counter.size + sum(t.nbytes for t in self.held) > counter.calls * _BYTES_PER_CALL:
+            return False
+        attempt.random.rewind()
+        if (plain := self.tried([sample])) is None:
+            return False
+        device = problem.params[0].device
+        rows = [p.new_empty(1, *p.shape) for p in problem.params]
+        with autocast.without_autocast(device):
+            write_rows(ruled.uses, rows)
+        expected, found = [ruled.values[0], *rows], plain.tensors()
+        allowed = Tolerance.of(autocast.dtypes_used(problem.params, device), device).allowed(norms_of(expected))
+        return not exceeding(norms_of(map(torch.sub, found, expected)), allowed)
+
+    def tried(self, samples: Sequence[Batch]) -> Outcome | None:
+        try:
+            return self.run(samples)
+        except Exception as error:
+            # The rules mend the error, or raise it again.
+            if interrupt_behind(error) is not None or failures.is_out_of_memory(error):
+                raise
+            return None
+
+    def run(self, samples: Sequence[Batch]) -> Outcome | None:
+        """None if the model has changed a tensor that it holds, has reached a real parameter, or gives a NaN."""
+        problem, bound, snapshot = self.problem, self.problem.bound, self.state.snapshot
+        originals = list(bound.originals.values())
+        real = [p for p in originals if p.requires_grad]
+        scope.note_generators(snapshot.generators)
+        note_draw()
+        with torch.enable_grad():
+            given = {id(original): p.detach().requires_grad_() for original, p in zip(originals, problem.params)}
+            with (
+                self.state.running(given, attached=False, copies=True) as run,
+                scope.fresh(),
+                only_wrappers_redirected(),
+                bound.borrowed(samples) as fresh,
+            ):
+                columns = []
+                for sample in samples:
+                    if problem.first_random is not None:
+                        problem.first_random.rewind()
+                    try:
+                        loss = self.loss(sample)
+                        run.derived.require_unused(loss)
+                        grads = torch.autograd.grad(loss, [*given.values(), *real], allow_unused=True)
+                    finally:
+                        fresh.snapshot.restore()
+                    if any(grad is not None for grad in grads[len(given) :]):
+                        return None
+                    columns.append([loss.detach(), *grads[: len(given)]])
+        sources = {**snapshot.tensors, **given}
+        if not all(torch.equal(copy, sources[key]) for key, copy in run.stand_ins.items()):
+            return None
+        if any(leaf.grad is not None for leaf in given.values()):
+            return None
+        losses, *grads = zip(*columns)
+        rows = [_stacked(own, p) for own, p in zip(grads, problem.params)]
+        outcome = Outcome([torch.stack(losses)], [(i, Dense(None, own)) for i, own in enumerate(rows)])
+        return outcome if torch.stack([t.sum().isfinite() for t in outcome.tensors()]).all() else None
+
+    def loss(self, sample: Batch) -> Tensor:
+        bound = self.problem.bound
+        sample = sample.copied(private_copy(t, False) for t in sample.tensors)
+        value = sample.value()
+        return criterion(predict(bound.model, value, bound.forward), value, sample, bound.loss)
+
+
+def _stacked(grads: Sequence[Tensor | None], param: Tensor) -> Tensor:
+    return torch.stack([torch.zeros_like(param) if grad is None else grad.to_dense() for grad in grads])
