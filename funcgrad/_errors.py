@@ -30,12 +30,12 @@ class FallbackWarning(UserWarning):
     """`torch.func` could not run the code, so a slower route did. The result is right."""
 
 
-def warn(message: str) -> None:
-    """Give a FallbackWarning at the user's call."""
+def warn(message: str, category: type[Warning] = FallbackWarning) -> None:
+    """Give a warning at the user's call."""
     frame, level = sys._getframe(), 1  # noqa: SLF001
     while frame.f_back and frame.f_code.co_filename.startswith(LIBRARIES):
         frame, level = frame.f_back, level + 1
-    warnings.warn(message, FallbackWarning, stacklevel=level)
+    warnings.warn(message, category, stacklevel=level)
 
 
 @contextmanager

@@ -107,7 +107,15 @@ class Products:
         vectors = list(zip(*self.vectors(stacks, items)))
 
         def work(plain: Tape) -> Outcome:
-            each = [outcome.map(lambda t: t[None]) for outcome in matrix.in_reverse_mode(plain, vectors)]
+            try:
+                each = [outcome.map(lambda t: t[None]) for outcome in matrix.in_reverse_mode(plain, vectors)]
+            except RuntimeError as error:
+                if isinstance(error, TransformError) or failures.is_out_of_memory(error) or not _has_gradient(plain):
+                    raise
+                raise TransformError(
+                    f"The gradient cannot be differentiated, in forward or in reverse mode. {failures.summary(error)}\n"
+                    f"Give that operation a formula in differentiable torch operations with funcgrad.register_rule."
+                ) from error
             return joined(each, [1] * len(each))
 
         # A twin would hide the parameter from the second pass.
@@ -122,15 +130,16 @@ def second_backward(
     """The gradient of the inner product of `grads`, which have a graph, with a vector."""
     pairs = [(grad, v.to(grad.dtype)) for grad, v in zip(grads, vector) if grad is not None and v is not None]
     roots, cotangents = [grad for grad, _ in pairs], [v for _, v in pairs]
+    return plain.grad(roots, cotangents, inputs, retain_graph=True, create_graph=plain.functional)
+
+
+def _has_gradient(plain: Tape) -> bool:
+    """If an ordinary backward pass fails too, the error is the user's own."""
     try:
-        return plain.grad(roots, cotangents, inputs, retain_graph=True, create_graph=plain.functional)
-    except RuntimeError as error:
-        if isinstance(error, TransformError) or failures.is_out_of_memory(error):
-            raise
-        raise TransformError(
-            f"The gradient cannot be differentiated, in forward or in reverse mode. {failures.summary(error)}\n"
-            f"Give that operation a formula in differentiable torch operations with funcgrad.register_rule."
-        ) from error
+        plain.grad([plain.loss], [plain.seed], plain.leaves, retain_graph=True, create_graph=False)
+    except RuntimeError:
+        return False
+    return True
 
 
 def as_dense(loss: Tensor, grads: Sequence[Tensor | None]) -> Outcome:

@@ -72,8 +72,7 @@ class Unmixed:
         with levels.outside_transforms():
             batch = batch.with_tensors(map(levels.first_sample, batch.tensors))
             try:
-                one = (batch if batch.size else Batch.read(batch.value(), batch.row_axis)).part(0, 1)
-                two = one.joined(one)
+                two = batch.first_twice()
                 self.run(two, lambda input: sizes.append(input.numel() // input.shape[1]))
             except (RuntimeError, ValueError, IndexError):
                 # What cannot be tried is taken to mix.

@@ -125,6 +125,7 @@ class SampleProblem:
                 yield chunk
                 chunk.uses.clear()
                 done.result.uses.clear()
+        self.bound.signs.conclude()
 
     def again(self, chunk: "Chunk") -> Uses:
         """The factors of a chunk once more, with the same dropout masks. Its own factors need not have been kept."""

@@ -22,6 +22,8 @@ from funcgrad._engine.plan import Plan
 from funcgrad._engine.reference import Reference
 from funcgrad._model.batch import Batch
 from funcgrad._model.bound import BoundModel
+from funcgrad._model.loss import UnknownLoss
+from funcgrad._model.signs import Signs
 from funcgrad._rules import registry, scope
 from funcgrad._runtime import autocast, sharing
 from funcgrad._runtime.interrupts import Undo, interrupt_behind
@@ -54,10 +56,13 @@ class Verifier:
     def __init__(self, bound: BoundModel) -> None:
         self.bound = bound
         self.found: dict[int, str | None] = {}
+        bound.signs = Signs()
 
     def flaw(self, plan: Plan, batch: Batch, trials: Callable[[], Iterable[Trial]]) -> str | None:
         """How the plan's route departs from the untouched model, if it does. The first trial that runs decides."""
         bound = self.bound
+        if bound.signs.may_be_prediction:
+            self.require_loss(batch)
         if bound.verify is False:
             return None
         kind = hash((plan.route, plan.order, plan.factoring, self.kind_of_model, _kind_of_batch(batch)))
@@ -71,6 +76,23 @@ class Verifier:
                 with suppress(_Inconclusive):
                     self.found[kind] = earlier[kind] = self.first_verdict(plan, trials)
         return self.found[kind]
+
+    def require_loss(self, batch: Batch) -> None:
+        """A squeezed prediction for one sample is a scalar, as a loss is. For two samples only a loss still is."""
+        bound = self.bound
+        kind, earlier = hash((self.kind_of_model, _kind_of_batch(batch))), _verdicts.setdefault(bound.model, {})
+        if kind in earlier or any(map(levels.is_wrapped, bound.model.parameters())):
+            return
+        with apart(bound):
+            try:
+                Reference(bound.at_own_values(), copies=True).loss(plain_batch(batch).first_twice())
+            except UnknownLoss as error:
+                raise ValueError(f"The scalar for one sample is a prediction, as two samples show. {error}") from None
+            except Exception as error:
+                # A model may take only one sample at a time.
+                if interrupt_behind(error) or failures.is_our_fault(error):
+                    raise
+        earlier[kind] = None
 
     @functools.cached_property
     def kind_of_model(self) -> int:

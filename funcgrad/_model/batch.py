@@ -2,7 +2,8 @@
 
 import functools
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from funcgrad._errors import TransformError
 from funcgrad._model import columns, cuts, graphs
 from funcgrad._model.graphs import Graph
 from funcgrad._runtime.spool import Spool
@@ -193,6 +195,11 @@ class Batch:
         both = both.with_leaves(self.columns, (columns.joined(self.leaves[i], other.leaves[i]) for i in self.columns))
         return both.without_undecided()
 
+    def first_twice(self) -> "Batch":
+        """A batch of two copies of the first row."""
+        one = (self if self.size else Batch.read(self.value(), self.row_axis)).part(0, 1)
+        return one.joined(one)
+
     def of_one(self, sample: Sequence[Tensor]) -> "Batch":
         """A batch of one under `vmap`, from the leaves of a sample without their sample axes."""
         one = self.with_samples(map(torch.unsqueeze, sample, self.axes.values()))
@@ -256,3 +263,22 @@ def is_one_batch(data: Any) -> bool:
     # What moves between devices as a whole, such as a batch of graphs, is a batch even if it is iterable.
     whole = isinstance(data, Tensor | np.ndarray | tuple) or tree.is_record(data) or hasattr(data, "to")
     return whole or not isinstance(data, Iterable)
+
+
+@contextmanager
+def taken_for_one(batch: PyTree, has_forward: bool) -> Iterator[None]:
+    """Around a call that takes one batch. A list of like parts can be one, so only a failure shows that it is not."""
+    try:
+        yield
+    except (TypeError, ValueError, AttributeError, RuntimeError, IndexError) as error:
+        is_list = isinstance(batch, list) and len(batch) > 0 and not is_one_batch(batch)
+        if not is_list or len({tree.flatten(item)[1] for item in batch}) > 1 or isinstance(error, TransformError):
+            raise
+        hint = (
+            f"batch looks like a list of {len(batch)} batches or samples, but this call takes one batch. Loop over "
+            f"batches, or call a reduction such as per_sample_norms. List samples with funcgrad.Samples."
+        )
+        if has_forward:
+            error.add_note(hint)
+            raise
+        raise TypeError(f"{hint} As one batch, it gave {type(error).__name__}: {error}") from error

@@ -11,6 +11,7 @@ from funcgrad._model import graphs, parameters
 from funcgrad._model.batch import Batch
 from funcgrad._model.loss import Forward, Loss, criterion, predict
 from funcgrad._model.prediction import Prediction
+from funcgrad._model.signs import Signs
 from funcgrad._model.stand_ins import Borrowed, borrowed, private_copy
 from funcgrad._runtime import sharing
 from funcgrad._runtime.ranks import checksum
@@ -50,6 +51,7 @@ class BoundModel:
         self.loss = loss
         self.forward = forward
         self.verify = verify
+        self.signs = Signs()
         with sharing.claimed(lambda: list(model.modules()), iter) as self.members:
             self.originals, self.values = parameters.select(model, params)
 
@@ -77,11 +79,13 @@ class BoundModel:
         given = {id(self.originals[name]): p for name, p in params.items()}
         batch = batch.copied(private_copy(t, attached) for t in batch.tensors)
         with state.running(given, attached=attached, copies=copies) as run:
-            with run.forward_pass():
+            with self.signs.watching(batch, self.loss is not None) as unused, run.forward_pass():
                 value = batch.value()
                 prediction = Prediction(predict(self.model, value, self.forward))
                 loss = criterion(prediction.output, value, batch, self.loss)
             run.derived.require_unused(loss)
+            self.signs.note_loss(loss, params.values())
+            self.signs.may_be_prediction |= bool(unused) and loss is prediction.output
             yield Evaluation(loss, prediction)
 
     def identity(self) -> object:

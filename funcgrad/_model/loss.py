@@ -23,6 +23,10 @@ _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_O
 _signatures: weakref.WeakKeyDictionary[Any, list[inspect.Parameter]] = weakref.WeakKeyDictionary()
 
 
+class UnknownLoss(ValueError):
+    """No `loss` is given, and the output neither is one nor suits cross-entropy."""
+
+
 def _arguments(fn: Callable[..., Any]) -> list[inspect.Parameter] | None:
     fn = fn.forward if isinstance(fn, nn.Module) else fn
     try:
@@ -126,7 +130,7 @@ def _cross_entropy(output: Any, target: Any, sample_axis: int | None) -> Tensor:
     )
     is_index = isinstance(target, Tensor) and not (target.is_floating_point() or target.dtype == torch.bool)
     if not (is_index and isinstance(output, Tensor)):
-        raise ValueError(
+        raise UnknownLoss(
             f"{facts} Add loss=, such as loss=torch.nn.functional.mse_loss, or loss=lambda output, target: ..."
         )
     shape = tuple(output.shape)
@@ -135,7 +139,7 @@ def _cross_entropy(output: Any, target: Any, sample_axis: int | None) -> Tensor:
         axes = [axis for axis in axes if axis != sample_axis]
     if len(axes) != 1:
         problem = f"Axes {axes} could each hold the classes." if axes else "No axis of classes is left over."
-        raise ValueError(
+        raise UnknownLoss(
             f"{facts} {problem} Add loss=, such as, for classes on the last axis, "
             f"loss=lambda output, target: torch.nn.functional.cross_entropy(output.flatten(0, -2), target.flatten())"
         )

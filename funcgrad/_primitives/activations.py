@@ -57,7 +57,10 @@ class CrossEntropy(Smooth):
     def forward(self, inputs: Tensors) -> tuple[Tensor, ...]:
         logits, labels = inputs
         scores = logits.log_softmax(-1)
-        return -scores.gather(-1, labels), scores.exp_()
+        loss, p = -scores.gather(-1, labels), scores.exp_()
+        # Over a vocabulary, the sum of p is some hundred roundings from one. The Hessian would then not cancel what
+        # the tangents of all logits have in common, which in a language model is most of them.
+        return loss, p.div_(p.sum(-1, keepdim=True))
 
     def pullback(self, inputs: Tensors, cache: Tensors, cotangent: Tensor, wanted: Sequence[bool]) -> Tensors:
         return [(cache[1] * cotangent).scatter_add_(-1, inputs[1], -cotangent)]

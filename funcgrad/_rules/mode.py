@@ -27,6 +27,8 @@ class _Kind(enum.Enum):
 
 
 _KINDS: dict[Any, _Kind] = {Tensor.norm: _Kind.CALLS_OTHERS}
+_COMPUTING = (types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
+"""The types of torch's functions and methods, as against the look-up of an attribute such as `shape`."""
 _RANDOM: set[Any] = set()
 """The functions in `_KINDS` that may draw random numbers."""
 
@@ -63,6 +65,8 @@ class _Router(TorchFunctionMode):
         now, recording = scope.current(), torch.is_grad_enabled()
         args, kwargs = tree.substitute_arguments(args, kwargs or {}, now.substitutes)
         kind = _KINDS.get(func) or _classify(func)
+        if now.unused and func is not Tensor.to and isinstance(func, _COMPUTING):
+            now.unused.difference_update(map(id, tree.tensors((args, kwargs))))
         if func in _RANDOM and not draws.is_switched_off(func, args, kwargs):
             note_draw()
             scope.note_generators([kwargs["generator"]] if kwargs.get("generator") else [])

@@ -5,13 +5,14 @@ tiles, if there are any, are computed again from copies of their batches, with t
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from funcgrad._engine.factors import Outer, tensors_of
+from funcgrad._engine.factors import Outer, Uses, tensors_of
+from funcgrad._engine.outcome import Outcome, joined
 from funcgrad._engine.parameter_rows import ParameterRows, term_products
 from funcgrad._engine.samples import Chunk, Randomness
 from funcgrad._model.loss import Forward, Loss
@@ -27,6 +28,7 @@ from funcgrad._samples.reduction import Reduction
 
 _DEFAULT_MEMORY = 2 << 30
 _SLAB_BYTES = 128 << 20
+_RUN_BYTES = 4 << 20
 _REMEDY = "Use projected_grads, or pass fewer samples as other=."
 
 
@@ -38,7 +40,30 @@ class _Tile:
         self.size = 0
 
     def rows(self, job: Reduction) -> list[list[ParameterRows]]:
-        return self.held or [job.again(chunk) for chunk in self.chunks]
+        """For each run of chunks, the rows of each parameter."""
+        return self.held or _in_runs(job, [job.again(chunk) for chunk in self.chunks])
+
+
+def _in_runs(job: Reduction, chunks: list[list[ParameterRows]]) -> list[list[ParameterRows]]:
+    """Join small chunks, since each pair of runs costs some calls for each parameter. Joining pads to the largest."""
+    runs: list[list[list[ParameterRows]]] = []
+    count = largest = 0
+    for rows in chunks:
+        own = sum(t.nbytes for t in tensors_of(_uses(rows))) // rows[0].count
+        count, largest = count + rows[0].count, max(largest, own)
+        if not runs or count * largest > _RUN_BYTES:
+            runs.append([])
+            count, largest = rows[0].count, own
+        runs[-1].append(rows)
+    found = []
+    for run in runs:
+        counts = [rows[0].count for rows in run]
+        found.append(job.rows(joined([Outcome([], _uses(rows)) for rows in run], counts).uses, sum(counts)))
+    return found
+
+
+def _uses(rows: list[ParameterRows]) -> Uses:
+    return [(index, factors) for index, own in enumerate(rows) for factors in own.uses]
 
 
 @interrupts.safe
@@ -71,9 +96,12 @@ def grad_gram(
     with job.running(), job.together():
         check_max_memory(max_memory)
         room = min(_DEFAULT_MEMORY, free_bytes(job.widest.device) / 3) if max_memory is None else max_memory
-        sizes = [expected_count(part) or 0 for part in (data, data if other is None else other)]
-        require_room([(sizes[0] * sizes[1] * job.widest.element_size(), job.widest.device)], "The products", _REMEDY)
+        _require_room(job, expected_count(data) or 0, expected_count(data if other is None else other) or 0)
         return _Gram(job, room / 2).between(data, other)
+
+
+def _require_room(job: Reduction, rows: int, columns: int) -> None:
+    require_room([(rows * columns * job.widest.element_size(), job.widest.device)], "The products", _REMEDY)
 
 
 class _Gram:
@@ -81,18 +109,19 @@ class _Gram:
         self.job, self.tile_bytes, self.spool = job, tile_bytes, Spool(ALWAYS_FITS)
         self.blocks: dict[tuple[_Tile, _Tile], Tensor] = {}
 
-    def tiles(self, data: Any, root: str, first: _Tile | None) -> list[_Tile]:
+    def tiles(self, data: Any, root: str, first: _Tile | None, require: Callable[[int], None] | None) -> list[_Tile]:
         """Read the data. Each tile meets `first`, by default the data's own first, and only that one stays held."""
         tiles = [_Tile()]
 
         def close(tile: _Tile) -> None:
             anchor = first or tiles[0]
+            tile.held = _in_runs(self.job, tile.held or [])
             if anchor is not tile:
                 if tile.places and anchor.places:
                     self.blocks[tile, anchor] = self.block(tile.rows(self.job), anchor.rows(self.job))
                 tile.held = None
 
-        for chunk, rows in self.job.chunks(data, spool=self.spool, root=root):
+        for chunk, rows in self.job.chunks(data, spool=self.spool, root=root, require=require):
             size = sum(t.nbytes for t in {t.data_ptr(): t for t in tensors_of(chunk.uses)}.values())
             if tiles[-1].places and tiles[-1].size + size > self.tile_bytes:
                 close(tiles[-1])
@@ -108,10 +137,14 @@ class _Gram:
     def between(self, data: Any, other: Any) -> Tensor:
         job = self.job
         # `other` is usually the few samples that a whole dataset is held against, so it is read first.
-        columns = self.tiles(data if other is None else other, "data" if other is None else "other", None)
-        rows = columns if other is None else self.tiles(data, "data", columns[0] if columns else _Tile())
+        if other is None:
+            rows = columns = self.tiles(data, "data", None, lambda count: _require_room(job, count, count))
+        else:
+            columns = self.tiles(other, "other", None, None)
+            width, first = sum(len(tile.places) for tile in columns), columns[0] if columns else _Tile()
+            rows = self.tiles(data, "data", first, lambda count: _require_room(job, count, width))
         shape = [sum(len(tile.places) for tile in tiles) for tiles in (rows, columns)]
-        require_room([(shape[0] * shape[1] * job.widest.element_size(), job.widest.device)], "The products", _REMEDY)
+        _require_room(job, *shape)
         gram = job.empty(*shape)
         left = len(columns) - 1 if columns else 0
         with progress_bar(job.progress and left > 0, left, "pass") as advance:
@@ -164,8 +197,8 @@ def _outers(side: Sequence[ParameterRows]) -> Iterator[tuple[slice, list[Outer]]
     start = 0
     for rows in side:
         for piece, outers in rows.outers(1024 * rows.terms):
-            joined = [Outer(*(t.flatten(0, 1)[None] for t in outer)) for outer in outers]
-            yield slice(start + piece.start, start + piece.stop), joined
+            merged = [Outer(*(t.flatten(0, 1)[None] for t in outer)) for outer in outers]
+            yield slice(start + piece.start, start + piece.stop), merged
         start += rows.count
 
 

@@ -3,7 +3,7 @@
 A reduction is an accumulator in a loop, `for chunk, rows in job.chunks(data)`, which sees each sample exactly once.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 
@@ -15,10 +15,12 @@ from funcgrad._engine.factors import Uses
 from funcgrad._engine.parameter_rows import ParameterRows, widened
 from funcgrad._engine.plan import Factoring
 from funcgrad._engine.samples import Chunk, GroupRoute, Randomness, SampleProblem
+from funcgrad._model.batch import is_one_batch
 from funcgrad._model.bound import BoundModel
+from funcgrad._model.gathering import gathered
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
-from funcgrad._model.samples import expected_count, stream_samples
+from funcgrad._model.samples import SampleGroup, expected_count, stream_samples
 from funcgrad._runtime import autocast
 from funcgrad._runtime.progress import progress_bar
 from funcgrad._runtime.ranks import Ranks
@@ -82,15 +84,28 @@ class Reduction:
         return ParameterRows.each(uses, self.likes, count)
 
     def chunks(
-        self, data: PyTree, *, preferred: Sequence[GroupRoute] = (), spool: Spool | None = None, root: str = "data"
+        self,
+        data: PyTree,
+        *,
+        preferred: Sequence[GroupRoute] = (),
+        spool: Spool | None = None,
+        root: str = "data",
+        require: Callable[[int], None] | None = None,
     ) -> Iterator[tuple[Chunk, list[ParameterRows]]]:
         """Each chunk with its rows. Both are emptied when the next is asked for, so that one is in memory at a time.
 
-        With a spool, batches are copied there, so that a chunk can run `again` later.
+        With a spool, batches are copied there, so that a chunk can run `again` later, and tiny ones are joined.
+        `require` is told how many samples there are at least, as early as that is known, and may refuse.
         """
         groups = stream_samples(data, self.batch_dim, root)
+        if require is not None:
+            is_in_memory = isinstance(data, list) and not is_one_batch(data)
+            listed = stream_samples(data, self.batch_dim, root) if is_in_memory else ()
+            require(expected_count(data) or sum(len(group.places) for group in listed))
+            groups = _counted(groups, require)
         if spool is not None:
             groups = (replace(group, batches=[batch.kept(spool) for batch in group.batches]) for group in groups)
+            groups = gathered(groups)
         chunks = self.problem.chunks(groups, preferred)
         with progress_bar(self.progress, expected_count(data), "sample") as advance:
             while True:
@@ -110,3 +125,11 @@ class Reduction:
     def together(self, sums: Sequence[Tensor] = ()) -> AbstractContextManager[object]:
         """In a group, the ranks leave this context together: all with their `sums` added up, or all with an error."""
         return nullcontext() if self.ranks is None else together(self.ranks, sums, "", [self.empty(0)])
+
+
+def _counted(groups: Iterable[SampleGroup], require: Callable[[int], None]) -> Iterator[SampleGroup]:
+    count = 0
+    for group in groups:
+        count += len(group.places)
+        require(count)
+        yield group

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from funcgrad._engine.factors import dense_rows, write_rows
 from funcgrad._engine.samples import Chunk, Randomness, SampleProblem
+from funcgrad._model.batch import taken_for_one
 from funcgrad._model.bound import BoundModel
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
@@ -37,7 +38,8 @@ def per_sample_grads_and_losses(
     """`per_sample_grads`, and each sample's loss `(B,)` from the same forward pass."""
     bound = BoundModel(model, loss, forward, params, verify)
     problem = SampleProblem(bound, chunk_size, randomness, create_graph=create_graph)
-    alike = read_samples(batch, batch_dim)
+    with taken_for_one(batch, forward is not None):
+        alike = read_samples(batch, batch_dim)
     size = sum(len(rows.places) for rows in alike)
     functional, values = problem.differentiator.functional, list(bound.values.values())
     if out is None:
@@ -49,7 +51,11 @@ def per_sample_grads_and_losses(
     else:
         _check_out(out, bound.values, size, functional)
 
-    with problem.differentiator.grad_mode(), progress_bar(progress, size, "sample") as advance:
+    with (
+        taken_for_one(batch, forward is not None),
+        problem.differentiator.grad_mode(),
+        progress_bar(progress, size, "sample") as advance,
+    ):
         rows = []
         if not (functional and size):
             rows = [out[name] if out else allocate((size, *p.shape), p) for name, p in bound.values.items()]

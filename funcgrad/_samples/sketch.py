@@ -20,7 +20,6 @@ from funcgrad._engine.parameter_rows import ParameterRows
 from funcgrad._engine.samples import Randomness
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
-from funcgrad._model.samples import expected_count
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.memory import require_room
 from funcgrad._samples.per_sample import PerSample
@@ -129,13 +128,16 @@ def projected_grads(
                 sketches[name].add(out, own)
         return out[:, :dim] + out[:, dim:]
 
+    def require(count: int) -> None:
+        # The chunks' results are in memory beside the one that joins them.
+        size = (max(4, 2 * count) - sum(map(len, found.places))) * dim * job.widest.element_size()
+        remedy = "Pass a smaller dim, or fewer samples at a time."
+        require_room([(size, job.widest.device)], f"The projections of {count:,} samples", remedy)
+
     with job.running():
         with job.together():
             if any(isinstance(n, bool) or not isinstance(n, numbers.Integral) for n in (dim, seed)) or dim < 1:
                 raise ValueError(f"dim is {dim!r} and seed is {seed!r}. Pass a positive int and an int.")
-            size = max(4, 2 * (expected_count(data) or 0)) * dim * job.widest.element_size()
-            remedy = "Pass a smaller dim, or fewer samples at a time."
-            require_room([(size, job.widest.device)], "The projections", remedy)
-            for chunk, rows in job.chunks(data):
+            for chunk, rows in job.chunks(data, require=require):
                 found.add(chunk.places, projected(rows))
         return found.result(job.empty(0, dim))
