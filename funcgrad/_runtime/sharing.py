@@ -8,7 +8,7 @@ from typing import TypeVar
 from torch import nn
 
 from funcgrad._runtime.interrupts import Undo
-from funcgrad._torch.levels import forward_mode_lock
+from funcgrad._torch.levels import forward_mode_held
 
 T = TypeVar("T")
 
@@ -49,5 +49,5 @@ def held(modules: Collection[nn.Module]) -> Iterator[None]:
     Two threads that each hold one thing and wait for another could wait for ever. A product takes the lock of forward
     mode before it claims its modules, so all such work does the same, and only one thread ever holds and waits.
     """
-    with forward_mode_lock, claimed(lambda: modules, iter):
+    with forward_mode_held(), claimed(lambda: modules, iter):
         yield

@@ -33,6 +33,13 @@ is_forward_grad_enabled: Callable[[], bool] = required("torch._C._is_fwd_grad_en
 forward_mode_lock = threading.RLock()
 
 
+@contextmanager
+def forward_mode_held() -> Iterator[None]:
+    """Take the lock. Backward passes stay on this thread, since a device's own could wait for the lock for ever."""
+    with forward_mode_lock, torch.autograd.set_multithreading_enabled(False):
+        yield
+
+
 def transforms() -> list[str]:
     """The active transforms, outermost first, as "grad", "jvp", "vmap" or "functionalize"."""
     return [level.key().name.lower() for level in _stack() or ()]
@@ -141,7 +148,7 @@ def version(tensor: Tensor) -> int:
 @contextmanager
 def _in_forward_mode(primals: Sequence[Tensor]) -> Iterator[tuple[Tensor, ...]]:
     """Make forward mode safe between threads and inside a plain `forward_ad.dual_level`. Gives the primals to use."""
-    with forward_mode_lock, ExitStack() as undo:
+    with forward_mode_held(), ExitStack() as undo:
         if in_plain_forward_mode():
             _jvp_state.JVP_NESTING = 1
             undo.callback(setattr, _jvp_state, "JVP_NESTING", 0)

@@ -1,6 +1,7 @@
 """Rules for what only an accelerator does: fused dropout and RMSNorm, cuDNN's recurrent layers, and its autocast."""
 
 import copy
+import functools
 import warnings
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.func import grad, jacrev, jvp, vmap
+from torch.utils.checkpoint import checkpoint
 
 import funcgrad
 from tests import references as ref
@@ -45,6 +47,24 @@ def test_a_replay_under_one_more_vmap_sees_the_same_masks(accelerator):
     jacobians, outputs = vmap(jacrev(dropped, has_aux=True), randomness="different")(x)
     ref.assert_close(jacobians.cpu(), outputs.cpu().diag_embed())
     assert outputs.cpu().unique().tolist() == [0, 2] and not torch.equal(outputs[0], outputs[1])
+
+
+@pytest.mark.float32
+def test_a_gradient_inside_the_forward_pass_goes_through_a_checkpoint(accelerator):
+    """On the device's own thread, its tangent would wait for ever for the lock on forward mode."""
+
+    def forces(model, x, run):
+        x = x.detach().requires_grad_()
+        energy = run(torch.sin, model(x)).square().sum()
+        return torch.autograd.grad(energy, x, create_graph=True)[0].square().mean()
+
+    model, x = nn.Linear(3, 4), torch.randn(5, 3)
+    v = ref.direction(ref.trainable(model))
+    expected = ref.double_backward(model, x, v, lambda model, x: forces(model, x, lambda fn, h: fn(h)))
+    checkpointed = lambda model, x: forces(model, x, functools.partial(checkpoint, use_reentrant=False))
+    f = funcgrad.objective(model.to(accelerator), x.to(accelerator), forward=checkpointed)
+    product = funcgrad.hvp(f, f.params, {name: t.to(accelerator) for name, t in v.items()})
+    ref.assert_close({name: t.cpu() for name, t in product.items()}, expected, 1e-4)
 
 
 def recurrent(kind):
