@@ -1,5 +1,6 @@
 """Every awkward model on the accelerator, against plain autograd in float64 on the CPU."""
 
+import copy
 import functools
 import io
 import warnings
@@ -50,6 +51,21 @@ def allow(route):
         warnings.simplefilter("ignore", funcgrad.FallbackWarning)
 
 
+def assert_right(found, expected, setting, in_float64, stock_errors):
+    """Each parameter is within the tolerance, or under autocast as near as plain autograd comes.
+
+    float16 can flip a ReLU, and leaves noise where a gradient is zero, such as that of a bias before a normalisation.
+    """
+    found, tolerance = setting.fetch(found), setting.tolerance(in_float64)
+    if setting.name == "autocast" and not ref.relative_error(found, expected) < tolerance:
+        with setting.entered():
+            errors = stock_errors()
+        for name, exact in expected.items():
+            if (found[name] - exact).norm() <= 3 * errors[name]:
+                found[name] = exact
+    ref.assert_close(found, expected, tolerance)
+
+
 @functools.cache
 def plain_rows(name):
     case = ARCHITECTURES[name]
@@ -74,8 +90,14 @@ def test_rows_and_their_clipped_sum(name, setting):
     with setting.entered():
         found = funcgrad.per_sample_grads(model, batch, forward=forward)
         total = funcgrad.clipped_grad_sum(model, batch, forward=forward, max_norm=limit)
-    ref.assert_close(setting.fetch(found), rows, setting.tolerance(case.tolerance))
-    ref.assert_close(setting.fetch(total.grads), clipped(rows, limit), setting.tolerance(case.tolerance))
+
+    def stock_errors():
+        """Added up over the samples, which also bounds the error of their clipped sum."""
+        stock = setting.fetch(ref.loop_rows(model, batch, forward, copy.deepcopy))
+        return {name: sum(error.norm() for error in stock[name] - rows[name]) for name in rows}
+
+    assert_right(found, rows, setting, case.tolerance, stock_errors)
+    assert_right(total.grads, clipped(rows, limit), setting, case.tolerance, stock_errors)
 
 
 @pytest.mark.parametrize("name", [name for name, case in ARCHITECTURES.items() if case.hvp not in (None, "refused")])
@@ -88,8 +110,13 @@ def test_products(name, setting):
     with setting.entered():
         f = funcgrad.objective(model, batch, forward=forward)
         products = [funcgrad.hvp(f, f.params, v), funcgrad.hessian_operator(f) @ v]
+
+    def stock_errors():
+        stock = setting.fetch(ref.double_backward(model, batch, v, forward))
+        return {name: (stock[name] - expected[name]).norm() for name in expected}
+
     for product in products:
-        ref.assert_close(setting.fetch(product), expected, setting.tolerance(case.tolerance))
+        assert_right(product, expected, setting, case.tolerance, stock_errors)
 
 
 @pytest.mark.parametrize("name", EVERY_REDUCTION)
