@@ -50,7 +50,7 @@ def fits(case):
 
 
 def report(cases):
-    with ProcessPoolExecutor(os.cpu_count(), multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(len(os.sched_getaffinity(0)), multiprocessing.get_context("spawn")) as pool:
         cases = list(itertools.compress(cases, list(pool.map(fits, cases))))
     for kind, group in itertools.groupby(cases, lambda case: case[:3]):
         times = {case[3]: milliseconds(stage_call(*case, length=2048), torch.device("cuda")) for case in group}
