@@ -52,6 +52,17 @@ def with_default_matmul(prepare):
     return prepare_plainly
 
 
+def jitted(prepare):
+    """The same call under `jit`. Its tensors are the closure's, which a replay reads anew as it does arguments."""
+
+    def prepare_jitted(work):
+        call = funcgrad.jit(prepare(work), work.model)
+        call()
+        return call
+
+    return prepare_jitted
+
+
 def our_rows(work):
     return lambda: funcgrad.per_sample_grads(work.model, work.batch, work.loss)
 
@@ -137,6 +148,7 @@ def shrink(work):
 ROWS = {
     "backward": backward,
     "funcgrad": our_rows,
+    "funcgrad, jit": jitted(our_rows),
     "funcgrad, out=": our_rows_reusing_memory,
     "funcgrad, default matmul": with_default_matmul(our_rows),
     "backward and fill": backward_and_fill,
@@ -146,6 +158,7 @@ ROWS = {
 PRODUCTS = {
     "backward": backward,
     "funcgrad": our_hvp,
+    "funcgrad, jit": jitted(our_hvp),
     "funcgrad, default matmul": with_default_matmul(our_hvp),
     "jvp(grad)": jvp_grad,
     "double backward": double_backward,

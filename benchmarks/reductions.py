@@ -91,6 +91,7 @@ def opake_sum(work):
 CLIPPERS = {
     "backward": gradients.backward,
     "funcgrad": our_sum,
+    "funcgrad, jit": gradients.jitted(our_sum),
     "funcgrad, default matmul": gradients.with_default_matmul(our_sum),
     "vmap(grad) and clip": clipped(gradients.vmap_grad),
     "Opacus hooks": clipped(gradients.opacus_rows),

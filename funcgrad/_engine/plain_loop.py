@@ -29,6 +29,7 @@ from funcgrad._runtime.interrupts import interrupt_behind
 from funcgrad._runtime.memory import ALWAYS_FITS
 from funcgrad._runtime.random import note_draw
 from funcgrad._runtime.sizes import norms_of
+from funcgrad._runtime.tables import Sweep
 from funcgrad._torch import listening
 
 if TYPE_CHECKING:
@@ -124,6 +125,7 @@ class PlainLoop:
                 bound.borrowed(samples) as fresh,
             ):
                 columns = []
+                sweep = Sweep(fresh.snapshot.tables)
                 for sample in samples:
                     if problem.first_random is not None:
                         problem.first_random.rewind()
@@ -132,7 +134,7 @@ class PlainLoop:
                         run.derived.require_unused(loss)
                         grads = torch.autograd.grad(loss, [*given.values(), *real], allow_unused=True)
                     finally:
-                        fresh.snapshot.restore()
+                        fresh.snapshot.restore(sweep)
                     if any(grad is not None for grad in grads[len(given) :]):
                         return None
                     columns.append([loss.detach(), *grads[: len(given)]])

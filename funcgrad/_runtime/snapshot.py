@@ -165,9 +165,9 @@ class Snapshot:
         """The `id`s of the tensors that `substitute` reaches."""
         return {id(table.saved[key]) for table, keys in self.places.items() for key in keys}
 
-    def restore(self) -> None:
-        """Undo what has changed since the snapshot."""
-        for table in self.tables:
+    def restore(self, sweep: tables.Sweep | None = None) -> None:
+        """Undo what has changed since the snapshot. A sweep of its tables, made at once, speeds up many restores."""
+        for table in sweep.others if sweep is not None and sweep.is_identical() else self.tables:
             now = table.read()
             if not are_same(now, table.saved) and (table.is_owned or _differ_in_tensors(now, table.saved)):
                 table.write(table.saved)

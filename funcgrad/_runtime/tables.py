@@ -1,5 +1,6 @@
 """The places where Python keeps values, each read and written as a dict: containers, attributes and variables."""
 
+import itertools
 import operator
 import types
 from collections import OrderedDict, deque
@@ -146,3 +147,28 @@ class SlotsTable(Table):
                 slot.__set__(self.holder, contents[slot])
             elif slot in present:
                 slot.__delete__(self.holder)
+
+
+class Sweep:
+    """Tells whether Python's own containers have changed, over live views, which takes no Python per container."""
+
+    def __init__(self, tables: Iterable[Table]) -> None:
+        end = (object(),)
+        self.views: list[Iterable[object]] = []
+        self.others: list[Table] = []
+        """The tables that it does not cover."""
+        for table in tables:
+            if type(table.holder) in (dict, OrderedDict) and not isinstance(table, NamesTable):
+                self.views += [table.holder, table.holder.values(), end]
+            elif type(table.holder) in (list, set):
+                self.views += [table.holder, end]
+            else:
+                self.others.append(table)
+        self.take_as_seen()
+
+    def take_as_seen(self) -> None:
+        self.items = list(itertools.chain.from_iterable(self.views))
+
+    def is_identical(self) -> bool:
+        # Each container ends in a mark, so one of another length shows.
+        return all(map(operator.is_, itertools.chain.from_iterable(self.views), self.items))

@@ -2,14 +2,12 @@
 
 import dis
 import functools
-import itertools
-import operator
 import os
 import sys
 import sysconfig
 import types
 import zlib
-from collections import OrderedDict, deque
+from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -20,7 +18,7 @@ from torch import Tensor, nn
 from funcgrad._errors import LIBRARIES
 from funcgrad._programs.jit.arguments import SIMPLE, simple_key
 from funcgrad._runtime.snapshot import Snapshot
-from funcgrad._runtime.tables import CellTable, Contents, ListTable, NamesTable, SetTable, Table, are_same
+from funcgrad._runtime.tables import CellTable, Contents, ListTable, NamesTable, SetTable, Sweep, Table, are_same
 from funcgrad._torch import operators, replaying
 from funcgrad._trees import tree
 
@@ -263,29 +261,15 @@ class StateGuard:
         self.layouts = list(map(_layout, self.tensors))
         tracked = [tensor for tensor in self.tensors if tensor.requires_grad]
         state.watch_computed("a tensor's hooks", functools.partial(replaying.hooks_of, tracked))
-
-        # Python's own containers are compared in one sweep over live views, which takes no Python per container.
-        end = (object(),)
-        self.views: list[Iterable[object]] = []
-        self.others: list[Table] = []
-        for table in state.tables:
-            if type(table.holder) in (dict, OrderedDict) and not isinstance(table, NamesTable):
-                self.views += [table.holder, table.holder.values(), end]
-            elif type(table.holder) in (list, set):
-                self.views += [table.holder, end]
-            else:
-                self.others.append(table)
-        self.items = list(itertools.chain.from_iterable(self.views))
+        self.sweep = Sweep(state.tables)
 
     def failure(self) -> str | None:
         """The name of something that has changed, if anything has."""
-        items = list(itertools.chain.from_iterable(self.views))
-        is_identical = len(items) == len(self.items) and all(map(operator.is_, items, self.items))
-        if not is_identical or any(self.state.empty):
+        if not self.sweep.is_identical() or any(self.state.empty):
             if (name := self.state.changed()) is not None:
                 return name
-            self.items = items
-        for table, key in self.state.changes(self.others):
+            self.sweep.take_as_seen()
+        for table, key in self.state.changes(self.sweep.others):
             return self.state.name_of(table.holder) or str(key)
         if list(map(_layout, self.tensors)) != self.layouts:
             return "the shape, dtype, device or requires_grad of a tensor"
