@@ -98,6 +98,14 @@ def test_kernels_go_on_from_a_forward_pass_by_blocks(device, stages):
     assert set(stages) == {"forward", "pullback"}
 
 
+def test_a_learned_query_is_no_reason_for_the_blocks(device, stages):
+    q, k = torch.randn(2, 1, 9, 16, device=device)
+    with torch.no_grad():
+        found = attention(torch.nn.Parameter(q), k, k[..., :8])
+    assert_close(found.cpu(), plain_attention(q.cpu(), k.cpu(), k.cpu()[..., :8]), 1e-5)
+    assert "forward" in stages
+
+
 def test_a_tracer_gets_the_blocks(device, stages):
     """It would record the kernels' empty outputs, and not what fills them."""
     from torch.fx.experimental.proxy_tensor import make_fx

@@ -18,6 +18,7 @@ from funcgrad._primitives.kernel import Operand, Tensors
 from funcgrad._torch import kernels
 
 _MOST_FEATURES = 256
+_PLAIN = Tensor, torch.nn.Parameter
 
 _chosen: bool | None = None
 
@@ -120,7 +121,7 @@ def _covers(inputs: Tensors, arguments: Tensors) -> bool:
         return False
     # Tracers and tensor subclasses follow torch's operators, and would not see what a kernel reads or writes.
     tensors = [t for t in optree.tree_leaves([inputs, *arguments]) if isinstance(t, Tensor)]
-    return not kernels.is_traced() and all(type(t) is Tensor and t.device == query.device for t in tensors)
+    return not kernels.is_traced() and all(type(t) in _PLAIN and t.device == query.device for t in tensors)
 
 
 def _give_up(stage: str, configuration: Configuration, error: Exception) -> None:

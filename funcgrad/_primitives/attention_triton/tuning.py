@@ -14,9 +14,9 @@ _REPEATS = 4
 _SCORES_WORTH_TUNING = 1 << 27
 """With fewer, a kernel takes about as long as its launch, which is then what a timing would measure."""
 
-# By the bytes in a head's features. The fastest on an H100 come first: see benchmarks/attention_tiles.py.
+# By the bytes in a head's features. benchmarks/attention_tiles.py times these and others.
 _FAST = {
-    128: [(64, 64, 4, 2), (64, 32, 4, 3), (128, 32, 8, 3)],
+    128: [(64, 32, 4, 3), (128, 32, 8, 3), (64, 64, 4, 2)],
     256: [(64, 32, 4, 2), (64, 16, 4, 2), (32, 32, 4, 2)],
     512: [(32, 32, 4, 1), (32, 16, 4, 1)],
     1024: [],
