@@ -5,7 +5,6 @@ import importlib.util
 import os
 from contextlib import AbstractContextManager, ExitStack
 
-import optree
 import torch
 from torch import Tensor
 
@@ -16,6 +15,7 @@ from funcgrad._primitives.attention_triton.launch import Tiling, TritonAttention
 from funcgrad._primitives.attention_triton.trial import TOLERANCES, Configuration
 from funcgrad._primitives.kernel import Operand, Tensors
 from funcgrad._torch import kernels
+from funcgrad._trees import tree
 
 _MOST_FEATURES = 256
 _PLAIN = Tensor, torch.nn.Parameter
@@ -94,7 +94,7 @@ def run_stage(stage: str, blocks: BlockAttention, inputs: Tensors, *arguments: T
 
     def run(tiling: Tiling) -> Tensors:
         route = TritonAttention(blocks.scale, blocks.causal, blocks.dropout, tiling)
-        return optree.tree_leaves(getattr(route, stage)(inputs, *arguments))
+        return tree.tensors(getattr(route, stage)(inputs, *arguments))
 
     tunes = tuning.is_worth_tuning(inputs)
     case = stage, configuration, tunes
@@ -120,7 +120,7 @@ def _covers(inputs: Tensors, arguments: Tensors) -> bool:
     if max(query.shape[-1], value.shape[-1]) > _MOST_FEATURES or query.numel() == 0:
         return False
     # Tracers and tensor subclasses follow torch's operators, and would not see what a kernel reads or writes.
-    tensors = [t for t in optree.tree_leaves([inputs, *arguments]) if isinstance(t, Tensor)]
+    tensors = tree.tensors([inputs, *arguments])
     return not kernels.is_traced() and all(type(t) in _PLAIN and t.device == query.device for t in tensors)
 
 

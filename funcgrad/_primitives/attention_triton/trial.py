@@ -10,6 +10,7 @@ from torch import Tensor
 from funcgrad._primitives.attention_blocks import ROWS, BlockAttention
 from funcgrad._primitives.attention_triton.launch import ALIGNMENT, Tiling, TritonAttention, padded_size
 from funcgrad._primitives.kernel import Tensors
+from funcgrad._trees import tree
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
 """The dtypes that the kernels take, and the relative error that a trial allows."""
@@ -54,7 +55,7 @@ def hold_trial(stage: str, configuration: Configuration, tiling: Tiling) -> None
     kernels = TritonAttention(blocks.scale, blocks.causal, blocks.dropout, tiling)
     actual = getattr(kernels, stage)(*on_device(arguments, configuration))
     expected = _cache(blocks, arguments[0]) if stage == "forward" else getattr(blocks, stage)(*arguments)
-    for ours, reference in zip(optree.tree_leaves(actual), optree.tree_leaves(expected), strict=True):
+    for ours, reference in zip(tree.tensors(actual), tree.tensors(expected), strict=True):
         error = ((ours.cpu().double() - reference).norm() / reference.norm()).item()
         if not error < TOLERANCES[configuration.dtype]:
             raise ArithmeticError(f"It differs from the blocks by {error:.1e} on a trial input.")
@@ -65,12 +66,13 @@ def trial_arguments(stage: str, configuration: Configuration) -> Tensors:
     inputs, tangents, cotangent, cotangent_tangent = _trial_input(configuration)
     cache = _cache(_blocks(configuration), inputs)
     wanted = True, True, True, False, False, False
-    return {
+    arguments: dict[str, Tensors] = {
         "forward": [inputs],
         "pullback": [inputs, cache, cotangent, wanted],
         "pushforward": [inputs, cache, tangents],
         "curvature": [inputs, cache, cotangent, cotangent_tangent, tangents, wanted],
-    }[stage]
+    }
+    return arguments[stage]
 
 
 def on_device(arguments: Tensors, configuration: Configuration) -> Tensors:
