@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
@@ -14,10 +15,12 @@ from funcgrad._curvature.terms import Term
 from funcgrad._engine.budget import Budget
 from funcgrad._engine.driver import Driver, Route
 from funcgrad._engine.plan import Attempt, Plan
+from funcgrad._engine.tape import Differentiator
 from funcgrad._model.batch import Batch, is_one_batch
 from funcgrad._model.bound import BoundModel
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
+from funcgrad._model.stand_ins import usable
 from funcgrad._primitives.collectives import added_up, shared
 from funcgrad._rules import scope
 from funcgrad._runtime import interrupts
@@ -52,11 +55,13 @@ class Objective:
         first = next(iter({**params, **self.params}.values()))
         same = [levels.physical(p) for p in params.values()] if ranks else []
         with stream.together([], same or [levels.physical(first)]):
-            # The order is the caller's affair, so a derivative in the forward pass changes nothing.
-            plan = Plan(order=0, chunk_size=1, factoring="none", has_inner_derivative=True)
+            # The order is the caller's affair, so a derivative in the forward pass matters only if there is no graph.
+            has_graph = levels.depth() > 0 or (stream.attached and torch.is_grad_enabled())
+            plan = Plan(order=0, chunk_size=1, factoring="none", has_inner_derivative=has_graph)
             driver = Driver(plan, Budget(first.device, 0, 0, is_automatic=False), [first], stream.model)
             for term in stream:
-                run, flaw = functools.partial(_loss_of, term, params), functools.partial(_first_order_flaw, term)
+                run = functools.partial(_loss_of, term, params if has_graph else stream.completed(params))
+                flaw = functools.partial(_first_order_flaw, term)
                 (done,) = driver.chunks(1, [Route("a forward pass", run, flaw=flaw)])
                 losses.append((done.result, term.weight))
         divisor = stream.divisor()
@@ -70,10 +75,17 @@ class Objective:
 
 
 def _loss_of(term: Term, params: Mapping[str, Tensor], attempt: Attempt, items: range) -> tuple[Tensor, int]:
-    # The model gets views, since stand-ins take on the class and attributes of the parameters.
-    views = {name: p.view_as(p) for name, p in params.items()}
-    with scope.changed(observers=scope.with_observer(attempt)), term.evaluated(attempt, views) as evaluation:
-        return evaluation.loss, 1
+    needs_own_graph = attempt.plan.order > 0
+    with ExitStack() as stack:
+        if needs_own_graph:
+            stack.enter_context(Differentiator(1, create_graph=False).grad_mode())
+            stack.enter_context(torch.enable_grad())
+            params = {name: usable(p, False).detach().requires_grad_() for name, p in params.items()}
+        # The model gets views, since stand-ins take on the class and attributes of the parameters.
+        views = {name: p.view_as(p) for name, p in params.items()}
+        stack.enter_context(scope.changed(observers=scope.with_observer(attempt)))
+        loss = stack.enter_context(term.evaluated(attempt, views)).loss
+        return loss.detach() if needs_own_graph else loss, 1
 
 
 def _first_order_flaw(term: Term, plan: Plan) -> str | None:

@@ -105,7 +105,9 @@ class Subject:
     def allowance(self, batch: Batch) -> float:
         """The tolerance, or more where plain autograd's own rounding is large, as when it flips ReLUs."""
         try:
-            rounding = distance(self.plain.gradient(batch)[1], self.plain.gradient(batch, {})[1], 1e-6)
+            # Both run in the same way but for their precision, so that no other difference passes for rounding.
+            own, wide = (self.plain.gradient(batch, shift, Constants())[1] for shift in (None, Gradient()))
+            rounding = distance(own, wide, 1e-6)
         except (RuntimeError, TypeError, AssertionError):
             return self.tolerance
         return max(self.tolerance, min(10 * rounding, 0.2))

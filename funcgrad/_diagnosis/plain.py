@@ -116,7 +116,7 @@ class Plain:
         self.state.rewind()
         note_draw()
         bound = self.bound
-        if shift is None and not self.needs_rules:
+        if shift is None and constants is None and not self.needs_rules:
             is_own = all(p is bound.originals[name] for name, p in bound.values.items())
             reference = Reference(bound, self.writes_parameters(batch))
             with (

@@ -34,7 +34,10 @@ def collated(like: Graph, graphs: Sequence[Graph]) -> Graph:
 
 def separated(batch: Graph, name: str) -> list[Graph]:
     """The single graphs. A batch knows where they began when it was collated, so later edits have to be looked for."""
-    graphs = _buildable(batch).to_data_list()
+    try:
+        graphs = _buildable(batch).to_data_list()
+    except (RuntimeError, IndexError) as error:
+        raise _edited(name, None) from error
     own, again = contents(batch), contents(collated(batch, graphs))
     for (store, key), value in own.items():
         if (store, key) not in again and store == 0:
@@ -86,8 +89,9 @@ def _share_out(batch: Graph, graphs: Sequence[Graph], key: str, value: object, n
         graph[key] = part
 
 
-def _edited(name: str, key: str) -> ValueError:
+def _edited(name: str, key: str | None) -> ValueError:
+    what = f"An attribute of {name}" if key is None else f"{name}.{key}"
     return ValueError(
-        f"{name}.{key} was changed after the graphs were collated, so it cannot be cut into them. Make the change on "
+        f"{what} was changed after the graphs were collated, so it cannot be cut into them. Make the change on "
         f"each graph before collating, or list the samples with funcgrad.Samples."
     )

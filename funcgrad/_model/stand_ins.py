@@ -1,8 +1,10 @@
 """Run a user's code with other tensors in the places of its own, and leave all that it can reach as it was."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -87,12 +89,14 @@ class Run:
         self.guard = guard
         self.derived = derived
         self.trainable = {id(t) for key, t in stand_ins.items() if originals[key].requires_grad and not t.requires_grad}
+        self.leaves = {id(t) for key, t in stand_ins.items() if not t.is_leaf and originals[key].is_leaf}
 
     @contextmanager
     def forward_pass(self) -> Iterator[None]:
         """The user's code runs inside this, under the rules."""
         scope.note_generators(self.generators)
-        rules = {Tensor.requires_grad.__get__: self.requires_grad} if self.trainable else {}  # type: ignore[attr-defined]
+        flags: dict[Any, set[int]] = {Tensor.requires_grad: self.trainable, Tensor.is_leaf: self.leaves}
+        rules = {flag.__get__: functools.partial(_is_among, ids) for flag, ids in flags.items() if ids}
         with (
             scope.changed(
                 # The substitutes reach a tensor that has no place to swap, such as one in a tuple.
@@ -106,9 +110,10 @@ class Run:
         if self.guard.has_objected:
             raise WritesHeldTensor
 
-    def requires_grad(self, tensor: Tensor) -> bool:
-        """Code that picks out the trainable parameters must find the same ones, whichever are differentiated."""
-        return True if id(tensor) in self.trainable else NotImplemented
+
+def _is_among(ids: set[int], tensor: Tensor) -> bool:
+    """Code that picks out trainable parameters or leaves must find the same ones, whichever are differentiated."""
+    return True if id(tensor) in ids else NotImplemented
 
 
 class _Guard(scope.Observer):

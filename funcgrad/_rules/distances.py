@@ -24,6 +24,8 @@ from funcgrad._torch import levels
 _LARGEST_DIFFERENCE_TENSOR = 1 << 24
 # Beyond this many points, torch itself takes distances from a matrix product.
 _FEW_POINTS = 25
+# The differences, and what the norm's backward pass makes of them. They are counted before they are made.
+_MADE_PER_DIFFERENCE = 3
 
 
 class _Smoothed(NamedTuple):
@@ -122,8 +124,6 @@ def _matrix_norm(
 
 
 def _distance(difference: Tensor, p: float, dim: int | None) -> Tensor:
-    # The differences, and their quotient by the norm in the backward pass.
-    count_temporaries(difference, 2)
     if p == 0:
         # A count, but one that stays in the graph, as the stock distances do.
         return ((difference != 0) + 0 * difference).sum(dim)
@@ -146,6 +146,7 @@ def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "use_mm_f
     has_many_points = max(x1.shape[-2], x2.shape[-2]) > _FEW_POINTS
     may_use_products = p == 2 and has_many_points and not compute_mode.startswith("donot")
     if not may_use_products or x1.numel() * x2.shape[-2] <= _LARGEST_DIFFERENCE_TENSOR:
+        count_temporaries(torch.broadcast_tensors(x1.unsqueeze(-2), x2.unsqueeze(-3))[0], _MADE_PER_DIFFERENCE)
         return _distance(x1.unsqueeze(-2) - x2.unsqueeze(-3), p, -1)
     square = x1.square().sum(-1, keepdim=True) - 2 * x1 @ x2.mT + x2.square().sum(-1).unsqueeze(-2)
     count_temporaries(square, 4)
@@ -162,6 +163,7 @@ def _pdist(input: Tensor, p: float = 2) -> Result:
     if input.ndim != 2 or not input.numel() or scope.plain_first_order():
         return NotImplemented
     first, second = torch.triu_indices(len(input), len(input), 1, device=input.device)
+    count_temporaries(input[0], len(first) * (2 + _MADE_PER_DIFFERENCE))
     return _distance(input[first] - input[second], p, -1)
 
 

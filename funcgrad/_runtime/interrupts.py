@@ -51,6 +51,9 @@ def interrupt_behind(error: BaseException) -> BaseException | None:
     """The interrupt that this error is, or that was on its way out when a context, cut short by it, raised this."""
     cause: BaseException | None = error
     while isinstance(cause, Exception | GeneratorExit):
+        # TorchScript, which some of torch's own derivatives are written in, keeps only the text of an exception.
+        if type(cause) is RuntimeError and "TorchScript" in str(cause) and "KeyboardInterrupt" in str(cause):
+            return KeyboardInterrupt()
         cause = cause.__context__
     return cause
 

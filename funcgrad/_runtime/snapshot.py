@@ -25,11 +25,14 @@ from funcgrad._torch import modules
 # The search is bounded, since a model may refer to its trainer, and a notebook's globals to anything.
 _LONGEST_SEARCHED = 2000
 _LONGEST_KEPT = 100_000
+_LARGEST_ARRAY = 1 << 16
 _NESTED_OBJECTS = 3
+_LOWEST_ADDRESS = 1 << 20
 
 _INERT = frozenset(
     {str, bytes, int, float, bool, complex, types.NoneType, types.ModuleType, torch.dtype, torch.device, torch.Size}
 )
+_MEMOISED = type(functools.cache(len))
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 # Objects that other threads change while a call runs, or that exist to count calls.
 _MACHINERY = frozenset(
@@ -51,6 +54,8 @@ class Snapshot:
         self.tensors: dict[int, Tensor] = {}
         self.places: dict[Table, list[Any]] = {}
         """The keys under which each table holds a tensor. A tensor in a tuple has no place."""
+        self.keyed: list[Table] = []
+        """The dicts and sets whose keys are tensors, or may be their `id`s."""
         self.modules: list[nn.Module] = []
         self.generators: list[Any] = []
         self.scripted: set[int] = set()
@@ -93,6 +98,11 @@ class Snapshot:
             self._follow([value.__self__, *_methods(type(value.__self__), value.__func__)], depth, is_owned)
         elif isinstance(value, functools.partial):
             self._follow([value.func, value.args, value.keywords], depth, is_owned)
+        elif isinstance(value, np.ndarray):
+            if 0 < value.nbytes <= _LARGEST_ARRAY and value.flags.writeable and not value.dtype.hasobject:
+                self.tables.append(tables.ArrayTable(value, is_owned))
+        elif isinstance(value, _MEMOISED) and is_owned:
+            self.tables.append(tables.MemoTable(value, True))
         elif isinstance(value, _GENERATORS):
             self.generators.append(value)
         elif not isinstance(value, type) and (type(value).__module__ or "").partition(".")[0] not in _MACHINERY:
@@ -105,6 +115,10 @@ class Snapshot:
         table = self._keep((tables.DictTable if isinstance(container, dict) else kind)(container, is_owned))
         if len(table.saved) <= _LONGEST_SEARCHED:
             self._follow(table.saved.values(), depth, is_owned)
+            key = next(iter(table.saved), None)
+            if isinstance(key, Tensor) or (type(key) is int and key > _LOWEST_ADDRESS):
+                self.keyed.append(table)
+                self._follow(table.saved, depth, is_owned)
 
     def _open_object(self, value: object, depth: int, is_owned: bool) -> None:
         if isinstance(getattr(value, "__dict__", None), dict):
@@ -160,6 +174,8 @@ class Snapshot:
             changes = {key: substitutes[id(table.saved[key])] for key in keys if id(table.saved[key]) in substitutes}
             if changes:
                 table.write(table.saved | changes)
+        for table in self.keyed:
+            table.write({_substituted(key, substitutes): value for key, value in table.read().items()})
 
     def assignable(self) -> set[int]:
         """The `id`s of the tensors that `substitute` reaches."""
@@ -169,7 +185,9 @@ class Snapshot:
         """Undo what has changed since the snapshot. A sweep of its tables, made at once, speeds up many restores."""
         for table in sweep.others if sweep is not None and sweep.is_identical() else self.tables:
             now = table.read()
-            if not are_same(now, table.saved) and (table.is_owned or _differ_in_tensors(now, table.saved)):
+            if are_same(now, table.saved):
+                continue
+            if table.is_owned or table in self.keyed or _differ_in_tensors(now, table.saved):
                 table.write(table.saved)
         for filled in filter(None, self.empty):
             filled.clear()
@@ -178,7 +196,7 @@ class Snapshot:
         """Leave alone from now on what is not owned and has just been changed by the code itself, without tensors."""
 
         def is_counter(table: Table) -> bool:
-            if table.is_owned or table in self.places:
+            if table.is_owned or table in self.places or table in self.keyed:
                 return False
             now = table.read()
             return not are_same(now, table.saved) and not _differ_in_tensors(now, table.saved)
@@ -208,6 +226,12 @@ class Snapshot:
                 holder.clear()
             self.substitute(substitutes)
             yield
+
+
+def _substituted(key: object, substitutes: Mapping[int, Tensor]) -> object:
+    if type(key) is int:
+        return id(substitutes[key]) if key in substitutes else key
+    return substitutes.get(id(key), key)
 
 
 def _differ_in_tensors(now: Contents, saved: Contents) -> bool:

@@ -7,6 +7,8 @@ from collections import OrderedDict, deque
 from collections.abc import Hashable, Iterable
 from typing import Any
 
+import numpy as np
+
 Contents = dict[Hashable, object]
 
 
@@ -83,6 +85,32 @@ class SetTable(Table):
     def write(self, contents: Contents) -> None:
         set.clear(self.holder)
         set.update(self.holder, contents)
+
+
+class ArrayTable(Table):
+    """A NumPy array. Its bytes are the one key, since keys are compared by value."""
+
+    __slots__ = ()
+
+    def read(self) -> Contents:
+        return {self.holder.tobytes(): None}
+
+    def write(self, contents: Contents) -> None:
+        values: Any = next(iter(contents))
+        self.holder[...] = np.frombuffer(values, self.holder.dtype).reshape(self.holder.shape)
+
+
+class MemoTable(Table):
+    """A function under `functools.lru_cache`. Its entries cannot be read, so only an empty cache can be put back."""
+
+    __slots__ = ()
+
+    def read(self) -> Contents:
+        return {"is filled": None} if self.holder.cache_info().currsize else {}
+
+    def write(self, contents: Contents) -> None:
+        if not contents:
+            self.holder.cache_clear()
 
 
 class CellTable(Table):

@@ -1,0 +1,97 @@
+"""Each habit alone, and random models made of them, against the untouched model."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import funcgrad
+from tests import references as ref
+from tests.model.habits import HABITS, reachable, stacked
+
+pytestmark = pytest.mark.filterwarnings("ignore::funcgrad.FallbackWarning")
+
+
+def present(target):
+    return target.isnan().logical_not().to(target.dtype)
+
+
+def errors(output, target):
+    return (output - target.nan_to_num()).square() * present(target)
+
+
+LOSSES = {
+    "mean": lambda o, t: F.mse_loss(o, t.nan_to_num()),
+    "sum": lambda o, t: errors(o, t).sum(),
+    "masked mean": lambda o, t: errors(o, t).sum() / present(t).sum().clamp(min=1),
+    "indexed mean": lambda o, t: errors(o, t)[~t.isnan()].mean(),
+    "ignored labels": lambda o, t: F.cross_entropy(o, torch.where(t[:, 0].isnan(), t[:, 1].gt(0).long(), 2)),
+}
+
+
+def data(count):
+    """Every sample has some target."""
+    target = torch.randn(count, 3)
+    target[:, :2] = target[:, :2].masked_fill(torch.rand(count, 2) < 0.4, torch.nan)
+    return torch.randn(count, 3), target
+
+
+def references(make, batch, loss):
+    """The rows, a vector and its product. Each run has a new model, since models change themselves."""
+    forward, fresh = (lambda m, b: loss(m(b[0]), b[1])), lambda _: make()
+    v = ref.direction(ref.trainable(make()))
+    return ref.loop_rows(None, batch, forward, fresh), v, ref.differences(None, batch, v, forward, fresh=fresh)
+
+
+@pytest.mark.parametrize("verify", [False, None])
+@pytest.mark.parametrize("name", HABITS)
+def test_habit(name, verify):
+    model, batch, loss = stacked([name]), data(3), LOSSES["mean"]
+    rows, v, product = references(lambda: stacked([name]), batch, loss)
+    before, generator = reachable((model, batch)), torch.get_rng_state()
+    for _ in range(2):
+        f = funcgrad.objective(model, batch, loss, verify=verify)
+        ref.assert_close(funcgrad.per_sample_grads(model, batch, loss, verify=verify), rows, 1e-9)
+        ref.assert_close(funcgrad.hvp(f, f.params, v), product, 1e-6)
+    assert repr(reachable((model, batch))) == repr(before)
+    assert torch.equal(torch.get_rng_state(), generator)
+    ref.assert_close(model(batch[0]), stacked([name])(batch[0]))
+
+
+def assert_random_model(seed):
+    draw = random.Random(seed)
+    names, loss = draw.sample(sorted(HABITS), draw.randint(2, 4)), LOSSES[draw.choice(sorted(LOSSES))]
+    print(names)  # pytest shows it for a seed that fails
+    torch.manual_seed(seed)
+    model, batch = stacked(names, seed), data(6)
+    rows, v, product = references(lambda: stacked(names, seed), batch, loss)
+    points = sorted(draw.sample(range(1, 6), draw.randint(1, 3)))
+    batches = list(zip(*(t.tensor_split(points) for t in batch)))
+    before, verify = reachable((model, batches)), draw.choice([False, None])
+    options = {"chunk_size": draw.choice([None, 1, 2]), "verify": verify}
+    flat, vector = torch.cat([t.flatten(1) for t in rows.values()], 1), funcgrad.ravel(v)
+    clipped = (flat * (0.1 / flat.norm(dim=1, keepdim=True)).clamp(max=1)).sum(0)
+    f = funcgrad.objective(model, batches, loss, verify=verify)
+    calls = [
+        (lambda: funcgrad.per_sample_grads(model, batch, loss, **options), rows),
+        (lambda: funcgrad.per_sample_norms(model, batches, loss, **options), flat.norm(dim=1)),
+        (lambda: funcgrad.grad_gram(model, batches, loss, max_memory=draw.choice([1, None]), **options), flat @ flat.T),
+        (lambda: funcgrad.grad_dots(model, batches, loss, direction=v, **options), flat @ vector),
+        (
+            lambda: funcgrad.ravel(funcgrad.clipped_grad_sum(model, batches, loss, max_norm=0.1, **options).grads),
+            clipped,
+        ),
+        (lambda: funcgrad.hvp(f, f.params, v), product),
+        (lambda: funcgrad.hessian_operator(f, max_memory=draw.choice([0, None])) @ v, product),
+        (lambda: f(f.params), loss(stacked(names, seed)(batch[0]), batch[1]).detach()),
+    ]
+    draw.shuffle(calls)
+    for call, expected in calls:
+        ref.assert_close(call(), expected, 1e-6)
+    assert repr(reachable((model, batches))) == repr(before)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_models(seed):
+    assert_random_model(seed)

@@ -1,0 +1,207 @@
+"""Batch weights are shown for each batch, a penalty counts once, and nothing else is taken for a loss."""
+
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import funcgrad
+from funcgrad import hvp, objective
+from tests import references as ref
+
+
+def regression():
+    """The first batch has all its targets, the second none, and the third some."""
+    model, x, y = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 3)), torch.randn(20, 4), torch.randn(20, 3)
+    y[8:11] = y[11:, 1] = y[14:17, 2] = torch.nan
+    return model, (x, y)
+
+
+def cut(batch, sizes=(8, 3, 9)):
+    return list(zip(*(t.split(list(sizes)) for t in batch)))
+
+
+def errors(output, target):
+    return (output - target.nan_to_num()).square()
+
+
+def mask(target):
+    return (~target.isnan()).double()
+
+
+def masked(output, target):
+    return errors(output, target) * mask(target)
+
+
+def early_return(output, target):
+    return errors(output, target)[~target.isnan()].mean() if mask(target).any() else output.sum() * 0
+
+
+def labels(target):
+    return torch.where(target[:, 2].isnan(), -100, target[:, 2].gt(0).long())
+
+
+ADDITIVE = {
+    "nanmean": lambda o, t: torch.where(t.isnan(), torch.nan, errors(o, t)).nanmean(),
+    "mask over its mean": lambda o, t: (masked(o, t) / mask(t).mean().clamp(min=1e-9)).mean(),
+    "mean over a mean": lambda o, t: masked(o, t).mean() / mask(t).mean(),
+    "clamped count": lambda o, t: masked(o, t).sum() / mask(t).sum().clamp(min=1),
+    "count and epsilon": lambda o, t: masked(o, t).sum() / (mask(t).sum() + 1e-12),
+    "count as a number": lambda o, t: masked(o, t).sum() / max(mask(t).sum().item(), 1),
+    "reciprocal": lambda o, t: masked(o, t).sum() * (1 / mask(t).sum()),
+    "reciprocal of a number": lambda o, t: masked(o, t).sum() * (1 / max(int(mask(t).sum()), 1)),
+    "normalised weights": lambda o, t: (errors(o, t) * (mask(t) / mask(t).sum())).sum(),
+    "sum of row sums": lambda o, t: masked(o, t).sum() / mask(t).sum(1).sum(0),
+    "masked_select": lambda o, t: errors(o, t).masked_select(~t.isnan()).mean(),
+    "indexed mse": lambda o, t: F.mse_loss(o[~t.isnan()], t[~t.isnan()]),
+    "length": lambda o, t: masked(o, t).sum() / len(mask(t).nonzero()),
+    "early return": early_return,
+    "weighted mse": lambda o, t: F.mse_loss(o, t.nan_to_num(), weight=mask(t)),
+    "weighted l1": lambda o, t: F.l1_loss(o.exp(), t.nan_to_num(), weight=mask(t)),
+    "mean of sample means": lambda o, t: (masked(o, t).sum(1) / mask(t).sum(1).clamp(min=1)).mean(),
+    "mean over labelled rows": lambda o, t: masked(o, t).sum() / mask(t).any(1).sum(),
+    "Python's sum": lambda o, t: sum(row.sum() for row in masked(o, t)) / len(o),
+    "ignored labels": lambda o, t: F.cross_entropy(o, labels(t)),
+    "two terms with one count": lambda o, t: F.cross_entropy(o, labels(t)) + o[labels(t) >= 0].square().mean(),
+    "two means over samples": lambda o, t: masked(o, t).mean() + o.square().sum(1).mean(),
+    "constant divisor": lambda o, t: masked(o, t).sum() / 7,
+    "detached scale": lambda o, t: errors(o, t).mean() / o.detach().abs().mean(),
+    "tiny": lambda o, t: 1e-12 * masked(o, t).sum() / mask(t).sum(),
+    "tiny sum": lambda o, t: 1e-12 * masked(o, t).sum(),
+    "offset": lambda o, t: 1e4 + masked(o, t).mean(),
+}
+NOT_ADDITIVE = {
+    "per column": lambda o, t: (masked(o, t).sum(0) / mask(t).sum(0).clamp(min=1)).mean(),
+    "mean and sum": lambda o, t: masked(o, t).mean() + o.square().sum(),
+    "two counts": lambda o, t: masked(o, t).sum() / mask(t).sum().clamp(min=1) + 1e-3 * o.square().mean(),
+    "contrastive": lambda o, t: F.cross_entropy(o @ t.nan_to_num().T, torch.arange(len(o))),
+    "root of a mean": lambda o, t: errors(o, t).mean().sqrt(),
+    "tiny root": lambda o, t: 1e-12 * errors(o, t).mean().sqrt(),
+    "variance": lambda o, t: o.var(0, correction=0).sum(),
+    "maximum": lambda o, t: errors(o, t).max(),
+    "dice": lambda o, t: 1 - (o.sigmoid() * mask(t)).sum() / (o.sigmoid().sum() + mask(t).sum()),
+    "count plus one": lambda o, t: masked(o, t).sum() / (mask(t).sum() + 1),
+    "hardest half": lambda o, t: errors(o, t).sum(1).topk(max(1, len(o) // 2)).values.mean(),
+}
+
+
+def assert_one_big_batch(f, model, whole, forward):
+    v = ref.direction(f.params)
+    scale = 1 / funcgrad.ravel(expected := ref.double_backward(model, whole, v, forward)).norm()
+    ref.assert_close(scale * funcgrad.ravel(hvp(f, f.params, v)), scale * funcgrad.ravel(expected), 1e-9)
+    ref.assert_close(f(f.params) / forward(model, whole), torch.ones(()), 1e-9)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("name", ADDITIVE)
+def test_masked_means(name, order):
+    (model, batch), loss = regression(), ADDITIVE[name]
+    f = objective(model, cut(batch)[::order], loss, verify=order == 1)
+    assert_one_big_batch(f, model, batch, lambda m, b: loss(m(b[0]), b[1]))
+
+
+@pytest.mark.parametrize("is_noisy", [False, True])
+@pytest.mark.parametrize("name", NOT_ADDITIVE)
+def test_a_loss_that_does_not_add_up(name, is_noisy):
+    model, batch = regression()
+    model = nn.Sequential(model, nn.Dropout(0.2)) if is_noisy else model
+    with pytest.raises(ValueError, match="Pass weight="):
+        f = objective(model, cut(batch), NOT_ADDITIVE[name], verify=False)
+        hvp(f, f.params, f.params)
+
+
+def test_weights_follow_the_mode():
+    def forward(model, batch):
+        return (masked if model.training else errors)(model(batch[0]), batch[1]).sum() / (
+            mask(batch[1]).sum() if model.training else batch[1].numel()
+        )
+
+    model, batch = regression()
+    f = objective(model, cut(batch), forward=forward)
+    for training in (False, True):
+        assert_one_big_batch(f, model.train(training), batch, forward)
+
+
+def test_a_penalty_that_vanishes_at_the_models_own_point():
+    model, batch = regression()
+    anchors = [p.detach().clone() for p in model.parameters()]
+
+    def forward(model, batch):
+        pull = sum((p - anchor).square().sum() for p, anchor in zip(model.parameters(), anchors))
+        return masked(model(batch[0]), batch[1]).sum() + pull
+
+    assert_one_big_batch(objective(model, cut(batch), forward=forward), model, batch, forward)
+
+
+@pytest.mark.parametrize("sizes", [(20,), (8, 3, 9)])
+@pytest.mark.parametrize("name", ["clamped count", "constant divisor"])
+def test_penalty_counts_once(name, sizes):
+    (model, batch), loss = regression(), ADDITIVE[name]
+    penalty = lambda params: sum(p.pow(4).sum() for p in params.values())
+    forward = lambda m, b: loss(m(b[0]), b[1]) + penalty(ref.trainable(m))
+    f = objective(model, cut(batch, sizes), loss, penalty=penalty)
+    assert_one_big_batch(f, model, batch, forward)
+    ref.assert_close(funcgrad.hessian_operator(f) @ f.params, ref.double_backward(model, batch, f.params, forward))
+
+
+class Squeezed(nn.Linear):
+    def forward(self, x, labels=None):
+        return super().forward(x).squeeze().sigmoid()
+
+
+X, Y = torch.linspace(-1, 1, 12, dtype=torch.float64).view(4, 3), torch.tensor([0.0, 1, 1, 0], dtype=torch.float64)
+MISTAKES = {
+    "tuple": lambda m: funcgrad.per_sample_grads(m, (X, Y), verify=False),
+    "classes": lambda m: funcgrad.per_sample_norms(m, (X, Y.long())),
+    "dict": lambda m: funcgrad.per_sample_grads(m, {"x": X, "labels": Y}),
+    "forward": lambda m: funcgrad.per_sample_grads(m, {"x": X, "y": Y}, forward=lambda m, b: m(b["x"].to("cpu"))),
+    "listed": lambda m: funcgrad.per_sample_grads(m, funcgrad.Samples([(X[:1], Y[:1]), (X[1:2], Y[1:2])])),
+    "objective": lambda m: (f := objective(m, (X[:1], Y[:1])))(f.params),
+    "check": lambda m: funcgrad.check(m, (X[:1], Y[:1])),
+}
+
+
+@pytest.mark.parametrize("name", MISTAKES)
+def test_a_squeezed_prediction_is_no_loss(name):
+    model = Squeezed(3, 1)
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"is a prediction.*Add loss="):
+            MISTAKES[name](model)
+
+
+@pytest.mark.parametrize(
+    "forward", [lambda m, b: m(b[0]).square().mean(), lambda m, b: (m(b[0]) - b[1].squeeze()).square()]
+)
+def test_a_loss_may_ignore_the_target_or_be_squeezed(forward):
+    model = Squeezed(3, 1)
+    ref.assert_close(funcgrad.per_sample_grads(model, (X, Y), forward=forward), ref.loop_rows(model, (X, Y), forward))
+
+
+CALLS = {
+    "rows": lambda m, loss: funcgrad.ravel(funcgrad.per_sample_grads(m, (X, Y), loss, chunk_size=1)),
+    "norms": lambda m, loss: funcgrad.per_sample_norms(m, cut((X, Y), (1, 3)), loss),
+    "hvp": lambda m, loss: hvp(f := objective(m, (X, Y), loss), f.params, torch.ones(4)),
+    "operator": lambda m, loss: funcgrad.hessian_operator(objective(m, (X, Y), loss)).to_dense(),
+}
+
+
+@pytest.mark.filterwarnings("ignore::funcgrad.FallbackWarning")
+@pytest.mark.parametrize("call", CALLS)
+def test_a_loss_without_a_graph(call):
+    for loss in (lambda o, t: o.detach().mean(), lambda o, t: o.detach().mean().requires_grad_()):
+        with pytest.warns(UserWarning, match="no graph to any") as caught:
+            assert not CALLS[call](nn.Linear(3, 1), loss).any()
+        assert [warning.filename for warning in caught if "no graph" in str(warning.message)] == [__file__]
+    with pytest.raises(ValueError, match=r"loss has no graph.*\.item\(\)"):
+        CALLS[call](nn.Linear(3, 1), lambda o, t: torch.tensor(o.mean().item()))
+
+
+def test_a_constant_loss_for_one_sample_is_no_mistake():
+    model, forward = nn.Linear(3, 1), lambda m, b: m(b[0]).square().sum() if b[1].item() else torch.zeros(())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        rows = funcgrad.per_sample_grads(model, (X, Y), forward=forward, chunk_size=1)
+    assert {warning.category for warning in caught} <= {funcgrad.FallbackWarning}
+    ref.assert_close(rows["bias"], 2 * model(X).detach() * Y[:, None])
