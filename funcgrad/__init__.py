@@ -1,13 +1,17 @@
 """Per-sample gradients and Hessian-vector products for PyTorch models as their authors wrote them."""
 
 from funcgrad import plot
-from funcgrad._curvature.hvp import hvp
+from funcgrad._curvature.fisher.operators import diagonal_operator, kfac_operator
+from funcgrad._curvature.hvp import GradAndHvp, grad_and_hvp, hvp
 from funcgrad._curvature.loading import load
 from funcgrad._curvature.objective import Objective, objective
 from funcgrad._curvature.operators import empirical_fisher_operator, ggn_operator, hessian_operator
 from funcgrad._diagnosis.check import check
 from funcgrad._diagnosis.report import Finding, Report
 from funcgrad._errors import ConvergenceError, FallbackWarning, TransformError
+from funcgrad._influence.quadratic import output_covariance, self_influence
+from funcgrad._influence.ranking import TopInfluence
+from funcgrad._influence.scores import influence
 from funcgrad._linalg.density import SpectralDensity, spectral_density
 from funcgrad._linalg.eigen import Eigenpairs, eigenpairs
 from funcgrad._linalg.estimates import Estimate, diagonal, trace
@@ -28,7 +32,10 @@ from funcgrad._rules.registry import register_rule
 from funcgrad._samples.clipping import ClippedSum, clipped_grad_sum, per_sample_norms
 from funcgrad._samples.dots import grad_dots
 from funcgrad._samples.gram import grad_gram
+from funcgrad._samples.inputs import per_sample_input_grads
+from funcgrad._samples.jacobians import per_sample_jacobians
 from funcgrad._samples.moments import Moments, grad_moments
+from funcgrad._samples.ntk import ntk
 from funcgrad._samples.rows import per_sample_grads, per_sample_grads_and_losses
 from funcgrad._samples.sketch import projected_grads
 from funcgrad._trees.layouts import ravel, unravel
@@ -40,6 +47,7 @@ __all__ = [
     "Estimate",
     "FallbackWarning",
     "Finding",
+    "GradAndHvp",
     "Moments",
     "Objective",
     "Operator",
@@ -47,6 +55,7 @@ __all__ = [
     "Samples",
     "Solution",
     "SpectralDensity",
+    "TopInfluence",
     "TransformError",
     "associative_scan",
     "attention",
@@ -55,22 +64,30 @@ __all__ = [
     "clipped_grad_sum",
     "composable",
     "diagonal",
+    "diagonal_operator",
     "eigenpairs",
     "empirical_fisher_operator",
     "ggn_operator",
+    "grad_and_hvp",
     "grad_dots",
     "grad_gram",
     "grad_moments",
     "hessian_operator",
     "hvp",
+    "influence",
     "jit",
+    "kfac_operator",
     "linear_recurrence",
     "load",
     "logdet",
+    "ntk",
     "objective",
+    "output_covariance",
     "output_grads",
     "per_sample_grads",
     "per_sample_grads_and_losses",
+    "per_sample_input_grads",
+    "per_sample_jacobians",
     "per_sample_norms",
     "plot",
     "projected_grads",
@@ -79,6 +96,7 @@ __all__ = [
     "scan",
     "scatter",
     "scatter_softmax",
+    "self_influence",
     "solve",
     "spectral_density",
     "trace",

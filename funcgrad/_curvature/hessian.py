@@ -1,5 +1,6 @@
 """Products with the Hessian: the derivative of the gradient along a vector."""
 
+import functools
 from collections.abc import Callable, Sequence
 
 from torch import Tensor
@@ -12,23 +13,30 @@ from funcgrad._engine.outcome import Outcome
 from funcgrad._engine.tape import Tape, Work
 
 
-def _in_forward_mode(record: Callable[[Work], Outcome]) -> Outcome:
-    """A site's gradient is bilinear, G(x, g), so its tangent is G(x, dg) + G(dx, g). The gradient is never formed."""
+def _in_forward_mode(with_gradient: bool, record: Callable[[Work], Outcome]) -> Outcome:
+    """A site's gradient is bilinear, G(x, g), so its tangent is G(x, dg) + G(dx, g). The gradient is not formed."""
     values, uses = record(tape.gradient)
-    tangents: Uses = []
+    found: Uses = []
     for index, factors in uses:
         x, dx = (None, None) if factors.input is None else unpack_dual(factors.input)
         g, dg = unpack_dual(factors.cotangent)
         if dg is not None:
-            tangents.append((index, factors.with_tensors(x, dg)))
+            found.append((index, factors.with_tensors(x, dg)))
         if dx is not None:
-            tangents.append((index, factors.with_tensors(dx, g)))
-    return Outcome(values, tangents)
+            found.append((index, factors.with_tensors(dx, g)))
+        if with_gradient:
+            found.append((~index, factors.with_tensors(x, g)))
+    return Outcome(values, found)
 
 
-def _in_reverse_mode(plain: Tape, vectors: Sequence[Sequence[Tensor]]) -> list[Outcome]:
+def _in_reverse_mode(with_gradient: bool, plain: Tape, vectors: Sequence[Sequence[Tensor]]) -> list[Outcome]:
     grads = plain.grad([plain.loss], [plain.seed], plain.leaves, retain_graph=True)
-    return [as_dense(plain.loss, second_backward(plain, grads, vector, plain.leaves)) for vector in vectors]
+    outcomes = [as_dense(plain.loss, second_backward(plain, grads, vector, plain.leaves)) for vector in vectors]
+    if with_gradient:
+        outcomes[0].uses.extend((~index, factors) for index, factors in as_dense(plain.loss, grads).uses)
+    return outcomes
 
 
-HESSIAN = Matrix(_in_forward_mode, _in_reverse_mode)
+HESSIAN = Matrix(functools.partial(_in_forward_mode, False), functools.partial(_in_reverse_mode, False))
+HESSIAN_AND_GRADIENT = Matrix(functools.partial(_in_forward_mode, True), functools.partial(_in_reverse_mode, True))
+"""The first vector's outcome also has the factors of the gradient, those of parameter i under the number `~i`."""

@@ -1,25 +1,42 @@
-"""`hvp`: products of a function's Hessian with vectors."""
+"""`hvp` and `grad_and_hvp`: products of a function's Hessian with vectors."""
 
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from funcgrad._curvature.hessian import HESSIAN
+from funcgrad._curvature.hessian import HESSIAN, HESSIAN_AND_GRADIENT
 from funcgrad._curvature.objective import Objective, check_function, model_of, stream_of
 from funcgrad._curvature.products import Products
 from funcgrad._curvature.terms import FunctionTerm, Term
-from funcgrad._engine.factors import Uses, dense_rows, write_rows
+from funcgrad._engine.factors import dense_rows, write_rows
+from funcgrad._engine.outcome import Outcome
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.arguments import check_chunk_size
+from funcgrad._runtime.display import Result
+from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._runtime.progress import progress_bar
 from funcgrad._runtime.stacks import allocate_products
 from funcgrad._trees.layouts import Layout, Tangents, read_tangents, real_leaves
-from funcgrad._trees.tree import PyTree
+from funcgrad._trees.tree import PyTree, Spec
 
 
+@dataclass(frozen=True, repr=False)
+class GradAndHvp(Result):
+    """The result of `grad_and_hvp`."""
+
+    value: Tensor
+    """`f(params)`"""
+    grad: PyTree
+    """In the structure of `params`."""
+    product: PyTree
+    """Laid out as `V` is."""
+
+
+@shared_arguments
 @interrupts.safe
 def hvp(
     f: Callable[..., Tensor],
@@ -37,23 +54,73 @@ def hvp(
     It runs forward-over-reverse, so no graph is kept. All vectors see the same dropout masks.
 
     Args:
-        f: An `Objective`, or any function `f(params, *args)` that returns a scalar.
         params: A tensor, or tensors in any nesting of dicts, tuples, lists and dataclasses.
-        V: The vectors. Dicts are matched with `params` by key.
-        args: Further arguments of `f`, held constant.
-        layout: "single" has the shapes of `params`; "stack" has one more leading axis on each leaf; "flat" is a tensor
-            `(n,)` or `(n, k)` of columns in the order of `ravel`. "auto" tells them apart.
         chunk_size: How many vectors run at once. None chooses from free memory.
-        create_graph: Keep the graph, so that the products can be differentiated.
-        progress: Show a progress bar.
+
+    Returns:
+        `H v` for each vector v, laid out as `V` is.
+
+    Raises:
+        ValueError: If `V` does not fit `params`, or `f` returns no scalar.
+        TransformError: If the gradient has no derivative that can be trusted.
 
     >>> hvp(lambda x: (x**3).sum(), torch.tensor([1.0, 2.0]), torch.ones(2))
     tensor([ 6., 12.])
     """
+    return _run(f, params, V, args, layout, chunk_size, create_graph, progress, with_gradient=False)
+
+
+@shared_arguments
+@interrupts.safe
+def grad_and_hvp(
+    f: Callable[..., Tensor],
+    params: Any,
+    V: Any,
+    *,
+    args: Sequence[Any] = (),
+    layout: Layout = "auto",
+    chunk_size: int | None = None,
+    create_graph: bool = False,
+    progress: bool = False,
+) -> GradAndHvp:
+    """The value and the gradient of `f` too, from the one pass that `hvp` makes: for Sophia and Newton steps.
+
+    All three see the same dropout masks.
+
+    Args:
+        params: A tensor, or tensors in any nesting of dicts, tuples, lists and dataclasses.
+        chunk_size: How many vectors run at once. None chooses from free memory.
+
+    Returns:
+        A `GradAndHvp` with `.value`, `.grad` in the structure of `params`, and `.product` laid out as `V` is.
+
+    Raises:
+        ValueError: If `V` has no vector or does not fit `params`, or `f` returns no scalar.
+        TransformError: If the gradient has no derivative that can be trusted.
+
+    >>> grad_and_hvp(lambda x: (x**3).sum(), torch.tensor([1.0, 2.0]), torch.ones(2))
+    GradAndHvp(value=9, grad=[3, 12], product=[6, 12])
+    """
+    return _run(f, params, V, args, layout, chunk_size, create_graph, progress, with_gradient=True)
+
+
+def _run(
+    f: Callable[..., Tensor],
+    params: PyTree,
+    V: PyTree,
+    args: Sequence[object],
+    layout: Layout,
+    chunk_size: int | None,
+    create_graph: bool,
+    progress: bool,
+    with_gradient: bool,
+) -> PyTree:
     check_chunk_size(chunk_size)
     check_function(f, args)
     leaves, spec = real_leaves(params, "params")
     tangents = read_tangents(V, leaves, spec, layout)
+    if with_gradient and not tangents.count:
+        raise ValueError("V has no vectors. Pass at least one, or call torch.func.grad_and_value for the gradient.")
     products = Products(leaves, chunk_size, create_graph, model_of(f))
     differentiator = products.differentiator
     stream = stream_of(f, spec.unflatten(leaves), differentiator.recording) if isinstance(f, Objective) else None
@@ -65,15 +132,17 @@ def hvp(
     batches = 1 if stream is None else stream.source.batch_count()
 
     with differentiator.grad_mode(), progress_bar(progress, batches and batches * tangents.count, "product") as advance:
-        total = _Total(tangents, products.params, differentiator.functional)
+        total: _Total | _WithGradient = _Total(tangents, products.params, differentiator.functional)
+        if with_gradient:
+            total = _WithGradient(total, spec)
         terms: Iterable[Term] = stream or [FunctionTerm(f, args, differentiator)]
         with stream.together(total.sums, [*leaves, *tangents.stacks]) if stream else nullcontext():
             if not tangents.count:
                 terms = []
             for term in terms:
                 function = lambda attempt, term=term: lambda leaves: term.evaluated(attempt, spec.unflatten(leaves))
-                for done in products.chunks(HESSIAN, function, tangents.stacks, term.flaw):
-                    total.add(done.items, done.result.uses, term.weight)
+                for done in products.chunks(total.matrix, function, tangents.stacks, term.flaw):
+                    total.add(done.items, done.result, term.weight)
                     advance(len(done.items))
                 total.end_batch(term.weight)
             total.end_data()
@@ -82,6 +151,8 @@ def hvp(
 
 class _Total:
     """The weighted sum of products over batches: in place, unless an outer transform or graph must follow it."""
+
+    matrix = HESSIAN
 
     def __init__(self, tangents: Tangents, params: list[Tensor], functional: bool) -> None:
         self.tangents = tangents
@@ -94,11 +165,11 @@ class _Total:
         self.parts: list[list[Tensor]] = []
         self.started = False
 
-    def add(self, columns: range, uses: Uses, weight: float) -> None:
+    def add(self, columns: range, outcome: Outcome, weight: float) -> None:
         # A batch whose labels are all ignored has no weight, and may have products of NaN.
         if not weight:
             return
-        uses = [(index, factors.scaled(weight)) for index, factors in uses]
+        uses = [(index, factors.scaled(weight)) for index, factors in outcome.uses]
         if self.functional:
             self.parts.append(dense_rows(uses, self.params, len(columns)))
         else:
@@ -123,3 +194,38 @@ class _Total:
             for total in self.sums:
                 total.div_(divisor)
         return self.result
+
+
+class _WithGradient:
+    """The same sum of the products, of the gradients and of the losses."""
+
+    matrix = HESSIAN_AND_GRADIENT
+
+    def __init__(self, products: _Total, spec: Spec) -> None:
+        params = products.params
+        single = Tangents([p[None] for p in params], "single", False, spec, list(range(len(params))))
+        self.products = products
+        self.gradient = _Total(single, params, products.functional)
+        widest = max(params, key=Tensor.element_size)
+        self.value = torch.zeros((), dtype=torch.promote_types(widest.dtype, torch.float32), device=widest.device)
+        self.sums = [*products.sums, *self.gradient.sums, self.value]
+
+    def add(self, columns: range, outcome: Outcome, weight: float) -> None:
+        self.products.add(columns, outcome._replace(uses=[use for use in outcome.uses if use[0] >= 0]), weight)
+        if columns.start or not weight:
+            return
+        uses = [(~index, factors.part(slice(1))) for index, factors in outcome.uses if index < 0]
+        self.gradient.add(range(1), outcome._replace(uses=uses), weight)
+        loss = outcome.values[0][0].to(self.value) * weight
+        self.value = self.value + loss if self.products.functional else self.value.add_(loss)
+
+    def end_batch(self, weight: float) -> None:
+        self.products.end_batch(weight)
+        self.gradient.end_batch(weight)
+
+    def end_data(self) -> None:
+        self.products.end_data()
+        self.gradient.end_data()
+
+    def finish(self, divisor: float) -> GradAndHvp:
+        return GradAndHvp(self.value / divisor, self.gradient.finish(divisor), self.products.finish(divisor))

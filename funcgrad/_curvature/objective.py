@@ -102,6 +102,11 @@ def check_function(f: object, args: object) -> None:
         raise TypeError("args must be a tuple of further arguments for f, such as args=(x,). An Objective takes none.")
 
 
+def require_objective(f: object) -> None:
+    if not isinstance(f, Objective):
+        raise TypeError(f"objective is a {type(f).__name__}. Pass funcgrad.objective(model, data, loss).")
+
+
 def model_of(f: object) -> nn.Module | None:
     return source_of(f).bound.model if isinstance(f, Objective) else None
 

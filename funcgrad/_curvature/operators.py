@@ -14,7 +14,7 @@ from funcgrad._curvature.frozen import Frozen
 from funcgrad._curvature.gauss_newton import GAUSS_NEWTON
 from funcgrad._curvature.hessian import HESSIAN
 from funcgrad._curvature.linearised import Builder
-from funcgrad._curvature.objective import Objective, check_function, stream_of
+from funcgrad._curvature.objective import Objective, check_function, require_objective, stream_of
 from funcgrad._curvature.products import Matrix, Products
 from funcgrad._curvature.saving import Saveable
 from funcgrad._curvature.stream import PenaltyTerm
@@ -31,6 +31,8 @@ from funcgrad._runtime.progress import progress_bar
 from funcgrad._runtime.together import together
 from funcgrad._torch import levels
 from funcgrad._trees.layouts import real_leaves
+
+GAUSS_NEWTON_NAME = "Gauss-Newton"
 
 
 @interrupts.safe
@@ -82,8 +84,8 @@ def ggn_operator(
     >>> ggn_operator(f).to_dense().tolist()
     [[18.0, 6.0], [6.0, 2.0]]
     """
-    _require_objective(objective)
-    return _Making("Gauss-Newton", objective, params, chunk_size, max_memory).from_terms(GAUSS_NEWTON, (), progress)
+    require_objective(objective)
+    return _Making(GAUSS_NEWTON_NAME, objective, params, chunk_size, max_memory).from_terms(GAUSS_NEWTON, (), progress)
 
 
 @interrupts.safe
@@ -104,13 +106,8 @@ def empirical_fisher_operator(
     >>> empirical_fisher_operator(f).shape
     (8, 8)
     """
-    _require_objective(objective)
+    require_objective(objective)
     return _Making("empirical Fisher", objective, params, chunk_size, max_memory).from_samples(progress)
-
-
-def _require_objective(f: Any) -> None:
-    if not isinstance(f, Objective):
-        raise TypeError(f"objective is a {type(f).__name__}. Pass funcgrad.objective(model, data, loss).")
 
 
 class _Making:

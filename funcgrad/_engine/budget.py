@@ -10,6 +10,8 @@ from funcgrad._runtime.memory import ALWAYS_FITS, free_bytes
 
 # For a device that does not say what is free. If that is too much, running out of memory shrinks the chunk.
 _UNKNOWN = 2 << 30
+# Beyond this, more pullbacks at once are no faster on a CPU.
+_CPU_PULLBACK_BYTES = 512 << 20
 
 
 @dataclass
@@ -23,6 +25,8 @@ class Budget:
     cap: float = math.inf
     most_items: float = math.inf
     """Lowered when memory runs out, so that chunks do not grow back."""
+    splits_cotangents: bool = True
+    """Whether an attempt may pull back fewer cotangents than its plan asks for."""
 
     @functools.cached_property
     def total(self) -> float:
@@ -39,3 +43,10 @@ class Budget:
         """How many items fit, if the forward pass produces this many bytes for each."""
         cost = max(1, self.fixed + self.factor * produced)
         return max(1, int(min(self.most_items, self.total // cost)))
+
+    def pullbacks(self, wanted: int, size: int) -> int:
+        """How many of the wanted pullbacks fit at once, if each takes this many bytes."""
+        if wanted * size <= ALWAYS_FITS:
+            return wanted
+        room = min(self.total, _CPU_PULLBACK_BYTES) if self.device.type == "cpu" else self.total
+        return max(1, min(wanted, int(room // size)))

@@ -14,6 +14,7 @@ from funcgrad._errors import FallbackWarning, TransformError
 from funcgrad._model.stand_ins import WritesHeldTensor
 from funcgrad._rules import scope
 from funcgrad._runtime.interrupts import interrupt_behind
+from funcgrad._runtime.memory import WontFit
 from funcgrad._runtime.random import RandomState
 
 T = TypeVar("T")
@@ -115,7 +116,7 @@ class Driver:
         if isinstance(error, WritesHeldTensor) and not self.plan.copies_parameters:
             return replace(self.plan, copies_parameters=True)
         # The first two come from an enclosing call, and are for its driver.
-        if isinstance(error, Abandoned | WritesHeldTensor | FallbackWarning) or failures.is_our_fault(error):
+        if isinstance(error, Abandoned | WritesHeldTensor | FallbackWarning | WontFit) or failures.is_our_fault(error):
             return None
         if is_last:
             # An error that the last route meets too is the user's own, unless it is a refusal.

@@ -7,6 +7,7 @@ from torch import nn
 
 from funcgrad._errors import LIBRARIES, OURS, TransformError
 from funcgrad._rules.mode import call_stock
+from funcgrad._runtime.memory import WontFit
 
 BACKWARD = "in the backward pass"
 _SLIPS = (AssertionError, AttributeError, KeyError, NameError, TypeError, ZeroDivisionError)
@@ -43,7 +44,8 @@ def add_place(error: Exception, model: nn.Module | None, otherwise: str = BACKWA
 
 def is_out_of_memory(error: Exception) -> bool:
     is_from_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-    return is_from_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)
+    is_from_allocator = isinstance(error, torch.OutOfMemoryError | MemoryError) and not isinstance(error, WontFit)
+    return is_from_cpu or is_from_allocator
 
 
 def is_our_fault(error: Exception) -> bool:

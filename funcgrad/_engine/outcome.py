@@ -68,7 +68,7 @@ def joined(outcomes: Sequence[Outcome], counts: Sequence[int]) -> Outcome:
     def join(parts: Sequence[Tensor | None]) -> Tensor:
         key = tuple(map(id, parts))
         if key not in done:
-            done[key] = _padded_cat(parts, counts)
+            done[key] = padded_cat(parts, counts)
         return done[key]
 
     aligned: dict[Key, list[Factors | None]] = defaultdict(lambda: [None] * len(outcomes))
@@ -93,7 +93,8 @@ def _keyed(uses: Uses) -> Iterable[tuple[Key, Factors]]:
         yield Key(index, kind, seen[index, kind]), factors
 
 
-def _padded_cat(parts: Sequence[Tensor | None], counts: Sequence[int]) -> Tensor:
+def padded_cat(parts: Sequence[Tensor | None], counts: Sequence[int]) -> Tensor:
+    """Join along the first axis, with zeros for missing parts and at the ends of short axes."""
     given = [part for part in parts if part is not None]
     shapes = {part.shape[1:] for part in given}
     if len(given) == len(parts) and len(shapes) == 1:

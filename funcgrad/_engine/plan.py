@@ -1,5 +1,6 @@
 """Every choice that is made for a call, and what one attempt finds out about those choices."""
 
+import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NoReturn
@@ -29,6 +30,8 @@ class Plan:
     has_batch_statistics: bool = False
     """The model calls BatchNorm in training mode, so it has to be shown that this mixes no samples."""
     why_no_factors: str | None = None
+    cotangents: range = range(sys.maxsize)
+    """Of the many cotangents that a sample may have: those that one forward pass serves."""
 
     def without(self, route: str, reason: str | None) -> "Plan":
         return replace(self, ruled_out={**self.ruled_out, route: reason})
@@ -68,6 +71,22 @@ class Attempt(scope.Observer):
         if not self.budget.allows(self.items, self.size):
             # The pass is only part of the way through, hence the margin.
             self.abandon(chunk_size=max(1, min(self.items, self.budget.items(self.size)) // 4))
+
+    def window(self, count: int, dense: int) -> range:
+        """Which of `count` cotangents to pull back now. Each gives `dense` bytes of gradients beside its factors.
+
+        If they do not fit, it is first the chunk that shrinks, so that one forward pass still serves them all.
+        """
+        window = self.plan.cotangents[: max(0, count - self.plan.cotangents.start)]
+        fit = self.budget.pullbacks(self.items * len(window), self.size + dense)
+        if len(window) < 2 or fit == self.items * len(window):
+            return window
+        if self.items > 1 and self.budget.is_automatic:
+            self.budget.most_items = max(1, fit // len(window))
+            self.abandon(chunk_size=self.budget.most_items)
+        if self.budget.splits_cotangents:
+            self.abandon(cotangents=window[: max(1, fit // self.items)])
+        return window
 
     def differentiates(self) -> None:
         """That raises the order, and its backward pass uses the weights where no site sees it."""

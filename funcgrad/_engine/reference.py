@@ -61,7 +61,8 @@ class Reference:
             def loss() -> Tensor:
                 with Substituting(stand_ins) if self.copies or values is not None else ExitStack():
                     value = batch.value()
-                    return criterion(predict(bound.model, value, bound.forward), value, batch, bound.loss)
+                    output = predict(bound.model, value, bound.forward)
+                    return criterion(output, value, batch, bound.loss, bound.allows_terms).sum()
 
             yield loss, params
 

@@ -83,9 +83,7 @@ class SampleProblem:
         create_graph: bool = False,
         work: Work = tape.gradient,
         factoring: Factoring = "lean",
-        pullbacks: int = 1,
     ) -> None:
-        """`pullbacks` is how many sets of factors the work gives for one sample, for the size of automatic chunks."""
         check_chunk_size(chunk_size)
         if randomness not in ("different", "same", "error"):
             raise ValueError(f'randomness is {randomness!r}. Pass "different", "same" or "error".')
@@ -96,7 +94,7 @@ class SampleProblem:
         self.unmixed = Unmixed(bound, "a sample has no gradient of its own")
         values = list(bound.values.values())
         # Any parameter may turn out to need a dense gradient beside its rows.
-        budget = Budget(values[0].device, sum(p.nbytes for p in values), 1 + pullbacks, chunk_size is None)
+        budget = Budget(values[0].device, sum(p.nbytes for p in values), 2, chunk_size is None)
         plan = Plan(self.differentiator.order, int(chunk_size or _FIRST_CHUNK), factoring)
         if self.differentiator.functional:
             plan = replace(plan, factoring="none", why_no_factors="the result is to be differentiated")
@@ -130,7 +128,7 @@ class SampleProblem:
     def again(self, chunk: "Chunk") -> Uses:
         """The factors of a chunk once more, with the same dropout masks. Its own factors need not have been kept."""
         count = len(chunk.places)
-        budget = replace(self.driver.budget, is_automatic=False)
+        budget = replace(self.driver.budget, is_automatic=False, splits_cotangents=False)
         driver = Driver(replace(chunk.plan, chunk_size=count), budget, self.params, self.bound.model)
         driver.warned = self.driver.warned
         with chunk.random.replayed():

@@ -16,7 +16,7 @@ from torch.autograd.graph import GradientEdge
 
 from funcgrad._engine import views
 from funcgrad._engine.factors import Dense, Uses
-from funcgrad._engine.outcome import Outcome, joined, through
+from funcgrad._engine.outcome import Outcome, through
 from funcgrad._engine.plan import Attempt
 from funcgrad._engine.site_rules import rules_of
 from funcgrad._engine.sites import Sites
@@ -119,6 +119,7 @@ class Tape:
     evaluation: Evaluation
 
     def __init__(self, attempt: Attempt, leaves: Sequence[Tensor], sites: Sites, functional: bool) -> None:
+        self.attempt = attempt
         self.order = attempt.plan.order
         self.leaves = leaves
         self.functional = functional
@@ -189,21 +190,40 @@ class Tape:
         self.watcher.replayed.clear()
         return uses
 
+    def window(self, count: int) -> range:
+        """Which of a sample's `count` cotangents this pass serves."""
+        factored = {site.parameter for site in self.watcher.sites.sites}
+        dense = sum(p.numel() * p.element_size() for i, p in enumerate(self.leaves) if i not in factored)
+        return self.attempt.window(count, dense)
+
     def pullback_each(self, roots: Sequence[Root], stacks: Sequence[Tensor]) -> Uses:
         """`pullback` for k cotangents of each root, stacked. Each `cotangent` of the result has k as its first axis.
 
         The inputs are those of the one forward pass, and have no such axis.
         """
+        count, inputs = len(stacks[0]), list[Tensor | None]()
+        is_batched = count > 1 and levels.depth() and not self.watcher.has_checkpoints
 
         def one(*cotangents: Tensor) -> Outcome:
-            return Outcome([], self.pullback(roots, cotangents))
+            uses = self.pullback(roots, cotangents, retain_graph=count > 1, create_graph=self.functional)
+            inputs[:] = [factors.input for _, factors in uses]
+            return Outcome([], [(i, factors.with_tensors(None, factors.cotangent)) for i, factors in uses])
 
-        if self.watcher.has_checkpoints or not levels.depth():
-            each = [one(*cotangents).map(lambda t: t[None]) for cotangents in zip(*stacks)]
-            outcome = joined(each, [1] * len(each))
-        else:
+        if is_batched:
             outcome = through(lambda flat: torch.vmap(flat, randomness="same")(*stacks), one)
-        return [(i, f.with_tensors(None if f.input is None else f.input[0], f.cotangent)) for i, f in outcome.uses]
+        else:
+            each = [one(*cotangents) for cotangents in zip(*stacks)]
+            outcome = each[0].with_tensors(_stacked([own.tensors() for own in each]))
+        return [(i, factors.with_tensors(x, factors.cotangent)) for (i, factors), x in zip(outcome.uses, inputs)]
+
+
+def _stacked(lists: Sequence[Sequence[Tensor]]) -> list[Tensor]:
+    """The stack of each place in the lists. Places that hold the same tensors share one."""
+    stacks: dict[int, Tensor] = {}
+    for same in zip(*lists):
+        if id(same[0]) not in stacks:
+            stacks[id(same[0])] = torch.stack(same) if len(same) > 1 else same[0][None]
+    return [stacks[id(tensor)] for tensor in lists[0]]
 
 
 def _grad(

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from funcgrad._model import graphs, parameters
 from funcgrad._model.batch import Batch
-from funcgrad._model.loss import Forward, Loss, criterion, predict
+from funcgrad._model.loss import Forward, Loss, criterion, predict, target_of
 from funcgrad._model.prediction import Prediction
 from funcgrad._model.signs import Signs
 from funcgrad._model.stand_ins import Borrowed, borrowed, private_copy
@@ -25,10 +25,16 @@ class Evaluation(NamedTuple):
     """None for a plain function, which has a value and nothing else."""
     scale: float = 1.0
     """What is differentiated is the loss times this."""
+    terms: Tensor | None = None
+    """What the loss is the sum of, if the criterion gave more than a scalar."""
+    target: object = None
 
 
 class BoundModel:
     """The arguments that every call on a model shares."""
+
+    allows_terms = False
+    """Whether the criterion may give a term for each token, and not their sum."""
 
     def __init__(
         self,
@@ -82,11 +88,12 @@ class BoundModel:
             with self.signs.watching(batch, self.loss is not None) as unused, run.forward_pass():
                 value = batch.value()
                 prediction = Prediction(predict(self.model, value, self.forward))
-                loss = criterion(prediction.output, value, batch, self.loss)
+                terms = criterion(prediction.output, value, batch, self.loss, self.allows_terms)
+                loss = terms.sum() if terms.ndim else terms
             run.derived.require_unused(loss)
             self.signs.note_loss(loss, params.values())
             self.signs.may_be_prediction |= bool(unused) and loss is prediction.output
-            yield Evaluation(loss, prediction)
+            yield Evaluation(loss, prediction, terms=terms if terms.ndim else None, target=target_of(value))
 
     def identity(self) -> object:
         """What the ranks of a group must agree on."""

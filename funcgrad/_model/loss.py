@@ -1,5 +1,6 @@
 """The `forward` and `loss` arguments, and their defaults."""
 
+import functools
 import inspect
 import types
 import weakref
@@ -81,13 +82,14 @@ def predict(model: nn.Module, value: tree.PyTree, forward: Forward | None) -> tr
     return (forward or default_forward)(model, value)
 
 
-def criterion(output: tree.PyTree, value: tree.PyTree, batch: Batch, loss: Loss | None) -> Tensor:
-    """The scalar loss of an output. `value` is the batch as the model got it."""
+def criterion(output: tree.PyTree, value: tree.PyTree, batch: Batch, loss: Loss | None, terms: bool = False) -> Tensor:
+    """The loss of an output: a scalar, or with `terms` of any shape. `value` is the batch as the model got it."""
+    require = functools.partial(require_scalar, or_terms=terms)
     target = target_of(value)
     own = None if loss is not None else output if isinstance(output, Tensor) else _field(output, "loss")
     has_own_loss = own is not None and (own is not output or own.ndim == 0)
     if has_own_loss:
-        return require_scalar(own, "output.loss")
+        return require(own, "output.loss")
     if loss is None:
         otherwise = 0 if batch.graphs else batch.row_axis
         axis = next((axis for i, axis in batch.axes.items() if batch.leaves[i] is target), otherwise)
@@ -99,19 +101,20 @@ def criterion(output: tree.PyTree, value: tree.PyTree, batch: Batch, loss: Loss 
         )
     arguments = _arguments(loss) if not is_stock and (target is None or len(batch.leaves) == 1) else None
     if arguments is not None and len(arguments) == 1 and arguments[0].kind in _POSITIONAL:
-        return require_scalar(loss(output), "loss(output)")
-    return require_scalar(loss(logits_or_all(output) if is_stock else output, target), "loss(output, target)")
+        return require(loss(output), "loss(output)")
+    return require(loss(logits_or_all(output) if is_stock else output, target), "loss(output, target)")
 
 
-def require_scalar(value: Any, what: str) -> Tensor:
+def require_scalar(value: Any, what: str, or_terms: bool = False) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(
             f"{what} must be a scalar tensor, but is a {type(value).__name__}. Return the loss as a tensor."
         )
-    if value.ndim != 0:
+    if value.ndim != 0 and not or_terms:
         raise ValueError(
             f"{what} must be a scalar, but has shape {tuple(value.shape)}. Reduce it with .mean() or .sum(), "
-            f'or use reduction="mean".'
+            f'or use reduction="mean". For several outputs call per_sample_jacobians or ntk, and for a score for each '
+            f"token grad_dots."
         )
     if not value.is_floating_point():
         raise TypeError(f"{what} is {value.dtype}, which has no gradient. Return a real floating-point scalar.")

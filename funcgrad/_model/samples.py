@@ -225,8 +225,10 @@ def stream_samples(data: Any, batch_dim: Any, root: str = "data") -> Iterator[Sa
             yield rows
 
 
-def expected_count(data: Any) -> int | None:
-    """How many samples a progress bar should expect, if the data says."""
+def expected_count(data: Any, batch_dim: Any = None) -> int | None:
+    """How many samples to expect, if the data says. With `batch_dim`, one batch is counted too."""
+    if batch_dim is not None and not isinstance(data, Samples) and is_one_batch(data):
+        return Batch.read(data, batch_dim, "data").size
     try:
         return len(data if isinstance(data, Samples) else data.dataset)
     except (AttributeError, TypeError):

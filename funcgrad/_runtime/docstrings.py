@@ -32,6 +32,26 @@ _ARGUMENTS = {
         "A `torch.distributed` group, whose ranks all make this call, each with its shard of the data. Sums cover all "
         "shards, and results for each sample stay with their rank."
     ),
+    "f": "An `Objective`, or any function `f(params, *args)` that returns a scalar.",
+    "args": "Further arguments of `f`, held constant.",
+    "V": "One vector or many, with the keys and nesting of `params`, or flat.",
+    "layout": (
+        '"single" has the shapes of the parameters; "stack" has one more leading axis on each leaf; "flat" is a tensor '
+        '`(n,)`, or `(n, k)` of columns, in the order of `ravel`. "auto" tells them apart.'
+    ),
+    "objective": "The result of `objective(model, data, loss)`.",
+    "fisher": (
+        '"exact" is the matrix of `ggn_operator`, at one backward pass for each entry of a sample\'s prediction. '
+        '"sampled" is the same in expectation, at `samples` passes. "empirical" is that of `empirical_fisher_operator`.'
+    ),
+    "samples": 'How many random cotangents each sample gets with `fisher="sampled"`.',
+    "generator": "The source of random numbers. By default torch's own.",
+    "curvature": (
+        "Any `Operator` on the selected parameters. By default the EKFAC of `objective(model, data, loss)`; fit that "
+        "once with `kfac_operator` to use it again. A `ggn_operator` is solved with EKFAC as the preconditioner."
+    ),
+    "damping": "What is added to the curvature's diagonal. None takes a multiple of its mean eigenvalue.",
+    "tol": "The largest relative residual of a solve, for a curvature without a closed form. By default that of `solve`.",
     "progress": "Show a progress bar.",
     "verify": (
         "Hold a sample or two against the untouched model in plain autograd: None on the first call of this kind, True "

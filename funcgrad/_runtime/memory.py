@@ -51,6 +51,10 @@ def free_bytes(device: torch.device) -> int:
     return host.free_bytes() if free is None else max(free, 0)
 
 
+class WontFit(MemoryError):
+    """A result is too large. Unlike memory that runs out, that is no reason to try a smaller chunk."""
+
+
 def require_room(parts: Iterable[tuple[int, torch.device]], what: str, remedy: str) -> None:
     """Raise MemoryError if results of these sizes are known not to fit on their devices."""
     needs: Counter[torch.device] = Counter()
@@ -61,7 +65,7 @@ def require_room(parts: Iterable[tuple[int, torch.device]], what: str, remedy: s
             continue
         free = _reported_free_bytes(device)
         if free is not None and size > free:
-            raise MemoryError(
+            raise WontFit(
                 f"{what} need {size / 2**30:,.1f} GiB, but {device} has {free / 2**30:,.1f} GiB free. {remedy}"
             )
 

@@ -1,24 +1,30 @@
 """`grad_dots`: the slope of each sample's loss along given directions."""
 
 import functools
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
+from funcgrad._engine import pullbacks, tape
 from funcgrad._engine.driver import Route
+from funcgrad._engine.factors import Uses
 from funcgrad._engine.outcome import Outcome
 from funcgrad._engine.plan import Attempt
-from funcgrad._engine.samples import VMAP, GroupRoute, Randomness, SampleProblem
+from funcgrad._engine.samples import VMAP, Chunk, Randomness, SampleProblem
+from funcgrad._engine.tape import Evaluate, Tape
 from funcgrad._errors import TransformError
 from funcgrad._model.batch import Batch
 from funcgrad._model.loss import Forward, Loss
+from funcgrad._model.outputs import without_sample_axis
 from funcgrad._model.parameters import Selection
 from funcgrad._model.samples import SampleGroup
 from funcgrad._model.stand_ins import Borrowed
 from funcgrad._rules import scope
 from funcgrad._runtime import interrupts
+from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._samples.per_sample import PerSample
 from funcgrad._samples.reduction import Reduction
 from funcgrad._torch import levels
@@ -28,6 +34,7 @@ from funcgrad._trees.layouts import Layout, read_tangents
 _FORWARD_MODE = "forward mode"
 
 
+@shared_arguments
 @interrupts.safe
 def grad_dots(
     model: nn.Module,
@@ -45,15 +52,29 @@ def grad_dots(
     progress: bool = False,
     verify: bool | None = None,
 ) -> Tensor:
-    """The inner product of each sample's gradient with `direction`: `(N,)`, or `(N, k)` for k directions.
+    """The inner product of each sample's gradient with a direction: the slope of its loss along that direction.
 
-    `direction` and `layout` are as `V` and `layout` in `hvp`. One direction takes a single forward-mode pass. Several
-    share one backward pass, which is cheaper, and so does a model whose backward is not the derivative of its forward.
-    The other arguments are those of `per_sample_norms`.
+    One direction takes a single forward-mode pass. Several share one backward pass, which is cheaper, and so does a
+    model whose backward is not the derivative of its forward.
 
-    >>> model, batch = nn.Linear(3, 2), (torch.randn(5, 3), torch.randint(2, (5,)))
+    Args:
+        loss: `loss(output, target)`. By default the model's own loss, or cross-entropy for integer targets. It may
+            give a term for each token, of shape `(1, *rest)` for a batch of one. Each then gets its own score.
+        direction: One vector or k of them, with the keys of the selected parameters, or flat.
+
+    Returns:
+        `(N,)`, or `(N, k)` for k directions. With terms it is `(N, *rest)` or `(N, *rest, k)`, and samples with fewer
+        terms than others end in zeros.
+
+    Raises:
+        ValueError: If `direction` does not fit the parameters.
+
+    >>> model, batch = nn.Linear(3, 2), (torch.randn(5, 7, 3), torch.randint(2, (5, 7)))
     >>> grad_dots(model, batch, direction=torch.randn(8, 4)).shape
     torch.Size([5, 4])
+    >>> by_token = lambda logits, labels: nn.functional.cross_entropy(logits.mT, labels, reduction="none")
+    >>> grad_dots(model, batch, by_token, direction=torch.randn(8)).shape
+    torch.Size([5, 7])
     """
     job = Reduction(model, loss, forward, params, batch_dim, chunk_size, randomness, group, progress, verify)
     found = PerSample()
@@ -63,36 +84,99 @@ def grad_dots(
             if any(p.is_complex() for p in leaves):
                 raise TypeError("grad_dots needs real parameters. Leave the complex ones out with params=.")
             tangents = read_tangents(direction, leaves, spec, layout, "direction")
-            stacks = [job.problem.differentiator.prepared(stack) for stack in tangents.stacks]
-            for chunk, rows in job.chunks(data, preferred=_forward_mode(job.problem, stacks)):
-                if chunk.plan.route == _FORWARD_MODE:
-                    dots = chunk.values[1].to(job.widest)[:, None]
-                else:
-                    dots = torch.stack([own.dots(stack).to(job.widest) for own, stack in zip(rows, stacks)]).sum(0)
+            for chunk, dots in Dots(job, tangents.stacks, batch_dim).of(job.groups(data)):
                 found.add(chunk.places, dots)
         dots = found.result(job.empty(0, tangents.count))
-        return dots if tangents.has_axis else dots[:, 0]
+        return dots if tangents.has_axis else dots[..., 0]
 
 
-def _forward_mode(problem: SampleProblem, stacks: list[Tensor]) -> list[GroupRoute]:
-    """The route of one forward-mode pass, if it may serve. It gives way to the backward pass, which words any error."""
-    # In half precision, forward mode would add up the slope in half precision too.
-    is_precise = all(p.element_size() >= 4 for p in problem.params) and not problem.is_autocast
-    if len(stacks[0]) != 1 or not is_precise or problem.hooks or problem.randomness == "error":
-        return []
-    tangents = tuple(stack[0].to(p) for stack, p in zip(stacks, problem.params))
+class Dots:
+    """The slopes along k directions: of each sample's loss, or of each of its terms."""
 
-    def run(group: SampleGroup, attempt: Attempt, items: range) -> tuple[Outcome, int]:
-        watch = _OnlyFormulas()
+    def __init__(self, job: Reduction, stacks: Sequence[Tensor], batch_dim: tree.PyTree) -> None:
+        self.job = job
+        self.problem = job.problem
+        self.stacks = [self.problem.differentiator.prepared(stack) for stack in stacks]
+        self.batch_dim = batch_dim
+        self.problem.bound.allows_terms = True
+        self.problem.work = self.backward
+        # Several directions share the backward pass of a scalar loss. Whether it is one shows in the first pass.
+        self.awaits_terms = len(stacks[0]) != 1
+        if self.awaits_terms:
+            self.problem.driver.plan = self.problem.driver.plan.without(_FORWARD_MODE, None)
+
+    def of(self, groups: Iterable[SampleGroup]) -> Iterator[tuple[Chunk, Tensor]]:
+        """Each chunk with its slopes `(samples, *terms, k)`."""
+        for chunk in self.job.run(groups, [self.route] if self.allows_forward_mode() else []):
+            if chunk.plan.route == _FORWARD_MODE:
+                yield chunk, chunk.values[1].to(self.job.widest)
+            elif len(chunk.values) == 1:
+                yield chunk, self.from_factors(chunk.uses, len(chunk.places))
+            else:
+                yield chunk, self.from_pullbacks(chunk)
+
+    def terms(self, recorded: Tape) -> Tensor | None:
+        """None for a scalar loss."""
+        terms = recorded.evaluation.terms
+        return None if terms is None else without_sample_axis(terms, self.batch_dim)
+
+    def backward(self, recorded: Tape) -> Outcome:
+        terms = self.terms(recorded)
+        if terms is None:
+            return tape.gradient(recorded)
+        if self.awaits_terms:
+            self.awaits_terms = False
+            ruled_out = recorded.attempt.plan.ruled_out
+            recorded.attempt.abandon(ruled_out={name: why for name, why in ruled_out.items() if name != _FORWARD_MODE})
+        return pullbacks.of_each_entry(recorded, terms)
+
+    def from_factors(self, uses: Uses, count: int) -> Tensor:
+        dots = [own.dots(stack).to(self.job.widest) for own, stack in zip(self.job.rows(uses, count), self.stacks)]
+        return torch.stack(dots).sum(0)
+
+    def from_pullbacks(self, chunk: Chunk) -> Tensor:
+        count, present = len(chunk.places), pullbacks.present(chunk)
+        windows = [
+            self.from_factors(pullbacks.folded(uses), count * size).view(count, size, -1)
+            for size, uses in self.job.windows(chunk)
+        ]
+        dots = self.job.empty(*present.shape, len(self.stacks[0])).zero_()
+        sizes = present.reshape(count, -1).sum(1)
+        if windows:
+            dots[present] = torch.cat(windows, 1)[torch.arange(int(sizes.max())) < sizes[:, None]]
+        return dots
+
+    def allows_forward_mode(self) -> bool:
+        # In half precision, forward mode would add up the slope in half precision too.
+        problem = self.problem
+        is_precise = all(p.element_size() >= 4 for p in problem.params) and not problem.is_autocast
+        return is_precise and len(self.stacks[0]) > 0 and not problem.hooks and problem.randomness != "error"
+
+    def route(self, problem: SampleProblem, group: SampleGroup) -> Route[Outcome] | None:
+        """One forward-mode pass. It gives way to the backward pass, which words any error."""
+        if not group.is_uniform:
+            return None
+        # It runs the forward pass that `vmap` does, and only that route gives a gradient to compare.
+        flaw = lambda plan: problem.flaw(group, (), replace(plan, route=VMAP))
+        return Route(_FORWARD_MODE, functools.partial(self.forward, group), is_optional=True, flaw=flaw)
+
+    def forward(self, group: SampleGroup, attempt: Attempt, items: range) -> tuple[Outcome, int]:
+        watch, problem = _OnlyFormulas(), self.problem
+        stacks = [stack.to(p) for stack, p in zip(self.stacks, problem.params)]
 
         def of_sample(state: Borrowed, sample: Batch) -> Outcome:
-            def loss(*params: Tensor) -> Tensor:
-                with problem.evaluate(attempt, state, sample)(params) as evaluation:
-                    return evaluation.loss
-
+            along = functools.partial(self.along, attempt, problem.evaluate(attempt, state, sample))
             rules = scope.with_rules({Tensor.register_hook: watch.refuse, torch.embedding: watch.embedding})
-            with torch.enable_grad(), scope.changed(order=1, rules=rules, observers=(watch, attempt)):
-                return Outcome([t.detach() for t in levels.jvp(loss, tuple(problem.params), tangents)], [])
+            # The attempt counts what the pass produces once for each direction.
+            with (
+                torch.enable_grad(),
+                scope.changed(order=1, rules=rules, observers=(watch, *[attempt] * len(stacks[0]))),
+            ):
+                if len(stacks[0]) == 1:
+                    loss, slopes = along(*(stack[0] for stack in stacks))
+                    return Outcome([loss.detach(), slopes.detach()[..., None]], [])
+                losses, slopes = torch.vmap(along, out_dims=(0, -1), randomness="same")(*stacks)
+                return Outcome([losses[0].detach(), slopes.detach()], [])
 
         outcome = problem.mapped(group.part(items.start, items.stop), attempt, of_sample)
         # A mean over no labels has the tangent 0 / 0, but the gradient zero.
@@ -100,14 +184,16 @@ def _forward_mode(problem: SampleProblem, stacks: list[Tensor]) -> list[GroupRou
             watch.refuse()
         return outcome, len(items)
 
-    def route(problem: SampleProblem, group: SampleGroup) -> Route[Outcome] | None:
-        if not group.is_uniform:
-            return None
-        # It runs the forward pass that `vmap` does, and only that route gives a gradient to compare.
-        flaw = lambda plan: problem.flaw(group, (), replace(plan, route=VMAP))
-        return Route(_FORWARD_MODE, functools.partial(run, group), is_optional=True, flaw=flaw)
+    def along(self, attempt: Attempt, evaluate: Evaluate, *tangents: Tensor) -> tuple[Tensor, Tensor]:
+        """The loss, and the tangent of its terms."""
 
-    return [route]
+        def terms(*params: Tensor) -> tuple[Tensor, Tensor]:
+            with evaluate(params) as evaluation:
+                found = evaluation.terms
+                return evaluation.loss, evaluation.loss if found is None else without_sample_axis(found, self.batch_dim)
+
+        (loss, _), (_, slopes) = levels.jvp(terms, tuple(self.problem.params), tangents)
+        return loss, slopes
 
 
 class _OnlyFormulas(scope.Observer):

@@ -5,6 +5,7 @@ tiles, if there are any, are computed again from copies of their batches, with t
 """
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -29,10 +30,9 @@ from funcgrad._samples.reduction import Reduction
 _DEFAULT_MEMORY = 2 << 30
 _SLAB_BYTES = 128 << 20
 _RUN_BYTES = 4 << 20
-_REMEDY = "Use projected_grads, or pass fewer samples as other=."
 
 
-class _Tile:
+class Tile:
     def __init__(self) -> None:
         self.places: list[int] = []
         self.chunks: list[Chunk] = []
@@ -41,10 +41,10 @@ class _Tile:
 
     def rows(self, job: Reduction) -> list[list[ParameterRows]]:
         """For each run of chunks, the rows of each parameter."""
-        return self.held or _in_runs(job, [job.again(chunk) for chunk in self.chunks])
+        return self.held or _in_runs([job.again(chunk) for chunk in self.chunks])
 
 
-def _in_runs(job: Reduction, chunks: list[list[ParameterRows]]) -> list[list[ParameterRows]]:
+def _in_runs(chunks: list[list[ParameterRows]]) -> list[list[ParameterRows]]:
     """Join small chunks, since each pair of runs costs some calls for each parameter. Joining pads to the largest."""
     runs: list[list[list[ParameterRows]]] = []
     count = largest = 0
@@ -58,7 +58,8 @@ def _in_runs(job: Reduction, chunks: list[list[ParameterRows]]) -> list[list[Par
     found = []
     for run in runs:
         counts = [rows[0].count for rows in run]
-        found.append(job.rows(joined([Outcome([], _uses(rows)) for rows in run], counts).uses, sum(counts)))
+        uses = joined([Outcome([], _uses(rows)) for rows in run], counts).uses
+        found.append(ParameterRows.each(uses, [own.like for own in run[0]], sum(counts)))
     return found
 
 
@@ -94,28 +95,29 @@ def grad_gram(
     """
     job = Reduction(model, loss, forward, params, batch_dim, chunk_size, randomness, group, progress, verify)
     with job.running(), job.together():
+        gram = Gram(job, max_memory)
+        gram.require(expected_count(data) or 0, expected_count(data if other is None else other) or 0)
+        return gram.between(data, other)
+
+
+class Gram:
+    """A subclass may give more than one number for a pair of samples."""
+
+    remedy = "Use projected_grads, or pass fewer samples as other=."
+
+    def __init__(self, job: Reduction, max_memory: int | None) -> None:
         check_max_memory(max_memory)
         room = min(_DEFAULT_MEMORY, free_bytes(job.widest.device) / 3) if max_memory is None else max_memory
-        _require_room(job, expected_count(data) or 0, expected_count(data if other is None else other) or 0)
-        return _Gram(job, room / 2).between(data, other)
+        self.job, self.tile_bytes, self.spool = job, room / 2, Spool(ALWAYS_FITS)
+        self.blocks: dict[tuple[Tile, Tile], Tensor] = {}
 
-
-def _require_room(job: Reduction, rows: int, columns: int) -> None:
-    require_room([(rows * columns * job.widest.element_size(), job.widest.device)], "The products", _REMEDY)
-
-
-class _Gram:
-    def __init__(self, job: Reduction, tile_bytes: float) -> None:
-        self.job, self.tile_bytes, self.spool = job, tile_bytes, Spool(ALWAYS_FITS)
-        self.blocks: dict[tuple[_Tile, _Tile], Tensor] = {}
-
-    def tiles(self, data: Any, root: str, first: _Tile | None, require: Callable[[int], None] | None) -> list[_Tile]:
+    def tiles(self, data: Any, root: str, first: Tile | None, require: Callable[[int], None] | None) -> list[Tile]:
         """Read the data. Each tile meets `first`, by default the data's own first, and only that one stays held."""
-        tiles = [_Tile()]
+        tiles = [Tile()]
 
-        def close(tile: _Tile) -> None:
+        def close(tile: Tile) -> None:
             anchor = first or tiles[0]
-            tile.held = _in_runs(self.job, tile.held or [])
+            tile.held = _in_runs(tile.held or [])
             if anchor is not tile:
                 if tile.places and anchor.places:
                     self.blocks[tile, anchor] = self.block(tile.rows(self.job), anchor.rows(self.job))
@@ -125,7 +127,7 @@ class _Gram:
             size = sum(t.nbytes for t in {t.data_ptr(): t for t in tensors_of(chunk.uses)}.values())
             if tiles[-1].places and tiles[-1].size + size > self.tile_bytes:
                 close(tiles[-1])
-                tiles.append(_Tile())
+                tiles.append(Tile())
             tile = tiles[-1]
             tile.held = [*(tile.held or ()), list(rows)]
             tile.places += chunk.places
@@ -138,14 +140,14 @@ class _Gram:
         job = self.job
         # `other` is usually the few samples that a whole dataset is held against, so it is read first.
         if other is None:
-            rows = columns = self.tiles(data, "data", None, lambda count: _require_room(job, count, count))
+            rows = columns = self.tiles(data, "data", None, lambda count: self.require(count, count))
         else:
             columns = self.tiles(other, "other", None, None)
-            width, first = sum(len(tile.places) for tile in columns), columns[0] if columns else _Tile()
-            rows = self.tiles(data, "data", first, lambda count: _require_room(job, count, width))
+            width, first = sum(len(tile.places) for tile in columns), columns[0] if columns else Tile()
+            rows = self.tiles(data, "data", first, lambda count: self.require(count, width))
         shape = [sum(len(tile.places) for tile in tiles) for tiles in (rows, columns)]
-        _require_room(job, *shape)
-        gram = job.empty(*shape)
+        self.require(*shape)
+        gram = job.empty(*shape, *self.pair_shape())
         left = len(columns) - 1 if columns else 0
         with progress_bar(job.progress and left > 0, left, "pass") as advance:
             for j, column in enumerate(columns):
@@ -157,9 +159,22 @@ class _Gram:
                     at = [torch.tensor(tile.places, device=gram.device) for tile in (row, column)]
                     gram[at[0][:, None], at[1]] = block
                     if other is None:
-                        gram[at[1][:, None], at[0]] = (block + block.T) / 2 if row is column else block.T
+                        mirrored = self.mirrored(block)
+                        gram[at[1][:, None], at[0]] = (block + mirrored).div_(2) if row is column else mirrored
                 advance(int(j > 0))
         return gram
+
+    def pair_shape(self) -> list[int]:
+        """Of the result for one pair of samples."""
+        return []
+
+    def require(self, rows: int, columns: int) -> None:
+        size = rows * columns * math.prod(self.pair_shape()) * self.job.widest.element_size()
+        require_room([(size, self.job.widest.device)], f"Products of {rows:,} with {columns:,} samples", self.remedy)
+
+    def mirrored(self, block: Tensor) -> Tensor:
+        """The block with the two sets of samples exchanged."""
+        return block.T
 
     def block(self, a: list[list[ParameterRows]], b: list[list[ParameterRows]]) -> Tensor:
         block = self.job.empty(*(sum(chunk[0].count for chunk in tile) for tile in (a, b))).zero_()

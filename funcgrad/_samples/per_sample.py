@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from funcgrad._engine.outcome import padded_cat
+
 
 class PerSample:
     def __init__(self) -> None:
@@ -16,11 +18,10 @@ class PerSample:
         self.values.append(values)
 
     def in_order(self, chunks: Sequence[Tensor]) -> Tensor:
-        """Tensors that came with the same chunks as the values, joined in the order of the samples."""
-        joined = torch.cat(list(chunks))
-        if all(before[-1] < after[0] for before, after in zip(self.places, self.places[1:])):
-            return joined
-        return joined[torch.tensor([i for places in self.places for i in places], device=joined.device).argsort()]
+        """Tensors that came with the same chunks as the values, in the order of the samples and padded with zeros."""
+        joined = padded_cat(chunks, [len(chunk) for chunk in chunks])
+        places = [i for own in self.places for i in own]
+        return joined if places == sorted(places) else joined[torch.tensor(places, device=joined.device).argsort()]
 
     def result(self, empty: Tensor) -> Tensor:
         return self.in_order(self.values) if self.values else empty

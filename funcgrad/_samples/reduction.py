@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from funcgrad._engine import tape
+from funcgrad._engine import pullbacks, tape
 from funcgrad._engine.factors import Uses
 from funcgrad._engine.parameter_rows import ParameterRows, widened
 from funcgrad._engine.plan import Factoring
@@ -28,6 +28,8 @@ from funcgrad._runtime.spool import Spool
 from funcgrad._runtime.together import together
 from funcgrad._torch import levels
 from funcgrad._trees.tree import PyTree
+
+_CPU_CHUNK_BYTES = 2 << 30
 
 
 class Reduction:
@@ -54,7 +56,10 @@ class Reduction:
         self.ranks = None if group is None else Ranks(group, model)
         self.problem = make() if self.ranks is None else self.ranks.made_alike(make, lambda made: made.bound.identity())
         self.batch_dim = batch_dim
+        self.chunk_size = chunk_size
         self.progress = progress
+        self.expected: int | None = None
+        """How many samples the data that was last read says it has."""
         self.values = self.problem.bound.values
         if levels.depth():
             raise ValueError(
@@ -65,6 +70,11 @@ class Reduction:
         self.widest = max(self.likes, key=Tensor.element_size)
         device = self.widest.device
         self.users_autocast = autocast.as_now([device]) if autocast.is_on(device) else nullcontext
+
+    def limit_chunks(self) -> None:
+        """For a call that needs the host's memory for other things. Larger chunks are no faster on a CPU."""
+        if self.widest.device.type == "cpu":
+            self.problem.driver.budget.cap = _CPU_CHUNK_BYTES
 
     def empty(self, *shape: int) -> Tensor:
         return self.widest.new_empty(shape)
@@ -83,20 +93,14 @@ class Reduction:
     def rows(self, uses: Uses, count: int) -> list[ParameterRows]:
         return ParameterRows.each(uses, self.likes, count)
 
-    def chunks(
-        self,
-        data: PyTree,
-        *,
-        preferred: Sequence[GroupRoute] = (),
-        spool: Spool | None = None,
-        root: str = "data",
-        require: Callable[[int], None] | None = None,
-    ) -> Iterator[tuple[Chunk, list[ParameterRows]]]:
-        """Each chunk with its rows. Both are emptied when the next is asked for, so that one is in memory at a time.
+    def groups(
+        self, data: PyTree, spool: Spool | None = None, root: str = "data", require: Callable[[int], None] | None = None
+    ) -> Iterable[SampleGroup]:
+        """With a spool, batches are copied there, so that a chunk can run `again` later, and tiny ones are joined.
 
-        With a spool, batches are copied there, so that a chunk can run `again` later, and tiny ones are joined.
         `require` is told how many samples there are at least, as early as that is known, and may refuse.
         """
+        self.expected = expected_count(data)
         groups = stream_samples(data, self.batch_dim, root)
         if require is not None:
             is_in_memory = isinstance(data, list) and not is_one_batch(data)
@@ -106,17 +110,36 @@ class Reduction:
         if spool is not None:
             groups = (replace(group, batches=[batch.kept(spool) for batch in group.batches]) for group in groups)
             groups = gathered(groups)
+        return groups
+
+    def run(self, groups: Iterable[SampleGroup], preferred: Sequence[GroupRoute] = ()) -> Iterator[Chunk]:
         chunks = self.problem.chunks(groups, preferred)
-        with progress_bar(self.progress, expected_count(data), "sample") as advance:
+        with progress_bar(self.progress, self.expected, "sample") as advance:
             while True:
                 with self.users_autocast():
                     chunk = next(chunks, None)
                 if chunk is None:
                     return
-                rows = self.rows(chunk.uses, len(chunk.places))
-                yield chunk, rows
-                rows.clear()
+                yield chunk
                 advance(len(chunk.places))
+
+    def chunks(
+        self,
+        data: PyTree,
+        *,
+        spool: Spool | None = None,
+        root: str = "data",
+        require: Callable[[int], None] | None = None,
+    ) -> Iterator[tuple[Chunk, list[ParameterRows]]]:
+        """Each chunk with its rows. Both are emptied when the next is asked for, so that one is in memory at a time."""
+        for chunk in self.run(self.groups(data, spool, root, require)):
+            rows = self.rows(chunk.uses, len(chunk.places))
+            yield chunk, rows
+            rows.clear()
+
+    def windows(self, chunk: Chunk) -> Iterator[tuple[int, Uses]]:
+        """For work that pulls back several cotangents: see `pullbacks.windows`."""
+        return pullbacks.windows(self.problem, chunk, self.users_autocast)
 
     def again(self, chunk: Chunk) -> list[ParameterRows]:
         with self.users_autocast():

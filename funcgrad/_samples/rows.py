@@ -1,13 +1,13 @@
 """`per_sample_grads`: one row of gradient for each sample."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
-from funcgrad._engine.factors import dense_rows, write_rows
-from funcgrad._engine.samples import Chunk, Randomness, SampleProblem
+from funcgrad._engine.factors import Uses, dense_rows, write_rows
+from funcgrad._engine.samples import Randomness, SampleProblem
 from funcgrad._model.batch import taken_for_one
 from funcgrad._model.bound import BoundModel
 from funcgrad._model.loss import Forward, Loss
@@ -65,22 +65,22 @@ def per_sample_grads_and_losses(
             if functional:
                 parts.append(dense_rows(chunk.uses, values, len(chunk.places)))
             else:
-                _write(chunk, rows)
+                write_at(chunk.places, chunk.uses, rows)
             losses.add(chunk.places, chunk.losses)
             advance(len(chunk.places))
         rows = rows or [losses.in_order(chunks) for chunks in zip(*parts)]
         return dict(zip(bound.values, rows)) if out is None else out, losses.result(values[0].new_empty(0))
 
 
-def _write(chunk: Chunk, rows: list[Tensor]) -> None:
-    """Write the chunk's rows in their places, each run of neighbours at once."""
+def write_at(places: Sequence[int], uses: Uses, rows: list[Tensor]) -> None:
+    """Write the rows of some factors in their places, each run of neighbours at once."""
     start = 0
-    for _, run in itertools.groupby(enumerate(chunk.places), lambda pair: pair[1] - pair[0]):
-        first, count = chunk.places[start], len(list(run))
-        uses = chunk.uses
-        if count < len(chunk.places):
-            uses = [(index, factors.part(slice(start, start + count))) for index, factors in uses]
-        write_rows(uses, [own[first : first + count] for own in rows])
+    for _, run in itertools.groupby(enumerate(places), lambda pair: pair[1] - pair[0]):
+        first, count = places[start], len(list(run))
+        part = uses
+        if count < len(places):
+            part = [(index, factors.part(slice(start, start + count))) for index, factors in uses]
+        write_rows(part, [own[first : first + count] for own in rows])
         start += count
 
 

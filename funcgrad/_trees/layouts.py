@@ -1,6 +1,7 @@
 """Vectors in parameter space: one tree, a stack of trees, or the columns of a flat tensor."""
 
 import math
+import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -40,13 +41,35 @@ def real_leaves(tree: Any, root: str) -> tuple[list[Tensor], Spec]:
     return leaves, spec
 
 
-def ravel(tree: Any) -> Tensor:
-    """Join the tensors of a tree into one vector `(n,)`, in insertion order.
+def ravel(tree: Any, *, start_dim: int = 0) -> Tensor:
+    """Join the tensors of a tree into one vector, in insertion order.
+
+    Args:
+        tree: A tensor, or tensors in any nesting of dicts, tuples, lists and dataclasses.
+        start_dim: How many leading axes to keep. With 1, the rows of `per_sample_grads` become a matrix `(B, n)`.
+
+    Returns:
+        A new tensor `(*kept axes, n)`.
+
+    Raises:
+        ValueError: If the tensors differ in the axes that are kept.
 
     >>> ravel({"b": torch.ones(2), "a": torch.zeros(1, 2)})
     tensor([1., 1., 0., 0.])
+    >>> ravel({"weight": torch.ones(5, 2, 3), "bias": torch.ones(5, 2)}, start_dim=1).shape
+    torch.Size([5, 8])
     """
-    return torch.cat([leaf.reshape(-1) for leaf in tensor_leaves(tree, "tree")[0]])
+    if isinstance(start_dim, bool) or not isinstance(start_dim, numbers.Integral) or start_dim < 0:
+        raise ValueError(f"start_dim is {start_dim!r}. Pass the number of leading axes to keep, such as 0 or 1.")
+    leaves, spec = tensor_leaves(tree, "tree")
+    kept = leaves[0].shape[:start_dim]
+    for i, leaf in enumerate(leaves):
+        if leaf.ndim < start_dim or leaf.shape[:start_dim] != kept:
+            raise ValueError(
+                f"{leaf_name('tree', spec, i)} has shape {tuple(leaf.shape)}, but with start_dim={start_dim} all "
+                f"tensors must begin with the same {start_dim} axes. Pass a smaller start_dim."
+            )
+    return torch.cat([leaf.reshape(*kept, math.prod(leaf.shape[start_dim:])) for leaf in leaves], -1)
 
 
 def unravel(flat: Tensor, like: Any) -> Any:

@@ -1,0 +1,166 @@
+"""KFAC's two factors for each weight (Martens and Grosse, 2015; for shared weights Eschenhagen et al., 2023).
+
+A weight's block is taken to be A x G. A is the mean of a a' over its inputs, and G the sum of g g' over the cotangents
+of its outputs. With "expand" each position gives an a and a g. With "reduce" each sample gives its mean a and summed g.
+A position whose cotangents are all exactly zero, as those of padding are, gives none.
+"""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from funcgrad._curvature.fisher import terms
+from funcgrad._curvature.fisher.passes import Part
+from funcgrad._curvature.fisher.sides import Side
+from funcgrad._curvature.fisher.terms import Layout
+from funcgrad._engine.factors import Factors
+from funcgrad._linalg.kronecker import KroneckerBlock
+from funcgrad._samples.reduction import Reduction
+
+Sharing = Literal["expand", "reduce"]
+
+
+class _Moments:
+    """The sums for the uses of one parameter that have one layout."""
+
+    def __init__(self, layout: Layout, like: Tensor, sharing: Sharing, max_side: int) -> None:
+        self.layout = layout
+        self.like = like
+        self.sharing = sharing
+        inputs, outputs = (layout.rows, layout.columns) if layout.inputs_first else (layout.columns, layout.rows)
+        self.inputs = Side.zeros(inputs, max_side, like, layout.is_lookup)
+        self.cotangents = Side.zeros(outputs, max_side, like)
+        self.input_sum = like.new_zeros(inputs)
+        self.count = like.new_zeros(())
+
+    def sums(self) -> list[Tensor]:
+        return [*self.inputs.parts, *self.cotangents.parts, self.input_sum, self.count]
+
+    def add_cotangents(self, uses: Sequence[Factors], scale: float) -> Tensor:
+        """It returns which positions `(samples, positions)` have any."""
+        g = _joined([terms.cotangents_of(use, self.like) for use in uses], 2)
+        is_live = torch.linalg.vector_norm(g, torch.inf, (1, 3)) != 0
+        self.cotangents.add_outer_products((g if self.sharing == "expand" else g.sum(2)).flatten(0, -2), scale)
+        return is_live
+
+    def add_inputs(self, uses: Sequence[Factors], is_live: Tensor, scale: float) -> None:
+        x = _joined([terms.inputs_of(use, self.like) for use in uses], 1)
+        if x.shape[1] == 1 and not self.layout.is_lookup:
+            # A sample's only position is no padding, even if all units are off. A loop fills an absent use with zeros.
+            is_live = is_live | x.any(-1)
+        if self.sharing == "reduce":
+            shares = is_live.to(self.like.dtype) / is_live.sum(1, keepdim=True).clamp(min=1)
+            if self.layout.is_lookup:
+                rows = shares.new_zeros(len(x), self.layout.rows).scatter_add_(1, x, shares)
+            else:
+                rows = (shares[:, None] @ x.masked_fill(~is_live[..., None], 0))[:, 0]
+            is_live = is_live.any(1)
+        elif self.layout.is_lookup:
+            self.inputs.parts[0].index_add_(0, x.flatten(), is_live.flatten().to(self.like.dtype), alpha=scale)
+            rows = self.like.new_zeros(0, self.layout.rows)
+        else:
+            rows = x.flatten(0, 1) if is_live.all() else x[is_live]
+        self.inputs.add_outer_products(rows, scale)
+        self.input_sum.add_(rows.sum(0), alpha=scale)
+        self.count.add_(is_live.sum().to(self.count), alpha=scale)
+
+    def sides(self, has_bias: bool, scale: float) -> tuple[Side, Side]:
+        """That of the matrix's rows, and that of its columns."""
+        inputs = self.inputs.with_ones(self.input_sum, self.count) if has_bias else self.inputs
+        pair = inputs.scaled_(1 / self.count.where(self.count > 0, 1)), self.cotangents.scaled_(scale)
+        return pair if self.layout.inputs_first else pair[::-1]
+
+
+def _joined(tensors: Sequence[Tensor], axis: int) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(list(tensors), axis)
+
+
+class Covariances:
+    """It finds out which parameters are weights, and which are their biases, as the data goes by."""
+
+    def __init__(self, job: Reduction, sharing: Sharing, max_side: int) -> None:
+        self.job = job
+        self.make = functools.partial(_Moments, sharing=sharing, max_side=max_side)
+        self.moments: dict[tuple[int, Layout], _Moments] = {}
+        self.others: set[int] = set()
+        """The parameters with a use that is no product with a matrix."""
+        self.biases: dict[int, set[int]] = {}
+        """For each weight, the parameters of its module that have been its bias so far."""
+        self.siblings = defaultdict[str, list[int]](list)
+        self.modules = [name.rpartition(".")[0] for name in job.values]
+        for index, module in enumerate(self.modules):
+            self.siblings[module].append(index)
+
+    def moments_of(self, index: int, layout: Layout) -> _Moments:
+        if (index, layout) not in self.moments:
+            self.moments[index, layout] = self.make(layout, self.job.likes[index])
+        return self.moments[index, layout]
+
+    def add(self, part: Part) -> None:
+        seen: dict[_Moments, tuple[list[Factors], Tensor]] = {}
+        for _, uses in part.windows:
+            for moments, own in self.sorted(terms.by_parameter(uses, len(self.job.likes))):
+                is_live = moments.add_cotangents(own, part.scale)
+                seen[moments] = own, (is_live | seen[moments][1] if moments in seen else is_live)
+        for moments, (own, is_live) in seen.items():
+            moments.add_inputs(own, is_live, part.emphasis)
+
+    def sorted(self, uses: Sequence[list[Factors]]) -> Iterator[tuple[_Moments, list[Factors]]]:
+        likes = self.job.likes
+        for index, own in enumerate(uses):
+            layouts = [terms.layout_of(use, likes[index]) for use in own]
+            if None in layouts:
+                self.others.add(index)
+            if not own or index in self.others:
+                continue
+            candidates = self.biases.get(index, self.siblings[self.modules[index]])
+            self.biases[index] = {at for at in candidates if terms.is_bias_of(uses[at], likes[at], own)}
+            for layout in filter(None, dict.fromkeys(layouts)):
+                yield self.moments_of(index, layout), [use for use, its in zip(own, layouts) if its == layout]
+
+    def add_up_ranks(self) -> None:
+        """A shard may not have shown every use."""
+        assert self.job.ranks is not None
+        for keys, others, biases in self.job.ranks.gather(lambda: (list(self.moments), self.others, self.biases)):
+            for key in keys:
+                self.moments_of(*key)
+            self.others = self.others | others
+            self.biases = {**biases, **{i: own & biases.get(i, own) for i, own in self.biases.items()}}
+        with self.job.together([t for key in sorted(self.moments) for t in self.moments[key].sums()]):
+            pass
+
+    def blocks(self, scale: float) -> Iterator[KroneckerBlock]:
+        """It uses up the sums."""
+        taken: set[int] = set()
+        for index in sorted({index for index, _ in self.moments} - self.others):
+            own = [self.moments.pop(key) for key in sorted(self.moments) if key[0] == index]
+            if len({moments.layout[:2] for moments in own}) > 1:
+                continue
+            bias = min(self.biases[index] - taken, default=None) if len(own) == 1 else None
+            taken |= {bias} - {None}
+            rows, columns = _nearest_product([moments.sides(bias is not None, scale) for moments in own])
+            if not all(part.isfinite().all() for part in (*rows.parts, *columns.parts)):
+                raise not_finite(list(self.job.values)[index])
+            transposed = all(moments.layout.inputs_first for moments in own)
+            inputs, outputs = (rows, columns) if transposed else (columns, rows)
+            (inputs_basis, a), (outputs_basis, g) = inputs.decomposed(), outputs.decomposed()
+            yield KroneckerBlock(index, bias, outputs_basis, inputs_basis, torch.outer(g, a), transposed)
+
+
+def not_finite(name: str) -> FloatingPointError:
+    return FloatingPointError(f'The curvature of "{name}" has NaN or infinite entries. funcgrad.check names the cause.')
+
+
+def _nearest_product(products: Sequence[tuple[Side, Side]]) -> tuple[Side, Side]:
+    """One Kronecker product with the partial traces of a sum of them, as for an embedding that is tied to a head."""
+    if len(products) == 1:
+        return products[0]
+    traces = [(rows.trace(), columns.trace()) for rows, columns in products]
+    total = torch.stack([a * b for a, b in traces]).sum()
+    rows = [side.scaled_(trace) for (side, _), (_, trace) in zip(products, traces)]
+    columns = [side.scaled_(trace / total.where(total > 0, 1)) for (_, side), (trace, _) in zip(products, traces)]
+    return functools.reduce(Side.plus, rows), functools.reduce(Side.plus, columns)

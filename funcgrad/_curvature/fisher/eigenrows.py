@@ -1,0 +1,163 @@
+"""Per-sample gradients in the eigenbasis of a block-diagonal matrix, where all that is needed of them are squares.
+
+Rows have the layout of `in_layout(block)`. Each sample has k neighbouring rows, one for each of its cotangents.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from funcgrad._curvature.fisher import terms
+from funcgrad._engine import pullbacks
+from funcgrad._engine.factors import Dense, Embedding, Factors, Linear
+from funcgrad._engine.parameter_rows import ParameterRows
+from funcgrad._linalg.basis import Basis
+from funcgrad._linalg.blocks import Block
+from funcgrad._linalg.kronecker import KroneckerBlock
+
+_PIECE_BYTES = {"cpu": 32 << 20}
+_PIECE_BYTES_ELSEWHERE = 512 << 20
+
+
+def in_layout(block: Block) -> Tensor:
+    """A view of its eigenvalues whose first axis is the weight's first."""
+    return block.eigenvalues.mT if isinstance(block, KroneckerBlock) and block.transposed else block.eigenvalues
+
+
+def pieces(count: int, numbers: int, like: Tensor) -> Iterator[slice]:
+    """Runs of samples that fit in a working set, if each takes this many numbers."""
+    room = _PIECE_BYTES.get(like.device.type, _PIECE_BYTES_ELSEWHERE)
+    step = max(1, room // max(1, numbers * like.element_size()))
+    return (slice(start, min(start + step, count)) for start in range(0, count, step))
+
+
+def plain_rows(uses: Sequence[Factors], like: Tensor, samples: slice, k: int) -> ParameterRows:
+    parts = pullbacks.folded([(0, use.part(samples)) for use in uses])
+    return ParameterRows.each(parts, [like], (samples.stop - samples.start) * k)[0]
+
+
+def rotated(
+    block: Block, uses: Sequence[Sequence[Factors]], likes: Sequence[Tensor], count: int, k: int
+) -> Iterator[tuple[slice, ParameterRows]]:
+    """Runs of samples with their rows. `uses` has a list for each parameter. There are none for an unused block."""
+    if not any(uses[index] for index in block.parameters()):
+        return
+    if not isinstance(block, KroneckerBlock):
+        (index,) = block.parameters()
+        yield slice(0, count), plain_rows(uses[index], likes[index], slice(0, count), k)
+        return
+    weight, like, layout = uses[block.weight], likes[block.weight], in_layout(block)
+    positions = _positions(block, uses, likes)
+    if positions is None or _rotating_rows_is_cheaper(block, positions, k):
+        for samples in pieces(count, 2 * k * layout.numel(), like):
+            rows = {index: plain_rows(uses[index], likes[index], samples, k).dense() for index in block.parameters()}
+            matrices = block.into_eigenbasis(block.gather([rows.get(index, like) for index in range(len(likes))]))
+            dense = Dense(None, matrices.mT if block.transposed else matrices)
+            yield samples, ParameterRows([dense], layout, len(matrices))
+        return
+    for samples in pieces(count, k * positions * sum(layout.shape), like):
+        factors = [_rotated_use(block, use.part(samples), like, k) for use in weight]
+        yield samples, ParameterRows(factors, layout, (samples.stop - samples.start) * k)
+
+
+def _positions(block: KroneckerBlock, uses: Sequence[Sequence[Factors]], likes: Sequence[Tensor]) -> int | None:
+    """How many outer products a row of the block is the sum of. None if these uses are not of that form."""
+    weight, like = uses[block.weight], likes[block.weight]
+    layouts = [terms.layout_of(use, like) for use in weight]
+    matrix = (block.input_count(), len(block.eigenvalues))[:: 1 if block.transposed else -1]
+    if not all(layout is not None and layout[:2] == matrix for layout in layouts):
+        return None
+    if block.bias is not None:
+        is_oriented = all(layout and layout.inputs_first == block.transposed for layout in layouts)
+        if not (is_oriented and terms.is_bias_of(uses[block.bias], likes[block.bias], weight)):
+            return None
+    return sum(terms.cotangents_of(use.part(slice(1)), like).shape[2] for use in weight)
+
+
+def _rotating_rows_is_cheaper(block: KroneckerBlock, positions: int, k: int) -> bool:
+    outputs, inputs = block.eigenvalues.shape
+    of_output, of_input = (sum(map(Tensor.numel, basis.blocks)) for basis in (block.outputs, block.inputs))
+    return k * (inputs * of_output + outputs * of_input) < positions * (k * of_output + of_input)
+
+
+def _rotated_use(block: KroneckerBlock, use: Factors, like: Tensor, k: int) -> Factors:
+    layout = terms.layout_of(use, like)
+    assert layout is not None
+    # An embedding that is tied to a head reads the weight the other way round.
+    is_reversed = layout.inputs_first != block.transposed
+    of_inputs, of_cotangents = (block.outputs, block.inputs) if is_reversed else (block.inputs, block.outputs)
+    x, g = terms.inputs_of(use, like), _into(of_cotangents, terms.cotangents_of(use, like)).flatten(0, 1)
+    if layout.is_lookup and not of_inputs.blocks:
+        return Embedding(x.repeat_interleave(k, 0), g)
+    if layout.is_lookup:
+        x = F.one_hot(x, layout.rows).to(like.dtype)
+    x = _into(of_inputs, x if block.bias is None else F.pad(x, (0, 1), value=1.0))
+    return Linear(x if k == 1 else x.repeat_interleave(k, 0), g, transposed=layout.inputs_first)
+
+
+def _into(basis: Basis, vectors: Tensor) -> Tensor:
+    """As one matrix product, whatever the strides."""
+    return basis.into(vectors.reshape(-1, vectors.shape[-1])).view(vectors.shape) if basis.blocks else vectors
+
+
+def _is_one_outer_product(rows: ParameterRows) -> bool:
+    return len(rows.uses) == 1 and isinstance(rows.uses[0], Linear) and rows.terms == 1
+
+
+def _is_sparse(rows: ParameterRows) -> bool:
+    return all(isinstance(use, Embedding) for use in rows.uses)
+
+
+def _nonzero_rows(rows: ParameterRows) -> tuple[Tensor, Tensor, Tensor]:
+    """Of the gradients of a table: each row that was looked up, after the number of its gradient and its index."""
+    outers = [use.outer(rows.like) for use in rows.uses]
+    indices, values = torch.cat([outer.left for outer in outers], 1), torch.cat([outer.right for outer in outers], 1)
+    size = len(rows.like)
+    keys = indices + size * torch.arange(rows.count, device=indices.device)[:, None]
+    keys, places = keys.flatten().unique(return_inverse=True)
+    sums = values.new_zeros(len(keys), values.shape[-1]).index_add_(0, places, values.flatten(0, 1))
+    return keys // size, keys % size, sums
+
+
+def add_squares(total: Tensor, rows: ParameterRows, scale: float) -> None:
+    """Add the sum of the rows' squares to a contiguous tensor of a row's shape."""
+    if not rows.uses:
+        return
+    if _is_one_outer_product(rows):
+        left, right = (side[:, 0].square() for side in rows.uses[0].outer(rows.like))
+        total.view(left.shape[1], -1).addmm_(left.mT, right, alpha=scale)
+    elif _is_sparse(rows):
+        _, indices, values = _nonzero_rows(rows)
+        total.view(len(total), -1).index_add_(0, indices, values.square_(), alpha=scale)
+    else:
+        for _, piece in rows.pieces():
+            if len(piece) == 1:
+                total.view(-1).addcmul_(piece[0], piece[0], value=scale)
+            else:
+                total.view(-1).add_(piece.square_().sum(0), alpha=scale)
+
+
+def weighted_products(weights: Tensor, rows: ParameterRows, k: int) -> Tensor:
+    """`(samples, k, k)`: inner products between each sample's rows, with a weight for each entry of a row."""
+    count = rows.count // k
+    if not rows.uses:
+        return weights.new_zeros(count, k, k)
+    if _is_one_outer_product(rows):
+        (use,) = rows.uses
+        assert isinstance(use, Linear)
+        x, g = (t.reshape(count, k, -1).to(weights.dtype) for t in (use.input, use.cotangent))
+        matrix = weights.reshape(rows.matrix)
+        # A sample's rows share their input.
+        of_outputs = x[:, 0].square() @ (matrix if use.transposed else matrix.mT)
+        return (g * of_outputs[:, None]) @ g.mT
+    if _is_sparse(rows) and k == 1:
+        samples, indices, values = _nonzero_rows(rows)
+        parts = (values.square_() * weights[indices].flatten(1)).sum(1)
+        return weights.new_zeros(count).index_add_(0, samples, parts).view(count, 1, 1)
+    flat, products = weights.reshape(-1), []
+    for samples in pieces(count, 8 * k * rows.size, weights):
+        dense = rows.part(slice(samples.start * k, samples.stop * k)).dense().view(-1, k, rows.size)
+        products.append((dense * flat) @ dense.mT)
+    return torch.cat(products)

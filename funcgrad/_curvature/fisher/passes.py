@@ -1,0 +1,146 @@
+"""Passes over an objective's data, which give its matrix as a sum of outer products v v'.
+
+Each v is the gradient of one sample's prediction along one cotangent, and comes as factors.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from funcgrad._curvature.fisher.criterion import CriterionRoot
+from funcgrad._curvature.fisher.shares import CountingProblem, Shares
+from funcgrad._curvature.objective import Objective, source_of
+from funcgrad._engine import pullbacks
+from funcgrad._engine.factors import Uses
+from funcgrad._engine.outcome import Outcome
+from funcgrad._engine.plan import Factoring
+from funcgrad._engine.samples import Chunk
+from funcgrad._engine.tape import Tape
+from funcgrad._model.samples import SampleGroup, Samples, expected_count, read_samples
+from funcgrad._samples.reduction import Reduction
+
+Fisher = Literal["exact", "sampled", "empirical"]
+
+
+class Part(NamedTuple):
+    """The vectors of some samples."""
+
+    count: int
+    windows: Iterator[tuple[int, Uses]]
+    """As from `pullbacks.windows`."""
+    scale: float
+    """Of their outer products."""
+    emphasis: float = 1.0
+    """How much of that the user's `weight` accounts for."""
+
+
+class Passes:
+    def __init__(
+        self,
+        objective: Objective,
+        fisher: Fisher,
+        samples: int,
+        generator: torch.Generator | None,
+        factoring: Factoring,
+        chunk_size: int | None,
+        progress: bool,
+    ) -> None:
+        self.source = source = source_of(objective)
+        self.fisher = fisher
+        self.samples = samples if fisher == "sampled" else 1
+        bound, group = source.bound, None if source.ranks is None else source.ranks.group
+        shared = source.batch_dim, chunk_size, "different", group, progress, bound.verify
+        self.job = job = Reduction(
+            bound.model, bound.loss, bound.forward, objective.params, *shared, factoring=factoring
+        )  # type: ignore[arg-type]
+        job.problem.bound.allows_terms = bound.allows_terms
+        if fisher != "empirical":
+            job.problem = CountingProblem(
+                job.problem.bound, chunk_size, "different", work=self.work, factoring=factoring
+            )
+        job.limit_chunks()
+        self.name = "the model's loss" if bound.loss is None else f"the loss {_name_of(bound.loss)}"
+        if fisher == "sampled":
+            device = torch.device("cpu") if generator is None else generator.device
+            seed = int(torch.randint(2**62, (), generator=generator, device=device))
+            self.noise = torch.Generator(job.widest.device if job.widest.is_cuda else "cpu")
+            self.noise.manual_seed(seed + (job.ranks.rank if job.ranks else 0))
+
+    def work(self, tape: Tape) -> Outcome:
+        """The cotangents are the columns of S, or S times random signs, where S S' is the criterion's Hessian."""
+        root = CriterionRoot(tape, self.name)
+        like = torch.empty((), dtype=self.job.widest.dtype, device=tape.loss.device).expand(sum(root.sizes))
+
+        def signs(numbers: range) -> Tensor:
+            shape = len(numbers), len(like)
+            bits = torch.randint(2, shape, generator=self.noise, dtype=torch.int8, device=self.noise.device)
+            return (2 * bits - 1).to(like)
+
+        if self.fisher == "sampled":
+            return pullbacks.pulled_back(tape, root.edges, [self.samples], lambda numbers: root.times(signs(numbers)))
+        stacks = lambda numbers: root.times(pullbacks.unit_vectors(numbers, like))
+        return pullbacks.pulled_back(tape, root.edges, like.shape, stacks)
+
+    def run(self, add: Callable[[Part], None]) -> float:
+        """Hand each part of this rank's data to `add`. The matrix is the sum over all ranks, times the result."""
+        job = self.job
+        with job.together():
+            total, is_mean = self.empirical(add) if self.fisher == "empirical" else self.gauss_newton(add)
+        if self.fisher == "empirical":
+            is_mean = not self.source.is_summed()
+        if job.ranks is not None:
+            totals, means = zip(*job.ranks.gather(lambda: (total, is_mean)))
+            total, is_mean = sum(totals), any(means)
+        if not total:
+            raise ValueError("data gave no samples with any weight. Check that not all labels are ignored.")
+        return 1 / (self.samples * (total if is_mean else 1))
+
+    def empirical(self, add: Callable[[Part], None]) -> tuple[float, bool]:
+        count = 0
+        for chunk in self.job.run(self.job.groups(self.source.data)):
+            uses = _with_cotangents(chunk.uses, lambda cotangent: cotangent[:, None])
+            add(Part(len(chunk.places), iter([(1, uses)]), 1.0))
+            count += len(chunk.places)
+        return count, True
+
+    def gauss_newton(self, add: Callable[[Part], None]) -> tuple[float, bool]:
+        job, count = self.job, 0
+        assert isinstance(job.problem, CountingProblem)
+        shares = Shares(self.source, job.problem)
+
+        def groups() -> Iterator[SampleGroup]:
+            for batch in self.source.batches():
+                shares.begin(batch)
+                yield from read_samples(Samples([batch.value()]) if batch.size is None else batch, job.batch_dim)
+
+        job.expected = expected_count(self.source.data)
+        for chunk in job.run(groups()):
+            with job.users_autocast():
+                weights = shares.of(chunk)
+            count += len(weights)
+            if any(weights):
+                add(Part(sum(map(bool, weights)), self.weighted(chunk, weights), max(weights), shares.factor))
+        return shares.total if shares.is_mean else count, shares.is_mean
+
+    def weighted(self, chunk: Chunk, weights: Sequence[float]) -> Iterator[tuple[int, Uses]]:
+        """Weights relative to the largest go into the cotangents. A sample of no weight, maybe with NaN, is dropped."""
+        kept, largest = [row for row, weight in enumerate(weights) if weight], max(weights)
+        roots = self.job.widest.new_tensor([(weights[row] / largest) ** 0.5 for row in kept])
+        for size, uses in self.job.windows(chunk):
+            if len(kept) < len(weights):
+                uses = Outcome([], uses).map(lambda t: t[kept]).uses
+            if any(weights[row] != largest for row in kept):
+                uses = _with_cotangents(uses, lambda g: g * roots.to(g.device).view(-1, *[1] * (g.ndim - 1)))
+            yield size, uses
+
+
+def _with_cotangents(uses: Uses, change: Callable[[Tensor], Tensor]) -> Uses:
+    """Factors that share a cotangent still do."""
+    changed = {key: change(g) for key, g in {id(use.cotangent): use.cotangent for _, use in uses}.items()}
+    return [(index, use.with_tensors(use.input, changed[id(use.cotangent)])) for index, use in uses]
+
+
+def _name_of(loss: object) -> str:
+    return getattr(loss, "__name__", None) or type(loss).__name__

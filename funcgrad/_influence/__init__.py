@@ -1,0 +1,1 @@
+"""Inner products of gradients under the inverse of the curvature."""

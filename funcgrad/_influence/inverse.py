@@ -1,0 +1,77 @@
+"""The damped inverse of the curvature, which `influence` and `self_influence` share."""
+
+import math
+import numbers
+
+import torch
+
+from funcgrad._curvature.fisher.operators import kfac_operator
+from funcgrad._curvature.objective import objective, source_of
+from funcgrad._curvature.operators import GAUSS_NEWTON_NAME
+from funcgrad._linalg.blocks import BlockDiagonal
+from funcgrad._linalg.estimates import trace
+from funcgrad._linalg.operator import Operator, sum_of
+from funcgrad._samples.reduction import Reduction
+from funcgrad._trees.tree import PyTree
+
+RELATIVE_DAMPING = 1.0
+"""The default damping, in mean eigenvalues of the curvature. docs/influence.md says how it was chosen."""
+
+
+def require_same_parameters(op: Operator, job: Reduction, name: str) -> None:
+    space, shapes = sum_of(op, name).space, {name: p.shape for name, p in job.values.items()}
+    if any(p.is_complex() for p in job.values.values()):
+        raise TypeError(f"A {name} needs real parameters. Leave the complex ones out with params=.")
+    is_flat = space.is_vector and space.size == sum(map(math.prod, shapes.values()))
+    if not is_flat and list(zip(space.names(), space.shapes)) != list(shapes.items()):
+        odd = [own for own in (*shapes, *space.names()) if own not in shapes or own not in space.names()]
+        such = f', such as "{odd[0]}"' if odd and odd[0] else ""
+        raise ValueError(
+            f"{name} and this call differ in their parameters' names, order or shapes{such}. Pass the same params= "
+            f"to both."
+        )
+    if op.device != job.widest.device:
+        raise ValueError(f"{name} is on {op.device} and the model on {job.widest.device}. Load it with device=.")
+
+
+def damped_inverse(
+    job: Reduction, data: PyTree, curvature: Operator | None, damping: float | None, tol: float | None
+) -> Operator:
+    """`(curvature + damping I)^-1`, for the training job and its data."""
+    is_number = isinstance(damping, numbers.Real) and not isinstance(damping, bool)
+    if damping is not None and not (is_number and 0 <= damping < math.inf):
+        raise ValueError(f"damping is {damping!r}. Pass a number, zero or more, or None to choose one.")
+    if curvature is None:
+        curvature = _ekfac(job, data)
+    require_same_parameters(curvature, job, "curvature")
+    matrix, nearby = sum_of(curvature), None
+    scale, part = matrix.sole_part() or (0.0, None)
+    if getattr(part, "name", None) == GAUSS_NEWTON_NAME and not isinstance(part, BlockDiagonal) and scale > 0:
+        nearby = (scale * _ekfac(job, data)).damped(dict(zip(job.values, matrix.total_shifts())))
+    if damping is None:
+        mean = float(trace(nearby or curvature, generator=_fixed()).value) / curvature.shape[0]
+        if not mean > 0:
+            raise ValueError(
+                f"The curvature's mean eigenvalue is {mean:.3g}, which suggests no damping. Pass damping=."
+            )
+        damping = RELATIVE_DAMPING * mean
+    preconditioner = None
+    if nearby is not None:
+        # It must be positive definite even where the damping is zero.
+        floor = 1e-4 * float(trace(nearby).value) / nearby.shape[0]
+        preconditioner = nearby.damped(max(damping, floor)).inverse()
+    return curvature.damped(damping).inverse(tol=tol, preconditioner=preconditioner)
+
+
+def _fixed() -> torch.Generator:
+    """Two calls agree with each other, and draw nothing from the user's streams."""
+    return torch.Generator().manual_seed(0)
+
+
+def _ekfac(job: Reduction, data: PyTree) -> Operator:
+    bound, group = job.problem.bound, None if job.ranks is None else job.ranks.group
+    with job.users_autocast():
+        options = {"forward": bound.forward, "params": bound.values, "batch_dim": job.batch_dim, "verify": bound.verify}
+        f = objective(bound.model, data, bound.loss, group=group, **options)  # type: ignore[arg-type]
+        source_of(f).bound.allows_terms = True
+        return kfac_operator(f, generator=_fixed(), chunk_size=job.chunk_size, progress=job.progress)

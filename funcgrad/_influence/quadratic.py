@@ -1,0 +1,168 @@
+"""`self_influence` and `output_covariance`: for each sample, its own gradients under a matrix."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from funcgrad._curvature.fisher import eigenrows, terms
+from funcgrad._engine.factors import Uses
+from funcgrad._engine.samples import Randomness
+from funcgrad._influence.inverse import damped_inverse, require_same_parameters
+from funcgrad._linalg.blocks import Block, BlockDiagonal, DiagonalBlock
+from funcgrad._linalg.kronecker import KroneckerBlock
+from funcgrad._linalg.operator import Operator, sum_of
+from funcgrad._model.loss import Forward, Loss
+from funcgrad._model.outputs import projection
+from funcgrad._model.parameters import Selection
+from funcgrad._model.samples import expected_count
+from funcgrad._runtime import interrupts
+from funcgrad._runtime.docstrings import shared_arguments
+from funcgrad._runtime.memory import require_room
+from funcgrad._samples.jacobians import JacobianWork
+from funcgrad._samples.per_sample import PerSample
+from funcgrad._samples.reduction import Reduction
+
+
+@shared_arguments
+@interrupts.safe
+def self_influence(
+    model: nn.Module,
+    data: Any,
+    loss: Loss | None = None,
+    *,
+    curvature: Operator | None = None,
+    damping: float | None = None,
+    tol: float | None = None,
+    forward: Forward | None = None,
+    params: Selection = None,
+    batch_dim: Any = 0,
+    chunk_size: int | None = None,
+    randomness: Randomness = "different",
+    group: Any = None,
+    progress: bool = False,
+    verify: bool | None = None,
+) -> Tensor:
+    """`g' (curvature + damping I)^-1 g` for the gradient g of each sample: high for wrong labels and for outliers.
+
+    It is the diagonal of `influence(model, data, data)`, at the cost of one pass. A curvature that is not Kronecker or
+    diagonal takes a solve for each sample.
+
+    Returns:
+        `(N,)`, in the order in which `data` gives the samples.
+
+    Raises:
+        ValueError: If `curvature` has other parameters than this call.
+
+    >>> self_influence(nn.Linear(3, 2), (torch.randn(5, 3), torch.randint(2, (5,)))).shape
+    torch.Size([5])
+    """
+    job = Reduction(model, loss, forward, params, batch_dim, chunk_size, randomness, group, progress, verify)
+    job.problem.bound.allows_terms = True
+    job.limit_chunks()
+    found = PerSample()
+    with job.running():
+        form = _QuadraticForm(job, damped_inverse(job, data, curvature, damping, tol))
+        with job.together():
+            for chunk in job.run(job.groups(data)):
+                uses = [(index, use.with_tensors(use.input, use.cotangent[:, None])) for index, use in chunk.uses]
+                found.add(chunk.places, form.of(uses, len(chunk.places), 1).flatten())
+        return found.result(job.empty(0))
+
+
+@shared_arguments
+@interrupts.safe
+def output_covariance(
+    model: nn.Module,
+    data: Any,
+    covariance: Operator,
+    *,
+    forward: Forward | None = None,
+    params: Selection = None,
+    batch_dim: Any = 0,
+    chunk_size: int | None = None,
+    randomness: Randomness = "different",
+    group: Any = None,
+    progress: bool = False,
+    verify: bool | None = None,
+) -> Tensor:
+    """`J covariance J'` for the Jacobian J of each sample's prediction: the error bars of a Laplace approximation.
+
+    Args:
+        covariance: That of the parameters, such as `(N * kfac).damped(prior).inverse()`. A Kronecker or diagonal one
+            works from factors. Any other takes C products for each sample.
+
+    Returns:
+        `(N, C, C)`, where C counts the entries of one sample's prediction.
+
+    Raises:
+        ValueError: If `covariance` has other parameters than this call.
+        TypeError: If the output is not a floating-point tensor.
+        MemoryError: If the result cannot fit.
+
+    >>> import funcgrad
+    >>> model, x, y = nn.Linear(3, 2), torch.randn(50, 3), torch.randint(2, (50,))
+    >>> precision = (50 * funcgrad.kfac_operator(funcgrad.objective(model, (x, y)))).damped(1.0)
+    >>> output_covariance(model, x[:4], precision.inverse()).shape
+    torch.Size([4, 2, 2])
+    """
+    job = Reduction(model, projection, forward, params, batch_dim, chunk_size, randomness, group, progress, verify)
+    found = PerSample()
+
+    def require(size: int) -> None:
+        needed = (expected_count(data, batch_dim) or 1) * size**2 * job.widest.element_size()
+        require_room([(needed, job.widest.device)], f"Covariances of {size:,} outputs", "Pick fewer with forward=.")
+
+    job.problem.work = work = JacobianWork(batch_dim, require)
+    # Every output meets every other, so a sample's factors are needed at once.
+    job.problem.driver.budget.splits_cotangents = False
+    with job.running(), job.together():
+        require_same_parameters(covariance, job, "covariance")
+        form = _QuadraticForm(job, covariance)
+        for chunk in job.run(job.groups(data)):
+            found.add(chunk.places, form.of(chunk.uses, len(chunk.places), work.size))
+        return found.result(job.empty(0, 0, 0))
+
+
+class _QuadraticForm:
+    def __init__(self, job: Reduction, op: Operator) -> None:
+        self.job = job
+        self.op = op
+        self.blocks = _blocks_of(op, job)
+        if sum_of(op).ranks is not None:
+            raise ValueError(
+                "This matrix is spread over a group, whose ranks must all multiply the same vectors, but here each has "
+                "samples of its own. Pass a kfac_operator or diagonal_operator, which every rank holds whole."
+            )
+
+    def of(self, uses: Uses, count: int, k: int) -> Tensor:
+        """`(count, k, k)`, from factors with k cotangents for each sample."""
+        job, each = self.job, terms.by_parameter(uses, len(self.job.likes))
+        result = job.empty(count, k, k).zero_()
+        if self.blocks is not None:
+            for block in self.blocks:
+                for samples, rows in eigenrows.rotated(block, each, job.likes, count, k):
+                    result[samples] += eigenrows.weighted_products(eigenrows.in_layout(block), rows, k).to(result)
+        else:
+            for samples in eigenrows.pieces(count, k * self.op.shape[0], result):
+                parts = [eigenrows.plain_rows(own, like, samples, k).dense() for own, like in zip(each, job.likes)]
+                dense = torch.cat([part.to(result) for part in parts], 1)
+                products = (self.op @ dense.T).T.to(result)
+                result[samples] = dense.unflatten(0, (-1, k)) @ products.unflatten(0, (-1, k)).mT
+        return (result + result.mT) / 2
+
+
+def _blocks_of(op: Operator, job: Reduction) -> list[Block] | None:
+    """With its scale and damping in their eigenvalues. None unless the matrix is diagonal in known bases."""
+    matrix = sum_of(op)
+    scale, part = matrix.sole_part() or (0.0, None)
+    if not isinstance(part, BlockDiagonal) or part.space.shapes != [like.shape for like in job.likes]:
+        return None
+    blocks = [block.shifted(scale, matrix.total_shifts()) for block in part.blocks]
+    fitting = [
+        block
+        for block in blocks
+        if isinstance(block, KroneckerBlock | DiagonalBlock)
+        and block.eigenvalues.dtype == job.likes[block.parameters()[0]].dtype
+    ]
+    return list(fitting) if len(fitting) == len(blocks) else None

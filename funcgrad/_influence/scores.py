@@ -1,0 +1,161 @@
+"""`influence`: which training samples made the model answer as it does."""
+
+import numbers
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from funcgrad._engine.samples import Randomness
+from funcgrad._influence.inverse import damped_inverse
+from funcgrad._influence.ranking import AllScores, TopInfluence, TopScores
+from funcgrad._influence.tokens import TokenDots
+from funcgrad._linalg.blocks import BlockDiagonal
+from funcgrad._linalg.operator import Operator, sum_of
+from funcgrad._model.loss import Forward, Loss
+from funcgrad._model.parameters import Selection
+from funcgrad._model.samples import SampleGroup, expected_count
+from funcgrad._runtime import interrupts
+from funcgrad._runtime.arguments import check_max_memory
+from funcgrad._runtime.docstrings import shared_arguments
+from funcgrad._runtime.memory import ALWAYS_FITS, allocate, free_bytes, require_room
+from funcgrad._runtime.spool import Spool
+from funcgrad._samples.dots import Dots
+from funcgrad._samples.per_sample import PerSample
+from funcgrad._samples.reduction import Reduction
+from funcgrad._trees.layouts import split_rows
+from funcgrad._trees.tree import PyTree
+
+_VECTORS_OF_A_SOLVE = 10
+
+
+@shared_arguments
+@interrupts.safe
+def influence(
+    model: nn.Module,
+    data: Any,
+    queries: Any,
+    loss: Loss | None = None,
+    *,
+    measure: Loss | None = None,
+    curvature: Operator | None = None,
+    damping: float | None = None,
+    per_token: bool = False,
+    top_k: int | None = None,
+    tol: float | None = None,
+    max_memory: int | None = None,
+    forward: Forward | None = None,
+    params: Selection = None,
+    batch_dim: Any = 0,
+    chunk_size: int | None = None,
+    randomness: Randomness = "different",
+    group: Any = None,
+    progress: bool = False,
+    verify: bool | None = None,
+) -> Any:
+    """How much each training sample accounts for each query: `grad measure' (curvature + damping I)^-1 grad loss`.
+
+    A positive score means that training on the sample lowers the query's measure. The training data streams past the
+    queries' gradients, and none of its own are held. Call `model.eval()` first, or dropout makes the scores noisy.
+
+    Args:
+        data: The training data: one batch, or batches that can be read many times, such as a `DataLoader`. Samples
+            are numbered as the last reading gives them, so it should not shuffle.
+        queries: The Q samples to explain, given as `data` is. In a `group`, all ranks pass the same ones.
+        measure: What to explain of a query, written like `loss`, which is its default.
+        per_token: Split each score over the sample's tokens, on a last axis: over the terms that `loss` returns, or
+            for a scalar loss over the positions of the prediction. Position t of a language model predicts token t + 1.
+        top_k: Keep only this many of the largest scores for each query.
+        max_memory: Bytes for the queries' gradients. More queries take more passes over the data. None takes a third
+            of free memory.
+
+    Returns:
+        `(Q, N)`, or `(Q, N, T)` with `per_token`. With `top_k`, a `TopInfluence` with `.scores` and `.indices`.
+
+    Raises:
+        ValueError: If `curvature` has other parameters than this call.
+        MemoryError: If the result cannot fit.
+        ConvergenceError: If a solve misses `tol`.
+
+    >>> x, y = torch.randn(20, 3), torch.randint(2, (20,))
+    >>> influence(nn.Linear(3, 2), (x, y), (x[:4], y[:4]), top_k=3).indices.shape
+    torch.Size([4, 3])
+    """
+    options = forward, params, batch_dim, chunk_size, randomness
+    job = Reduction(model, loss, *options, group, progress, verify)
+    asked = Reduction(model, loss if measure is None else measure, *options, None, False, verify)
+    for own in (job, asked):
+        own.problem.bound.allows_terms = True
+        own.limit_chunks()
+    with job.running():
+        with job.together():
+            count = expected_count(queries, batch_dim)
+            _check(job, count, expected_count(data, batch_dim), top_k, max_memory)
+        inverse = damped_inverse(job, data, curvature, damping, tol)
+        row_bytes = inverse.shape[0] * job.widest.element_size()
+        room = free_bytes(job.widest.device) / 3 if max_memory is None else max_memory
+        capacity = max(1, int(min(room // row_bytes, 1 << 30)))
+        if job.ranks is not None:
+            capacity = min(job.ranks.gather(lambda: capacity))
+        is_closed = all(isinstance(part, BlockDiagonal) for _, part in sum_of(inverse).parts)
+        step = max(1, min(capacity, ALWAYS_FITS // row_bytes) if is_closed else capacity // _VECTORS_OF_A_SOLVE)
+        with job.together():
+            # Several passes read copies, so that each finds the samples in the same order.
+            is_one_pass = count is not None and count <= capacity
+            groups = job.groups(data) if is_one_pass else list(job.groups(data, Spool(ALWAYS_FITS)))
+        found = [PerSample(), PerSample()]
+        for places, rows in _query_rows(asked, queries, min(capacity, count or capacity)):
+            for piece in rows.split(step):
+                piece.copy_((inverse @ piece.T).T)
+            with job.together():
+                for own, tensor in zip(found, _scores(job, groups, rows, per_token, top_k)):
+                    own.add(places, tensor)
+            if is_one_pass:
+                groups = job.groups(data)
+        if not found[0].values:
+            raise ValueError("queries has no samples, so there is nothing to explain. Pass at least one.")
+        scores = found[0].in_order(found[0].values)
+        scores = (scores if per_token else scores.sum(2)).contiguous()
+        return scores if top_k is None else TopInfluence(scores, found[1].in_order(found[1].values))
+
+
+def _check(job: Reduction, queries: int | None, samples: int | None, top_k: int | None, max_memory: int | None) -> None:
+    check_max_memory(max_memory)
+    if top_k is not None and (isinstance(top_k, bool) or not isinstance(top_k, numbers.Integral) or top_k < 1):
+        raise ValueError(f"top_k is {top_k!r}. Pass a positive int, or None for all scores.")
+    if top_k is None and queries and samples:
+        size = queries * samples * job.widest.element_size()
+        require_room([(size, job.widest.device)], f"{queries:,} x {samples:,} scores", "Pass top_k=.")
+
+
+def _query_rows(job: Reduction, queries: PyTree, capacity: int) -> Iterator[tuple[list[int], Tensor]]:
+    """The gradients of up to `capacity` queries at a time, flat, in one buffer."""
+    buffer = allocate((capacity, sum(like.numel() for like in job.likes)), job.widest)
+    columns = buffer.split([like.numel() for like in job.likes], 1)
+    places: list[int] = []
+    for chunk, rows in job.chunks(queries, root="queries"):
+        start = 0
+        while start < len(chunk.places):
+            stop = min(len(chunk.places), start + capacity - len(places))
+            for own, out in zip(rows, columns):
+                own.part(slice(start, stop)).dense(out[len(places) : len(places) + stop - start])
+            places += chunk.places[start:stop]
+            start = stop
+            if len(places) == capacity:
+                yield places, buffer
+                places = []
+    if places:
+        yield places, buffer[: len(places)]
+
+
+def _scores(
+    job: Reduction, groups: Iterable[SampleGroup], directions: Tensor, per_token: bool, top_k: int | None
+) -> list[Tensor]:
+    """One pass over the training data."""
+    stacks = split_rows(directions, [like.shape for like in job.likes])
+    empty = job.empty(0, 1, len(directions))
+    kept = AllScores(empty) if top_k is None else TopScores(empty, top_k)
+    for chunk, dots in (TokenDots if per_token else Dots)(job, stacks, job.batch_dim).of(groups):
+        dots = dots.reshape(len(dots), -1, len(directions))
+        kept.add(chunk.places, dots if per_token else dots.sum(1, keepdim=True))
+    return kept.result()

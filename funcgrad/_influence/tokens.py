@@ -1,0 +1,59 @@
+"""A scalar loss's slope, split over the positions of the prediction."""
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from funcgrad._engine import tape
+from funcgrad._engine.outcome import Outcome, through
+from funcgrad._engine.plan import Attempt
+from funcgrad._engine.tape import Evaluate, Tape
+from funcgrad._rules import scope
+from funcgrad._samples.dots import Dots
+from funcgrad._torch import levels, tangents
+
+
+class TokenDots(Dots):
+    """The terms of a scalar loss are z times the loss's gradient at z, held constant, for the logits z of each token.
+
+    Their gradients add up to that of the loss. If the loss is a sum over tokens, each is that of its token's term.
+    """
+
+    def terms(self, recorded: Tape) -> Tensor:
+        if recorded.evaluation.terms is not None:
+            return recorded.evaluation.terms.reshape(-1)
+        outputs = recorded.outputs()
+        if len(outputs) != 1 or get_gradient_edge(outputs[0].tensor)[:2] != outputs[0].key:
+            raise ValueError(
+                "per_token=True needs a loss that reads one tensor of the model's output, and does not overwrite it. "
+                'Or pass a loss that returns a term for each token, as with reduction="none".'
+            )
+        ((z, edge),) = outputs
+        with scope.changed(observers=()), levels.forward_grad_enabled(False):
+            (slope,) = recorded.grad([recorded.loss], [None], [edge], retain_graph=True, create_graph=False)
+        assert slope is not None
+        products = slope.detach() * z
+        axis = _class_axis(z, recorded.evaluation.target)
+        return (products if axis is None else products.sum(axis)).reshape(-1)
+
+    def along(self, attempt: Attempt, evaluate: Evaluate, *directions: Tensor) -> tuple[Tensor, Tensor]:
+        def work(recorded: Tape) -> Outcome:
+            terms = self.terms(recorded)
+            slopes = tangents.below_top_level(terms)
+            return Outcome([recorded.loss, torch.zeros_like(terms) if slopes is None else slopes], [])
+
+        def of_duals(*duals: Tensor) -> Outcome:
+            return tape.record(evaluate, duals, attempt, work, functional=False, for_products=True)
+
+        loss, slopes = through(
+            lambda flat: levels.with_tangents(flat, self.problem.params, directions), of_duals
+        ).values
+        return loss, slopes
+
+
+def _class_axis(z: Tensor, target: object) -> int | None:
+    """The last, unless the target's shape says that it is the second, or that each token has a single number."""
+    shape = target.shape if isinstance(target, Tensor) else None
+    if z.ndim == 0 or (z.ndim == 2 and shape == z.shape):
+        return None
+    return 1 if z.ndim > 2 and shape != z.shape[:-1] and shape == z.shape[:1] + z.shape[2:] else -1

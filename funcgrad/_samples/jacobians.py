@@ -1,0 +1,123 @@
+"""`per_sample_jacobians`: the derivative of each sample's prediction."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from funcgrad._engine import pullbacks
+from funcgrad._engine.factors import dense_rows
+from funcgrad._engine.outcome import Outcome
+from funcgrad._engine.samples import Randomness, SampleProblem
+from funcgrad._engine.tape import Tape
+from funcgrad._model import outputs
+from funcgrad._model.bound import BoundModel
+from funcgrad._model.loss import Forward
+from funcgrad._model.parameters import Selection
+from funcgrad._model.samples import read_samples
+from funcgrad._runtime import interrupts
+from funcgrad._runtime.docstrings import shared_arguments
+from funcgrad._runtime.memory import allocate, require_room
+from funcgrad._runtime.progress import progress_bar
+from funcgrad._samples.per_sample import PerSample
+from funcgrad._samples.rows import write_at
+from funcgrad._trees.tree import PyTree
+
+_REMEDY = (
+    "Call ntk or output_covariance, which never hold them, or select fewer parameters with params= or fewer outputs "
+    "with forward=."
+)
+
+
+class JacobianWork:
+    """Pulls back each entry of the prediction, which must have one shape for all samples.
+
+    `on_size` gets the number of entries before the first backward pass, so that it can refuse a result.
+    """
+
+    def __init__(self, batch_dim: PyTree, on_size: Callable[[int], None]) -> None:
+        self.batch_dim = batch_dim
+        self.on_size = on_size
+        self.shape: torch.Size | None = None
+
+    @property
+    def size(self) -> int:
+        return 0 if self.shape is None else self.shape.numel()
+
+    def __call__(self, tape: Tape) -> Outcome:
+        output = outputs.without_sample_axis(outputs.the_tensor(tape.prediction.output), self.batch_dim)
+        if self.shape is None:
+            self.shape = output.shape
+            self.on_size(output.numel())
+        if output.shape != self.shape:
+            raise ValueError(
+                f"One sample's output has shape {tuple(self.shape)} and another's {tuple(output.shape)}, so their "
+                f"Jacobians do not stack. Pool or pad the output with forward=, or pass samples of one size."
+            )
+        return pullbacks.of_each_entry(tape, output)
+
+
+@shared_arguments
+@interrupts.safe
+def per_sample_jacobians(
+    model: nn.Module,
+    batch: Any,
+    *,
+    forward: Forward | None = None,
+    params: Selection = None,
+    batch_dim: Any = 0,
+    chunk_size: int | None = None,
+    randomness: Randomness = "different",
+    create_graph: bool = False,
+    progress: bool = False,
+    verify: bool | None = None,
+) -> dict[str, Tensor]:
+    """The Jacobian of each sample's prediction with respect to the parameters.
+
+    The prediction is the model's output for a batch of one, or its `.logits`, without the sample axis. One forward
+    pass serves all its entries, unless their factors for a single chunk exceed memory.
+
+    Returns:
+        For each parameter's name, a tensor `(B, *output shape, *param.shape)`.
+
+    Raises:
+        TypeError: If the output is not a floating-point tensor.
+        MemoryError: If the result cannot fit, before any backward pass.
+
+    >>> per_sample_jacobians(nn.Linear(3, 2), torch.randn(5, 3))["weight"].shape
+    torch.Size([5, 2, 2, 3])
+    """
+    bound = BoundModel(model, outputs.projection, forward, params, verify)
+    groups = read_samples(batch, batch_dim)
+    count, values = sum(len(group.places) for group in groups), list(bound.values.values())
+    if not count:
+        raise ValueError("batch has no samples, so the shape of their outputs is unknown. Pass at least one.")
+
+    def require(size: int) -> None:
+        sizes = [(count * size * p.numel() * p.element_size(), p.device) for p in values]
+        require_room(sizes, f"Jacobians of {count:,} samples with {size:,} outputs", _REMEDY)
+
+    work = JacobianWork(batch_dim, require)
+    problem = SampleProblem(bound, chunk_size, randomness, create_graph=create_graph, work=work)
+    rows, parts, order = list[Tensor](), list[list[Tensor]](), PerSample()
+    with problem.differentiator.grad_mode(), progress_bar(progress, count, "sample") as advance:
+        for chunk in problem.chunks(groups):
+            samples, start = len(chunk.places), 0
+            if problem.differentiator.functional:
+                blocks = [[p.new_zeros(samples, 0, *p.shape) for p in values]]
+                for size, uses in pullbacks.windows(problem, chunk):
+                    dense = dense_rows(pullbacks.folded(uses), values, samples * size)
+                    blocks.append([block.unflatten(0, (samples, size)) for block in dense])
+                parts.append([torch.cat(own, 1) for own in zip(*blocks)])
+                order.add(chunk.places, chunk.losses)
+            else:
+                rows = rows or [allocate((count * work.size, *p.shape), p) for p in values]
+                for size, uses in pullbacks.windows(problem, chunk):
+                    places = [i * work.size + entry for i in chunk.places for entry in range(start, start + size)]
+                    write_at(places, pullbacks.folded(uses), rows)
+                    start += size
+            advance(samples)
+        rows = rows or [order.in_order(chunks) for chunks in zip(*parts)]
+        assert work.shape is not None
+        return {name: own.reshape(count, *work.shape, *p.shape) for (name, p), own in zip(bound.values.items(), rows)}

@@ -1,0 +1,119 @@
+"""`ntk`: the Gram matrix of the samples' Jacobians, in the tiles of `grad_gram`."""
+
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from funcgrad._engine import pullbacks
+from funcgrad._engine.factors import Uses
+from funcgrad._engine.parameter_rows import ParameterRows
+from funcgrad._engine.samples import Randomness
+from funcgrad._model.loss import Forward
+from funcgrad._model.outputs import projection
+from funcgrad._model.parameters import Selection
+from funcgrad._model.samples import expected_count
+from funcgrad._runtime import interrupts
+from funcgrad._runtime.docstrings import shared_arguments
+from funcgrad._samples.gram import Gram
+from funcgrad._samples.jacobians import JacobianWork
+from funcgrad._samples.reduction import Reduction
+
+Outputs = Literal["full", "diagonal", "trace"]
+Tile = list[list[ParameterRows]]
+
+_OUTPUT_AXES = {"full": 2, "diagonal": 1, "trace": 0}
+
+
+@shared_arguments
+@interrupts.safe
+def ntk(
+    model: nn.Module,
+    data: Any,
+    *,
+    other: Any = None,
+    outputs: Outputs = "full",
+    max_memory: int | None = None,
+    forward: Forward | None = None,
+    params: Selection = None,
+    batch_dim: Any = 0,
+    chunk_size: int | None = None,
+    randomness: Randomness = "different",
+    group: Any = None,
+    progress: bool = False,
+    verify: bool | None = None,
+) -> Tensor:
+    """The empirical neural tangent kernel, `K[i, j] = J(x_i) J(x_j)'`, from factors and without the Jacobians J.
+
+    J is that of `per_sample_jacobians`, with the C entries of a sample's prediction as its rows. In a `group`, the
+    result is the block for this rank's own `data` and `other`.
+
+    Args:
+        other: The M samples x_j, given as `data` is. By default `data` itself.
+        outputs: "full" for each pair's `(C, C)` matrix, or only its "diagonal" or its "trace", which cost less.
+        max_memory: About how many bytes of factors are held at a time. More data takes several passes, over copies
+            of its batches, so it may shuffle.
+
+    Returns:
+        `(N, M, C, C)`, `(N, M, C)` or `(N, M)`, in float32 or better.
+
+    Raises:
+        TypeError: If the output is not a floating-point tensor.
+        MemoryError: If the result cannot fit.
+
+    >>> x = torch.randn(5, 3)
+    >>> torch.allclose(ntk(nn.Linear(3, 2), x, outputs="trace"), 2 * (x @ x.T + 1), atol=1e-5)
+    True
+    """
+    job = _Jacobians(model, projection, forward, params, batch_dim, chunk_size, randomness, group, progress, verify)
+    with job.running(), job.together():
+        if not isinstance(outputs, str) or outputs not in _OUTPUT_AXES:
+            raise ValueError(f'outputs is {outputs!r}. Pass "full", "diagonal" or "trace".')
+        counts = [expected_count(part, batch_dim) or 0 for part in (data, data if other is None else other)]
+        kernel = _Kernel(job, max_memory, outputs)
+        job.set_up(outputs, JacobianWork(batch_dim, lambda size: kernel.require(*counts)))
+        return kernel.between(data, other)
+
+
+class _Jacobians(Reduction):
+    """Its rows are those of Jacobians."""
+
+    def set_up(self, outputs: Outputs, work: JacobianWork) -> None:
+        self.is_full = outputs == "full"
+        self.work = self.problem.work = work
+        # Every output meets every other, so a sample's factors are needed at once.
+        self.problem.driver.budget.splits_cotangents = False
+
+    def rows(self, uses: Uses, count: int) -> list[ParameterRows]:
+        """For the full kernel each output is a sample. Otherwise each has a list of the parameters of its own."""
+        if self.is_full:
+            return ParameterRows.each(pullbacks.folded(uses), self.likes, count * self.work.size)
+        each = (ParameterRows.each(pullbacks.of_one(uses, c), self.likes, count) for c in range(self.work.size))
+        return [rows for own in each for rows in own]
+
+
+class _Kernel(Gram):
+    job: _Jacobians
+    remedy = 'Use outputs="diagonal" or "trace", pick fewer outputs with forward=, or pass fewer samples as other=.'
+
+    def __init__(self, job: _Jacobians, max_memory: int | None, outputs: Outputs) -> None:
+        super().__init__(job, max_memory)
+        self.axes = _OUTPUT_AXES[outputs]
+
+    def pair_shape(self) -> list[int]:
+        return [self.job.work.size] * self.axes
+
+    def mirrored(self, block: Tensor) -> Tensor:
+        return block.permute(1, 0, 3, 2) if self.axes == 2 else block.transpose(0, 1)
+
+    def block(self, a: Tile, b: Tile) -> Tensor:
+        size, width = self.job.work.size, len(self.job.likes)
+        if self.axes == 2:
+            return super().block(a, b).unflatten(1, (-1, size)).unflatten(0, (-1, size)).transpose(1, 2)
+        if self.axes == 0:
+            return super().block(a, b)
+        blocks = []
+        for start in range(0, size * width, width):
+            left, right = ([chunk[start : start + width] for chunk in tile] for tile in (a, b))
+            blocks.append(super().block(left, left if a is b else right))
+        return torch.stack(blocks, -1)
