@@ -59,7 +59,7 @@ def damped_inverse(
     if nearby is not None:
         # It must be positive definite even where the damping is zero.
         floor = 1e-4 * float(trace(nearby).value) / nearby.shape[0]
-        preconditioner = nearby.damped(max(damping, floor)).inverse()
+        preconditioner = nearby.damped(damping or floor).inverse()
     return curvature.damped(damping).inverse(tol=tol, preconditioner=preconditioner)
 
 

@@ -51,7 +51,7 @@ _ARGUMENTS = {
         "once with `kfac_operator` to use it again. A `ggn_operator` is solved with EKFAC as the preconditioner."
     ),
     "damping": "What is added to the curvature's diagonal. None takes a multiple of its mean eigenvalue.",
-    "tol": "The largest relative residual of a solve, for a curvature without a closed form. By default that of `solve`.",
+    "tol": "The largest relative residual of a solve, where there is no closed form. By default that of `solve`.",
     "progress": "Show a progress bar.",
     "verify": (
         "Hold a sample or two against the untouched model in plain autograd: None on the first call of this kind, True "

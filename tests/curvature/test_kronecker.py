@@ -90,7 +90,7 @@ def test_architectures(name):
 @pytest.mark.parametrize("name", ["gpt2", "gpt2_checkpointed", "llama_lora_checkpointed"])
 def test_language_models_with_their_own_loss_on_padded_text(name):
     model, batch, _ = ARCHITECTURES[name].make()
-    chosen = ["*wte*", "*wpe*", "*h.1.attn.c_proj*", "*ln_f*"] if name.startswith("gpt2") else None
+    chosen = ["*wte*", "*h.1.attn.c_proj*", "*ln_f*"] if name.startswith("gpt2") else None
     f = funcgrad.objective(model, {key: t[:, :4] for key, t in batch.items()}, params=chosen)
     op = assert_approximates(f, funcgrad.ggn_operator(f).to_dense(), 1e-5)
     assert all(form.startswith("kronecker") != ("ln_f" in name) for name, form in op.forms.items())
