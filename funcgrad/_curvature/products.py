@@ -18,7 +18,7 @@ from funcgrad._engine.plan import Attempt, Plan
 from funcgrad._engine.tape import Differentiator, Evaluate, Root, Tape, Work
 from funcgrad._errors import TransformError
 from funcgrad._runtime.random import RandomState
-from funcgrad._torch import levels
+from funcgrad._torch import entering
 
 FORWARD_OVER_REVERSE = "forward-over-reverse"
 DOUBLE_BACKWARD = "double backward"
@@ -93,7 +93,7 @@ class Products:
             return Outcome(values, [(index, factors.basic()) for index, factors in uses])
 
         def of_vector(*tangents: Tensor) -> Outcome:
-            return through(lambda flat: levels.with_tangents(flat, self.params, tangents), product)
+            return through(lambda flat: entering.with_tangents(flat, self.params, tangents), product)
 
         vectors = self.vectors(stacks, items)
         if len(items) == 1:

@@ -29,7 +29,7 @@ from funcgrad._primitives.kernel import Tensors, dense, spread
 from funcgrad._rules import scope
 from funcgrad._rules.checkpoint import checkpoint, checkpointed
 from funcgrad._runtime.interrupts import Undo
-from funcgrad._torch import graph, levels
+from funcgrad._torch import entering, graph, levels
 
 Evaluate = Callable[[Sequence[Tensor]], AbstractContextManager[Evaluation]]
 """Runs a forward pass with these parameters. Its stand-ins stay in place inside the context."""
@@ -105,7 +105,7 @@ def _with_leaves(
 ) -> Outcome:
     """Call `fn` on new leaves with these values: at a new level inside a transform, and else in plain autograd."""
     if levels.depth():
-        return through(lambda flat: levels.at_new_level(flat, list(params), list(twins)), fn)
+        return through(lambda flat: entering.at_new_level(flat, list(params), list(twins)), fn)
 
     def leaf(p: Tensor) -> Tensor:
         return p.view_as(p) if p.requires_grad and keeps_graph else p.detach().requires_grad_()

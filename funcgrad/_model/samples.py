@@ -9,7 +9,7 @@ from torch import Tensor
 
 from funcgrad._model.batch import Batch, is_one_batch
 from funcgrad._model.padding import Padded
-from funcgrad._torch import dispatch
+from funcgrad._torch import entering
 from funcgrad._trees import tree
 
 OfSample = Callable[[Batch], list[Tensor]]
@@ -141,7 +141,7 @@ class SampleGroup:
     def mapped(self, fn: OfSample, randomness: Any) -> list[Tensor]:
         """The results of `fn` for each sample, stacked."""
         (batch,) = self.batches
-        return dispatch.vmap(
+        return entering.vmap(
             lambda *sample: fn(batch.of_one(sample)), batch.samples, [*batch.axes.values()], randomness
         )
 

@@ -45,9 +45,11 @@ def _is_worth_a_kernel(input: Tensor, weight: Tensor) -> bool:
 
 @rule(F.linear)
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, **out: Tensor | None) -> Result:
-    if out or weight.ndim != 2 or not _are_alike(input, weight, bias) or input.shape[-1:] != weight.shape[1:]:
+    if out or weight.ndim != 2 or input.is_nested or not _is_worth_a_kernel(input, weight):
         return NotImplemented
-    if not _is_worth_a_kernel(input, weight) or (bias is not None and bias.shape != weight.shape[:1]):
+    if not _are_alike(input, weight, bias) or input.shape[-1:] != weight.shape[1:]:
+        return NotImplemented
+    if bias is not None and bias.shape != weight.shape[:1]:
         return NotImplemented
     if _is_shared_constant(weight):
         if bias is None or _is_shared_constant(bias):

@@ -101,7 +101,8 @@ def _multilabel_margin_loss(input: Tensor, target: Tensor, *, reduction: str, **
 
 # How torch's kernels number the reductions.
 _NONE, _MEAN, _SUM = range(3)
-# With fewer logits, the passes that the kernel spares cost less than its call.
+# With fewer logits, the passes that the kernel spares cost less than its call. In forward mode it always pays:
+# stock torch multiplies by a symbolic zero there, and works out the shape of that product in Python.
 FEWEST_LOGITS = 1 << 17
 
 
@@ -152,8 +153,8 @@ def _are_class_labels(input: Tensor, target: Tensor, weight: Tensor | None) -> b
 def _label_losses(logits: Tensor, labels: Tensor, weight: Tensor | None, smoothing: float) -> Tensor:
     """The loss for each label, before any is ignored."""
     axis = min(1, logits.ndim - 1)
-    is_large = physical_size(logits) >= FEWEST_LOGITS and is_ordinary(logits)
-    if is_large and not smoothing and axis == logits.ndim - 1 and scope.known_order() <= 2:
+    is_worth_it = is_ordinary(logits) and (physical_size(logits) >= FEWEST_LOGITS or in_forward_mode())
+    if is_worth_it and not smoothing and axis == logits.ndim - 1 and scope.known_order() <= 2:
         count_temporaries(logits, 2)
         losses = CrossEntropy()(logits, labels.unsqueeze(-1)).squeeze(-1)
         return losses if weight is None else losses * weight[labels]

@@ -8,7 +8,14 @@ import torch
 
 
 def is_on(device: torch.device) -> bool:
-    return torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    kind = _kind_with_autocast(device)
+    return kind is not None and torch.is_autocast_enabled(kind)
+
+
+@functools.cache
+def _kind_with_autocast(device: torch.device) -> str | None:
+    """Many rules ask, and torch's answer takes longer than a small operation."""
+    return device.type if torch.amp.is_autocast_available(device.type) else None
 
 
 def dtypes_used(params: Iterable[torch.Tensor], device: torch.device) -> list[torch.dtype]:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from funcgrad._torch import levels
 from funcgrad._torch.probe import optional
 
 _peek = optional("torch._C._functorch.peek_interpreter_stack")
@@ -29,13 +30,16 @@ _GradLevel = optional("torch._C._functorch.CGradInterpreterPtr")
 _JvpLevel = optional("torch._C._functorch.CJvpInterpreterPtr")
 _SingleLevel = optional("torch.autograd.function._SingleLevelFunction")
 _VmapInfo = optional("torch._functorch.autograd_function.VmapInfo")
-_forward_grad = optional("torch.autograd.forward_ad._set_fwd_grad_enabled")
+_set_reverse_mode = optional("torch._C._set_grad_enabled")
+_set_forward_mode = optional("torch._C._set_fwd_grad_enabled")
+_GRAD, _JVP, _VMAP = (optional(f"torch._C._functorch:TransformType.{name}") for name in ("Grad", "Jvp", "Vmap"))
 
 AVAILABLE = all(
     [
         *(_peek, _pop, _push, _interpreter, _GradLevel, _JvpLevel),
         *(_unwrap_if_dead, _unbatch, _batch, _unwrap, _wrap),
-        *(_is_allowed, _allow, _SingleLevel, _VmapInfo, _forward_grad),
+        *(_is_allowed, _allow, _SingleLevel, _VmapInfo, _set_reverse_mode, _set_forward_mode),
+        None not in (_GRAD, _JVP, _VMAP),
     ]
 )
 
@@ -43,11 +47,24 @@ Operands = tuple[Tensor | None, ...]
 
 
 def _each(fn: Callable[..., Any], tensors: Iterable[Tensor | None], *args: object) -> tuple[Any, ...]:
-    return tuple(None if t is None else fn(t, *args) for t in tensors)
+    return tuple([None if t is None else fn(t, *args) for t in tensors])
 
 
-def vmap(fn: Callable[..., list[Tensor]], tensors: list[Tensor], axes: list[int], randomness: Any) -> list[Tensor]:
-    return torch.vmap(fn, tuple(axes), randomness=randomness)(*tensors)
+def _in_modes(reverse: bool, forward: bool, fn: Callable[..., Operands], *args: object) -> Operands:
+    """Call `fn` with the two modes on or off. Torch's contexts for that take longer than a small kernel."""
+    before = torch.is_grad_enabled(), levels.is_forward_grad_enabled()
+    try:
+        _set_reverse_mode(reverse)
+        _set_forward_mode(forward)
+        return fn(*args)
+    finally:
+        _set_reverse_mode(before[0])
+        _set_forward_mode(before[1])
+
+
+def _is_recorded(tensors: Operands) -> bool:
+    """Whether reverse mode may follow a call on them, at the top level."""
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
 def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Operands]:
@@ -59,19 +76,29 @@ def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Operan
         tensors = _each(_unwrap_if_dead, tensors)
         top = _peek()
         if top is None:
-            return one_level.apply(constant, *tensors)
-        kind = top.key().name
-        if kind == "Vmap":
+            if _is_recorded(tensors) or levels.plain_tensors_may_have_tangents():
+                return one_level.apply(constant, *tensors)
+            return unrecorded(constant, tensors)
+        kind = top.key()
+        if kind == _VMAP:
             return under_vmap(_interpreter(top), constant, tensors)
-        if kind not in ("Grad", "Jvp"):
+        if kind not in (_GRAD, _JVP):
             return function.apply(constant, *tensors)
-        level = _GradLevel(top) if kind == "Grad" else _JvpLevel(top)
+        # In a backward pass or a jvp rule, the top level mostly has nothing to record.
+        if not (_is_recorded(tensors) if kind == _GRAD else levels.is_forward_grad_enabled()):
+            return forward(constant, *tensors)
+        level = _GradLevel(top) if kind == _GRAD else _JvpLevel(top)
         allowed = _is_allowed()
         try:
             _allow(True)
             return one_level.apply(constant, *_each(level.lift, tensors))
         finally:
             _allow(allowed)
+
+    def unrecorded(constant: object, tensors: Operands) -> Operands:
+        """As `apply` runs the forward pass, but with no node. Tensors that it captures may still give it a graph."""
+        outputs = _in_modes(False, False, function.forward, constant, *tensors)
+        return tuple([t.detach() if t is not None and t.requires_grad else t for t in outputs])
 
     def under_vmap(level: Any, constant: object, tensors: Operands) -> Operands:
         plain, axes = zip(*(pair or (None, None) for pair in _each(_unbatch, tensors, level.level())))
@@ -90,12 +117,18 @@ def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Operan
         top = _peek()
         if top is None:
             return function.forward(constant, *tensors)
-        level = _interpreter(top)
-        inner = _each(_unwrap, tensors, level.level())
-        # Autograd turned both modes off for this level; the levels below still need them.
-        with torch.enable_grad(), _forward_grad(True), level.lower():
-            outputs = apply(constant, *inner)
-        return _each(_wrap, outputs, level.level())
+        level = top.level()
+        inner = _each(_unwrap, tensors, level)
+        # Autograd turned both modes off for this level. Those below need them, unless they were off when it began.
+        is_reverse = top.key() == _GRAD
+        records = _GradLevel(top).prevGradMode() if is_reverse else True
+        has_tangents = True if is_reverse else _JvpLevel(top).prevFwdGradMode()
+        layer = _pop()
+        try:
+            outputs = _in_modes(records, has_tangents, apply, constant, *inner)
+        finally:
+            _push(layer)
+        return _each(_wrap, outputs, level)
 
     if not AVAILABLE:
         return function.apply

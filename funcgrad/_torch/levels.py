@@ -1,5 +1,6 @@
 """The stack of active `torch.func` transforms, and the wrappers that they put around tensors."""
 
+import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -31,6 +32,7 @@ is_forward_grad_enabled: Callable[[], bool] = required("torch._C._is_fwd_grad_en
 
 # torch counts dual levels in process-wide variables, so two threads cannot be in forward mode at once.
 forward_mode_lock = threading.RLock()
+_over_plain_forward_mode = threading.Event()
 
 
 @contextmanager
@@ -42,7 +44,12 @@ def forward_mode_held() -> Iterator[None]:
 
 def transforms() -> list[str]:
     """The active transforms, outermost first, as "grad", "jvp", "vmap" or "functionalize"."""
-    return [level.key().name.lower() for level in _stack() or ()]
+    return [_name_of(level.key()) for level in _stack() or ()]
+
+
+@functools.cache
+def _name_of(kind: Any) -> str:
+    return str(kind.name).lower()
 
 
 def derivatives() -> list[str]:
@@ -84,6 +91,11 @@ def without_history(tensors: list[Tensor]) -> list[Tensor] | None:
 def in_plain_forward_mode() -> bool:
     """Whether a `forward_ad.dual_level` is open that no transform has opened."""
     return has_dual_level() and _jvp_nesting(_jvp_state) == 0
+
+
+def plain_tensors_may_have_tangents() -> bool:
+    """Whether such a `dual_level` is open, also below a `jvp` of ours."""
+    return in_plain_forward_mode() or _over_plain_forward_mode.is_set()
 
 
 def has_dual_level() -> bool:
@@ -146,10 +158,12 @@ def version(tensor: Tensor) -> int:
 
 
 @contextmanager
-def _in_forward_mode(primals: Sequence[Tensor]) -> Iterator[tuple[Tensor, ...]]:
+def in_forward_mode(primals: Sequence[Tensor]) -> Iterator[tuple[Tensor, ...]]:
     """Make forward mode safe between threads and inside a plain `forward_ad.dual_level`. Gives the primals to use."""
     with forward_mode_held(), ExitStack() as undo:
         if in_plain_forward_mode():
+            undo.callback(_over_plain_forward_mode.clear)
+            _over_plain_forward_mode.set()
             _jvp_state.JVP_NESTING = 1
             undo.callback(setattr, _jvp_state, "JVP_NESTING", 0)
         # Forward mode gives a tangent its primal's strides, which must not overlap.
@@ -158,22 +172,8 @@ def _in_forward_mode(primals: Sequence[Tensor]) -> Iterator[tuple[Tensor, ...]]:
 
 def jvp(fn: Callable[..., Any], primals: Sequence[Tensor], tangents: tuple[Any, ...]) -> Any:
     """`torch.func.jvp`."""
-    with _in_forward_mode(primals) as primals:
+    with in_forward_mode(primals) as primals:
         return torch.func.jvp(fn, primals, tangents)
-
-
-def with_tangents(
-    fn: Callable[..., list[Tensor]], primals: Sequence[Tensor], tangents: Sequence[Tensor]
-) -> list[Tensor]:
-    """`jvp` for its auxiliary outputs alone, where `fn` unpacks the tangents that it wants."""
-    with _in_forward_mode(primals) as primals:
-        return torch.func.jvp(lambda *duals: (duals[0], fn(*duals)), primals, tuple(tangents), has_aux=True)[-1]
-
-
-def at_new_level(fn: Callable[..., list[Tensor]], *leaves: list[Tensor]) -> list[Tensor]:
-    """`vjp` for its auxiliary outputs alone, where `fn` calls `torch.autograd.grad` itself."""
-    unused = torch.empty((), device="cpu")
-    return torch.func.vjp(lambda *leaves: (unused, fn(*leaves)), *leaves, has_aux=True)[-1]  # type: ignore[return-value]
 
 
 def outside_inference_mode() -> AbstractContextManager[Any]:
