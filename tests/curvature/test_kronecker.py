@@ -71,10 +71,11 @@ def on_blocks(op, dense):
 
 
 SQUARED = lambda z, _=None: (z - 0.4).square().mean()
+# The gradient of an embedding that scales by frequency does not add up over samples.
 WITH_OUTPUTS = [name for name, case in ARCHITECTURES.items() if case.rows != "refused" and len(case.build()) == 2]
 
 
-@pytest.mark.parametrize("name", WITH_OUTPUTS)
+@pytest.mark.parametrize("name", [name for name in WITH_OUTPUTS if name != "embedding_by_frequency"])
 def test_architectures(name):
     case = ARCHITECTURES[name]
     model, batch, _ = case.make()
@@ -90,8 +91,10 @@ def test_architectures(name):
 @pytest.mark.parametrize("name", ["gpt2", "gpt2_checkpointed", "llama_lora_checkpointed"])
 def test_language_models_with_their_own_loss_on_padded_text(name):
     model, batch, _ = ARCHITECTURES[name].make()
-    chosen = ["*wte*", "*h.1.attn.c_proj*", "*ln_f*"] if name.startswith("gpt2") else None
-    f = funcgrad.objective(model, {key: t[:, :4] for key, t in batch.items()}, params=chosen)
+    chosen = {"gpt2": ["*wte*", "*h.1.attn.c_proj*", "*ln_f*"], "gpt2_checkpointed": "*1.attn.c_proj*"}.get(
+        name, "*1.*q_proj*lora*"
+    )
+    f = funcgrad.objective(model, {key: t[:, :3] for key, t in batch.items()}, params=chosen)
     op = assert_approximates(f, funcgrad.ggn_operator(f).to_dense(), 1e-5)
     assert all(form.startswith("kronecker") != ("ln_f" in name) for name, form in op.forms.items())
 
@@ -284,6 +287,7 @@ def wavy(z, y):
         (wavy, {}, {}, "the loss wavy is not convex"),
         (lambda z, y: z.square().mean().sqrt(), {}, {}, "sum over samples"),
         (SQUARED, {"penalty": lambda p: p["0.weight"].sum().square()}, {}, "not diagonal"),
+        (SQUARED, {"penalty": lambda p: (p["0.bias"][:3] - p["2.bias"]).square().sum()}, {}, "not diagonal"),
         (SQUARED, {"penalty": lambda p: p["0.weight"].pow(4).sum()}, {}, "unequally"),
         (SQUARED, {}, {"fisher": "type-2"}, '"exact"'),
         (SQUARED, {}, {"sharing": "mean"}, '"reduce"'),

@@ -2,7 +2,10 @@
 
 A weight's block is taken to be A x G. A is the mean of a a' over its inputs, and G the sum of g g' over the cotangents
 of its outputs. With "expand" each position gives an a and a g. With "reduce" each sample gives its mean a and summed g.
-A position whose cotangents are all exactly zero, as those of padding are, gives none.
+
+A position whose cotangents are all exactly zero is padding, and gives none. That does not go for a sample's only
+position or for a pixel, where it means that a ReLU is off. Those count unless their inputs are zeros too, as when a
+loop fills in a call that the sample did not make.
 """
 
 import functools
@@ -17,7 +20,7 @@ from funcgrad._curvature.fisher import terms
 from funcgrad._curvature.fisher.passes import Part
 from funcgrad._curvature.fisher.sides import Side
 from funcgrad._curvature.fisher.terms import Layout
-from funcgrad._engine.factors import Factors
+from funcgrad._engine.factors import Convolution, Factors
 from funcgrad._linalg.kronecker import KroneckerBlock
 from funcgrad._samples.reduction import Reduction
 
@@ -49,9 +52,11 @@ class _Moments:
 
     def add_inputs(self, uses: Sequence[Factors], is_live: Tensor, scale: float) -> None:
         x = _joined([terms.inputs_of(use, self.like) for use in uses], 1)
-        if x.shape[1] == 1 and not self.layout.is_lookup:
-            # A sample's only position is no padding, even if all units are off. A loop fills an absent use with zeros.
-            is_live = is_live | x.any(-1)
+        is_image = all(isinstance(use, Convolution) and len(use.stride) > 1 for use in uses)
+        if is_image:
+            is_live = uses[0].input.flatten(1).any(1, keepdim=True).expand_as(is_live) | is_live
+        elif x.shape[1] == 1 and not self.layout.is_lookup:
+            is_live = x.any(-1) | is_live
         if self.sharing == "reduce":
             shares = is_live.to(self.like.dtype) / is_live.sum(1, keepdim=True).clamp(min=1)
             if self.layout.is_lookup:

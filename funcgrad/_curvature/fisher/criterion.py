@@ -115,6 +115,16 @@ def _forms(shape: torch.Size) -> list[Callable[[Tensor, Product], Form]]:
     return [*softmaxes[:1], Elementwise.fitted, *softmaxes[1:], *rowwise]
 
 
+def scrambled(likes: Sequence[Tensor]) -> list[Tensor]:
+    """Fixed numbers without a pattern, within or between the tensors, that a matrix could map to zero."""
+    probes, start = [], 1
+    for like in likes:
+        places = torch.arange(start, start + like.numel(), device=like.device)
+        probes.append(places.mul(2.4).sin().mul(997).cos().to(like.dtype).view(like.shape))
+        start += like.numel()
+    return probes
+
+
 def _for_any_sample(condition: Tensor) -> bool:
     return bool(levels.physical(condition).any())
 
@@ -136,7 +146,7 @@ class CriterionRoot:
         self.sizes = [z.numel() for z in self.z]
         with as_independent(self.outputs):
             self.slopes = tape.grad([tape.loss], [None], self.edges, retain_graph=True, create_graph=True)
-        probes = [torch.arange(1, z.numel() + 1, device=z.device).mul(2.4).cos().to(z).view(z.shape) for z in self.z]
+        probes = scrambled(self.z)
         self.forms = [self.form_of(i, *pair) for i, pair in enumerate(zip(probes, self.product(probes)))]
         self.joint = self.decomposed() if None in self.forms else None
 
