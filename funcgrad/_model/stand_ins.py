@@ -50,7 +50,7 @@ class Borrowed:
     @contextmanager
     def swapped(self, stand_ins: Mapping[int, Tensor]) -> Iterator[None]:
         """With the stand-ins, by the `id` of the tensors that they replace, wherever those are held."""
-        with Undo(self.snapshot.restore), _attributes_kept(self.parameters.values()):
+        with Undo(self.snapshot.restore):
             self.snapshot.substitute(stand_ins)
             yield
 
@@ -174,18 +174,3 @@ def dressed(stand_in: Tensor, original: Tensor) -> Tensor:
 
 def _only_adds_methods(kind: type[Tensor]) -> bool:
     return kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-
-
-@contextmanager
-def _attributes_kept(tensors: Iterable[Tensor]) -> Iterator[None]:
-    """A parameter may stand for itself, so what the code stores on it has to be taken off again."""
-    before = [(vars(t), vars(t).copy()) for t in tensors]
-
-    def restore() -> None:
-        for attributes, contents in before:
-            if attributes or contents:
-                attributes.clear()
-                attributes.update(contents)
-
-    with Undo(restore):
-        yield

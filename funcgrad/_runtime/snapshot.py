@@ -85,7 +85,7 @@ class Snapshot:
 
     def _open(self, value: Any, depth: int, is_owned: bool) -> None:
         if isinstance(value, Tensor):
-            self.tensors[id(value)] = value
+            self._open_tensor(value)
         elif isinstance(value, nn.Module):
             self._open_module(value, depth)
         elif isinstance(value, dict | list | deque | set):
@@ -107,6 +107,15 @@ class Snapshot:
             self.generators.append(value)
         elif not isinstance(value, type) and (type(value).__module__ or "").partition(".")[0] not in _MACHINERY:
             self._open_object(value, depth, is_owned)
+
+    def _open_tensor(self, tensor: Tensor) -> None:
+        """Libraries keep state in a parameter's attributes, such as the scales of a quantised weight."""
+        self.tensors[id(tensor)] = tensor
+        if isinstance(tensor, nn.Parameter):
+            if attributes := vars(tensor):
+                self.tables.append(tables.DictTable(attributes, True))
+            else:
+                self.empty.append(attributes)
 
     def _open_container(self, container: Any, depth: int, is_owned: bool) -> None:
         if len(container) > _LONGEST_KEPT:

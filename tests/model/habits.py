@@ -165,6 +165,13 @@ def memory_in_a_deque(m, x):
     return h
 
 
+@habit("state", lambda m: setattr(m.linear.weight, "scale", 2.0))
+def moves_an_attribute_of_a_parameter(m, x):
+    if m.linear.weight.scale is not None:
+        m.scale, m.linear.weight.scale = m.linear.weight.scale, None
+    return m.linear(x) * getattr(m, "scale", 1.0)
+
+
 @habit("state", holding(slot=lambda m: Slot()))
 def activation_in_a_slot(m, x):
     m.slot.value = m.linear(x)

@@ -59,6 +59,17 @@ def test_habit(name, verify):
     ref.assert_close(model(batch[0]), stacked([name])(batch[0]))
 
 
+@pytest.mark.parametrize("name", HABITS)
+def test_habit_in_a_loop(name):
+    """With enough samples for a loop that leaves out the rules."""
+    names, batch, loss = ["other: branches", name], data(8), LOSSES["mean"]
+    rows = ref.loop_rows(None, batch, lambda m, b: loss(m(b[0]), b[1]), lambda _: stacked(names))
+    model = stacked(names)
+    before = reachable(model)
+    ref.assert_close(funcgrad.per_sample_grads(model, batch, loss, verify=False), rows, 1e-9)
+    assert reachable(model) == before
+
+
 def assert_random_model(seed):
     draw = random.Random(seed)
     names, loss = draw.sample(sorted(HABITS), draw.randint(2, 4)), LOSSES[draw.choice(sorted(LOSSES))]
