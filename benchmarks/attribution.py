@@ -1,7 +1,7 @@
 """How well influence predicts retraining, and what it costs on a pretrained language model.
 
-The linear datamodeling score (Park et al., 2023) is the rank correlation, averaged over queries, between a query's margin
-after training on a random half of the data and the sum of that half's scores.
+The linear datamodeling score (Park et al., 2023) is the rank correlation, averaged over queries, between a query's
+margin after training on a random half of the data and the sum of that half's scores.
 """
 
 import copy

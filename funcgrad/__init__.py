@@ -1,4 +1,37 @@
-"""Per-sample gradients and Hessian-vector products for PyTorch models as their authors wrote them."""
+"""Per-sample gradients and curvature for PyTorch models as their authors wrote them.
+
+Each call gives the right answer or says why it cannot. `help(name)` has its arguments and an example.
+
+Gradients of each sample
+    per_sample_grads, per_sample_grads_and_losses     the rows themselves
+    per_sample_norms, clipped_grad_sum, grad_moments  reductions that never hold the rows
+    grad_dots, grad_gram, projected_grads             inner products and sketches
+    per_sample_jacobians, ntk                         of vector outputs
+    per_sample_input_grads                            with respect to inputs
+    Samples                                           ragged, grouped or unpadded samples
+
+Curvature
+    objective                                         a model and its data as a function of the parameters
+    hvp, grad_and_hvp                                 a few Hessian-vector products
+    hessian_operator, ggn_operator,
+    empirical_fisher_operator                         exact matrices, for many products
+    kfac_operator, diagonal_operator                  approximations with a closed-form inverse
+    Operator, load, ravel, unravel                    arithmetic, files and flat vectors
+    eigenpairs, spectral_density, trace, diagonal,
+    logdet, solve                                     solvers for any Operator
+    influence, self_influence, output_covariance      attribution and error bars
+
+Your own torch.func code
+    composable, register_rule                         make stock torch calls work under transforms
+    attention, checkpoint, scatter, scatter_softmax,
+    output_grads, scan, associative_scan,
+    linear_recurrence                                 building blocks for every transform
+    jit, use_triton                                   speed
+
+Diagnosis
+    check                                             hold a model against plain autograd
+    plot                                              figures
+"""
 
 from funcgrad import plot
 from funcgrad._curvature.fisher.operators import diagonal_operator, kfac_operator

@@ -62,6 +62,17 @@ def spectral_density(
         top: Eigenvalues to mark: the result of `eigenpairs`, or values.
         bandwidth: The width of the smoothing. By default 1% of the spectrum's.
         ax: Where to draw. By default a new figure.
+
+    Returns:
+        The axes.
+
+    Raises:
+        ValueError: If `top` is empty, or holds NaN or infinity.
+
+    >>> import funcgrad
+    >>> op = Operator(lambda v: torch.arange(9.0) * v, 9)
+    >>> spectral_density(funcgrad.spectral_density(op), top=[8]).get_xlabel()
+    'eigenvalue'
     """
     if not isinstance(density, SpectralDensity):
         raise TypeError(f"density is a {type(density).__name__}. Pass the result of funcgrad.spectral_density.")
@@ -84,7 +95,20 @@ def spectral_density(
 
 
 def eigenvalues(values: Eigenpairs | ArrayLike, *, ax: "Axes | None" = None) -> "Axes":
-    """Eigenvalues by rank. For the result of `eigenpairs`, residuals are error bars; other values are sorted."""
+    """Eigenvalues by rank.
+
+    Args:
+        values: The result of `eigenpairs`, whose residuals become error bars, or a vector, which is sorted.
+        ax: Where to draw. By default a new figure.
+
+    Returns:
+        The axes.
+
+    Raises:
+        ValueError: If there are no values, or one is NaN or infinite.
+
+    >>> eigenvalues([0.5, 3.0, -1.0]).set_yscale("symlog")
+    """
     numbers = _values(values, "values")
     errors = None
     if isinstance(values, Eigenpairs):
@@ -101,9 +125,22 @@ def eigenvalues(values: Eigenpairs | ArrayLike, *, ax: "Axes | None" = None) -> 
 def hessian(
     matrix: Operator | ArrayLike, blocks: Mapping[str, slice | Tensor] | None = None, *, ax: "Axes | None" = None
 ) -> "Axes":
-    """A heat map of an `Operator` or a dense matrix, on a signed log scale, with each parameter's block labelled.
+    """A heat map of a matrix, on a signed log scale, with each parameter's block labelled.
 
-    For a dense matrix, `blocks` is the parameters by name, such as `f.params`, or an operator's `.blocks`.
+    Args:
+        matrix: An `Operator`, or a square matrix.
+        blocks: For a dense matrix, the parameters by name, such as `f.params`, or an operator's `.blocks`.
+        ax: Where to draw. By default a new figure.
+
+    Returns:
+        The axes.
+
+    Raises:
+        ValueError: If an operator has more than 8,192 rows, or `blocks` does not fit the matrix.
+
+    >>> ax = hessian(torch.eye(3), {"weight": torch.zeros(2), "bias": torch.zeros(1)})
+    >>> [label.get_text() for label in ax.get_xticklabels()]
+    ['weight', 'bias']
     """
     if isinstance(matrix, Operator):
         if matrix.shape[0] > _MOST_ROWS:
@@ -154,7 +191,22 @@ def _label_blocks(ax: "Axes", sizes: dict[str, int], total: int) -> None:
 def per_sample_norms(
     norms: ClippedSum | ArrayLike, max_norm: float | None = None, *, ax: "Axes | None" = None
 ) -> "Axes":
-    """A histogram of gradient norms, or of a `ClippedSum`'s, with the clipping threshold and the share above it."""
+    """A histogram of gradient norms, to choose a clipping threshold by.
+
+    Args:
+        norms: The result of `funcgrad.per_sample_norms` or of `clipped_grad_sum`.
+        max_norm: A clipping threshold to mark, with the share of norms above it.
+        ax: Where to draw. By default a new figure.
+
+    Returns:
+        The axes.
+
+    Raises:
+        ValueError: If there are no norms, or one is NaN or infinite.
+
+    >>> per_sample_norms([0.2, 0.5, 0.9, 4.0], max_norm=1).get_legend().texts[0].get_text()
+    'max_norm = 1: 25% clipped'
+    """
     numbers = _numbers(norms.norms if isinstance(norms, ClippedSum) else norms, "norms", 1, "per_sample_norms")
     positive = numbers[numbers > 0]
     is_wide = len(positive) > 0 and positive.max() > 100 * positive.min()

@@ -24,6 +24,7 @@ from funcgrad._model.stand_ins import usable
 from funcgrad._primitives.collectives import added_up, shared
 from funcgrad._rules import scope
 from funcgrad._runtime import interrupts
+from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._runtime.ranks import Ranks
 from funcgrad._torch import levels
 from funcgrad._trees import tree
@@ -119,6 +120,7 @@ def stream_of(f: Objective, params: PyTree, attached: bool) -> Stream:
     return Stream(source_of(f), f.params, params, attached)
 
 
+@shared_arguments
 @interrupts.safe
 def objective(
     model: nn.Module,
@@ -133,15 +135,24 @@ def objective(
     verify: bool | None = None,
     penalty: Penalty | None = None,
 ) -> Objective:
-    """Turn a model and its data into a function `f(params) -> scalar`, for `hvp` or for `torch.func`.
+    """Turn a model and its data into a function `f(params) -> scalar`, for `hvp`, operators or `torch.func`.
 
-    `data` is one batch, or an iterable of batches that can be read many times. Over many batches, `f` is the loss that
-    one big batch would give: each is weighted by what its loss averages over, and a summed loss is summed. With
-    `weight`, `f` is the mean of the batches' losses weighted by `weight(batch)`. The other arguments are those of
-    `per_sample_grads`. `f` takes any subset of the keys of `f.params`; the rest keep those values.
+    Over many batches, `f` is the loss that one big batch would give: each is weighted by what its loss averages over,
+    and a summed loss is summed.
 
-    With a `torch.distributed` `group`, `data` is this rank's shard and `f` is the loss on all shards. Every rank must
-    then make the same calls, with the same parameters and vectors.
+    Args:
+        data: One batch, or an iterable of batches that can be read many times, such as a `DataLoader`.
+        weight: `weight(batch)`, a number. `f` is then the mean of the batches' losses with these weights.
+        group: A `torch.distributed` group. `data` is then this rank's shard, and `f` is the loss on all shards. Every
+            rank must make the same calls, with the same parameters and vectors.
+        penalty: `penalty(params)`, a scalar that is added once, however the data is cut.
+
+    Returns:
+        An `Objective` f. `f.params` holds the model's values, and `f` takes any subset of its keys.
+
+    Raises:
+        ValueError: When it is used, if the batches' losses do not add up to that of one big batch.
+        TransformError: When it is used on several batches, if BatchNorm in training mode mixes the samples.
 
     >>> model, x, y = nn.Linear(3, 2), torch.randn(5, 3), torch.randint(2, (5,))
     >>> f = objective(model, [(x[:1], y[:1]), (x[1:], y[1:])])

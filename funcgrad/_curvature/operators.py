@@ -26,6 +26,7 @@ from funcgrad._linalg.space import Space
 from funcgrad._model.samples import expected_count, stream_samples
 from funcgrad._runtime import autocast, interrupts
 from funcgrad._runtime.arguments import check_chunk_size, check_max_memory
+from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._runtime.memory import free_bytes
 from funcgrad._runtime.progress import progress_bar
 from funcgrad._runtime.together import together
@@ -35,6 +36,7 @@ from funcgrad._trees.layouts import real_leaves
 GAUSS_NEWTON_NAME = "Gauss-Newton"
 
 
+@shared_arguments
 @interrupts.safe
 def hessian_operator(
     f: Callable[..., Tensor],
@@ -50,13 +52,17 @@ def hessian_operator(
     It is one fixed matrix: that of the parameters, data and dropout masks as they are now.
 
     Args:
-        f: An `Objective`, or any function `f(params, *args)` that returns a scalar.
-        params: Where to take it. By default `f.params`.
-        args: Further arguments of `f`, held constant.
+        params: Where to take the matrix. By default `f.params`. With only some of its keys, it is their block.
         chunk_size: The most vectors that run at once. None chooses.
         max_memory: Bytes for the kept work, beyond one copy of the model. Batches that do not fit are computed again
             for each product, and so is a model with checkpoints. None takes a third of free memory.
-        progress: Show a progress bar while the data is read.
+
+    Returns:
+        An `Operator` of shape `(n, n)`, in the order of `ravel(params)`.
+
+    Raises:
+        ValueError: If `f` returns no scalar, or its batches do not add up to one big batch.
+        TransformError: If the gradient has no derivative that can be trusted.
 
     >>> H = hessian_operator(lambda x: (x**3).sum(), torch.tensor([1.0, 2.0]))
     >>> H @ torch.ones(2)
@@ -66,6 +72,7 @@ def hessian_operator(
     return _Making("Hessian", f, params, chunk_size, max_memory).from_terms(HESSIAN, args, progress)
 
 
+@shared_arguments
 @interrupts.safe
 def ggn_operator(
     objective: Objective,
@@ -77,7 +84,19 @@ def ggn_operator(
 ) -> Operator:
     """The generalised Gauss-Newton matrix J' H J: J is the Jacobian of the model's output, H the loss's Hessian there.
 
-    For a convex loss it has no negative eigenvalues. The arguments are those of `hessian_operator`.
+    For a convex loss it has no negative eigenvalues. An objective's penalty adds its own Hessian.
+
+    Args:
+        params: Where to take the matrix. By default `objective.params`. With only some of its keys, it is their block.
+        chunk_size: The most vectors that run at once. None chooses.
+        max_memory: Bytes for the kept work, beyond one copy of the model. Batches that do not fit are computed again
+            for each product, and so is a model with checkpoints. None takes a third of free memory.
+
+    Returns:
+        An `Operator` of shape `(n, n)`, in the order of `ravel(params)`.
+
+    Raises:
+        ValueError: If the loss reads the parameters other than through the output. Use `penalty=` for that.
 
     >>> import funcgrad
     >>> f = funcgrad.objective(torch.nn.Linear(1, 1), (torch.tensor([[3.0]]), torch.zeros(1, 1)), torch.nn.MSELoss())
@@ -88,6 +107,7 @@ def ggn_operator(
     return _Making(GAUSS_NEWTON_NAME, objective, params, chunk_size, max_memory).from_terms(GAUSS_NEWTON, (), progress)
 
 
+@shared_arguments
 @interrupts.safe
 def empirical_fisher_operator(
     objective: Objective,
@@ -97,9 +117,21 @@ def empirical_fisher_operator(
     max_memory: int | None = None,
     progress: bool = False,
 ) -> Operator:
-    """The mean of g g' over the rows g of `per_sample_grads`; for a loss that sums over samples, their sum.
+    """The mean of g g' over the samples' gradients g; for a loss that sums over samples, their sum.
 
-    Here `chunk_size` counts samples. The other arguments are those of `hessian_operator`.
+    An objective's penalty has no part in it.
+
+    Args:
+        params: Where to take the matrix. By default `objective.params`. With only some of its keys, it is their block.
+        chunk_size: The most samples that run at once. None chooses.
+        max_memory: Bytes for the kept work, beyond one copy of the model. Batches that do not fit are computed again
+            for each product, and so is a model with checkpoints. None takes a third of free memory.
+
+    Returns:
+        An `Operator` of shape `(n, n)`, in the order of `ravel(params)`.
+
+    Raises:
+        ValueError: If the data has no samples.
 
     >>> import funcgrad
     >>> f = funcgrad.objective(torch.nn.Linear(3, 2), (torch.randn(5, 3), torch.randint(2, (5,))))

@@ -17,11 +17,13 @@ from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
 from funcgrad._model.samples import Samples, read_samples
 from funcgrad._runtime import interrupts, sharing
+from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._runtime.random import RandomState
 
 _NAMES = "finite", "repeatable", "independence", "rows", "hvp", "symmetry"
 
 
+@shared_arguments
 @interrupts.safe
 def check(
     model: nn.Module,
@@ -45,7 +47,17 @@ def check(
     - "hvp": it equals finite differences in float64, in which stop-gradients stay constant.
     - "symmetry": u' H v equals v' H u.
 
-    All but the first use `max_samples` samples, with dropout off. The other arguments are those of `per_sample_grads`.
+    All but the first use `max_samples` samples, with dropout off.
+
+    Args:
+        max_samples: How many samples are compared with the references.
+
+    Returns:
+        A `Report`, which is true if no finding failed. `report["hvp"]` is the finding of that name.
+
+    Raises:
+        TransformError: Never. A refusal is a finding.
+        ValueError: If the batch has no samples, or the loss cannot be told.
 
     >>> import torch
     >>> check(nn.Linear(3, 2), (torch.randn(5, 3), torch.randint(2, (5,)))).ok

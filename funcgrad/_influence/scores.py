@@ -77,6 +77,7 @@ def influence(
         MemoryError: If the result cannot fit.
         ConvergenceError: If a solve misses `tol`.
 
+    >>> import torch
     >>> x, y = torch.randn(20, 3), torch.randint(2, (20,))
     >>> influence(nn.Linear(3, 2), (x, y), (x[:4], y[:4]), top_k=3).indices.shape
     torch.Size([4, 3])

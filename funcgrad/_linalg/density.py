@@ -55,6 +55,9 @@ def spectral_density(
     Returns:
         A `SpectralDensity`, with up to `steps * probes` nodes. Call it on a grid for the smoothed density.
 
+    Raises:
+        FloatingPointError: If a product is NaN or infinite.
+
     >>> spectral_density(Operator(lambda v: torch.tensor([1.0, 3.0]) * v, 2))
     SpectralDensity(nodes=[1, 3], weights=[0.5, 0.5])
     """

@@ -15,11 +15,20 @@ from funcgrad._trees.layouts import tensor_leaves
 
 
 def output_grads(fn: Callable[[Any], Tensor], x: Any) -> tuple[Tensor, Any]:
-    """`y = fn(x)`, and `grads` with `grads[j]` the gradient of `y[..., j].sum()` with respect to `x`.
+    """`y = fn(x)`, and `grads` with `grads[j]` the gradient of `y[..., j].sum()`, such as the forces of K energies.
 
-    `x` is a tensor or a container of them; `grads` has its structure, with one more leading axis on each leaf. Both
-    results can be differentiated, with respect to `x` and to whatever `fn` holds, unless grad mode is off. Use it for
-    the forces of several energies at once.
+    Both can be differentiated, with respect to `x` and to whatever `fn` holds, unless grad mode is off.
+
+    Args:
+        fn: A function of `x` that returns a tensor `(..., K)`.
+        x: A tensor, or tensors in any nesting.
+
+    Returns:
+        `(y, grads)`. `grads` has the structure of `x`, with a leading axis of K on each leaf.
+
+    Raises:
+        TypeError: If `x` has a tensor that is not floating-point.
+        ValueError: If `fn` does not return one floating-point tensor.
 
     >>> output_grads(lambda x: torch.stack([x.sum(), x.prod()]), torch.tensor([2.0, 3.0]))[1].tolist()
     [[1.0, 1.0], [3.0, 2.0]]

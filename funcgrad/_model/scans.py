@@ -20,11 +20,21 @@ def scan(
     reverse: bool = False,
     checkpoint_every: int | None = None,
 ) -> tuple[Any, Any]:
-    """Run `carry, y = fn(carry, x)` for each x along axis 0 of `xs`. Return the last carry and the stacked ys.
+    """Run `carry, y = fn(carry, x)` for each x along axis 0 of `xs`: a recurrence that every transform can follow.
 
-    `init`, `xs` and `y` may be nested containers, and `y` may be None. With `reverse` it starts from the end, and
-    `ys[t]` still belongs to `xs[t]`. With `checkpoint_every=k`, the backward pass keeps one carry for each k steps and
-    runs them again; k near the square root of the length takes the least memory.
+    Args:
+        fn: `fn(carry, x)` returns the next carry and an output y, which may be None.
+        init: The first carry: a tensor, or tensors in any nesting.
+        xs: Tensors in any nesting, with the steps on their first axis.
+        reverse: Start from the end. `ys[t]` still belongs to `xs[t]`.
+        checkpoint_every: The backward pass keeps one carry for this many steps, and runs them again. Near the square
+            root of the length it takes the least memory.
+
+    Returns:
+        The last carry, and the ys with the steps on a new first axis.
+
+    Raises:
+        ValueError: If the tensors of `xs` differ in length.
 
     >>> scan(lambda total, x: (total + x, total), torch.tensor(0), torch.arange(4))
     (tensor(6), tensor([0, 0, 1, 3]))
@@ -49,6 +59,18 @@ def associative_scan(op: Callable[[Any, Any], Any], xs: Any, dim: int = 0, *, re
     Entry t is `op(... op(op(xs[0], xs[1]), xs[2]) ..., xs[t])`; with `reverse` it starts from the last entry, which is
     then the first argument. `op(a, b)` need not commute. It gets many steps at once, in the structure of `xs` and with
     `dim` still in place.
+
+    Args:
+        op: `op(a, b)`, associative, with a result in the structure and shapes of its arguments.
+        xs: A tensor, or tensors in any nesting, of one length along `dim`.
+        dim: The axis of the steps.
+        reverse: Start from the last entry.
+
+    Returns:
+        The running results, in the structure and shapes of `xs`.
+
+    Raises:
+        ValueError: If the tensors differ in length, or `op` changes their structure.
 
     >>> associative_scan(torch.add, torch.arange(5))
     tensor([ 0,  1,  3,  6, 10])

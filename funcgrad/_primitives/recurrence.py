@@ -18,8 +18,20 @@ _WIDE_STEP_ELSEWHERE = 1 << 21
 def linear_recurrence(a: Any, b: Tensor, dim: int = 0, *, initial: Any = None, reverse: bool = False) -> Tensor:
     """All of `h[t] = a[t] * h[t-1] + b[t]` along `dim`, from `h[-1] = initial` (zero by default).
 
-    `a` and `b` broadcast against each other, and `initial` against one step. With `reverse`, time runs from the end:
-    `h[t] = a[t] * h[t+1] + b[t]`. It never divides or takes logarithms, so `a` may be zero, negative, tiny or complex.
+    It never divides or takes logarithms, so `a` may be zero, negative, tiny or complex.
+
+    Args:
+        a: The gates. They broadcast against `b`.
+        b: The inputs.
+        dim: The axis of time.
+        initial: The state before the first step. It broadcasts against one step.
+        reverse: Run from the end: `h[t] = a[t] * h[t+1] + b[t]`.
+
+    Returns:
+        All states h, in the shape that `a` and `b` broadcast to.
+
+    Raises:
+        ValueError: If the shapes do not broadcast, or have no axis `dim`.
 
     >>> linear_recurrence(torch.tensor(0.5), torch.ones(3))
     tensor([1.0000, 1.5000, 1.7500])

@@ -25,6 +25,17 @@ def checkpoint(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     also under `functional_call`. Dropout masks and autocast are the same in the replay. A function that cannot be run
     again safely, such as one that changes its input, runs without the saving and gives a `FallbackWarning`.
 
+    Args:
+        fn: A module or any function.
+        *args: Its arguments.
+        **kwargs: Its keyword arguments, all passed on.
+
+    Returns:
+        What `fn` returns.
+
+    Raises:
+        TransformError: In the backward pass, if the replay no longer computes what the first run did.
+
     >>> import torch
     >>> layer = torch.nn.Linear(3, 3)
     >>> torch.vmap(torch.func.grad(lambda x: checkpoint(layer, x).sum()))(torch.randn(5, 3)).shape

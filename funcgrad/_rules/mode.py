@@ -143,6 +143,12 @@ def composable() -> Iterator[None]:
     Use it around your own transforms or double backward; funcgrad's calls enter it themselves. It affects the current
     thread only, and leaves torch as it was.
 
+    Returns:
+        A context manager, which also serves as a decorator. It can be nested.
+
+    Raises:
+        TransformError: Inside it, for a call that no rule can make right under the present transforms.
+
     >>> import torch.nn.functional as F
     >>> x = torch.randn(1, 2, 4, 8)
     >>> with composable():

@@ -114,10 +114,18 @@ def _user_handler(func: Any, next_handler: redirect.Handler | None) -> redirect.
 def register_rule(torch_function: Callable[..., Any]) -> Callable[[R], R]:
     """Replace a function that breaks `torch.func` by one that does not, inside `composable()` and funcgrad's calls.
 
-    `torch_function` is a torch function or Tensor method (each spelling is its own function), a `torch.ops` operator,
-    the `apply` of an `autograd.Function`, or any function written in Python. The rule takes the same arguments. It may
-    return NotImplemented, or call the function itself, to get what would have happened without it. A later rule for
-    the same function replaces an earlier one.
+    The rule takes the same arguments. It may return NotImplemented, or call the function itself, to get what would
+    have happened without it. A later rule for the same function replaces an earlier one.
+
+    Args:
+        torch_function: A torch function or Tensor method (each spelling is its own function), a `torch.ops` operator,
+            the `apply` of an `autograd.Function`, or any function written in Python.
+
+    Returns:
+        A decorator, which registers the rule and returns it.
+
+    Raises:
+        TypeError: If calls of `torch_function` cannot be intercepted.
 
     >>> import torch, funcgrad
     >>> def through_numpy(x):

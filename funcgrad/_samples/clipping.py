@@ -16,12 +16,14 @@ from funcgrad._model.parameters import Selection
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.devices import matmul_rounding
 from funcgrad._runtime.display import Result
+from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._runtime.memory import allocate
 from funcgrad._samples.norms import Norms, joint
 from funcgrad._samples.per_sample import PerSample
 from funcgrad._samples.reduction import Reduction
 
 
+@shared_arguments
 @interrupts.safe
 def per_sample_norms(
     model: nn.Module,
@@ -38,13 +40,17 @@ def per_sample_norms(
     progress: bool = False,
     verify: bool | None = None,
 ) -> Any:
-    """The norm of each sample's gradient, `(N,)`; with `per_param`, a dict of them by parameter name.
+    """The Euclidean norm of each sample's gradient, from factors and without the gradients. `data` is read once.
 
-    `data` is one batch or an iterable of batches, which is read once. In a `torch.distributed` `group`, it is this
-    rank's shard, and results for each sample stay with their rank. The other arguments are those of
-    `per_sample_grads`. All reductions give float32 results for half-precision models.
+    Args:
+        per_param: Give the norm of each parameter's gradient apart.
 
-    >>> per_sample_norms(nn.Linear(3, 2), (torch.randn(5, 3), torch.randint(2, (5,)))).shape
+    Returns:
+        `(N,)` in float32 or better, or with `per_param` a dict of them by parameter name.
+
+    >>> model, x, y = nn.Linear(3, 2), torch.randn(5, 3), torch.randint(2, (5,))
+    >>> hardest = per_sample_norms(model, (x, y)).argmax()
+    >>> per_sample_norms(model, (x, y), per_param=True)["bias"].shape
     torch.Size([5])
     """
     job = Reduction(model, loss, forward, params, batch_dim, chunk_size, randomness, group, progress, verify)
@@ -70,6 +76,7 @@ class ClippedSum(Result):
     losses: Tensor
 
 
+@shared_arguments
 @interrupts.safe
 def clipped_grad_sum(
     model: nn.Module,
@@ -86,11 +93,20 @@ def clipped_grad_sum(
     progress: bool = False,
     verify: bool | None = None,
 ) -> ClippedSum:
-    """The sum of the samples' gradients, each scaled down to norm `max_norm` if it is longer. One backward pass.
+    """The sum of `g * min(1, max_norm / |g|)` over the samples' gradients g, from one backward pass.
 
-    A mapping from each parameter's name to a number clips the parameters separately; a sample then contributes at most
-    the root of the sum of their squares. A sample whose gradient is NaN or infinite raises `FloatingPointError`. No
-    samples give zeros. It adds no noise. The other arguments are those of `per_sample_norms`.
+    It is the first step of DP-SGD, and adds no noise.
+
+    Args:
+        max_norm: The threshold. A mapping from each parameter's name to a number clips the parameters separately, and a
+            sample then contributes at most the root of the sum of their squares.
+
+    Returns:
+        A `ClippedSum`: `.grads` by parameter name, zeros if there are no samples, and each sample's `.norms` before
+        clipping and `.losses`, both `(N,)`. All are float32 or better.
+
+    Raises:
+        FloatingPointError: If a sample's gradient is NaN or infinite. It names the sample.
 
     >>> batch = torch.randn(1, 3) * 100, torch.randn(1, 2)
     >>> result = clipped_grad_sum(nn.Linear(3, 2, bias=False), batch, nn.MSELoss(), max_norm=0.5)

@@ -22,6 +22,7 @@ from funcgrad._model.samples import expected_count
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.arguments import check_max_memory
 from funcgrad._runtime.autocast import without_autocast
+from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._runtime.memory import ALWAYS_FITS, allocate, free_bytes, require_room
 from funcgrad._runtime.progress import progress_bar
 from funcgrad._runtime.spool import Spool
@@ -67,6 +68,7 @@ def _uses(rows: list[ParameterRows]) -> Uses:
     return [(index, factors) for index, own in enumerate(rows) for factors in own.uses]
 
 
+@shared_arguments
 @interrupts.safe
 def grad_gram(
     model: nn.Module,
@@ -84,13 +86,25 @@ def grad_gram(
     progress: bool = False,
     verify: bool | None = None,
 ) -> Tensor:
-    """Inner products of the samples' gradients: `(N, N)`, or `(N, M)` against the M samples of `other`.
+    """Inner products of the samples' gradients, `G[i, j] = g_i' g_j`, from factors.
 
-    About `max_memory` bytes of factors are held at a time. Data with more than that takes several passes, over copies
-    of its batches, so it may shuffle. In a `group`, the result is the block for this rank's own `data` and `other`.
-    The other arguments are those of `per_sample_norms`.
+    In a `group`, the result is the block for this rank's own `data` and `other`.
 
-    >>> grad_gram(nn.Linear(3, 2), (torch.randn(5, 3), torch.randint(2, (5,)))).shape
+    Args:
+        other: The M samples j, given as `data` is. By default `data` itself.
+        max_memory: About how many bytes of factors are held at a time. More data takes several passes, over copies
+            of its batches, so it may shuffle.
+
+    Returns:
+        `(N, N)`, or `(N, M)` against `other`, in float32 or better.
+
+    Raises:
+        MemoryError: If the result cannot fit.
+
+    >>> model, x, y = nn.Linear(3, 2), torch.randn(5, 3), torch.randint(2, (5,))
+    >>> gram = grad_gram(model, (x, y))
+    >>> cosines = gram / gram.diagonal().outer(gram.diagonal()).sqrt()
+    >>> cosines.shape
     torch.Size([5, 5])
     """
     job = Reduction(model, loss, forward, params, batch_dim, chunk_size, randomness, group, progress, verify)

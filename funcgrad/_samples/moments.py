@@ -13,6 +13,7 @@ from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.display import Result
+from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._samples.reduction import Reduction
 
 # Subtracting the squared mean from the mean square may lose this factor in precision, and no more.
@@ -62,6 +63,7 @@ class _Running:
                 self.join(len(piece), (mean := piece.mean(0)).clone(), piece.sub_(mean).square_().sum(0))
 
 
+@shared_arguments
 @interrupts.safe
 def grad_moments(
     model: nn.Module,
@@ -77,10 +79,20 @@ def grad_moments(
     progress: bool = False,
     verify: bool | None = None,
 ) -> Moments:
-    """The mean and variance of the samples' gradients, entry by entry. The arguments are those of `per_sample_norms`.
+    """The mean and variance of the samples' gradients, entry by entry, in one pass and without holding them.
 
-    >>> grad_moments(nn.Linear(3, 2), (torch.randn(5, 3), torch.randint(2, (5,)))).variance["weight"].shape
-    torch.Size([2, 3])
+    Returns:
+        `Moments`: `.mean` and the unbiased `.variance` by parameter name, `.count`, and `.noise_scale`, which is the
+        sum of all variances over the squared norm of the mean.
+
+    Raises:
+        ValueError: If the data has fewer than two samples.
+
+    >>> model, x, y = nn.Linear(3, 2), torch.randn(5, 3), torch.randint(2, (5,))
+    >>> moments = grad_moments(model, (x, y))
+    >>> signal_to_noise = moments.mean["weight"].square() / moments.variance["weight"]
+    >>> moments.count
+    5
     """
     job = Reduction(model, loss, forward, params, batch_dim, chunk_size, randomness, group, progress, verify)
     with job.running():

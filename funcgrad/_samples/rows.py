@@ -14,11 +14,13 @@ from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
 from funcgrad._model.samples import read_samples
 from funcgrad._runtime import interrupts
+from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._runtime.memory import allocate, require_room
 from funcgrad._runtime.progress import progress_bar
 from funcgrad._samples.per_sample import PerSample
 
 
+@shared_arguments
 @interrupts.safe
 def per_sample_grads_and_losses(
     model: nn.Module,
@@ -35,7 +37,25 @@ def per_sample_grads_and_losses(
     progress: bool = False,
     verify: bool | None = None,
 ) -> tuple[dict[str, Tensor], Tensor]:
-    """`per_sample_grads`, and each sample's loss `(B,)` from the same forward pass."""
+    """The gradient of each sample's loss, and that loss from the same forward pass.
+
+    Args:
+        out: An earlier result to overwrite, which saves faulting in new memory.
+
+    Returns:
+        For each parameter's name a tensor `(B, *param.shape)`, and the losses `(B,)`.
+
+    Raises:
+        MemoryError: If the rows cannot fit, before any work.
+        ValueError: If the loss is no scalar, or the batch's tensors differ in their number of samples.
+
+    >>> import torch
+    >>> model, x, y = nn.Linear(3, 2), torch.randn(5, 3), torch.randint(2, (5,))
+    >>> grads, losses = per_sample_grads_and_losses(model, (x, y))
+    >>> worst = grads["weight"][losses.argmax()]
+    >>> worst.shape
+    torch.Size([2, 3])
+    """
     bound = BoundModel(model, loss, forward, params, verify)
     problem = SampleProblem(bound, chunk_size, randomness, create_graph=create_graph)
     with taken_for_one(batch, forward is not None):
@@ -84,6 +104,7 @@ def write_at(places: Sequence[int], uses: Uses, rows: list[Tensor]) -> None:
         start += count
 
 
+@shared_arguments
 def per_sample_grads(
     model: nn.Module,
     batch: Any,
@@ -99,23 +120,19 @@ def per_sample_grads(
     progress: bool = False,
     verify: bool | None = None,
 ) -> dict[str, Tensor]:
-    """The gradient of each sample's loss, by parameter name, each of shape `(B, *param.shape)`.
+    """The gradient of each sample's loss.
 
     Row i is the gradient of the loss of sample i, passed to the model as a batch of one.
 
     Args:
-        model: It is left as it was. BatchNorm in training mode is refused.
-        batch: Tensors or NumPy arrays, in any nesting of tuples, lists, mappings and dataclasses; a PyTorch
-            Geometric batch; or `Samples`.
-        loss: `loss(output, target)`. By default the model's own loss, or cross-entropy for integer targets.
-        forward: `forward(model, batch)`. By default `model(**batch)`, `model(*batch[:-1])` or `model(batch)`.
-        params: Names or glob patterns to select, or a mapping of values to select and substitute.
-        batch_dim: The sample axis, or a container of them with None for parts that all samples share.
-        chunk_size: How many samples run at once. None chooses from free memory.
-        randomness: Whether samples draw "different" dropout masks, the "same" one, or raise an "error".
-        create_graph: Keep the graph, so that the rows can be differentiated.
         out: An earlier result to overwrite, which saves faulting in new memory.
-        progress: Show a progress bar.
+
+    Returns:
+        For each parameter's name, a tensor `(B, *param.shape)`.
+
+    Raises:
+        MemoryError: If the rows cannot fit, before any work.
+        ValueError: If the loss is no scalar, or the batch's tensors differ in their number of samples.
 
     >>> import torch
     >>> model = nn.Linear(3, 2)

@@ -21,6 +21,7 @@ from funcgrad._engine.samples import Randomness
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
 from funcgrad._runtime import interrupts
+from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._runtime.memory import require_room
 from funcgrad._samples.per_sample import PerSample
 from funcgrad._samples.reduction import Reduction
@@ -91,6 +92,7 @@ class _Sketch:
         out[:, : self.dim] += torch.fft.irfft(left.mul_(right).sum(1), self.dim).to(out)
 
 
+@shared_arguments
 @interrupts.safe
 def projected_grads(
     model: nn.Module,
@@ -108,14 +110,27 @@ def projected_grads(
     progress: bool = False,
     verify: bool | None = None,
 ) -> Tensor:
-    """Each sample's gradient projected at random to `dim` numbers, `(N, dim)`. Inner products hold in expectation.
+    """Each sample's gradient projected at random to `dim` numbers. Inner products hold in expectation.
 
-    The projection depends on `dim`, `seed`, and the names and shapes of the parameters, and on nothing else, so
-    stored results can be compared with later ones. The standard deviation of an inner product is at most
-    `sqrt(8 / dim)` times the product of the two norms. The other arguments are those of `per_sample_norms`.
+    The projection depends on `dim`, `seed`, and the names and shapes of the parameters, and on nothing else, so stored
+    results can be compared with later ones.
 
-    >>> projected_grads(nn.Linear(3, 2), (torch.randn(5, 3), torch.randint(2, (5,))), dim=4).shape
-    torch.Size([5, 4])
+    Args:
+        dim: The length of a sketch. The standard deviation of an inner product is at most `sqrt(8 / dim)` times the
+            product of the two norms.
+        seed: Chooses the projection.
+
+    Returns:
+        `(N, dim)`, in float32 or better.
+
+    Raises:
+        MemoryError: If the result cannot fit.
+
+    >>> model, x, y = nn.Linear(3, 2), torch.randn(5, 3), torch.randint(2, (5,))
+    >>> stored = projected_grads(model, (x, y), dim=64)
+    >>> similarities = projected_grads(model, (x[:2], y[:2]), dim=64) @ stored.T
+    >>> similarities.shape
+    torch.Size([2, 5])
     """
     job = Reduction(model, loss, forward, params, batch_dim, chunk_size, randomness, group, progress, verify)
     found, sketches = PerSample(), dict[str, _Sketch]()

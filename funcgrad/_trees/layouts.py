@@ -73,7 +73,17 @@ def ravel(tree: Any, *, start_dim: int = 0) -> Tensor:
 
 
 def unravel(flat: Tensor, like: Any) -> Any:
-    """Cut a vector `(n,)` into the structure, shapes and dtypes of `like`. Columns `(n, k)` become a stack of k.
+    """Cut a flat vector into the structure of `like`: the inverse of `ravel`.
+
+    Args:
+        flat: A vector `(n,)`, or k of them as columns `(n, k)`.
+        like: A tensor, or tensors in any nesting, with n entries in all.
+
+    Returns:
+        The structure, shapes and dtypes of `like`. For columns, each leaf has a leading axis of k.
+
+    Raises:
+        ValueError: If the numbers of entries differ.
 
     >>> unravel(torch.arange(3.0), {"b": torch.ones(2), "a": torch.zeros(1, 1)})
     {'b': tensor([0., 1.]), 'a': tensor([[2.]])}

@@ -100,6 +100,28 @@ def reductions(p):
     ref.assert_close(p.call(funcgrad.projected_grads, dim=8), sketches[p.mine])
 
 
+@scenario(*((shards, reduction) for shards in SHARDS for reduction in ("mean", "sum")))
+def kronecker(p):
+    shared, alone = p.call(funcgrad.objective), funcgrad.objective(p.model, p.whole, p.loss)
+    for make in (funcgrad.kfac_operator, funcgrad.diagonal_operator):
+        for fisher in ("exact", "empirical"):
+            ref.assert_close(make(shared, fisher=fisher).to_dense(), make(alone, fisher=fisher).to_dense(), 1e-8)
+    assert torch.equal(*on_all_ranks(funcgrad.kfac_operator(shared).to_dense()))
+    result = funcgrad.grad_and_hvp(shared, shared.params, p.v)
+    expected = p.forward(p.model, p.whole).detach(), ref.gradient(p.model, p.whole, p.forward), p.product()
+    ref.assert_close((result.value, result.grad, result.product), expected)
+
+
+@scenario(("uneven",), ("one_empty",))
+def influence(p):
+    f, rows, options = p.call(funcgrad.objective), p.rows(), {"damping": 0.1, "group": dist.group.WORLD}
+    for op in (funcgrad.ggn_operator(f), funcgrad.kfac_operator(f)):
+        expected = rows @ torch.linalg.solve(op.damped(0.1).to_dense(), rows[p.mine].T)
+        ref.assert_close(funcgrad.influence(p.model, p.shard, p.whole, p.loss, curvature=op, **options), expected, 1e-8)
+    ref.assert_close(p.call(funcgrad.self_influence, curvature=op, damping=0.1), expected[p.mine].diagonal())
+    assert p.call(funcgrad.self_influence).shape == (len(p.mine),)
+
+
 @scenario()
 def one_collective_for_a_block(p):
     f = p.call(funcgrad.objective)

@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -46,6 +46,11 @@ CALLS = {
     "dots": of_samples(funcgrad.grad_dots, direction=torch.arange(26.0).double().sin()),
     "gram": of_samples(funcgrad.grad_gram, max_memory=2000),
     "sketch": of_samples(funcgrad.projected_grads, dim=5),
+    "jacobians": lambda model, data, size: funcgrad.per_sample_jacobians(
+        model, joined(data), chunk_size=size, verify=False
+    ),
+    "ntk": of_samples(funcgrad.ntk),
+    "ekfac": operator_product(funcgrad.kfac_operator, fisher="exact"),
     "hvp": of_objective(lambda f, chunk_size: funcgrad.hvp(f, f.params, ones(f, 5), chunk_size=chunk_size)),
     "hessian": operator_product(funcgrad.hessian_operator, max_memory=0),
     "linearised": operator_product(funcgrad.hessian_operator),
@@ -75,6 +80,7 @@ def disturbing(faults):
 
 
 @pytest.mark.parametrize("name", CALLS)
+@settings(max_examples=20)
 @given(
     faults=st.dictionaries(st.integers(0, 14), st.sampled_from(["memory", "restart", "fallback"]), max_size=5),
     chunk_size=st.sampled_from([None, 2, 4]),
