@@ -249,7 +249,7 @@ def centres_on_samples(distance):
     return Lambda(lambda m, x: torch.exp(-distance(x, m.centres)), centres=nn.Parameter(x[:2].clone())), (x,)
 
 
-class OldStyle(torch.autograd.Function):
+class Adaptable(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
         ctx.save_for_backward(y := x.exp())
@@ -258,6 +258,15 @@ class OldStyle(torch.autograd.Function):
     @staticmethod
     def backward(ctx, g):
         return g * ctx.saved_tensors[0]
+
+
+class OldStyle(Adaptable):
+    """What it keeps on `ctx` could hide a tensor, so it is not adapted."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.helper = object()
+        return Adaptable.forward(ctx, x)
 
 
 class NewStyle(torch.autograd.Function):
@@ -406,9 +415,10 @@ ARCHITECTURES = {
     "squared_cdist_at_zero": A(lambda: centres_on_samples(lambda x, c: torch.cdist(x, c).square())),
     "norm_at_zero": A(lambda: centres_on_samples(lambda x, c: (x[:, None] - c).norm(dim=-1).cos()), hvp="refused"),
     "old_style_function": around(OldStyle.apply, rows="fallback", hvp="fallback"),
+    "adapted_function": around(Adaptable.apply),
     "new_style_function": around(NewStyle.apply),
-    "first_order_function": around(KeepsItsSlope.apply, rows="fallback", hvp="refused"),
-    "straight_through": around(StraightThrough.apply, rows="fallback", hvp="fallback", stop_gradient=True),
+    "first_order_function": around(KeepsItsSlope.apply, hvp="refused"),
+    "straight_through": around(StraightThrough.apply, stop_gradient=True),
     "backward_hook": A(hooked),
     "cond": around(lambda h: torch.cond(h.isfinite().all(), lambda h: h.sin(), lambda h: h.cos(), (h,)), hvp=None),
     "assertion": around(lambda h: h.tanh() if h.isfinite().all() else h),

@@ -61,8 +61,9 @@ def test_hvp(name, create_graph):
     model, batch, forward = case.make()
     f = funcgrad.objective(model, batch, forward=forward)
     stack = ref.direction(f.params, 2)
+    route = "fallback" if create_graph and name in ("adapted_function", "straight_through") else case.hvp
     results = run_twice(
-        model, batch, case.hvp, lambda: funcgrad.hvp(f, f.params, stack, chunk_size=2, create_graph=create_graph)
+        model, batch, route, lambda: funcgrad.hvp(f, f.params, stack, chunk_size=2, create_graph=create_graph)
     )
     for column, products in enumerate(results):
         ref.assert_close(

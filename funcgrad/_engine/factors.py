@@ -166,6 +166,40 @@ class Block(Factors):
 
 
 @dataclass(frozen=True)
+class Experts(Factors):
+    """A stack of weights as in `Linear`, of which each row of the input meets one.
+
+    The input is `(samples, rows, in + 2)`. It ends in the two digits of that weight's number, which lets these factors
+    be cut and padded as all others are. Any floating dtype holds the digits exactly.
+    """
+
+    transposed: bool
+
+    BASE = 128
+
+    @classmethod
+    def numbered(cls, input: Tensor, numbers: Tensor) -> Tensor:
+        return torch.cat([input, torch.stack([numbers // cls.BASE, numbers % cls.BASE], -1).to(input.dtype)], -1)
+
+    def write(self, out: Tensor, add: bool) -> None:
+        if not add:
+            out.zero_()
+        x, g = (t.reshape(len(out), -1, t.shape[-1]) for t in (self.input, self.cotangent))
+        numbers = x[..., -2].long() * self.BASE + x[..., -1].long()
+        keys = numbers + out.shape[1] * torch.arange(len(out), device=out.device)[:, None]
+        keys, order = keys.flatten().sort(stable=True)
+        used, sizes = (t.tolist() for t in keys.unique_consecutive(return_counts=True))
+        inputs, cotangents = (t.flatten(0, 1)[order].to(out.dtype).split(sizes) for t in (x[..., :-2], g))
+        for key, input, cotangent in zip(used, inputs, cotangents):
+            left, right = (input, cotangent) if self.transposed else (cotangent, input)
+            out[divmod(key, out.shape[1])].addmm_(left.mT, right)
+
+    def merged(self, weights: Tensor) -> Self:
+        g = self.cotangent * weights.view(-1, *[1] * (self.cotangent.ndim - 1))
+        return self.with_tensors(self.as_one(self.input), self.as_one(g))
+
+
+@dataclass(frozen=True)
 class Affine(Factors):
     """The weight of `input * weight`, or with no input a bias. `trailing` axes follow those that it covers."""
 

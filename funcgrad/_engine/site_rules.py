@@ -21,6 +21,7 @@ from funcgrad._engine.views import View
 from funcgrad._rules import scope
 from funcgrad._rules.normalisation import affine
 from funcgrad._rules.registry import built_in
+from funcgrad._torch import intercepted
 
 
 def _twin(view: View | None, tensor: Tensor | None) -> Any:
@@ -122,7 +123,7 @@ def _contraction(sites: Sites, equation: str, operands: Sequence[Tensor], comput
     """A product of two tensors, if it applies one of them as a matrix to the rows of the other."""
     for at in (1, 0):
         weight, input, view = operands[at], operands[1 - at], sites.view(operands[at])
-        if view is None or not _is_plain(input):
+        if view is None or not _is_plain(input) or (view.is_transposed and weight.ndim != 2):
             continue
         product = contractions.as_matrix_product(equation, [t.shape for t in operands], at, view.is_transposed)
         if product is None or (make := _matrix(sites, view, product.matrix[0], product.input_comes_first)) is None:
@@ -131,6 +132,29 @@ def _contraction(sites: Sites, equation: str, operands: Sequence[Tensor], comput
             output = compute(*(view.twin() if i == at else t for i, t in enumerate(operands)))
             return sites.record(output, (view, input, functools.partial(product.factors, make)))
     return NotImplemented
+
+
+def _grouped_mm(sites: Sites, input: Tensor, mat2: Tensor, offs: Tensor | None = None, *more: Any, **named: Any) -> Any:
+    """The experts of a mixture. The rows of the input come sorted by expert, and `offs` has the end of each run."""
+    view = sites.view(mat2)
+    if view is None or sites.for_products or offs is None or any(o is not None for o in (*more, *named.values())):
+        return NotImplemented
+    stack = mat2.mT if view.is_transposed else mat2
+    if not (_is_plain(input) and input.ndim == 2 and stack.ndim == 3 and stack.shape == view.shape):
+        return NotImplemented
+    if len(stack) > factors.Experts.BASE**2 or not _is_worth_keeping(sites, len(input) * sum(stack.shape[1:]), stack):
+        return NotImplemented
+    ends = offs.clone()
+
+    def make(x: Tensor, cotangent: Tensor) -> factors.Experts:
+        numbers = (torch.arange(len(x), device=x.device)[:, None] >= ends).sum(1)
+        # Rows beyond the last offset meet no expert, and may hold anything.
+        is_beyond = (numbers == len(stack))[:, None]
+        x = factors.Experts.numbered(x.masked_fill(is_beyond, 0), numbers.clamp(max=len(stack) - 1))
+        return factors.Experts(x, cotangent.masked_fill(is_beyond, 0), transposed=not view.is_transposed)
+
+    output = built_in(intercepted.grouped_mm, input, view.twin(), offs)
+    return sites.record(output, (view, input, make))
 
 
 def _elementwise(sites: Sites, func: Any, is_product: bool, input: Any, other: Any, *more: Any, **options: Any) -> Any:
@@ -291,6 +315,7 @@ _RULES: dict[Any, tuple[Callable[..., Any], tuple[Any, ...]]] = {
     torch.addmm: (_addmm, ()),
     Tensor.addmm: (_addmm, ()),
     torch.einsum: (_einsum, ()),
+    intercepted.grouped_mm: (_grouped_mm, ()),
     torch.embedding: (_embedding, ()),
     torch.layer_norm: (_normalisation, (torch.layer_norm, 2, False)),
     torch.rms_norm: (_normalisation, (torch.rms_norm, 2, False)),

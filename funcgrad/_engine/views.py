@@ -32,7 +32,7 @@ COPIES = [
 
 @dataclass(frozen=True)
 class View:
-    """A tensor that holds a run of a parameter's entries, in their order or as a transposed matrix."""
+    """A tensor that holds a run of a parameter's entries, in their order or as one or several transposed matrices."""
 
     parameter: int
     shape: torch.Size
@@ -81,7 +81,7 @@ def _placed(source: View, tensor: Tensor, twin: Callable[[], Tensor]) -> View | 
     if not (is_view and base.is_contiguous() and tensor.numel()):
         return None
     is_transposed = not tensor.is_contiguous()
-    if is_transposed and not (tensor.ndim == 2 and tensor.mT.is_contiguous()):
+    if is_transposed and not (tensor.ndim in (2, 3) and tensor.mT.is_contiguous()):
         return None
     start = source.start + int(tensor.storage_offset()) - int(base.storage_offset())
     return replace(source, tensor=tensor, twin=twin, start=start, is_transposed=is_transposed)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from funcgrad._primitives.kernel import Apply
-from funcgrad._rules import mode, registry, scope
+from funcgrad._rules import mode, old_style, registry, scope
 from funcgrad._rules.second_order import require_second_order
 from funcgrad._runtime.random import note_draw
 from funcgrad._torch import calls, levels, redirect
@@ -24,7 +24,10 @@ def _apply(original: Callable[..., Any], function: Any, /, *args: Any, **kwargs:
     scope.note_custom_backward()
     note_draw()
     with scope.within(scope.FUNCTION):
-        result = original(function, *args, **kwargs)
+        if not kwargs and old_style.can_adapt(function, args):
+            result = old_style.adapted(function, args)
+        else:
+            result = original(function, *args, **kwargs)
         if scope.known_order() > 1 and any(map(levels.is_tracked, tree.tensors(result))):
             require_second_order(function.__name__, lambda *values: original(function, *values, **kwargs), args)
     return result

@@ -174,10 +174,12 @@ def test_gauss_newton_of_a_models_own_loss():
 @pytest.mark.filterwarnings("ignore::funcgrad.FallbackWarning")
 def test_gauss_newton_by_double_backward(max_memory):
     class Square(torch.autograd.Function):
-        forward = staticmethod(lambda ctx, x: (ctx.save_for_backward(x), x * x)[1])
-        backward = staticmethod(lambda ctx, g: 2 * g * ctx.saved_tensors[0])
+        """An object among its arguments keeps it from being adapted."""
 
-    model, (x,) = ref.sandwich(ref.Lambda(lambda m, x: Square.apply(x)))
+        forward = staticmethod(lambda ctx, x, _: (ctx.save_for_backward(x), x * x)[1])
+        backward = staticmethod(lambda ctx, g: (2 * g * ctx.saved_tensors[0], None))
+
+    model, (x,) = ref.sandwich(ref.Lambda(lambda m, x: Square.apply(x, m)))
     y, loss = torch.randn(5, 2), nn.MSELoss()
     op = funcgrad.ggn_operator(funcgrad.objective(model, (x, y), loss), max_memory=max_memory)
     ref.assert_close(op.to_dense(), dense_references(model, x, y, loss)[1])

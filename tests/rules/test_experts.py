@@ -1,14 +1,21 @@
 """The grouped product and the histogram of a mixture of experts."""
 
+import copy
+from unittest import mock
+
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.func import vmap
 
 import funcgrad
+from funcgrad._engine.factors import Experts
+from tests import references as ref
 from tests.compositions import compose, subsets
 from tests.references import assert_close
+from tests.samples.reductions import check_reductions
 
 
 def by_rows(x, matrices, sizes):
@@ -36,3 +43,47 @@ def test_histogram_of_experts(experts, seed):
     with funcgrad.composable():
         found = vmap(count)(chosen)
     assert torch.equal(found, torch.stack([count(row) for row in chosen]))
+
+
+@pytest.fixture
+def mixture():
+    """Torch's kernel takes no float64."""
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.MixtralConfig(
+        vocab_size=30, num_hidden_layers=1, num_local_experts=4, initializer_range=0.3, **sizes
+    )
+    model = transformers.MixtralForCausalLM(config)
+    eager = copy.deepcopy(model).double()
+    model.set_experts_implementation("grouped_mm")
+    eager.set_experts_implementation("eager")
+    return model, eager, (torch.randint(30, (3, 6)),)
+
+
+def own_loss(model, batch):
+    return model(input_ids=batch[0], labels=batch[0]).loss
+
+
+def in_float32(named):
+    return {name: t.float() for name, t in named.items()}
+
+
+@pytest.mark.float32
+@pytest.mark.parametrize("is_ragged", [False, True])
+def test_experts_have_factors(mixture, is_ragged):
+    model, eager, (ids,) = mixture
+    items = [(row[None, : 6 - is_ragged * i],) for i, row in enumerate(ids)]
+    grads = [ref.gradient(eager, item, own_loss) for item in items]
+    rows = in_float32({name: torch.stack([grad[name] for grad in grads]) for name in grads[0]})
+    with mock.patch.object(Experts, "write", autospec=True, side_effect=Experts.write) as write:
+        assert_close(funcgrad.per_sample_grads(model, funcgrad.Samples(items), forward=own_loss), rows, 1e-4)
+    assert {call.args[1].shape[1:] for call in write.call_args_list} == {(4, 16, 16), (4, 16, 8)}
+    check_reductions(model, funcgrad.Samples(items), rows, 1e-4, forward=own_loss)
+
+
+@pytest.mark.float32
+def test_products_of_experts_run_in_forward_mode(mixture):
+    model, eager, batch = mixture
+    f = funcgrad.objective(model, batch, forward=own_loss)
+    v = ref.direction(f.params)
+    expected = in_float32(ref.double_backward(eager, batch, {name: t.double() for name, t in v.items()}, own_loss))
+    assert_close(funcgrad.hvp(f, f.params, v), expected, 1e-4)

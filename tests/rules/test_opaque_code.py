@@ -72,14 +72,12 @@ def test_refused_in_the_users_own_transforms_at_second_order_only():
 @pytest.mark.parametrize("forward", [only_float32, lambda x: torch.from_numpy(np.sin(x.detach().numpy()))])
 def test_opaque_forward_with_an_honest_backward(forward):
     x = torch.randn(50, dtype=torch.float32)
-    with pytest.warns(funcgrad.FallbackWarning):
-        assert_close(funcgrad.hvp(lambda x: sine(honest, forward).apply(x).sum(), x, x), -x * x.sin(), 1e-6)
+    assert_close(funcgrad.hvp(lambda x: sine(honest, forward).apply(x).sum(), x, x), -x * x.sin(), 1e-6)
 
 
 def test_kink_at_the_very_point_is_accepted():
     relu, x = sine(lambda ctx, g: g * (ctx.saved_tensors[0] > 0), torch.relu), torch.tensor([0.0, 0.0, 0.0, 1.0, -1.0])
-    with pytest.warns(funcgrad.FallbackWarning):
-        assert_close(funcgrad.hvp(lambda x: relu.apply(x).square().sum(), x, x), 2 * x.relu())
+    assert_close(funcgrad.hvp(lambda x: relu.apply(x).square().sum(), x, x), 2 * x.relu())
 
 
 def library_sine(name, backward):

@@ -1,0 +1,167 @@
+"""Run a Function that has no `setup_context` under `torch.func`, which stock torch refuses.
+
+Its `forward` runs once, with a stand-in for `ctx`. The tensors that it stores there leave as further outputs, and come
+back on another stand-in for its own `backward`. Code that a transform cannot follow raises, as it would anywhere.
+"""
+
+import enum
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from funcgrad._errors import TransformError
+from funcgrad._primitives.kernel import Context, Operand, is_inexact
+from funcgrad._rules import scope
+from funcgrad._rules.mode import composable
+from funcgrad._torch import levels
+from funcgrad._trees import tree
+
+_SIMPLE = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, enum.Enum)
+
+
+def can_adapt(function: type[torch.autograd.Function], args: Sequence[object]) -> bool:
+    """Whether it is old-style, and all that will differentiate the call is known and can be served."""
+    if not levels.depth() or function.setup_context is not torch.autograd.Function.setup_context:
+        return False
+    # An object among the arguments, such as a module, may hold tensors that the transforms would lose track of.
+    others = [arg for arg in args if not isinstance(arg, Tensor)]
+    if not all(isinstance(leaf, _SIMPLE) for leaf in tree.flatten(others)[0]):
+        return False
+    order, derivatives = scope.current().order, levels.derivatives()
+    if order is None and any(isinstance(arg, Tensor) and levels.physical(arg).requires_grad for arg in args):
+        return False
+    if any(isinstance(arg, Tensor) and arg.is_complex() for arg in args):
+        return False
+    # Tangents come from the transpose of `backward`, which the trial of second order shows to be linear.
+    return "jvp" not in derivatives or (derivatives == ["jvp", "grad"] and order == 2)
+
+
+def adapted(function: type[torch.autograd.Function], args: Sequence[object]) -> Any:
+    """`function.apply(*args)`"""
+    call = _Call(function, args)
+    remaining = iter(_Adapter.apply(call, *(arg for arg in args if isinstance(arg, Tensor))))
+    results = tuple(next(remaining) if result is Tensor else result for result in call.results)
+    return results if call.returns_tuple else results[0]
+
+
+class _StandIn:
+    """For `ctx`. It takes any attribute."""
+
+    def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
+        self.needs_input_grad = needs_input_grad
+        self.saved_tensors: tuple[Tensor | None, ...] = ()
+        self.non_differentiable: tuple[Tensor, ...] = ()
+        self.materialize_grads = True
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None:
+        self.saved_tensors = tensors
+
+    def save_for_forward(self, *tensors: Tensor | None) -> None:
+        """Its own `jvp` is never called."""
+
+    def mark_non_differentiable(self, *tensors: Tensor) -> None:
+        self.non_differentiable = tensors
+
+    def set_materialize_grads(self, value: bool) -> None:
+        self.materialize_grads = value
+
+    def mark_dirty(self, *tensors: Tensor) -> None:
+        raise TransformError("A Function without setup_context changes its input in place.")
+
+
+class _Place(int):
+    """Stands for a tensor: its place among the adapter's inputs, followed by its outputs."""
+
+
+class _Call:
+    """All of one call that is not a tensor."""
+
+    def __init__(self, function: Any, args: Sequence[object]) -> None:
+        self.function = function
+        self.args = [Tensor if isinstance(arg, Tensor) else arg for arg in args]
+        self.needs_input_grad = tuple(isinstance(arg, Tensor) and levels.is_tracked(arg) for arg in args)
+
+    def forward(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
+        ctx, remaining = _StandIn(self.needs_input_grad), iter(inputs)
+        result = self.function.forward(ctx, *(next(remaining) if arg is Tensor else arg for arg in self.args))
+        self.returns_tuple = isinstance(result, tuple)
+        results = result if self.returns_tuple else (result,)
+        self.results = [Tensor if isinstance(each, Tensor) else each for each in results]
+        if tree.tensors(self.results):
+            raise TransformError("A Function without setup_context returns tensors inside a container.")
+        outputs = [each for each in results if isinstance(each, Tensor)]
+        self.is_constant = [not is_inexact(t) or any(t is c for c in ctx.non_differentiable) for t in outputs]
+
+        # As in autograd, a saved tensor that is both an input and an output is the output.
+        known = [*inputs, *outputs]
+        places = {id(tensor): place for place, tensor in enumerate(known)}
+        leaves, self.spec = tree.flatten(vars(ctx))
+        for leaf in leaves:
+            if isinstance(leaf, Tensor) and id(leaf) not in places:
+                places[id(leaf)] = len(known)
+                known.append(leaf)
+            elif not isinstance(leaf, (Tensor, *_SIMPLE)):
+                raise TransformError(f"A Function without setup_context keeps a {type(leaf).__name__} on its ctx.")
+        self.stored = [_Place(places[id(leaf)]) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        # Copies, since a Function with rules for transforms may not return an input or a view of one.
+        return tuple(tensor.clone() for tensor in known[len(inputs) :])
+
+    def backward(self, tensors: Sequence[Tensor], cotangents: Sequence[Operand]) -> list[Operand]:
+        """From the adapter's inputs and outputs, the gradient of each input."""
+        ctx = _StandIn(self.needs_input_grad)
+        vars(ctx).update(self.spec.unflatten([tensors[s] if isinstance(s, _Place) else s for s in self.stored]))
+        outputs = tensors[self.args.count(Tensor) :]
+        given = [
+            torch.zeros_like(output) if cotangent is None and ctx.materialize_grads else cotangent
+            for output, cotangent in zip(outputs, cotangents[: len(self.is_constant)])
+        ]
+        remaining = iter(given)
+        # The rules refuse what forward mode would get wrong in it.
+        with scope.within(scope.FUNCTION), composable():
+            grads = self.function.backward(ctx, *(next(remaining) if r is Tensor else None for r in self.results))
+        grads = grads if isinstance(grads, tuple) else (grads,)
+        if len(grads) < len(self.args) or any(grad is not None for grad in grads[len(self.args) :]):
+            raise TransformError(f"The backward of {self.function.__name__} does not give one gradient for each input.")
+        return [grad for grad, arg in zip(grads, self.args) if arg is Tensor]
+
+    def tangents(self, tensors: Sequence[Tensor], tangents: Sequence[Operand]) -> list[Operand]:
+        """`backward` is u -> J' u, so its own pullback, at any u, is v -> J v."""
+        outputs = tensors[len(tangents) :]
+        varying = [place for place, constant in enumerate(self.is_constant) if not constant]
+
+        def slope(*cotangents: Tensor) -> Tensor:
+            given = dict(zip(varying, cotangents))
+            grads = self.backward(tensors, [given.get(place) for place in range(len(outputs))])
+            terms = [(grad * v).sum() for grad, v in zip(grads, tangents) if grad is not None and v is not None]
+            return sum(terms, cotangents[0].new_zeros(()))
+
+        zeros = [torch.zeros_like(outputs[place]) for place in varying]
+        found = dict(zip(varying, torch.func.grad(slope, tuple(range(len(zeros))))(*zeros))) if zeros else {}
+        return [found.get(place) for place in range(len(outputs))]
+
+
+class _Adapter(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(call: _Call, *inputs: Tensor) -> tuple[Tensor, ...]:
+        return call.forward(inputs)
+
+    @staticmethod
+    def setup_context(ctx: Context, inputs: tuple[Any, ...], outputs: tuple[Tensor, ...]) -> None:
+        ctx.call = call = inputs[0]
+        is_constant = call.is_constant + [True] * (len(outputs) - len(call.is_constant))
+        ctx.mark_non_differentiable(*(output for output, constant in zip(outputs, is_constant) if constant))
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*inputs[1:], *outputs)
+        ctx.save_for_forward(*inputs[1:], *outputs)
+
+    @staticmethod
+    def backward(ctx: Context, *cotangents: Operand) -> tuple[Operand, ...]:
+        return None, *ctx.call.backward(ctx.saved_tensors, cotangents)
+
+    @staticmethod
+    def jvp(ctx: Context, _: None, *tangents: Operand) -> tuple[Operand, ...]:
+        return tuple(ctx.call.tangents(ctx.saved_tensors, tangents))
