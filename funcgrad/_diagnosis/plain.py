@@ -13,7 +13,7 @@ from funcgrad._model.batch import Batch
 from funcgrad._model.bound import BoundModel
 from funcgrad._model.derived import Derived
 from funcgrad._model.loss import criterion, predict
-from funcgrad._model.stand_ins import dressed, usable
+from funcgrad._model.stand_ins import usable
 from funcgrad._rules import checkpoint, registry, scope, wrappers
 from funcgrad._rules.mode import composable
 from funcgrad._runtime.autocast import without_autocast
@@ -136,7 +136,6 @@ class Plain:
             }
             stand_ins |= {id(bound.originals[name]): p for name, p in params.items()}
             stand_ins |= Derived({id(p): p for p in bound.originals.values()}, tensors, stand_ins).stand_ins
-            stand_ins = {key: dressed(t, tensors[key]) for key, t in stand_ins.items()}
             batch = batch.copied(copy(t).requires_grad_(t.requires_grad) for t in batch.tensors)
 
             def loss() -> Tensor:

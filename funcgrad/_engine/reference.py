@@ -16,7 +16,7 @@ from funcgrad._model.batch import Batch
 from funcgrad._model.bound import BoundModel
 from funcgrad._model.derived import Derived
 from funcgrad._model.loss import criterion, predict
-from funcgrad._model.stand_ins import Borrowed, dressed, private_copies, private_copy
+from funcgrad._model.stand_ins import Borrowed, private_copies, private_copy
 from funcgrad._primitives.checkpoint import Substituting
 from funcgrad._rules import registry, scope, wrappers
 from funcgrad._runtime.interrupts import Undo
@@ -75,7 +75,7 @@ class Reference:
             for name, value in (originals if values is None else values).items():
                 found[id(originals[name])] = with_hooks_of(originals[name], value.detach().clone().requires_grad_())
             found |= Derived({id(p): p for p in originals.values()}, state.snapshot.tensors, found).stand_ins
-        return {key: dressed(t, state.snapshot.tensors[key]) for key, t in found.items()}
+        return found
 
     def gradient(self, batch: Batch, values: Mapping[str, Tensor] | None = None) -> tuple[Tensor, Gradient]:
         with self.running(batch, values) as (compute, params):
@@ -107,15 +107,18 @@ def gradient_of(loss: Tensor, params: Gradient) -> Gradient:
 @contextmanager
 def _trainable(params: Iterable[Tensor]) -> Iterator[None]:
     """For a while they require grad, and have no `.grad` that the run could add to."""
-    before = [(p, p.requires_grad, p.grad) for p in params]
+    before = [(p, p.requires_grad, p.grad, set(modules.gradient_hook_table(p) or ())) for p in params]
 
     def restore() -> None:
-        for p, requires_grad, grad in before:
+        for p, requires_grad, grad, hooks in before:
             p.grad = grad
             p.requires_grad_(requires_grad)
+            table = modules.gradient_hook_table(p) or {}
+            for added in table.keys() - hooks:
+                del table[added]
 
     with Undo(restore):
-        for p, _, _ in before:
+        for p, *_ in before:
             p.requires_grad_(True).grad = None
         yield
 

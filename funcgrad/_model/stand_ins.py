@@ -17,6 +17,8 @@ from funcgrad._runtime.interrupts import Undo
 from funcgrad._runtime.snapshot import Snapshot
 from funcgrad._torch import calls, levels, modules
 
+_SWITCHES = (Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
+
 
 class WritesHeldTensor(Exception):
     """The code was about to change a parameter, or another tensor that it holds. It has to run on copies."""
@@ -52,6 +54,9 @@ class Borrowed:
         """With the stand-ins, by the `id` of the tensors that they replace, wherever those are held."""
         with Undo(self.snapshot.restore):
             self.snapshot.substitute(stand_ins)
+            # Only now do the attributes of the originals hold stand-ins too.
+            for key, stand_in in stand_ins.items():
+                dressed(stand_in, self.snapshot.tensors[key])
             yield
 
     @contextmanager
@@ -73,17 +78,24 @@ class Borrowed:
             for key, parameter in self.parameters.items():
                 if key not in stand_ins:
                     stand_ins[key] = usable(parameter, attached)
-            stand_ins = {key: dressed(t, tensors[key]) for key, t in stand_ins.items() if key in tensors}
+            stand_ins = {key: t for key, t in stand_ins.items() if key in tensors}
         guard = _Guard([] if copies else [*tensors.values(), *given.values()])
         with self.swapped(stand_ins):
-            yield Run(stand_ins, self.snapshot, guard, derived)
+            yield Run(stand_ins, given.keys() & stand_ins.keys(), self.snapshot, guard, derived)
 
 
 class Run:
     """The model has its stand-ins in place."""
 
-    def __init__(self, stand_ins: dict[int, Tensor], snapshot: Snapshot, guard: "_Guard", derived: Derived) -> None:
+    def __init__(
+        self, stand_ins: dict[int, Tensor], given: set[int], snapshot: Snapshot, guard: "_Guard", derived: Derived
+    ) -> None:
         self.stand_ins = stand_ins
+        self.snapshot = snapshot
+        self.given = {id(stand_ins[key]): key for key in given}
+        """For each tensor that stands for a differentiated parameter, the `id` of that parameter."""
+        self.substitutes: dict[int, Tensor] = {}
+        self.frozen: dict[int, Tensor] = {}
         self.generators = snapshot.generators
         originals = snapshot.tensors
         self.guard = guard
@@ -95,12 +107,18 @@ class Run:
     def forward_pass(self) -> Iterator[None]:
         """The user's code runs inside this, under the rules."""
         scope.note_generators(self.generators)
-        flags: dict[Any, set[int]] = {Tensor.requires_grad: self.trainable, Tensor.is_leaf: self.leaves}
-        rules = {flag.__get__: functools.partial(_is_among, ids) for flag, ids in flags.items() if ids}
+        flags: list[tuple[Any, set[int], object]] = [
+            (Tensor.requires_grad, self.trainable, True),
+            (Tensor.is_leaf, self.leaves, True),
+            (Tensor.grad_fn, self.leaves, None),
+        ]
+        rules: dict[Any, scope.Rule] = dict.fromkeys(_SWITCHES, self.switch)
+        rules |= {flag.__get__: functools.partial(_as_original, ids, value) for flag, ids, value in flags if ids}
+        # The substitutes reach a tensor that has no place to swap, such as one in a tuple.
+        self.substitutes = {**scope.current().substitutes, **self.stand_ins}
         with (
             scope.changed(
-                # The substitutes reach a tensor that has no place to swap, such as one in a tuple.
-                substitutes={**scope.current().substitutes, **self.stand_ins},
+                substitutes=self.substitutes,
                 observers=scope.with_observer(self.guard),
                 rules=scope.with_rules(rules),
             ),
@@ -110,10 +128,23 @@ class Run:
         if self.guard.has_objected:
             raise WritesHeldTensor
 
+    def switch(self, tensor: Tensor, requires_grad: bool = True) -> Tensor:
+        """Code may freeze parameters for a part of its pass, as a GAN's does. They are constants meanwhile."""
+        if (key := self.given.get(id(tensor))) is None:
+            return NotImplemented
+        chosen = own = self.stand_ins[key]
+        if not requires_grad:
+            chosen = self.frozen.setdefault(key, dressed(own.detach(), own))
+            self.given[id(chosen)] = key
+        self.substitutes.update({known: chosen for known, owner in self.given.items() if owner == key})
+        self.substitutes[key] = chosen
+        self.snapshot.substitute({key: chosen})
+        return chosen
 
-def _is_among(ids: set[int], tensor: Tensor) -> bool:
+
+def _as_original(ids: set[int], value: object, tensor: Tensor) -> object:
     """Code that picks out trainable parameters or leaves must find the same ones, whichever are differentiated."""
-    return True if id(tensor) in ids else NotImplemented
+    return value if id(tensor) in ids else NotImplemented
 
 
 class _Guard(scope.Observer):

@@ -36,6 +36,9 @@ _RANDOM: set[Any] = set()
 def _classify(func: Any) -> _Kind:
     if calls.custom_operator_name(func):
         kind = _Kind.CUSTOM_OPERATOR
+    elif isinstance(func, types.FunctionType) and func.__module__ == "torch.nn.init":
+        # These name their target by a keyword, and turn grad mode off inside.
+        kind = _Kind.CALLS_OTHERS
     elif calls.writes(func):
         kind = _Kind.WRITES
     elif isinstance(func, types.FunctionType) and func.__module__ in ("torch.nn.functional", "torch.functional"):

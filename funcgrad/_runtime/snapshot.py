@@ -8,6 +8,7 @@ around the model. A change to that is undone only if it involves a tensor.
 import functools
 import random
 import types
+import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -26,7 +27,9 @@ from funcgrad._torch import modules
 _LONGEST_SEARCHED = 2000
 _LONGEST_KEPT = 100_000
 _LARGEST_ARRAY = 1 << 16
+_LARGEST_OWNED_ARRAY = 1 << 20
 _NESTED_OBJECTS = 3
+_MOST_DEEPER = 100
 _LOWEST_ADDRESS = 1 << 20
 
 _INERT = frozenset(
@@ -62,9 +65,11 @@ class Snapshot:
         """The tensors of TorchScript modules, whose uses no rule sees."""
         self._seen: dict[int, object] = {}
         self._pending: deque[Reached] = deque((root, 0, True) for root in owned)
+        deeper = _MOST_DEEPER
         while self._pending:
             value, depth, is_owned = self._pending.popleft()
-            if id(value) not in self._seen and depth <= _NESTED_OBJECTS:
+            if id(value) not in self._seen and (depth <= _NESTED_OBJECTS or (is_owned and deeper)):
+                deeper -= depth > _NESTED_OBJECTS
                 self._seen[id(value)] = value
                 self._open(value, depth, is_owned)
 
@@ -85,7 +90,7 @@ class Snapshot:
 
     def _open(self, value: Any, depth: int, is_owned: bool) -> None:
         if isinstance(value, Tensor):
-            self._open_tensor(value)
+            self._open_tensor(value, depth)
         elif isinstance(value, nn.Module):
             self._open_module(value, depth)
         elif isinstance(value, dict | list | deque | set):
@@ -99,21 +104,25 @@ class Snapshot:
         elif isinstance(value, functools.partial):
             self._follow([value.func, value.args, value.keywords], depth, is_owned)
         elif isinstance(value, np.ndarray):
-            if 0 < value.nbytes <= _LARGEST_ARRAY and value.flags.writeable and not value.dtype.hasobject:
+            limit = _LARGEST_OWNED_ARRAY if is_owned else _LARGEST_ARRAY
+            if 0 < value.nbytes <= limit and value.flags.writeable and not value.dtype.hasobject:
                 self.tables.append(tables.ArrayTable(value, is_owned))
-        elif isinstance(value, _MEMOISED) and is_owned:
-            self.tables.append(tables.MemoTable(value, True))
+        elif isinstance(value, _MEMOISED):
+            if value.cache_info().currsize <= _LONGEST_SEARCHED:
+                self.tables.append(tables.MemoTable(value, True))
+        elif isinstance(value, weakref.WeakKeyDictionary):
+            self._follow([vars(value)["data"]], depth, is_owned)
         elif isinstance(value, _GENERATORS):
             self.generators.append(value)
         elif not isinstance(value, type) and (type(value).__module__ or "").partition(".")[0] not in _MACHINERY:
             self._open_object(value, depth, is_owned)
 
-    def _open_tensor(self, tensor: Tensor) -> None:
+    def _open_tensor(self, tensor: Tensor, depth: int) -> None:
         """Libraries keep state in a parameter's attributes, such as the scales of a quantised weight."""
         self.tensors[id(tensor)] = tensor
         if isinstance(tensor, nn.Parameter):
             if attributes := vars(tensor):
-                self.tables.append(tables.DictTable(attributes, True))
+                self._follow([attributes], depth, True)
             else:
                 self.empty.append(attributes)
 
@@ -182,7 +191,7 @@ class Snapshot:
         for table, keys in self.places.items():
             changes = {key: substitutes[id(table.saved[key])] for key in keys if id(table.saved[key]) in substitutes}
             if changes:
-                table.write(table.saved | changes)
+                table.write(table.read() | changes)
         for table in self.keyed:
             table.write({_substituted(key, substitutes): value for key, value in table.read().items()})
 

@@ -1,5 +1,6 @@
 """The places where Python keeps values, each read and written as a dict: containers, attributes and variables."""
 
+import gc
 import itertools
 import operator
 import types
@@ -8,6 +9,7 @@ from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 Contents = dict[Hashable, object]
 
@@ -101,16 +103,18 @@ class ArrayTable(Table):
 
 
 class MemoTable(Table):
-    """A function under `functools.lru_cache`. Its entries cannot be read, so only an empty cache can be put back."""
+    """The tensors that `functools.lru_cache` holds. A single entry cannot be taken out, so a write empties it."""
 
     __slots__ = ()
 
     def read(self) -> Contents:
-        return {"is filled": None} if self.holder.cache_info().currsize else {}
+        held = gc.get_referents(self.holder)
+        held += [result for part in held if type(part) is dict for result in part.values()]
+        held += [item for part in held if type(part) in (tuple, list) for item in part]
+        return {id(t): t for t in held if isinstance(t, Tensor)}
 
     def write(self, contents: Contents) -> None:
-        if not contents:
-            self.holder.cache_clear()
+        self.holder.cache_clear()
 
 
 class CellTable(Table):

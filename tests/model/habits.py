@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import types
+import weakref
 
 import torch
 import torch.nn.functional as F
@@ -172,6 +173,42 @@ def moves_an_attribute_of_a_parameter(m, x):
     return m.linear(x) * getattr(m, "scale", 1.0)
 
 
+@habit("state", lambda m: vars(m.linear.weight).update(steps=torch.ones(()), log=[], transposed=m.linear.weight.T))
+def state_on_a_parameter(m, x):
+    weight = m.linear.weight
+    weight.log.append(weight.steps.add_(1))
+    return m.linear(x).tanh() @ weight.transposed * weight.steps / len(weight.log)
+
+
+@functools.lru_cache(8)
+def _sine_of_bias(layer):
+    return layer.bias.sin()
+
+
+@habit("state")
+def global_lru_cache(m, x):
+    return m.linear(x) * _sine_of_bias(m.linear)
+
+
+_GAINS = weakref.WeakKeyDictionary()
+
+
+@habit("state")
+def weak_cache(m, x):
+    return m.linear(x) * _GAINS.setdefault(m, m.linear.bias.exp())
+
+
+def _nested(depth):
+    return types.SimpleNamespace(inner=_nested(depth - 1)) if depth else types.SimpleNamespace(steps=0)
+
+
+@habit("state", holding(outer=lambda m: _nested(4)))
+def counts_deep_in_objects(m, x):
+    counter = m.outer.inner.inner.inner.inner
+    counter.steps += 1
+    return m.linear(x) / counter.steps
+
+
 @habit("state", holding(slot=lambda m: Slot()))
 def activation_in_a_slot(m, x):
     m.slot.value = m.linear(x)
@@ -216,6 +253,13 @@ def clamps_its_weight(m, x):
     return m.linear(x)
 
 
+@habit("state", holding(other=lambda m: nn.Linear(4, 4)))
+def ties_weights_again(m, x):
+    m.other.bias.data.clamp_(-9, 9)
+    m.linear.weight = m.linear.weight
+    return m.other(m.linear(x))
+
+
 @habit("state")
 def registers_a_buffer(m, x):
     if not hasattr(m, "mask"):
@@ -224,7 +268,7 @@ def registers_a_buffer(m, x):
 
 
 @habit("state")
-def freezes_a_layer(m, x):
+def switches_its_mode(m, x):
     m.linear.eval()
     return m.linear(x)
 

@@ -1,10 +1,12 @@
 """Each habit alone, and random models made of them, against the untouched model."""
 
+import copy
 import random
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch import nn
 
 import funcgrad
 from tests import references as ref
@@ -68,6 +70,46 @@ def test_habit_in_a_loop(name):
     before = reachable(model)
     ref.assert_close(funcgrad.per_sample_grads(model, batch, loss, verify=False), rows, 1e-9)
     assert reachable(model) == before
+
+
+def freezes_for_a_while(m, x):
+    weight = m.linear.weight
+    m.linear.requires_grad_(False)
+    constant = m.linear(x).sin() @ weight
+    for p in m.linear.parameters():
+        p.requires_grad = True
+    return m.linear(constant)
+
+
+def detaches_for_a_while(m, x):
+    weight, bias = m.linear.weight.detach(), m.linear.bias.detach()
+    return m.linear(F.linear(x, weight, bias).sin() @ weight)
+
+
+def initialises_itself(m, x):
+    nn.init.constant_(m.linear.bias, 0.2)
+    return m.linear(x).sin()
+
+
+def adds_a_hook(m, x):
+    m.linear.bias.register_hook(lambda grad: grad)
+    return m.linear(x).sin()
+
+
+@pytest.mark.parametrize("verify", [False, None])
+@pytest.mark.parametrize("forward", [freezes_for_a_while, initialises_itself, adds_a_hook])
+def test_a_pass_that_acts_on_its_parameters(forward, verify):
+    """Differences would see through these, so the reference for products is double backward."""
+    model, batch = ref.sandwich(ref.Lambda(forward, linear=nn.Linear(4, 4)))
+    before, v = reachable(model), ref.direction(ref.trainable(model))
+    f = funcgrad.objective(model, batch, forward=ref.bowl, verify=verify)
+    rows = funcgrad.per_sample_grads(model, batch, forward=ref.bowl, verify=verify)
+    ref.assert_close(rows, ref.loop_rows(model, batch, fresh=copy.deepcopy))
+    plain = copy.deepcopy(model)
+    # Its second pass would differentiate a saved weight that has thawed since.
+    plain.middle.fn = detaches_for_a_while if forward is freezes_for_a_while else forward
+    ref.assert_close(funcgrad.hvp(f, f.params, v), ref.double_backward(plain, batch, v))
+    assert reachable(model) == before and not model.middle.linear.bias._backward_hooks
 
 
 def assert_random_model(seed):
