@@ -9,6 +9,7 @@ from funcgrad._rules import scope
 from funcgrad._rules.operands import Result, count_temporaries, in_forward_mode
 from funcgrad._rules.registry import rule
 from funcgrad._runtime import autocast
+from funcgrad._torch import levels
 
 _LINEAR, _NEAREST, _CUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
@@ -59,11 +60,18 @@ def _neighbours(x: Tensor, size: int, mode: int, padding: int, align_corners: bo
     return neighbours
 
 
+def _stock_serves(input: Tensor) -> bool:
+    # In older torch, the backward's vmap rule raises unless the input's gradient is wanted too.
+    if torch.__version__ < "2.13" and levels.depth() and not levels.is_tracked(input):
+        return False
+    return scope.first_order_only() and not in_forward_mode()
+
+
 @rule(torch.grid_sampler, torch.grid_sampler_2d, torch.grid_sampler_3d)
 def _grid_sample(input: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Result:
     space = input.ndim - 2
     fits = space in (2, 3) and grid.ndim == input.ndim and (len(grid), grid.shape[-1]) == (len(input), space)
-    if not fits or not input.numel() or (scope.first_order_only() and not in_forward_mode()):
+    if not fits or not input.numel() or _stock_serves(input):
         return NotImplemented
     sizes = input.shape[2:]
     points = grid.to(torch.promote_types(grid.dtype, torch.float32)).flatten(1, -2)

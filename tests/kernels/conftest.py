@@ -5,6 +5,22 @@ import pytest
 from funcgrad._primitives.attention_triton import guard, launch, tuning
 
 
+def mend_loop_bounds(monkeypatch):
+    """Older interpreters call `int` on an array of one entry, which NumPy refuses from 2.4 on."""
+    import triton
+    from triton.runtime import interpreter
+
+    if tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 9):
+        return
+    stock = interpreter._patch_lang_tensor
+
+    def patch(tensor, *scope):
+        stock(tensor, *scope)
+        tensor.__index__ = lambda self: int(self.handle.data.item())
+
+    monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch)
+
+
 @pytest.fixture
 def device(accelerator, monkeypatch):
     """A GPU, or the CPU under Triton's interpreter. Trials, which are slow there, are left to `first_use`."""
@@ -13,6 +29,7 @@ def device(accelerator, monkeypatch):
         if os.environ.get("TRITON_INTERPRET") != "1":
             pytest.skip("kernels run on the CPU only with TRITON_INTERPRET=1")
         monkeypatch.setattr(tuning, "hold_trial", lambda *case: None)
+        mend_loop_bounds(monkeypatch)
     monkeypatch.setattr(guard, "_tilings", {})
     monkeypatch.setattr(guard, "_failed", set())
     monkeypatch.setattr(guard, "_reported", set())
