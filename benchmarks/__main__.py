@@ -1,28 +1,20 @@
 """Time funcgrad beside its peers, check that they agree, and print Markdown tables."""
 
 import argparse
-import fnmatch
 
 from benchmarks import catalogue, machine, measure
 
 
 def report_job(name, job, rounds, with_memory):
-    calls, remarks = measure.entrants(job)
-    seconds = measure.median_seconds(calls, rounds)
-    del calls
-    unit = next(iter(seconds.values()))
-    for contender, remark in remarks.items():
-        time = multiple = peak = ""
-        if contender in seconds:
-            time = f"{seconds[contender] * 1e3:.1f}"
-            multiple = f"{seconds[contender] / unit:.2f}"
-            if with_memory:
-                peak = f"{measure.in_fresh_process(catalogue.peak_of, name, contender):.0f}"
-        print(f"| {name} | {contender} | {time} | {multiple} | {peak} | {remark} |", flush=True)
-
-
-def matching(names, patterns):
-    return [name for name in names if any(fnmatch.fnmatch(name, pattern) for pattern in patterns)]
+    unit = None
+    for row in catalogue.rows_of(name, job, rounds, with_memory):
+        time = multiple = ""
+        if row.seconds is not None:
+            unit = unit or row.seconds
+            time = f"{row.seconds * 1e3:.1f}"
+            multiple = f"{row.seconds / unit:.2f}"
+        peak = "" if row.peak is None else f"{row.peak:.0f}"
+        print(f"| {name} | {row.contender} | {time} | {multiple} | {peak} | {row.remark} |", flush=True)
 
 
 def main():
@@ -34,14 +26,14 @@ def main():
     parser.add_argument("--device", default="cpu", help="such as cuda")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=11)
-    parser.add_argument("--patience", type=float, default=measure.patience, help="seconds after which 3 rounds do")
+    parser.add_argument("--patience", type=float, default=measure.patience, help="seconds after which a job stops")
     parser.add_argument("--no-memory", action="store_true", help="measure no memory for the jobs")
     options = parser.parse_args()
     machine.set_up(options.device, options.threads)
     measure.patience = options.patience
 
-    chosen = set(matching([*jobs, *reports], options.patterns))
-    chosen -= set(matching(chosen, options.skip))
+    chosen = set(catalogue.matching([*jobs, *reports], options.patterns))
+    chosen -= set(catalogue.matching(chosen, options.skip))
     if not chosen:
         parser.error(f"nothing matches {options.patterns}")
     print(f"{machine.describe()}, median of up to {options.rounds} rounds\n")

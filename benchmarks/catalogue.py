@@ -3,14 +3,23 @@
 A report takes the number of rounds, and prints a table of its own.
 """
 
+import fnmatch
 import importlib
 import pkgutil
+from typing import NamedTuple
 
 import benchmarks
 from benchmarks import measure
 
-# The first starts a run, and the second imports a peer.
-_SKIPPED = ("__main__", "in_jax")
+# The first two start runs, and the last imports a peer.
+_SKIPPED = ("__main__", "document", "in_jax")
+
+
+class Row(NamedTuple):
+    contender: str
+    seconds: float | None
+    peak: float | None
+    remark: str
 
 
 def collect(attribute):
@@ -19,6 +28,19 @@ def collect(attribute):
         if module.name not in _SKIPPED:
             found.update(getattr(importlib.import_module(f"benchmarks.{module.name}"), attribute, {}))
     return found
+
+
+def matching(names, patterns):
+    return [name for name in names if any(fnmatch.fnmatch(name, pattern) for pattern in patterns)]
+
+
+def rows_of(name, job, rounds, with_memory):
+    calls, remarks = measure.entrants(job)
+    seconds = measure.median_seconds(calls, rounds)
+    del calls
+    for contender, remark in remarks.items():
+        peak = measure.in_fresh_process(peak_of, name, contender) if with_memory and contender in seconds else None
+        yield Row(contender, seconds.get(contender), peak, remark)
 
 
 def peak_of(job_name, contender):

@@ -108,8 +108,8 @@ def opacus_rows(work):
     return call
 
 
-def our_hvp(work, lead=(), **options):
-    f = funcgrad.objective(work.model, work.batch, work.loss)
+def our_hvp(work, lead=(), verify=None, **options):
+    f = funcgrad.objective(work.model, work.batch, work.loss, verify=verify)
     v = direction(work, *lead)
     return lambda: funcgrad.hvp(f, f.params, v, **options)
 
@@ -166,6 +166,9 @@ PRODUCTS = {
 
 
 def job(name, contenders):
+    """`jit` takes part only where the time is the host's."""
+    if name not in ("tiny", "thin"):
+        contenders = {key: prepare for key, prepare in contenders.items() if key != "funcgrad, jit"}
     return Job(getattr(workloads, name), contenders, shrink, tolerance=workloads.TOLERANCES.get(name, 1e-4))
 
 

@@ -3,6 +3,9 @@
 import ctypes
 import gc
 import importlib
+import os
+import platform
+import re
 import sys
 import warnings
 from pathlib import Path
@@ -10,6 +13,7 @@ from pathlib import Path
 import torch
 
 from funcgrad import FallbackWarning
+from funcgrad._torch import matmul
 
 MIB = 2**20
 
@@ -36,6 +40,17 @@ def is_host():
 def describe():
     where = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
     return f"torch {torch.__version__} on {where}, {torch.get_num_threads()} thread(s)"
+
+
+def describe_host():
+    chip = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
+    kernel = "oneDNN's" if matmul.is_faster(1 << 30) else "torch's default"
+    return (
+        f"Measured on {os.cpu_count()} cores of an {chip[1] if chip else platform.machine()} "
+        f"({torch.backends.cpu.get_cpu_capability()}) with {memory:.0f} GiB, under torch {torch.__version__},\n"
+        f"with {kernel} matrix kernel."
+    )
 
 
 def to_device(problem):

@@ -18,7 +18,7 @@ from benchmarks import machine
 FEWEST_ROUNDS = 3
 SHORTEST_TURN = 0.015
 patience = 30.0
-"""A job that has taken this many seconds stops once it has the fewest rounds."""
+"""A job that has taken this many seconds stops once it has the fewest rounds, or has taken as many times as long."""
 
 # Imported once, by the server that fresh processes are forked from. Those that are missing are passed over.
 _PRELOADED = ["benchmarks.catalogue", "torch._dynamo", "peft", "torch_geometric", "opacus", "curvlinops"]
@@ -139,13 +139,15 @@ def median_seconds(calls, rounds):
     gc.collect()
     gc.freeze()
     for turn in range(rounds + 1):
-        if turn > FEWEST_ROUNDS and time.perf_counter() - began > patience:
+        taken = time.perf_counter() - began
+        if taken > patience and (turn > FEWEST_ROUNDS or taken > FEWEST_ROUNDS * patience):
             break
         for name in random.Random(turn).sample(list(calls), len(calls)):
             gc.collect()
             times[name].append(seconds_per_call(calls[name]))
     gc.unfreeze()
-    return {name: statistics.median(seconds[1:]) for name, seconds in times.items()}
+    # The first round warms up, unless rounds are so long that there were few.
+    return {name: statistics.median(each[1:] if len(each) > 2 else each) for name, each in times.items()}
 
 
 def peak_mib(call):

@@ -53,7 +53,7 @@ def curvlinops_product(work):
 
 def jax_product(linearised):
     def prepare(work):
-        if machine.device.type not in ("cpu", "cuda"):
+        if machine.device.type not in ("cpu", "cuda") or isinstance(work.model, workloads.Logits):
             raise NotApplicable
         from benchmarks import in_jax
 

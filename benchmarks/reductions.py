@@ -9,13 +9,13 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import funcgrad
 from benchmarks import gradients, workloads
-from benchmarks.measure import Job, in_fresh_process, median_seconds, peak_mib
+from benchmarks.measure import in_fresh_process, median_seconds, peak_mib
 
 MAX_NORM = 0.5
 
 
-def our_sum(work):
-    return lambda: funcgrad.clipped_grad_sum(work.model, work.batch, work.loss, max_norm=MAX_NORM).grads
+def our_sum(work, **options):
+    return lambda: funcgrad.clipped_grad_sum(work.model, work.batch, work.loss, max_norm=MAX_NORM, **options).grads
 
 
 def clipped(rows_of):
@@ -102,9 +102,7 @@ CLIPPERS = {
 
 JOBS = {
     # Peers add up long norms in float32, which is good to about three digits.
-    f"clip/{name}": Job(
-        getattr(workloads, name), CLIPPERS, gradients.shrink, tolerance=workloads.TOLERANCES.get(name, 3e-3)
-    )
+    f"clip/{name}": replace(gradients.job(name, CLIPPERS), tolerance=workloads.TOLERANCES.get(name, 3e-3))
     for name in gradients.NAMES
 }
 JOBS["clip/distilgpt2"] = replace(JOBS["clip/distilgpt2"], make=lambda: workloads.distilgpt2(samples=16))

@@ -1,0 +1,60 @@
+"""What a first call costs beyond later ones: recording for `jit`, and verification."""
+
+import copy
+import statistics
+import time
+
+import funcgrad
+from benchmarks import gradients, machine, reductions, workloads
+from benchmarks.measure import median_seconds
+
+CALLS = {"clipped sum": reductions.our_sum, "hvp": gradients.our_hvp}
+
+
+def first_seconds(make, repeats=3):
+    """The time of the first call of each function that `make()` gives."""
+    times = []
+    for _ in range(repeats):
+        call = make()
+        machine.synchronize()
+        start = time.perf_counter()
+        call()
+        machine.synchronize()
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def jit_row(work, prepare, rounds):
+    eager = prepare(work)
+    eager()
+    first = first_seconds(lambda: funcgrad.jit(eager, work.model))
+    plain, replayed = median_seconds({"eager": eager, "jit": gradients.jitted(prepare)(work)}, rounds).values()
+    even = f"{(first - replayed) / (plain - replayed):.0f}" if replayed < 0.97 * plain else "never"
+    return f"{plain * 1e3:.1f} | {replayed * 1e3:.1f} | {first * 1e3:.0f} | {even}"
+
+
+def report_jit(rounds):
+    print("| Workload | Call | Eager, ms | Replayed, ms | First call, ms | Calls to break even |")
+    print("|---|---|--:|--:|--:|--:|")
+    for name in ("tiny", "thin", "gpt"):
+        for title, prepare in CALLS.items():
+            print(f"| `{name}` | {title} | {jit_row(getattr(workloads, name)(), prepare, rounds)} |", flush=True)
+
+
+def verification_row(work, prepare, rounds):
+    calls = {verify: prepare(work, verify=verify) for verify in (None, False)}
+    calls[None]()
+    later, unverified = median_seconds(calls, 3 * rounds).values()
+    first = first_seconds(lambda: prepare(work._replace(model=copy.deepcopy(work.model))))
+    return f"{first / unverified:.2f} | {later / unverified:.2f}"
+
+
+def report_verification(rounds):
+    print("| Workload | Clipped sum, first call | Later calls | `hvp`, first call | Later calls |")
+    print("|---|--:|--:|--:|--:|")
+    for name in ("tiny", "thin", "mlp", "cnn", "gpt"):
+        cells = [verification_row(getattr(workloads, name)(), prepare, rounds) for prepare in CALLS.values()]
+        print(f"| `{name}` | {' | '.join(cells)} |", flush=True)
+
+
+REPORTS = {"jit": report_jit, "verification": report_verification}
