@@ -24,8 +24,8 @@ ROUNDS = 11
 PATIENCE = 4.0
 LARGE = ("*distilgpt2", "*resnet50", "*smollm2*", "*gpt_long", "checkpoint/*")
 """They take gigabytes, so they share a lane and never run at once."""
-WITHOUT_MEMORY = ("*distilgpt2", "*resnet50", "product/*")
-"""Their peaks would take minutes, or are in a report."""
+WITHOUT_MEMORY = ("*distilgpt2", "*resnet50", "product/*", "*tiny", "*thin", "*graphs", "*forces", "output_grads")
+"""Their peaks would take minutes, are in a report, or are too small to read."""
 
 
 class Task(NamedTuple):

@@ -22,6 +22,7 @@ patience = 30.0
 
 # Imported once, by the server that fresh processes are forked from. Those that are missing are passed over.
 _PRELOADED = ["benchmarks.catalogue", "torch._dynamo", "peft", "torch_geometric", "opacus", "curvlinops"]
+_PRELOADED += ["backpack", "opake.dpsgd.clipping", "transformers.models.llama.modeling_llama"]
 
 
 class NotApplicable(Exception):

@@ -1,4 +1,4 @@
-"""A linear site on the faster matrix kernel, for `vmap(grad)` and `vmap(jvp(grad))` and nothing deeper."""
+"""A linear site with fewer or faster matrix products, for `vmap(grad)` and `vmap(jvp(grad))` and nothing deeper."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from funcgrad._primitives.kernel import Kernel, Tensors
+from funcgrad._rules import constants
+from funcgrad._rules.operands import is_constant, physical_size
 from funcgrad._rules.registry import built_in
 from funcgrad._torch import levels, matmul
 
@@ -16,9 +18,17 @@ def linear_without_weight_gradient(input: Tensor, weight: Tensor, bias: Tensor |
     """`F.linear`, where the gradients of weight and bias will not be asked for."""
     operands = [input, weight] if bias is None else [input, weight, bias]
     fits = input.shape[-1:] == weight.shape[1:]
-    if fits and matmul.is_faster(levels.physical(input).numel() * len(weight), *operands):
+    multiplications = physical_size(input) * len(weight)
+    if fits and (matmul.is_faster(multiplications, *operands) or _spares_a_product(multiplications, *operands)):
         return _Linear()(input, weight, bias)[0]
     return built_in(F.linear, input, weight, bias)
+
+
+def _spares_a_product(multiplications: int, input: Tensor, *parameters: Tensor) -> bool:
+    """Stock forward mode gives the input of a first layer a tangent of zeros, and multiplies the weight by it."""
+    if multiplications < constants.FEWEST_MULTIPLICATIONS or levels.transforms() != ["jvp", "grad"]:
+        return False
+    return constants.are_alike(input, *parameters) and is_constant(input)
 
 
 class _Linear(Kernel):
@@ -26,7 +36,9 @@ class _Linear(Kernel):
         return "linear", {}
 
     def run(self, *inputs: Any) -> tuple[Any, ...]:
-        return (matmul.linear(*inputs).detach(),)
+        x, weight, _ = inputs
+        linear = matmul.linear if matmul.is_faster(x.numel() * len(weight), x, weight) else F.linear
+        return (linear(*inputs).detach(),)
 
     def backward(self, saved: Tensors, cotangents: Tensors, wanted: Sequence[bool]) -> Tensors:
         return self(cotangents[0], saved[1].mT, None)[0] if wanted[0] else None, None, None

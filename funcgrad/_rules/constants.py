@@ -25,7 +25,7 @@ FEWEST_MULTIPLICATIONS = 1 << 22
 FEWEST_ENTRIES = 1 << 15
 
 
-def _are_alike(first: Tensor, *others: Tensor | None) -> bool:
+def are_alike(first: Tensor, *others: Tensor | None) -> bool:
     """Whether a kernel can take these operands. For any others, torch promotes them or words the error."""
     if not is_ordinary(first) or autocast.is_on(first.device):
         return False
@@ -47,7 +47,7 @@ def _is_worth_a_kernel(input: Tensor, weight: Tensor) -> bool:
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, **out: Tensor | None) -> Result:
     if out or weight.ndim != 2 or input.is_nested or not _is_worth_a_kernel(input, weight):
         return NotImplemented
-    if not _are_alike(input, weight, bias) or input.shape[-1:] != weight.shape[1:]:
+    if not are_alike(input, weight, bias) or input.shape[-1:] != weight.shape[1:]:
         return NotImplemented
     if bias is not None and bias.shape != weight.shape[:1]:
         return NotImplemented
@@ -102,7 +102,7 @@ def _convolution(
     dilation: int | Sequence[int] = 1,
     groups: int = 1,
 ) -> Result:
-    if not in_forward_mode() or isinstance(padding, str) or not _are_alike(input, weight, bias):
+    if not in_forward_mode() or isinstance(padding, str) or not are_alike(input, weight, bias):
         return NotImplemented
     if not input.ndim == weight.ndim == space + 2 or (bias is not None and bias.shape != weight.shape[:1]):
         return NotImplemented
