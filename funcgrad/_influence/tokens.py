@@ -10,7 +10,7 @@ from funcgrad._engine.plan import Attempt
 from funcgrad._engine.tape import Evaluate, Tape
 from funcgrad._rules import scope
 from funcgrad._samples.dots import Dots
-from funcgrad._torch import levels, tangents
+from funcgrad._torch import entering, levels, tangents
 
 
 class TokenDots(Dots):
@@ -46,7 +46,7 @@ class TokenDots(Dots):
             return tape.record(evaluate, duals, attempt, work, functional=False, for_products=True)
 
         loss, slopes = through(
-            lambda flat: levels.with_tangents(flat, self.problem.params, directions), of_duals
+            lambda flat: entering.with_tangents(flat, self.problem.params, directions), of_duals
         ).values
         return loss, slopes
 
