@@ -23,7 +23,6 @@ from funcgrad._engine.reference import Reference
 from funcgrad._model.batch import Batch
 from funcgrad._model.bound import BoundModel
 from funcgrad._model.loss import UnknownLoss
-from funcgrad._model.signs import Signs
 from funcgrad._rules import registry, scope
 from funcgrad._runtime import autocast, sharing
 from funcgrad._runtime.interrupts import Undo, interrupt_behind
@@ -56,7 +55,7 @@ class Verifier:
     def __init__(self, bound: BoundModel) -> None:
         self.bound = bound
         self.found: dict[int, str | None] = {}
-        bound.signs = Signs()
+        bound.signs.forget()
 
     def flaw(self, plan: Plan, batch: Batch, trials: Callable[[], Iterable[Trial]]) -> str | None:
         """How the plan's route departs from the untouched model, if it does. The first trial that runs decides."""

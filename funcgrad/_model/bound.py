@@ -66,6 +66,7 @@ class BoundModel:
         own = copy.copy(self)
         own.values = self.originals
         own.verify = False
+        own.signs = Signs()
         return own
 
     def borrowed(self, batches: Iterable[Batch] = ()) -> AbstractContextManager[Borrowed]:

@@ -10,13 +10,17 @@ from funcgrad import _errors
 from funcgrad._model.batch import Batch
 from funcgrad._model.graphs import is_graph
 from funcgrad._rules import scope
+from funcgrad._runtime.snapshot import Unwatched
 from funcgrad._torch import calls
 
 _READ_OUTS = (Tensor.item, Tensor.__float__, Tensor.tolist)
 
 
-class Signs:
+class Signs(Unwatched):
     def __init__(self) -> None:
+        self.forget()
+
+    def forget(self) -> None:
         self.has_graph: bool | None = None
         """Whether some pass had a loss with a graph. None until one has had parameters that require grad."""
         self.reads_numbers = False

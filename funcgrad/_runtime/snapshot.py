@@ -47,6 +47,10 @@ Reached = tuple[object, int, bool]
 """A value, how many objects lie on the way to it, and whether it is owned."""
 
 
+class Unwatched:
+    """For objects that a jitted function reaches but whose state means nothing to its result."""
+
+
 class Snapshot:
     """A search from `owned` objects and from functions, through modules, containers, objects, closures and globals."""
 

@@ -128,6 +128,18 @@ def test_one_recording_is_enough():
     assert (count, len(log)) == (2, 2)
 
 
+def test_an_objective_from_outside_is_used_in_a_replay():
+    model = network()
+    f = funcgrad.objective(model, labelled())
+    fn = lambda v: funcgrad.hvp(f, f.params, v)
+    step = funcgrad.jit(fn, model)
+    replayed = []
+    for _ in range(4):
+        replayed.append(agrees(step, fn, {k: torch.randn_like(p) for k, p in f.params.items()}))
+        train(model)
+    assert replayed[2:] == [True, True]
+
+
 def test_an_operator_is_applied_in_a_replay():
     model = network()
     op = funcgrad.hessian_operator(funcgrad.objective(model, labelled()))

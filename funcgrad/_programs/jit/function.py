@@ -13,8 +13,8 @@ from torch import nn
 from funcgrad._errors import warn
 from funcgrad._programs.jit.arguments import Arguments
 from funcgrad._programs.jit.recording import Program, Recording
-from funcgrad._programs.jit.state import Unwatched
 from funcgrad._runtime import interrupts
+from funcgrad._runtime.snapshot import Unwatched
 from funcgrad._torch import replaying
 from funcgrad._trees.tree import PyTree
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from funcgrad._errors import LIBRARIES
 from funcgrad._programs.jit.arguments import SIMPLE, simple_key
-from funcgrad._runtime.snapshot import Snapshot
+from funcgrad._runtime.snapshot import Snapshot, Unwatched
 from funcgrad._runtime.tables import CellTable, Contents, ListTable, NamesTable, SetTable, Sweep, Table, are_same
 from funcgrad._torch import operators, replaying
 from funcgrad._trees import tree
@@ -27,10 +27,6 @@ _ARRAY_BYTES_PER_ITEM = 64
 _INSTALLED = (*LIBRARIES, "<frozen", *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")))
 _CHANGING_LIBRARIES = frozenset({"time", "datetime", "os", "posix", "nt", "secrets", "uuid", "queue", "_queue"})
 _MISSING = object()
-
-
-class Unwatched:
-    """For objects that a function reaches but whose state means nothing to its result."""
 
 
 class _Computed(Table):
