@@ -14,7 +14,7 @@ from funcgrad._linalg.operator import Operator, sum_of
 from funcgrad._samples.reduction import Reduction
 from funcgrad._trees.tree import PyTree
 
-RELATIVE_DAMPING = 1.0
+RELATIVE_DAMPING = 5.0
 """The default damping, in mean eigenvalues of the curvature. docs/influence.md says how it was chosen."""
 
 
