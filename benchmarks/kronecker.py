@@ -53,8 +53,8 @@ def curvlinops_ekfac(work):
     options = {"fisher_type": "mc", "separate_weight_and_bias": False, "check_deterministic": False}
 
     def call():
-        op = EKFACLinearOperator(Rows(work.model), nn.CrossEntropyLoss(), params, data, **options)
-        op.trace()
+        # It is fitted when something is first asked of it.
+        float(EKFACLinearOperator(Rows(work.model), nn.CrossEntropyLoss(), params, data, **options).trace)
 
     return call
 

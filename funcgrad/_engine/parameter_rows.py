@@ -12,6 +12,7 @@ from torch import Tensor
 
 from funcgrad._engine.factors import Convolution, Dense, Embedding, Factors, Outer, Uses, write_rows
 from funcgrad._runtime.memory import allocate
+from funcgrad._torch import matmul
 
 TRAFFIC = 40
 """Writing an entry to memory and reading it back takes about as long as this many multiplications."""
@@ -133,7 +134,7 @@ def _dot(outer: Outer, matrix: Tensor) -> Tensor:
     if left.ndim == 2:
         return (matrix[left] * right).sum((1, 2))
     wide, narrow, matrix = (left, right, matrix) if left.shape[2] > right.shape[2] else (right, left, matrix.T)
-    return ((wide @ matrix) * narrow).sum((1, 2))
+    return (matmul.row_products(wide, matrix.T) * narrow).sum((1, 2))
 
 
 def term_products(a: Outer, b: Outer) -> Tensor:

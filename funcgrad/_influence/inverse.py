@@ -55,12 +55,12 @@ def damped_inverse(
                 f"The curvature's mean eigenvalue is {mean:.3g}, which suggests no damping. Pass damping=."
             )
         damping = RELATIVE_DAMPING * mean
-    preconditioner = None
+    damped, preconditioner = curvature.damped(damping), None
     if nearby is not None:
         # It must be positive definite even where the damping is zero.
         floor = 1e-4 * float(trace(nearby).value) / nearby.shape[0]
         preconditioner = nearby.damped(damping or floor).inverse()
-    return curvature.damped(damping).inverse(tol=tol, preconditioner=preconditioner)
+    return damped.inverse(tol=tol, preconditioner=preconditioner)
 
 
 def _fixed() -> torch.Generator:

@@ -1,5 +1,6 @@
 """The eigenbasis of one side of a Kronecker block."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from funcgrad._linalg.files import Json, Writer
 from funcgrad._runtime.devices import widest_float
+from funcgrad._torch import matmul
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,13 +23,11 @@ class Basis:
 
     @classmethod
     def of(cls, covariances: Sequence[Tensor]) -> tuple["Basis", Tensor]:
-        """The basis and the eigenvalues of a positive semidefinite matrix, given by its diagonal blocks."""
+        """The basis and eigenvalues of a positive semidefinite matrix, from its diagonal blocks' lower halves."""
         bases = []
         eigenvalues = []
         for covariance in covariances:
-            # A device without float64 has no eigh either.
-            device = covariance.device if widest_float(covariance.device) == torch.float64 else torch.device("cpu")
-            values, vectors = torch.linalg.eigh(covariance.to(device).double())
+            values, vectors = _eigh(covariance)
             bases.append(vectors.to(covariance.dtype).to(covariance.device))
             eigenvalues.append(values.clamp(min=0).to(covariance.dtype).to(covariance.device))
         return cls(tuple(bases)), torch.cat(eigenvalues)
@@ -59,13 +59,24 @@ class Basis:
         return [writer.constant(block) for block in self.blocks]
 
 
+def _eigh(covariance: Tensor) -> tuple[Tensor, Tensor]:
+    # A device without float64 has no eigh either.
+    covariance = covariance if widest_float(covariance.device) == torch.float64 else covariance.cpu()
+    # In float32 it takes half the time, but may fail to converge where many eigenvalues are equal.
+    with contextlib.suppress(torch.linalg.LinAlgError):
+        values, vectors = torch.linalg.eigh(covariance)
+        if vectors.sum().isfinite():
+            return values, vectors
+    return torch.linalg.eigh(covariance.double())
+
+
 def _multiply(blocks: Sequence[Tensor], x: Tensor, axis: int) -> Tensor:
     """A block-diagonal matrix times each vector along the axis."""
     if not blocks:
         return x
     pieces = x.split([len(block) for block in blocks], axis)
     if axis == -1:
-        products = [piece @ block.mT.to(x) for block, piece in zip(blocks, pieces)]
+        products = [matmul.row_products(piece, block.to(x)) for block, piece in zip(blocks, pieces)]
     else:
         products = [block.to(x) @ piece for block, piece in zip(blocks, pieces)]
     return products[0] if len(products) == 1 else torch.cat(products, axis)

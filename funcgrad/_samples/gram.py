@@ -27,6 +27,7 @@ from funcgrad._runtime.memory import ALWAYS_FITS, allocate, free_bytes, require_
 from funcgrad._runtime.progress import progress_bar
 from funcgrad._runtime.spool import Spool
 from funcgrad._samples.reduction import Reduction
+from funcgrad._torch import matmul
 
 _DEFAULT_MEMORY = 2 << 30
 _SLAB_BYTES = 128 << 20
@@ -217,8 +218,13 @@ def _add_products(block: Tensor, left: Sequence[ParameterRows], right: Sequence[
                 )
         return
     for i, first in _slabs(left, slab):
-        for j, second in [(i, first)] if left is right and len(first) == len(block) else _slabs(right, slab):
-            block[i, j] += (first @ second.T).to(block)
+        if left is right and len(first) == len(block):
+            lower = first.new_zeros(block.shape)
+            matmul.add_own_row_products(lower, first)
+            block += (lower.tril() + lower.tril(-1).T).to(block)
+            continue
+        for j, second in _slabs(right, slab):
+            block[i, j] += matmul.row_products(first, second).to(block)
 
 
 def _outers(side: Sequence[ParameterRows]) -> Iterator[tuple[slice, list[Outer]]]:

@@ -16,11 +16,30 @@ from funcgrad._torch.probe import optional
 _linear = optional("torch:ops.mkldnn._linear_pointwise")
 
 _SMALLEST_PRODUCT = 1 << 23
+_FEWEST_ROWS = 128
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear` on plain tensors for which `is_faster` holds."""
     return _linear(input, weight, None if bias is None else bias.contiguous(), "none", [], "")
+
+
+def row_products(rows: Tensor, others: Tensor) -> Tensor:
+    """`rows @ others.T` for a matrix `others`, by the faster kernel. No derivative is taken of it."""
+    if is_faster(rows.numel() * len(others), rows, others):
+        return linear(rows, others, None)
+    return rows @ others.T
+
+
+def add_own_row_products(out: Tensor, rows: Tensor, scale: float = 1.0) -> None:
+    """Add `rows @ rows.T` to the lower triangle of `out`. What lies above the diagonal may or may not get its part."""
+    if len(rows) < 2 * _FEWEST_ROWS or not rows.is_cpu:
+        out.add_(row_products(rows, rows), alpha=scale)
+        return
+    rows, half = rows.contiguous(), len(rows) // 2
+    out[half:, :half].add_(row_products(rows[half:], rows[:half]), alpha=scale)
+    add_own_row_products(out[:half, :half], rows[:half], scale)
+    add_own_row_products(out[half:, half:], rows[half:], scale)
 
 
 def is_faster(multiplications: int, *operands: Tensor) -> bool:

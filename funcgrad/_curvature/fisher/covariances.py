@@ -46,7 +46,8 @@ class _Moments:
     def add_cotangents(self, uses: Sequence[Factors], scale: float) -> Tensor:
         """It returns which positions `(samples, positions)` have any."""
         g = _joined([terms.cotangents_of(use, self.like) for use in uses], 2)
-        is_live = torch.linalg.vector_norm(g, torch.inf, (1, 3)) != 0
+        # What is too small to have a square adds nothing to G either.
+        is_live = torch.linalg.vector_norm(g, dim=3).any(1)
         self.cotangents.add_outer_products((g if self.sharing == "expand" else g.sum(2)).flatten(0, -2), scale)
         return is_live
 

@@ -7,13 +7,17 @@ import torch
 from torch import Tensor
 
 from funcgrad._linalg.basis import Basis
+from funcgrad._torch import matmul
 
 _MOST_BLOCKS = 4
 
 
 @dataclass
 class Side:
-    """A symmetric matrix, as the square blocks on its diagonal, or as one vector that is its diagonal."""
+    """A symmetric matrix, as the square blocks on its diagonal, or as one vector that is its diagonal.
+
+    Only the lower triangle of a block counts.
+    """
 
     parts: list[Tensor]
 
@@ -34,7 +38,7 @@ class Side:
             self.parts[0].add_(torch.linalg.vector_norm(rows, dim=0).square_(), alpha=scale)
             return
         for block, piece in zip(self.parts, rows.split([len(block) for block in self.parts], 1)):
-            block.addmm_(piece.mT, piece, alpha=scale)
+            matmul.add_own_row_products(block, piece.mT, scale)
 
     def trace(self) -> Tensor:
         return torch.stack([(part if self.is_diagonal else part.diagonal()).sum() for part in self.parts]).sum()
