@@ -181,15 +181,23 @@ class Experts(Factors):
     def numbered(cls, input: Tensor, numbers: Tensor) -> Tensor:
         return torch.cat([input, torch.stack([numbers // cls.BASE, numbers % cls.BASE], -1).to(input.dtype)], -1)
 
+    def plain_input(self) -> Tensor:
+        """`(samples, rows, in)`"""
+        return self.input.flatten(1, -2)[..., :-2]
+
+    def numbers(self) -> Tensor:
+        """`(samples, rows)`: the weight that each row meets."""
+        digits = self.input.flatten(1, -2)[..., -2:].long()
+        return digits[..., 0] * self.BASE + digits[..., 1]
+
     def write(self, out: Tensor, add: bool) -> None:
         if not add:
             out.zero_()
-        x, g = (t.reshape(len(out), -1, t.shape[-1]) for t in (self.input, self.cotangent))
-        numbers = x[..., -2].long() * self.BASE + x[..., -1].long()
-        keys = numbers + out.shape[1] * torch.arange(len(out), device=out.device)[:, None]
+        x, g = self.plain_input(), self.cotangent.flatten(1, -2)
+        keys = self.numbers() + out.shape[1] * torch.arange(len(out), device=out.device)[:, None]
         keys, order = keys.flatten().sort(stable=True)
         used, sizes = (t.tolist() for t in keys.unique_consecutive(return_counts=True))
-        inputs, cotangents = (t.flatten(0, 1)[order].to(out.dtype).split(sizes) for t in (x[..., :-2], g))
+        inputs, cotangents = (t.flatten(0, 1)[order].to(out.dtype).split(sizes) for t in (x, g))
         for key, input, cotangent in zip(used, inputs, cotangents):
             left, right = (input, cotangent) if self.transposed else (cotangent, input)
             out[divmod(key, out.shape[1])].addmm_(left.mT, right)

@@ -87,3 +87,36 @@ def test_products_of_experts_run_in_forward_mode(mixture):
     v = ref.direction(f.params)
     expected = in_float32(ref.double_backward(eager, batch, {name: t.double() for name, t in v.items()}, own_loss))
     assert_close(funcgrad.hvp(f, f.params, v), expected, 1e-4)
+
+
+@pytest.mark.float32
+@pytest.mark.parametrize("corrected", [False, True])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_grouped_experts_have_the_kronecker_block_of_looped_ones(is_transposed, corrected):
+    def stack(m):
+        return m.experts.mT if is_transposed else m.experts
+
+    def by_groups(m, x):
+        return torch.stack([grouped(own, stack(m), torch.tensor([2, 1, 3])) for own in x]).tanh()
+
+    def by_loop(m, x):
+        return torch.cat([own @ stack(m)[i] for i, own in enumerate(x.split([2, 1, 3], 1))], 1).tanh()
+
+    def matrix(forward):
+        f = funcgrad.objective(ref.Lambda(forward, experts=experts), batch, torch.nn.MSELoss())
+        op = funcgrad.kfac_operator(f, fisher="exact", corrected=corrected)
+        assert op.forms == {"experts": "kronecker"}
+        return op.to_dense()
+
+    experts = torch.nn.Parameter(0.3 * torch.randn((3, 8, 4) if is_transposed else (3, 4, 8)))
+    batch = torch.randn(9, 6, 4), torch.randn(9, 6, 8)
+    assert_close(matrix(by_groups), matrix(by_loop), 1e-3)
+
+
+@pytest.mark.float32
+def test_a_mixture_has_kronecker_blocks(mixture):
+    model, eager, batch = mixture
+    op = funcgrad.kfac_operator(funcgrad.objective(model, batch, forward=own_loss), fisher="empirical")
+    assert [form for name, form in op.forms.items() if "experts" in name] == ["kronecker"] * 2
+    rows = funcgrad.ravel(ref.loop_rows(eager, batch, own_loss), start_dim=1)
+    assert_close(funcgrad.trace(op).value, rows.square().sum(1).mean().float(), 1e-4)

@@ -11,7 +11,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from funcgrad._engine.factors import Affine, Block, Convolution, Embedding, Factors, Linear, TransposedConvolution, Uses
+from funcgrad._engine.factors import (
+    Affine,
+    Block,
+    Convolution,
+    Embedding,
+    Experts,
+    Factors,
+    Linear,
+    TransposedConvolution,
+    Uses,
+)
 
 
 class Layout(NamedTuple):
@@ -39,6 +49,8 @@ def layout_of(use: Factors, like: Tensor) -> Layout | None:
         columns = use.cotangent.shape[-1] if use.transposed else use.input.shape[-1]
         is_aligned = like.numel() % columns == 0 and getattr(use, "start", 0) % columns == 0
         return Layout(like.numel() // columns, columns, use.transposed) if is_aligned else None
+    if isinstance(use, Experts):
+        return Layout(like.numel() // like.shape[-1], like.shape[-1], use.transposed)
     if isinstance(use, Embedding):
         return Layout(len(like), like[0].numel(), inputs_first=True, is_lookup=True)
     if isinstance(use, Convolution) and use.groups == 1:
@@ -51,6 +63,9 @@ def inputs_of(use: Factors, like: Tensor) -> Tensor:
     x = use.input
     if isinstance(use, Embedding):
         return x.reshape(len(x), -1).long()
+    if isinstance(use, Experts):
+        x = use.plain_input().to(like.dtype)
+        return _at_own_expert(x, use.numbers(), len(like)) if use.transposed else x
     x = x.to(like.dtype)
     if isinstance(use, TransposedConvolution):
         return _by_position(x)
@@ -68,6 +83,8 @@ def cotangents_of(use: Factors, like: Tensor) -> Tensor:
     if isinstance(use, Convolution):
         return _by_position(g.flatten(0, 1)).unflatten(0, lead)
     g = g.reshape(*lead, -1, g.shape[-1])
+    if isinstance(use, Experts) and not use.transposed:
+        return _at_own_expert(g, use.numbers()[:, None], len(like))
     if isinstance(use, Embedding) and use.padding_idx >= 0:
         return g.masked_fill((inputs_of(use, like) == use.padding_idx)[:, None, :, None], 0)
     return _in_all_rows(g, use, like) if isinstance(use, Block) and not use.transposed else g
@@ -83,6 +100,12 @@ def _in_all_rows(side: Tensor, use: Block, like: Tensor) -> Tensor:
     columns = use.cotangent.shape[-1] if use.transposed else use.input.shape[-1]
     before = use.start // columns
     return F.pad(side, (before, like.numel() // columns - before - side.shape[-1]))
+
+
+def _at_own_expert(side: Tensor, numbers: Tensor, count: int) -> Tensor:
+    """As `_in_all_rows`, where each position has an expert of its own."""
+    is_own = numbers[..., None] == torch.arange(count, device=side.device)
+    return torch.where(is_own[..., None], side[..., None, :], 0).flatten(-2)
 
 
 def is_bias_of(bias: Sequence[Factors], bias_like: Tensor, weight: Sequence[Factors]) -> bool:
