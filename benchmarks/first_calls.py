@@ -1,6 +1,5 @@
-"""What a first call costs beyond later ones: recording for `jit`, and verification."""
+"""What recording costs in the first call under `jit`, and when it has paid for itself."""
 
-import copy
 import statistics
 import time
 
@@ -41,20 +40,4 @@ def report_jit(rounds):
             print(f"| `{name}` | {title} | {jit_row(getattr(workloads, name)(), prepare, rounds)} |", flush=True)
 
 
-def verification_row(work, prepare, rounds):
-    calls = {verify: prepare(work, verify=verify) for verify in (None, False)}
-    calls[None]()
-    later, unverified = median_seconds(calls, 3 * rounds).values()
-    first = first_seconds(lambda: prepare(work._replace(model=copy.deepcopy(work.model))))
-    return f"{first / unverified:.2f} | {later / unverified:.2f}"
-
-
-def report_verification(rounds):
-    print("| Workload | Clipped sum, first call | Later calls | `hvp`, first call | Later calls |")
-    print("|---|--:|--:|--:|--:|")
-    for name in ("tiny", "thin", "mlp", "cnn", "gpt"):
-        cells = [verification_row(getattr(workloads, name)(), prepare, rounds) for prepare in CALLS.values()]
-        print(f"| `{name}` | {' | '.join(cells)} |", flush=True)
-
-
-REPORTS = {"jit": report_jit, "verification": report_verification}
+REPORTS = {"jit": report_jit}

@@ -108,8 +108,8 @@ def opacus_rows(work):
     return call
 
 
-def our_hvp(work, lead=(), verify=None, **options):
-    f = funcgrad.objective(work.model, work.batch, work.loss, verify=verify)
+def our_hvp(work, lead=(), **options):
+    f = funcgrad.objective(work.model, work.batch, work.loss)
     v = direction(work, *lead)
     return lambda: funcgrad.hvp(f, f.params, v, **options)
 

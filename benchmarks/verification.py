@@ -1,4 +1,4 @@
-"""What verification adds to the first call on a model, and to later ones: `python -m benchmarks.verification`."""
+"""What verification adds to the first call on a model, and to later ones."""
 
 import copy
 import functools
@@ -44,8 +44,7 @@ def later_share(call):
     return sum(spent) / whole
 
 
-def main():
-    torch.set_num_threads(1)
+def report(rounds):
     print("| Workload | Call | Without (ms) | First call (ms) | Later calls |\n|---|---|---|---|---|")
     for name in ("tiny", "mlp", "cnn", "gpt"):
         torch.manual_seed(0)
@@ -58,5 +57,4 @@ def main():
             print(f"| `{name}` | `{label}` | {1e3 * without:.1f} | {1e3 * first:.1f} | +{share:.2%} |", flush=True)
 
 
-if __name__ == "__main__":
-    main()
+REPORTS = {"verification": report}
