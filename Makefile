@@ -37,7 +37,7 @@ lint: $(call installed,dev)
 package:
 	PYTHON=$(PYTHON) TORCH=$(REQUIREMENT) .ci/package
 
-sweep: $(call installed,dev)
+sweep: $(call installed,sweep)
 	$(RUN) -m tests.sweep $(ARGS)
 
 bench: $(call installed,bench)
@@ -52,6 +52,6 @@ $(VENV)/.base: pyproject.toml
 	$(RUN) -m pip install -q $(REQUIREMENT) -e .
 	touch $@
 
-$(VENV)/.pretrained $(VENV)/.bench $(VENV)/.dev: $(VENV)/.%: $(VENV)/.base
+$(VENV)/.pretrained $(VENV)/.bench $(VENV)/.dev $(VENV)/.sweep: $(VENV)/.%: $(VENV)/.base
 	$(RUN) -m pip install -q $(REQUIREMENT) -e ".[$*]"
 	touch $@

@@ -10,6 +10,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from funcgrad._torch.probe import optional, required
 
+_set_excluded = required("torch._C._SetExcludeDispatchKeyGuard")
+_KEYS = required("torch._C.DispatchKey")
 _Mode = optional("torch.utils._python_dispatch.TorchDispatchMode")
 _has_kernel = required("torch._C._dispatch_has_kernel_for_dispatch_key")
 
@@ -28,7 +30,9 @@ class Listener(_Mode or object):  # type: ignore[misc]
         return False
 
     def __torch_dispatch__(self, func: Any, kinds: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        return self.hear(func, args, kwargs or {})
+        # Torch stops following lazy conjugates here, though kernels such as that of `pinv` make them inside.
+        with _set_excluded(_KEYS.Conjugate, False), _set_excluded(_KEYS.Negative, False):
+            return self.hear(func, args, kwargs or {})
 
     def hear(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError

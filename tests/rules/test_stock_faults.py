@@ -308,3 +308,16 @@ def test_batch_norm_still_updates_its_statistics():
         result = ours(x)
     assert_close(result, stock(x))
     torch.testing.assert_close(ours.state_dict(), stock.state_dict())
+
+
+def test_a_kernel_that_conjugates_inside_a_recording():
+    class Passing(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            return func(*args, **(kwargs or {}))
+
+    f = lambda x: torch.linalg.pinv(torch.complex(*x)).real.sin().sum()
+    x, v = torch.randn(2, 2, 3, 3)
+    with Passing():
+        stock = f(x)
+    assert not torch.allclose(stock, f(x))
+    ref.assert_close(funcgrad.hessian_operator(f, x) @ v, ref.function_differences(f, x, v), 1e-7)

@@ -3,56 +3,100 @@
 import argparse
 import faulthandler
 import fnmatch
+import logging
 import multiprocessing
 import os
 import sys
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
-from tests.sweep import families, operators
-from tests.sweep.judge import FAST, RANKS, UNJUDGED, faults, judge, rank
+from tests.sweep import families, libraries, operators
+from tests.sweep.judge import FALLBACK, FAST, LOOP, RANKS, REJECTED, UNJUDGED, faults, judge, rank
 
 PAGE = Path(__file__).parents[2] / "docs" / "support.md"
 MARK = "<!-- The rest is written by the sweep. -->"
 COLUMNS = "Rows", "hvp", "Third order", "Saved operator"
 
 
+class Cell(NamedTuple):
+    variant: str
+    column: str
+    rank: str
+    is_fault: bool
+
+
 def groups():
-    return {**families.groups(), **operators.groups()}
+    return {**families.groups(), **libraries.groups(), **operators.groups()}
 
 
 def run(key, options):
-    """The worst rank in each column, the number of judged results, and the number of faults."""
+    """A cell for each case and column."""
     faulthandler.enable()
     torch.set_num_threads(1)
     torch.set_default_dtype(torch.float64)
     warnings.simplefilter("ignore")
-    ranks, judged, wrong = defaultdict(list), 0, 0
+    logging.disable(logging.WARNING)
+    cells = []
     for case in groups()[key](options.cases, options.seed):
         verdicts = judge(case)
-        wrong += len(faults(verdicts))
         for column, text in verdicts.items():
-            judged += text != UNJUDGED
-            ranks[column] += [rank(text)] * (rank(text) in RANKS)
-            if column in faults(verdicts) or (options.verbose and text != FAST):
+            cells.append(Cell(case.variant, column, rank(text), column in faults(case, verdicts)))
+            is_expected = text == FAST or (column, rank(text)) == (LOOP, FALLBACK)
+            if cells[-1].is_fault or (options.verbose and not is_expected):
                 print(f"{'/'.join(key)} [{case.variant}] {column}: {' '.join(text.split())[:330]}", flush=True)
-    return {column: max(found, key=RANKS.index) for column, found in ranks.items() if found}, judged, wrong
+    return cells
 
 
-def tables(results):
+def entry(cells, column, names_cases):
+    """The worst route in this column, and the cases that took it unless all did."""
+    judged = [cell for cell in cells if cell.column == column and cell.rank in RANKS]
+    if not judged:
+        return UNJUDGED
+    worst = max((cell.rank for cell in judged), key=RANKS.index)
+    variants = [cell.variant for cell in judged if cell.rank == worst]
+    if len(variants) == len(judged):
+        return worst
+    return f"{worst} ({'; '.join(variants) if names_cases else f'{len(variants)} of {len(judged)}'})"
+
+
+def table(section, results):
+    columns = [column for column in COLUMNS if any(cell.column == column for own in results.values() for cell in own)]
+    is_models = not section.startswith("torch")
+    rows = {name: [entry(cells, column, is_models) for column in columns] for name, cells in results.items() if cells}
+    fast = [name for name, row in rows.items() if set(row) == {FAST}]
+    yield f"\n## {section}\n"
+    listed = f": {', '.join(fast)}" if is_models and fast else ""
+    yield f"{len(fast)} of {len(rows)} are fast in every case and column{listed}."
+    unjudged = defaultdict(list)
+    for name, row in rows.items():
+        if UNJUDGED in row and set(row) <= {FAST, UNJUDGED}:
+            unjudged[", ".join(column for column, text in zip(columns, row) if text == UNJUDGED)].append(name)
+    for lacking, names in sorted(unjudged.items()):
+        yield f"\nNo reference for {lacking}; fast in any other column: {', '.join(f'`{name}`' for name in names)}."
+    if slower := sorted(name for name, row in rows.items() if not set(row) <= {FAST, UNJUDGED}):
+        yield f"\n| | {' | '.join(columns)} |\n|{'---|' * (1 + len(columns))}"
+        yield from (f"| `{name}` | {' | '.join(rows[name])} |" for name in slower)
+
+
+def summary(results):
+    ranks = Counter(cell.rank for cells in results.values() for cell in cells)
+    wrong = sum(cell.is_fault for cells in results.values() for cell in cells)
+    return (
+        f"On torch {torch.__version__}: {sum(ranks[name] for name in RANKS):,} results are right or refused, with "
+        f"{wrong} faults. {ranks[UNJUDGED]:,} more have no reference, and for {ranks[REJECTED]:,} plain torch raises."
+    )
+
+
+def write_page(results):
+    lines = [PAGE.read_text().partition(MARK)[0] + MARK, "", summary(results)]
     for section in dict.fromkeys(section for section, _ in results):
-        rows = {name: ranks for (own, name), (ranks, _, _) in results.items() if own == section and ranks}
-        fast = [name for name, ranks in rows.items() if set(ranks.values()) == {FAST}]
-        names = f": {', '.join(fast)}" if len(fast) < 40 else ""
-        yield f"\n## {section}\n\n{len(fast)} of {len(rows)} are fast throughout{names}."
-        if len(fast) < len(rows):
-            yield f"\n| | {' | '.join(COLUMNS)} |\n|{'---|' * (1 + len(COLUMNS))}"
-        for name in sorted(rows.keys() - set(fast)):
-            yield f"| `{name}` | {' | '.join(rows[name].get(column, '') for column in COLUMNS)} |"
+        lines += table(section, {name: cells for (own, name), cells in results.items() if own == section})
+    PAGE.write_text("\n".join(lines) + "\n")
 
 
 def main():
@@ -65,12 +109,11 @@ def main():
     keys = [key for key in groups() if any(fnmatch.fnmatch("/".join(key), p) for p in options.patterns or ["*"])]
     with ProcessPoolExecutor(min(8, os.cpu_count()), multiprocessing.get_context("fork")) as pool:
         results = dict(zip(keys, pool.map(run, keys, [options] * len(keys))))
-    judged, wrong = (sum(result[i] for result in results.values()) for i in (1, 2))
-    print(f"{judged} results, {wrong} faults")
+    print(summary(results))
+    wrong = any(cell.is_fault for cells in results.values() for cell in cells)
     if not (wrong or options.patterns):
-        summary = f"\nOn torch {torch.__version__}: {judged:,} results, none wrong."
-        PAGE.write_text("\n".join([PAGE.read_text().partition(MARK)[0] + MARK, summary, *tables(results)]) + "\n")
-    return bool(wrong)
+        write_page(results)
+    return wrong
 
 
 if __name__ == "__main__":

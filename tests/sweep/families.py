@@ -59,6 +59,14 @@ FAMILIES = {
     "qwen3": (CAUSAL, padded, DECODER),
     "gemma2": (CAUSAL, padded, {**DECODER, "sliding_window": 6}),
     "phi3": (CAUSAL, padded, TEXT),
+    "gemma3_text": (CAUSAL, padded, {**DECODER, "sliding_window": 4}),
+    "olmo2": (CAUSAL, padded, TEXT),
+    "gptj": (CAUSAL, padded, {**TEXT, "rotary_dim": 4}),
+    "gpt_bigcode": (CAUSAL, padded, TEXT),
+    "cohere": (CAUSAL, padded, TEXT),
+    "granite": (CAUSAL, padded, TEXT),
+    "mpt": (CAUSAL, padded, {"d_model": 16, "n_heads": 2, "n_layers": 2, "vocab_size": 32}),
+    "rwkv": (CAUSAL, padded, {"hidden_size": 8, "num_hidden_layers": 2, "vocab_size": 32, "use_cache": False}),
     "mixtral": (CAUSAL, padded, {**DECODER, "num_local_experts": 4}),
     "qwen3_moe": (CAUSAL, padded, {**DECODER, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8}),
     "mamba": (CAUSAL, padded, {"hidden_size": 8, "state_size": 4, "num_hidden_layers": 2, "vocab_size": 32}),
@@ -77,6 +85,14 @@ FAMILIES = {
         },
     ),
     "bert": (MASKED, padded, TEXT),
+    "albert": (MASKED, padded, {**TEXT, "embedding_size": 8}),
+    "electra": (SENTENCES, classes, {**TEXT, "embedding_size": 8}),
+    "mpnet": (MASKED, padded, TEXT),
+    "xlnet": (
+        SENTENCES,
+        classes,
+        {"d_model": 16, "d_inner": 24, "n_layer": 2, "n_head": 2, "d_head": 8, "vocab_size": 32},
+    ),
     "roberta": (SENTENCES, classes, TEXT),
     "distilbert": (SENTENCES, classes, {"dim": 16, "hidden_dim": 24, "n_layers": 2, "n_heads": 2, "vocab_size": 32}),
     "deberta-v2": (
@@ -105,6 +121,16 @@ FAMILIES = {
         },
     ),
     "bart": (PAIRS, padded, BART),
+    "marian": (PAIRS, padded, BART),
+    "beit": (IMAGES, pictures, {**PICTURE, "use_relative_position_bias": True}),
+    "segformer": (
+        IMAGES,
+        pictures,
+        {
+            **{"num_encoder_blocks": 2, "depths": [1, 1], "sr_ratios": [2, 1], "hidden_sizes": [4, 8]},
+            **{"patch_sizes": [3, 3], "strides": [2, 2], "num_attention_heads": [1, 2], "mlp_ratios": [2, 2]},
+        },
+    ),
     "vit": (IMAGES, pictures, PICTURE),
     "dinov2": (IMAGES, pictures, {**PICTURE, "image_size": 24}),
     "swin": (
@@ -134,13 +160,19 @@ def pretrained_kind(name, variant):
     with torch.no_grad():
         for p in model.parameters():
             p += 0.1 * torch.randn_like(p)
+    if variant == "training":
+        model.train()
     if variant == "checkpointed" and model.supports_gradient_checkpointing:
         model.train().gradient_checkpointing_enable()
     if variant == "LoRA":
         wanted = [n for n, m in model.named_modules() if isinstance(m, nn.Linear | hf.Conv1D) and "head" not in n]
         wanted = [n for n in wanted if "mamba" not in name or n.endswith("in_proj")]
         model = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=wanted[:5], init_lora_weights=False))
-    return model, inputs(), with_experts if "moe" in name or name == "mixtral" else own_loss
+    return model, inputs(), with_experts if has_experts(name) else own_loss
+
+
+def has_experts(name):
+    return "moe" in name or name == "mixtral"
 
 
 def with_experts(model, batch):
@@ -150,10 +182,11 @@ def with_experts(model, batch):
 
 
 def family_cases(name, count, seed):
-    variants = ["padded", "LoRA", "checkpointed", "float32"]
-    variants = (variants[seed % 4 :] + variants[: seed % 4])[:count]
+    variants = ["eval", "LoRA", "checkpointed", "float32", "training"]
+    variants = (variants[seed % 5 :] + variants[: seed % 5])[:count]
     precision = lambda variant: (torch.float32, 1e-2) if variant == "float32" else (torch.float64, 1e-4)
-    return [Case(name, v, functools.partial(pretrained_kind, name, v), *precision(v)) for v in variants]
+    label = lambda variant: variant + " with eager experts" * (has_experts(name) and variant != "float32")
+    return [Case(name, label(v), functools.partial(pretrained_kind, name, v), *precision(v)) for v in variants]
 
 
 LAYERS = {

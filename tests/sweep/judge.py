@@ -1,4 +1,4 @@
-"""The verdict on one case, by references that use first-order plain autograd alone."""
+"""The verdict on one case, by references that use plain autograd alone, and nearly all only its first order."""
 
 import io
 import warnings
@@ -15,7 +15,10 @@ from tests import references as ref
 
 FAST, FALLBACK, REFUSED = RANKS = "fast", "fallback", "refused"
 UNJUDGED = "no reference"
-"""Plain torch cannot run the case, or it has no derivative at this point."""
+"""The case has no finite derivative at this point, or none that differences can find."""
+REJECTED = "plain torch raises"
+"""A fault of the sweep, unless the case says that its inputs may be invalid."""
+LOOP = "Rows in a loop"
 
 
 class Case(NamedTuple):
@@ -27,6 +30,11 @@ class Case(NamedTuple):
     tolerance: float = 1e-5
     force: Callable | None = None
     """A `forward` that takes a derivative itself."""
+    plain: Callable | None = None
+    """A `forward` for the references, of equal value, where stock autograd cannot be trusted with the case's own."""
+    may_be_invalid: bool = False
+    stops_gradients: bool = False
+    """Differences would see through a stop-gradient, so the reference for products is plain double backward."""
 
     def make(self, dtype=torch.float64):
         torch.manual_seed(0)
@@ -43,7 +51,9 @@ class Widened(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         wide = {key: torch.float64 if value is torch.float32 else value for key, value in (kwargs or {}).items()}
-        return func(*args, **wide)
+        # Stock torch ignores lazy conjugates inside a dispatch mode.
+        with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.Conjugate, False):
+            return func(*args, **wide)
 
 
 def moved(case, steps):
@@ -52,7 +62,7 @@ def moved(case, steps):
         for name, p in ref.trainable(model).items():
             p += sum(size * v[name].double() for size, v in steps)
     torch.manual_seed(1)
-    return model, batch, forward
+    return model, batch, case.plain or forward
 
 
 def true_rows(case):
@@ -64,6 +74,10 @@ def true_rows(case):
 
 
 def true_product(case, v, step=1e-7):
+    if case.stops_gradients:
+        model, batch, forward = moved(case, [])
+        return ref.double_backward(model, batch, v, forward)
+
     def gradient(size):
         made = moved(case, [(size, v)])
         with Widened():
@@ -90,54 +104,87 @@ def true_curvature(case, u, v):
     return estimates[0]
 
 
-def verdict(call, reference, tolerance):
-    """A rank, `UNJUDGED`, or a description of the fault."""
+def once(reference):
+    """It keeps its error too."""
+    found = []
+
+    def result():
+        if not found:
+            try:
+                found.append(reference())
+            except Exception as error:
+                found.append(error)
+        if isinstance(found[0], Exception):
+            raise found[0]
+        return found[0]
+
+    return result
+
+
+def verdict(call, reference, tolerance, verifies=(None, False)):
+    """A rank, `UNJUDGED`, or a description of the fault. `call(verify)` runs for each value, on one model."""
+    try:
+        expected = reference()
+    except NoReference:
+        return UNJUDGED
+    except Exception as error:
+        return f"{REJECTED}: {type(error).__name__}: {error}"
+    if not all(t.isfinite().all() for t in tree_leaves(expected)):
+        return UNJUDGED
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        try:
-            expected = reference()
-        except Exception:
-            return UNJUDGED
-        if not all(t.isfinite().all() for t in tree_leaves(expected)):
-            return UNJUDGED
-        try:
-            torch.manual_seed(1)
-            result = call()
-        except funcgrad.TransformError as error:
-            return f"{REFUSED}: {error}"
-        except Exception as error:
-            return f"ERROR {type(error).__name__}: {error}"
-    if not (error := ref.relative_error(tree_map(torch.Tensor.double, result), expected)) < tolerance:
-        return f"WRONG by {error:.0e}"
-    return next((f"{FALLBACK}: {w.message}" for w in caught if w.category is funcgrad.FallbackWarning), FAST)
+        for verify in verifies:
+            try:
+                torch.manual_seed(1)
+                result = call(verify)
+            except funcgrad.TransformError as error:
+                return f"{'DISAGREES' if 'something else' in str(error) else REFUSED}: {error}"
+            except Exception as error:
+                return f"ERROR {type(error).__name__}: {error}"
+            if not (error := ref.relative_error(tree_map(torch.Tensor.double, result), expected)) < tolerance:
+                return f"WRONG by {error:.0e} with verify={verify}"
+    reasons = [str(warning.message) for warning in caught if warning.category is funcgrad.FallbackWarning]
+    # The call was right without verification too, so this is a false alarm.
+    if alarms := [reason for reason in reasons if "something else" in reason]:
+        return f"DISAGREES: {alarms[0]}"
+    return f"{FALLBACK}: {reasons[0]}" if reasons else FAST
 
 
 def judge(case):
     """By column of the support table, the verdict."""
     model, batch, forward = case.make(case.dtype)
     before, (u, v) = ref.fingerprint(model), (direction(model, seed) for seed in (1, 2))
-    f, product = funcgrad.objective(model, batch, forward=forward), []
+    true = once(lambda: true_rows(case)), once(lambda: true_product(case, v))
 
-    def expected():
-        product[:] = product or [true_product(case, v)]
-        return product[0]
+    def rows(verify, forward=forward):
+        return funcgrad.per_sample_grads(model, batch, forward=forward, randomness="same", verify=verify)
 
-    def reloaded():
-        funcgrad.hessian_operator(f).save(file := io.BytesIO())
+    def product(verify, forward=forward):
+        f = funcgrad.objective(model, batch, forward=forward, verify=verify)
+        return funcgrad.hvp(f, f.params, v)
+
+    def reloaded(verify):
+        funcgrad.hessian_operator(funcgrad.objective(model, batch, forward=forward)).save(file := io.BytesIO())
         return funcgrad.load(io.BytesIO(file.getvalue())) @ v
 
-    def curvature():
-        found = funcgrad.hvp(funcgrad.objective(model, batch, forward=case.force), f.params, v)
-        return funcgrad.ravel(found) @ funcgrad.ravel(u)
+    def curvature(verify):
+        return funcgrad.ravel(product(verify, case.force)) @ funcgrad.ravel(u)
 
-    rows = lambda: funcgrad.per_sample_grads(model, batch, forward=forward, randomness="same")
+    def without_vmap(model, batch):
+        if torch._C._functorch.get_dynamic_layer_stack_depth():
+            raise funcgrad.TransformError("The sweep asks for the loop.")
+        return forward(model, batch)
+
     verdicts = {
-        "Rows": verdict(rows, lambda: true_rows(case), case.tolerance),
-        "hvp": verdict(lambda: funcgrad.hvp(f, f.params, v), expected, case.tolerance),
-        "Saved operator": verdict(reloaded, expected, case.tolerance),
+        "Rows": verdict(rows, true[0], case.tolerance),
+        LOOP: verdict(lambda verify: rows(verify, without_vmap), true[0], case.tolerance, [False]),
+        "hvp": verdict(product, true[1], case.tolerance),
+        "Saved operator": verdict(reloaded, true[1], case.tolerance, [None]),
     }
-    if case.force and case.dtype == torch.float64 and product:
-        verdicts["Third order"] = verdict(curvature, lambda: true_curvature(case, u, v), 1e-2)
+    if case.force and case.dtype == torch.float64:
+        # Where the loss has a kink, the force has a jump.
+        reference = lambda: true[1]() and true_curvature(case, u, v)
+        verdicts["Third order"] = verdict(curvature, reference, 1e-2, [False])
     if repr(ref.fingerprint(model)) != repr(before):
         verdicts["Rows"] = "DAMAGED"
     return verdicts
@@ -161,5 +208,6 @@ def rank(text):
     return text.partition(":")[0]
 
 
-def faults(verdicts):
-    return {column: text for column, text in verdicts.items() if rank(text) not in (*RANKS, UNJUDGED)}
+def faults(case, verdicts):
+    excused = (*RANKS, UNJUDGED, *[REJECTED] * case.may_be_invalid)
+    return {column: text for column, text in verdicts.items() if rank(text) not in excused}

@@ -1,6 +1,7 @@
 """Cases from torch's own lists of sample inputs for operators and layers.
 
-Each draws a dtype, a memory layout, which arguments are parameters, and which differ between samples.
+Each draws a dtype, memory layouts for inputs and cotangents, which arguments are parameters, which differ between
+samples, and whether the first has a batch of one. A complex argument is stored as pairs of reals.
 """
 
 import copy
@@ -37,6 +38,10 @@ LEFT_OUT = (
 )
 
 
+# These take any number of entries on the first axis of their first argument, whatever the others are.
+ON_BATCHES = ("norm", "conv", "transpose", "pool", "pad", "interpolate", "prelu", "softmax", "shuffle", "linear")
+
+
 def is_real(value):
     return isinstance(value, torch.Tensor) and value.is_floating_point()
 
@@ -48,11 +53,20 @@ def laid_out(tensor, layout):
     return tensor.movedim(axis, -1).contiguous().movedim(-1, axis)
 
 
-def score(output):
+def channels_last(tensor, is_permuted):
+    """The entries in that order. The tensor's cotangent is then either permuted or contiguous."""
+    if tensor.ndim < 2:
+        return tensor.reshape(-1)
+    if is_permuted:
+        return tensor.movedim(1, -1).reshape(-1)
+    return tensor.reshape(-1)[torch.arange(tensor.numel()).view(tensor.shape).movedim(1, -1).reshape(-1)]
+
+
+def score(output, flatten=lambda t: t.reshape(-1)):
     """A scalar with curvature, to which each entry matters differently."""
     parts = [t.data if isinstance(t, nn.utils.rnn.PackedSequence) else t for t in tree_leaves(output)]
-    parts = [torch.view_as_real(t.resolve_conj()) if torch.is_tensor(t) and t.is_complex() else t for t in parts]
-    flat = torch.cat([t.reshape(-1) for t in parts if is_real(t)])
+    parts = [flatten(t) for t in parts if torch.is_tensor(t) and (t.is_floating_point() or t.is_complex())]
+    flat = torch.cat([torch.view_as_real(t.resolve_conj()).flatten() if t.is_complex() else t for t in parts])
     phases = torch.arange(len(flat), dtype=flat.dtype)
     return (torch.asinh(flat) + phases).sin().sum()
 
@@ -61,6 +75,8 @@ def case_of(name, number, call, arguments, seed, module=None):
     """`call(module, *arguments)`, as a model that loops over its samples."""
     draw, (leaves, spec) = random.Random(f"{name} {number} {seed}"), tree_flatten(arguments)
     tensors = [i for i, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
+    complexes = [i for i in tensors if leaves[i].is_complex() and leaves[i].layout == torch.strided]
+    leaves = [torch.view_as_real(t.resolve_conj()) if i in complexes else t for i, t in enumerate(leaves)]
     free = [i for i in tensors if is_real(leaves[i]) and leaves[i].requires_grad]
     sizes = [leaves[i].numel() for i in tensors]
     if (
@@ -77,6 +93,11 @@ def case_of(name, number, call, arguments, seed, module=None):
     dtype = torch.float64 if "fractional" in name.lower() else dtype
     labels = ("loss" in name.lower() and "ctc" not in name.lower()) or "entropy" in name
 
+    is_permuted = draw.random() < 0.4
+    is_single = is_permuted and name.lower().rstrip("123d").endswith(ON_BATCHES) and leaves[tensors[0]].ndim > 2
+    if is_single:
+        leaves[tensors[0]] = leaves[tensors[0]][:1]
+
     def samples(tensor):
         if tensor.is_floating_point():
             return torch.tensor(SCALES)
@@ -91,12 +112,15 @@ def case_of(name, number, call, arguments, seed, module=None):
             values[i] = laid_out(value if i in learned else value.clone(), layout)
         return values
 
-    def energy(model, batch, row, values):
-        return score(call(model.inner, *tree_unflatten(values, spec))) * batch["scale"][row]
+    def energy(model, batch, row, values, is_plain=True):
+        values = [torch.complex(*value.unbind(-1)) if i in complexes else value for i, value in enumerate(values)]
+        output = call(model.inner, *tree_unflatten(values, spec))
+        flatten = functools.partial(channels_last, is_permuted=not is_plain)
+        return (score(output, flatten) if is_permuted else score(output)) * batch["scale"][row]
 
-    def forward(model, batch):
+    def forward(model, batch, is_plain=False):
         rows = range(len(batch["scale"]))
-        return torch.stack([energy(model, batch, row, arguments_of(model, batch, row)) for row in rows]).mean()
+        return torch.stack([energy(model, batch, i, arguments_of(model, batch, i), is_plain) for i in rows]).mean()
 
     def force(model, batch):
         values = arguments_of(model, batch, 0)
@@ -117,7 +141,10 @@ def case_of(name, number, call, arguments, seed, module=None):
         )
 
     variant = f"input {number}, {dtype}, {layout}, learned {learned}, batched {batched}"
-    return Case(name, variant, build, dtype, 1e-5 if dtype == torch.float64 else 1e-2, force)
+    variant += ", complex" * bool(complexes) + ", permuted cotangent" * is_permuted + ", batch of one" * is_single
+    plain = functools.partial(forward, is_plain=True)
+    # Scaling or rolling an argument can take it out of the operator's domain.
+    return Case(name, variant, build, dtype, 1e-5 if dtype == torch.float64 else 1e-2, force, plain, True)
 
 
 def some(cases, count, seed):
@@ -126,8 +153,12 @@ def some(cases, count, seed):
 
 
 def operator_cases(info, name, count, seed):
-    torch.manual_seed(seed)
-    inputs = itertools.islice(info.sample_inputs("cpu", torch.float64, requires_grad=True), 200)
+    """`count` real cases, and a third as many complex ones."""
+
+    def cases(dtype):
+        torch.manual_seed(seed)
+        inputs = itertools.islice(info.sample_inputs("cpu", dtype, requires_grad=True), 200)
+        return itertools.starmap(case, enumerate(inputs))
 
     def case(number, given):
         # Torch's wrappers keep a matrix symmetric, and drop what is defined only up to a phase.
@@ -136,7 +167,10 @@ def operator_cases(info, name, count, seed):
 
         return case_of(name, number, call, (given.input, given.args, given.kwargs), seed)
 
-    return some(itertools.starmap(case, enumerate(inputs)), count, seed)
+    has_complex = torch.complex128 in info.supported_backward_dtypes("cpu")
+    return some(cases(torch.float64), count, seed) + some(
+        cases(torch.complex128) if has_complex else [], -(-count // 3), seed
+    )
 
 
 def layer_cases(info, name, count, seed):
