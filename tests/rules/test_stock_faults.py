@@ -320,4 +320,4 @@ def test_a_kernel_that_conjugates_inside_a_recording():
     with Passing():
         stock = f(x)
     assert not torch.allclose(stock, f(x))
-    ref.assert_close(funcgrad.hessian_operator(f, x) @ v, ref.function_differences(f, x, v), 1e-7)
+    assert_close(funcgrad.hessian_operator(f, x) @ v, function_differences(f, x, v), 1e-7)
