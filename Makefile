@@ -41,10 +41,6 @@ sweep: $(call installed,sweep)
 	$(RUN) -m tests.sweep $(ARGS)
 
 bench: $(call installed,bench)
-ifneq ($(VENV),)
-# Two peers require torchvision and never use it. A build of it for another torch would break transformers.
-	$(RUN) -c "import torchvision" 2>/dev/null || $(RUN) -m pip uninstall -qy torchvision
-endif
 	$(RUN) -m benchmarks $(ON_DEVICE) $(ARGS)
 
 $(VENV)/.base: pyproject.toml
@@ -54,4 +50,6 @@ $(VENV)/.base: pyproject.toml
 
 $(VENV)/.pretrained $(VENV)/.bench $(VENV)/.dev $(VENV)/.sweep: $(VENV)/.%: $(VENV)/.base
 	$(RUN) -m pip install -q $(REQUIREMENT) -e ".[$*]"
+# Some peers require torchvision and never use it. A build of it for another torch would break transformers.
+	$(RUN) -c "import torchvision" 2>/dev/null || $(RUN) -m pip uninstall -qy torchvision
 	touch $@
