@@ -14,10 +14,10 @@ def heads(dtype, features):
 
     def make():
         if machine.device.type == "cuda":
-            return tuple(torch.randn(8, 4, 768 // features, 2048, features, device="cuda").to(dtype))
+            return tuple(torch.randn(4, 768 // features, 2048, features, device="cuda").to(dtype) for _ in range(8))
         if dtype != torch.float32:
             raise NotApplicable("it is for a GPU")
-        return tuple(torch.randn(8, 1, 2, 2048, features))
+        return tuple(torch.randn(1, 2, 2048, features) for _ in range(8))
 
     return make
 
@@ -102,7 +102,8 @@ def report_gpt2(rounds):
         if length == 2048:
             calls["`hvp`, blocks"] = by_blocks(gradients.our_hvp)(work)
         if samples * length == 2048:
-            calls["`jvp(grad)`, math attention"] = gradients.jvp_grad(work)
+            # Stock `jvp(grad)` raises on this model: its layer norm gives a bfloat16 input a float32 tangent.
+            calls["double backward, math attention"] = gradients.double_backward(work)
         seconds = median_seconds(calls, rounds)
         peaks = {name: peak_mib(call) for name, call in calls.items()}
         for name in calls:

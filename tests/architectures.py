@@ -146,7 +146,7 @@ def tied_and_renormalised():
 def bags(mode, **options):
     def forward(m, ids):
         offsets = (6 * torch.arange(len(ids))[:, None] + torch.tensor([0, 0, 2])).flatten()
-        return m.bag(ids.flatten(), offsets).tanh()
+        return m.bag(ids.flatten(), offsets.to(ids.device)).tanh()
 
     return Lambda(forward, bag=nn.EmbeddingBag(5, 4, mode=mode, **options)), (torch.randint(5, (3, 6)),)
 

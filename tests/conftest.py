@@ -12,6 +12,9 @@ settings.register_profile(
 settings.load_profile("quick")
 torch.set_num_threads(1)
 
+# The search for doctests would import it, and a process that has the stand-in can run no backward pass on CUDA.
+collect_ignore = ["standin"]
+
 
 def pytest_addoption(parser):
     parser.addoption("--device", help='where the tests in tests/devices run, such as "cuda" or "standin"')

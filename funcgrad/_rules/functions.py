@@ -1,6 +1,7 @@
 """Calls of hand-written `autograd.Function`s: they take their rule if they have one, and are else put on trial."""
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -34,16 +35,28 @@ def _apply(original: Callable[..., Any], function: Any, /, *args: Any, **kwargs:
 
 
 def _under_transforms(original: Callable[..., Any], operator: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return _apply(functools.partial(original, operator), *args, **kwargs)
+    def stock(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # An old-style Function came here in disguise. Its own `apply` words the refusal.
+        if old_style.is_old_style(function):
+            return function.apply(*args, **kwargs)
+        return original(operator, function, *args, **kwargs)
+
+    return _apply(stock, *args, **kwargs)
 
 
 def _attribute(original: Callable[..., Any], function: Any, name: str, /) -> Any:
-    """Outside transforms, the look-up of `forward` is the one sign of a call through an earlier `f = F.apply`."""
+    """Outside transforms, the look-up of `forward` is the one sign of a call through an earlier `f = F.apply`.
+
+    Under them, such a call refuses an old-style Function before `_under_transforms` sees it, unless it is disguised.
+    """
     value, now = original(function, name), scope.current()
-    if name != "forward" or scope.is_within(scope.FUNCTION) or calls.in_backward():
+    if name not in ("forward", "setup_context") or scope.is_within(scope.FUNCTION) or calls.in_backward():
         return value
     if issubclass(function, Apply) or not issubclass(function, torch.autograd.Function):
         return value
+    is_disguised = levels.depth() > 0 and old_style.is_old_style(function)
+    if name == "setup_context":
+        return functools.partial(value) if is_disguised else value
 
     @functools.wraps(value)
     def forward(*args: Any, **kwargs: Any) -> Any:
@@ -56,6 +69,9 @@ def _attribute(original: Callable[..., Any], function: Any, name: str, /) -> Any
                 require_second_order(function.__name__, functools.partial(function.apply, **kwargs), inputs)
             return value(*args, **kwargs)
 
+    if is_disguised:
+        # `apply` binds its arguments to this signature, and they have no `ctx`.
+        forward.__signature__ = inspect.signature(lambda *args, **kwargs: None)  # type: ignore[attr-defined]
     return forward
 
 

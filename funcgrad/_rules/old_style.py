@@ -21,9 +21,15 @@ from funcgrad._trees import tree
 _SIMPLE = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, enum.Enum)
 
 
+def is_old_style(function: type[torch.autograd.Function]) -> bool:
+    # Not by ordinary look-up, which may be redirected.
+    found = type.__getattribute__(function, "setup_context")
+    return found is type.__getattribute__(torch.autograd.Function, "setup_context")
+
+
 def can_adapt(function: type[torch.autograd.Function], args: Sequence[object]) -> bool:
     """Whether it is old-style, and all that will differentiate the call is known and can be served."""
-    if not levels.depth() or function.setup_context is not torch.autograd.Function.setup_context:
+    if not levels.depth() or not is_old_style(function):
         return False
     # An object among the arguments, such as a module, may hold tensors that the transforms would lose track of.
     others = [arg for arg in args if not isinstance(arg, Tensor)]

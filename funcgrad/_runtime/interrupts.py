@@ -36,10 +36,16 @@ class Undo:
     def __enter__(self) -> None:
         _thread.undone.append(self)
 
-    def __exit__(self, *error: object) -> None:
-        if self in _thread.undone:
-            self.action()
-            _thread.undone.remove(self)
+    def __exit__(self, kind: object = None, error: BaseException | None = None, trace: object = None) -> None:
+        undone = _thread.undone
+        if self not in undone:
+            return
+        if error is not None and interrupt_behind(error):
+            # An inner action that was cut short would, if it ran later, bring back what this one removes.
+            while undone[-1] is not self:
+                undone[-1].__exit__()
+        self.action()
+        undone.remove(self)
 
 
 def protect(variables: threading.local) -> None:

@@ -8,6 +8,8 @@ import types
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
+
 from funcgrad._torch.probe import optional
 
 _stock = optional("torch.overrides.redispatch_function")
@@ -26,12 +28,23 @@ def _no_override(*arguments: object) -> bool:
     return False
 
 
+class _Torch:
+    """For code that spells the check as `torch.overrides.has_torch_function_variadic`."""
+
+    overrides = types.SimpleNamespace(**dict.fromkeys(_CHECKS, _no_override))
+
+    def __getattr__(self, name: str) -> object:
+        return getattr(torch, name)
+
+
 class _Globals(dict[str, object]):
     """A live view of a module's names, in which no argument overrides torch functions."""
 
     def __init__(self, module: dict[str, object]) -> None:
         super().__init__(dict.fromkeys(_CHECKS, _no_override), __name__=module["__name__"])
         self.module = module
+        if module["__name__"] == "torch.nn.init":
+            self["torch"] = _Torch()
 
     def __missing__(self, name: str) -> object:
         value = self.module[name]

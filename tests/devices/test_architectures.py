@@ -18,7 +18,7 @@ from tests.test_architectures import expected_product
 pytestmark = pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:Full backward hook")
 
 # Their forward passes make tensors without naming a device.
-USE_DEFAULT_DEVICE = "transformer", "transformer_eval", "bag_mean_padded", "bag_max", "bag_sparse"
+USE_DEFAULT_DEVICE = "transformer", "transformer_eval"
 # Torch wants their lengths on the CPU.
 PACKED = "gru_packed", "gru_packed_ragged"
 EVERY_REDUCTION = "gpt2", "llama_lora_checkpointed", "group_norm", "tied", "lstm", "bag_sparse", "forces", "branch"

@@ -13,6 +13,7 @@ from torch import nn
 
 import funcgrad
 from funcgrad._errors import LIBRARIES
+from funcgrad._runtime import interrupts
 from tests import references as ref
 from tests.model.habits import reachable, stacked
 
@@ -161,6 +162,24 @@ def interrupted(call, points):
             InterruptAt(line).run(call)
         except KeyboardInterrupt:
             yield line
+
+
+def test_an_undoing_that_was_cut_short_ends_before_the_one_around_it():
+    done = []
+
+    def inner():
+        done.append("inner")
+        if len(done) == 1:
+            raise KeyboardInterrupt
+
+    @interrupts.safe
+    def call():
+        with interrupts.Undo(lambda: done.append("outer")), interrupts.Undo(inner):
+            pass
+
+    with pytest.raises(KeyboardInterrupt):
+        call()
+    assert done == ["inner", "inner", "outer"]
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")

@@ -63,8 +63,9 @@ def test_an_exception_leaves_torch_and_the_model_as_they_were(error, call):
 def test_other_threads_see_stock_torch():
     def is_stock():
         q = torch.randn(1, 1, 2, 4, requires_grad=True)
-        fused = "Flash" in F.scaled_dot_product_attention(q, q, q).grad_fn.name()
-        return fused, "Checkpoint" in torch.utils.checkpoint.checkpoint(torch.sin, q, use_reentrant=True).grad_fn.name()
+        mixed = F.scaled_dot_product_attention(q, q, q)
+        checkpointed = torch.utils.checkpoint.checkpoint(torch.sin, q, use_reentrant=True)
+        return "Flash" in type(mixed.grad_fn).__name__, "Checkpoint" in type(checkpointed.grad_fn).__name__
 
     with funcgrad.composable(), ThreadPoolExecutor(1) as pool:
         assert is_stock() == (False, False)

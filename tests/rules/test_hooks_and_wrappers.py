@@ -85,10 +85,13 @@ WRAPPERS = {
 @pytest.mark.parametrize("name", WRAPPERS)
 @pytest.mark.usefixtures("world")
 def test_wrapped_models(name):
-    plain, batch = Scaled(), (torch.randn(5, 3), torch.randint(2, (5,)))
+    # `DataParallel` moves its module to a GPU wherever there is one.
+    device = "cuda" if name == "data_parallel" and torch.cuda.is_available() else "cpu"
+    plain, batch = Scaled().to(device), (torch.randn(5, 3).to(device), torch.randint(2, (5,)).to(device))
     forward, model = (lambda m, b: F.cross_entropy(m(b[0]), b[1])), WRAPPERS[name](copy.deepcopy(plain))
     forward(model, batch).backward()
-    v, named = ref.direction(ref.trainable(plain)), {"x": batch[0], "labels": batch[1]}
+    v = {key: t.to(device) for key, t in ref.direction(ref.trainable(plain)).items()}
+    named = {"x": batch[0], "labels": batch[1]}
     f = funcgrad.objective(model, named)
     rows, product = funcgrad.per_sample_grads(model, named), funcgrad.hvp(f, f.params, funcgrad.ravel(v))
     ref.assert_close(list(rows.values()), list(ref.loop_rows(plain, batch, forward).values()))

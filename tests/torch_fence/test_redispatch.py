@@ -5,6 +5,8 @@ from torch.overrides import TorchFunctionMode
 
 from funcgrad._torch import redispatch
 
+IN_PYTHON = "torch.nn.functional", "torch.functional", "torch.nn.init"
+
 
 class Opening(TorchFunctionMode):
     """Opens every function that is written in Python, and notes the names of the others."""
@@ -14,7 +16,7 @@ class Opening(TorchFunctionMode):
         self.seen = []
 
     def __torch_function__(self, func, kinds, args=(), kwargs=None):
-        if func is torch.Tensor.norm or getattr(func, "__module__", "") in ("torch.nn.functional", "torch.functional"):
+        if func is torch.Tensor.norm or getattr(func, "__module__", "") in IN_PYTHON:
             with self:
                 return redispatch.redispatch(func, kinds, args, kwargs or {})
         self.seen.append(func.__name__)
@@ -33,6 +35,7 @@ class Opening(TorchFunctionMode):
         (lambda x: torch.unique(x), "_unique2"),
         (lambda x: torch.unique_consecutive(x, return_counts=True), "unique_consecutive"),
         (lambda x: torch.meshgrid(x[0, 0], x[0, 1], indexing="ij"), "meshgrid"),
+        (lambda x: torch.nn.init.constant_(x.clone(), 2.0), "fill_"),
     ],
 )
 def test_a_torch_without_redispatch_function_shows_the_calls_inside(call, inner, monkeypatch):
