@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -40,15 +39,15 @@ class GradAndHvp(Result):
 @interrupts.safe
 def hvp(
     f: Callable[..., Tensor],
-    params: Any,
-    V: Any,
+    params: PyTree,
+    V: PyTree,
     *,
-    args: Sequence[Any] = (),
+    args: Sequence[PyTree] = (),
     layout: Layout = "auto",
     chunk_size: int | None = None,
     create_graph: bool = False,
     progress: bool = False,
-) -> Any:
+) -> PyTree:
     """The Hessian of `f` at `params`, times one or many vectors `V`. The result is laid out as `V` is.
 
     It runs forward-over-reverse, so no graph is kept. All vectors see the same dropout masks.
@@ -74,10 +73,10 @@ def hvp(
 @interrupts.safe
 def grad_and_hvp(
     f: Callable[..., Tensor],
-    params: Any,
-    V: Any,
+    params: PyTree,
+    V: PyTree,
     *,
-    args: Sequence[Any] = (),
+    args: Sequence[PyTree] = (),
     layout: Layout = "auto",
     chunk_size: int | None = None,
     create_graph: bool = False,
@@ -132,9 +131,8 @@ def _run(
     batches = 1 if stream is None else stream.source.batch_count()
 
     with differentiator.grad_mode(), progress_bar(progress, batches and batches * tangents.count, "product") as advance:
-        total: _Total | _WithGradient = _Total(tangents, products.params, differentiator.functional)
-        if with_gradient:
-            total = _WithGradient(total, spec)
+        of_products = _Total(tangents, products.params, differentiator.functional)
+        total = _WithGradient(of_products, spec) if with_gradient else of_products
         terms: Iterable[Term] = stream or [FunctionTerm(f, args, differentiator)]
         with stream.together(total.sums, [*leaves, *tangents.stacks]) if stream else nullcontext():
             if not tangents.count:

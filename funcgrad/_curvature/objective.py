@@ -4,7 +4,6 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,7 +24,7 @@ from funcgrad._primitives.collectives import added_up, shared
 from funcgrad._rules import scope
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.docstrings import shared_arguments
-from funcgrad._runtime.ranks import Ranks
+from funcgrad._runtime.ranks import Group, Ranks
 from funcgrad._torch import levels
 from funcgrad._trees import tree
 from funcgrad._trees.tree import PyTree
@@ -124,14 +123,14 @@ def stream_of(f: Objective, params: PyTree, attached: bool) -> Stream:
 @interrupts.safe
 def objective(
     model: nn.Module,
-    data: Any,
+    data: PyTree,
     loss: Loss | None = None,
     *,
     forward: Forward | None = None,
     params: Selection = None,
-    batch_dim: Any = 0,
-    weight: Callable[[Any], Any] | None = None,
-    group: Any = None,
+    batch_dim: PyTree = 0,
+    weight: Callable[[PyTree], float | Tensor] | None = None,
+    group: Group = None,
     verify: bool | None = None,
     penalty: Penalty | None = None,
 ) -> Objective:

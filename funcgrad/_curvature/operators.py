@@ -32,6 +32,7 @@ from funcgrad._runtime.progress import progress_bar
 from funcgrad._runtime.together import together
 from funcgrad._torch import levels
 from funcgrad._trees.layouts import real_leaves
+from funcgrad._trees.tree import PyTree
 
 GAUSS_NEWTON_NAME = "Gauss-Newton"
 
@@ -40,9 +41,9 @@ GAUSS_NEWTON_NAME = "Gauss-Newton"
 @interrupts.safe
 def hessian_operator(
     f: Callable[..., Tensor],
-    params: Any = None,
+    params: PyTree = None,
     *,
-    args: Sequence[Any] = (),
+    args: Sequence[PyTree] = (),
     chunk_size: int | None = None,
     max_memory: int | None = None,
     progress: bool = False,
@@ -76,7 +77,7 @@ def hessian_operator(
 @interrupts.safe
 def ggn_operator(
     objective: Objective,
-    params: Any = None,
+    params: PyTree = None,
     *,
     chunk_size: int | None = None,
     max_memory: int | None = None,
@@ -111,7 +112,7 @@ def ggn_operator(
 @interrupts.safe
 def empirical_fisher_operator(
     objective: Objective,
-    params: Any = None,
+    params: PyTree = None,
     *,
     chunk_size: int | None = None,
     max_memory: int | None = None,
@@ -143,7 +144,7 @@ def empirical_fisher_operator(
 
 
 class _Making:
-    def __init__(self, name: str, f: Any, params: Any, chunk_size: int | None, max_memory: int | None) -> None:
+    def __init__(self, name: str, f: Any, params: PyTree, chunk_size: int | None, max_memory: int | None) -> None:
         check_chunk_size(chunk_size)
         check_max_memory(max_memory)
         if params is None and not isinstance(f, Objective):
@@ -181,12 +182,12 @@ class _Making:
             self.pieces.precision = max(self.pieces.ranks.gather(lambda: self.pieces.precision))
         return from_sum(Sum(self.pieces.space, ((1.0, self.pieces),)))
 
-    def from_terms(self, matrix: Matrix, args: Sequence[Any], progress: bool) -> Operator:
+    def from_terms(self, matrix: Matrix, args: Sequence[PyTree], progress: bool) -> Operator:
         stream, spec, rest, units = self.stream, self.spec, self.rest, list[float]()
         products = Products(self.params, self.chunk_size, False, stream.model if stream else None)
         terms: Iterable[Term] = stream or [FunctionTerm(self.f, args, products.differentiator)]
 
-        def as_params(leaves: Sequence[Tensor]) -> Any:
+        def as_params(leaves: Sequence[Tensor]) -> PyTree:
             return {**rest, **spec.unflatten(leaves)} if rest else spec.unflatten(leaves)
 
         def scale(weight: float) -> float:
@@ -213,7 +214,7 @@ class _Making:
     def from_samples(self, progress: bool) -> Operator:
         assert self.stream is not None
         source, bound = self.stream.source, copy.copy(self.stream.source.bound)
-        given: Any = self.spec.unflatten(self.params)
+        given: PyTree = self.spec.unflatten(self.params)
         bound.values = {name: given[name] if name in given else self.rest[name] for name in bound.values}
         chosen = [list(bound.values).index(name) for name in given]
         with (

@@ -19,6 +19,7 @@ from funcgrad._model.samples import Samples, read_samples
 from funcgrad._runtime import interrupts, sharing
 from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._runtime.random import RandomState
+from funcgrad._trees.tree import PyTree
 
 _NAMES = "finite", "repeatable", "independence", "rows", "hvp", "symmetry"
 
@@ -27,12 +28,12 @@ _NAMES = "finite", "repeatable", "independence", "rows", "hvp", "symmetry"
 @interrupts.safe
 def check(
     model: nn.Module,
-    batch: Any,
+    batch: PyTree,
     loss: Loss | None = None,
     *,
     forward: Forward | None = None,
     params: Selection = None,
-    batch_dim: Any = 0,
+    batch_dim: PyTree = 0,
     max_samples: int = 4,
 ) -> Report:
     """Try `per_sample_grads` and `hvp` on a model, and name the module behind anything that is wrong.
@@ -79,7 +80,7 @@ def check(
 
 
 class _Examination:
-    def __init__(self, subject: Subject, batch: Any, batch_dim: Any, max_samples: int) -> None:
+    def __init__(self, subject: Subject, batch: PyTree, batch_dim: PyTree, max_samples: int) -> None:
         self.subject, self.batch_dim = subject, batch_dim
         self.routes: dict[str, str] = {}
         self.plans: dict[str, str] = {}

@@ -18,6 +18,7 @@ from funcgrad._model.bound import BoundModel
 from funcgrad._runtime import autocast
 from funcgrad._runtime.random import RandomState
 from funcgrad._samples.rows import per_sample_grads
+from funcgrad._trees.tree import PyTree
 
 # Relative to each parameter's size. The second is for models with so many kinks that the first crosses one.
 _STEPS = (1e-6, 1e-9)
@@ -80,7 +81,7 @@ class Subject:
         reasons = [str(warning.message) for warning in caught if warning.category is FallbackWarning]
         return Attempt(result, f"fallback: {' '.join(reasons)}" if reasons else "fast")
 
-    def rows(self, batch: Any, batch_dim: Any) -> Attempt:
+    def rows(self, batch: PyTree, batch_dim: PyTree) -> Attempt:
         bound = self.bound
         options: dict[str, Any] = {"forward": bound.forward, "params": bound.values, "batch_dim": batch_dim}
         return self.attempt(

@@ -9,11 +9,12 @@ from funcgrad._diagnosis.comparisons import Subject, dot
 from funcgrad._diagnosis.report import Finding
 from funcgrad._diagnosis.trace import Call, reals, trace
 from funcgrad._model.batch import Batch
+from funcgrad._trees.tree import PyTree
 
 _CONSEQUENCE = "Rows are still those of each sample alone, but they do not add up to the batch's gradient."
 
 
-def _changes(first: Any, second: Any, tolerance: float) -> list[Tensor | None]:
+def _changes(first: PyTree, second: PyTree, tolerance: float) -> list[Tensor | None]:
     """For each tensor, which entries differ; None if the shapes do."""
 
     def changed(a: Tensor, b: Tensor) -> Tensor:
@@ -42,7 +43,7 @@ def independence(subject: Subject, a: Batch, b: Batch, is_random: bool) -> Findi
     batches = a.joined(b), a.joined(a), b.joined(b)
     runs = [trace(subject.plain, batch) for batch in batches]
 
-    def is_mixed(own: Any, *others: Any) -> bool:
+    def is_mixed(own: PyTree, *others: PyTree) -> bool:
         pairs = zip(*(_changes(own, other, subject.tolerance) for other in others))
         return any(x is not None and y is not None and x.numel() > 1 and (x & y).any() for x, y in pairs)
 

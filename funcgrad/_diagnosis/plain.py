@@ -20,6 +20,7 @@ from funcgrad._runtime.autocast import without_autocast
 from funcgrad._runtime.random import RandomState, note_draw
 from funcgrad._torch import calls, levels, redirect
 from funcgrad._trees import tree
+from funcgrad._trees.tree import PyTree
 
 Gradient = dict[str, Tensor]
 
@@ -29,7 +30,7 @@ _DRAWS = {"rand", "randn", "rand_like", "randn_like", "normal_", "uniform_", "ex
 _STOPS = (Tensor.detach, torch.detach, Tensor.data.__get__)  # type: ignore[attr-defined]
 
 
-def _retyped(values: Any, kinds: tuple[torch.dtype, ...], dtype: torch.dtype) -> Any:
+def _retyped(values: PyTree, kinds: tuple[torch.dtype, ...], dtype: torch.dtype) -> PyTree:
     """Arguments in which tensors and dtypes of these kinds have become another."""
     if type(values) in (list, tuple):
         return type(values)(_retyped(value, kinds, dtype) for value in values)

@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +11,7 @@ from funcgrad._diagnosis.plain import Plain
 from funcgrad._model.batch import Batch
 from funcgrad._torch import calls, levels, saved
 from funcgrad._trees import tree
+from funcgrad._trees.tree import PyTree
 
 
 @dataclass(eq=False)
@@ -19,18 +19,18 @@ class Call:
     name: str
     module: nn.Module
     parent: "Call | None"
-    inputs: Any
+    inputs: PyTree
     """Copies of `(args, kwargs)`."""
     nodes: range
     """The numbers of the autograd nodes that it made."""
-    output: Any = None
+    output: PyTree = None
 
     def __str__(self) -> str:
         kind = type(self.module).__name__
         return f"module {self.name!r} ({kind})" if self.name else f"the model's own forward ({kind})"
 
 
-def _copies(values: Any) -> Any:
+def _copies(values: PyTree) -> PyTree:
     with calls.unobserved():
         return tree.map_tensors(lambda t: None if levels.is_wrapped(t) else t.detach().clone(), values)
 
@@ -40,11 +40,11 @@ def _tracing(model: nn.Module) -> Iterator[list[Call]]:
     """Gives the calls in the order that they end, so children come before their parents."""
     names, running, ended = {id(m): name for name, m in model.named_modules()}, list[Call](), list[Call]()
 
-    def before(module: nn.Module, args: Any, kwargs: Any) -> None:
+    def before(module: nn.Module, args: PyTree, kwargs: PyTree) -> None:
         first, parent = saved.next_node_number(), running[-1] if running else None
         running.append(Call(names[id(module)], module, parent, _copies((args, kwargs)), range(first, first)))
 
-    def after(module: nn.Module, args: Any, output: Any) -> None:
+    def after(module: nn.Module, args: PyTree, output: PyTree) -> None:
         ended.append(call := running.pop())
         call.output, call.nodes = _copies(output), range(call.nodes.start, saved.next_node_number())
 
@@ -62,15 +62,15 @@ def trace(plain: Plain, batch: Batch) -> list[Call]:
     return ended
 
 
-def reals(values: Any) -> list[Tensor]:
+def reals(values: PyTree) -> list[Tensor]:
     return [t for t in tree.tensors(values) if t.is_floating_point() and t.layout == torch.strided]
 
 
-def _any(test: Callable[[Tensor], Tensor], values: Any) -> bool:
+def _any(test: Callable[[Tensor], Tensor], values: PyTree) -> bool:
     return any(test(t).any() for t in reals(values))
 
 
-def is_finite(values: Any) -> bool:
+def is_finite(values: PyTree) -> bool:
     return not _any(lambda t: ~t.isfinite(), values)
 
 

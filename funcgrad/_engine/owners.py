@@ -121,7 +121,7 @@ class Placement(NamedTuple):
 
     slots: Tensor
     """For each row. Those of nobody share one slot beyond the table."""
-    count: int
+    lines: int
     longest: int
 
     @classmethod
@@ -135,12 +135,12 @@ class Placement(NamedTuple):
         return cls(torch.empty_like(slots).index_copy_(0, order, slots), count, longest)
 
     def padded(self, rows: Tensor) -> Tensor:
-        """`(count, longest, *row)`, with zeros where a sample has fewer rows."""
-        size = self.count * self.longest
+        """`(lines, longest, *row)`, with zeros where a sample has fewer rows."""
+        size = self.lines * self.longest
         if size > _MOST_PADDING * len(rows) and size * rows[0].nbytes > ALWAYS_FITS // _MOST_PADDING:
             raise OddBatch("The samples differ too much in size.")
         table = rows.new_zeros(size + 1, *rows.shape[1:]).index_copy_(0, self.slots, rows)
-        return table[:size].unflatten(0, (self.count, self.longest))
+        return table[:size].unflatten(0, (self.lines, self.longest))
 
 
 def by_samples(uses: Uses, placement_of: Callable[[Tensor], Placement]) -> Uses:

@@ -143,8 +143,8 @@ class PlainLoop:
             return None
         if any(leaf.grad is not None for leaf in given.values()):
             return None
-        losses, *grads = zip(*columns)
-        rows = [_stacked(own, p) for own, p in zip(grads, problem.params)]
+        losses, *by_parameter = zip(*columns)
+        rows = [_stacked(own, p) for own, p in zip(by_parameter, problem.params)]
         outcome = Outcome([torch.stack(losses)], [(i, Dense(None, own)) for i, own in enumerate(rows)])
         return outcome if torch.stack([t.sum().isfinite() for t in outcome.tensors()]).all() else None
 

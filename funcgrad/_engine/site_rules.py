@@ -7,6 +7,7 @@ parameter in a way that it knows, and that parameter then gets a dense gradient.
 import functools
 import math
 from collections.abc import Callable, Sequence
+from types import NotImplementedType
 from typing import Any
 
 import torch
@@ -22,6 +23,9 @@ from funcgrad._rules import scope
 from funcgrad._rules.normalisation import affine
 from funcgrad._rules.registry import built_in
 from funcgrad._torch import intercepted
+
+Result = Tensor | NotImplementedType
+Sizes = int | Sequence[int]
 
 
 def _twin(view: View | None, tensor: Tensor | None) -> Any:
@@ -52,7 +56,7 @@ def _matrix(sites: Sites, view: View, rows: int, input_comes_first: bool) -> Mak
     return functools.partial(factors.Block, transposed=input_comes_first, start=view.start)
 
 
-def _linear(sites: Sites, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+def _linear(sites: Sites, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Result:
     view, bias_view = sites.view(weight), _vector(sites, bias)
     if (view is None and bias_view is None) or not (_is_plain(input) and _is_plain(weight)) or weight.ndim != 2:
         return NotImplemented
@@ -61,7 +65,7 @@ def _linear(sites: Sites, input: Tensor, weight: Tensor, bias: Tensor | None = N
     return _record_linear(sites, input, weight, view, bias, bias_view, is_out_by_in=True)
 
 
-def _addmm(sites: Sites, input: Tensor, mat1: Tensor, mat2: Tensor, **options: Any) -> Any:
+def _addmm(sites: Sites, input: Tensor, mat1: Tensor, mat2: Tensor, **options: object) -> Result:
     """Hugging Face's Conv1D."""
     view, bias_view = sites.view(mat2), _vector(sites, input)
     if (view is None and bias_view is None) or options or not (_is_plain(mat1) and _is_plain(mat2)):
@@ -79,7 +83,7 @@ def _record_linear(
     bias: Tensor | None,
     bias_view: View | None,
     is_out_by_in: bool,
-) -> Any:
+) -> Result:
     if not _is_worth_keeping(sites, math.prod(input.shape[:-1]) * sum(weight.shape), weight):
         return NotImplemented
     make = None
@@ -99,7 +103,7 @@ def _record_linear(
     return sites.record(output, *of_weight, (bias_view, None, factors.Affine))
 
 
-def _matmul(sites: Sites, func: Any, input: Tensor, other: Tensor, **options: Any) -> Any:
+def _matmul(sites: Sites, func: Callable[..., Tensor], input: Tensor, other: Tensor, **options: object) -> Result:
     left, right = sites.view(input), sites.view(other)
     if (left is None and right is None) or options or not (_is_plain(input) and _is_plain(other)):
         return NotImplemented
@@ -111,7 +115,7 @@ def _matmul(sites: Sites, func: Any, input: Tensor, other: Tensor, **options: An
     return NotImplemented
 
 
-def _einsum(sites: Sites, equation: Any, *operands: Any) -> Any:
+def _einsum(sites: Sites, equation: object, *operands: Any) -> Result:
     if len(operands) == 1 and isinstance(operands[0], list | tuple):
         operands = tuple(operands[0])
     if not (isinstance(equation, str) and len(operands) == 2 and any(map(sites.view, operands))):
@@ -119,7 +123,7 @@ def _einsum(sites: Sites, equation: Any, *operands: Any) -> Any:
     return _contraction(sites, equation, operands, functools.partial(built_in, torch.einsum, equation))
 
 
-def _contraction(sites: Sites, equation: str, operands: Sequence[Tensor], compute: Callable[..., Tensor]) -> Any:
+def _contraction(sites: Sites, equation: str, operands: Sequence[Tensor], compute: Callable[..., Tensor]) -> Result:
     """A product of two tensors, if it applies one of them as a matrix to the rows of the other."""
     for at in (1, 0):
         weight, input, view = operands[at], operands[1 - at], sites.view(operands[at])
@@ -134,7 +138,9 @@ def _contraction(sites: Sites, equation: str, operands: Sequence[Tensor], comput
     return NotImplemented
 
 
-def _grouped_mm(sites: Sites, input: Tensor, mat2: Tensor, offs: Tensor | None = None, *more: Any, **named: Any) -> Any:
+def _grouped_mm(
+    sites: Sites, input: Tensor, mat2: Tensor, offs: Tensor | None = None, *more: object, **named: object
+) -> Result:
     """The experts of a mixture. The rows of the input come sorted by expert, and `offs` has the end of each run."""
     view = sites.view(mat2)
     if view is None or sites.for_products or offs is None or any(o is not None for o in (*more, *named.values())):
@@ -157,7 +163,15 @@ def _grouped_mm(sites: Sites, input: Tensor, mat2: Tensor, offs: Tensor | None =
     return sites.record(output, (view, input, make))
 
 
-def _elementwise(sites: Sites, func: Any, is_product: bool, input: Any, other: Any, *more: Any, **options: Any) -> Any:
+def _elementwise(
+    sites: Sites,
+    func: Callable[..., Tensor],
+    is_product: bool,
+    input: Any,
+    other: Any,
+    *more: object,
+    **options: object,
+) -> Result:
     """A scale or a shift: a parameter that is broadcast over the other operand."""
     if id(input) not in sites.views and id(other) not in sites.views:
         return NotImplemented
@@ -193,7 +207,7 @@ def _embedding(
     padding_idx: int = -1,
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
-) -> Any:
+) -> Result:
     view = sites.view(weight)
     if view is None or scale_grad_by_freq or not (view.is_like_parameter and _is_plain(indices)):
         return NotImplemented
@@ -201,7 +215,7 @@ def _embedding(
     return sites.record(output, (view, indices, functools.partial(factors.Embedding, padding_idx=padding_idx)))
 
 
-def _each(value: int | Sequence[int], count: int) -> tuple[int, ...]:
+def _each(value: Sizes, count: int) -> tuple[int, ...]:
     values = tuple(value) if isinstance(value, Sequence) else (value,)
     return values * count if len(values) == 1 else values
 
@@ -212,15 +226,17 @@ def _convolution(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    dilation: Any = 1,
+    stride: Sizes = 1,
+    padding: Sizes | str = 0,
+    dilation: Sizes = 1,
     groups: int = 1,
-) -> Any:
+) -> Result:
     if sites.view(weight) is None and sites.view(bias) is None:
         return NotImplemented
     space = weight.ndim - 2
-    sides = 0 if padding == "valid" else padding
+    sides: Sizes = 0 if isinstance(padding, str) else padding
+    if isinstance(padding, str) and padding not in ("valid", "same"):
+        return NotImplemented
     if padding == "same":
         spans = [d * (k - 1) for d, k in zip(_each(dilation, space), weight.shape[2:])]
         if any(span % 2 for span in spans):
@@ -239,12 +255,12 @@ def _transposed_convolution(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None = None,
-    stride: Any = 1,
-    padding: Any = 0,
-    output_padding: Any = 0,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
     groups: int = 1,
-    dilation: Any = 1,
-) -> Any:
+    dilation: Sizes = 1,
+) -> Result:
     if sites.view(weight) is None and sites.view(bias) is None:
         return NotImplemented
     space = weight.ndim - 2
@@ -265,7 +281,7 @@ def _record_convolution(
     bias: Tensor | None,
     options: tuple[Any, ...],
     make: Make,
-) -> Any:
+) -> Result:
     view, bias_view, space = sites.view(weight), _vector(sites, bias), weight.ndim - 2
     if view is not None and not view.is_like_parameter:
         view = None
@@ -281,7 +297,7 @@ def _record_convolution(
     return output if has_batch_axis else output[0]
 
 
-def _group_norm(sites: Sites, *args: Any, **kwargs: Any) -> Any:
+def _group_norm(sites: Sites, *args: Any, **kwargs: Any) -> Result:
     if sites.is_lean and scope.first_order_only() and len(args) >= 4 and not kwargs and sites.is_own_pass():
         result = fused_group_norm(*args)
         if result is not NotImplemented:
@@ -289,7 +305,9 @@ def _group_norm(sites: Sites, *args: Any, **kwargs: Any) -> Any:
     return _normalisation(sites, torch.group_norm, 2, True, *args, **kwargs)
 
 
-def _normalisation(sites: Sites, norm: Any, position: int, per_channel: bool, /, *args: Any, **kwargs: Any) -> Any:
+def _normalisation(
+    sites: Sites, norm: Callable[..., Tensor], position: int, per_channel: bool, /, *args: Any, **kwargs: Any
+) -> Result:
     """`position` is that of the weight among the arguments. The bias follows, except in RMS normalisation."""
     count = 1 if norm is torch.rms_norm else 2
     if len(args) < position + count:

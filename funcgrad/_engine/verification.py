@@ -5,7 +5,7 @@ The driver asks after the first chunk that a route has computed, since only then
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import NamedTuple
@@ -97,7 +97,7 @@ class Verifier:
     def kind_of_model(self) -> int:
         bound = self.bound
         first = next(iter(bound.originals.values()))
-        members = [(type(module), module.training) for module in bound.members]
+        members: list[object] = [(type(module), module.training) for module in bound.members]
         codes = map(_code_of, (bound.model.forward, bound.forward, bound.loss, *registry.FROM_USERS.values()))
         setting = first.dtype, first.device, autocast.is_on(first.device)
         return hash((*members, *bound.originals, *codes, setting))
@@ -114,13 +114,13 @@ class Verifier:
         return None
 
 
-def _code_of(fn: object) -> Hashable:
+def _code_of(fn: object) -> object:
     """Equal for two closures that one `lambda` has made."""
     inner = getattr(fn, "func", fn)
     return getattr(inner, "__code__", None) or (type(inner), getattr(inner, "__name__", None))
 
 
-def _kind_of_batch(batch: Batch) -> Hashable:
+def _kind_of_batch(batch: Batch) -> object:
     leaves = [(leaf.dtype, leaf.ndim) if isinstance(leaf, Tensor) else type(leaf) for leaf in batch.leaves]
     return *batch.spec.paths(), *leaves, *batch.axes.items(), batch.cut
 

@@ -72,6 +72,6 @@ def _ekfac(job: Reduction, data: PyTree) -> Operator:
     bound, group = job.problem.bound, None if job.ranks is None else job.ranks.group
     with job.users_autocast():
         options = {"forward": bound.forward, "params": bound.values, "batch_dim": job.batch_dim, "verify": bound.verify}
-        f = objective(bound.model, data, bound.loss, group=group, **options)  # type: ignore[arg-type]
+        f = objective(bound.model, data, bound.loss, group=group, **options)
         source_of(f).bound.allows_terms = True
         return kfac_operator(f, generator=_fixed(), chunk_size=job.chunk_size, progress=job.progress)

@@ -1,7 +1,5 @@
 """`self_influence` and `output_covariance`: for each sample, its own gradients under a matrix."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
@@ -19,16 +17,18 @@ from funcgrad._model.samples import expected_count
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._runtime.memory import require_room
+from funcgrad._runtime.ranks import Group
 from funcgrad._samples.jacobians import JacobianWork
 from funcgrad._samples.per_sample import PerSample
 from funcgrad._samples.reduction import Reduction
+from funcgrad._trees.tree import PyTree
 
 
 @shared_arguments
 @interrupts.safe
 def self_influence(
     model: nn.Module,
-    data: Any,
+    data: PyTree,
     loss: Loss | None = None,
     *,
     curvature: Operator | None = None,
@@ -36,10 +36,10 @@ def self_influence(
     tol: float | None = None,
     forward: Forward | None = None,
     params: Selection = None,
-    batch_dim: Any = 0,
+    batch_dim: PyTree = 0,
     chunk_size: int | None = None,
     randomness: Randomness = "different",
-    group: Any = None,
+    group: Group = None,
     progress: bool = False,
     verify: bool | None = None,
 ) -> Tensor:
@@ -74,15 +74,15 @@ def self_influence(
 @interrupts.safe
 def output_covariance(
     model: nn.Module,
-    data: Any,
+    data: PyTree,
     covariance: Operator,
     *,
     forward: Forward | None = None,
     params: Selection = None,
-    batch_dim: Any = 0,
+    batch_dim: PyTree = 0,
     chunk_size: int | None = None,
     randomness: Randomness = "different",
-    group: Any = None,
+    group: Group = None,
     progress: bool = False,
     verify: bool | None = None,
 ) -> Tensor:

@@ -19,6 +19,7 @@ from funcgrad._runtime import interrupts
 from funcgrad._runtime.arguments import check_max_memory
 from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._runtime.memory import ALWAYS_FITS, allocate, free_bytes, require_room
+from funcgrad._runtime.ranks import Group
 from funcgrad._runtime.spool import Spool
 from funcgrad._samples.dots import Dots
 from funcgrad._samples.per_sample import PerSample
@@ -33,8 +34,8 @@ _VECTORS_OF_A_SOLVE = 10
 @interrupts.safe
 def influence(
     model: nn.Module,
-    data: Any,
-    queries: Any,
+    data: PyTree,
+    queries: PyTree,
     loss: Loss | None = None,
     *,
     measure: Loss | None = None,
@@ -46,10 +47,10 @@ def influence(
     max_memory: int | None = None,
     forward: Forward | None = None,
     params: Selection = None,
-    batch_dim: Any = 0,
+    batch_dim: PyTree = 0,
     chunk_size: int | None = None,
     randomness: Randomness = "different",
-    group: Any = None,
+    group: Group = None,
     progress: bool = False,
     verify: bool | None = None,
 ) -> Any:
@@ -109,8 +110,8 @@ def influence(
             for piece in rows.split(step):
                 piece.copy_((inverse @ piece.T).T)
             with job.together():
-                for own, tensor in zip(found, _scores(job, groups, rows, per_token, top_k)):
-                    own.add(places, tensor)
+                for result, tensor in zip(found, _scores(job, groups, rows, per_token, top_k)):
+                    result.add(places, tensor)
             if is_one_pass:
                 groups = job.groups(data)
         if not found[0].values:

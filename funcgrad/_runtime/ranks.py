@@ -4,7 +4,7 @@ import socket
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -21,6 +21,9 @@ _DIGITS = 6
 _BASE = 64
 
 _WORDS_PER_BLOCK = 1 << 20
+
+Group: TypeAlias = "dist.ProcessGroup | None"
+"""In quotes, since some builds of torch have no process groups."""
 
 
 def checksum(tensors: Iterable[Tensor]) -> int:

@@ -18,25 +18,27 @@ from funcgrad._runtime.devices import matmul_rounding
 from funcgrad._runtime.display import Result
 from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._runtime.memory import allocate
+from funcgrad._runtime.ranks import Group
 from funcgrad._samples.norms import Norms, joint
 from funcgrad._samples.per_sample import PerSample
 from funcgrad._samples.reduction import Reduction
+from funcgrad._trees.tree import PyTree
 
 
 @shared_arguments
 @interrupts.safe
 def per_sample_norms(
     model: nn.Module,
-    data: Any,
+    data: PyTree,
     loss: Loss | None = None,
     *,
     per_param: bool = False,
     forward: Forward | None = None,
     params: Selection = None,
-    batch_dim: Any = 0,
+    batch_dim: PyTree = 0,
     chunk_size: int | None = None,
     randomness: Randomness = "different",
-    group: Any = None,
+    group: Group = None,
     progress: bool = False,
     verify: bool | None = None,
 ) -> Any:
@@ -80,16 +82,16 @@ class ClippedSum(Result):
 @interrupts.safe
 def clipped_grad_sum(
     model: nn.Module,
-    data: Any,
+    data: PyTree,
     loss: Loss | None = None,
     *,
     max_norm: float | Mapping[str, float],
     forward: Forward | None = None,
     params: Selection = None,
-    batch_dim: Any = 0,
+    batch_dim: PyTree = 0,
     chunk_size: int | None = None,
     randomness: Randomness = "different",
-    group: Any = None,
+    group: Group = None,
     progress: bool = False,
     verify: bool | None = None,
 ) -> ClippedSum:
@@ -155,7 +157,7 @@ class _Clipper:
                 total.zero_()
 
 
-def _limits(max_norm: Any, names: list[str]) -> list[float]:
+def _limits(max_norm: float | Mapping[str, float], names: list[str]) -> list[float]:
     if isinstance(max_norm, Mapping) and (odd := sorted(max_norm.keys() ^ set(names))):
         raise ValueError(
             f'max_norm {"has an extra" if odd[0] in max_norm else "has no"} entry "{odd[0]}". Give it one number for '

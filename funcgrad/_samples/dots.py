@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -25,11 +25,13 @@ from funcgrad._model.stand_ins import Borrowed
 from funcgrad._rules import scope
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.docstrings import shared_arguments
+from funcgrad._runtime.ranks import Group
 from funcgrad._samples.per_sample import PerSample
 from funcgrad._samples.reduction import Reduction
 from funcgrad._torch import levels
 from funcgrad._trees import tree
 from funcgrad._trees.layouts import Layout, read_tangents
+from funcgrad._trees.tree import PyTree
 
 _FORWARD_MODE = "forward mode"
 
@@ -38,17 +40,17 @@ _FORWARD_MODE = "forward mode"
 @interrupts.safe
 def grad_dots(
     model: nn.Module,
-    data: Any,
+    data: PyTree,
     loss: Loss | None = None,
     *,
-    direction: Any,
+    direction: PyTree,
     layout: Layout = "auto",
     forward: Forward | None = None,
     params: Selection = None,
-    batch_dim: Any = 0,
+    batch_dim: PyTree = 0,
     chunk_size: int | None = None,
     randomness: Randomness = "different",
-    group: Any = None,
+    group: Group = None,
     progress: bool = False,
     verify: bool | None = None,
 ) -> Tensor:

@@ -7,7 +7,6 @@ tiles, if there are any, are computed again from copies of their batches, with t
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,9 +24,11 @@ from funcgrad._runtime.autocast import without_autocast
 from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._runtime.memory import ALWAYS_FITS, allocate, free_bytes, require_room
 from funcgrad._runtime.progress import progress_bar
+from funcgrad._runtime.ranks import Group
 from funcgrad._runtime.spool import Spool
 from funcgrad._samples.reduction import Reduction
 from funcgrad._torch import matmul
+from funcgrad._trees.tree import PyTree
 
 _DEFAULT_MEMORY = 2 << 30
 _SLAB_BYTES = 128 << 20
@@ -73,17 +74,17 @@ def _uses(rows: list[ParameterRows]) -> Uses:
 @interrupts.safe
 def grad_gram(
     model: nn.Module,
-    data: Any,
+    data: PyTree,
     loss: Loss | None = None,
     *,
-    other: Any = None,
+    other: PyTree = None,
     max_memory: int | None = None,
     forward: Forward | None = None,
     params: Selection = None,
-    batch_dim: Any = 0,
+    batch_dim: PyTree = 0,
     chunk_size: int | None = None,
     randomness: Randomness = "different",
-    group: Any = None,
+    group: Group = None,
     progress: bool = False,
     verify: bool | None = None,
 ) -> Tensor:
@@ -126,7 +127,7 @@ class Gram:
         self.job, self.tile_bytes, self.spool = job, room / 2, Spool(ALWAYS_FITS)
         self.blocks: dict[tuple[Tile, Tile], Tensor] = {}
 
-    def tiles(self, data: Any, root: str, first: Tile | None, require: Callable[[int], None] | None) -> list[Tile]:
+    def tiles(self, data: PyTree, root: str, first: Tile | None, require: Callable[[int], None] | None) -> list[Tile]:
         """Read the data. Each tile meets `first`, by default the data's own first, and only that one stays held."""
         tiles = [Tile()]
 
@@ -151,7 +152,7 @@ class Gram:
         close(tiles[-1])
         return [tile for tile in tiles if tile.places]
 
-    def between(self, data: Any, other: Any) -> Tensor:
+    def between(self, data: PyTree, other: PyTree) -> Tensor:
         job = self.job
         # `other` is usually the few samples that a whole dataset is held against, so it is read first.
         if other is None:

@@ -3,7 +3,6 @@
 import difflib
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -33,19 +32,19 @@ from funcgrad._trees.tree import PyTree
 @interrupts.safe
 def per_sample_input_grads(
     model: nn.Module,
-    batch: Any,
+    batch: PyTree,
     loss: Loss | None = None,
     *,
     at: str | None = None,
     forward: Forward | None = None,
     params: Selection = None,
-    batch_dim: Any = 0,
+    batch_dim: PyTree = 0,
     chunk_size: int | None = None,
     randomness: Randomness = "different",
     create_graph: bool = False,
     progress: bool = False,
     verify: bool | None = None,
-) -> Any:
+) -> PyTree:
     """The gradient of each sample's own loss with respect to its inputs: for saliency and adversarial examples.
 
     Args:

@@ -1,7 +1,6 @@
 """`per_sample_jacobians`: the derivative of each sample's prediction."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -62,11 +61,11 @@ class JacobianWork:
 @interrupts.safe
 def per_sample_jacobians(
     model: nn.Module,
-    batch: Any,
+    batch: PyTree,
     *,
     forward: Forward | None = None,
     params: Selection = None,
-    batch_dim: Any = 0,
+    batch_dim: PyTree = 0,
     chunk_size: int | None = None,
     randomness: Randomness = "different",
     create_graph: bool = False,

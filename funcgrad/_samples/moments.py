@@ -1,7 +1,6 @@
 """`grad_moments`: the mean and variance of the samples' gradients."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +13,9 @@ from funcgrad._model.parameters import Selection
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.display import Result
 from funcgrad._runtime.docstrings import shared_arguments
+from funcgrad._runtime.ranks import Group
 from funcgrad._samples.reduction import Reduction
+from funcgrad._trees.tree import PyTree
 
 # Subtracting the squared mean from the mean square may lose this factor in precision, and no more.
 _CANCELLATION = 16
@@ -67,15 +68,15 @@ class _Running:
 @interrupts.safe
 def grad_moments(
     model: nn.Module,
-    data: Any,
+    data: PyTree,
     loss: Loss | None = None,
     *,
     forward: Forward | None = None,
     params: Selection = None,
-    batch_dim: Any = 0,
+    batch_dim: PyTree = 0,
     chunk_size: int | None = None,
     randomness: Randomness = "different",
-    group: Any = None,
+    group: Group = None,
     progress: bool = False,
     verify: bool | None = None,
 ) -> Moments:

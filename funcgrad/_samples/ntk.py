@@ -1,6 +1,6 @@
 """`ntk`: the Gram matrix of the samples' Jacobians, in the tiles of `grad_gram`."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -15,9 +15,11 @@ from funcgrad._model.parameters import Selection
 from funcgrad._model.samples import expected_count
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.docstrings import shared_arguments
+from funcgrad._runtime.ranks import Group
 from funcgrad._samples.gram import Gram
 from funcgrad._samples.jacobians import JacobianWork
 from funcgrad._samples.reduction import Reduction
+from funcgrad._trees.tree import PyTree
 
 Outputs = Literal["full", "diagonal", "trace"]
 Tile = list[list[ParameterRows]]
@@ -29,17 +31,17 @@ _OUTPUT_AXES = {"full": 2, "diagonal": 1, "trace": 0}
 @interrupts.safe
 def ntk(
     model: nn.Module,
-    data: Any,
+    data: PyTree,
     *,
-    other: Any = None,
+    other: PyTree = None,
     outputs: Outputs = "full",
     max_memory: int | None = None,
     forward: Forward | None = None,
     params: Selection = None,
-    batch_dim: Any = 0,
+    batch_dim: PyTree = 0,
     chunk_size: int | None = None,
     randomness: Randomness = "different",
-    group: Any = None,
+    group: Group = None,
     progress: bool = False,
     verify: bool | None = None,
 ) -> Tensor:

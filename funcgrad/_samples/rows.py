@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -18,18 +17,19 @@ from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._runtime.memory import allocate, require_room
 from funcgrad._runtime.progress import progress_bar
 from funcgrad._samples.per_sample import PerSample
+from funcgrad._trees.tree import PyTree
 
 
 @shared_arguments
 @interrupts.safe
 def per_sample_grads_and_losses(
     model: nn.Module,
-    batch: Any,
+    batch: PyTree,
     loss: Loss | None = None,
     *,
     forward: Forward | None = None,
     params: Selection = None,
-    batch_dim: Any = 0,
+    batch_dim: PyTree = 0,
     chunk_size: int | None = None,
     randomness: Randomness = "different",
     create_graph: bool = False,
@@ -107,12 +107,12 @@ def write_at(places: Sequence[int], uses: Uses, rows: list[Tensor]) -> None:
 @shared_arguments
 def per_sample_grads(
     model: nn.Module,
-    batch: Any,
+    batch: PyTree,
     loss: Loss | None = None,
     *,
     forward: Forward | None = None,
     params: Selection = None,
-    batch_dim: Any = 0,
+    batch_dim: PyTree = 0,
     chunk_size: int | None = None,
     randomness: Randomness = "different",
     create_graph: bool = False,
@@ -156,7 +156,7 @@ def per_sample_grads(
     )[0]
 
 
-def _check_out(out: Any, params: Mapping[str, Tensor], size: int, functional: bool) -> None:
+def _check_out(out: object, params: Mapping[str, Tensor], size: int, functional: bool) -> None:
     if functional:
         raise ValueError("out= cannot be overwritten with create_graph=True or inside a transform. Leave it out.")
     remedy = "Pass the result of an earlier call with the same parameters and batch size, or leave out= out."

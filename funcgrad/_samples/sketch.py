@@ -9,7 +9,6 @@ import functools
 import hashlib
 import math
 import numbers
-from typing import Any
 
 import numpy as np
 import torch
@@ -23,9 +22,11 @@ from funcgrad._model.parameters import Selection
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._runtime.memory import require_room
+from funcgrad._runtime.ranks import Group
 from funcgrad._samples.per_sample import PerSample
 from funcgrad._samples.reduction import Reduction
 from funcgrad._torch import kernels
+from funcgrad._trees.tree import PyTree
 
 # In multiplications: adding one entry to its bucket, and one butterfly of a Fourier transform.
 _SCATTER_COST, _FOURIER_COST = 60, 8
@@ -96,17 +97,17 @@ class _Sketch:
 @interrupts.safe
 def projected_grads(
     model: nn.Module,
-    data: Any,
+    data: PyTree,
     loss: Loss | None = None,
     *,
     dim: int,
     seed: int = 0,
     forward: Forward | None = None,
     params: Selection = None,
-    batch_dim: Any = 0,
+    batch_dim: PyTree = 0,
     chunk_size: int | None = None,
     randomness: Randomness = "different",
-    group: Any = None,
+    group: Group = None,
     progress: bool = False,
     verify: bool | None = None,
 ) -> Tensor:

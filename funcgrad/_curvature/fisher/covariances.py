@@ -147,7 +147,8 @@ class Covariances:
             if len({moments.layout[:2] for moments in own}) > 1:
                 continue
             bias = min(self.biases[index] - taken, default=None) if len(own) == 1 else None
-            taken |= {bias} - {None}
+            if bias is not None:
+                taken.add(bias)
             rows, columns = _nearest_product([moments.sides(bias is not None, scale) for moments in own])
             if not all(part.isfinite().all() for part in (*rows.parts, *columns.parts)):
                 raise not_finite(list(self.job.values)[index])

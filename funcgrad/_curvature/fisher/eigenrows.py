@@ -157,7 +157,7 @@ def weighted_products(weights: Tensor, rows: ParameterRows, k: int) -> Tensor:
         parts = (values.square_() * weights[indices].flatten(1)).sum(1)
         return weights.new_zeros(count).index_add_(0, samples, parts).view(count, 1, 1)
     flat, products = weights.reshape(-1), []
-    for samples in pieces(count, 8 * k * rows.size, weights):
-        dense = rows.part(slice(samples.start * k, samples.stop * k)).dense().view(-1, k, rows.size)
+    for run in pieces(count, 8 * k * rows.size, weights):
+        dense = rows.part(slice(run.start * k, run.stop * k)).dense().view(-1, k, rows.size)
         products.append((dense * flat) @ dense.mT)
     return torch.cat(products)

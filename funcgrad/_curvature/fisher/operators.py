@@ -153,7 +153,7 @@ def _with_true_diagonal(passes: Passes, blocks: Sequence[Block]) -> list[Block]:
         for k, uses in part.windows:
             each = terms.by_parameter(uses, len(job.likes))
             for block, total in zip(blocks, totals):
-                for _, rows in eigenrows.rotated(block, each, job.likes, part.count, k):
+                for _, rows in eigenrows.rotated(block, each, job.likes, part.samples, k):
                     eigenrows.add_squares(total, rows, part.scale)
 
     scale = passes.run(add)

@@ -27,7 +27,7 @@ Fisher = Literal["exact", "sampled", "empirical"]
 class Part(NamedTuple):
     """The vectors of some samples."""
 
-    count: int
+    samples: int
     windows: Iterator[tuple[int, Uses]]
     """As from `pullbacks.windows`."""
     scale: float
@@ -51,10 +51,19 @@ class Passes:
         self.fisher = fisher
         self.samples = samples if fisher == "sampled" else 1
         bound, group = source.bound, None if source.ranks is None else source.ranks.group
-        shared = source.batch_dim, chunk_size, "different", group, progress, bound.verify
         self.job = job = Reduction(
-            bound.model, bound.loss, bound.forward, objective.params, *shared, factoring=factoring
-        )  # type: ignore[arg-type]
+            bound.model,
+            bound.loss,
+            bound.forward,
+            objective.params,
+            source.batch_dim,
+            chunk_size,
+            "different",
+            group,
+            progress,
+            bound.verify,
+            factoring=factoring,
+        )
         job.problem.bound.allows_terms = bound.allows_terms
         if fisher != "empirical":
             job.problem = CountingProblem(
