@@ -1,6 +1,6 @@
 """What both recorders need to know about the arguments of an operator."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -19,6 +19,7 @@ FILLED = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_
 FILLED |= {"_new_zeros_with_same_feature_meta"}
 """Operators that take only a shape, a dtype and a device from their arguments."""
 ASK_SHAPES = {"_has_same_storage_numel", "is_same_size"}
+IGNORE_VALUES = UNSET | FILLED | ASK_SHAPES
 
 
 class Geometry(NamedTuple):
@@ -62,6 +63,13 @@ def within(values: Iterable[Argument], kind: type[T]) -> Iterator[T]:
 def mapped(fn: Callable[[Argument], Argument], value: Argument) -> Argument:
     """An argument, with `fn` applied to what is not a list."""
     return [mapped(fn, item) for item in value] if isinstance(value, list | tuple) else fn(value)
+
+
+def mapped_call(
+    fn: Callable[[Argument], Argument], args: Sequence[Argument], kwargs: Mapping[str, Argument]
+) -> tuple[list[Argument], dict[str, Argument]]:
+    """All arguments of a call, `mapped`."""
+    return [mapped(fn, value) for value in args], {key: mapped(fn, value) for key, value in kwargs.items()}
 
 
 def with_memory(value: Argument) -> Argument:

@@ -6,18 +6,20 @@ not by tensor, which turns writes through views into operations with no side eff
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
 from funcgrad._primitives import kernel
-from funcgrad._programs.graph import Constant, Node, is_zero
-from funcgrad._programs.operands import ASK_SHAPES, FILLED, UNSET, Geometry, mapped, with_memory, within, written
+from funcgrad._programs import operands
+from funcgrad._programs.graph import INPUT, Constant, Node, Value, is_zero
+from funcgrad._programs.operands import Argument, Geometry, mapped, mapped_call, within
 from funcgrad._torch import calls, operators
 from funcgrad._torch.operators import Facts, memory_of, window
+from funcgrad._torch.replaying import Operator
 
-_IGNORE_VALUES = UNSET | FILLED | ASK_SHAPES | {"as_strided", "as_strided_", "_linalg_check_errors"}
+_IGNORE_VALUES = operands.IGNORE_VALUES | {"as_strided", "as_strided_", "_linalg_check_errors"}
 
 
 class Copies:
@@ -27,7 +29,7 @@ class Copies:
         self.own = {memory_of(t) for t in own}
         self.copies: dict[Hashable, Tensor] = {}
 
-    def of(self, tensor: Tensor) -> Any:
+    def of(self, tensor: Tensor) -> UntypedStorage:
         """A storage with the same contents as the tensor's."""
         if (key := memory_of(tensor)) in self.own:
             return tensor.untyped_storage()
@@ -40,9 +42,19 @@ class Copies:
 class _Varying:
     """A storage whose contents depend on the tangent."""
 
-    def __init__(self, tensor: Tensor, value: Any, flat: Any = None) -> None:
-        self.first, self.flat = Geometry.of(tensor), flat
+    def __init__(self, tensor: Tensor, value: Value, flat: Value | None = None) -> None:
+        self.first = Geometry.of(tensor)
         self.windows = {self.first: value}
+        """The value of each view of it that has been seen."""
+        self.flat = flat
+        """All of it as one vector, once that has been needed."""
+
+
+class _Call(NamedTuple):
+    """The arguments of an operator, with nodes and constants in the places of tensors."""
+
+    args: list[Argument]
+    kwargs: dict[str, Argument]
 
 
 class Recorder(operators.Listener):
@@ -57,9 +69,10 @@ class Recorder(operators.Listener):
         self.room = room
         self.obstacle: str | None = None
         self.out_of_room = False
-        self.inputs = [Node(None, (), {}, tangent) for tangent in tangents]
+        self.inputs = [Node(INPUT, (), {}, tangent) for tangent in tangents]
         self.varying = {memory_of(t): _Varying(t, node) for t, node in zip(tangents, self.inputs)}
         self.made: set[Hashable] = set()
+        """The memory that was allocated during the recording, which needs no private copy."""
         self.constants: dict[Hashable, dict[Geometry, Constant]] = {}
 
     @contextmanager
@@ -75,7 +88,7 @@ class Recorder(operators.Listener):
         if not self.has_stopped:
             self.obstacle = obstacle
 
-    def value(self, t: Any) -> Any:
+    def value(self, t: Argument) -> Argument:
         """The node or constant that a tensor holds now. Once the recording has stopped, the tensor itself."""
         if self.has_stopped or not isinstance(t, Tensor):
             return t
@@ -87,147 +100,192 @@ class Recorder(operators.Listener):
 
     def constant(self, t: Tensor) -> Constant:
         if operators.is_symbolic_zero(t):
-            return Constant(with_memory(t))
-        if (key := memory_of(t)) is None:
+            return Constant(operands.with_memory(t))
+        key = memory_of(t)
+        if key is None:
             return Constant(t.detach().clone())
+        # A view of less than half of its storage is copied, so as not to keep the rest alive.
+        storage_bytes = t.untyped_storage().nbytes()
         if key not in self.constants:
-            self.room -= 0 if key in self.copies.own else min(t.untyped_storage().nbytes(), 2 * t.nbytes)
+            if key not in self.copies.own:
+                self.room -= min(storage_bytes, 2 * t.nbytes)
             if self.room < 0:
                 self.out_of_room = True
                 return Constant(t)
-        known, geometry = self.constants.setdefault(key, {}), Geometry.of(t)
+        known = self.constants.setdefault(key, {})
+        geometry = Geometry.of(t)
         if geometry not in known:
-            if geometry.is_lazy or 2 * t.nbytes < t.untyped_storage().nbytes():
+            if geometry.is_lazy or 2 * t.nbytes < storage_bytes:
                 known[geometry] = Constant(t.detach().resolve_conj().resolve_neg().clone())
             else:
                 storage = t.untyped_storage() if key in self.made else self.copies.of(t)
                 known[geometry] = Constant(window(storage, t, *geometry.window))
         return known[geometry]
 
-    def flat(self, t: Tensor) -> Any:
+    def flat(self, t: Tensor) -> Value:
         """The tensor's whole storage, as a vector."""
-        whole, varying = window(t.untyped_storage(), t), self.varying.get(memory_of(t))
+        whole = window(t.untyped_storage(), t)
+        varying = self.varying.get(memory_of(t))
         if Geometry.of(t).is_lazy or (varying and (varying.first.dtype != t.dtype or varying.first.is_lazy)):
             self.stop("a view that changes the dtype or conjugates is written to")
         if varying is None:
             return self.constant(whole)
         if varying.flat is None:
-            zeros = Constant(t.new_zeros(()).expand(whole.shape))
-            varying.flat = Node(
-                "with_window", [zeros, varying.windows[varying.first], *varying.first.window], {}, whole
-            )
+            contents = varying.windows[varying.first]
+            varying.flat = Node("with_window", [_zeros_like(whole), contents, *varying.first.window], {}, whole)
         return varying.flat
 
     def rescue(self, target: Tensor) -> None:
         """Move the constants out of memory that is about to be written."""
-        key, copy = memory_of(target), None
+        key = memory_of(target)
+        copy = None
         for geometry, constant in self.constants.pop(key, {}).items():
-            if key is not None and memory_of(constant.tensor) == key:
-                copy = target.untyped_storage().clone() if copy is None else copy
-                constant.tensor = window(copy, constant.tensor, *geometry.window)
+            if key is None or memory_of(constant.tensor) != key:
+                continue
+            if copy is None:
+                copy = target.untyped_storage().clone()
+            constant.tensor = window(copy, constant.tensor, *geometry.window)
 
-    def hear(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def hear(self, func: Operator, args: tuple[Argument, ...], kwargs: dict[str, Argument]) -> Argument:
         with calls.unobserved():
             facts = operators.facts(func)
-            if not (facts.is_view or facts.short in _IGNORE_VALUES):
-                args = tuple(with_memory(arg) for arg in args)
+            ignores_values = facts.short in _IGNORE_VALUES
+            if not (facts.is_view or ignores_values):
+                args = tuple(map(operands.with_memory, args))
             if self.has_stopped:
                 self.varying.clear()
                 self.constants.clear()
                 return func(*args, **kwargs)
             keys = [memory_of(t) for t in within([*args, *kwargs.values()], Tensor)]
-            targets = written(facts, args, kwargs)
+            targets = operands.written(facts, args, kwargs)
             # Torch works out some shapes on the meta device.
-            if (
-                facts.short in _IGNORE_VALUES
-                or str(kwargs.get("device")) == "meta"
-                or not any(key in self.varying for key in keys)
-            ):
+            if ignores_values or str(kwargs.get("device")) == "meta" or not self.reads_tangent(keys):
                 if not facts.reshapes_in_place:
                     for target in targets:
                         self.rescue(target)
                 result = func(*args, **kwargs)
-                self.made.update({memory_of(t) for t in within([result], Tensor)}.difference(keys))
+                self.note_made(result, keys)
                 # Unset memory must not end up in a file.
-                return result.zero_() if facts.short in UNSET else result
-            values = mapped(self.value, args), {key: mapped(self.value, value) for key, value in kwargs.items()}
+                return result.zero_() if facts.short in operands.UNSET else result
+            call = _Call(*mapped_call(self.value, args, kwargs))
             if facts.is_random:
                 self.stop(f"{facts.name} draws random numbers from a tangent")
             if self.has_stopped:
                 return func(*args, **kwargs)
             if targets:
-                return self.write(func, facts, args, kwargs, values)
-            return self.note(facts.name, values, func(*args, **kwargs), keys)
+                return self.run_write(func, args, kwargs, call)
+            result = func(*args, **kwargs)
+            self.note(facts.name, call, result, keys)
+            return result
 
-    def note(self, op: str, values: tuple[Any, Any], result: Any, keys: list[Hashable]) -> Any:
-        results = list(within([result], Tensor))
-        # A test of a random tangent has the outcome that it has for almost every tangent.
-        if not results and not isinstance(result, bool):
-            self.stop(f"{op} takes a tangent out of torch")
+    def reads_tangent(self, keys: list[Hashable]) -> bool:
+        return any(key in self.varying for key in keys)
+
+    def note_made(self, result: Argument, keys: list[Hashable]) -> None:
+        self.made.update({memory_of(t) for t in within([result], Tensor)}.difference(keys))
+
+    def note(self, op: str, call: _Call, result: Argument, keys: list[Hashable]) -> None:
+        """Add the node of an operation that has read a tangent. `keys` are the memory of its arguments."""
+        tensors = list(within([result], Tensor))
+        if not tensors:
+            # A test of a random tangent has the outcome that it has for almost every tangent.
+            if not isinstance(result, bool):
+                self.stop(f"{op} takes a tangent out of torch")
+            return
         # So has being zero, where a constant explains it.
-        vanishes = any(c.is_zero for c in within(values[0], Constant)) and all(map(is_zero, results))
-        node = Node(op, *values, result)
-        for i, t in enumerate([result] if isinstance(result, Tensor) else result if results else ()):
-            if not isinstance(t, Tensor):
-                continue
-            value, key = node if t is result else Node("item", [node, i], {}, t), memory_of(t)
+        vanishes = any(c.is_zero for c in within(call.args, Constant)) and all(map(is_zero, tensors))
+        node = Node(op, call.args, call.kwargs, result)
+        for t, value in _parts(node, result):
+            key = memory_of(t)
             if key is None:
                 self.stop(f"{op} gives a tangent that is not a dense tensor")
-                break
+                return
             if key in self.varying:
                 self.varying[key].windows.setdefault(Geometry.of(t), value)
             elif key not in keys:
                 self.made.add(key)
-                self.varying.update({} if vanishes else {key: _Varying(t, value)})
-        return result
+                if not vanishes:
+                    self.varying[key] = _Varying(t, value)
 
-    def write(self, func: Any, facts: Facts, args: Any, kwargs: Any, values: tuple[Any, Any]) -> Any:
-        target, pure = args[0], facts.name.replace(facts.short, facts.short.removesuffix("_"), 1)
-        pure = "aten.transpose.int" if facts.short == "transpose_" else pure
-        if facts.short in ("_index_put_impl_", "index_put_"):
-            pure, values = "aten.index_put.default", (values[0][:4], {})
-        if [i for i, _ in facts.written] != [0] or not operators.is_dense(target) or facts.short in ("set_", "resize_"):
+    def run_write(
+        self, func: Operator, args: tuple[Argument, ...], kwargs: dict[str, Argument], call: _Call
+    ) -> Argument:
+        """Run an in-place operation, and record its twin that returns the new values instead."""
+        facts = operators.facts(func)
+        target = args[0]
+        twin, call = _out_of_place(facts, call)
+        writes_first_only = [position for position, _ in facts.written] == [0]
+        if not writes_first_only or not operators.is_dense(target) or facts.short in ("set_", "resize_"):
             self.stop(f"{facts.name} writes a tangent in a way that cannot be followed")
-        if facts.short not in ("copy_", "zero_") and (pure == facts.name or operators.find(pure) is None):
+        if facts.short not in ("copy_", "zero_") and (twin == facts.name or operators.find(twin) is None):
             self.stop(f"{facts.name} has no twin that leaves its argument alone")
         if self.has_stopped:
             return func(*args, **kwargs)
         if facts.reshapes_in_place:
-            return self.note(pure, values, func(*args, **kwargs), [])
+            result = func(*args, **kwargs)
+            self.note(twin, call, result, [])
+            return result
+
+        # A write to a part of a storage keeps the rest of it.
         flat = None if target.nbytes == target.untyped_storage().nbytes() else self.flat(target)
         if self.has_stopped:
             return func(*args, **kwargs)
         self.rescue(target)
-        result, geometry = func(*args, **kwargs), Geometry.of(target)
-        value: Any
-        if facts.short == "zero_":
-            value = Constant(target.new_zeros(()).expand(target.shape))
-        else:
-            value = values[0][1] if facts.short == "copy_" else Node(pure, *values, target)
-            if any(t.dtype != target.dtype for t in within(args, Tensor) if t.is_floating_point() or t is args[-1]):
-                value = Node("cast", [value, target.dtype], {}, Geometry(0, value.shape, (), target.dtype))
-            if value.shape != target.shape:
-                value = Node("aten.expand.default", [value, list(target.shape)], {}, target)
+        result = func(*args, **kwargs)
+        value = _written_value(facts, twin, args, call)
         if flat is not None:
-            flat = Node("with_window", [flat, value, *geometry.window], {}, flat)
+            flat = Node("with_window", [flat, value, *Geometry.of(target).window], {}, flat)
         if flat is None and isinstance(value, Constant):
             self.varying.pop(memory_of(target))
         else:
             self.varying[memory_of(target)] = _Varying(target, value, flat)
         return result
 
-    def run_kernel(self, block: kernel.Kernel, inputs: Sequence[Any]) -> Any:
+    def run_kernel(self, block: kernel.Kernel, inputs: kernel.Tensors) -> tuple[kernel.Operand, ...]:
         """A building block that has a name is one step, so that its temporaries are not kept."""
-        if (named := block.as_step()) is None:
+        step = block.as_step()
+        if step is None:
             return block.run(*inputs)
+        name, settings = step
         with operators.no_dispatch_mode(), calls.unobserved():
-            keys, results = [memory_of(t) for t in within(inputs, Tensor)], block.run(*inputs)
-            if not self.has_stopped and any(key in self.varying for key in keys):
-                self.note(
-                    named[0],
-                    (mapped(self.value, inputs), named[1]),
-                    results[0] if named[0] == "linear" else results,
-                    keys,
-                )
-            self.made.update({memory_of(t) for t in within(results, Tensor)}.difference(keys))
+            keys = [memory_of(t) for t in within(inputs, Tensor)]
+            results = block.run(*inputs)
+            if not self.has_stopped and self.reads_tangent(keys):
+                call = _Call(mapped(self.value, inputs), settings)
+                self.note(name, call, results[0] if name == "linear" else results, keys)
+            self.note_made(results, keys)
             return results
+
+
+def _zeros_like(tensor: Tensor) -> Constant:
+    return Constant(tensor.new_zeros(()).expand(tensor.shape))
+
+
+def _parts(node: Node, result: Argument) -> list[tuple[Tensor, Node]]:
+    """Each tensor of an operation's result, with the node that stands for it."""
+    if isinstance(result, Tensor):
+        return [(result, node)]
+    return [(t, Node("item", [node, i], {}, t)) for i, t in enumerate(result) if isinstance(t, Tensor)]
+
+
+def _out_of_place(facts: Facts, call: _Call) -> tuple[str, _Call]:
+    """The name and arguments of an in-place operator's twin, if it has one."""
+    if facts.short == "transpose_":
+        return "aten.transpose.int", call
+    if facts.short in ("_index_put_impl_", "index_put_"):
+        return "aten.index_put.default", _Call(call.args[:4], {})
+    return facts.name.replace(facts.short, facts.short.removesuffix("_"), 1), call
+
+
+def _written_value(facts: Facts, twin: str, args: tuple[Argument, ...], call: _Call) -> Value:
+    """What the first argument holds after an in-place operation, which casts and broadcasts to fit it."""
+    target = args[0]
+    if facts.short == "zero_":
+        return _zeros_like(target)
+    value: Value = call.args[1] if facts.short == "copy_" else Node(twin, call.args, call.kwargs, target)
+    sources = [t for t in within(args, Tensor) if t.is_floating_point() or t is args[-1]]
+    if any(t.dtype != target.dtype for t in sources):
+        value = Node("cast", [value, target.dtype], {}, Geometry(0, value.shape, (), target.dtype))
+    if value.shape != target.shape:
+        value = Node("aten.expand.default", [value, list(target.shape)], {}, target)
+    return value

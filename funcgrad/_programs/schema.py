@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from funcgrad._errors import TransformError
 from funcgrad._linalg.files import DEEPEST, LONGEST, Json, symbol
 from funcgrad._linalg.space import Space
 from funcgrad._programs import steps
+from funcgrad._programs.operands import Argument
 from funcgrad._programs.program import Code, Ref, Step
 from funcgrad._trees import tree
 
@@ -52,14 +53,16 @@ def _write_value(value: object) -> Json:
         return list(map(_write_value, value))
     if isinstance(value, complex) or (isinstance(value, float) and not math.isfinite(value)):
         return {type(value).__name__: repr(value)}
-    if isinstance(value, torch.dtype | torch.layout | torch.memory_format | torch.device):
-        return {"symbol": "device" if isinstance(value, torch.device) else symbol(value)}
+    if isinstance(value, torch.device):
+        return {"symbol": "device"}
+    if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
+        return {"symbol": symbol(value)}
     if value is None or isinstance(value, int | float | str):
         return value
     raise TransformError(f"This operator cannot be saved, since one of its steps takes a {type(value).__name__}.")
 
 
-def _read_value(value: Json, known: int, device: torch.device) -> Any:
+def _read_value(value: Json, known: int, device: torch.device) -> Argument:
     if isinstance(value, list):
         return [_read_value(item, known, device) for item in value]
     if not isinstance(value, dict):
@@ -155,7 +158,7 @@ def _write_output(use: factors.Factors, known: int) -> tuple[str, Json]:
 
 def can_write(use: factors.Factors) -> bool:
     """Whether a file has a form for these factors, whatever stands in place of their tensors."""
-    placeholder: Any = Ref(0)
+    placeholder: Argument = Ref(0)
     [(_, abstract)] = factors.with_tensors([(0, use)], itertools.repeat(placeholder))
     try:
         _write_output(abstract, known=1)
@@ -199,7 +202,7 @@ def read_code(written: Json, parameters: int, device: torch.device) -> Code:
 
 def read_space(written: Json, device: torch.device) -> Space:
     """Containers come back as dicts, with their keys, indices or field names."""
-    root: dict[Any, Any] = {}
+    root: dict[str | int | None, tree.PyTree] = {}
     for path, dtype, shape in written:
         require(len(path) < DEEPEST and all(isinstance(key, str | int) for key in path), "a path is not valid")
         require(dtype_named(dtype).is_floating_point, "a parameter is not real")

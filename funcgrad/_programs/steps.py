@@ -5,16 +5,17 @@ Files name these, so their meaning must never change.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from funcgrad._primitives.attention import attention_stage
-from funcgrad._primitives.kernel import Kernel
+from funcgrad._primitives.kernel import Kernel, Operand
 from funcgrad._primitives.recurrence import Recurrence
 from funcgrad._torch import levels, matmul, operators
+from funcgrad._torch.replaying import Operator
 
 _ALLOWED = frozenset(
     """
@@ -54,7 +55,7 @@ _ALLOWED = frozenset(
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     operands = [t for t in (input, weight, bias) if t is not None]
     fast = not levels.depth() and matmul.is_faster(input.numel() * len(weight), *operands)
-    return (matmul.linear if fast else F.linear)(input, weight, bias)
+    return matmul.linear(input, weight, bias) if fast else F.linear(input, weight, bias)
 
 
 def _window(flat: Tensor, offset: int, shape: Sequence[int], stride: Sequence[int]) -> Tensor:
@@ -62,13 +63,14 @@ def _window(flat: Tensor, offset: int, shape: Sequence[int], stride: Sequence[in
     return flat.as_strided(shape, stride, flat.storage_offset() + offset)
 
 
-def _fill_window(flat: Tensor, values: Tensor, *geometry: Any) -> Tensor:
-    _window(flat := flat.contiguous(), *geometry).copy_(values)
+def _fill_window(flat: Tensor, values: Tensor, offset: int, shape: Sequence[int], stride: Sequence[int]) -> Tensor:
+    flat = flat.contiguous()
+    _window(flat, offset, shape, stride).copy_(values)
     return flat
 
 
-def _kernel(make: Callable[..., Kernel]) -> Callable[..., Any]:
-    def call(*tensors: Any, **settings: Any) -> Any:
+def _kernel(make: Callable[..., Kernel]) -> Operator:
+    def call(*tensors: Operand, **settings: object) -> tuple[Operand, ...]:
         kernel = make(**settings)
         return kernel(*tensors) if levels.depth() else kernel.run(*tensors)
 
@@ -76,24 +78,26 @@ def _kernel(make: Callable[..., Kernel]) -> Callable[..., Any]:
 
 
 class Operation(NamedTuple):
-    call: Callable[..., Any]
+    call: Operator
     may_alias: bool
     """Whether the result may share memory with an argument."""
     can_vmap: bool = True
-    in_place: Callable[..., Any] | None = None
+    in_place: Operator | None = None
     """The same, but into the first argument, if that has the result's shape and dtype."""
 
 
 _OURS = {
-    "item": Operation(lambda results, index: results[index], True),
-    "reshape": Operation(torch.reshape, True),
-    "contiguous": Operation(lambda tensor: tensor.contiguous(), True),
-    "cast": Operation(lambda tensor, dtype: tensor.to(dtype), True),
-    "linear": Operation(_linear, False),
-    "window": Operation(_window, True, False),
-    "with_window": Operation(lambda flat, *rest: _fill_window(flat.clone(), *rest), False, False, _fill_window),
-    "attention": Operation(_kernel(attention_stage), False),
-    "recurrence": Operation(_kernel(Recurrence), False),
+    "item": Operation(lambda results, index: results[index], may_alias=True),
+    "reshape": Operation(torch.reshape, may_alias=True),
+    "contiguous": Operation(lambda tensor: tensor.contiguous(), may_alias=True),
+    "cast": Operation(lambda tensor, dtype: tensor.to(dtype), may_alias=True),
+    "linear": Operation(_linear, may_alias=False),
+    "window": Operation(_window, may_alias=True, can_vmap=False),
+    "with_window": Operation(
+        lambda flat, *rest: _fill_window(flat.clone(), *rest), may_alias=False, can_vmap=False, in_place=_fill_window
+    ),
+    "attention": Operation(_kernel(attention_stage), may_alias=False),
+    "recurrence": Operation(_kernel(Recurrence), may_alias=False),
 }
 _IN_PLACE = ("add", "sub", "mul", "div", "neg", "addcmul", "masked_fill")
 
@@ -104,7 +108,7 @@ def operation(name: str) -> Operation:
         return _OURS[name]
     if name == "aten.view_as_real.default":
         # The copy that settled a pending conjugation is not among the steps.
-        return Operation(lambda tensor: torch.view_as_real(tensor.resolve_conj()), True)
+        return Operation(lambda tensor: torch.view_as_real(tensor.resolve_conj()), may_alias=True)
     func = operators.find(name)
     facts = operators.facts(func)
     in_place = operators.find(name.replace(facts.short, f"{facts.short}_", 1)) if facts.short in _IN_PLACE else None
@@ -115,7 +119,10 @@ def operation(name: str) -> Operation:
 
 def is_allowed(name: str) -> bool:
     """Whether a file may name it."""
-    if name in _OURS or not name.startswith("aten.") or (func := operators.find(name)) is None:
-        return name in _OURS
+    if name in _OURS:
+        return True
+    func = operators.find(name) if name.startswith("aten.") else None
+    if func is None:
+        return False
     facts = operators.facts(func)
     return (facts.short in _ALLOWED or facts.is_pointwise) and not (facts.written or facts.is_random)

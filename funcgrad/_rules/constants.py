@@ -18,6 +18,7 @@ from funcgrad._rules import scope
 from funcgrad._rules.operands import Result, in_forward_mode, is_constant, is_ordinary, physical_size
 from funcgrad._rules.registry import rule
 from funcgrad._runtime import autocast
+from funcgrad._runtime.sizes import broadcasts_to
 from funcgrad._torch import levels, matmul
 
 # Below these sizes, the wasted arithmetic costs less than the call of a kernel.
@@ -140,5 +141,4 @@ def _only_scales(factor: Tensor, values: Tensor) -> bool:
     """Whether the product has the shape and dtype of the values."""
     if not is_ordinary(factor) or (factor.dtype, factor.device) != (values.dtype, values.device):
         return False
-    sizes = zip(reversed(factor.shape), reversed(values.shape))
-    return factor.ndim <= values.ndim and all(size in (1, full) for size, full in sizes)
+    return broadcasts_to(factor.shape, values.shape)

@@ -27,6 +27,19 @@ def _without_overlap(tensor: Tensor) -> Tensor:
     return tensor.as_strided(shape, tensor.stride())
 
 
+def _expected_on_device(trace: Trace) -> dict[tuple[int, torch.dtype, torch.device], Tensor]:
+    """What Python read from each CUDA tensor, by its `id`, as a tensor. A capture could not copy it to the device."""
+    found = {}
+    for step in trace.steps:
+        if step.op is not Action.READ:
+            continue
+        value = trace.values[step.args[0].value]
+        if value.device.type == "cuda":
+            expected = torch.tensor(step.expected, dtype=value.dtype).to(value.device)
+            found[id(step.expected), value.dtype, value.device] = expected
+    return found
+
+
 class Replay:
     def __init__(self, trace: Trace, draws: Draws) -> None:
         trace = replaying.run_bare(shorten, trace)
@@ -46,13 +59,7 @@ class Replay:
         self.written_early = [places[number] for number in written_early & places.keys()]
         """The places of the inputs that must be put back if a guard fails."""
         self.streams = draws.streams if any(step.draws for step in trace.steps) else []
-        self.expected_on_device = {
-            (id(step.expected), value.dtype, value.device): torch.tensor(step.expected, dtype=value.dtype).to(
-                value.device
-            )
-            for step in trace.steps
-            if step.op is Action.READ and (value := trace.values[step.args[0].value]).device.type == "cuda"
-        }
+        self.expected_on_device = _expected_on_device(trace)
 
     def __call__(self, arguments: Sequence[Tensor]) -> list[Tensor] | None:
         """The outputs. If a guard or a kernel fails, None, with every tensor and generator as it was."""

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from funcgrad._programs.jit.trace import Action, Guard, Origin, Step, Trace, Window
-from funcgrad._programs.operands import Argument, mapped
+from funcgrad._programs.operands import Argument, mapped_call
 
 _aten = torch.ops.aten
 _ARITHMETIC = {
@@ -76,8 +76,8 @@ def _without_repeats(trace: Trace) -> list[Step]:
 
     kept = []
     for at, step in enumerate(trace.steps):
-        kwargs = {key: mapped(current, value) for key, value in step.kwargs.items()}
-        step = replace(step, args=mapped(current, step.args), kwargs=kwargs)
+        args, kwargs = mapped_call(current, step.args, step.kwargs)
+        step = replace(step, args=args, kwargs=kwargs)
         is_pure = not (step.has_effect or step.writes or step.op in (Action.ALLOCATE, Action.SAVE_DRAWS))
         is_settled = all(last_write.get(_region(trace, window), -1) < at for window in step.operands())
         if is_pure and is_settled and not any(number in last_write or number in pinned for number in step.made()):

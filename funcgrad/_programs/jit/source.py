@@ -10,7 +10,7 @@ from torch import Tensor
 
 from funcgrad._programs.jit.draws import Stream
 from funcgrad._programs.jit.trace import Action, Guard, Origin, Seeded, Step, Trace, Value, Window
-from funcgrad._programs.operands import Argument, mapped
+from funcgrad._programs.operands import Argument, mapped_call
 from funcgrad._runtime.memory import allocate
 from funcgrad._runtime.random import read_state, write_state
 from funcgrad._torch import replaying
@@ -144,7 +144,8 @@ class _Writer:
     def allocation(self, value: Value) -> str:
         if value.device.type == "cpu" and math.prod(value.shape) * value.dtype.itemsize >= _LARGE:
             return f"{self.bind(_large_empty)}({self.bind(value)})"
-        if (key := f"like_{value.dtype}_{value.device}".replace(".", "_").replace(":", "_")) not in self.names:
+        key = f"like_{value.dtype}_{value.device}".replace(".", "_").replace(":", "_")
+        if key not in self.names:
             self.names[key] = torch.empty(0, dtype=value.dtype, device=value.device)
         return f"{key}.new_empty_strided({value.shape}, {value.stride})"
 
@@ -167,6 +168,6 @@ class _Writer:
 
         key = step.op, *map(kind, step.args), *((name, kind(value)) for name, value in step.kwargs.items())
         if key not in _entry_points:
-            kwargs = {name: mapped(dummy, value) for name, value in step.kwargs.items()}
-            _entry_points[key] = replaying.entry_point(step.op, tuple(mapped(dummy, step.args)), kwargs)
+            args, kwargs = mapped_call(dummy, step.args, step.kwargs)
+            _entry_points[key] = replaying.entry_point(step.op, tuple(args), kwargs)
         return _entry_points[key]

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from funcgrad._errors import LIBRARIES
@@ -108,7 +109,7 @@ class State(Snapshot):
         if isinstance(value, torch.jit.ScriptModule):
             self.watch_computed("a scripted module", functools.partial(replaying.scripted_attributes, value))
 
-    def _open_array(self, array: np.ndarray[Any, Any]) -> None:
+    def _open_array(self, array: NDArray[np.generic]) -> None:
         self.size += array.nbytes // _ARRAY_BYTES_PER_ITEM
         if not self.is_too_large:
             self.watch_computed("a NumPy array", lambda: [str(array.shape), zlib.crc32(array.tobytes())])
@@ -161,8 +162,9 @@ class State(Snapshot):
 
     def changed(self) -> str | None:
         """The name of something that has changed, if anything has."""
-        for holder in filter(None, self.empty):
-            return self.name_of(holder) or "a module"
+        for holder in self.empty:
+            if holder:
+                return self.name_of(holder) or "a module"
         for table, key in self.changes(self.tables):
             return self.name_of(table.holder) or str(key)
         return None

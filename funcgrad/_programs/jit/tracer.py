@@ -11,7 +11,7 @@ from torch import Tensor
 from funcgrad._programs import operands
 from funcgrad._programs.jit.draws import Draws
 from funcgrad._programs.jit.trace import Action, Guard, Origin, Seeded, Step, Trace, Window
-from funcgrad._programs.operands import Argument, Geometry, mapped, within
+from funcgrad._programs.operands import Argument, Geometry, mapped, mapped_call, within
 from funcgrad._runtime.interrupts import Undo
 from funcgrad._torch import calls, operators, reads, redirect, replaying
 from funcgrad._torch.operators import Facts, memory_of
@@ -60,7 +60,7 @@ class Tracer(reads.Reader):
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        def seed(original: Operator, /, *args: Any, **kwargs: Any) -> Any:
+        def seed(original: Operator, /, *args: object, **kwargs: object) -> object:
             # The state alone does not show a seed that the caller has just set too.
             self.draws.was_seeded = True
             return original(*args, **kwargs)
@@ -111,14 +111,14 @@ class Tracer(reads.Reader):
             return None
         return Window(found[0], geometry.offset - found[1], tuple(geometry.shape), geometry.stride)
 
-    def hear(self, func: Any, args: tuple[Argument, ...], kwargs: dict[str, Argument]) -> Any:
+    def hear(self, func: Any, args: tuple[Argument, ...], kwargs: dict[str, Argument]) -> Argument:
         with calls.unobserved():
             facts = operators.facts(func)
             tensors = list(within([*args, *kwargs.values()], Tensor))
             if tensors and replaying.traits(func).is_composite:
                 with self:
                     return replaying.take_apart(func, args, kwargs)
-            reads_values = not (facts.is_view or facts.short in operands.UNSET | operands.FILLED | operands.ASK_SHAPES)
+            reads_values = not (facts.is_view or facts.short in operands.IGNORE_VALUES)
             given = tuple(map(operands.with_memory, args)) if reads_values else args
             if func.namespace in ("c10d", "_c10d_functional"):
                 self.stop("it communicates with other processes")
@@ -132,7 +132,7 @@ class Tracer(reads.Reader):
                 return self.note_allocation(func(*given, **kwargs))
             if facts.reshapes_in_place or facts.short in ("resize_", "resize_as_", "set_"):
                 return self.run_reshape(func, given, kwargs)
-            step = Step(func, mapped(self.operand, args), {k: mapped(self.operand, v) for k, v in kwargs.items()})
+            step = Step(func, *mapped_call(self.operand, args, kwargs))
             if self.obstacle:
                 return func(*given, **kwargs)
             if facts.is_view:
@@ -261,7 +261,8 @@ class Tracer(reads.Reader):
             return
         if isinstance(result, int | float | complex):
             if not is_constant:
-                step.guard, step.expected = Guard.RESULT, result
+                step.guard = Guard.RESULT
+                step.expected = result
                 self.trace.steps.append(step)
             return
         given = {memory_of(tensor): tensor for tensor in tensors}
