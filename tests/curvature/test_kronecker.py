@@ -304,3 +304,14 @@ def test_a_nan_is_reported():
     x[6, 0] = torch.nan
     with pytest.raises(FloatingPointError, match=r"0\.weight"):
         funcgrad.kfac_operator(funcgrad.objective(model, (x, y), LOSSES["cross_entropy"]))
+
+
+@pytest.mark.parametrize("fit", [funcgrad.kfac_operator, funcgrad.diagonal_operator])
+def test_a_linear_criterion_warns_and_its_remedy_gives_the_fisher(fit):
+    layer, batch = nn.Linear(3, 4), (torch.randn(6, 3), torch.randint(4, (6,)))
+    model = nn.Sequential(layer, nn.LogSoftmax(1))
+    with pytest.warns(UserWarning, match="pass loss=F.cross_entropy") as caught:
+        assert not fit(funcgrad.objective(model, batch, nn.NLLLoss())).to_dense().any()
+    assert caught[0].filename == __file__
+    op = fit(funcgrad.objective(model, batch, F.cross_entropy), fisher="exact")
+    ref.assert_close(funcgrad.trace(op).value, ggn_of(layer, batch, F.cross_entropy).trace())

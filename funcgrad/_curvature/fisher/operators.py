@@ -11,6 +11,7 @@ from funcgrad._curvature.fisher import eigenrows, penalty, terms
 from funcgrad._curvature.fisher.covariances import Covariances, Sharing, not_finite
 from funcgrad._curvature.fisher.passes import Fisher, Part, Passes
 from funcgrad._curvature.objective import Objective, require_objective
+from funcgrad._errors import warn
 from funcgrad._linalg import vectors
 from funcgrad._linalg.blocks import Block, BlockDiagonal, DiagonalBlock
 from funcgrad._linalg.kronecker import KroneckerBlock
@@ -21,6 +22,11 @@ from funcgrad._runtime import interrupts
 from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._torch import levels
 from funcgrad._trees.layouts import real_leaves
+
+_FLAT = (
+    "The loss has no curvature in the model's output, so its Gauss-Newton matrix is zero. If it is NLLLoss after a "
+    'log_softmax in the model, pass loss=F.cross_entropy, which has the same value. For L1Loss, use fisher="empirical".'
+)
 
 
 @shared_arguments
@@ -178,6 +184,8 @@ def _cleared(block: Block) -> Tensor:
 
 def _operator(name: str, objective: Objective, passes: Passes, blocks: Sequence[Block]) -> Operator:
     space = Space.of(*real_leaves(objective.params, "params"))
+    if passes.fisher != "empirical" and not any(block.eigenvalues.any() for block in blocks):
+        warn(_FLAT, UserWarning)
     shifts = [0.0] * len(space.likes)
     if passes.source.penalty is not None and passes.fisher != "empirical":
         diagonals = penalty.diagonal_of(objective, passes.source.penalty)
