@@ -29,6 +29,8 @@ class Plan:
     has_inner_derivative: bool = False
     has_batch_statistics: bool = False
     """The model calls BatchNorm in training mode, so it has to be shown that this mixes no samples."""
+    keeps_padding: bool = False
+    """The result may have an entry for each position, so `Samples.unpadded` cuts nothing off."""
     why_no_factors: str | None = None
     cotangents: range = range(sys.maxsize)
     """Of the many cotangents that a sample may have: those that one forward pass serves."""

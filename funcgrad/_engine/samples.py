@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -23,7 +24,7 @@ from funcgrad._engine.tape import Differentiator, Evaluate, Work
 from funcgrad._engine.verification import Trial, Verifier, needs_copies, plain_batch, without_gradient_hooks
 from funcgrad._errors import TransformError
 from funcgrad._model.batch import Batch
-from funcgrad._model.bound import BoundModel
+from funcgrad._model.bound import BoundModel, Evaluation
 from funcgrad._model.samples import SampleGroup
 from funcgrad._model.stand_ins import Borrowed
 from funcgrad._rules import scope
@@ -71,6 +72,10 @@ class Chunk:
         return self.values[0]
 
 
+def _as_planned(group: SampleGroup, plan: Plan) -> SampleGroup:
+    return group.padded() if plan.keeps_padding else group
+
+
 class SampleProblem:
     """Runs `work` on the tape of each sample. By default that gives its loss, and the factors of its gradient."""
 
@@ -109,6 +114,9 @@ class SampleProblem:
     @functools.cached_property
     def params(self) -> list[Tensor]:
         return [self.differentiator.prepared(p) for p in self.bound.values.values()]
+
+    def keep_padding(self) -> None:
+        self.driver.plan = replace(self.driver.plan, keeps_padding=True)
 
     def chunks(self, groups: Iterable[SampleGroup], preferred: Sequence[GroupRoute] = ()) -> Iterator[Chunk]:
         """Each sample exactly once. `preferred` routes are tried before the usual ones.
@@ -160,6 +168,7 @@ class SampleProblem:
 
     def flaw(self, group: SampleGroup, preferred: Sequence[GroupRoute], plan: Plan) -> str | None:
         """Verify the plan's route on the first two samples. Whatever the work, it is the gradient that is compared."""
+        group = _as_planned(group, plan)
 
         def run(head: SampleGroup, bound: BoundModel, samples: range) -> Outcome:
             problem = SampleProblem(bound, len(samples), "different" if len(samples) == 1 else "same")
@@ -180,7 +189,15 @@ class SampleProblem:
 
     def evaluate(self, attempt: Attempt, state: Borrowed, sample: Batch) -> Evaluate:
         options = {"attached": self.differentiator.recording, "copies": attempt.plan.copies_parameters}
-        return lambda params: self.bound.evaluated(state, dict(zip(self.bound.values, params)), sample, **options)
+
+        @contextmanager
+        def evaluated(params: Sequence[Tensor]) -> Iterator[Evaluation]:
+            with self.bound.evaluated(state, dict(zip(self.bound.values, params)), sample, **options) as evaluation:
+                if evaluation.terms is not None and sample.uncut is not None:
+                    attempt.abandon(keeps_padding=True)
+                yield evaluation
+
+        return evaluated
 
     def of_sample(self, attempt: Attempt, state: Borrowed, sample: Batch) -> Outcome:
         evaluate, functional = self.evaluate(attempt, state, sample), self.differentiator.functional
@@ -188,6 +205,7 @@ class SampleProblem:
 
     def mapped(self, group: SampleGroup, attempt: Attempt, one: Callable[[Borrowed, Batch], Outcome]) -> Outcome:
         """`one` for all samples of the group, under `vmap`."""
+        group = _as_planned(group, attempt.plan)
         with (
             scope.changed(rules=self.unmixed.rules(attempt, group.batches[0])),
             self.bound.borrowed(group.batches) as state,
@@ -209,7 +227,7 @@ class SampleProblem:
         return self.mapped(part, attempt, functools.partial(self.of_sample, attempt)), len(items)
 
     def by_loop(self, group: SampleGroup, attempt: Attempt, items: range) -> tuple[Outcome, int]:
-        part = group.part(items.start, items.stop)
+        part = _as_planned(group, attempt.plan).part(items.start, items.stop)
         with (
             scope.changed(rules=self.unmixed.rules(attempt, part.batches[0])),
             self.bound.borrowed(part.batches) as state,
@@ -247,7 +265,7 @@ class SampleProblem:
 
     def finished(self, group: SampleGroup, done: Done[Outcome]) -> Chunk:
         values, uses = done.result
-        part = group.part(done.items.start, done.items.stop)
+        part = _as_planned(group, done.plan).part(done.items.start, done.items.stop)
         return Chunk(part, values, self.hooked(uses, len(done.items)), done.plan, done.random)
 
     def hooked(self, uses: Uses, count: int) -> Uses:

@@ -114,6 +114,7 @@ def output_covariance(
         require_room([(needed, job.widest.device)], f"Covariances of {size:,} outputs", "Pick fewer with forward=.")
 
     job.problem.work = work = JacobianWork(batch_dim, require)
+    job.problem.keep_padding()
     # Every output meets every other, so a sample's factors are needed at once.
     job.problem.driver.budget.splits_cotangents = False
     with job.running(), job.together():

@@ -89,6 +89,8 @@ def influence(
     for own in (job, asked):
         own.problem.bound.allows_terms = True
         own.limit_chunks()
+    if per_token:
+        job.problem.keep_padding()
     with job.running():
         with job.together():
             count = expected_count(queries, batch_dim)

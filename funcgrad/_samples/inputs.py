@@ -87,6 +87,7 @@ class _Problem(SampleProblem):
     def __init__(self, bound: BoundModel, chunk_size: int | None, randomness: Randomness, create_graph: bool) -> None:
         super().__init__(bound, chunk_size, randomness, create_graph=create_graph, work=self.grads, factoring="none")
         self.driver.budget.fixed = 0
+        self.keep_padding()
 
     def grads(self, recorded: tape.Tape) -> Outcome:
         raise NotImplementedError

@@ -76,3 +76,25 @@ def test_items():
 def test_bad_masks(mask, message):
     with pytest.raises(ValueError, match=message):
         Samples.unpadded(text("right"), mask)
+
+
+@pytest.mark.parametrize("verify", [None, False])
+@pytest.mark.parametrize("side", ["right", "left"])
+def test_results_for_each_position_keep_their_places(side, verify):
+    model, batch = architectures.llama()[0], {key: t[1:] for key, t in text(side).items()}
+    options = {"params": ["model.norm.weight"], "verify": verify}
+    v = {"model.norm.weight": torch.randn_like(model.model.norm.weight)}
+    unit, two = funcgrad.Operator(lambda v: v, v), funcgrad.ravel(v)[:, None].repeat(1, 2)
+    each = lambda output, y: torch.nn.functional.cross_entropy(output.logits[:, :-1].mT, y[:, 1:], reduction="none")
+    first_logit = lambda model, batch: model(**batch).logits[..., 0]
+    calls = [
+        lambda data: funcgrad.grad_dots(model, data, each, direction=v, **options),
+        lambda data: funcgrad.grad_dots(model, data, each, direction=two, **options),
+        lambda data: funcgrad.influence(model, data, batch, curvature=unit, per_token=True, **options),
+        lambda data: funcgrad.per_sample_input_grads(model, data, at="model.embed_tokens", verify=verify),
+        lambda data: funcgrad.per_sample_jacobians(model, data, forward=first_logit, **options),
+        lambda data: funcgrad.ntk(model, data, forward=first_logit, **options),
+        lambda data: funcgrad.output_covariance(model, data, unit, forward=first_logit, **options),
+    ]
+    for call in calls:
+        ref.assert_close(call(Samples.unpadded(batch)), call(batch), 1e-5)

@@ -172,7 +172,7 @@ MODELS = {
     "diffusers AutoencoderKL": autoencoder,
     "x-transformers Decoder": language_model(),
     "x-transformers Decoder (rotary, fused)": language_model(
-        rotary_pos_emb=True, rotary_emb_dim=4, attn_flash=True, use_rmsnorm=True
+        rotary_pos_emb=True, rotary_emb_dim=4, verbose=False, attn_flash=True, use_rmsnorm=True
     ),
     "x-transformers Decoder (ALiBi)": language_model(alibi_pos_bias=True, ff_glu=True, attn_qk_norm=True),
     "x-transformers Encoder": masked_encoder,
