@@ -5,7 +5,6 @@ import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import torch
 from torch import Tensor
@@ -25,7 +24,7 @@ from funcgrad._engine.verification import Trial, Verifier, needs_copies, plain_b
 from funcgrad._errors import TransformError
 from funcgrad._model.batch import Batch
 from funcgrad._model.bound import BoundModel, Evaluation
-from funcgrad._model.samples import SampleGroup
+from funcgrad._model.samples import Randomness, SampleGroup
 from funcgrad._model.stand_ins import Borrowed
 from funcgrad._rules import scope
 from funcgrad._runtime import autocast
@@ -34,7 +33,6 @@ from funcgrad._runtime.memory import ALWAYS_FITS
 from funcgrad._runtime.random import RandomState
 from funcgrad._torch import modules
 
-Randomness = Literal["different", "same", "error"]
 GroupRoute = Callable[["SampleProblem", SampleGroup], Route[Outcome] | None]
 """Gives a route for this problem and group, if it has one."""
 

@@ -5,7 +5,7 @@ import numbers
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,7 +16,7 @@ from funcgrad._model import columns, cuts, graphs
 from funcgrad._model.graphs import Graph
 from funcgrad._runtime.spool import Spool
 from funcgrad._trees import tree
-from funcgrad._trees.tree import PyTree
+from funcgrad._trees.tree import Leaf, PyTree
 
 
 class Cut(NamedTuple):
@@ -29,7 +29,7 @@ class Cut(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
-    leaves: list[Any]
+    leaves: list[Leaf]
     spec: tree.Spec
     axes: dict[int, int]
     """The sample axis of each leaf that has one, by the leaf's index."""
@@ -67,22 +67,24 @@ class Batch:
             if axis is None or isinstance(leaf, Tensor) or graphs.is_graph(leaf):
                 continue
             if is_column(leaf) and len(leaf) == size:
-                is_certain = is_explicit or columns.is_text(leaf)
-                (listed if is_certain else undecided).append(i)
+                if is_explicit or columns.is_text(leaf):
+                    listed.append(i)
+                else:
+                    undecided.append(i)
             elif size > 1 and columns.could_hold_samples(leaf, size):
                 undecided.append(i)
         return replace(read, columns=tuple(listed), undecided=tuple(undecided))
 
     @classmethod
-    def _with_axes(cls, leaves: list[Any], spec: tree.Spec, batch_dim: PyTree, root: str) -> "Batch":
+    def _with_axes(cls, leaves: list[Leaf], spec: tree.Spec, batch_dim: PyTree, root: str) -> "Batch":
         leaves = [tree.as_tensor(leaf) for leaf in leaves]
         name = functools.partial(tree.leaf_name, root, spec)
         axes: dict[int, int] = {}
-        held = []
+        of_graphs = []
         for i, (leaf, path) in enumerate(zip(leaves, spec.paths())):
             axis, _ = _axis_at(batch_dim, path)
             if axis is not None and graphs.is_graph_batch(leaf):
-                held.append(i)
+                of_graphs.append(i)
             if axis is None or not isinstance(leaf, Tensor) or not leaf.ndim:
                 continue
             if not -leaf.ndim <= axis < leaf.ndim:
@@ -98,8 +100,8 @@ class Batch:
                     f"{leaves[first].size(axes[first])}. If it is shared by all samples, give it batch_dim=None. "
                     f"If it is one sample of a list, pass the samples as funcgrad.Samples."
                 )
-        read = cls(leaves, spec, axes, tuple(held))
-        for i in held:
+        read = cls(leaves, spec, axes, tuple(of_graphs))
+        for i in of_graphs:
             if leaves[i].num_graphs != read.size:
                 raise ValueError(
                     f"{name(i)} has {leaves[i].num_graphs} graphs but the rest of {root} has "
@@ -110,8 +112,10 @@ class Batch:
     @property
     def size(self) -> int | None:
         """The number of samples; None if no leaf has a sample axis."""
-        of_graphs = self.leaves[self.graphs[0]].num_graphs if self.graphs else None
-        return next((self.leaves[i].size(axis) for i, axis in self.axes.items()), of_graphs)
+        if self.axes:
+            i, axis = next(iter(self.axes.items()))
+            return self.leaves[i].size(axis)
+        return self.leaves[self.graphs[0]].num_graphs if self.graphs else None
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -122,7 +126,7 @@ class Batch:
         """The leaves that have a sample axis."""
         return [self.leaves[i] for i in self.axes]
 
-    def with_leaves(self, places: Iterable[int], values: Iterable[Any]) -> "Batch":
+    def with_leaves(self, places: Iterable[int], values: Iterable[Leaf]) -> "Batch":
         given = dict(zip(places, values))
         if not given:
             return self
@@ -168,10 +172,12 @@ class Batch:
 
     def with_other_parts(self, whole: "Batch", rows: Sequence[int]) -> "Batch":
         """With these rows of the leaves of `whole` that are not tensors."""
-        chosen = ([whole.single_graphs[i][row] for row in rows] for i in self.graphs)
-        cut = self.with_leaves(self.graphs, map(graphs.collated, (whole.leaves[i] for i in self.graphs), chosen))
-        cut = cut.with_leaves(self.columns, (columns.taken(whole.leaves[i], rows) for i in self.columns))
-        return cut.without_undecided()
+        parts = {}
+        for i in self.graphs:
+            parts[i] = graphs.collated(whole.leaves[i], [whole.single_graphs[i][row] for row in rows])
+        for i in self.columns:
+            parts[i] = columns.taken(whole.leaves[i], rows)
+        return self.with_leaves(parts.keys(), parts.values()).without_undecided()
 
     def without_undecided(self) -> "Batch":
         return self.with_leaves(
@@ -189,15 +195,17 @@ class Batch:
         return all(cuts.can_join(self.leaves[i], other.leaves[i], axis) for i, axis in self.axes.items())
 
     def joined(self, other: "Batch") -> "Batch":
-        both = self.with_samples(map(cuts.joined, self.samples, other.samples, self.axes.values()))
-        listed = ([*self.single_graphs[i], *other.single_graphs[i]] for i in self.graphs)
-        both = both.with_leaves(self.graphs, map(graphs.collated, (self.leaves[i] for i in self.graphs), listed))
-        both = both.with_leaves(self.columns, (columns.joined(self.leaves[i], other.leaves[i]) for i in self.columns))
-        return both.without_undecided()
+        parts = {i: cuts.joined(self.leaves[i], other.leaves[i], axis) for i, axis in self.axes.items()}
+        for i in self.graphs:
+            parts[i] = graphs.collated(self.leaves[i], [*self.single_graphs[i], *other.single_graphs[i]])
+        for i in self.columns:
+            parts[i] = columns.joined(self.leaves[i], other.leaves[i])
+        return self.with_leaves(parts.keys(), parts.values()).without_undecided()
 
     def first_twice(self) -> "Batch":
         """A batch of two copies of the first row."""
-        one = (self if self.size else Batch.read(self.value(), self.row_axis)).part(0, 1)
+        rows = self if self.size else Batch.read(self.value(), self.row_axis)
+        one = rows.part(0, 1)
         return one.joined(one)
 
     def of_one(self, sample: Sequence[Tensor]) -> "Batch":
@@ -208,7 +216,7 @@ class Batch:
         entries = (columns.common_entry(self.leaves[i], self.name(i)) for i in self.columns)
         return one.with_leaves(self.columns, entries).without_undecided()
 
-    def value(self) -> Any:
+    def value(self) -> PyTree:
         """The batch in the user's own containers."""
         return self.spec.unflatten(self.leaves)
 
@@ -221,7 +229,7 @@ def _is_equal(first: object, second: object) -> bool:
     return isinstance(first, str | int | float) and type(first) is type(second) and first == second
 
 
-def _parts(node: Any) -> dict[Any, Any] | None:
+def _parts(node: PyTree) -> dict[object, PyTree] | None:
     if isinstance(node, Mapping):
         return dict(node.items())
     if isinstance(node, tuple | list):
@@ -231,7 +239,7 @@ def _parts(node: Any) -> dict[Any, Any] | None:
     return None
 
 
-def _check_prefix(batch: Any, batch_dim: Any, where: str) -> None:
+def _check_prefix(batch: PyTree, batch_dim: PyTree, where: str) -> None:
     if batch_dim is None or (isinstance(batch_dim, numbers.Integral) and not isinstance(batch_dim, bool)):
         return
     axes, parts = _parts(batch_dim), _parts(batch)
@@ -254,7 +262,7 @@ def _axis_at(batch_dim: PyTree, path: tuple[object, ...]) -> tuple[int | None, b
     return int(batch_dim) if isinstance(batch_dim, numbers.Integral) else None, True
 
 
-def is_one_batch(data: Any) -> bool:
+def is_one_batch(data: object) -> bool:
     """Tell one batch from an iterable of batches."""
     if isinstance(data, list):
         return any(isinstance(item, Tensor | np.ndarray) for item in data)

@@ -8,7 +8,8 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from types import NotImplementedType
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -87,7 +88,7 @@ _ELEMENTWISE_LOSSES = (
     *(F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss, F.kl_div, F.poisson_nll_loss),
     *(F.binary_cross_entropy, F.binary_cross_entropy_with_logits, F.soft_margin_loss),
 )
-_KINDS: dict[str, tuple[Counter, Sequence[Any]]] = {
+_KINDS: dict[str, tuple[Counter, Sequence[scope.TorchFunction]]] = {
     "mean": (_entries, (torch.mean, Tensor.mean)),
     "nanmean": (_not_nan, (torch.nanmean, Tensor.nanmean)),
     "division": (_divisor, (torch.div, torch.divide, torch.true_divide, Tensor.div, Tensor.div_, Tensor.divide)),
@@ -111,14 +112,17 @@ class Tally:
     def listening(self) -> Iterator[None]:
         with scope.changed():
             for kind in self.kinds:
-                scope.update(rules=scope.with_rules(dict.fromkeys(_KINDS[kind][1], functools.partial(self.note, kind))))
+                _, functions = _KINDS[kind]
+                rules = dict.fromkeys(functions, functools.partial(self.note, kind))
+                scope.update(rules=scope.with_rules(rules))
             yield
 
-    def note(self, kind: str, /, *args: Any, **kwargs: Any) -> Any:
+    def note(self, kind: str, /, *args: object, **kwargs: object) -> NotImplementedType:
         first = args[0] if args else kwargs.get("input")
         if isinstance(first, Tensor):
             with calls.unobserved():
-                number = _KINDS[kind][0](*args, **kwargs)
+                counter, _ = _KINDS[kind]
+                number = counter(*args, **kwargs)
                 has_gradient = first.requires_grad and torch.is_grad_enabled()
                 is_divisor = {"sum": False, "share": not has_gradient}.get(kind, has_gradient)
             self.found[kind].append(None if number is None else Count(number, is_divisor))

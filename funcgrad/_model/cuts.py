@@ -6,8 +6,13 @@ import torch
 from torch import Tensor
 
 
+def is_strided(tensor: Tensor) -> bool:
+    """Whether it is neither sparse nor nested."""
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
 def narrowed(tensor: Tensor, axis: int, start: int, stop: int) -> Tensor:
-    if tensor.layout == torch.strided and not tensor.is_nested:
+    if is_strided(tensor):
         return tensor.narrow(axis, start, stop - start)
     return taken(tensor, axis, range(start, stop))
 
@@ -31,12 +36,9 @@ def joined(first: Tensor, second: Tensor, axis: int) -> Tensor:
 
 
 def can_join(first: Tensor, second: Tensor, axis: int) -> bool:
-    if (first.dtype, first.layout, first.device, first.ndim) != (
-        second.dtype,
-        second.layout,
-        second.device,
-        second.ndim,
-    ):
+    if first.dtype != second.dtype or first.device != second.device:
+        return False
+    if first.layout != second.layout or first.ndim != second.ndim:
         return False
     return first.is_nested or all(first.size(i) == second.size(i) for i in range(first.ndim) if i != axis)
 

@@ -6,7 +6,7 @@ cuts are guesses, which the route that uses them has to check.
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -52,25 +52,29 @@ class GraphLosses:
         """How many each graph has. Empty for graphs with several kinds of node."""
         self.last_call: _StockCall | None = None
 
-    def rules(self) -> dict[Any, scope.Rule]:
+    def rules(self) -> dict[scope.TorchFunction, scope.Rule]:
         """For a forward pass that ends in one of torch's losses, whose arguments can be cut into graphs."""
         return {func: functools.partial(self.note_call, func) for func in _STOCK_LOSSES}
 
-    def note_call(self, func: Any, input: Tensor, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def note_call(
+        self, func: scope.TorchFunction, input: Tensor, target: Tensor, *args: object, **kwargs: object
+    ) -> Tensor:
         result: Tensor = built_in(func, input, target, *args, **kwargs)
         self.last_call = _StockCall(result, lambda x, y: func(x, y, *args, **kwargs), input, target)
         return result
 
     def __call__(self, output: PyTree, target: PyTree) -> Tensor:
-        call, self.last_call = self.last_call, None
+        call = self.last_call
+        self.last_call = None
         own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
         if self.loss is None and call is not None and own is call.result and own.ndim == 0:
-            of_graph, output, target = call.criterion, call.input, call.target
+            of_graph = call.criterion
+            output = call.input
+            target = call.target
         else:
             of_graph = self.of_graph
-        with scope.changed(
-            rules={func: rules for func, rules in scope.current().rules.items() if func not in _STOCK_LOSSES}
-        ):
+        others = {func: rules for func, rules in scope.current().rules.items() if func not in _STOCK_LOSSES}
+        with scope.changed(rules=others):
             self.each = self.applied(of_graph, output, target)
         return self.each.sum()
 

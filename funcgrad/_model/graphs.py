@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from funcgrad._trees.tree import Leaf
+
 Graph = Any
 """One graph, or a batch of them."""
 
@@ -19,14 +21,14 @@ def is_graph_batch(value: object) -> bool:
     return hasattr(type(value), "to_data_list") and hasattr(type(value), "from_data_list")
 
 
-def contents(graph: Graph) -> dict[tuple[int, str], Any]:
+def contents(graph: Graph) -> dict[tuple[int, str], Leaf]:
     """The attributes, by the number of their store and their name. Only a heterogeneous graph has several stores."""
     stores = [store.items() for store in graph.stores] if hasattr(graph, "stores") else [iter(graph)]
     return {(number, name): value for number, store in enumerate(stores) for name, value in store}
 
 
 def collated(like: Graph, graphs: Sequence[Graph]) -> Graph:
-    maker: Any = next(kind for kind in type(like).__mro__ if "from_data_list" in vars(kind))
+    maker: Graph = next(kind for kind in type(like).__mro__ if "from_data_list" in vars(kind))
     names = {name for _, name in contents(like)}
     followed = [name for name in names if f"{name}_batch" in names and (0, f"{name}_batch") not in contents(graphs[0])]
     return maker.from_data_list(list(graphs), follow_batch=followed)

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeGuard
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from funcgrad._model.batch import Batch
 from funcgrad._trees.tree import PyTree
 
 
-def _is_floating(value: object) -> bool:
+def _is_floating(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
 
 
@@ -20,52 +21,51 @@ def _stores(graph: graphs.Graph) -> Sequence[graphs.Graph]:
 
 
 def floating(batch: Batch) -> list[Tensor]:
-    values = [
-        value
-        for leaf in batch.leaves
-        for value in (graphs.contents(leaf).values() if graphs.is_graph(leaf) else [leaf])
-    ]
+    values: list[object] = []
+    for leaf in batch.leaves:
+        values += graphs.contents(leaf).values() if graphs.is_graph(leaf) else [leaf]
     return list(filter(_is_floating, values))
 
 
 def with_floating(batch: Batch, tensors: Iterable[Tensor]) -> Batch:
     """The inverse of `floating`."""
-    take, leaves = iter(tensors).__next__, []
+    remaining = iter(tensors)
+    leaves = []
     for leaf in batch.leaves:
         if graphs.is_graph(leaf):
             leaf = copy.copy(leaf)
             for (store, name), value in graphs.contents(leaf).items():
                 if _is_floating(value):
-                    _stores(leaf)[store][name] = take()
-        leaves.append(take() if _is_floating(leaf) else leaf)
+                    _stores(leaf)[store][name] = next(remaining)
+        leaves.append(next(remaining) if _is_floating(leaf) else leaf)
     return batch.with_leaves(range(len(leaves)), leaves)
 
 
 def joined(batch: Batch, samples: Sequence[Sequence[Tensor]]) -> Iterator[Tensor]:
     """From tensors like `floating(sample)` for each sample, those like `floating(batch)`. Shared ones are stacked."""
-    take = zip(*samples).__next__
+    remaining = zip(*samples)
     for i, leaf in enumerate(batch.leaves):
         if graphs.is_graph(leaf):
             for (_, name), value in graphs.contents(leaf).items():
                 if _is_floating(value):
                     axis = leaf.__cat_dim__(name, value) or 0
-                    yield torch.cat(take(), axis) if i in batch.graphs else torch.stack(take())
+                    yield torch.cat(next(remaining), axis) if i in batch.graphs else torch.stack(next(remaining))
         elif _is_floating(leaf):
-            yield torch.cat(take(), batch.axes[i]) if i in batch.axes else torch.stack(take())
+            yield torch.cat(next(remaining), batch.axes[i]) if i in batch.axes else torch.stack(next(remaining))
 
 
 def mirrored(batch: Batch, tensors: Iterable[Tensor]) -> PyTree:
     """The user's containers, with these in place of `floating(batch)` and None for every other leaf."""
-    take = iter(tensors).__next__
+    remaining = iter(tensors)
+
+    def of_value(value: object) -> Tensor | None:
+        return next(remaining) if _is_floating(value) else None
 
     def of_graph(graph: graphs.Graph) -> dict[object, Tensor | None]:
         found: dict[object, Tensor | None] = {}
         for (store, name), value in graphs.contents(graph).items():
             key = ([*graph.node_types, *graph.edge_types][store - 1], name) if store else name
-            found[key] = take() if _is_floating(value) else None
+            found[key] = of_value(value)
         return found
 
-    leaves = [
-        of_graph(leaf) if graphs.is_graph(leaf) else take() if _is_floating(leaf) else None for leaf in batch.leaves
-    ]
-    return batch.spec.unflatten(leaves)
+    return batch.spec.unflatten([of_graph(leaf) if graphs.is_graph(leaf) else of_value(leaf) for leaf in batch.leaves])

@@ -16,19 +16,21 @@ from funcgrad._model.columns import UnreadableText, is_text
 from funcgrad._model.graphs import is_graph
 from funcgrad._torch import modules
 from funcgrad._trees import tree
+from funcgrad._trees.tree import PyTree
 
-Forward = Callable[[Any, Any], Any]
+Forward = Callable[[Any, PyTree], PyTree]
+"""From the model, which may be of any subclass of Module, and a batch, to its output."""
 Loss = Callable[..., Tensor]
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-_signatures: weakref.WeakKeyDictionary[Any, list[inspect.Parameter]] = weakref.WeakKeyDictionary()
+_signatures: weakref.WeakKeyDictionary[types.FunctionType, list[inspect.Parameter]] = weakref.WeakKeyDictionary()
 
 
 class UnknownLoss(ValueError):
     """No `loss` is given, and the output neither is one nor suits cross-entropy."""
 
 
-def _arguments(fn: Callable[..., Any]) -> list[inspect.Parameter] | None:
+def _arguments(fn: Callable[..., object]) -> list[inspect.Parameter] | None:
     fn = fn.forward if isinstance(fn, nn.Module) else fn
     try:
         if isinstance(fn, types.MethodType) and isinstance(fn.__func__, types.FunctionType):
@@ -39,7 +41,7 @@ def _arguments(fn: Callable[..., Any]) -> list[inspect.Parameter] | None:
         return None
 
 
-def _required(fn: Callable[..., Any]) -> int:
+def _required(fn: Callable[..., object]) -> int:
     """How many positional arguments a function or module must be given."""
     schema = getattr(getattr(fn, "forward", None), "schema", None)
     if schema is not None:
@@ -47,53 +49,56 @@ def _required(fn: Callable[..., Any]) -> int:
     return sum(a.kind in _POSITIONAL and a.default is a.empty for a in _arguments(fn) or ())
 
 
-def default_forward(model: nn.Module, batch: Any) -> Any:
+def default_forward(model: nn.Module, batch: PyTree) -> PyTree:
     if isinstance(batch, Mapping):
-        texts = {key for key, value in batch.items() if is_text(value) or isinstance(value, UnreadableText)}
-        arguments = _arguments(modules.unwrapped(model)) if texts or "labels" in batch else None
-        if arguments is None:
-            return model(**batch)
-        # What the model has no name for is left out: leftover text, and labels unless it takes any keyword.
-        spare = texts if any(a.kind is a.VAR_KEYWORD for a in arguments) else {*texts, "labels"}
-        spare -= {a.name for a in arguments}
-        return model(**{key: value for key, value in batch.items() if key not in spare})
-    if isinstance(batch, tuple | list):
-        return model(*batch) if len(batch) <= max(1, _required(modules.unwrapped(model))) else model(*batch[:-1])
-    return model(batch)
+        return model(**_keywords(model, batch))
+    if not isinstance(batch, tuple | list):
+        return model(batch)
+    has_target = len(batch) > max(1, _required(modules.unwrapped(model)))
+    return model(*batch[:-1]) if has_target else model(*batch)
 
 
-def _field(record: Any, name: str) -> Any:
+def _keywords(model: nn.Module, batch: Mapping[str, PyTree]) -> Mapping[str, PyTree]:
+    """What the model has no name for is left out: leftover text, and labels unless it takes any keyword."""
+    spare = {key for key, value in batch.items() if is_text(value) or isinstance(value, UnreadableText)}
+    arguments = _arguments(modules.unwrapped(model)) if spare or "labels" in batch else None
+    if arguments is None:
+        return batch
+    if not any(argument.kind is argument.VAR_KEYWORD for argument in arguments):
+        spare.add("labels")
+    spare -= {argument.name for argument in arguments}
+    return {key: value for key, value in batch.items() if key not in spare}
+
+
+def _field(record: PyTree, name: str) -> PyTree:
     return record.get(name) if isinstance(record, Mapping) else getattr(record, name, None)
 
 
-def target_of(batch: Any) -> Any:
+def target_of(batch: PyTree) -> PyTree:
     if isinstance(batch, tuple | list):
         return batch[-1] if batch else None
     return None if isinstance(batch, Tensor) else _field(batch, "y" if is_graph(batch) else "labels")
 
 
-def logits_or_all(output: Any) -> Any:
+def logits_or_all(output: PyTree) -> PyTree:
     logits = None if isinstance(output, Tensor) else _field(output, "logits")
     return output if logits is None else logits
 
 
-def predict(model: nn.Module, value: tree.PyTree, forward: Forward | None) -> tree.PyTree:
+def predict(model: nn.Module, value: PyTree, forward: Forward | None) -> PyTree:
     """The model's output for a batch in the user's own containers."""
     return (forward or default_forward)(model, value)
 
 
-def criterion(output: tree.PyTree, value: tree.PyTree, batch: Batch, loss: Loss | None, terms: bool = False) -> Tensor:
+def criterion(output: PyTree, value: PyTree, batch: Batch, loss: Loss | None, terms: bool = False) -> Tensor:
     """The loss of an output: a scalar, or with `terms` of any shape. `value` is the batch as the model got it."""
     require = functools.partial(require_scalar, or_terms=terms)
     target = target_of(value)
-    own = None if loss is not None else output if isinstance(output, Tensor) else _field(output, "loss")
-    has_own_loss = own is not None and (own is not output or own.ndim == 0)
-    if has_own_loss:
-        return require(own, "output.loss")
     if loss is None:
-        otherwise = 0 if batch.graphs else batch.row_axis
-        axis = next((axis for i, axis in batch.axes.items() if batch.leaves[i] is target), otherwise)
-        return _cross_entropy(logits_or_all(output), target, axis)
+        own = _own_loss(output)
+        if own is not None:
+            return require(own, "output.loss")
+        return _cross_entropy(logits_or_all(output), target, _sample_axis(target, batch))
     is_stock = getattr(loss, "__module__", None) in ("torch.nn.functional", "torch.nn.modules.loss")
     if target is None and is_stock:
         raise ValueError(
@@ -105,7 +110,21 @@ def criterion(output: tree.PyTree, value: tree.PyTree, batch: Batch, loss: Loss 
     return require(loss(logits_or_all(output) if is_stock else output, target), "loss(output, target)")
 
 
-def require_scalar(value: Any, what: str, or_terms: bool = False) -> Tensor:
+def _own_loss(output: PyTree) -> PyTree:
+    """The loss that the model has computed itself, or None."""
+    if isinstance(output, Tensor):
+        return output if output.ndim == 0 else None
+    return _field(output, "loss")
+
+
+def _sample_axis(target: object, batch: Batch) -> int | None:
+    for i, axis in batch.axes.items():
+        if batch.leaves[i] is target:
+            return axis
+    return 0 if batch.graphs else batch.row_axis
+
+
+def require_scalar(value: object, what: str, or_terms: bool = False) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(
             f"{what} must be a scalar tensor, but is a {type(value).__name__}. Return the loss as a tensor."
@@ -121,13 +140,13 @@ def require_scalar(value: Any, what: str, or_terms: bool = False) -> Tensor:
     return value
 
 
-def _describe(value: Any) -> str:
+def _describe(value: object) -> str:
     if isinstance(value, Tensor):
         return f"{value.dtype} of shape {tuple(value.shape)}"
     return "missing" if value is None else f"a {type(value).__name__} of {len(tree.tensors(value))} tensors"
 
 
-def _cross_entropy(output: Any, target: Any, sample_axis: int | None) -> Tensor:
+def _cross_entropy(output: PyTree, target: PyTree, sample_axis: int | None) -> Tensor:
     facts = (
         f"Cannot tell the loss: the output is {_describe(output)}, not a scalar, and the target is {_describe(target)}."
     )

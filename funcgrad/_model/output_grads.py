@@ -1,7 +1,6 @@
 """`output_grads`: the gradient of each of a function's outputs, from one batched backward pass."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -12,9 +11,10 @@ from funcgrad._rules.mode import composable
 from funcgrad._torch import levels
 from funcgrad._trees import tree
 from funcgrad._trees.layouts import tensor_leaves
+from funcgrad._trees.tree import PyTree
 
 
-def output_grads(fn: Callable[[Any], Tensor], x: Any) -> tuple[Tensor, Any]:
+def output_grads(fn: Callable[[PyTree], Tensor], x: PyTree) -> tuple[Tensor, PyTree]:
     """`y = fn(x)`, and `grads` with `grads[j]` the gradient of `y[..., j].sum()`, such as the forces of K energies.
 
     Both can be differentiated, with respect to `x` and to whatever `fn` holds, unless grad mode is off.
@@ -57,9 +57,13 @@ def output_grads(fn: Callable[[Any], Tensor], x: Any) -> tuple[Tensor, Any]:
         (y,), pullback = vjp(run, leaves)
         if not y.shape[-1]:
             return y, spec.unflatten([leaf[None][:0] for leaf in leaves])
+
+        def gradient(row: Tensor) -> Sequence[Tensor | None]:
+            return pullback([row.expand_as(y)], create_graph=create_graph)
+
         basis = torch.eye(y.shape[-1], dtype=y.dtype, device=y.device)
         with levels.nan_check_suspended():
-            grads = torch.vmap(lambda row: pullback([row.expand_as(y)], create_graph=create_graph), randomness="same")(
-                basis
-            )
-    return y if recording or levels.depth() else y.detach(), spec.unflatten(grads)
+            grads = torch.vmap(gradient, randomness="same")(basis)
+    if not (recording or levels.depth()):
+        y = y.detach()
+    return y, spec.unflatten(grads)

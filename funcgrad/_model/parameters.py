@@ -3,7 +3,6 @@
 import difflib
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -28,9 +27,8 @@ def select(model: nn.Module, params: Selection) -> tuple[dict[str, Tensor], dict
     elif params is None:
         values = {name: p for name, p in named.items() if p.requires_grad}
     else:
-        chosen = {
-            name for pattern in ([params] if isinstance(params, str) else params) for name in _match(pattern, named)
-        }
+        patterns = [params] if isinstance(params, str) else params
+        chosen = {name for pattern in patterns for name in _match(pattern, named)}
         values = {name: p for name, p in named.items() if name in chosen}
     first_names: dict[int, str] = {}
     for name, value in values.items():
@@ -54,7 +52,7 @@ def _unknown(name: str, named: Mapping[str, Tensor]) -> ValueError:
     )
 
 
-def _match(pattern: Any, named: Mapping[str, Tensor]) -> list[str]:
+def _match(pattern: object, named: Mapping[str, Tensor]) -> list[str]:
     if not isinstance(pattern, str):
         raise TypeError(
             f"params holds a {type(pattern).__name__}. Pass names or glob patterns, or a mapping such as "
@@ -69,13 +67,13 @@ def _match(pattern: Any, named: Mapping[str, Tensor]) -> list[str]:
     return [name for name in matches if named[name].requires_grad] or matches
 
 
-def _substitute(name: str, value: Any, named: Mapping[str, Tensor]) -> Tensor:
+def _substitute(name: str, value: object, named: Mapping[str, Tensor]) -> Tensor:
     if name not in named:
         raise _unknown(name, named)
     return check_value(name, as_tensor(value), named[name])
 
 
-def check_value(name: str, value: Any, parameter: Tensor) -> Tensor:
+def check_value(name: str, value: object, parameter: Tensor) -> Tensor:
     """The value, if it can stand in for the parameter."""
     if not isinstance(value, Tensor):
         raise TypeError(f'params["{name}"] is a {type(value).__name__}. Pass a tensor.')

@@ -3,9 +3,10 @@
 The criterion is the part of autograd's graph between the loss and the first outputs of the model that lie behind it.
 """
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -69,18 +70,23 @@ def _is_linear_in(loss: Tensor, output: Output) -> bool:
     return slope is None or not slope.requires_grad
 
 
-def _first_behind(start: Iterable[Any], stops: Iterable[Edge]) -> tuple[list[Edge], bool]:
+def _first_behind(start: Iterable[tuple[Node | None, int]], stops: Iterable[Edge]) -> tuple[list[Edge], bool]:
     """The stops that paths from these edges meet first, and whether some path ends in a leaf without meeting one."""
-    stops, pending = set(stops), list(start)
-    seen, found, has_way_around = set(pending), [], False
+    stops = set(stops)
+    pending = list(start)
+    seen = set(pending)
+    found = []
+    has_way_around = False
     while pending:
-        edge = pending.pop()
-        if edge in stops:
-            found.append(edge)
-        elif edge[0] is not None:
-            has_way_around |= hasattr(edge[0], "variable")
-            pending += [child for child in edge[0].next_functions if child not in seen]
-            seen.update(edge[0].next_functions)
+        node, number = pending.pop()
+        if node is None:
+            continue
+        if (node, number) in stops:
+            found.append((node, number))
+        else:
+            has_way_around |= hasattr(node, "variable")
+            pending += [child for child in node.next_functions if child not in seen]
+            seen.update(node.next_functions)
     return found, has_way_around
 
 
@@ -88,10 +94,11 @@ def _first_behind(start: Iterable[Any], stops: Iterable[Edge]) -> tuple[list[Edg
 def as_independent(outputs: Sequence[Output]) -> Iterator[None]:
     """Inside, a backward pass ends at these outputs, so one that lies behind another gets its partial derivative."""
 
-    def stop(number: int) -> Any:
-        return lambda cotangents: tuple(None if i == number else c for i, c in enumerate(cotangents))
+    def without(number: int, cotangents: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+        return tuple(None if i == number else cotangent for i, cotangent in enumerate(cotangents))
 
     with ExitStack() as hooks:
         for output in outputs:
-            hooks.enter_context(output.edge.node.register_prehook(stop(output.edge.output_nr)))
+            node, number = output.key
+            hooks.enter_context(node.register_prehook(functools.partial(without, number)))
         yield

@@ -2,16 +2,19 @@
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Literal
 
 import torch
 from torch import Tensor
 
+from funcgrad._model import cuts
 from funcgrad._model.batch import Batch, is_one_batch
 from funcgrad._model.padding import Padded
 from funcgrad._torch import entering
 from funcgrad._trees import tree
+from funcgrad._trees.tree import Leaf, PyTree
 
+Randomness = Literal["different", "same", "error"]
 OfSample = Callable[[Batch], list[Tensor]]
 
 
@@ -30,13 +33,13 @@ class Samples:
     keys: list[Hashable] | None = None
     """From `by_key`: the key of each sample."""
 
-    def __init__(self, items: Iterable[Any]) -> None:
+    def __init__(self, items: Iterable[PyTree]) -> None:
         if isinstance(items, Tensor) or tree.is_record(items) or not isinstance(items, Iterable):
             raise TypeError(f"items is a {type(items).__name__}. Pass a list with one batch for each sample.")
         self.items = list(items)
 
     @classmethod
-    def by_key(cls, batch: Any, keys: Any, batch_dim: Any = 0) -> "Samples":
+    def by_key(cls, batch: PyTree, keys: Iterable[Hashable], batch_dim: PyTree = 0) -> "Samples":
         """One sample for each distinct key, such as a user's id, with all rows that have it; in order of first row.
 
         A reduction raises if a key comes up in two batches, since that sample would count twice.
@@ -44,15 +47,16 @@ class Samples:
         >>> Samples.by_key(torch.arange(3), ["b", "a", "b"]).items
         [tensor([0, 2]), tensor([1])]
         """
-        read, rows = Batch.read(batch, batch_dim), dict[Hashable, list[int]]()
-        keys = [
-            key.item() if isinstance(key, Tensor) else key
-            for key in (keys.tolist() if hasattr(keys, "tolist") else keys)
-        ]
+        read = Batch.read(batch, batch_dim)
+        if hasattr(keys, "tolist"):
+            keys = keys.tolist()
+        keys = [key.item() if isinstance(key, Tensor) else key for key in keys]
+        # A NaN is not equal to itself.
         if len(keys) != read.size or any(not isinstance(key, Hashable) or key != key for key in keys):
             raise ValueError(
                 f"keys has {len(keys)} entries and batch has {read.size} rows. Pass one integer or string for each row."
             )
+        rows: dict[Hashable, list[int]] = {}
         for row, key in enumerate(keys):
             rows.setdefault(key, []).append(row)
         samples = cls(read.take(chosen).value() for chosen in rows.values())
@@ -60,7 +64,7 @@ class Samples:
         return samples
 
     @staticmethod
-    def unpadded(batch: Any, mask: Any = "attention_mask", batch_dim: Any = 0) -> "Samples":
+    def unpadded(batch: PyTree, mask: Hashable | Tensor = "attention_mask", batch_dim: PyTree = 0) -> "Samples":
         """The samples of a padded batch, each cut to its own length, so that padding costs next to nothing.
 
         Every tensor whose first two axes are those of the mask is cut, on either side. Samples of like length run
@@ -83,7 +87,7 @@ class Samples:
         _require_one_batch(batch, "batch")
         return _Unpadded(Padded(batch, mask, batch_dim))
 
-    def batches(self, batch_dim: Any, root: str) -> list[Batch]:
+    def batches(self, batch_dim: PyTree, root: str) -> list[Batch]:
         """Each sample as it is to run."""
         axis = batch_dim if isinstance(batch_dim, int) else None
         return [replace(Batch.read(item, None, f"{root}.items[{i}]"), row_axis=axis) for i, item in enumerate(self)]
@@ -91,7 +95,7 @@ class Samples:
     def __len__(self) -> int:
         return len(self.items)
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[PyTree]:
         return iter(self.items)
 
     def __repr__(self) -> str:
@@ -105,10 +109,10 @@ class _Unpadded(Samples):
         self.padded = padded
 
     @property
-    def items(self) -> list[Any]:  # type: ignore[override]
+    def items(self) -> list[PyTree]:  # type: ignore[override]
         return list(self.padded.items())
 
-    def batches(self, batch_dim: Any, root: str) -> list[Batch]:
+    def batches(self, batch_dim: PyTree, root: str) -> list[Batch]:
         return self.padded.samples()
 
     def __len__(self) -> int:
@@ -138,7 +142,7 @@ class SampleGroup:
         """The same samples with the padding that was cut off."""
         return replace(self, batches=[batch.uncut or batch for batch in self.batches])
 
-    def mapped(self, fn: OfSample, randomness: Any) -> list[Tensor]:
+    def mapped(self, fn: OfSample, randomness: Randomness) -> list[Tensor]:
         """The results of `fn` for each sample, stacked."""
         (batch,) = self.batches
         return entering.vmap(
@@ -152,23 +156,23 @@ class ListedGroup(SampleGroup):
     def part(self, start: int, stop: int) -> "ListedGroup":
         return ListedGroup(self.places[start:stop], self.batches[start:stop], self.is_uniform)
 
-    def mapped(self, fn: OfSample, randomness: Any) -> list[Tensor]:
+    def mapped(self, fn: OfSample, randomness: Randomness) -> list[Tensor]:
         first = self.batches[0]
         stacks = map(torch.stack, zip(*(batch.tensors for batch in self.batches)))
         return torch.vmap(lambda *sample: fn(first.with_tensors(sample)), randomness=randomness)(*stacks)
 
 
 def _kind(batch: Batch) -> Hashable:
-    def of(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor):
-            return (
-                (leaf.shape, leaf.dtype, leaf.device)
-                if leaf.layout == torch.strided and not leaf.is_nested
-                else id(leaf)
-            )
-        return (type(leaf), leaf) if isinstance(leaf, str | int | float) else id(leaf)
+    """Equal for samples that can be stacked."""
+    return (batch.spec, batch.cut, *map(_leaf_kind, batch.leaves)) if batch.tensors else id(batch)
 
-    return (batch.spec, batch.cut, *map(of, batch.leaves)) if batch.tensors else id(batch)
+
+def _leaf_kind(leaf: Leaf) -> object:
+    if isinstance(leaf, Tensor) and cuts.is_strided(leaf):
+        return leaf.shape, leaf.dtype, leaf.device
+    if isinstance(leaf, str | int | float):
+        return type(leaf), leaf
+    return id(leaf)
 
 
 def _require_one_batch(batch: object, root: str) -> None:
@@ -179,7 +183,7 @@ def _require_one_batch(batch: object, root: str) -> None:
         )
 
 
-def read_samples(batch: Any, batch_dim: Any, root: str = "batch", first: int = 0) -> list[SampleGroup]:
+def read_samples(batch: PyTree, batch_dim: PyTree, root: str = "batch", first: int = 0) -> list[SampleGroup]:
     """The samples of one batch, in sets that can each run under one `vmap`. Their places count from `first`."""
     if isinstance(batch, Samples):
         items = batch.batches(batch_dim, root)
@@ -191,7 +195,7 @@ def read_samples(batch: Any, batch_dim: Any, root: str = "batch", first: int = 0
                 f"No tensor in {root}, a {type(batch).__name__}, has a sample axis. Pass tensors or arrays in tuples, "
                 f"dicts or dataclasses, with a batch_dim for at least one; or list the samples with funcgrad.Samples."
             )
-        if all(t.layout == torch.strided and not t.is_nested for t in read.samples):
+        if all(map(cuts.is_strided, read.samples)):
             return [SampleGroup(range(first, first + read.size), [read], is_uniform=not read.graphs)]
         items = [read.part(i, i + 1) for i in range(read.size)]
     alike: dict[Hashable, list[int]] = {}
@@ -207,9 +211,10 @@ def read_samples(batch: Any, batch_dim: Any, root: str = "batch", first: int = 0
     return [ListedGroup([first + i for i in places], [items[i] for i in places], same) for places, same in groups]
 
 
-def stream_samples(data: Any, batch_dim: Any, root: str = "data") -> Iterator[SampleGroup]:
+def stream_samples(data: PyTree, batch_dim: PyTree, root: str = "data") -> Iterator[SampleGroup]:
     """The samples of one batch or many, numbered through."""
-    single, count = isinstance(data, Samples | Batch) or is_one_batch(data), 0
+    single = isinstance(data, Samples | Batch) or is_one_batch(data)
+    count = 0
     seen: set[Hashable] = set()
     for i, batch in enumerate([data] if single else data):
         keys = batch.keys if isinstance(batch, Samples) else None
@@ -220,12 +225,12 @@ def stream_samples(data: Any, batch_dim: Any, root: str = "data") -> Iterator[Sa
                     f"Put all rows with one key in one batch."
                 )
             seen.add(key)
-        for rows in read_samples(batch, batch_dim, root if single else f"{root}[{i}]", count):
-            count += len(rows.places)
-            yield rows
+        for group in read_samples(batch, batch_dim, root if single else f"{root}[{i}]", count):
+            count += len(group.places)
+            yield group
 
 
-def expected_count(data: Any, batch_dim: Any = None) -> int | None:
+def expected_count(data: PyTree, batch_dim: PyTree = None) -> int | None:
     """How many samples to expect, if the data says. With `batch_dim`, one batch is counted too."""
     if batch_dim is not None and not isinstance(data, Samples) and is_one_batch(data):
         return Batch.read(data, batch_dim, "data").size
@@ -235,12 +240,14 @@ def expected_count(data: Any, batch_dim: Any = None) -> int | None:
         return None
 
 
-def stream_batches(data: Iterable[Any], batch_dim: Any) -> Iterator[Batch]:
+def stream_batches(data: Iterable[PyTree], batch_dim: PyTree) -> Iterator[Batch]:
     """The batches of `data` that are not empty. Each item of a `Samples` is one."""
     for i, batch in enumerate([data] if isinstance(data, _Unpadded) else data):
         if isinstance(batch, _Unpadded):
             yield from batch.padded.samples()
             continue
-        for item in batch if isinstance(batch, Samples) else [batch]:
-            if (read := Batch.read(item, batch_dim, f"data[{i}]")).size != 0:
+        items = batch if isinstance(batch, Samples) else [batch]
+        for item in items:
+            read = Batch.read(item, batch_dim, f"data[{i}]")
+            if read.size != 0:
                 yield read

@@ -3,23 +3,23 @@
 import functools
 import numbers
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from funcgrad._primitives import scans
 from funcgrad._rules.checkpoint import checkpoint
 from funcgrad._rules.mode import composable
+from funcgrad._trees.tree import PyTree
 
 
 def scan(
-    fn: Callable[[Any, Any], tuple[Any, Any]],
-    init: Any,
-    xs: Any,
+    fn: Callable[[PyTree, PyTree], tuple[PyTree, PyTree]],
+    init: PyTree,
+    xs: PyTree,
     *,
     reverse: bool = False,
     checkpoint_every: int | None = None,
-) -> tuple[Any, Any]:
+) -> tuple[PyTree, PyTree]:
     """Run `carry, y = fn(carry, x)` for each x along axis 0 of `xs`: a recurrence that every transform can follow.
 
     Args:
@@ -46,14 +46,18 @@ def scan(
     with composable():
         if checkpoint_every is None or not length:
             return run(init, leaves)
-        stretches, parts = list(zip(*(leaf.split(int(checkpoint_every)) for leaf in leaves))), []
+        stretches = list(zip(*(leaf.split(int(checkpoint_every)) for leaf in leaves)))
+        carry = init
+        parts = []
         for stretch in reversed(stretches) if reverse else stretches:
-            init, ys = checkpoint(run, init, stretch)
+            carry, ys = checkpoint(run, carry, stretch)
             parts.append(ys)
-        return init, scans.joined(parts[::-1] if reverse else parts, torch.cat)
+        return carry, scans.joined(parts[::-1] if reverse else parts, torch.cat)
 
 
-def associative_scan(op: Callable[[Any, Any], Any], xs: Any, dim: int = 0, *, reverse: bool = False) -> Any:
+def associative_scan(
+    op: Callable[[PyTree, PyTree], PyTree], xs: PyTree, dim: int = 0, *, reverse: bool = False
+) -> PyTree:
     """All running results of an associative `op` along `dim`, in a logarithmic number of calls.
 
     Entry t is `op(... op(op(xs[0], xs[1]), xs[2]) ..., xs[t])`; with `reverse` it starts from the last entry, which is

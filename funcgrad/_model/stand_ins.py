@@ -97,9 +97,9 @@ class Run:
         self.substitutes: dict[int, Tensor] = {}
         self.frozen: dict[int, Tensor] = {}
         self.generators = snapshot.generators
-        originals = snapshot.tensors
         self.guard = guard
         self.derived = derived
+        originals = snapshot.tensors
         self.trainable = {id(t) for key, t in stand_ins.items() if originals[key].requires_grad and not t.requires_grad}
         self.leaves = {id(t) for key, t in stand_ins.items() if not t.is_leaf and originals[key].is_leaf}
 
@@ -112,7 +112,7 @@ class Run:
             (Tensor.is_leaf, self.leaves, True),
             (Tensor.grad_fn, self.leaves, None),
         ]
-        rules: dict[Any, scope.Rule] = dict.fromkeys(_SWITCHES, self.switch)
+        rules: dict[scope.TorchFunction, scope.Rule] = dict.fromkeys(_SWITCHES, self.switch)
         rules |= {flag.__get__: functools.partial(_as_original, ids, value) for flag, ids, value in flags if ids}
         # The substitutes reach a tensor that has no place to swap, such as one in a tuple.
         self.substitutes = {**scope.current().substitutes, **self.stand_ins}

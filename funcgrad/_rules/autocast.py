@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -35,7 +34,7 @@ def autocast_as(operator: str) -> Callable[[Rule], Rule]:
 
     def decorate(formula: Rule) -> Rule:
         @functools.wraps(formula)
-        def run(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+        def run(input: Tensor, *args: object, **kwargs: object) -> object:
             if not autocast.is_on(input.device):
                 return formula(input, *args, **kwargs)
             if intercepted.is_on_autocast_list(operator, input.device.type):
@@ -48,7 +47,7 @@ def autocast_as(operator: str) -> Callable[[Rule], Rule]:
     return decorate
 
 
-def _in_low_precision(func: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Result:
+def _in_low_precision(func: Callable[..., Tensor], /, *args: object, **kwargs: object) -> Result:
     """Under vmap a float32 bias would promote the result. In forward mode, the rules for frozen weights come next."""
     if not args or not isinstance(args[0], Tensor) or not autocast.is_on(device := args[0].device):
         return NotImplemented

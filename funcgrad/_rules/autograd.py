@@ -85,7 +85,7 @@ def _batched_grad(outputs: Any, inputs: Any, cotangents: tree.PyTree, options: d
 
 
 @rule(torch.autograd.backward, Tensor.backward)
-def _backward(*args: Any, **kwargs: Any) -> NotImplementedType:
+def _backward(*args: object, **kwargs: object) -> NotImplementedType:
     scope.note_inner_derivative()
     if levels.transforms():
         raise TransformError("backward() cannot run under torch.func. Use torch.autograd.grad in the forward pass.")
@@ -133,7 +133,7 @@ def _functional_inputs(
 
 
 @rule(calls.make_dual)
-def _make_dual(*args: Any, **kwargs: Any) -> NotImplementedType:
+def _make_dual(*args: object, **kwargs: object) -> NotImplementedType:
     scope.note_inner_derivative()
     scope.update(stops_tangents={**scope.current().stops_tangents, levels.depth(): torch.is_grad_enabled()})
     return NotImplemented

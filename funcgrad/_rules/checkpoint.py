@@ -18,7 +18,7 @@ T = TypeVar("T")
 _STOCK_OPTIONS = ("use_reentrant", "context_fn", "determinism_check", "debug", "early_stop", "preserve_rng_state")
 
 
-def checkpoint(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+def checkpoint(fn: Callable[..., T], /, *args: object, **kwargs: object) -> T:
     """`fn(*args, **kwargs)`, whose intermediate values are computed again in the backward pass instead of kept.
 
     Arguments and results may be nested containers. Parameters and other tensors that `fn` holds get their gradients,
@@ -48,10 +48,11 @@ def checkpoint(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
 
 
 def checkpointed(
-    fn: Callable[..., T], args: tuple[Any, ...], kwargs: dict[str, Any], pull_back: ReplayPullback | None = None
+    fn: Callable[..., T], args: tuple[object, ...], kwargs: dict[str, object], pull_back: ReplayPullback | None = None
 ) -> T:
     """`checkpoint` itself. `pull_back` takes the gradient of the replay, for a caller that wants to watch that."""
-    order, inside = scope.current().order, scope.current().inside | {scope.CHECKPOINT}
+    order = scope.current().order
+    inside = scope.current().inside | {scope.CHECKPOINT}
 
     @contextmanager
     def as_now() -> Iterator[None]:
@@ -74,25 +75,30 @@ def _name_of(fn: Callable[..., object]) -> str:
     return f"{code.co_qualname} at {code.co_filename}:{code.co_firstlineno}"
 
 
-def _inline(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+def _inline(fn: Callable[..., T], /, *args: object, **kwargs: object) -> T:
     with composable():
         return fn(*args, **kwargs)
 
 
-def without_checkpoints() -> dict[Any, tuple[scope.Rule, ...]]:
+def without_checkpoints() -> dict[scope.TorchFunction, tuple[scope.Rule, ...]]:
     """Scope rules under which a checkpoint just calls its function."""
     return scope.with_rules({checkpoint: _inline})
 
 
+def _for_function(kwargs: dict[str, T]) -> dict[str, T]:
+    """The keywords that are not options of the stock checkpoint."""
+    return {name: value for name, value in kwargs.items() if name not in _STOCK_OPTIONS}
+
+
 @redirects(lambda: redirect.of_function(calls.checkpoint_function()))
-def _stock_checkpoint(original: Callable[..., Any], /, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _stock_checkpoint(original: object, /, function: Callable[..., T], *args: object, **kwargs: Any) -> T:
     contexts = kwargs.get("context_fn")
-    kwargs = {name: value for name, value in kwargs.items() if name not in _STOCK_OPTIONS}
+    kwargs = _for_function(kwargs)
     # A dispatch mode is a policy of selective checkpointing, which only chooses what to keep.
     if contexts is None or calls.is_dispatch_mode(contexts()[0]):
         return checkpoint(function, *args, **kwargs)
 
-    def in_context(*args: Any, **kwargs: Any) -> Any:
+    def in_context(*args: object, **kwargs: object) -> T:
         with contexts()[0]:
             return function(*args, **kwargs)
 
@@ -102,7 +108,7 @@ def _stock_checkpoint(original: Callable[..., Any], /, function: Callable[..., A
 def bypass() -> tuple[redirect.Redirect, redirect.Handler]:
     """A redirect under which the stock checkpoint just calls its function."""
 
-    def call(original: Any, /, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return function(*args, **{name: value for name, value in kwargs.items() if name not in _STOCK_OPTIONS})
+    def call(original: object, /, function: Callable[..., T], *args: object, **kwargs: object) -> T:
+        return function(*args, **_for_function(kwargs))
 
     return redirect.of_function(calls.checkpoint_function()), call

@@ -75,14 +75,14 @@ def _matmul(input: Tensor, other: Tensor, **out: Tensor | None) -> Result:
 
 
 @rule(torch.mm, Tensor.mm)
-def _mm(input: Tensor, mat2: Tensor, *out_dtype: torch.dtype, **options: Any) -> Result:
+def _mm(input: Tensor, mat2: Tensor, *out_dtype: torch.dtype, **options: object) -> Result:
     if out_dtype or options or input.ndim != 2:
         return NotImplemented
     return _matmul(input, mat2)
 
 
 @rule(torch.addmm, Tensor.addmm)
-def _addmm(*args: Any, **options: Any) -> Result:
+def _addmm(*args: Any, **options: object) -> Result:
     """Hugging Face's Conv1D."""
     if options or len(args) != 3 or [getattr(operand, "ndim", None) for operand in args] != [1, 2, 2]:
         return NotImplemented

@@ -49,7 +49,7 @@ def _refuse_if_moving(direction: Tensor | None, zero: Tensor) -> None:
 class _AtKink(Foldable):
     """The identity on x, whose gradient refuses to be differentiated in a direction that moves x where it is zero."""
 
-    def formula(self, *inputs: Any) -> tuple[Tensor, ...]:
+    def formula(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         return (inputs[0].clone(),)
 
     def backward(self, saved: Tensors, cotangents: Tensors, wanted: Sequence[bool]) -> Tensors:
@@ -207,7 +207,7 @@ def _product(input: Tensor | float, other: Tensor | float, **out: Tensor | None)
 
 
 @rule(torch.clamp, Tensor.clamp, torch.clamp_min, Tensor.clamp_min, torch.clip, Tensor.clip)
-def _clamped(input: Tensor, min: Any = None, max: Any = None, **out: Tensor | None) -> Result:
+def _clamped(input: Tensor, min: object = None, max: Any = None, **out: Tensor | None) -> Result:
     known = _smoothed(input)
     if known is None or out or not isinstance(min, int | float) or min <= 0:
         return NotImplemented

@@ -5,7 +5,6 @@ mode sees the calls inside. A test reads the installed torch's source, and fails
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,12 +12,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from funcgrad._rules import registry
+from funcgrad._rules.scope import TorchFunction
 from funcgrad._torch import calls, redirect
 
 FORGETFUL: tuple[Any, ...] = (F.l1_loss, torch.chain_matmul, Tensor.dim_order)
 
 
-def _with_all_arguments(func: Callable[..., Any], original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _with_all_arguments(func: TorchFunction, original: TorchFunction, /, *args: object, **kwargs: object) -> object:
     result = registry.dispatch(func, args, kwargs)
     if result is not NotImplemented:
         return result

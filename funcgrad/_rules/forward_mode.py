@@ -1,7 +1,6 @@
 """Calls whose stock forward-mode rule is wrong. Most are refused, and `hvp` then runs double backward."""
 
 import functools
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,7 +32,7 @@ def _tangent_is_differentiated(arguments: tree.PyTree) -> bool:
     return any(levels.physical(t).requires_grad for t in operands)
 
 
-def _factorised(name: str, /, *args: Any, **kwargs: Any) -> Result:
+def _factorised(name: str, /, *args: Tensor, **kwargs: object) -> Result:
     """Their tangents use a factorisation that is treated as a constant."""
     if _tangent_is_differentiated((args, kwargs)):
         raise TransformError(f"torch differentiates the forward-mode derivative of {name} wrongly. {_REMEDY}")
@@ -53,7 +52,7 @@ for _name, _funcs in {
 
 
 @rule(torch.cumprod, Tensor.cumprod, Tensor.cumprod_)
-def _cumprod(input: Tensor, *args: Any, **kwargs: Any) -> Result:
+def _cumprod(input: Tensor, *args: object, **kwargs: object) -> Result:
     if _tangent_is_differentiated(input) and (levels.physical(input) == 0).any():
         raise TransformError(f"torch differentiates the forward-mode derivative of cumprod wrongly at zeros. {_REMEDY}")
     return NotImplemented

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from funcgrad._torch import calls, levels, redirect
 from funcgrad._trees import tree
 
 
-def _apply(original: Callable[..., Any], function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _apply(original: scope.TorchFunction, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     is_in_backward = calls.in_backward() and not mode.is_listening()
     if issubclass(function, Apply) or scope.is_within(scope.FUNCTION) or is_in_backward:
         return original(function, *args, **kwargs)
@@ -34,7 +33,7 @@ def _apply(original: Callable[..., Any], function: Any, /, *args: Any, **kwargs:
     return result
 
 
-def _under_transforms(original: Callable[..., Any], operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _under_transforms(original: scope.TorchFunction, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
     def stock(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         # An old-style Function came here in disguise. Its own `apply` words the refusal.
         if old_style.is_old_style(function):
@@ -44,12 +43,13 @@ def _under_transforms(original: Callable[..., Any], operator: Any, /, *args: Any
     return _apply(stock, *args, **kwargs)
 
 
-def _attribute(original: Callable[..., Any], function: Any, name: str, /) -> Any:
+def _attribute(original: scope.TorchFunction, function: Any, name: str, /) -> Any:
     """Outside transforms, the look-up of `forward` is the one sign of a call through an earlier `f = F.apply`.
 
     Under them, such a call refuses an old-style Function before `_under_transforms` sees it, unless it is disguised.
     """
-    value, now = original(function, name), scope.current()
+    value = original(function, name)
+    now = scope.current()
     if name not in ("forward", "setup_context") or scope.is_within(scope.FUNCTION) or calls.in_backward():
         return value
     if issubclass(function, Apply) or not issubclass(function, torch.autograd.Function):

@@ -1,19 +1,19 @@
 """A module's backward hooks, which stock torch hangs on a Function that has no rule for any transform."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from types import NotImplementedType
 
 from torch import Tensor, nn
 
 from funcgrad._errors import TransformError
-from funcgrad._primitives.kernel import Apply, Kernel, Tensors, in_front
+from funcgrad._primitives.kernel import Apply, Kernel, Tensors, VmapInfo, in_front
 from funcgrad._rules import scope
 from funcgrad._rules.registry import redirects, rule
 from funcgrad._torch import calls, dispatch, levels, redirect
 
 
 class _Identity(Kernel):
-    def formula(self, *inputs: Any) -> tuple[Tensor, ...]:
+    def formula(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         return tuple(t.clone() for t in inputs)
 
     def backward(self, saved: Tensors, cotangents: Tensors, wanted: Sequence[bool]) -> Tensors:
@@ -22,7 +22,7 @@ class _Identity(Kernel):
     def jvp(self, saved: Tensors, tangents: Tensors) -> Tensors:
         return self(*map(_or_zeros, tangents, saved))
 
-    def vmap(self, info: Any, in_dims: Sequence[int | None], inputs: Tensors) -> Tensors:
+    def vmap(self, info: VmapInfo, in_dims: Sequence[int | None], inputs: Tensors) -> Tensors:
         return self(*(in_front(t, axis, info.batch_size) for t, axis in zip(inputs, in_dims)))
 
 
@@ -38,7 +38,7 @@ _apply = dispatch.quick_apply(BackwardHookFunction)
 
 
 @rule(calls.hook_function)
-def _hook_point(*tensors: Tensor) -> Any:
+def _hook_point(*tensors: Tensor) -> Tensors | NotImplementedType:
     """The hooks land on the innermost reverse level alone, so they act once, on the gradient."""
     if levels.transforms()[-1:] != ["grad"] or not dispatch.AVAILABLE:
         return NotImplemented
@@ -46,7 +46,7 @@ def _hook_point(*tensors: Tensor) -> Any:
         return _apply(_Identity(), *tensors)
 
 
-def _hooks_of(original: Callable[..., Any], /, module: nn.Module) -> Any:
+def _hooks_of(original: Callable[..., object], /, module: nn.Module) -> object:
     scope.note_custom_backward()
     hooks = original(module)
     if not (isinstance(hooks, tuple) and hooks[1]):

@@ -11,13 +11,16 @@ import torch
 from torch import Tensor
 
 from funcgrad._rules import scope
+from funcgrad._rules.operands import Result
 from funcgrad._rules.registry import rule
 from funcgrad._torch import calls, levels, saved
 from funcgrad._trees import tree
 
 # Their backward needs no values, so on part of a tensor they can run as they are.
 _SAVE_NOTHING = {"__setitem__", "copy_", "add_", "sub_", "fill_", "zero_", "masked_fill_", "index_add_", "scatter_add_"}
-_BORN_AT, _SAFE_BEFORE = "_funcgrad_depth", "_funcgrad_safe_before"
+# Attributes of tensors: the depth of transforms where one was made, and the node number at its last write.
+_BORN_AT = "_funcgrad_depth"
+_SAFE_BEFORE = "_funcgrad_safe_before"
 
 
 class History:
@@ -35,7 +38,8 @@ class History:
 
     def protect(self, target: Tensor) -> None:
         """Give each node that has saved some of the target's memory a copy of its own."""
-        base, storage = saved.base_of(target), levels.storage_key(target)
+        base = saved.base_of(target)
+        storage = levels.storage_key(target)
         # Nodes older than the last write, or than the tensor, were dealt with then or cannot have saved it.
         makers = [saved.base_of(layer).grad_fn for layer in levels.layers(base)]
         oldest = min((saved.node_number(node) for node in makers if node), default=vars(base).get(_SAFE_BEFORE, 0))
@@ -45,22 +49,30 @@ class History:
                 break
             if (result := reference()) is not None:
                 roots += [layer.grad_fn for layer in levels.layers(result)]
-        for node in saved.nodes_since(oldest, roots) if storage else ():
-            saved.give_own_copies(node, storage)
+        if storage:
+            for node in saved.nodes_since(oldest, roots):
+                saved.give_own_copies(node, storage)
         if not any(makers) and levels.is_wrapped(base):
             vars(base)[_SAFE_BEFORE] = saved.next_node_number()
 
-    def write(self, func: Any, args: tuple[Any, ...], kwargs: Any, call: Callable[[tuple[Any, ...]], Any]) -> Any:
+    def write(
+        self,
+        func: scope.TorchFunction,
+        args: tuple[Any, ...],
+        kwargs: dict[str, object],
+        call: Callable[[tuple[Any, ...]], Any],
+    ) -> Any:
         """Run an in-place function through `call(args)`."""
-        target, name = args[0] if args else None, calls.name_of(func)
+        target = args[0] if args else None
         if not isinstance(target, Tensor) or not calls.writes_values(func) or target.layout != torch.strided:
             return call(args)
         recording = torch.is_grad_enabled() and not levels.in_plain_forward_mode()
         is_part = any(layer.numel() < saved.base_of(layer).numel() for layer in levels.layers(target))
-        on_copy = recording and name not in _SAVE_NOTHING and is_part
+        on_copy = recording and calls.name_of(func) not in _SAVE_NOTHING and is_part
         if on_copy and any(map(levels.is_tracked, tree.tensors((args, kwargs)))):
             # What an operation on a view saves is out of reach inside a CopySlices node.
-            self.note(call((copy := target.clone(), *args[1:])))
+            copy = target.clone()
+            self.note(call((copy, *args[1:])))
             return self.write(Tensor.copy_, (target, copy), {}, lambda args: args[0].copy_(args[1]))
         if recording:
             self.protect(target)
@@ -86,11 +98,11 @@ def _widen(target: Tensor, operands: list[Tensor]) -> None:
         saved.become(target, widened)
 
 
-def _factory(func: Any) -> scope.Rule:
-    def make(*args: Any, **kwargs: Any) -> Any:
+def _factory(func: scope.TorchFunction) -> scope.Rule:
+    def make(*args: object, **kwargs: object) -> Result:
         if not levels.depth() or kwargs.get("out") is not None:
             return NotImplemented
-        tensor = func(*args, **kwargs)
+        tensor: Tensor = func(*args, **kwargs)
         vars(tensor)[_BORN_AT] = levels.depth()
         return tensor
 
@@ -105,16 +117,16 @@ for _func in (
     rule(_func)(_factory(_func))
 
 
-def through_copy(formula: scope.Rule, target: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+def through_copy(formula: scope.Rule, target: Tensor, /, *args: object, **kwargs: object) -> Result:
     """The in-place form of a formula. It reads a copy, as the backward pass may need the old values."""
     result = formula(target.clone(), *args, **kwargs)
     return result if result is NotImplemented else target.copy_(result)
 
 
-def _where_batched(out_of_place: Any) -> scope.Rule:
+def _where_batched(out_of_place: scope.TorchFunction) -> scope.Rule:
     """For in-place functions that vmap would run in a loop."""
 
-    def write(target: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def write(target: Tensor, *args: object, **kwargs: object) -> Result:
         return through_copy(out_of_place, target, *args, **kwargs) if levels.is_batched(target) else NotImplemented
 
     return write

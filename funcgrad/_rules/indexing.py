@@ -14,6 +14,9 @@ from funcgrad._rules.operands import Result
 from funcgrad._rules.registry import rule
 from funcgrad._torch import levels
 
+Index = Any
+"""What may stand between brackets: a number, a slice, a tensor, a list, None, `...`, or a tuple of those."""
+
 
 def _is_varying_mask(index: object) -> bool:
     return isinstance(index, Tensor) and index.dtype == torch.bool and index.ndim > 0 and levels.is_batched(index)
@@ -35,17 +38,17 @@ def _places(mask: Tensor) -> tuple[Tensor, ...]:
     return tuple(reversed(places))
 
 
-def _axes_taken(part: Any) -> int:
+def _axes_taken(part: Index) -> int:
     """How many axes one part of an index stands for. An ellipsis takes the rest."""
     if part is None or part is ...:
         return 0
     return part.ndim if getattr(part, "dtype", None) == torch.bool else 1
 
 
-def _as_integers(tensor: Tensor, index: tuple[Any, ...]) -> tuple[Any, ...] | None:
+def _as_integers(tensor: Tensor, index: tuple[Index, ...]) -> tuple[Index, ...] | None:
     """The index with places instead of masks. None if a mask does not fit, which stock torch words."""
     in_ellipsis = tensor.ndim - sum(map(_axes_taken, index))
-    result: list[Any] = []
+    result: list[Index] = []
     axis = 0
     for part in index:
         if not _is_varying_mask(part):
@@ -59,7 +62,7 @@ def _as_integers(tensor: Tensor, index: tuple[Any, ...]) -> tuple[Any, ...] | No
 
 
 @rule(Tensor.__getitem__)
-def _read(tensor: Tensor, index: Any) -> Result:
+def _read(tensor: Tensor, index: Index) -> Result:
     parts = index if type(index) is tuple else (index,)
     if not any(map(_is_varying_mask, parts)):
         return NotImplemented
@@ -68,7 +71,7 @@ def _read(tensor: Tensor, index: Any) -> Result:
 
 
 @rule(Tensor.__setitem__)
-def _write(tensor: Tensor, index: Any, value: Tensor | complex) -> NotImplementedType | None:
+def _write(tensor: Tensor, index: Index, value: Tensor | complex) -> NotImplementedType | None:
     parts = index if type(index) is tuple else (index,)
     if not any(map(_is_varying_mask, parts)):
         return NotImplemented
@@ -138,6 +141,6 @@ def _one_hot(tensor: Tensor, num_classes: int = -1) -> Result:
 
 
 @rule(torch.roll, Tensor.roll)
-def _roll(input: Tensor, *args: Any, **kwargs: Any) -> Result:
+def _roll(input: Tensor, *args: object, **kwargs: object) -> Result:
     """The stock vmap rule rolls a scalar from one sample into the next."""
     return input.clone() if input.ndim == 0 else NotImplemented

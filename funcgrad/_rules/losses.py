@@ -1,7 +1,6 @@
 """Losses whose fused kernels lack a vmap rule, a forward-mode rule for a constant target, or a second derivative."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -22,17 +21,17 @@ _REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def _has_usual_options(reduction: str, options: dict[str, Any]) -> bool:
+def _has_usual_options(reduction: str, options: dict[str, object]) -> bool:
     return reduction in _REDUCTIONS and all(value is None for value in options.values())
 
 
-def _needs_formula(input: Tensor, target: Tensor, reduction: str, options: dict[str, Any]) -> bool:
+def _needs_formula(input: Tensor, target: Tensor, reduction: str, options: dict[str, object]) -> bool:
     return _has_usual_options(reduction, options) and input.dtype == target.dtype and in_forward_mode()
 
 
 @rule(F.mse_loss)
 @autocast_as("mse_loss")
-def _mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", **options: Any) -> Result:
+def _mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", **options: object) -> Result:
     if not _needs_formula(input, target, reduction, options):
         return NotImplemented
     return _REDUCTIONS[reduction]((input - target).square())
@@ -41,7 +40,7 @@ def _mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", **optio
 @rule(F.huber_loss)
 @autocast_as("huber_loss")
 def _huber_loss(
-    input: Tensor, target: Tensor, *, reduction: str = "mean", delta: float = 1.0, **options: Any
+    input: Tensor, target: Tensor, *, reduction: str = "mean", delta: float = 1.0, **options: object
 ) -> Result:
     if delta <= 0 or not _needs_formula(input, target, reduction, options):
         return NotImplemented
@@ -53,13 +52,13 @@ def _huber_loss(
 
 @rule(F.soft_margin_loss)
 @autocast_as("soft_margin_loss")
-def _soft_margin_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", **options: Any) -> Result:
+def _soft_margin_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", **options: object) -> Result:
     if input.shape != target.shape or not _needs_formula(input, target, reduction, options):
         return NotImplemented
     return _REDUCTIONS[reduction](-F.logsigmoid(input * target))
 
 
-def _margin_needs_formula(input: Tensor, target: Tensor, reduction: str, options: dict[str, Any]) -> bool:
+def _margin_needs_formula(input: Tensor, target: Tensor, reduction: str, options: dict[str, object]) -> bool:
     """Stock torch words the errors, for targets out of range too."""
     if scope.plain_first_order() or not _has_usual_options(reduction, options) or input.ndim > 2 or not input.numel():
         return False
@@ -70,7 +69,7 @@ def _margin_needs_formula(input: Tensor, target: Tensor, reduction: str, options
 @rule(F.multi_margin_loss)
 @autocast_as("multi_margin_loss")
 def _multi_margin_loss(
-    input: Tensor, target: Tensor, *, p: int, margin: float, weight: Tensor | None, reduction: str, **options: Any
+    input: Tensor, target: Tensor, *, p: int, margin: float, weight: Tensor | None, reduction: str, **options: object
 ) -> Result:
     if p not in (1, 2) or not _margin_needs_formula(input, target, reduction, options):
         return NotImplemented
@@ -85,7 +84,7 @@ def _multi_margin_loss(
 
 @rule(F.multilabel_margin_loss)
 @autocast_as("multilabel_margin_loss")
-def _multilabel_margin_loss(input: Tensor, target: Tensor, *, reduction: str, **options: Any) -> Result:
+def _multilabel_margin_loss(input: Tensor, target: Tensor, *, reduction: str, **options: object) -> Result:
     if input.numel() != target.numel() or not _margin_needs_formula(input, target, reduction, options):
         return NotImplemented
     input, target = torch.atleast_1d(input, target)

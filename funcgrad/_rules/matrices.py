@@ -3,16 +3,16 @@
 import functools
 from collections.abc import Callable
 from types import NotImplementedType
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from funcgrad._rules.operands import in_forward_mode
 from funcgrad._rules.registry import rule
+from funcgrad._trees.tree import PyTree
 
 
-def _of_symmetric(func: Callable[..., Any], matrix: Tensor, /, *args: Any, **kwargs: Any) -> Any:
+def _of_symmetric(func: Callable[..., PyTree], matrix: Tensor, /, *args: object, **kwargs: object) -> PyTree:
     """Their gradient is made symmetric, so the tangent must be too."""
     if not in_forward_mode() or matrix.ndim < 2 or matrix.shape[-1] != matrix.shape[-2]:
         return NotImplemented
@@ -28,14 +28,14 @@ for _func in (
 
 
 @rule(torch.linalg.pinv)
-def _pinv(matrix: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _pinv(matrix: Tensor, *args: object, **kwargs: object) -> PyTree:
     is_hermitian = args[1] if len(args) > 1 else kwargs.get("hermitian")
     return _of_symmetric(torch.linalg.pinv, matrix, *args, **kwargs) if is_hermitian else NotImplemented
 
 
 @rule(torch.triangular_solve, Tensor.triangular_solve)
 def _triangular_solve(
-    b: Tensor, A: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False, **options: Any
+    b: Tensor, A: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False, **options: object
 ) -> tuple[Tensor, ...] | NotImplementedType:
     if options or A.ndim < 2 or not in_forward_mode():
         return NotImplemented

@@ -1,20 +1,19 @@
 """Channels-last memory, which `vmap` cannot ask for or give. It changes no value, so the request is dropped."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from funcgrad._rules.operands import Result
 from funcgrad._rules.registry import rule
+from funcgrad._rules.scope import TorchFunction
 from funcgrad._torch import levels
 
 _CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
 
 
-def _in_plain_order(func: Callable[..., Any], tensor: Tensor, /, *args: Any, **kwargs: Any) -> Result | bool:
+def _in_plain_order(func: TorchFunction, tensor: Tensor, /, *args: object, **kwargs: object) -> Result | bool:
     if kwargs.get("memory_format") not in _CHANNELS_LAST or not levels.is_batched(tensor):
         return NotImplemented
     if func is Tensor.is_contiguous:

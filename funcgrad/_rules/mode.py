@@ -2,7 +2,7 @@
 
 import enum
 import types
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from funcgrad._errors import TransformError
 from funcgrad._rules import forward_mode, in_place, registry, scope
+from funcgrad._rules.scope import TorchFunction
 from funcgrad._runtime.random import note_draw
 from funcgrad._torch import calls, draws, levels, redirect
 from funcgrad._trees import tree
@@ -26,14 +27,14 @@ class _Kind(enum.Enum):
     CUSTOM_OPERATOR = enum.auto()
 
 
-_KINDS: dict[Any, _Kind] = {Tensor.norm: _Kind.CALLS_OTHERS}
+_KINDS: dict[TorchFunction, _Kind] = {Tensor.norm: _Kind.CALLS_OTHERS}
 _COMPUTING = (types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
 """The types of torch's functions and methods, as against the look-up of an attribute such as `shape`."""
-_RANDOM: set[Any] = set()
+_RANDOM: set[TorchFunction] = set()
 """The functions in `_KINDS` that may draw random numbers."""
 
 
-def _classify(func: Any) -> _Kind:
+def _classify(func: TorchFunction) -> _Kind:
     if calls.custom_operator_name(func):
         kind = _Kind.CUSTOM_OPERATOR
     elif isinstance(func, types.FunctionType) and func.__module__ == "torch.nn.init":
@@ -64,8 +65,15 @@ class _Router(TorchFunctionMode):
         super().__init__()
         self.history = in_place.History()
 
-    def __torch_function__(self, func: Any, kinds: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        now, recording = scope.current(), torch.is_grad_enabled()
+    def __torch_function__(
+        self,
+        func: TorchFunction,
+        classes: Sequence[type],
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        now = scope.current()
+        recording = torch.is_grad_enabled()
         args, kwargs = tree.substitute_arguments(args, kwargs or {}, now.substitutes)
         kind = _KINDS.get(func) or _classify(func)
         if now.unused and func is not Tensor.to and isinstance(func, _COMPUTING):
@@ -78,17 +86,16 @@ class _Router(TorchFunctionMode):
         if now.observers and (kind is _Kind.WRITES or "out" in kwargs):
             _announce_writes(now, [args[:1] if kind is _Kind.WRITES else None, kwargs.get("out")])
         if not recording and _stops_tangents():
-            # Stock forward mode ignores no_grad. A view would still find its base's tangent, hence `detach`.
+            # Stock forward mode ignores no_grad.
             with levels.forward_grad_enabled(False):
-                result = self.route(func, kind, kinds, args, kwargs)
-            if isinstance(result, Tensor | tuple | list) and tree.tensors(result):
-                result = tree.map_tensors(lambda t: t if any(t is arg for arg in args) else t.detach(), result)
-            return result
+                result = self.route(func, kind, classes, args, kwargs)
+            return _detached(result, args)
         if kind is _Kind.WRITES:
-            return self.history.write(func, args, kwargs, lambda args: self.route(func, kind, kinds, args, kwargs))
-        result = self.route(func, kind, kinds, args, kwargs)
+            return self.history.write(func, args, kwargs, lambda args: self.route(func, kind, classes, args, kwargs))
+        result = self.route(func, kind, classes, args, kwargs)
         if kind is not _Kind.CALLS_OTHERS or func in registry.BUILT_IN:
-            for tensor in result if isinstance(result, tuple) else (result,):
+            results = result if isinstance(result, tuple) else (result,)
+            for tensor in results:
                 if type(tensor) is Tensor:
                     self.note(tensor, now)
         return result
@@ -102,20 +109,29 @@ class _Router(TorchFunctionMode):
         if result.ndim == 0 and result.requires_grad:
             forward_mode.keep_tangent_dtype(result)
 
-    def route(self, func: Any, kind: _Kind, kinds: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def route(
+        self, func: TorchFunction, kind: _Kind, classes: Sequence[type], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
         if (result := registry.dispatch(func, args, kwargs, self)) is not NotImplemented:
             return result
-        if kind is _Kind.CALLS_OTHERS and all(k is Tensor for k in kinds):
+        if kind is _Kind.CALLS_OTHERS and all(k is Tensor for k in classes):
             with self:
-                return calls.redispatch(func, kinds, args, kwargs)
+                return calls.redispatch(func, classes, args, kwargs)
         if kind is _Kind.CUSTOM_OPERATOR:
             _refuse_in_forward_mode(func, (args, kwargs))
         return call_stock(func, args, kwargs)
 
 
-def call_stock(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_stock(func: TorchFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """An error raised right here is that of the user's own call, though this frame is the last in its traceback."""
     return func(*args, **kwargs)
+
+
+def _detached(result: tree.PyTree, args: tuple[object, ...]) -> tree.PyTree:
+    """A view would still find its base's tangent. An argument that is handed back stays itself."""
+    if not (isinstance(result, Tensor | tuple | list) and tree.tensors(result)):
+        return result
+    return tree.map_tensors(lambda t: t if any(t is arg for arg in args) else t.detach(), result)
 
 
 def _announce_writes(now: scope.Scope, targets: tree.PyTree) -> None:
@@ -124,10 +140,10 @@ def _announce_writes(now: scope.Scope, targets: tree.PyTree) -> None:
             observer.writes(target)
 
 
-def _refuse_in_forward_mode(operator: Any, arguments: Any) -> None:
-    if "jvp" in levels.transforms() and any(
-        t.is_floating_point() and levels.is_wrapped(t) for t in tree.tensors(arguments)
-    ):
+def _refuse_in_forward_mode(operator: TorchFunction, arguments: tree.PyTree) -> None:
+    if "jvp" not in levels.transforms():
+        return
+    if any(t.is_floating_point() and levels.is_wrapped(t) for t in tree.tensors(arguments)):
         raise TransformError(
             f"The operator {calls.custom_operator_name(operator)} has no forward-mode rule, and torch would take its "
             f"tangent to be zero. Give it a formula in torch operations with funcgrad.register_rule."

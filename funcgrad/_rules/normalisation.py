@@ -7,7 +7,6 @@ At first order the stock kernels run, wherever they are right.
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -172,7 +171,7 @@ def _rms_norm(
 
 
 @rule(torch.native_layer_norm, torch.native_batch_norm, torch.native_group_norm)
-def _native(*args: Any, **kwargs: Any) -> Result:
+def _native(*args: object, **kwargs: object) -> Result:
     if scope.known_order() > 2 or "jvp" in levels.derivatives()[1:]:
         raise TransformError(
             "torch's native_*_norm functions have wrong derivatives at this order. Call layer_norm, batch_norm or "

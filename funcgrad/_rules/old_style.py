@@ -35,7 +35,8 @@ def can_adapt(function: type[torch.autograd.Function], args: Sequence[object]) -
     others = [arg for arg in args if not isinstance(arg, Tensor)]
     if not all(isinstance(leaf, _SIMPLE) for leaf in tree.flatten(others)[0]):
         return False
-    order, derivatives = scope.current().order, levels.derivatives()
+    order = scope.current().order
+    derivatives = levels.derivatives()
     if order is None and any(isinstance(arg, Tensor) and levels.physical(arg).requires_grad for arg in args):
         return False
     if any(isinstance(arg, Tensor) and arg.is_complex() for arg in args):
@@ -44,7 +45,7 @@ def can_adapt(function: type[torch.autograd.Function], args: Sequence[object]) -
     return "jvp" not in derivatives or (derivatives == ["jvp", "grad"] and order == 2)
 
 
-def adapted(function: type[torch.autograd.Function], args: Sequence[object]) -> Any:
+def adapted(function: type[torch.autograd.Function], args: Sequence[object]) -> tree.PyTree:
     """`function.apply(*args)`"""
     call = _Call(function, args)
     remaining = iter(_Adapter.apply(call, *(arg for arg in args if isinstance(arg, Tensor))))
@@ -84,13 +85,14 @@ class _Place(int):
 class _Call:
     """All of one call that is not a tensor."""
 
-    def __init__(self, function: Any, args: Sequence[object]) -> None:
+    def __init__(self, function: type[torch.autograd.Function], args: Sequence[object]) -> None:
         self.function = function
         self.args = [Tensor if isinstance(arg, Tensor) else arg for arg in args]
         self.needs_input_grad = tuple(isinstance(arg, Tensor) and levels.is_tracked(arg) for arg in args)
 
     def forward(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        ctx, remaining = _StandIn(self.needs_input_grad), iter(inputs)
+        ctx = _StandIn(self.needs_input_grad)
+        remaining = iter(inputs)
         result = self.function.forward(ctx, *(next(remaining) if arg is Tensor else arg for arg in self.args))
         self.returns_tuple = isinstance(result, tuple)
         results = result if self.returns_tuple else (result,)

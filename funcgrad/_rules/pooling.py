@@ -1,7 +1,6 @@
 """Average pooling, whose stock kernel for contiguous images on a CPU takes one number at a time."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,7 +17,11 @@ FEWEST_ENTRIES = 1 << 17
 
 @rule(F.avg_pool2d)
 def _avg_pool2d(
-    input: Tensor, kernel_size: int | Sequence[int], stride: int | Sequence[int] | None = None, *more: Any, **named: Any
+    input: Tensor,
+    kernel_size: int | Sequence[int],
+    stride: int | Sequence[int] | None = None,
+    *more: object,
+    **named: object,
 ) -> Result:
     """Only the usual case: blocks of 2 x 2 that tile the image."""
     if not (levels.depth() and is_ordinary(input) and input.is_cpu) or physical_size(input) < FEWEST_ENTRIES:

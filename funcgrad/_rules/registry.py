@@ -8,19 +8,21 @@ from typing import Any, TypeVar
 import torch
 
 from funcgrad._rules import scope
-from funcgrad._rules.scope import Rule
+from funcgrad._rules.scope import Rule, TorchFunction
 from funcgrad._torch import redirect, spelling
 
 R = TypeVar("R", bound=Callable[..., Any])
-Context = AbstractContextManager[Any]
+Context = AbstractContextManager[object]
 
-BUILT_IN: dict[Any, tuple[Rule, ...]] = {}
-FROM_USERS: dict[Any, Rule] = {}
+_NOT_LISTENING = nullcontext()
+
+BUILT_IN: dict[TorchFunction, tuple[Rule, ...]] = {}
+FROM_USERS: dict[TorchFunction, Rule] = {}
 _UNFOUND: set[tuple[Callable[[], redirect.Redirect | None], redirect.Handler]] = set()
 _FOUND: dict[redirect.Redirect, redirect.Handler] = {}
 
 
-def rule(*funcs: Any) -> Callable[[R], R]:
+def rule(*funcs: TorchFunction | None) -> Callable[[R], R]:
     """Add a built-in rule for calls that a torch function mode sees. The calls that it makes are stock."""
 
     def add(replacement: R) -> R:
@@ -42,7 +44,9 @@ def redirects(find: Callable[[], redirect.Redirect | None]) -> Callable[[R], R]:
     return add
 
 
-def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], listening: Context = nullcontext()) -> Any:  # noqa: B008
+def dispatch(
+    func: TorchFunction, args: tuple[object, ...], kwargs: dict[str, object], listening: Context = _NOT_LISTENING
+) -> Any:
     """The result of the first rule that takes this call, or NotImplemented.
 
     The user's rule comes first, and runs in `listening`. Those of the call in progress follow, then the built-in ones.
@@ -56,7 +60,9 @@ def dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], listening
     return _first_result(now.rules.get(func, ()) + BUILT_IN.get(func, ()), func, args, kwargs)
 
 
-def _first_result(rules: tuple[Rule, ...], func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _first_result(
+    rules: tuple[Rule, ...], func: TorchFunction, args: tuple[object, ...], kwargs: dict[str, object]
+) -> Any:
     if rules:
         args, kwargs = spelling.canonical(func, args, kwargs)
     for candidate in rules:
@@ -66,13 +72,13 @@ def _first_result(rules: tuple[Rule, ...], func: Any, args: tuple[Any, ...], kwa
     return NotImplemented
 
 
-def built_in(func: Any, *args: Any, **kwargs: Any) -> Any:
+def built_in(func: TorchFunction, *args: object, **kwargs: object) -> Any:
     """Call a torch function through its built-in rules, from within another rule."""
     result = _first_result(BUILT_IN.get(func, ()), func, args, kwargs)
     return func(*args, **kwargs) if result is NotImplemented else result
 
 
-def routed(func: Any, *args: Any) -> Any:
+def routed(func: TorchFunction, *args: object) -> Any:
     """Call a torch function from within a rule as if the model had, so that it can be a site and is counted."""
     result = dispatch(func, args, {})
     if result is NotImplemented:
@@ -89,10 +95,10 @@ def handlers_of(family: types.ModuleType) -> list[tuple[redirect.Redirect, redir
 
 def handlers() -> list[tuple[redirect.Redirect, redirect.Handler]]:
     """All redirects that `composable()` turns on."""
-    for entry in list(_UNFOUND):
-        if (place := entry[0]()) is not None:
-            _FOUND[place] = entry[1]
-            _UNFOUND.discard(entry)
+    for find, handler in list(_UNFOUND):
+        if (place := find()) is not None:
+            _FOUND[place] = handler
+            _UNFOUND.discard((find, handler))
     found = dict(_FOUND)
     for func in list(FROM_USERS):
         if isinstance(func, types.FunctionType) and "handle_torch_function" not in func.__code__.co_names:
@@ -101,8 +107,8 @@ def handlers() -> list[tuple[redirect.Redirect, redirect.Handler]]:
     return list(found.items())
 
 
-def _user_handler(func: Any, next_handler: redirect.Handler | None) -> redirect.Handler:
-    def handle(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _user_handler(func: TorchFunction, next_handler: redirect.Handler | None) -> redirect.Handler:
+    def handle(original: TorchFunction, /, *args: object, **kwargs: object) -> Any:
         result = dispatch(func, args, kwargs)
         if result is not NotImplemented:
             return result
@@ -111,7 +117,7 @@ def _user_handler(func: Any, next_handler: redirect.Handler | None) -> redirect.
     return handle
 
 
-def register_rule(torch_function: Callable[..., Any]) -> Callable[[R], R]:
+def register_rule(torch_function: TorchFunction) -> Callable[[R], R]:
     """Replace a function that breaks `torch.func` by one that does not, inside `composable()` and funcgrad's calls.
 
     The rule takes the same arguments. It may return NotImplemented, or call the function itself, to get what would
@@ -137,12 +143,8 @@ def register_rule(torch_function: Callable[..., Any]) -> Callable[[R], R]:
     tensor([6., 6.])
     """
     is_method = isinstance(torch_function, types.MethodType) and torch_function.__name__ != "apply"
-    if (
-        not callable(torch_function)
-        or isinstance(torch_function, type)
-        or is_method
-        or hasattr(torch_function, "forward")
-    ):
+    is_class_or_module = isinstance(torch_function, type) or hasattr(torch_function, "forward")
+    if not callable(torch_function) or is_method or is_class_or_module:
         raise TypeError(
             f"register_rule got {torch_function!r}. Pass a function, such as torch.sinc, torch.Tensor.sinc, "
             f"MyFunction.apply or MyModule.forward."

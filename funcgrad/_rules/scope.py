@@ -10,6 +10,8 @@ from funcgrad import _errors
 from funcgrad._runtime import interrupts
 from funcgrad._torch import levels
 
+TorchFunction = Callable[..., Any]
+"""What a rule stands in for: a function or a method, an operator, or the class of an `autograd.Function`."""
 Rule = Callable[..., Any]
 """Takes the arguments of a torch function. Returns its result, or NotImplemented to leave the call to the next rule."""
 
@@ -55,7 +57,7 @@ class Silent(Observer):
 class Scope(NamedTuple):
     order: int | None = None
     """The order of the derivative being taken. None in a user's own `composable()`, where it may be any."""
-    rules: Mapping[Any, tuple[Rule, ...]] = {}
+    rules: Mapping[TorchFunction, tuple[Rule, ...]] = {}
     """Tried before the built-in rules."""
     substitutes: Mapping[int, Tensor] = {}
     """By `id`, tensors to replace wherever they are an argument."""
@@ -119,7 +121,7 @@ def is_within(what: object) -> bool:
     return what in _thread.scope.inside
 
 
-def with_rules(rules: Mapping[Any, Rule]) -> dict[Any, tuple[Rule, ...]]:
+def with_rules(rules: Mapping[TorchFunction, Rule]) -> dict[TorchFunction, tuple[Rule, ...]]:
     """The current scope's rules, with these to be tried after them."""
     outer = current().rules
     return {**outer, **{func: (*outer.get(func, ()), rule) for func, rule in rules.items()}}

@@ -20,7 +20,9 @@ _WRONG_NESTED_FORWARD = {"det", "linalg_det", "logdet", "slogdet", "linalg_slogd
 
 def _faults(operators: set[str]) -> set[str]:
     kinds = levels.derivatives()
-    order = scope.known_order() + ("aten::grad" in operators)
+    order = scope.known_order()
+    if "aten::grad" in operators:
+        order += 1
     names = {name for name, wrong_from in _WRONG_FROM_ORDER.items() if order >= wrong_from}
     if "jvp" in kinds[1:]:
         names |= _WRONG_NESTED_FORWARD | set(_WRONG_FROM_ORDER)

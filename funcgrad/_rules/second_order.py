@@ -6,7 +6,6 @@ autograd takes of its backward must match finite differences of that backward.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,7 +20,7 @@ from funcgrad._trees import tree
 _TRIALS = ((torch.float64, 1e-7, 1e-5), (torch.float32, 3e-3, 1e-2))
 
 
-def require_second_order(name: str, apply: Callable[..., Any], args: tuple[Any, ...]) -> None:
+def require_second_order(name: str, apply: Callable[..., tree.PyTree], args: tuple[tree.Leaf, ...]) -> None:
     state = RandomState(a for a in args if isinstance(a, Tensor))
     with levels.outside_transforms(), state.replayed(), torch.enable_grad(), scope.changed(observers=()):
         for dtype, step, tolerance in _TRIALS:
@@ -44,12 +43,14 @@ class _Trial:
     """A Function's backward, g(x, u), around the point x where it was called."""
 
     def __init__(
-        self, apply: Callable[..., Any], args: tuple[Any, ...], dtype: torch.dtype, state: RandomState
+        self, apply: Callable[..., tree.PyTree], args: tuple[tree.Leaf, ...], dtype: torch.dtype, state: RandomState
     ) -> None:
         def plain(tensor: Tensor) -> Tensor:
             return levels.first_sample(tensor).detach().to(dtype if tensor.is_floating_point() else tensor.dtype)
 
-        self.apply, self.state, self.generator = apply, state, torch.Generator().manual_seed(0)
+        self.apply = apply
+        self.state = state
+        self.generator = torch.Generator().manual_seed(0)
         self.args = [plain(a) if isinstance(a, Tensor) else a for a in args]
         self.places = [i for i, a in enumerate(args) if isinstance(a, Tensor) and levels.is_tracked(a)]
         self.cotangents: list[Tensor] = []
@@ -60,7 +61,8 @@ class _Trial:
     def gradient(self, point: list[Tensor]) -> Tensor:
         given = dict(zip(self.places, point))
         self.state.rewind()
-        result = self.apply(*(given.get(i, a).clone() if isinstance(a, Tensor) else a for i, a in enumerate(self.args)))
+        args = [given.get(i, arg).clone() if isinstance(arg, Tensor) else arg for i, arg in enumerate(self.args)]
+        result = self.apply(*args)
         outputs = [t for t in tree.tensors(result) if t.requires_grad]
         self.cotangents = self.cotangents or [self.noise(t).requires_grad_() for t in outputs]
         return _join(_stock_grad(outputs, point, self.cotangents))
@@ -78,10 +80,13 @@ class _Trial:
             return False
         # dg/dx is a Hessian, so by symmetry the slope of <g, move> is the derivative of g along the move.
         claimed = _join(slopes[: len(point)])
-        ahead, behind = (
-            (self.gradient([(x + h * move).detach().requires_grad_() for x, move in zip(point, moves)]) - gradient) / h
-            for h in (step, -step)
-        )
+
+        def difference(h: float) -> Tensor:
+            moved = [(x + h * move).detach().requires_grad_() for x, move in zip(point, moves)]
+            return (self.gradient(moved) - gradient) / h
+
+        ahead = difference(step)
+        behind = difference(-step)
         # A kink or jump spoils the difference on one side only.
         error = (torch.stack([ahead, behind, (ahead + behind) / 2]) - claimed).abs().amin(0).norm()
         rounding = 10 * torch.finfo(gradient.dtype).eps / step * gradient.norm()

@@ -1,7 +1,6 @@
 """`functional_call`, which leaves its substitutes in a submodule that is registered twice."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
 
 from torch import Tensor, nn
 
@@ -10,16 +9,22 @@ from funcgrad._rules.registry import redirects
 from funcgrad._runtime.interrupts import Undo
 from funcgrad._runtime.snapshot import Snapshot
 from funcgrad._torch import calls, redirect
+from funcgrad._trees.tree import PyTree
 
 
 @redirects(lambda: calls.reparametrized_call and redirect.of_function(calls.reparametrized_call))
 def _functional_call(
-    original: Callable[..., Any], /, module: nn.Module, tensors: Mapping[str, Tensor], *args: Any, **kwargs: Any
-) -> Any:
+    original: Callable[..., PyTree],
+    /,
+    module: nn.Module,
+    tensors: Mapping[str, Tensor],
+    *args: object,
+    **kwargs: object,
+) -> PyTree:
     members = list(module.modules())
     if scope.current().order is None:
-        twice = len(members) < len(list(module.named_modules(remove_duplicate=False)))
-        if not twice:
+        has_shared_submodule = len(members) < len(list(module.named_modules(remove_duplicate=False)))
+        if not has_shared_submodule:
             return original(module, tensors, *args, **kwargs)
     else:
         # Inside a funcgrad call, which has no side effects, a forward pass updates copies of the buffers.

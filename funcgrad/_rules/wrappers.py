@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 from torch import nn
 
@@ -12,7 +11,13 @@ from funcgrad._torch import compiled, redirect
 from funcgrad._trees import tree
 
 
-def _replicated(original: Callable[..., Any], /, wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+def _replicated(
+    original: Callable[..., object],
+    /,
+    wrapper: nn.DataParallel[nn.Module] | nn.parallel.DistributedDataParallel,
+    *args: object,
+    **kwargs: object,
+) -> object:
     """On a funcgrad call's stand-ins, replicas and gradient buckets would wait for a backward that never comes."""
     if not scope.current().substitutes:
         return original(wrapper, *args, **kwargs)
@@ -27,6 +32,6 @@ for _wrapper in (nn.DataParallel, nn.parallel.DistributedDataParallel):
 
 
 @redirects(lambda: (switch := compiled.eager_switch()) and redirect.of_function(switch))
-def _stay_eager(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
+def _stay_eager(original: Callable[..., object], /, *args: object, **kwargs: object) -> None:
     """Compiled code has no second derivative, and no rule reaches inside it."""
     return compiled.stay_eager()

@@ -1,13 +1,19 @@
 """What a device's arithmetic can do."""
 
 import math
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 # TF32 keeps 11 significant bits of each operand, and bfloat16 keeps 8.
 _REDUCED_ROUNDOFF = {"tf32": 2.0**-11, "bf16": 2.0**-8}
+
+
+class _Library(Protocol):
+    """The settings of one library of kernels, in `torch.backends`."""
+
+    fp32_precision: str
 
 
 def widest_float(device: torch.device) -> torch.dtype:
@@ -37,14 +43,14 @@ def matmul_rounding(dtype: torch.dtype, device: torch.device) -> float:
     return _rounding(dtype, _libraries(device)[:1])
 
 
-def _rounding(dtype: torch.dtype, libraries: list[Any]) -> float:
+def _rounding(dtype: torch.dtype, libraries: list[_Library]) -> float:
     roundoff = torch.finfo(dtype).eps / 2
     if dtype not in (torch.float32, torch.complex64):
         return roundoff
     return max([roundoff, *(_REDUCED_ROUNDOFF.get(library.fp32_precision, 0.0) for library in libraries)])
 
 
-def _libraries(device: torch.device) -> list[Any]:
+def _libraries(device: torch.device) -> list[_Library]:
     """The settings of those that may shorten float32 operands on this device. That for matrix products is first."""
     # Torch makes these attributes at run time.
     backends: Any = torch.backends
@@ -83,8 +89,8 @@ def _parts(values: Tensor, bits: int) -> list[Tensor]:
 
 def full_matmul(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right` in the full precision of their dtype."""
-    first, *rest = exact_operands(left, right)
-    total = first[0] @ first[1]
+    (part, other), *rest = exact_operands(left, right)
+    total = part @ other
     for part, other in rest:
         total += part @ other
     return total

@@ -17,6 +17,8 @@ from funcgrad._torch.listening import unrecorded
 
 Source = Any
 """A device, for its default generator; a generator object; or the module `random` or `numpy.random`."""
+SourceState = Any
+"""A tensor for torch's generators, and else a value that `==` compares."""
 
 
 class _Thread(threading.local):
@@ -35,7 +37,7 @@ def _draws() -> tuple[int, int]:
     return threading.get_ident(), _thread.draws
 
 
-def read_state(source: Source) -> Any:
+def read_state(source: Source) -> SourceState:
     if isinstance(source, torch.device):
         return torch.get_rng_state() if source.type == "cpu" else torch.get_device_module(source).get_rng_state(source)
     if isinstance(source, torch.Generator):
@@ -48,7 +50,7 @@ def read_state(source: Source) -> Any:
     return source.getstate()
 
 
-def write_state(source: Source, state: Any) -> None:
+def write_state(source: Source, state: SourceState) -> None:
     if isinstance(source, torch.device) and source.type == "cpu":
         torch.set_rng_state(state)
     elif isinstance(source, torch.device):
@@ -69,7 +71,7 @@ def _unobserved() -> Iterator[None]:
         yield
 
 
-def _has_changed(source: Source, state: Any) -> bool:
+def _has_changed(source: Source, state: SourceState) -> bool:
     now = read_state(source)
     return not torch.equal(now, state) if isinstance(now, Tensor) else now != state
 
@@ -83,7 +85,7 @@ class RandomState:
 
     def __init__(self, tensors: Iterable[Tensor] = ()) -> None:
         self.devices = list({t.device for t in tensors if not (t.is_cpu or t.is_meta)})
-        self.states: dict[Source, Any] = {}
+        self.states: dict[Source, SourceState] = {}
         self.draws = _draws()
         self.include([torch.device("cpu"), *self.devices, random, np.random])
 
@@ -126,7 +128,8 @@ class RandomState:
     def replayed(self) -> Iterator[None]:
         """Draw from the snapshot, then go on from where the generators were."""
         now = RandomState.__new__(RandomState)
-        now.states, now.draws = {}, _draws()
+        now.states = {}
+        now.draws = _draws()
         now.include(self.states)
         try:
             self.rewind()

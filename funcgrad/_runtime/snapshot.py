@@ -10,7 +10,7 @@ import random
 import types
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from typing import Any
 
@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from funcgrad._runtime import tables
 from funcgrad._runtime.interrupts import Undo
+from funcgrad._runtime.random import Source
 from funcgrad._runtime.tables import Contents, Table, are_same
 from funcgrad._torch import modules
 
@@ -29,7 +30,8 @@ _LONGEST_KEPT = 100_000
 _LARGEST_ARRAY = 1 << 16
 _LARGEST_OWNED_ARRAY = 1 << 20
 _NESTED_OBJECTS = 3
-_MOST_DEEPER = 100
+_MOST_DEEP_VALUES = 100
+# A larger integer may be an `id`.
 _LOWEST_ADDRESS = 1 << 20
 
 _INERT = frozenset(
@@ -59,23 +61,27 @@ class Snapshot:
         self.empty: list[Any] = []
         """Owned dicts and sets with nothing in them. A module has a dozen, so they get no table each."""
         self.tensors: dict[int, Tensor] = {}
-        self.places: dict[Table, list[Any]] = {}
+        self.places: dict[Table, list[Hashable]] = {}
         """The keys under which each table holds a tensor. A tensor in a tuple has no place."""
         self.keyed: list[Table] = []
         """The dicts and sets whose keys are tensors, or may be their `id`s."""
         self.modules: list[nn.Module] = []
-        self.generators: list[Any] = []
+        self.generators: list[Source] = []
         self.scripted: set[int] = set()
         """The tensors of TorchScript modules, whose uses no rule sees."""
         self._seen: dict[int, object] = {}
         self._pending: deque[Reached] = deque((root, 0, True) for root in owned)
-        deeper = _MOST_DEEPER
+        deep_values_left = _MOST_DEEP_VALUES
         while self._pending:
             value, depth, is_owned = self._pending.popleft()
-            if id(value) not in self._seen and (depth <= _NESTED_OBJECTS or (is_owned and deeper)):
-                deeper -= depth > _NESTED_OBJECTS
-                self._seen[id(value)] = value
-                self._open(value, depth, is_owned)
+            if id(value) in self._seen:
+                continue
+            if depth > _NESTED_OBJECTS:
+                if not (is_owned and deep_values_left):
+                    continue
+                deep_values_left -= 1
+            self._seen[id(value)] = value
+            self._open(value, depth, is_owned)
 
     def _follow(self, values: Iterable[object], depth: int, is_owned: bool) -> None:
         found = [(value, depth, is_owned) for value in values if type(value) not in _INERT]
@@ -130,11 +136,15 @@ class Snapshot:
             else:
                 self.empty.append(attributes)
 
-    def _open_container(self, container: Any, depth: int, is_owned: bool) -> None:
+    def _open_container(self, container: Sized, depth: int, is_owned: bool) -> None:
         if len(container) > _LONGEST_KEPT:
             return
-        kind = tables.ListTable if isinstance(container, list | deque) else tables.SetTable
-        table = self._keep((tables.DictTable if isinstance(container, dict) else kind)(container, is_owned))
+        if isinstance(container, dict):
+            table = self._keep(tables.DictTable(container, is_owned))
+        elif isinstance(container, list | deque):
+            table = self._keep(tables.ListTable(container, is_owned))
+        else:
+            table = self._keep(tables.SetTable(container, is_owned))
         if len(table.saved) <= _LONGEST_SEARCHED:
             self._follow(table.saved.values(), depth, is_owned)
             key = next(iter(table.saved), None)
@@ -205,7 +215,8 @@ class Snapshot:
 
     def restore(self, sweep: tables.Sweep | None = None) -> None:
         """Undo what has changed since the snapshot. A sweep of its tables, made at once, speeds up many restores."""
-        for table in sweep.others if sweep is not None and sweep.is_identical() else self.tables:
+        suspects = sweep.others if sweep is not None and sweep.is_identical() else self.tables
+        for table in suspects:
             now = table.read()
             if are_same(now, table.saved):
                 continue

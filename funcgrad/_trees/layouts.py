@@ -4,17 +4,17 @@ import math
 import numbers
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
 
-from funcgrad._trees.tree import Spec, as_tensor, flatten, leaf_name
+from funcgrad._trees.tree import PyTree, Spec, as_tensor, flatten, leaf_name
 
 Layout = Literal["auto", "single", "stack", "flat"]
 
 
-def tensor_leaves(tree: Any, root: str) -> tuple[list[Tensor], Spec]:
+def tensor_leaves(tree: PyTree, root: str) -> tuple[list[Tensor], Spec]:
     """Flatten a tree that must hold tensors and nothing else."""
     leaves, spec = flatten(tree)
     leaves = [as_tensor(leaf) for leaf in leaves]
@@ -29,7 +29,7 @@ def tensor_leaves(tree: Any, root: str) -> tuple[list[Tensor], Spec]:
     return leaves, spec
 
 
-def real_leaves(tree: Any, root: str) -> tuple[list[Tensor], Spec]:
+def real_leaves(tree: PyTree, root: str) -> tuple[list[Tensor], Spec]:
     """Flatten the parameters of a Hessian."""
     leaves, spec = tensor_leaves(tree, root)
     for i, leaf in enumerate(leaves):
@@ -41,7 +41,7 @@ def real_leaves(tree: Any, root: str) -> tuple[list[Tensor], Spec]:
     return leaves, spec
 
 
-def ravel(tree: Any, *, start_dim: int = 0) -> Tensor:
+def ravel(tree: PyTree, *, start_dim: int = 0) -> Tensor:
     """Join the tensors of a tree into one vector, in insertion order.
 
     Args:
@@ -72,7 +72,7 @@ def ravel(tree: Any, *, start_dim: int = 0) -> Tensor:
     return torch.cat([leaf.reshape(*kept, math.prod(leaf.shape[start_dim:])) for leaf in leaves], -1)
 
 
-def unravel(flat: Tensor, like: Any) -> Any:
+def unravel(flat: Tensor, like: PyTree) -> PyTree:
     """Cut a flat vector into the structure of `like`: the inverse of `ravel`.
 
     Args:
@@ -89,7 +89,8 @@ def unravel(flat: Tensor, like: Any) -> Any:
     {'b': tensor([0., 1.]), 'a': tensor([[2.]])}
     """
     leaves, spec = tensor_leaves(like, "like")
-    flat, size = as_tensor(flat), sum(leaf.numel() for leaf in leaves)
+    flat = as_tensor(flat)
+    size = sum(leaf.numel() for leaf in leaves)
     if not _is_flat(flat, size):
         got = f"has shape {tuple(flat.shape)}" if isinstance(flat, Tensor) else f"is a {type(flat).__name__}"
         raise ValueError(f"flat {got}, but like has {size} entries. Pass a tensor ({size},) or ({size}, k).")
@@ -97,7 +98,7 @@ def unravel(flat: Tensor, like: Any) -> Any:
     return spec.unflatten([part.to(leaf.dtype) for part, leaf in zip(parts, leaves)])
 
 
-def _is_flat(value: Any, size: int) -> bool:
+def _is_flat(value: object, size: int) -> bool:
     return isinstance(value, Tensor) and value.ndim in (1, 2) and len(value) == size
 
 
@@ -122,7 +123,7 @@ class Tangents:
     def count(self) -> int:
         return len(self.stacks[0])
 
-    def mirror(self, stacks: Sequence[Tensor]) -> Any:
+    def mirror(self, stacks: Sequence[Tensor]) -> PyTree:
         """Stacks laid out as V is."""
         if self.layout == "flat":
             rows = torch.cat([stack.reshape(self.count, math.prod(stack.shape[1:])) for stack in stacks], 1)
@@ -130,7 +131,7 @@ class Tangents:
         return self.spec.unflatten([stacks[i] if self.has_axis else stacks[i][0] for i in self.order])
 
 
-def read_tangents(V: Any, params: Sequence[Tensor], params_spec: Spec, layout: Layout, name: str = "V") -> Tangents:
+def read_tangents(V: PyTree, params: Sequence[Tensor], params_spec: Spec, layout: Layout, name: str = "V") -> Tangents:
     """Match V with the parameters, by key, or raise an error that names the leaf that does not fit."""
     if layout not in ("auto", "single", "stack", "flat"):
         raise ValueError(f'layout is {layout!r}. Pass "auto", "single", "stack" or "flat".')
@@ -176,7 +177,10 @@ def _read_tree(
     if layout == "auto":
         stacked = sum(v.ndim == p.ndim + 1 for v, p in zip(ordered, params))
         layout = "stack" if 2 * stacked > len(params) else "single"
-    lead = next((v.shape[:1] for v, p in zip(ordered, params) if v.ndim > p.ndim), ("k",)) if layout == "stack" else ()
+    lead: tuple[int | str, ...] = ()
+    if layout == "stack":
+        # If no leaf has a leading axis, "k" stands for it in the error below.
+        lead = next((v.shape[:1] for v, p in zip(ordered, params) if v.ndim > p.ndim), ("k",))
     for path, tangent, param in zip(places, ordered, params):
         if tangent.shape != (*lead, *param.shape):
             raise ValueError(

@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import threading
 from collections import UserDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,9 @@ from torch import Tensor
 
 PyTree = Any
 """Tensors and other leaves, in any nesting of tuples, lists, mappings and dataclasses."""
+
+Leaf = Any
+"""A tensor, or any other value that is no container."""
 
 Spec = optree.PyTreeSpec
 
@@ -28,20 +31,22 @@ _insertion_order.__enter__()
 class _Template:
     """An emptied copy of a container, which keeps its class and its other attributes."""
 
-    def __init__(self, container: Any, keys: tuple[Any, ...]) -> None:
-        self.kind, self.keys = type(container), keys
-        copyable = isinstance(container, dict | UserDict) or not isinstance(container, Mapping)
-        self.blank = self.fill(copy.copy(container), [None] * len(keys)) if copyable else None
+    def __init__(self, container: PyTree, keys: tuple[Hashable, ...]) -> None:
+        self.kind = type(container)
+        self.keys = keys
+        self.blank = None
+        if isinstance(container, dict | UserDict) or not isinstance(container, Mapping):
+            self.blank = self.fill(copy.copy(container), [None] * len(keys))
 
-    def fill(self, container: Any, children: Any) -> Any:
+    def fill(self, container: PyTree, children: Iterable[PyTree]) -> PyTree:
         for key, child in zip(self.keys, children):
             if isinstance(container, Mapping):
                 container[key] = child  # type: ignore[index]
             else:
-                object.__setattr__(container, key, child)
+                object.__setattr__(container, str(key), child)
         return container
 
-    def build(self, children: Any) -> Any:
+    def build(self, children: Iterable[PyTree]) -> PyTree:
         if self.blank is not None:
             return self.fill(copy.copy(self.blank), children)
         # A shallow copy of any other Mapping would share its store with the user's own.
@@ -59,26 +64,25 @@ class _Template:
         return hash((self.kind, self.keys))
 
 
-def _open(container: Any) -> tuple[list[Any], _Template, tuple[Any, ...]]:
+def _open(container: PyTree) -> tuple[list[PyTree], _Template, tuple[Hashable, ...]]:
     if isinstance(container, Mapping):
         items = dict(container.items())
     else:
-        items = {
-            f.name: getattr(container, f.name) for f in dataclasses.fields(container) if hasattr(container, f.name)
-        }
+        names = [field.name for field in dataclasses.fields(container)]
+        items = {name: getattr(container, name) for name in names if hasattr(container, name)}
     return list(items.values()), _Template(container, tuple(items)), tuple(items)
 
 
-def _build(template: Any, children: Any) -> Any:
+def _build(template: Any, children: Iterable[PyTree]) -> PyTree:
     return template.build(children)
 
 
-def is_record(value: Any) -> bool:
+def is_record(value: object) -> bool:
     """Whether the value is a Mapping or an instance of a dataclass."""
     return isinstance(value, Mapping) or (dataclasses.is_dataclass(value) and not isinstance(value, type))
 
 
-def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[list[Any], Spec]:
+def flatten(tree: PyTree, is_leaf: Callable[[object], bool] | None = None) -> tuple[list[Leaf], Spec]:
     """The leaves in flat order, and the structure: `spec.unflatten(leaves)` rebuilds the tree. None is no leaf."""
     while True:
         leaves, spec = optree.tree_flatten(tree, is_leaf, namespace=_NAMESPACE)
@@ -92,32 +96,38 @@ def flatten(tree: Any, is_leaf: Callable[[Any], bool] | None = None) -> tuple[li
                     optree.register_pytree_node(kind, _open, _build, path_entry_type=entry, namespace=_NAMESPACE)
 
 
-def tensors(tree: Any) -> list[Tensor]:
+def tensors(tree: PyTree) -> list[Tensor]:
     """The leaves that are tensors."""
     return [leaf for leaf in flatten(tree)[0] if isinstance(leaf, Tensor)]
 
 
-def map_tensors(fn: Callable[[Tensor], Any], tree: Any) -> Any:
+def map_tensors(fn: Callable[[Tensor], object], tree: PyTree) -> PyTree:
     """The tree with `fn` applied to each tensor."""
     leaves, spec = flatten(tree)
     return spec.unflatten([fn(leaf) if isinstance(leaf, Tensor) else leaf for leaf in leaves])
 
 
-def substitute(values: Any, substitutes: Mapping[int, Tensor]) -> Any:
+def substitute(values: PyTree, substitutes: Mapping[int, Tensor]) -> PyTree:
     """A tuple or list of arguments with substitutes, by `id`, in place. It is the same object if none applies."""
     for value in values:
         if id(value) in substitutes or (type(value) in (list, tuple) and substitute(value, substitutes) is not value):
-            return type(values)(
-                substitute(v, substitutes) if type(v) in (list, tuple) else substitutes.get(id(v), v) for v in values
-            )
+            return type(values)(_substituted(each, substitutes) for each in values)
     return values
 
 
-def substitute_arguments(args: Any, kwargs: dict[str, Any], substitutes: Mapping[int, Tensor]) -> tuple[Any, Any]:
+def _substituted(value: PyTree, substitutes: Mapping[int, Tensor]) -> PyTree:
+    return substitute(value, substitutes) if type(value) in (list, tuple) else substitutes.get(id(value), value)
+
+
+def substitute_arguments(
+    args: tuple[PyTree, ...], kwargs: dict[str, PyTree], substitutes: Mapping[int, Tensor]
+) -> tuple[tuple[PyTree, ...], dict[str, PyTree]]:
     """`substitute` for a torch call. It runs on every one, so it avoids flattening."""
     if not substitutes:
         return args, kwargs
-    return substitute(args, substitutes), kwargs and dict(zip(kwargs, substitute(list(kwargs.values()), substitutes)))
+    if kwargs:
+        kwargs = {name: _substituted(value, substitutes) for name, value in kwargs.items()}
+    return substitute(args, substitutes), kwargs
 
 
 def leaf_name(root: str, spec: Spec, index: int) -> str:
@@ -125,7 +135,7 @@ def leaf_name(root: str, spec: Spec, index: int) -> str:
     return spec.accessors()[index].codify(root).replace("'", '"')
 
 
-def as_tensor(leaf: Any) -> Any:
+def as_tensor(leaf: Leaf) -> Leaf:
     """A numeric NumPy array as a tensor; anything else as it is."""
     if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
         # The copy mends what torch cannot share: negative strides, read-only memory and foreign byte order.

@@ -123,8 +123,8 @@ class StandIns:
         after = Arguments(self.values)
         if after.key == self.before.key and after.places == self.before.places:
             return False
-        for original, stand_in in self.pairs:
-            self.copy_contents(stand_in, original)
+        for original, copied in self.pairs:
+            self.copy_contents(copied, original)
         return True
 
     def copy_contents(self, source: object, target: object) -> None:

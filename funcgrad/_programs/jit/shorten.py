@@ -8,9 +8,10 @@ import torch
 
 from funcgrad._programs.jit.trace import Action, Guard, Origin, Step, Trace, Window
 from funcgrad._programs.operands import Argument, mapped_call
+from funcgrad._torch.replaying import Operator
 
 _aten = torch.ops.aten
-_ARITHMETIC = {
+_ARITHMETIC: dict[Operator | Action, Operator] = {
     overload: packet.Tensor
     for packet in (_aten.add, _aten.sub, _aten.mul, _aten.div, _aten.add_, _aten.sub_, _aten.mul_, _aten.div_)
     for overload in (packet.Tensor, packet.Scalar)

@@ -154,7 +154,7 @@ class _Writer:
         return f"{self.bind(self.entry_point(step))}({', '.join([*map(self.argument, step.args), *keywords])})"
 
     def entry_point(self, step: Step) -> replaying.Operator:
-        def kind(value: Argument) -> Hashable:
+        def kind(value: Argument) -> object:
             """All that torch's argument parser looks at."""
             if isinstance(value, Window):
                 return self.trace.values[value.value].dtype, bool(value.shape), math.prod(value.shape) == 1

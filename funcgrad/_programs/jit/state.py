@@ -189,7 +189,7 @@ class State(Snapshot):
         """
         for table, key in list(self.changes(self.tables)):
             name = self.name_of(table.holder) or key
-            mentions = [mention for code in _nested(self.codes) for mention, _ in _own_loads(code)]
+            mentions: list[object] = [mention for code in _nested(self.codes) for mention, _ in _own_loads(code)]
             if mentions.count(name) != 1 or table.is_owned or not _has_grown(table, key):
                 continue
             if not isinstance(table, ListTable):
