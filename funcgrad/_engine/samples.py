@@ -104,6 +104,9 @@ class SampleProblem:
         self.is_autocast = autocast.is_on(values[0].device)
         self.driver = Driver(plan, budget, values, bound.model)
         self.verifier = Verifier(bound)
+        self.work_is_gradient_of_a_scalar = False
+        """Whether the work, though not `tape.gradient`, comes to the same unless the loss `has_terms`."""
+        self.has_terms = False
         self.first_random = RandomState(values) if randomness == "same" else None
         # A hook on a parameter acts on the gradient of the loss, and on nothing else.
         originals = bound.originals.values() if work is tape.gradient else ()
@@ -159,9 +162,12 @@ class SampleProblem:
             run = functools.partial(self.by_loop, group.padded())
             routes.append(Route(PADDED, run, is_batched=False, is_reserve=True))
         is_at_own_values = all(map(operator.is_, self.bound.values.values(), self.bound.originals.values()))
-        if self.work is tape.gradient and is_at_own_values and not self.differentiator.functional:
+        wants_gradient = self.work is tape.gradient or self.work_is_gradient_of_a_scalar
+        if wants_gradient and is_at_own_values and not self.differentiator.functional:
             run = functools.partial(self.untouched, group)
-            routes.append(Route(UNTOUCHED, run, is_batched=False, flaw=lambda plan: None, is_reserve=True))
+            # It gives only the gradient of the sum of a loss's terms.
+            flaw = lambda plan: self.driver.plan.ruled_out[LOOP] if self.has_terms else None
+            routes.append(Route(UNTOUCHED, run, is_batched=False, flaw=flaw, is_reserve=True))
         return routes
 
     def flaw(self, group: SampleGroup, preferred: Sequence[GroupRoute], plan: Plan) -> str | None:

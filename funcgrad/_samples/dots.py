@@ -102,6 +102,7 @@ class Dots:
         self.batch_dim = batch_dim
         self.problem.bound.allows_terms = True
         self.problem.work = self.backward
+        self.problem.work_is_gradient_of_a_scalar = True
         # Several directions share the backward pass of a scalar loss. Whether it is one shows in the first pass.
         self.awaits_terms = len(stacks[0]) != 1
         if self.awaits_terms:
@@ -120,6 +121,7 @@ class Dots:
     def terms(self, recorded: Tape) -> Tensor | None:
         """None for a scalar loss."""
         terms = recorded.evaluation.terms
+        self.problem.has_terms |= terms is not None
         return None if terms is None else without_sample_axis(terms, self.batch_dim)
 
     def backward(self, recorded: Tape) -> Outcome:

@@ -93,6 +93,13 @@ def test_a_wrong_rule(name):
         ref.assert_close(call(model, batch, forward=ref.bowl), expected)
 
 
+def test_a_wrong_rule_is_refused_for_a_score_of_each_term():
+    funcgrad.register_rule(torch.tanh)(other_slope)
+    model, batch = planted(torch.tanh)
+    with pytest.raises(TransformError, match='gradient of "first.bias"'):
+        funcgrad.grad_dots(model, batch, lambda y, _: y.square(), forward=lambda m, b: m(*b), direction=torch.ones(26))
+
+
 @pytest.mark.parametrize("name", ["value", "gradient"])
 def test_dropout_hides_nothing(name):
     model, batch = planted(DIFFERENCES[name], dropout=0.5)
