@@ -96,7 +96,7 @@ def test_a_wrong_rule(name):
 def test_a_wrong_rule_is_refused_for_a_score_of_each_term():
     funcgrad.register_rule(torch.tanh)(other_slope)
     model, batch = planted(torch.tanh)
-    with pytest.raises(TransformError, match='gradient of "first.bias"'):
+    with pytest.raises(TransformError, match=r'gradient of "first.bias"'):
         funcgrad.grad_dots(model, batch, lambda y, _: y.square(), forward=lambda m, b: m(*b), direction=torch.ones(26))
 
 
