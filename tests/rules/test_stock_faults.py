@@ -139,8 +139,10 @@ WRONG_IN_FORWARD_MODE = {
 def test_wrong_nested_forward_mode_is_refused(name):
     (f, routes), x, v = WRONG_IN_FORWARD_MODE[name], fixed(3, 3), torch.randn(3, 3)
     expected = function_differences(f, x, v)
+    # The rule stays for older torch.
+    is_mended = name != "cumprod" and torch.__version__ >= "2.15"
     for route in routes:
-        assert not relative_error(route(f, x, v), expected) < 1e-4, "stock torch is right now"
+        assert is_mended or not relative_error(route(f, x, v), expected) < 1e-4, "stock torch is right now"
         with funcgrad.composable(), pytest.raises(funcgrad.TransformError, match=name):
             route(f, x, v)
     assert_close(funcgrad.hvp(f, x, v), expected, 1e-6)
