@@ -5,7 +5,6 @@ from torch import Tensor, nn
 
 from funcgrad._curvature.fisher import eigenrows, terms
 from funcgrad._engine.factors import Uses
-from funcgrad._engine.samples import Randomness
 from funcgrad._influence.inverse import damped_inverse, require_same_parameters
 from funcgrad._linalg.blocks import Block, BlockDiagonal, DiagonalBlock
 from funcgrad._linalg.kronecker import KroneckerBlock
@@ -13,7 +12,7 @@ from funcgrad._linalg.operator import Operator, sum_of
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.outputs import projection
 from funcgrad._model.parameters import Selection
-from funcgrad._model.samples import expected_count
+from funcgrad._model.samples import Randomness, expected_count
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._runtime.memory import require_room

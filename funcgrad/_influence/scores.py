@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from funcgrad._engine.samples import Randomness
 from funcgrad._influence.inverse import damped_inverse
 from funcgrad._influence.ranking import AllScores, TopInfluence, TopScores
 from funcgrad._influence.tokens import TokenDots
@@ -14,7 +13,7 @@ from funcgrad._linalg.blocks import BlockDiagonal
 from funcgrad._linalg.operator import Operator, sum_of
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
-from funcgrad._model.samples import SampleGroup, expected_count
+from funcgrad._model.samples import Randomness, SampleGroup, expected_count
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.arguments import check_max_memory
 from funcgrad._runtime.docstrings import shared_arguments

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from funcgrad._engine.parameter_rows import ParameterRows
-from funcgrad._engine.samples import Chunk, Randomness
+from funcgrad._engine.samples import Chunk
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
+from funcgrad._model.samples import Randomness
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.devices import matmul_rounding
 from funcgrad._runtime.display import Result

@@ -13,14 +13,14 @@ from funcgrad._engine.driver import Route
 from funcgrad._engine.factors import Uses
 from funcgrad._engine.outcome import Outcome
 from funcgrad._engine.plan import Attempt
-from funcgrad._engine.samples import VMAP, Chunk, Randomness, SampleProblem
+from funcgrad._engine.samples import VMAP, Chunk, SampleProblem
 from funcgrad._engine.tape import Evaluate, Tape
 from funcgrad._errors import TransformError
 from funcgrad._model.batch import Batch
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.outputs import without_sample_axis
 from funcgrad._model.parameters import Selection
-from funcgrad._model.samples import SampleGroup
+from funcgrad._model.samples import Randomness, SampleGroup
 from funcgrad._model.stand_ins import Borrowed
 from funcgrad._rules import scope
 from funcgrad._runtime import interrupts

@@ -14,10 +14,10 @@ from torch import Tensor, nn
 from funcgrad._engine.factors import Outer, Uses, tensors_of
 from funcgrad._engine.outcome import Outcome, joined
 from funcgrad._engine.parameter_rows import ParameterRows, term_products
-from funcgrad._engine.samples import Chunk, Randomness
+from funcgrad._engine.samples import Chunk
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
-from funcgrad._model.samples import expected_count
+from funcgrad._model.samples import Randomness, expected_count
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.arguments import check_max_memory
 from funcgrad._runtime.autocast import without_autocast

@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from funcgrad._engine import tape
 from funcgrad._engine.outcome import Outcome
 from funcgrad._engine.plan import Attempt
-from funcgrad._engine.samples import Chunk, Randomness, SampleProblem
+from funcgrad._engine.samples import Chunk, SampleProblem
 from funcgrad._model import inputs
 from funcgrad._model.batch import Batch
 from funcgrad._model.bound import BoundModel, Evaluation
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.outputs import sample_axis
 from funcgrad._model.parameters import Selection
-from funcgrad._model.samples import Samples, read_samples
+from funcgrad._model.samples import Randomness, Samples, read_samples
 from funcgrad._model.stand_ins import Borrowed
 from funcgrad._rules import scope
 from funcgrad._rules.checkpoint import without_checkpoints

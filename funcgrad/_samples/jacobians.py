@@ -8,13 +8,13 @@ from torch import Tensor, nn
 from funcgrad._engine import pullbacks
 from funcgrad._engine.factors import dense_rows
 from funcgrad._engine.outcome import Outcome
-from funcgrad._engine.samples import Randomness, SampleProblem
+from funcgrad._engine.samples import SampleProblem
 from funcgrad._engine.tape import Tape
 from funcgrad._model import outputs
 from funcgrad._model.bound import BoundModel
 from funcgrad._model.loss import Forward
 from funcgrad._model.parameters import Selection
-from funcgrad._model.samples import read_samples
+from funcgrad._model.samples import Randomness, read_samples
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._runtime.memory import allocate, require_room

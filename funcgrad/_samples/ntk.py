@@ -8,11 +8,10 @@ from torch import Tensor, nn
 from funcgrad._engine import pullbacks
 from funcgrad._engine.factors import Uses
 from funcgrad._engine.parameter_rows import ParameterRows
-from funcgrad._engine.samples import Randomness
 from funcgrad._model.loss import Forward
 from funcgrad._model.outputs import projection
 from funcgrad._model.parameters import Selection
-from funcgrad._model.samples import expected_count
+from funcgrad._model.samples import Randomness, expected_count
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._runtime.ranks import Group

@@ -14,13 +14,13 @@ from funcgrad._engine import pullbacks, tape
 from funcgrad._engine.factors import Uses
 from funcgrad._engine.parameter_rows import ParameterRows, widened
 from funcgrad._engine.plan import Factoring
-from funcgrad._engine.samples import Chunk, GroupRoute, Randomness, SampleProblem
+from funcgrad._engine.samples import Chunk, GroupRoute, SampleProblem
 from funcgrad._model.batch import is_one_batch
 from funcgrad._model.bound import BoundModel
 from funcgrad._model.gathering import gathered
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
-from funcgrad._model.samples import SampleGroup, expected_count, stream_samples
+from funcgrad._model.samples import Randomness, SampleGroup, expected_count, stream_samples
 from funcgrad._runtime import autocast
 from funcgrad._runtime.progress import progress_bar
 from funcgrad._runtime.ranks import Ranks

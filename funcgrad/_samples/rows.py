@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor, nn
 
 from funcgrad._engine.factors import Uses, dense_rows, write_rows
-from funcgrad._engine.samples import Randomness, SampleProblem
+from funcgrad._engine.samples import SampleProblem
 from funcgrad._model.batch import taken_for_one
 from funcgrad._model.bound import BoundModel
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
-from funcgrad._model.samples import read_samples
+from funcgrad._model.samples import Randomness, read_samples
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._runtime.memory import allocate, require_room

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 
 from funcgrad._engine.factors import Outer
 from funcgrad._engine.parameter_rows import ParameterRows
-from funcgrad._engine.samples import Randomness
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
+from funcgrad._model.samples import Randomness
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._runtime.memory import require_room
