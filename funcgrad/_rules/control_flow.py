@@ -18,7 +18,8 @@ _Branch = Callable[..., PyTree]
 
 def _read_out(method: Callable[[Tensor], object], tensor: Tensor) -> object:
     """What is the same in every sample, such as an assertion's outcome or a padded length, needs no loop."""
-    if not levels.is_batched(tensor):
+    stock_raises = method is Tensor.tolist and levels.depth() and torch.__version__ < "2.11"
+    if not (levels.is_batched(tensor) or stock_raises):
         return NotImplemented
     value = levels.unanimous(tensor.bool() if method is Tensor.__bool__ else tensor)
     if value is None:

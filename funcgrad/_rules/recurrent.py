@@ -155,7 +155,7 @@ def _layers(stock: Callable[..., _Results], cell: Cell, /, input: Tensor, *args:
         stack = stack._replace(dropout=0.0, train=True)
         return stock(input, args[0], *stack) if is_packed else stock(input, *stack, args[-1])
     if is_packed:
-        return _all_layers(cell, input, levels.physical(args[0]).tolist(), stack)
+        return _all_layers(cell, input, levels.as_list(args[0]), stack)
     batch_first = args[-1]
     if batch_first:
         input = input.transpose(0, 1)
@@ -183,7 +183,7 @@ def _pack(input: Tensor, lengths: Tensor, batch_first: bool) -> _Results:
             "and mask its outputs."
         )
     steps = input.transpose(0, 1) if batch_first else input
-    counts = shared_lengths.tolist()
+    counts = levels.as_list(shared_lengths)
     is_descending = counts == sorted(counts, reverse=True)
     if len(counts) != steps.shape[1] or not is_descending or not 0 < counts[-1] <= counts[0] <= len(steps):
         return NotImplemented
@@ -197,7 +197,7 @@ def _pad(data: Tensor, batch_sizes: Tensor, batch_first: bool, padding_value: fl
     """It writes into a tensor that is not batched."""
     if not levels.depth():
         return NotImplemented
-    sizes = levels.physical(batch_sizes).tolist()
+    sizes = levels.as_list(batch_sizes)
     steps = [*data.split(sizes), *[data[:0]] * (total_length - len(sizes))]
     padded = []
     for step in steps:

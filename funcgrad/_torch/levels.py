@@ -121,6 +121,12 @@ def physical(tensor: Tensor) -> Tensor:
     return plain
 
 
+def as_list(tensor: Tensor) -> list[int]:
+    """The entries of a vector that no `vmap` varies. On torch 2.9, `tolist` raises under a transform."""
+    with outside_transforms():
+        return physical(tensor).tolist()
+
+
 def first_sample(tensor: Tensor) -> Tensor:
     """A plain tensor of the same shape: entry 0 of every `vmap`. Call it under `outside_transforms`."""
     *wrappers, plain = layers(tensor)

@@ -19,6 +19,8 @@ _node_number = attribute(examples.BUILT_IN_NODE, "_sequence_nr")
 _saved_entry = attribute(examples.BUILT_IN_NODE, "_raw_saved_self")
 
 _CAN_COUNT_ALIASES = all([_swap, _storage_users, has_attribute(torch.UntypedStorage, "_cdata")])
+_SHOWS_SAVED_DATA = optional("torch._C._autograd.SavedTensor.data") is not None
+"""Without, as on torch 2.9, a saved tensor has to be unpacked to see whose memory it has."""
 _LEAF_NUMBER = 2**64 - 1
 _saved_names: dict[type, list[str]] = {}
 
@@ -56,14 +58,21 @@ def give_own_copies(node: Any, storage: int) -> None:
         try:
             entries = getattr(node, name)
             for i, entry in enumerate(entries if isinstance(entries, tuple) else (entries,)):
-                data = entry.data
-                if isinstance(data, Tensor) and entry.unpack_hook is None and levels.storage_key(data) == storage:
-                    # Only the node can unpack its own output.
-                    value = getattr(node, name.removeprefix("_raw"))
-                    _pack(entry, _copy_within_level(value[i] if isinstance(entries, tuple) else value))
+                if not _SHOWS_SAVED_DATA:
+                    data = _unpacked(node, name, i)
+                else:
+                    data = entry.data if entry.unpack_hook is None else None
+                if isinstance(data, Tensor) and levels.storage_key(data) == storage:
+                    _pack(entry, _copy_within_level(_unpacked(node, name, i)))
         except RuntimeError:
             # Freed by a backward pass, or overwritten unseen. Autograd reports it if it is ever needed.
             continue
+
+
+def _unpacked(node: Any, raw_name: str, place: int) -> Tensor:
+    """Only the node can unpack its own output."""
+    value = getattr(node, "saved_tensors" if raw_name == "_raw_saved_tensors" else raw_name.removeprefix("_raw"))
+    return value[place] if isinstance(value, tuple) else value
 
 
 def _pack(entry: Any, copy: Tensor) -> None:
