@@ -102,7 +102,7 @@ def report_gpt2(rounds):
         if length == 2048:
             calls["`hvp`, blocks"] = by_blocks(gradients.our_hvp)(work)
         if samples * length == 2048:
-            # Stock `jvp(grad)` raises on this model: its layer norm gives a bfloat16 input a float32 tangent.
+            # On CUDA, stock `jvp(grad)` raises on this model: a linear layer gets a float32 tangent.
             calls["double backward, math attention"] = gradients.double_backward(work)
         seconds = median_seconds(calls, rounds)
         peaks = {name: peak_mib(call) for name, call in calls.items()}
