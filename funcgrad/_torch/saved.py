@@ -58,6 +58,7 @@ def give_own_copies(node: Any, storage: int) -> None:
         try:
             entries = getattr(node, name)
             for i, entry in enumerate(entries if isinstance(entries, tuple) else (entries,)):
+                data: Tensor | None
                 if not _SHOWS_SAVED_DATA:
                     data = _unpacked(node, name, i)
                 else:
