@@ -14,6 +14,8 @@ from funcgrad._runtime.devices import rounding
 from funcgrad._runtime.interrupts import Undo
 from funcgrad._runtime.random import RandomState
 from funcgrad._runtime.sizes import norms_of
+from funcgrad._torch import operators
+from funcgrad._torch.steady import SoftmaxIn
 
 LOSS = 0
 """In a list of tensors or sizes, the loss comes first, and the gradient of each parameter follows."""
@@ -89,7 +91,8 @@ class Untouched:
     def variation(self, plain: Sequence[Tensor], tolerance: Tolerance) -> list[float]:
         """How far the plain tensors move for no reason: with other draws, and with parameters that round otherwise.
 
-        That is far where a ReLU is at its kink, or where the loss is badly conditioned.
+        That is far where a ReLU is at its kink, or where the loss is badly conditioned. A softmax over a vocabulary
+        adds an error of its own, which does not move.
         """
         generator = torch.Generator().manual_seed(0)
         shifts = {}
@@ -102,7 +105,16 @@ class Untouched:
                 found.append(gaps(self.tensors().__getitem__, plain))
         if self.random.has_moved():
             found += [gaps(self.tensors(new_draws=True).__getitem__, plain) for _ in range(_REPEATS)]
+        if operators.CAN_LISTEN:
+            found.append(self.softmax_error())
         return [_MARGIN * max(sizes) for sizes in zip(*found)]
+
+    def softmax_error(self) -> list[float]:
+        """What stock `log_softmax` is off by. Both runs are listened to, so that nothing else tells them apart."""
+        with SoftmaxIn(torch.float32):
+            stock = self.tensors()
+        with SoftmaxIn(torch.float64):
+            return gaps(stock.__getitem__, self.tensors())
 
     def sides_with(self, ours: Tensors, plain: Sequence[Tensor], places: Sequence[int], tolerance: Tolerance) -> bool:
         """Whether finite differences of the plain loss confirm our gradient, at each place where the two differ."""

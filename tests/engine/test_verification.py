@@ -176,6 +176,20 @@ def test_check_uses_the_same_reference(name):
     assert not report.ok and report["rows"].ok is False and report["rows"].module == "middle.0"
 
 
+def test_stock_rounding_over_a_vocabulary_raises_no_alarm():
+    """As in a fine-tuned GPT-2: the labels are likely, and the logits have a large part in common."""
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 150_000)).float()
+    model[1].requires_grad_(False)
+    model[1].weight.normal_(0, 0.01).add_(3)
+    model[1].bias.normal_(0, 2)[0] = 19
+    x, y = torch.randn(4, 2).float(), torch.zeros(4, dtype=torch.int64)
+    rows = per_sample_grads(model, (x, y), params="0.bias", verify=True)["0.bias"]
+    # The stock probabilities do not sum to one, and so do not cancel that common part.
+    (stock,) = torch.autograd.grad(F.cross_entropy(model(x[:1]), y[:1]), model[0].bias)
+    (true,) = torch.autograd.grad(F.cross_entropy(model(x[:1]).double(), y[:1]), model[0].bias)
+    assert (rows[0] - true).norm() < 1e-5 < (stock - true).norm()
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_rounding_and_kinks_raise_no_alarm(dtype):
     layers = [layer for _ in range(6) for layer in (nn.Linear(32, 32), nn.LayerNorm(32), nn.ReLU(), nn.Dropout(0.1))]
