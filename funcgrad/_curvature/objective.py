@@ -49,7 +49,8 @@ class Objective:
     @interrupts.safe
     def __call__(self, params: Mapping[str, Tensor]) -> Tensor:
         stream = stream_of(self, params, attached=any(map(levels.is_tracked, tree.tensors(params))))
-        ranks, losses = self._source.ranks, list[tuple[Tensor, float]]()
+        ranks = self._source.ranks
+        losses: list[tuple[Tensor, float]] = []
         if ranks is not None:
             params = dict(zip(params, shared(ranks, list(params.values()))))
         first = next(iter({**params, **self.params}.values()))

@@ -183,7 +183,10 @@ class _Making:
         return from_sum(Sum(self.pieces.space, ((1.0, self.pieces),)))
 
     def from_terms(self, matrix: Matrix, args: Sequence[PyTree], progress: bool) -> Operator:
-        stream, spec, rest, units = self.stream, self.spec, self.rest, list[float]()
+        stream = self.stream
+        spec = self.spec
+        rest = self.rest
+        units: list[float] = []
         products = Products(self.params, self.chunk_size, False, stream.model if stream else None)
         terms: Iterable[Term] = stream or [FunctionTerm(self.f, args, products.differentiator)]
 

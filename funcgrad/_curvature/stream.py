@@ -236,7 +236,9 @@ class BatchTerm(Term):
 
     @contextmanager
     def evaluated(self, attempt: Attempt, params: Mapping[str, Tensor]) -> Iterator[Evaluation]:
-        stream, bound, reading = self.stream, self.stream.source.bound, self.reading
+        stream = self.stream
+        bound = self.stream.source.bound
+        reading = self.reading
         params = stream.completed(params)
         with ExitStack() as stack:
             if stream.unmixed is not None:

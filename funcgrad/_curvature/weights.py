@@ -177,7 +177,9 @@ def _classified(prober: Prober, batch: Batch, first: tuple[int, int], second: tu
     part, other = batch.part(*first), batch.part(*second)
     if (a := prober.probe(part)).is_blank:
         return None
-    twice, b, both = prober.probe(part.joined(part)), prober.probe(other), prober.probe(part.joined(other))
+    twice = prober.probe(part.joined(part))
+    b = prober.probe(other)
+    both = prober.probe(part.joined(other))
     doubled = {key: n for key, n in a.counts.items() if n > 0 and _is_close(twice.counts.get(key, 0), 2 * n)}
     # Noise that cannot be pinned may hide the difference in the gradients, but hardly that in the loss.
     is_nearer_to_mean = abs(float(twice.tensors[0] / a.tensors[0]) - 2) > 0.5 or not a.tensors[0]
@@ -250,9 +252,12 @@ def _is_close(first: float, second: float) -> bool:
 
 def _fingerprint(batch: Batch) -> int | None:
     """Equal for batches with the same contents. None for one with parts that cannot be compared."""
-    leaves = [
-        part for leaf in batch.leaves for part in (graphs.contents(leaf).values() if graphs.is_graph(leaf) else [leaf])
-    ]
+    leaves: list[object] = []
+    for leaf in batch.leaves:
+        if graphs.is_graph(leaf):
+            leaves += graphs.contents(leaf).values()
+        else:
+            leaves.append(leaf)
     tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
     others = [leaf for leaf in leaves if not isinstance(leaf, Tensor)]
     if not all(isinstance(leaf, str | int | float) for leaf in others) or not all(map(is_dense, tensors)):

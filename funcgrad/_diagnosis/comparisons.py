@@ -58,7 +58,9 @@ class Subject:
     """A model with its loss, and its parameters' directions for `hvp`."""
 
     def __init__(self, bound: BoundModel, state: RandomState) -> None:
-        self.bound, self.state, self.plain = bound, state, Plain(bound, state)
+        self.bound = bound
+        self.state = state
+        self.plain = Plain(bound, state)
         dtypes = autocast.dtypes_used(bound.values.values(), self.plain.first.device)
         # Models cast to float32 inside, so float64 earns little more.
         self.tolerance = {2: 0.2, 4: 5e-3}.get(min(dtype.itemsize for dtype in dtypes), 1e-4)
@@ -114,7 +116,10 @@ class Subject:
         return max(self.tolerance, min(10 * rounding, 0.2))
 
     def compare_product(self, product: Gradient, batch: Batch, v: Gradient) -> Comparison:
-        constants, best, is_smooth, is_derivative = Constants(), math.inf, False, False
+        constants = Constants()
+        best = math.inf
+        is_smooth = False
+        is_derivative = False
         try:
             loss, here = self.plain.gradient(batch, {}, constants)
         except (RuntimeError, TypeError, AssertionError) as error:

@@ -68,7 +68,9 @@ class _Adjusted(TorchFunctionMode):
 
     def __init__(self, stand_ins: dict[int, Tensor], widens: torch.dtype | None, constants: Constants | None) -> None:
         super().__init__()
-        self.stand_ins, self.widens, self.constants = stand_ins, widens, constants
+        self.stand_ins = stand_ins
+        self.widens = widens
+        self.constants = constants
 
     def __torch_function__(self, func: Any, kinds: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         args, kwargs = tree.substitute_arguments(args, kwargs or {}, self.stand_ins)

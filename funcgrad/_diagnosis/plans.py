@@ -55,7 +55,9 @@ def _dense_parameters(
     bound: BoundModel, groups: Sequence[SampleGroup], factoring: Factoring
 ) -> tuple[Plan, list[str], Mapping[str, set[str]]]:
     """The plan, the parameters with a dense gradient, and the operations that use each outside any site."""
-    names, users, dense = list(bound.values), defaultdict[str, set[str]](set), set[int]()
+    names = list(bound.values)
+    users: defaultdict[str, set[str]] = defaultdict(set)
+    dense: set[int] = set()
 
     def work(recorded: tape.Tape) -> Outcome:
         for index, operation in _direct_uses(recorded.loss, recorded.leaves):

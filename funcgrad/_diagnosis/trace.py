@@ -38,7 +38,9 @@ def _copies(values: PyTree) -> PyTree:
 @contextlib.contextmanager
 def _tracing(model: nn.Module) -> Iterator[list[Call]]:
     """Gives the calls in the order that they end, so children come before their parents."""
-    names, running, ended = {id(m): name for name, m in model.named_modules()}, list[Call](), list[Call]()
+    names = {id(m): name for name, m in model.named_modules()}
+    running: list[Call] = []
+    ended: list[Call] = []
 
     def before(module: nn.Module, args: PyTree, kwargs: PyTree) -> None:
         first, parent = saved.next_node_number(), running[-1] if running else None

@@ -84,7 +84,9 @@ class PlainLoop:
 
     def serves(self, sample: Batch) -> bool:
         """Whether the calls are small, and plain torch gives what the rules give."""
-        problem, attempt, counter = self.problem, self.attempt, _Counter()
+        problem = self.problem
+        attempt = self.attempt
+        counter = _Counter()
         with scope.changed(observers=scope.with_observer(counter)):
             ruled = problem.of_sample(attempt, self.state, sample).map(lambda t: t[None])
         if attempt.warnings or counter.size + sum(t.nbytes for t in self.held) > counter.calls * _BYTES_PER_CALL:
@@ -111,7 +113,9 @@ class PlainLoop:
 
     def run(self, samples: Sequence[Batch]) -> Outcome | None:
         """None if the model has changed a tensor that it holds, has reached a real parameter, or gives a NaN."""
-        problem, bound, snapshot = self.problem, self.problem.bound, self.state.snapshot
+        problem = self.problem
+        bound = self.problem.bound
+        snapshot = self.state.snapshot
         originals = list(bound.originals.values())
         real = [p for p in originals if p.requires_grad]
         scope.note_generators(snapshot.generators)

@@ -243,7 +243,8 @@ class SampleProblem:
 
     def one_by_one(self, group: SampleGroup, attempt: Attempt, state: Borrowed) -> Outcome:
         """It stops early once the factors that it has gathered, padded to the largest, would take much memory."""
-        outcomes, largest = list[Outcome](), 0
+        outcomes: list[Outcome] = []
+        largest = 0
         for i in range(len(group.places)):
             if self.first_random is not None:
                 self.first_random.rewind()

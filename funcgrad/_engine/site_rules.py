@@ -126,7 +126,9 @@ def _einsum(sites: Sites, equation: object, *operands: Any) -> Result:
 def _contraction(sites: Sites, equation: str, operands: Sequence[Tensor], compute: Callable[..., Tensor]) -> Result:
     """A product of two tensors, if it applies one of them as a matrix to the rows of the other."""
     for at in (1, 0):
-        weight, input, view = operands[at], operands[1 - at], sites.view(operands[at])
+        weight = operands[at]
+        input = operands[1 - at]
+        view = sites.view(operands[at])
         if view is None or not _is_plain(input) or (view.is_transposed and weight.ndim != 2):
             continue
         product = contractions.as_matrix_product(equation, [t.shape for t in operands], at, view.is_transposed)
@@ -282,7 +284,9 @@ def _record_convolution(
     options: tuple[Any, ...],
     make: Make,
 ) -> Result:
-    view, bias_view, space = sites.view(weight), _vector(sites, bias), weight.ndim - 2
+    view = sites.view(weight)
+    bias_view = _vector(sites, bias)
+    space = weight.ndim - 2
     if view is not None and not view.is_like_parameter:
         view = None
     if (view is None and bias_view is None) or not _is_plain(input):

@@ -201,7 +201,8 @@ class Tape:
 
         The inputs are those of the one forward pass, and have no such axis.
         """
-        count, inputs = len(stacks[0]), list[Tensor | None]()
+        count = len(stacks[0])
+        inputs: list[Tensor | None] = []
         is_batched = count > 1 and levels.depth() and not self.watcher.has_checkpoints
 
         def one(*cotangents: Tensor) -> Outcome:

@@ -73,7 +73,8 @@ class Borrowed:
             stand_ins = {key: registry.routed(Tensor.clone, t) if copies else t for key, t in given.items()}
             derived = Derived({key: tensors[key] for key in given if key in tensors}, tensors, stand_ins)
             stand_ins |= derived.stand_ins
-            copied = [t for t in (tensors.values() if copies else self.buffers) if id(t) not in stand_ins]
+            writable = tensors.values() if copies else self.buffers
+            copied = [t for t in writable if id(t) not in stand_ins]
             stand_ins |= private_copies(copied, attached)
             for key, parameter in self.parameters.items():
                 if key not in stand_ins:

@@ -266,7 +266,9 @@ class _Gradients:
 
     def __init__(self, q: Tensor, k: Tensor, v: Tensor, inputs: Tensors, wanted: Sequence[bool]) -> None:
         self.inputs, self.wanted = inputs, wanted
-        self.q, self.k, self.v = torch.zeros_like(q), torch.zeros_like(k), torch.zeros_like(v)
+        self.q = torch.zeros_like(q)
+        self.k = torch.zeros_like(k)
+        self.v = torch.zeros_like(v)
         self.bias = _Broadcast(q.new_zeros(inputs[3].shape), inputs[0].shape[:-2]) if wanted[3] else None
 
     def add_scores(self, block: _Block, scores: Tensor, q: Tensor, k: Tensor) -> None:

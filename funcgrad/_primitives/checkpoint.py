@@ -179,7 +179,9 @@ class _Attach(Kernel):
     """(the replay's inputs, its outputs as already computed) -> those outputs, with the replay's derivatives."""
 
     def __init__(self, replay: Kernel, count: int, has_tangents: bool) -> None:
-        self.replay, self.count, self.has_tangents = replay, count, has_tangents
+        self.replay = replay
+        self.count = count
+        self.has_tangents = has_tangents
 
     def run(self, *inputs: Any) -> tuple[Any, ...]:
         return inputs[self.count :]

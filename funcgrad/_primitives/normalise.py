@@ -31,7 +31,9 @@ class Normalise(Smooth):
         return [self.pushforward(inputs, cache, [cotangent])]
 
     def pushforward(self, inputs: Tensors, cache: Tensors, tangents: Tensors) -> Tensor:
-        x, mean, r = inputs[0], cache[1].contiguous(), cache[2].contiguous()
+        x = inputs[0]
+        mean = cache[1].contiguous()
+        r = cache[2].contiguous()
         only_input = [True, False, False]
         return torch.ops.aten.native_layer_norm_backward(tangents[0], x, x.shape[-1:], mean, r, None, None, only_input)[
             0
@@ -49,7 +51,10 @@ class Normalise(Smooth):
         # With dr = -r^2 mean(n dx) and dn = J dx:
         #   d(J g) = J dg - r mean(n dx) J g - r mean(n g) J dx - r mean(g J dx) n.
         # The first three terms are one product with J.
-        n, r, g, dx = cache[0], cache[2].to(cotangent.dtype), cotangent, tangents[0]
+        n = cache[0]
+        r = cache[2].to(cotangent.dtype)
+        g = cotangent
+        dx = tangents[0]
 
         def mean_product(a: Tensor, b: Tensor) -> Tensor:
             return torch.linalg.vecdot(a, b).unsqueeze(-1) / n.shape[-1]

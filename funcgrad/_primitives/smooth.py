@@ -61,7 +61,10 @@ class _Stage(Foldable):
     """A kernel of (inputs, cache, rest). Its formula ignores the cache, so derivatives flow through the inputs only."""
 
     def __init__(self, smooth: Smooth, inputs: int, cached: int, wanted: Sequence[bool] = ()) -> None:
-        self.smooth, self.inputs, self.known, self.wanted = smooth, inputs, inputs + cached, wanted
+        self.smooth = smooth
+        self.inputs = inputs
+        self.known = inputs + cached
+        self.wanted = wanted
 
     def as_step(self) -> tuple[str, dict[str, Any]] | None:
         if (own := self.smooth.as_step()) is None:

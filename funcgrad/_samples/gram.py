@@ -124,7 +124,9 @@ class Gram:
     def __init__(self, job: Reduction, max_memory: int | None) -> None:
         check_max_memory(max_memory)
         room = min(_DEFAULT_MEMORY, free_bytes(job.widest.device) / 3) if max_memory is None else max_memory
-        self.job, self.tile_bytes, self.spool = job, room / 2, Spool(ALWAYS_FITS)
+        self.job = job
+        self.tile_bytes = room / 2
+        self.spool = Spool(ALWAYS_FITS)
         self.blocks: dict[tuple[Tile, Tile], Tensor] = {}
 
     def tiles(self, data: PyTree, root: str, first: Tile | None, require: Callable[[int], None] | None) -> list[Tile]:
@@ -168,7 +170,8 @@ class Gram:
         with progress_bar(job.progress and left > 0, left, "pass") as advance:
             for j, column in enumerate(columns):
                 held, column.held = column.rows(job), None
-                for row in rows[j:] if other is None else rows:
+                start = j if other is None else 0  # A symmetric matrix needs one triangle.
+                for row in rows[start:]:
                     block = self.blocks.pop((row, column), None)
                     if block is None:
                         block = self.block(held if row is column else row.rows(job), held)

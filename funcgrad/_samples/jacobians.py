@@ -100,7 +100,9 @@ def per_sample_jacobians(
     work = JacobianWork(batch_dim, require)
     problem = SampleProblem(bound, chunk_size, randomness, create_graph=create_graph, work=work)
     problem.keep_padding()
-    rows, parts, order = list[Tensor](), list[list[Tensor]](), PerSample()
+    rows: list[Tensor] = []
+    parts: list[list[Tensor]] = []
+    order = PerSample()
     with problem.differentiator.grad_mode(), progress_bar(progress, count, "sample") as advance:
         for chunk in problem.chunks(groups):
             samples, start = len(chunk.places), 0

@@ -37,7 +37,9 @@ class _Running:
     """A mean and a sum of squared deviations, joined with those of further rows by Chan's formula."""
 
     def __init__(self, like: Tensor) -> None:
-        self.count, self.mean, self.deviations = 0, like.new_zeros(like.numel()), like.new_zeros(like.numel())
+        self.count = 0
+        self.mean = like.new_zeros(like.numel())
+        self.deviations = like.new_zeros(like.numel())
 
     def join(self, count: int, mean: Tensor, deviations: Tensor | None) -> None:
         """It overwrites `mean`."""

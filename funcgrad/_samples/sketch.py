@@ -134,7 +134,8 @@ def projected_grads(
     torch.Size([2, 5])
     """
     job = Reduction(model, loss, forward, params, batch_dim, chunk_size, randomness, group, progress, verify)
-    found, sketches = PerSample(), dict[str, _Sketch]()
+    found = PerSample()
+    sketches: dict[str, _Sketch] = {}
 
     def projected(rows: list[ParameterRows]) -> Tensor:
         out = job.empty(rows[0].count, 2 * dim).zero_()

@@ -77,7 +77,9 @@ class _Code(Redirect):
 class _Method(Redirect):
     def __init__(self, owner: type, name: str) -> None:
         super().__init__()
-        self.owner, self.name, self.stock = owner, name, vars(owner).get(name)
+        self.owner = owner
+        self.name = name
+        self.stock = vars(owner).get(name)
         found = next(vars(base)[name] for base in owner.__mro__ if name in vars(base))
         self.of_class = isinstance(found, types.ClassMethodDescriptorType)
         self.original = found if self.of_class or self.stock is None else getattr(owner, name)

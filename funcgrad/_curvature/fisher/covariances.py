@@ -96,7 +96,7 @@ class Covariances:
         """The parameters with a use that is no product with a matrix."""
         self.biases: dict[int, set[int]] = {}
         """For each weight, the parameters of its module that have been its bias so far."""
-        self.siblings = defaultdict[str, list[int]](list)
+        self.siblings: defaultdict[str, list[int]] = defaultdict(list)
         self.modules = [name.rpartition(".")[0] for name in job.values]
         for index, module in enumerate(self.modules):
             self.siblings[module].append(index)

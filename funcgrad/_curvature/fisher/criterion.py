@@ -159,7 +159,8 @@ class CriterionRoot:
         """The first form that gives this output's part of a product with the whole of H."""
         z, slope = self.z[index], self.slopes[index]
         alone = lambda v: self.product([v if i == index else None for i in range(len(self.z))])[index]
-        for fitted in _forms(z.shape) if z.numel() else [Elementwise.fitted]:
+        candidates = _forms(z.shape) if z.numel() else [Elementwise.fitted]
+        for fitted in candidates:
             form = fitted(z, alone)
             # Terms of the size of the slope, or of a softmax's weight, cancel in a product.
             cancelled = form.curvatures().norm() + (0 if slope is None else slope.detach().to(z.dtype).norm())

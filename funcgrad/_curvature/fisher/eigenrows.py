@@ -48,7 +48,9 @@ def rotated(
         (index,) = block.parameters()
         yield slice(0, count), plain_rows(uses[index], likes[index], slice(0, count), k)
         return
-    weight, like, layout = uses[block.weight], likes[block.weight], in_layout(block)
+    weight = uses[block.weight]
+    like = likes[block.weight]
+    layout = in_layout(block)
     positions = _positions(block, uses, likes)
     if positions is None or _rotating_rows_is_cheaper(block, positions, k):
         for samples in pieces(count, 2 * k * layout.numel(), like):
