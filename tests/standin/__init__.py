@@ -8,9 +8,11 @@ It becomes the process's accelerator, and must be there before the first backwar
 own: `pytest tests/devices --device standin`. The first import compiles standin.cpp, with a C++ compiler and ninja.
 """
 
+import atexit
 import contextlib
 import dataclasses
 import os
+import time
 import types
 from pathlib import Path
 
@@ -46,6 +48,9 @@ _backend = types.SimpleNamespace(
 torch._register_device_module("standin", _backend)
 # So that tied weights stay tied, as they do on CUDA.
 torch.__future__.set_swap_module_params_on_conversion(True)
+# After a backward pass has returned, the device's thread still needs the GIL to drop its Python objects. If the
+# interpreter is shutting down by then, the process aborts. torch offers no way to wait for that thread.
+atexit.register(time.sleep, 0.5)
 
 
 def _gates(from_input, from_hidden, input_bias, hidden_bias):
