@@ -2,17 +2,18 @@
 
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import TypeVar
 
 from torch import nn
 
 from funcgrad._runtime.interrupts import Undo
 from funcgrad._torch.levels import forward_mode_held
+from funcgrad._torch.locks import new_lock
 
 T = TypeVar("T")
 
-_changed = threading.Condition()
+_changed = threading.Condition(new_lock())
 _claims: dict[object, tuple[int, set[int]]] = {}
 """For each claim, its thread and the `id`s of its modules."""
 
@@ -26,9 +27,6 @@ def claimed(look: Callable[[], T], modules_of: Callable[[T], Iterable[nn.Module]
         with _changed:
             _claims.pop(claim, None)
             _changed.notify_all()
-        # An interrupt can leave the lock taken.
-        with suppress(RuntimeError):
-            _changed.release()
 
     with Undo(release):
         with _changed:

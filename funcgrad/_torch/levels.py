@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from funcgrad._torch.locks import new_lock
 from funcgrad._torch.probe import attribute, optional, required
 
 _stack = required("torch._C._functorch.get_interpreter_stack")
@@ -31,7 +32,7 @@ is_forward_grad_enabled: Callable[[], bool] = required("torch._C._is_fwd_grad_en
 """It is off inside a Function's forward, but not under `no_grad`."""
 
 # torch counts dual levels in process-wide variables, so two threads cannot be in forward mode at once.
-forward_mode_lock = threading.RLock()
+forward_mode_lock = new_lock()
 _over_plain_forward_mode = threading.Event()
 
 

@@ -6,7 +6,6 @@ listens, these attributes are replaced by stand-ins, which pass every call on un
 
 import functools
 import sys
-import threading
 import types
 from collections.abc import Callable
 from typing import Any, Literal
@@ -16,10 +15,11 @@ from torch import Tensor
 
 from funcgrad._errors import OURS
 from funcgrad._torch import calls, levels, listening, operators
+from funcgrad._torch.locks import new_lock
 
 Kind = Literal["values", "array", "address", "grad"]
 
-_lock = threading.Lock()
+_lock = new_lock()
 _readers: set[int] = set()
 _stock: dict[tuple[object, str], object] = {}
 """The attributes that are replaced now. None for one that is inherited."""

@@ -10,10 +10,12 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from funcgrad._torch.locks import new_lock
+
 Handler = Callable[..., Any]
 """Called as `handler(original, *args, **kwargs)`."""
 
-_lock = threading.RLock()
+_lock = new_lock()
 
 
 class _Thread(threading.local):

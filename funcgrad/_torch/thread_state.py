@@ -2,7 +2,7 @@
 
 import torch
 
-from funcgrad._torch import levels, redirect
+from funcgrad._torch import levels, locks, redirect
 from funcgrad._torch.probe import required
 
 _function_modes = required("torch._C._len_torch_function_stack")
@@ -19,6 +19,7 @@ _SWITCHES = [
         ("is_grad_enabled", "_set_grad_enabled"),
         ("_is_fwd_grad_enabled", "_set_fwd_grad_enabled"),
         ("_is_multithreading_enabled", "_set_multithreading_enabled"),
+        ("_get_torch_function_state", "_set_torch_function_state"),
         ("is_autocast_cache_enabled", "set_autocast_cache_enabled"),
         ("_functorch.get_inplace_requires_grad_allowed", "_functorch.set_inplace_requires_grad_allowed"),
         (
@@ -40,7 +41,7 @@ class ThreadState:
         self.allows_hooks = _hooks_message() is None
         self.redirects = redirect.active()
         self.autocast = {kind: torch.is_autocast_enabled(kind) for kind in ("cpu", "cuda")}
-        self.holds_forward_mode = levels.forward_mode_lock._is_owned()  # type: ignore[attr-defined]
+        self.locks = locks.held()
         self.in_plain_forward_mode = levels.in_plain_forward_mode()
 
     def restore(self) -> None:
@@ -49,7 +50,7 @@ class ThreadState:
         while _dispatch_modes() > self.dispatch_modes:
             _pop_dispatch_mode(None)
         _undo_to_depth(self.depth)
-        if not self.holds_forward_mode:
+        if levels.forward_mode_lock not in self.locks:
             self._leave_forward_mode()
         if self.allows_hooks:
             _enable_hooks()
@@ -58,13 +59,9 @@ class ThreadState:
             torch.set_autocast_enabled(kind, is_on)
         for (_, put), value in zip(_SWITCHES, self.switches):
             put(value)
+        locks.release_all_but(self.locks)
 
     def _leave_forward_mode(self) -> None:
         """Its counters belong to the process, so they are set only while no other thread is in forward mode."""
-        lock = levels.forward_mode_lock
-        if not lock.acquire(blocking=False):
-            return
-        if "jvp" not in levels.transforms():
+        if levels.forward_mode_lock.acquire(blocking=False) and "jvp" not in levels.transforms():
             levels.reset_forward_mode(keep_dual_level=self.in_plain_forward_mode)
-        while lock._is_owned():  # type: ignore[attr-defined]
-            lock.release()

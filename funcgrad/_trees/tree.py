@@ -2,7 +2,6 @@
 
 import copy
 import dataclasses
-import threading
 from collections import UserDict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
@@ -11,6 +10,8 @@ import numpy as np
 import optree
 import torch
 from torch import Tensor
+
+from funcgrad._torch.locks import new_lock
 
 PyTree = Any
 """Tensors and other leaves, in any nesting of tuples, lists, mappings and dataclasses."""
@@ -21,7 +22,7 @@ Leaf = Any
 Spec = optree.PyTreeSpec
 
 _NAMESPACE = "funcgrad"
-_registering = threading.Lock()
+_registering = new_lock()
 
 # The setting belongs to this namespace alone. It lasts until the context is left or collected, so it is kept.
 _insertion_order = optree.dict_insertion_ordered(True, namespace=_NAMESPACE)

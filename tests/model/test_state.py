@@ -1,6 +1,7 @@
 """Whatever a call can reach is as before: also in the loss and the batch, between threads, and after Ctrl-C."""
 
 import copy
+import linecache
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ from torch import nn
 import funcgrad
 from funcgrad._errors import LIBRARIES
 from funcgrad._runtime import interrupts
+from funcgrad._torch import locks
 from tests import references as ref
 from tests.model.habits import reachable, stacked
 
@@ -152,12 +154,35 @@ class InterruptAt:
             sys.settrace(before)
 
 
+class Counter(InterruptAt):
+    """Counts the lines, and notes when each `with` statement of funcgrad's is left for the last time."""
+
+    def __init__(self):
+        super().__init__(0)
+        self.count = 0
+        self.exits = {}
+
+    def __call__(self, frame, event, argument):
+        file = frame.f_code.co_filename
+        if not file.startswith(LIBRARIES):
+            return None
+        if event == "line":
+            self.count += 1
+            if frame.f_globals["__name__"].startswith("funcgrad.") and is_with(file, frame.f_lineno):
+                self.exits[file, frame.f_lineno] = self.count
+        return self
+
+
+def is_with(file, line):
+    return linecache.getline(file, line).lstrip().startswith("with ")
+
+
 def interrupted(call, points):
-    """Yields after each of `points` interrupts that are spread over the call."""
+    """Yields after each interrupt: `points` that are spread over the call, and one just before each context's exit."""
     call()
-    counter = InterruptAt(-1)
+    counter = Counter()
     counter.run(call)
-    for line in range(20, -counter.left, -counter.left // points + 1):
+    for line in [*range(20, counter.count, counter.count // points + 1), *counter.exits.values()]:
         try:
             InterruptAt(line).run(call)
         except KeyboardInterrupt:
@@ -198,6 +223,8 @@ def test_ctrl_c_at_any_moment(name):
         assert reachable(model) == before, line
         assert torch.is_grad_enabled() and not torch.overrides._get_current_function_mode_stack(), line
         assert not torch._C._functorch.get_dynamic_layer_stack_depth(), line
+        assert torch._C._is_torch_function_enabled() and not locks.held(), line
     assert count > 30
+    ref.assert_close(call(), expected)
     with ThreadPoolExecutor(1) as pool:
         ref.assert_close(pool.submit(call).result(timeout=60), expected)

@@ -1,7 +1,6 @@
 """`jit`, and its choice for each call: replay it, record it, or just run it."""
 
 import functools
-import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
@@ -16,6 +15,7 @@ from funcgrad._programs.jit.recording import Program, Recording
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.snapshot import Unwatched
 from funcgrad._torch import replaying
+from funcgrad._torch.locks import new_lock
 from funcgrad._trees.tree import PyTree
 
 P = ParamSpec("P")
@@ -105,10 +105,12 @@ class _Entry:
         return False
 
 
+_lock = new_lock()
+
+
 class _Cache(Unwatched):
     def __init__(self) -> None:
         self.entries: OrderedDict[Hashable, _Entry] = OrderedDict()
-        self.lock = threading.Lock()
         self.debt = 0.0
         """The new keys, less what replays have paid off."""
         self.has_warned = False
@@ -164,7 +166,7 @@ class _Cache(Unwatched):
         return result
 
     def entry(self, key: Hashable, arguments: Arguments) -> tuple[_Entry, bool]:
-        with self.lock:
+        with _lock:
             entry = self.entries.pop(key, None)
             is_new = entry is None
             self.debt += is_new
