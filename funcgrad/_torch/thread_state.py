@@ -9,9 +9,16 @@ _function_modes = required("torch._C._len_torch_function_stack")
 _pop_function_mode = required("torch._C._pop_torch_function_stack")
 _dispatch_modes = required("torch._C._len_torch_dispatch_stack")
 _pop_dispatch_mode = required("torch._C._pop_torch_dispatch_stack")
-_undo_to_depth = required("torch._C._functorch.pop_dynamic_layer_stack_and_undo_to_depth")
 _hooks_message = required("torch._C._autograd._saved_tensors_hooks_get_disabled_error_message")
 _enable_hooks = required("torch._C._autograd._saved_tensors_hooks_enable")
+
+# Torch has one call that leaves all levels above a depth, but on 2.9 it leaves several for each.
+_LEAVE_LEVEL = {
+    "grad": required("torch._C._functorch._grad_decrement_nesting"),
+    "jvp": required("torch._C._functorch._jvp_decrement_nesting"),
+    "vmap": required("torch._C._functorch._vmap_decrement_nesting"),
+    "functionalize": required("torch._C._functorch._func_decrement_nesting"),
+}
 
 _SWITCHES = [
     (required(f"torch._C.{get}"), required(f"torch._C.{put}"))
@@ -49,7 +56,8 @@ class ThreadState:
             _pop_function_mode()
         while _dispatch_modes() > self.dispatch_modes:
             _pop_dispatch_mode(None)
-        _undo_to_depth(self.depth)
+        for kind in reversed(levels.transforms()[self.depth :]):
+            _LEAVE_LEVEL[kind]()
         if levels.forward_mode_lock not in self.locks:
             self._leave_forward_mode()
         if self.allows_hooks:
