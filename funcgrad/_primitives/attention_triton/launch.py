@@ -67,6 +67,8 @@ class Tangents(NamedTuple):
     query: Strided
     key: Strided
     value: Strided
+    end: object
+    """A constant that no kernel reads. Triton 3.5 learns of the constants above only when it sets this one."""
 
 
 @functools.lru_cache(maxsize=None, typed=True)
@@ -146,7 +148,7 @@ class _Call:
             self.operand(torch.zeros_like(primal) if tangent is None else tangent)
             for tangent, primal in zip(tangents[:3], self.inputs)
         )
-        return Tangents(query, key, value)
+        return Tangents(query, key, value, end=_constant(True))
 
     def empty(self, positions: Strided, features: Strided) -> Strided:
         """Laid out like `positions`, so that a model which split its heads off by a view can join them by one."""
