@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 import transformers as hf
 
 import funcgrad
@@ -30,6 +31,12 @@ def pictures(name):
     return {"pixel_values": torch.randn(2, 3, 224, 224), "labels": torch.tensor([281, 7])}
 
 
+def next_token_loss(model, batch):
+    """The model's own, but in float64. Stock float32 `log_softmax` over this vocabulary puts gradients 3e-4 off."""
+    logits = model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits
+    return F.cross_entropy(logits[:, :-1].flatten(0, 1).double(), batch["labels"][:, 1:].flatten())
+
+
 @pytest.mark.parametrize(
     ("name", "kind", "make_batch", "dtype", "tolerance"),
     [
@@ -44,7 +51,8 @@ def test_rows_and_hvp(name, kind, make_batch, dtype, tolerance):
     batch = make_batch(name)
     if "pixel_values" in batch:
         batch["pixel_values"] = batch["pixel_values"].to(dtype)
-    ref.assert_close(funcgrad.per_sample_grads(model, batch), ref.loop_rows(model, dict(batch), own_loss), tolerance)
+    loss = next_token_loss if kind == "AutoModelForCausalLM" else own_loss
+    ref.assert_close(funcgrad.per_sample_grads(model, batch), ref.loop_rows(model, dict(batch), loss), tolerance)
     f = funcgrad.objective(model, batch)
     v = ref.direction(f.params)
-    ref.assert_close(funcgrad.hvp(f, f.params, v), ref.double_backward(model, batch, v, own_loss), tolerance)
+    ref.assert_close(funcgrad.hvp(f, f.params, v), ref.double_backward(model, batch, v, loss), tolerance)
