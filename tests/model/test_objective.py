@@ -1,5 +1,7 @@
 """Over many batches, an objective is the loss of one big batch."""
 
+import contextlib
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -91,7 +93,9 @@ def test_shuffling_loader_stacked_columns_and_torch_func():
     whole, stack = objective(model, batch, forward=tokens), ref.direction(f.params, 3)
     for options in ({"chunk_size": 2}, {"create_graph": True}):
         ref.assert_close(hvp(f, f.params, stack, **options), hvp(whole, f.params, stack))
-    ref.assert_close(torch.func.grad(f)(f.params), ref.gradient(model, batch, tokens))
+    # Torch's own sampler calls `tolist`, which raises under a transform before 2.11.
+    with funcgrad.composable() if torch.__version__ < "2.11" else contextlib.nullcontext():
+        ref.assert_close(torch.func.grad(f)(f.params), ref.gradient(model, batch, tokens))
     fresh = objective(model, cut(batch, [4]), forward=tokens)
     ref.assert_close(hvp(lambda p: 1 * fresh(p), f.params, stack), hvp(whole, f.params, stack))
 

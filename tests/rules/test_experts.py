@@ -1,6 +1,7 @@
 """The grouped product and the histogram of a mixture of experts."""
 
 import copy
+import warnings
 from unittest import mock
 
 import pytest
@@ -48,6 +49,8 @@ def test_histogram_of_experts(experts, seed):
 @pytest.fixture
 def mixture():
     """Torch's kernel takes no float64."""
+    if torch.__version__ < "2.11":
+        warnings.simplefilter("ignore", funcgrad.FallbackWarning)  # There transformers reads the tensors' addresses.
     sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 2}
     config = transformers.MixtralConfig(
         vocab_size=30, num_hidden_layers=1, num_local_experts=4, initializer_range=0.3, **sizes
