@@ -116,6 +116,34 @@ def test_a_tracer_gets_the_blocks(device, stages):
     assert_close(traced(other).cpu(), plain_attention(other.cpu(), other.cpu(), other.cpu()[..., :8]), 1e-5)
 
 
+def joined_heads_tangent(fn, x):
+    def joined_heads(x):
+        q = x.view(9, 2, 16).transpose(0, 1)
+        return fn(q, q, q).transpose(0, 1).flatten(1)
+
+    return torch.func.jvp(joined_heads, (x,), (x.cos(),))[1]
+
+
+def test_jit_replays_the_kernels_at_any_address_and_follows_the_switch(device, first_use, stages, monkeypatch):
+    jitted = funcgrad.jit(lambda x: joined_heads_tangent(attention, x))
+
+    def assert_is_right(offset):
+        x = torch.randn(300, device=device)[offset : offset + 288]
+        assert_close(jitted(x).cpu(), joined_heads_tangent(plain_attention, x.cpu()), 1e-5)
+
+    for _ in range(2):
+        assert_is_right(0)
+    stages.clear()
+    with monkeypatch.context() as patch:
+        patch.setattr(guard, "_covers", lambda *case: pytest.fail("the function itself ran"))
+        for offset in (0, 1):
+            assert_is_right(offset)
+    assert stages == ["pushforward"] * 2
+    with funcgrad.use_triton(False):
+        assert_is_right(0)
+    assert len(stages) == 2
+
+
 @pytest.mark.only_on("cuda")
 def test_large_inputs_get_the_fastest_tiling_unless_bits_must_repeat(device, first_use, monkeypatch):
     q = torch.randn(32, 2048, 64, device=device, dtype=torch.bfloat16)

@@ -14,7 +14,7 @@ from funcgrad._primitives.attention_triton import tuning
 from funcgrad._primitives.attention_triton.launch import Tiling, TritonAttention
 from funcgrad._primitives.attention_triton.trial import TOLERANCES, Configuration
 from funcgrad._primitives.kernel import Operand, Tensors
-from funcgrad._torch import kernels
+from funcgrad._torch import listening, opaque
 from funcgrad._trees import tree
 
 _MOST_FEATURES = 256
@@ -59,7 +59,7 @@ def _choose(enabled: bool | None) -> None:
     _chosen = enabled
 
 
-def _is_enabled() -> bool:
+def is_enabled() -> bool:
     if _chosen is not None:
         return _chosen
     return os.environ.get("FUNCGRAD_TRITON", "1").lower() not in ("0", "false", "off", "no")
@@ -94,7 +94,7 @@ def run_stage(stage: str, blocks: BlockAttention, inputs: Tensors, *arguments: T
 
     def run(tiling: Tiling) -> Tensors:
         route = TritonAttention(blocks.scale, blocks.causal, blocks.dropout, tiling)
-        return tree.tensors(getattr(route, stage)(inputs, *arguments))
+        return opaque.call(_results, route, stage, inputs, *arguments)
 
     tunes = tuning.is_worth_tuning(inputs)
     case = stage, configuration, tunes
@@ -103,8 +103,9 @@ def run_stage(stage: str, blocks: BlockAttention, inputs: Tensors, *arguments: T
         return None
     try:
         if case not in _tilings:
-            proven = tuning.proven(stage, configuration)
-            _tilings[case] = tuning.fastest(proven, run, configuration.device) if tunes else next(proven)
+            with listening.unrecorded():
+                proven = tuning.proven(stage, configuration)
+                _tilings[case] = tuning.fastest(proven, run, configuration.device) if tunes else next(proven)
         return run(_tilings[case])
     except torch.OutOfMemoryError:
         raise
@@ -113,15 +114,19 @@ def run_stage(stage: str, blocks: BlockAttention, inputs: Tensors, *arguments: T
         return None
 
 
+def _results(route: TritonAttention, stage: str, *arguments: Tensors | Operand) -> list[Tensor]:
+    return tree.tensors(getattr(route, stage)(*arguments))
+
+
 def _covers(inputs: Tensors, arguments: Tensors) -> bool:
     query, _, value = inputs[:3]
-    if not (_has_triton(query.device) and _is_enabled()) or query.dtype not in TOLERANCES:
+    if not (_has_triton(query.device) and is_enabled()) or query.dtype not in TOLERANCES:
         return False
     if max(query.shape[-1], value.shape[-1]) > _MOST_FEATURES or query.numel() == 0:
         return False
-    # Tracers and tensor subclasses follow torch's operators, and would not see what a kernel reads or writes.
+    # Tensor subclasses follow torch's operators, and would not see what a kernel reads or writes.
     tensors = tree.tensors([inputs, *arguments])
-    return not kernels.is_traced() and all(type(t) in _PLAIN and t.device == query.device for t in tensors)
+    return opaque.is_possible() and all(type(t) in _PLAIN and t.device == query.device for t in tensors)
 
 
 def _give_up(stage: str, configuration: Configuration, error: Exception) -> None:

@@ -150,13 +150,13 @@ class _Call:
         )
         return Tangents(query, key, value, end=_constant(True))
 
-    def empty(self, positions: Strided, features: Strided) -> Strided:
-        """Laid out like `positions`, so that a model which split its heads off by a view can join them by one."""
-        like = positions.data
-        order = list(range(like.ndim))
-        if 0 < positions.head < positions.row:
+    def empty(self, like: Tensor, features: int) -> Strided:
+        """Laid out like this input, so that a model which split its heads off by a view can join them by one."""
+        lead = self.problem.query.data.shape[:-2]
+        order = list(range(len(lead) + 2))
+        if lead and lead[-1] > 1 and 0 < like.stride(-3) < like.stride(-2):
             order[-3], order[-2] = order[-2], order[-3]
-        shape = *like.shape[:-1], features.data.shape[-1]
+        shape = *lead, like.shape[-2], padded_size(features)
         return _with_features(torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device))
 
     def per_query(self, *shape: int) -> Tensor:
@@ -190,11 +190,10 @@ class _Call:
     def gradients(
         self, cache: Tensors, g: Strided, dg: Strided | None, tangents: Tangents | None, wanted: Sequence[bool]
     ) -> Tensors:
-        problem = self.problem
         output = self.operand(cache[0]) if tangents is None else None
         log_sum_exp = _log_sum_exp(cache)
         sums = self.per_query(4)
-        of_query, of_key, of_value = (self.empty(t, t) for t in (problem.query, problem.key, problem.value))
+        of_query, of_key, of_value = (self.empty(t, t.shape[-1]) for t in self.inputs[:3])
         self.launch("query_gradient", tangents, g, dg, output, log_sum_exp, sums, of_query)
         if wanted[1] or wanted[2]:
             self.launch("key_gradient", tangents, g, dg, log_sum_exp, sums, of_key, of_value)
@@ -217,7 +216,7 @@ class TritonAttention:
 
     def forward(self, inputs: Tensors) -> tuple[Tensor, Tensor]:
         call = _Call(self, inputs)
-        output = call.empty(call.problem.query, call.problem.value)
+        output = call.empty(inputs[0], inputs[2].shape[-1])
         log_sum_exp = call.per_query()
         call.launch("forward", output, log_sum_exp)
         return call.finished(output, inputs[2]), log_sum_exp
@@ -228,7 +227,7 @@ class TritonAttention:
 
     def pushforward(self, inputs: Tensors, cache: Tensors, tangents: Tensors) -> Tensor:
         call = _Call(self, inputs)
-        result = call.empty(call.problem.query, call.problem.value)
+        result = call.empty(inputs[0], inputs[2].shape[-1])
         call.launch("pushforward", call.tangents(tangents), _log_sum_exp(cache), result)
         return call.finished(result, inputs[2])
 

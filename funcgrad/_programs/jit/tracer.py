@@ -13,14 +13,14 @@ from funcgrad._programs.jit.draws import Draws
 from funcgrad._programs.jit.trace import Action, Guard, Origin, Seeded, Step, Trace, Window
 from funcgrad._programs.operands import Argument, Geometry, mapped, mapped_call, within
 from funcgrad._runtime.interrupts import Undo
-from funcgrad._torch import calls, operators, reads, redirect, replaying
+from funcgrad._torch import calls, opaque, operators, reads, redirect, replaying
 from funcgrad._torch.operators import Facts, memory_of
 from funcgrad._torch.replaying import Operator
 
 # A result that depends on no input is kept as a constant up to this many bytes, and beyond it is computed each time.
 _LARGEST_CONSTANT = 1 << 18
 _COPY = torch.ops.aten.clone.default
-_WITHOUT_EFFECTS = ("aten", "prims", "mkldnn")
+_WITHOUT_EFFECTS = ("aten", "prims", "mkldnn", opaque.NAMESPACE)
 
 
 class _Memory:
