@@ -1,12 +1,12 @@
-"""Attention's derivatives by the Triton kernels, by the blocks and by math attention; and a GPT-2-sized product."""
+"""Attention's derivatives by the Triton kernels, by the blocks and by math attention."""
 
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import funcgrad
-from benchmarks import gradients, machine, workloads
-from benchmarks.measure import Job, NotApplicable, median_seconds, peak_mib
+from benchmarks import machine
+from benchmarks.measure import Job, NotApplicable
 
 
 def heads(dtype, features):
@@ -80,36 +80,3 @@ JOBS = {
     for derivative in (tangent, curvature)
     for dtype, features in [(torch.bfloat16, 64), (torch.bfloat16, 128), (torch.float32, 64)]
 }
-
-
-def gpt2(samples, length):
-    """GPT-2's sizes, with weights in bfloat16."""
-    with machine.device:
-        work = workloads.language_model(samples, length, 50257, width=768, heads=12, depth=12)
-    return work._replace(model=work.model.bfloat16())
-
-
-def report_gpt2(rounds):
-    if machine.device.type != "cuda":
-        raise NotApplicable("it is for a GPU")
-    print(
-        "| Samples | Tokens | Contender | ms | Backwards | Peak MiB | Of a backward's |\n|--:|--:|---|--:|--:|--:|--:|"
-    )
-    for samples, length in [(1, 2048), (8, 2048), (1, 8192), (1, 16384)]:
-        torch.manual_seed(0)
-        work = gpt2(samples, length)
-        calls = {"backward": gradients.backward(work), "`hvp`": gradients.our_hvp(work)}
-        if length == 2048:
-            calls["`hvp`, blocks"] = by_blocks(gradients.our_hvp)(work)
-        if samples * length == 2048:
-            # On CUDA, stock `jvp(grad)` raises on this model: a linear layer gets a float32 tangent.
-            calls["double backward, math attention"] = gradients.double_backward(work)
-        seconds = median_seconds(calls, rounds)
-        peaks = {name: peak_mib(call) for name, call in calls.items()}
-        for name in calls:
-            time = f"{seconds[name] * 1e3:.1f} | {seconds[name] / seconds['backward']:.1f}"
-            memory = f"{peaks[name]:.0f} | {peaks[name] / peaks['backward']:.1f}"
-            print(f"| {samples} | {length} | {name} | {time} | {memory} |", flush=True)
-
-
-REPORTS = {"attention/gpt2": report_gpt2}

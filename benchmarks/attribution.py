@@ -16,7 +16,7 @@ from torch.utils.data import TensorDataset
 
 import funcgrad
 from benchmarks import workloads
-from benchmarks.measure import in_fresh_process, peak_mib
+from benchmarks.measure import in_fresh_process, peak_mib, require_device
 
 SUBSETS, REPEATS, QUERIES = 100, 3, 100
 
@@ -113,6 +113,7 @@ def kronfluence_scores(study, **options):
 
 
 def datamodeling(rounds):
+    require_device("cpu")
     study = mnist()
     identity = funcgrad.Operator(lambda v: v, sum(p.numel() for p in study.model.parameters()), layout="flat")
     true_ggn = lambda: funcgrad.ggn_operator(funcgrad.objective(study.model, study.data))
@@ -152,6 +153,7 @@ def other_studies():
 
 
 def damping(rounds):
+    require_device("cpu")
     multiples = 0.01, 0.1, 0.3, 1, 3, 10, 30, 100
     print(f"| Damping, in mean eigenvalues | {' | '.join(map(str, multiples))} |\n|---|{'--:|' * len(multiples)}")
     for name, study in other_studies():

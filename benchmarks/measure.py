@@ -29,6 +29,11 @@ class NotApplicable(Exception):
     """On this machine, a job cannot run, or a contender would only repeat another."""
 
 
+def require_device(kind):
+    if machine.device.type != kind:
+        raise NotApplicable(f"it is for {kind}")
+
+
 @dataclass(frozen=True)
 class Job:
     """`contenders` maps a name to `prepare(problem)`, which gives the function to time.

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 
 import funcgrad
-from benchmarks import machine, workloads
-from benchmarks.measure import NotApplicable
+from benchmarks import workloads
+from benchmarks.measure import require_device
 
 BATCHES = 32
 STEPS = 12
@@ -34,8 +34,7 @@ def on_this_rank():
 
 
 def report(rounds):
-    if not machine.is_host():
-        raise NotApplicable("it measures ranks on the host")
+    require_device("cpu")
     print(f"| Ranks | Set-up, s | With {STEPS} Lanczos steps, s | Speed-up | Top node |\n|--:|--:|--:|--:|--:|")
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
     totals = []

@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 
 import funcgrad
-from benchmarks import workloads
+from benchmarks import machine, workloads
 from funcgrad._engine.verification import Verifier
 
 REPEATS = 5
@@ -24,8 +24,10 @@ def product(model, work, verify):
 
 
 def seconds(call, *args):
+    machine.synchronize()
     start = time.process_time()
     call(*args)
+    machine.synchronize()
     return time.process_time() - start
 
 
