@@ -156,3 +156,28 @@ def test_nothing_follows_the_default_device(name):
     with torch.device("meta"):
         found = results()
     ref.assert_close(found, expected, 1e-5)
+
+
+def looks_at_its_weight_first(model, batch):
+    """As a spectral norm does. Autocast keeps the cast of the weight that it makes with grad mode off."""
+    x, weight = batch[0][None], model.weight
+    with torch.no_grad():
+        shift = torch.bmm(x, weight).mean(-1, keepdim=True)
+    return (torch.bmm(x, weight).float() - shift).tanh().square().mean()
+
+
+@each_device
+@pytest.mark.parametrize("place", ["around", "inside"])
+def test_a_weight_that_autocast_first_casts_under_no_grad_keeps_its_derivatives(place, device):
+    model = nn.ParameterDict({"weight": torch.randn(1, 4, 3, device=device)})
+    batch = (torch.randn(5, 4, device=device),)
+    v = like(ref.direction(ref.trainable(model)), ref.trainable(model))
+    forward = looks_at_its_weight_first
+    rows, product = ref.loop_rows(model, batch, forward), ref.double_backward(model, batch, v, forward)
+    if place == "inside":
+        forward = torch.autocast(device, torch.bfloat16)(forward)
+    with torch.autocast(device, torch.bfloat16, enabled=place == "around"):
+        ref.assert_close(funcgrad.per_sample_grads(model, batch, forward=forward), rows, ROWS)
+        f = funcgrad.objective(model, batch, forward=forward)
+        ref.assert_close(funcgrad.hvp(f, f.params, v), product, PRODUCTS)
+        ref.assert_close(funcgrad.hessian_operator(f) @ v, product, PRODUCTS)

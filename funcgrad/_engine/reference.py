@@ -19,6 +19,7 @@ from funcgrad._model.loss import criterion, predict
 from funcgrad._model.stand_ins import Borrowed, private_copies, private_copy
 from funcgrad._primitives.checkpoint import Substituting
 from funcgrad._rules import registry, scope, wrappers
+from funcgrad._runtime.autocast import without_cast_cache
 from funcgrad._runtime.interrupts import Undo
 from funcgrad._runtime.random import note_draw
 from funcgrad._torch import calls, levels, modules, redirect
@@ -54,6 +55,7 @@ class Reference:
             stack.enter_context(state.swapped(stand_ins))
             stack.enter_context(_trainable(params.values()))
             stack.enter_context(only_wrappers_redirected())
+            stack.enter_context(_without_any_cast_cache())
             stack.enter_context(scope.fresh(substitutes={id(p): p for p in params.values()}))
             note_draw()
             batch = batch.copied(private_copy(t, False) for t in batch.tensors)
@@ -120,6 +122,20 @@ def _trainable(params: Iterable[Tensor]) -> Iterator[None]:
     with Undo(restore):
         for p, *_ in before:
             p.requires_grad_(True).grad = None
+        yield
+
+
+@contextmanager
+def _without_any_cast_cache() -> Iterator[None]:
+    """Also in the model's own autocast. Under torch 2.9, a cast that was kept under `no_grad` has no gradient."""
+
+    def enter(original: Callable[..., Any], /, context: torch.autocast) -> Any:
+        result = original(context)
+        torch.set_autocast_cache_enabled(False)
+        return result
+
+    entering: Any = torch.autocast.__enter__
+    with without_cast_cache(), redirect.redirected([(redirect.of_function(entering), enter)]):
         yield
 
 

@@ -13,6 +13,7 @@ from torch.overrides import TorchFunctionMode
 from funcgrad._errors import TransformError
 from funcgrad._rules import forward_mode, in_place, registry, scope
 from funcgrad._rules.scope import TorchFunction
+from funcgrad._runtime.autocast import without_cast_cache
 from funcgrad._runtime.random import note_draw
 from funcgrad._torch import calls, draws, levels, redirect
 from funcgrad._trees import tree
@@ -85,11 +86,26 @@ class _Router(TorchFunctionMode):
             args = tree.substitute(args, {id(t): t.clone() for t in tree.tensors(args) if t.is_inference()})
         if now.observers and (kind is _Kind.WRITES or "out" in kwargs):
             _announce_writes(now, [args[:1] if kind is _Kind.WRITES else None, kwargs.get("out")])
-        if not recording and _stops_tangents():
+        if recording:
+            return self.run(func, kind, classes, args, kwargs, now)
+        # A cast of a parameter that is made here has no derivative, so autocast must not keep it for later calls.
+        with without_cast_cache():
+            if not _stops_tangents():
+                return self.run(func, kind, classes, args, kwargs, now)
             # Stock forward mode ignores no_grad.
             with levels.forward_grad_enabled(False):
                 result = self.route(func, kind, classes, args, kwargs)
             return _detached(result, args)
+
+    def run(
+        self,
+        func: TorchFunction,
+        kind: _Kind,
+        classes: Sequence[type],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        now: scope.Scope,
+    ) -> Any:
         if kind is _Kind.WRITES:
             return self.history.write(func, args, kwargs, lambda args: self.route(func, kind, classes, args, kwargs))
         result = self.route(func, kind, classes, args, kwargs)

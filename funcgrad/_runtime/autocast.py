@@ -1,8 +1,8 @@
 """Autocast's settings: keep them for a replay, or keep them out of funcgrad's own arithmetic."""
 
 import functools
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import torch
 
@@ -28,6 +28,17 @@ def dtypes_used(params: Iterable[torch.Tensor], device: torch.device) -> list[to
 
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:
     return torch.autocast(device.type, enabled=False) if is_on(device) else nullcontext()
+
+
+@contextmanager
+def without_cast_cache() -> Iterator[None]:
+    """Autocast keeps its first cast of each parameter for later calls. In here it neither keeps nor uses one."""
+    before = torch.is_autocast_cache_enabled()
+    try:
+        torch.set_autocast_cache_enabled(False)
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(before)
 
 
 def as_now(devices: Iterable[torch.device]) -> Callable[[], AbstractContextManager[object]]:

@@ -1,8 +1,7 @@
 """What it takes to run recorded operators again: their traits, their quickest entry points, and torch's settings."""
 
 import functools
-from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -194,17 +193,6 @@ def _autocast_dtypes() -> tuple[tuple[str, torch.dtype], ...]:
         return ()
     kinds = ("cpu", "cuda", "xpu", "mps", "hpu", "xla", "privateuseone")
     return tuple((kind, torch.get_autocast_dtype(kind)) for kind in kinds if torch.is_autocast_enabled(kind))
-
-
-@contextmanager
-def without_cast_cache() -> Iterator[None]:
-    """A cast that autocast has kept would hide the weight that it came from."""
-    before = torch.is_autocast_cache_enabled()
-    try:
-        torch.set_autocast_cache_enabled(False)
-        yield
-    finally:
-        torch.set_autocast_cache_enabled(before)
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:

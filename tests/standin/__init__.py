@@ -1,8 +1,8 @@
 """Importing this adds the torch device "standin", for testing accelerator code where there is no accelerator.
 
 Its kernels are the CPU's, but it keeps a GPU's rules: no mixing with CPU tensors or generators, no `.numpy()`, a random
-stream of its own, backward on another thread, CUDA's autocast lists and no CPU-only kernels. It says nothing about
-CUDA's kernels or timing.
+stream of its own, backward on another thread, CUDA's autocast lists and cache, and no CPU-only kernels. It says nothing
+about CUDA's kernels or timing.
 
 It becomes the process's accelerator, and must be there before the first backward pass, so it needs a process of its
 own: `pytest tests/devices --device standin`. The first import compiles standin.cpp, with a C++ compiler and ninja.

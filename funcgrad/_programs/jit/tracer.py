@@ -12,6 +12,7 @@ from funcgrad._programs import operands
 from funcgrad._programs.jit.draws import Draws
 from funcgrad._programs.jit.trace import Action, Guard, Origin, Seeded, Step, Trace, Window
 from funcgrad._programs.operands import Argument, Geometry, mapped, mapped_call, within
+from funcgrad._runtime.autocast import without_cast_cache
 from funcgrad._runtime.interrupts import Undo
 from funcgrad._torch import calls, opaque, operators, reads, redirect, replaying
 from funcgrad._torch.operators import Facts, memory_of
@@ -67,7 +68,8 @@ class Tracer(reads.Reader):
 
         seeders: list[Any] = [torch.manual_seed, torch.cuda.manual_seed, torch.cuda.manual_seed_all]
         seeding = [(redirect.of_function(seeder), seed) for seeder in seeders]
-        with redirect.redirected(seeding), replaying.without_cast_cache(), Undo(self.stop_announcing):
+        # A cast that autocast has kept would hide the weight that it came from.
+        with redirect.redirected(seeding), without_cast_cache(), Undo(self.stop_announcing):
             self.start_announcing()
             with self:
                 yield
