@@ -1,6 +1,8 @@
 """Time funcgrad beside its peers, check that they agree, and print Markdown tables."""
 
 import argparse
+import sys
+import traceback
 
 from benchmarks import catalogue, machine, measure
 
@@ -38,6 +40,7 @@ def main():
         parser.error(f"nothing matches {options.patterns}")
     print(f"{machine.describe()}, median of up to {options.rounds} rounds\n")
     print("| Job | Contender | ms | Multiple of first | Peak MiB | Relative error |\n|---|---|--:|--:|--:|--:|")
+    failed = []
     for name in [*jobs, *reports]:
         if name not in chosen:
             continue
@@ -49,6 +52,11 @@ def main():
                 reports[name](options.rounds)
         except (measure.NotApplicable, ModuleNotFoundError) as reason:
             print(f"| {name} | | | | | skipped: {reason} |", flush=True)
+        except Exception:
+            traceback.print_exc()
+            failed.append(name)
+    if failed:
+        sys.exit(f"These failed, and the others ran: {' '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -91,7 +91,7 @@ def agreement(job, error, prepare, prepare_reference):
 def entrants(job):
     """The calls that work, and for every contender a remark: its error against the reference, or why it is out.
 
-    A peer may be missing, raise or be wrong. The run ends unless funcgrad agrees with itself and with some peer.
+    A peer may be missing, raise or be wrong. The job fails unless funcgrad agrees with itself and with some peer.
     """
     calls = {}
     remarks = {}
@@ -122,7 +122,7 @@ def entrants(job):
     ours = [ok for name, ok in agrees.items() if is_ours(name)]
     peers = [ok for name, ok in agrees.items() if not is_ours(name)]
     if not all(ours) or (peers and not any(peers)):
-        raise SystemExit(f"The results disagree: {remarks}")
+        raise ArithmeticError(f"The results disagree: {remarks}")
     return calls, remarks
 
 
