@@ -55,9 +55,9 @@ from funcgrad._model.output_grads import output_grads
 from funcgrad._model.samples import Samples
 from funcgrad._model.scans import associative_scan, scan
 from funcgrad._primitives.attention import attention
-from funcgrad._primitives.attention_triton.guard import use_triton
 from funcgrad._primitives.recurrence import linear_recurrence
 from funcgrad._primitives.scatter import scatter, scatter_softmax
+from funcgrad._primitives.triton_use import use_triton
 from funcgrad._programs.jit.function import jit
 from funcgrad._rules.checkpoint import checkpoint
 from funcgrad._rules.mode import composable

@@ -1,5 +1,6 @@
-"""SiLU and the cross-entropy of logits, with first and second derivatives that make few passes over their input."""
+"""SiLU, GELU and cross-entropy, with first and second derivatives that make few passes over their input."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from funcgrad._primitives.kernel import Tensors
+from funcgrad._primitives.row_triton.launch import fused_by, gelu_curvature
 from funcgrad._primitives.smooth import Smooth
 
 
@@ -39,6 +41,39 @@ class Silu(Smooth):
         s = x.sigmoid()
         # 2 - x tanh(x / 2) = 2 + x - 2 y, and `sigmoid_backward` multiplies by s (1 - s).
         second = torch.ops.aten.sigmoid_backward(torch.add(x, cache[0], alpha=-2).add_(2), s).mul_(cotangent)
+        if cotangent_tangent is None:
+            return [second * tangents[0]]
+        return [self.pushforward(inputs, cache, [cotangent_tangent]).addcmul_(second, tangents[0])]
+
+
+class Gelu(Smooth):
+    """y = x cdf(x) for the standard normal distribution. Then y'' = (2 - x^2) pdf(x)."""
+
+    def formula(self, *inputs: Any) -> Tensor:
+        return inputs[0] * (1 + torch.erf(inputs[0] / math.sqrt(2))) / 2
+
+    def forward(self, inputs: Tensors) -> tuple[Tensor, ...]:
+        return (F.gelu(inputs[0]),)
+
+    def pullback(self, inputs: Tensors, cache: Tensors, cotangent: Tensor, wanted: Sequence[bool]) -> Tensors:
+        return [self.pushforward(inputs, cache, [cotangent])]
+
+    def pushforward(self, inputs: Tensors, cache: Tensors, tangents: Tensors) -> Tensor:
+        return torch.ops.aten.gelu_backward(tangents[0], inputs[0])
+
+    @fused_by(gelu_curvature)
+    def curvature(
+        self,
+        inputs: Tensors,
+        cache: Tensors,
+        cotangent: Tensor,
+        cotangent_tangent: Tensor | None,
+        tangents: Tensors,
+        wanted: Sequence[bool],
+    ) -> Tensors:
+        # Beyond 40 the pdf is zero even in float64, and the square could overflow float16.
+        square = inputs[0].clamp(-40, 40).square_()
+        second = (square / -2).exp_().mul_(square.sub_(2)).mul_(-1 / math.sqrt(2 * math.pi)).mul_(cotangent)
         if cotangent_tangent is None:
             return [second * tangents[0]]
         return [self.pushforward(inputs, cache, [cotangent_tangent]).addcmul_(second, tangents[0])]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from funcgrad._primitives.kernel import Tensors
+from funcgrad._primitives.row_triton.launch import fused_by, normalise_curvature
 from funcgrad._primitives.smooth import Smooth
 
 
@@ -39,6 +40,7 @@ class Normalise(Smooth):
             0
         ]
 
+    @fused_by(normalise_curvature)
     def curvature(
         self,
         inputs: Tensors,

@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from funcgrad._primitives.activations import Silu
+from funcgrad._primitives import triton_use
+from funcgrad._primitives.activations import Gelu, Silu
 from funcgrad._rules import scope
 from funcgrad._rules.autocast import autocast_as
-from funcgrad._rules.operands import Result, in_forward_mode, is_ordinary
+from funcgrad._rules.operands import Result, in_forward_mode, is_ordinary, physical_size
 from funcgrad._rules.registry import rule
 
 
@@ -47,6 +48,20 @@ def _silu(input: Tensor, inplace: bool = False) -> Result:
     if inplace:
         return input.copy_(Silu()(input.clone()))
     return Silu()(input)
+
+
+# With fewer entries, the passes that the kernel spares cost less than the Python around it.
+FEWEST_FOR_GELU = 1 << 22
+
+
+@rule(F.gelu)
+def _gelu(input: Tensor, approximate: str = "none", **out: Tensor | None) -> Result:
+    """Stock curvature makes eleven passes over the widest tensors of a transformer, and a Triton kernel makes one."""
+    if approximate != "none" or out or not (is_ordinary(input) and triton_use.is_offered(input)):
+        return NotImplemented
+    if physical_size(input) < FEWEST_FOR_GELU or scope.known_order() != 2 or not in_forward_mode():
+        return NotImplemented
+    return Gelu()(input)
 
 
 @rule(F.hardsigmoid)

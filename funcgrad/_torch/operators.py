@@ -87,6 +87,13 @@ def is_symbolic_zero(tensor: Tensor) -> bool:
     return bool(tensor._is_zerotensor())
 
 
+def in_memory(tensor: Tensor) -> Tensor:
+    """For a kernel that reads memory, which holds neither a symbolic zero nor a pending negation."""
+    if is_symbolic_zero(tensor):
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
+    return tensor.resolve_neg()
+
+
 class _Memory(StorageWeakRef):
     __hash__ = StorageWeakRef.__hash__
 

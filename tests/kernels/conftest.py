@@ -2,7 +2,9 @@ import os
 
 import pytest
 
+from funcgrad._primitives import triton_use
 from funcgrad._primitives.attention_triton import guard, launch, tuning
+from funcgrad._primitives.row_triton import launch as row_launch
 
 
 def mend_loop_bounds(monkeypatch):
@@ -30,9 +32,10 @@ def device(accelerator, monkeypatch):
             pytest.skip("kernels run on the CPU only with TRITON_INTERPRET=1")
         monkeypatch.setattr(tuning, "hold_trial", lambda *case: None)
         mend_loop_bounds(monkeypatch)
+    monkeypatch.setattr(row_launch, "_verdicts", {})
     monkeypatch.setattr(guard, "_tilings", {})
     monkeypatch.setattr(guard, "_failed", set())
-    monkeypatch.setattr(guard, "_reported", set())
+    monkeypatch.setattr(triton_use, "_reported", set())
     return accelerator
 
 

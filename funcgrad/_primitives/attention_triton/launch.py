@@ -88,13 +88,6 @@ def _strides(tensor: Tensor) -> tuple[int, int, int, int, int]:
     return outer, batch, head, row, column
 
 
-def _in_memory(tensor: Tensor) -> Tensor:
-    """A kernel reads memory, which holds neither a symbolic zero nor a pending negation."""
-    if operators.is_symbolic_zero(tensor):
-        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
-    return tensor.resolve_neg()
-
-
 def _with_features(tensor: Tensor) -> Strided:
     size = tensor.shape[-1]
     return Strided(tensor, *_strides(tensor), _constant(size), _constant(1 << (size - 1).bit_length()))
@@ -129,7 +122,7 @@ class _Call:
 
     def operand(self, tensor: Tensor) -> Strided:
         """Copied only if it is not aligned. Features are padded with zeros, which change no product."""
-        tensor = self.folded(_in_memory(tensor))
+        tensor = self.folded(operators.in_memory(tensor))
         if missing := padded_size(tensor.shape[-1]) - tensor.shape[-1]:
             tensor = F.pad(tensor, (0, missing))
         if tensor.stride(-1) != 1 or math.gcd(tensor.data_ptr(), *_strides(tensor)[:-1]) % ALIGNMENT:
@@ -140,7 +133,7 @@ class _Call:
         """A mask, or dropout's seeds."""
         if tensor is None:
             return None
-        tensor = self.folded(_in_memory(tensor))
+        tensor = self.folded(operators.in_memory(tensor))
         return Strided(tensor, *_strides(tensor))
 
     def tangents(self, tangents: Tensors) -> Tangents:

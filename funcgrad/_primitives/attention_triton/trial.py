@@ -10,10 +10,8 @@ from torch import Tensor
 from funcgrad._primitives.attention_blocks import ROWS, BlockAttention
 from funcgrad._primitives.attention_triton.launch import ALIGNMENT, Tiling, TritonAttention, padded_size
 from funcgrad._primitives.kernel import Tensors
+from funcgrad._primitives.triton_use import TOLERANCES
 from funcgrad._trees import tree
-
-TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
-"""The dtypes that the kernels take, and the relative error that a trial allows."""
 
 
 class Configuration(NamedTuple):

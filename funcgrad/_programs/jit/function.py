@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from funcgrad._errors import warn
-from funcgrad._primitives.attention_triton import guard as triton_guard
+from funcgrad._primitives import triton_use
 from funcgrad._programs.jit.arguments import Arguments
 from funcgrad._programs.jit.recording import Program, Recording
 from funcgrad._runtime import interrupts
@@ -129,7 +129,7 @@ class _Cache(Unwatched):
         if (settings := replaying.settings()) is None:
             return fn(*args, **kwargs)
         arguments = Arguments((args, kwargs))
-        entry, is_new = self.entry((settings, triton_guard.is_enabled(), arguments.key), arguments)
+        entry, is_new = self.entry((settings, triton_use.is_enabled(), arguments.key), arguments)
         for program in entry.programs:
             if (changed := program.guard.failure()) is not None:
                 entry.cause = f"`{changed}` changes between calls"
