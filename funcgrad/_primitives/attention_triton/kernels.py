@@ -19,6 +19,7 @@ import triton.language as tl
 
 from funcgrad._primitives.attention_triton.tiles import (
     dropout,
+    exp,
     load,
     load_per_query,
     locate,
@@ -49,8 +50,8 @@ def forward(batch, heads, problem, output, log_sum_exp, ROWS: tl.constexpr, COLU
         s = scores(problem, place, q, k, rows[:, None], columns[None, :])
         new_largest = tl.maximum(largest, tl.max(s, 1))
         shift = tl.where(new_largest == -float("inf"), 0.0, new_largest)
-        p = tl.exp(s - shift[:, None])
-        decay = tl.exp(largest - shift)
+        p = exp(s - shift[:, None])
+        decay = exp(largest - shift)
         total = total * decay + tl.sum(p, 1)
         result = product(p * dropout(problem, place, rows[:, None], columns[None, :]), v, result * decay[:, None])
         largest = new_largest
@@ -72,7 +73,7 @@ def _row_sums(problem, tangents, place, rows, visible, shift, q, dq, g, dg, COLU
     for start in range(0, visible, COLUMNS):
         columns = start + tl.arange(0, COLUMNS)
         k = load(problem.key, place, columns, problem.columns)
-        p = tl.exp(scores(problem, place, q, k, rows[:, None], columns[None, :]) - shift[:, None])
+        p = exp(scores(problem, place, q, k, rows[:, None], columns[None, :]) - shift[:, None])
         total += tl.sum(p, 1)
         if tangents is not None:
             ds = product_tangent(q, dq, k, load(tangents.key, place, columns, problem.columns)) * problem.scale
@@ -102,7 +103,7 @@ def pushforward(batch, heads, problem, tangents, log_sum_exp, result, ROWS: tl.c
         columns = start + tl.arange(0, COLUMNS)
         k = load(problem.key, place, columns, problem.columns)
         dk = load(tangents.key, place, columns, problem.columns)
-        p = tl.exp(scores(problem, place, q, k, rows[:, None], columns[None, :]) - shift[:, None])
+        p = exp(scores(problem, place, q, k, rows[:, None], columns[None, :]) - shift[:, None])
         kept = p * dropout(problem, place, rows[:, None], columns[None, :])
         ds = product_tangent(q, dq, k, dk) * problem.scale
         total = product(kept * (ds - r[:, None]), load(problem.value, place, columns, problem.columns), total)
@@ -150,7 +151,7 @@ def query_gradient(
         columns = start + tl.arange(0, COLUMNS)
         k = load(problem.key, place, columns, problem.columns)
         v = load(problem.value, place, columns, problem.columns)
-        p = tl.exp(scores(problem, place, q, k, rows[:, None], columns[None, :]) - shift[:, None])
+        p = exp(scores(problem, place, q, k, rows[:, None], columns[None, :]) - shift[:, None])
         if problem.additive:
             p *= n[:, None]
         m = dropout(problem, place, rows[:, None], columns[None, :])
@@ -202,7 +203,7 @@ def key_gradient(
         g = load(cotangent, place, rows, problem.rows)
         shift = load_per_query(problem, log_sum_exp, head, rows)
         d = load_per_query(problem, sums, 4 * head + 2, rows)
-        p = tl.exp(scores(problem, place, k, q, rows[None, :], columns[:, None]) - shift[None, :])
+        p = exp(scores(problem, place, k, q, rows[None, :], columns[:, None]) - shift[None, :])
         if problem.additive:
             p *= load_per_query(problem, sums, 4 * head, rows)[None, :]
         m = dropout(problem, place, rows[None, :], columns[:, None])

@@ -97,9 +97,10 @@ def product_tangent(left, left_tangent, right, right_tangent):
 def scores(problem, place, left, right, rows, columns):
     """S, which is minus infinity wherever a query does not see a key."""
     s = product(left, tl.trans(right)) * problem.scale
-    seen = columns < problem.columns
+    last = problem.columns - 1
     if problem.causal:
-        seen = seen & (columns <= rows)
+        last = tl.minimum(rows, last)
+    seen = columns <= last
     if problem.mask is not None:
         inside = (rows < problem.rows) & (columns < problem.columns)
         mask = tl.load(_addresses(problem.mask, place, rows, columns), mask=inside, other=0)
@@ -108,6 +109,12 @@ def scores(problem, place, left, right, rows, columns):
         else:
             seen = seen & (mask != 0)
     return tl.where(seen, s, -float("inf"))
+
+
+@triton.jit
+def exp(x):
+    """Two instructions. `tl.exp` takes five, to keep results below 1e-38."""
+    return tl.exp2(x * 1.4426950408889634)
 
 
 @triton.jit
