@@ -31,7 +31,14 @@ def collated(like: Graph, graphs: Sequence[Graph]) -> Graph:
     maker: Graph = next(kind for kind in type(like).__mro__ if "from_data_list" in vars(kind))
     names = {name for _, name in contents(like)}
     followed = [name for name in names if f"{name}_batch" in names and (0, f"{name}_batch") not in contents(graphs[0])]
-    return maker.from_data_list(list(graphs), follow_batch=followed)
+    batch = maker.from_data_list(list(graphs), follow_batch=followed)
+    # On accelerators other than CUDA, collation leaves `batch` and `ptr` on the CPU.
+    originals, stores = contents(like), getattr(batch, "stores", [batch])
+    for (number, name), value in contents(batch).items():
+        original = originals.get((number, name))
+        if isinstance(value, Tensor) and isinstance(original, Tensor) and value.device != original.device:
+            stores[number][name] = value.to(original.device)
+    return batch
 
 
 def separated(batch: Graph, name: str) -> list[Graph]:
