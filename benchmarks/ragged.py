@@ -5,7 +5,7 @@ from unittest import mock
 import torch
 
 import funcgrad
-from benchmarks import gradients, reductions, workloads
+from benchmarks import gradients, machine, reductions, workloads
 from benchmarks.measure import Job
 from funcgrad._engine.ragged import OnePass
 
@@ -24,8 +24,14 @@ def our_loop(work):
     return mock.patch.object(OnePass, "offer", lambda problem, group: None)(gradients.our_rows(work))
 
 
+def collated(like, graphs):
+    """PyTorch Geometric follows the device only on CUDA."""
+    batch = type(like).from_data_list(graphs)
+    return batch if machine.device.type in ("cpu", "cuda") else machine.to_device(batch)
+
+
 def taken_apart(graphs):
-    return [type(graphs).from_data_list([graph]) for graph in graphs.to_data_list()]
+    return [collated(graphs, [graph]) for graph in graphs.to_data_list()]
 
 
 def rows_of_each(work, singles):
@@ -44,7 +50,7 @@ def loop_over_single_graphs(work):
 
 
 def two_graphs(work):
-    return work._replace(batch=type(work.batch).from_data_list(work.batch[:2]))
+    return work._replace(batch=collated(work.batch, work.batch[:2]))
 
 
 def padded_backward(work):
