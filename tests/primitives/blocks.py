@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import funcgrad
-from funcgrad._primitives.activations import CrossEntropy, Silu
+from funcgrad._primitives.activations import CrossEntropy, Gelu, Silu
 from funcgrad._primitives.grouped import GroupedProduct
 from funcgrad._primitives.normalise import Normalise
 
@@ -137,6 +137,7 @@ BLOCKS = {
     ),
     "normalise": (Normalise(0.1), plain_normalise, random((2, 4))),
     "silu": (Silu(), lambda x: x / (1 + (-x).exp()), random((2, 3))),
+    "gelu": (Gelu(), lambda x: x * torch.erfc(-x / 2**0.5) / 2, random((2, 3))),
     "cross_entropy": (
         CrossEntropy(),
         lambda x, labels: x.exp().sum(-1, keepdim=True).log() - x.gather(-1, labels),
