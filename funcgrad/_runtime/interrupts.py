@@ -57,11 +57,19 @@ def interrupt_behind(error: BaseException) -> BaseException | None:
     """The interrupt that this error is, or that was on its way out when a context, cut short by it, raised this."""
     cause: BaseException | None = error
     while isinstance(cause, Exception | GeneratorExit):
-        # TorchScript, which some of torch's own derivatives are written in, keeps only the text of an exception.
-        if type(cause) is RuntimeError and "TorchScript" in str(cause) and "KeyboardInterrupt" in str(cause):
+        if type(cause) is RuntimeError and _stands_for_interrupt(str(cause)):
             return KeyboardInterrupt()
         cause = cause.__context__
     return cause
+
+
+def _stands_for_interrupt(message: str) -> bool:
+    """In two places torch catches one, and raises an error of its own."""
+    # TorchScript, which some of torch's own derivatives are written in, keeps only the text of an exception.
+    if "TorchScript" in message and "KeyboardInterrupt" in message:
+        return True
+    # Every Function inherits these attributes, so only an interrupt can make the look-up fail.
+    return message.startswith("autograd.Function is missing ")
 
 
 def safe(function: Callable[P, T]) -> Callable[P, T]:

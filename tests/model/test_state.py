@@ -189,6 +189,19 @@ def interrupted(call, points):
             yield line
 
 
+def test_ctrl_c_while_torch_looks_up_a_setting_of_a_function():
+    """From torch 2.14 on a redirect makes that run Python. Torch drops the interrupt, and raises this."""
+    errors = [RuntimeError("autograd.Function is missing boxed_grads_call attribute")]
+
+    def interrupted_once(x):
+        if errors:
+            raise errors.pop()
+        return x.pow(3).sum()
+
+    with pytest.raises(KeyboardInterrupt):
+        funcgrad.hvp(interrupted_once, torch.ones(2), torch.ones(2))
+
+
 def test_an_undoing_that_was_cut_short_ends_before_the_one_around_it():
     done = []
 
