@@ -13,7 +13,32 @@ from funcgrad._primitives.row_triton.launch import fused_by, gelu_curvature
 from funcgrad._primitives.smooth import Smooth
 
 
-class Silu(Smooth):
+class _Entrywise(Smooth):
+    """A function of each entry alone. Its Jacobian is diagonal, so `pushforward` serves both modes."""
+
+    def second_derivative(self, x: Tensor, y: Tensor) -> Tensor:
+        """As a new tensor."""
+        raise NotImplementedError
+
+    def pullback(self, inputs: Tensors, cache: Tensors, cotangent: Tensor, wanted: Sequence[bool]) -> Tensors:
+        return [self.pushforward(inputs, cache, [cotangent])]
+
+    def curvature(
+        self,
+        inputs: Tensors,
+        cache: Tensors,
+        cotangent: Tensor,
+        cotangent_tangent: Tensor | None,
+        tangents: Tensors,
+        wanted: Sequence[bool],
+    ) -> Tensors:
+        second = self.second_derivative(inputs[0], cache[0]).mul_(cotangent)
+        if cotangent_tangent is None:
+            return [second * tangents[0]]
+        return [self.pushforward(inputs, cache, [cotangent_tangent]).addcmul_(second, tangents[0])]
+
+
+class Silu(_Entrywise):
     """y = x s, with s = sigmoid(x). Then y' = s + x s (1 - s), and y'' = s (1 - s) (2 - x tanh(x / 2))."""
 
     def formula(self, *inputs: Any) -> Tensor:
@@ -22,31 +47,16 @@ class Silu(Smooth):
     def forward(self, inputs: Tensors) -> tuple[Tensor, ...]:
         return (F.silu(inputs[0]),)
 
-    def pullback(self, inputs: Tensors, cache: Tensors, cotangent: Tensor, wanted: Sequence[bool]) -> Tensors:
-        return [self.pushforward(inputs, cache, [cotangent])]
-
     def pushforward(self, inputs: Tensors, cache: Tensors, tangents: Tensors) -> Tensor:
         return torch.ops.aten.silu_backward(tangents[0], inputs[0])
 
-    def curvature(
-        self,
-        inputs: Tensors,
-        cache: Tensors,
-        cotangent: Tensor,
-        cotangent_tangent: Tensor | None,
-        tangents: Tensors,
-        wanted: Sequence[bool],
-    ) -> Tensors:
-        x = inputs[0]
+    def second_derivative(self, x: Tensor, y: Tensor) -> Tensor:
         s = x.sigmoid()
         # 2 - x tanh(x / 2) = 2 + x - 2 y, and `sigmoid_backward` multiplies by s (1 - s).
-        second = torch.ops.aten.sigmoid_backward(torch.add(x, cache[0], alpha=-2).add_(2), s).mul_(cotangent)
-        if cotangent_tangent is None:
-            return [second * tangents[0]]
-        return [self.pushforward(inputs, cache, [cotangent_tangent]).addcmul_(second, tangents[0])]
+        return torch.ops.aten.sigmoid_backward(torch.add(x, y, alpha=-2).add_(2), s)
 
 
-class Gelu(Smooth):
+class Gelu(_Entrywise):
     """y = x cdf(x) for the standard normal distribution. Then y'' = (2 - x^2) pdf(x)."""
 
     def formula(self, *inputs: Any) -> Tensor:
@@ -55,28 +65,15 @@ class Gelu(Smooth):
     def forward(self, inputs: Tensors) -> tuple[Tensor, ...]:
         return (F.gelu(inputs[0]),)
 
-    def pullback(self, inputs: Tensors, cache: Tensors, cotangent: Tensor, wanted: Sequence[bool]) -> Tensors:
-        return [self.pushforward(inputs, cache, [cotangent])]
-
     def pushforward(self, inputs: Tensors, cache: Tensors, tangents: Tensors) -> Tensor:
         return torch.ops.aten.gelu_backward(tangents[0], inputs[0])
 
-    @fused_by(gelu_curvature)
-    def curvature(
-        self,
-        inputs: Tensors,
-        cache: Tensors,
-        cotangent: Tensor,
-        cotangent_tangent: Tensor | None,
-        tangents: Tensors,
-        wanted: Sequence[bool],
-    ) -> Tensors:
+    def second_derivative(self, x: Tensor, y: Tensor) -> Tensor:
         # Beyond 40 the pdf is zero even in float64, and the square could overflow float16.
-        square = inputs[0].clamp(-40, 40).square_()
-        second = (square / -2).exp_().mul_(square.sub_(2)).mul_(-1 / math.sqrt(2 * math.pi)).mul_(cotangent)
-        if cotangent_tangent is None:
-            return [second * tangents[0]]
-        return [self.pushforward(inputs, cache, [cotangent_tangent]).addcmul_(second, tangents[0])]
+        square = x.clamp(-40, 40).square_()
+        return (square / -2).exp_().mul_(square.sub_(2)).mul_(-1 / math.sqrt(2 * math.pi))
+
+    curvature = fused_by(gelu_curvature)(_Entrywise.curvature)
 
 
 class CrossEntropy(Smooth):
