@@ -50,7 +50,7 @@ def _silu(input: Tensor, inplace: bool = False) -> Result:
     return Silu()(input)
 
 
-# With fewer entries, the passes that the kernel spares cost less than the Python around it.
+# An estimate, not timed on a GPU, of the size below which the spared passes cost less than the rule's Python.
 FEWEST_FOR_GELU = 1 << 22
 
 
