@@ -73,7 +73,7 @@ def _is_linear_in(loss: Tensor, output: Output) -> bool:
 def _first_behind(start: Iterable[tuple[Node | None, int]], stops: Iterable[Edge]) -> tuple[list[Edge], bool]:
     """The stops that paths from these edges meet first, and whether some path ends in a leaf without meeting one."""
     stops = set(stops)
-    pending = list(start)
+    pending = list(dict.fromkeys(start))
     seen = set(pending)
     found = []
     has_way_around = False
@@ -85,7 +85,8 @@ def _first_behind(start: Iterable[tuple[Node | None, int]], stops: Iterable[Edge
             found.append((node, number))
         else:
             has_way_around |= hasattr(node, "variable")
-            pending += [child for child in node.next_functions if child not in seen]
+            # A node lists an edge once for each of its arguments, so `r * r` has the same edge twice.
+            pending += [child for child in dict.fromkeys(node.next_functions) if child not in seen]
             seen.update(node.next_functions)
     return found, has_way_around
 
