@@ -57,7 +57,8 @@ def jitted(prepare):
 
     def prepare_jitted(work):
         call = funcgrad.jit(prepare(work), work.model)
-        call()
+        for _ in range(2):
+            call()
         return call
 
     return prepare_jitted

@@ -3,10 +3,12 @@
 import collections
 import dataclasses
 import gc
+import random
 import threading
 import warnings
 import weakref
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -111,7 +113,7 @@ def test_awkward_models_replay(name):
     assert set(replayed) <= {name != "branch"}, {str(warning.message)[:200] for warning in caught}
 
 
-def test_one_recording_is_enough():
+def test_a_counter_and_a_log_see_every_call():
     model = network()
     log = []
     count = 0
@@ -123,9 +125,17 @@ def test_one_recording_is_enough():
         log.append("step")
         return funcgrad.clipped_grad_sum(model, batch, max_norm=1.0)
 
-    for size in (6, 6, 3, 6, 3, 3):
-        step(labelled(size))
-    assert (count, len(log)) == (2, 2)
+    with pytest.warns(funcgrad.FallbackWarning, match="changes `(count|log)`"):
+        for _ in range(6):
+            step(labelled())
+    assert (count, len(log)) == (6, 6)
+
+
+@pytest.mark.parametrize("draw", [lambda: np.random.default_rng().normal(), lambda: random.SystemRandom().gauss()])
+def test_noise_from_fresh_entropy_is_never_repeated(draw):
+    step = funcgrad.jit(lambda x: x + draw())
+    with pytest.warns(funcgrad.FallbackWarning):
+        assert len({step(torch.zeros(())).item() for _ in range(12)}) == 12
 
 
 def test_an_objective_from_outside_is_used_in_a_replay():
@@ -145,7 +155,7 @@ def test_an_operator_is_applied_in_a_replay():
     op = funcgrad.hessian_operator(funcgrad.objective(model, labelled()))
     fn = lambda v: op @ v
     step = funcgrad.jit(fn)
-    assert [agrees(step, fn, torch.randn(op.shape[0])) for _ in range(4)][2:] == [True, True]
+    assert [agrees(step, fn, torch.randn(op.shape[0])) for _ in range(5)][3:] == [True, True]
 
 
 Pair = collections.namedtuple("Pair", "first second")
@@ -168,7 +178,7 @@ def test_arguments_and_results_keep_their_types():
     step = funcgrad.jit(fn)
     for turn in range(3):
         args = Pair(torch.randn(2, 3), torch.randn(2)), Record(torch.randn(3), "a"), {"scale": 3}
-        assert agrees(step, fn, *args) == (turn > 0)
+        assert agrees(step, fn, *args) == (turn > 1)
     assert step(*args)[5] is args[0].first
 
 
@@ -188,7 +198,7 @@ def test_slices_of_one_data_set_replay_at_any_offset():
     data = torch.randn(12, 3)
     fn = lambda x: jvp(lambda x: x[1:].t().sin() * data[0, 0], (x,), (x.t().contiguous().t(),))
     step = funcgrad.jit(fn)
-    assert [agrees(step, fn, data[start : start + 3]) for start in (0, 3, 9)] == [False, True, True]
+    assert [agrees(step, fn, data[start : start + 3]) for start in (0, 3, 9)] == [False, False, True]
 
 
 def test_writes_to_buffers_parameters_and_arguments_are_replayed():
@@ -214,7 +224,7 @@ def test_writes_to_buffers_parameters_and_arguments_are_replayed():
             step(batch, total)
             twin_fn(batch, twin_total)
             assert model[0].weight._version > version
-    assert len(found) == 3
+    assert len(found) == 2
     assert_same((model.state_dict(), total), (twin.state_dict(), twin_total))
 
 
@@ -232,7 +242,7 @@ def test_a_generator_of_ones_own_moves_on():
     with replays() as found:
         for _ in range(3):
             assert torch.equal(step(torch.zeros(3)), torch.randn(3, generator=twin))
-    assert len(found) == 2
+    assert len(found) == 1
 
 
 def test_a_generator_that_the_function_makes_starts_anew():
@@ -252,14 +262,15 @@ def test_autocast_reads_the_present_weights():
     agrees(step, fn, labelled(), tolerance=1e-6)
     for turn in range(3):
         with torch.autocast("cpu", torch.bfloat16):
-            assert agrees(step, fn, labelled(), tolerance=1e-6) == (turn > 0)
+            assert agrees(step, fn, labelled(), tolerance=1e-6) == (turn > 1)
         train(model)
 
 
 def test_errors_are_raised_by_later_calls_too():
     model = network()
     step = funcgrad.jit(lambda batch: funcgrad.clipped_grad_sum(model, batch, max_norm=1.0), model)
-    step(labelled())
+    for _ in range(2):
+        step(labelled())
     x, y = labelled()
     with pytest.raises(FloatingPointError, match="sample 2"):
         step((x.index_fill(0, torch.tensor([2]), torch.nan), y))

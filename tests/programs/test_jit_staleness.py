@@ -108,7 +108,7 @@ def test_a_change_to_the_model_is_followed(name, monkeypatch):
     model = Knobs()
     fn = rows_of(model)
     step = funcgrad.jit(fn, model)
-    assert [agrees(step, fn, torch.randn(4, 3)) for _ in range(2)] == [False, True]
+    assert [agrees(step, fn, torch.randn(4, 3)) for _ in range(3)] == [False, False, True]
     CHANGES[name](model, monkeypatch)
     assert [agrees(step, fn, torch.randn(4, 3)) for _ in range(3)][-1]
 
@@ -121,7 +121,8 @@ def test_any_series_of_changes_is_followed(names):
     step = funcgrad.jit(fn, model)
     with pytest.MonkeyPatch.context() as patch:
         for name in [*names, "train"]:
-            agrees(step, fn, torch.randn(2, 3))
+            for _ in range(2):
+                agrees(step, fn, torch.randn(2, 3))
             assert agrees(step, fn, torch.randn(2, 3))
             CHANGES.get(name, lambda m, patch: m.train())(model, patch)
 
@@ -131,6 +132,7 @@ def test_hooks_on_tensors_and_on_all_modules_are_followed():
     fn = lambda x: torch.autograd.grad(model(x).square().sum(), model.weight)
     step = funcgrad.jit(fn, model)
     x = torch.randn(3)
+    step(x)
     step(x)
     with model.weight.register_hook(lambda grad: grad * 2):
         assert not agrees(step, fn, x)
@@ -154,7 +156,7 @@ def test_variables_and_arguments_that_are_not_tensors_are_followed():
     step = funcgrad.jit(fn)
     x = torch.arange(3)
     for scale, shift in [(1, 0), (1.0, 0), (True, 0), (1, 0.0), (2, 0), (np.float64(0.5), 2)]:  # noqa: B007
-        assert [agrees(step, fn, x, scale) for _ in range(2)] == [False, True]
+        assert [agrees(step, fn, x, scale) for _ in range(3)] == [False, False, True]
 
 
 def test_an_argument_is_told_from_a_tensor_that_it_first_was():
@@ -227,7 +229,7 @@ def test_what_python_reads_from_a_tensor_is_guarded(name, order):
 
 def test_both_branches_replay():
     step = funcgrad.jit(READS["if"])
-    assert [agrees(step, READS["if"], sign * torch.rand(3)) for sign in (1, -1, 1, -1)] == [False, False, True, True]
+    assert [agrees(step, READS["if"], sign * torch.rand(3)) for sign in (1, -1) * 3] == [False] * 4 + [True] * 2
 
 
 def test_a_value_that_always_differs_warns():
@@ -420,6 +422,6 @@ def test_a_cache_that_the_first_call_fills_is_no_obstacle():
 
     step = funcgrad.jit(fn)
     with warnings.catch_warnings(action="error"):
-        assert [agrees(step, fn, torch.randn(3)) for _ in range(3)] == [False, False, True]
+        assert [agrees(step, fn, torch.randn(3)) for _ in range(4)] == [False] * 3 + [True]
     cache.clear()
     agrees(step, fn, torch.randn(3))

@@ -33,8 +33,6 @@ class Draws:
         self.labels = [{state: 0} for state in self.states()]
         self.current = [0] * len(self.streams)
         self.was_seeded = False
-        self.has_met_others = False
-        """Whether the call has drawn from a generator that was not among the given ones."""
 
     def states(self) -> list[bytes]:
         return list(map(_state_of, self.streams))
@@ -42,7 +40,6 @@ class Draws:
     def operand(self, generator: torch.Generator) -> torch.Generator | Seeded:
         if (known := self.generators.get(replaying.generator_key(generator))) is not None:
             return known
-        self.has_met_others = True
         return Seeded(generator.device, _state_of(generator))
 
     def first_steps(self) -> list[Step]:

@@ -34,12 +34,12 @@ def jit(fn: Callable[P, R], *modules: nn.Module) -> Callable[P, R]:
     """Record the tensor operations of `fn` for each shape of its arguments, and from then on run only those.
 
     Use it where the time goes to Python and `torch.func`, not to arithmetic: on small models, and on accelerators. The
-    first call with each shape runs `fn` and records it. Later calls replay it on the present values of the
-    arguments, parameters and buffers, with fresh random numbers.
+    first two calls with each shape run `fn` and record it. If both did the same, later calls replay that on the present
+    values of the arguments, parameters and buffers, with fresh random numbers.
 
     A replay is used only while all that Python could have looked at is as it was: values read from tensors, arguments
     that are not tensors, training mode, attributes, hooks, the variables of `fn`, and grad mode and autocast. Otherwise
-    `fn` itself runs, and its writes and draws count once. What `fn` does outside torch, such as printing or counting,
+    `fn` itself runs, and its writes and draws count once. What `fn` does outside torch, such as printing,
     is not replayed. docs/jit.md lists what it cannot see.
 
     Args:
@@ -155,11 +155,12 @@ class _Cache(Unwatched):
     def record(self, entry: _Entry, recording: Recording) -> PyTree:
         result = recording.run()
         obstacle = recording.obstacle
-        if obstacle is None and (recording.is_self_contained() or entry.confirms(recording)):
+        if obstacle is None and entry.confirms(recording):
             if (program := recording.as_program()) is None:
                 obstacle = "some of its work is done where torch's dispatcher does not see it"
             else:
                 entry.programs = [program, *entry.programs][:MOST_PROGRAMS]
+                entry.debt -= 1  # Every program takes two recordings, which count as one.
         # A first call may fill caches that later ones only read.
         entry.obstacles = 0 if obstacle is None else entry.obstacles + 1
         if entry.obstacles > 1:

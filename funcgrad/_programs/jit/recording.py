@@ -58,7 +58,6 @@ class Recording:
         for leaf in self.template:
             if leaf is not Tensor and type(leaf) not in SIMPLE:
                 stop(f"it returns a {type(leaf).__name__}, which is not a tensor, a number, a string or a container")
-        self.state.leave_out_tallies()
         if (name := self.state.changed()) is not None:
             stop(f"it changes `{name}`")
         with calls.unobserved():
@@ -70,13 +69,6 @@ class Recording:
         if any(id(leaf) in self.stand_ins.originals for leaf in self.outputs):
             return self.spec.unflatten(map(self.stand_ins.original, leaves))
         return result
-
-    def is_self_contained(self) -> bool:
-        """Whether all that the call used is watched. If not, only a second recording shows that calls are alike."""
-        captured = self.tracer.trace.captured()
-        if self.state.reaches_outside or self.tracer.draws.has_met_others:
-            return False
-        return all(id(tensor) in self.state.tensors for tensor in captured)
 
     def difference(self, other: "Recording") -> str | None:
         """In what way the two calls were not the same program, if they were not."""

@@ -19,14 +19,12 @@ from torch import Tensor, nn
 from funcgrad._errors import LIBRARIES
 from funcgrad._programs.jit.arguments import SIMPLE, simple_key
 from funcgrad._runtime.snapshot import Snapshot, Unwatched
-from funcgrad._runtime.tables import CellTable, Contents, ListTable, NamesTable, SetTable, Sweep, Table, are_same
+from funcgrad._runtime.tables import CellTable, Contents, NamesTable, SetTable, Sweep, Table, are_same
 from funcgrad._torch import operators, replaying
-from funcgrad._trees import tree
 
 _MOST_ITEMS = 300_000
 _ARRAY_BYTES_PER_ITEM = 64
 _INSTALLED = (*LIBRARIES, "<frozen", *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")))
-_CHANGING_LIBRARIES = frozenset({"time", "datetime", "os", "posix", "nt", "secrets", "uuid", "queue", "_queue"})
 _MISSING = object()
 
 
@@ -55,13 +53,9 @@ class State(Snapshot):
 
     def __init__(self, roots: Iterable[object]) -> None:
         self.size = 0
-        self.reaches_outside = False
-        """Whether it has met something that changes by itself, such as a clock or an iterator."""
-        self.codes: set[types.CodeType] = set()
         self.classes: set[type] = set()
         self.names: dict[int, str] = {}
         """By `id`, the names of holders that no other table has a key for."""
-        self.tallies: set[tuple[Table, Hashable]] = set()
         super().__init__([*roots, *replaying.global_hooks()])
 
     @property
@@ -91,8 +85,6 @@ class State(Snapshot):
             self._follow(dict.values(value) if isinstance(value, dict) else value, 0, is_owned)
         if isinstance(value, Tensor | dict | list | tuple) and getattr(value, "__dict__", None):
             self._follow([vars(value)], 0, is_owned)
-        if isinstance(value, Iterator) or _is_from_changing_library(value):
-            self.reaches_outside = True
         if isinstance(value, np.ndarray):
             self._open_array(value)
         elif isinstance(value, type):
@@ -131,7 +123,6 @@ class State(Snapshot):
             variables += CellTable(cell, False).saved.values()
         if _is_installed(code.co_filename):
             return
-        self.codes.add(code)
         self._follow([function.__defaults__, function.__kwdefaults__, vars(function)], 0, False)
         loads = _loads(code)
         variables += self._open_globals(function.__globals__, [name for name, is_global in loads if is_global])
@@ -144,13 +135,12 @@ class State(Snapshot):
         """Settings such as `config.SCALE`, and `package.config.SCALE`."""
         pending = [value for value in variables if isinstance(value, types.ModuleType)]
         for module in pending:
-            self.reaches_outside |= module.__name__ in _CHANGING_LIBRARIES
             if _is_users(module):
                 values = self._open_globals(vars(module), [name for name in attributes if name in vars(module)])
                 pending += [value for value in values if isinstance(value, types.ModuleType) and value not in pending]
 
     def changes(self, tables: Iterable[Table]) -> Iterator[tuple[Table, Hashable]]:
-        """Each table and key whose value is no longer what it was, apart from tallies."""
+        """Each table and key whose value is no longer what it was."""
         for table in tables:
             now = table.read()
             if are_same(now, table.saved) and list(now) == list(table.saved):
@@ -158,7 +148,7 @@ class State(Snapshot):
             keys = [key for key in {**table.saved, **now} if not _same(table.saved, now, key)]
             if not keys and not isinstance(table, SetTable):
                 keys = [new for old, new in zip(table.saved, now) if old != new]
-            yield from ((table, key) for key in keys if (table, key) not in self.tallies)
+            yield from ((table, key) for key in keys)
 
     def changed(self) -> str | None:
         """The name of something that has changed, if anything has."""
@@ -181,35 +171,11 @@ class State(Snapshot):
         )
         return self.names.get(id(holder)) or next(map(str, keys), None)
 
-    def leave_out_tallies(self) -> None:
-        """Stop watching the counts and logs that the function has just added to, since no result depends on them.
-
-        A tally, such as `calls += 1` or `log.append("step")`, lies outside the modules, has only grown, and is
-        mentioned nowhere else in the code.
-        """
-        for table, key in list(self.changes(self.tables)):
-            name = self.name_of(table.holder) or key
-            mentions: list[object] = [mention for code in _nested(self.codes) for mention, _ in _own_loads(code)]
-            if mentions.count(name) != 1 or table.is_owned or not _has_grown(table, key):
-                continue
-            if not isinstance(table, ListTable):
-                self.tallies.add((table, key))
-            elif table in self.tables:
-                self.tables.remove(table)
-
 
 def _same(old: Contents, new: Contents, key: Hashable) -> bool:
     a = old.get(key, _MISSING)
     b = new.get(key, _MISSING)
     return a is b or (type(a) in SIMPLE and type(b) in SIMPLE and simple_key(a) == simple_key(b))
-
-
-def _has_grown(table: Table, key: Hashable) -> bool:
-    old = table.saved.get(key, _MISSING)
-    new = table.read().get(key, _MISSING)
-    if old is _MISSING and isinstance(table, ListTable):
-        return not tree.tensors(new)
-    return type(new) is int and (old is _MISSING or (type(old) is int and new > old))
 
 
 def _is_installed(file: str) -> bool:
@@ -221,11 +187,6 @@ def _is_users(module: types.ModuleType | None) -> bool:
     """A module with no file is Python's own, or made by a program, which gives it no loader."""
     file = getattr(module, "__dict__", {}).get("__file__")
     return not _is_installed(file) if isinstance(file, str) else getattr(module, "__spec__", None) is None
-
-
-def _is_from_changing_library(value: object) -> bool:
-    named = value if isinstance(value, type | types.FunctionType | types.BuiltinFunctionType) else type(value)
-    return named.__module__ in _CHANGING_LIBRARIES
 
 
 def _nested(codes: Iterable[types.CodeType]) -> set[types.CodeType]:
