@@ -71,6 +71,7 @@ from funcgrad._samples.moments import Moments, grad_moments
 from funcgrad._samples.ntk import ntk
 from funcgrad._samples.rows import per_sample_grads, per_sample_grads_and_losses
 from funcgrad._samples.sketch import projected_grads
+from funcgrad._torch.compiled import exclude_from_compilation as _exclude_from_compilation
 from funcgrad._trees.layouts import ravel, unravel
 
 __all__ = [
@@ -136,3 +137,5 @@ __all__ = [
     "unravel",
     "use_triton",
 ]
+
+_exclude_from_compilation(*(globals()[name] for name in __all__))

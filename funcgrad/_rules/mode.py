@@ -15,7 +15,7 @@ from funcgrad._rules import forward_mode, in_place, registry, scope
 from funcgrad._rules.scope import TorchFunction
 from funcgrad._runtime.autocast import without_cast_cache
 from funcgrad._runtime.random import note_draw
-from funcgrad._torch import calls, draws, levels, redirect
+from funcgrad._torch import calls, compiled, draws, levels, redirect
 from funcgrad._trees import tree
 
 
@@ -66,6 +66,7 @@ class _Router(TorchFunctionMode):
         super().__init__()
         self.history = in_place.History()
 
+    @compiled.never_compiled
     def __torch_function__(
         self,
         func: TorchFunction,
@@ -171,12 +172,11 @@ def is_listening() -> bool:
     return any(isinstance(mode, _Router) for mode in calls.mode_stack())
 
 
-@contextmanager
-def composable() -> Iterator[None]:
+def composable() -> compiled.EagerContext:
     """Route stock calls that break `torch.func` to rules that do not. A context manager, and a decorator.
 
     Use it around your own transforms or double backward; funcgrad's calls enter it themselves. It affects the current
-    thread only, and leaves torch as it was.
+    thread only, and leaves torch as it was. Under `torch.compile`, the code inside it runs eagerly.
 
     Returns:
         A context manager, which also serves as a decorator. It can be nested.
@@ -191,6 +191,11 @@ def composable() -> Iterator[None]:
     >>> hessian.shape == x.shape * 2
     True
     """
+    return compiled.EagerContext(_rules_active)
+
+
+@contextmanager
+def _rules_active() -> Iterator[None]:
     with ExitStack() as stack:
         known = scope.current().stops_tangents
         running = dict.fromkeys(range(1, levels.depth() + 1), torch.is_grad_enabled())
