@@ -1,13 +1,10 @@
 """Samples of unlike sizes, as graphs or as padded text, beside the loop that a user would write."""
 
-from unittest import mock
-
 import torch
 
 import funcgrad
 from benchmarks import gradients, machine, reductions, workloads
 from benchmarks.measure import Job
-from funcgrad._engine.ragged import OnePass
 
 
 def graph_loss(work, graphs):
@@ -19,9 +16,8 @@ def graph_backward(work):
     return lambda: torch.autograd.grad(graph_loss(work, work.batch), params)
 
 
-def our_loop(work):
-    """The route for graphs that cannot run in one pass."""
-    return mock.patch.object(OnePass, "offer", lambda problem, group: None)(gradients.our_rows(work))
+def our_one_pass(work):
+    return lambda: funcgrad.per_sample_grads(work.model, funcgrad.Samples.graphs(work.batch), work.loss)
 
 
 def collated(like, graphs):
@@ -84,7 +80,12 @@ def two_short_rows(work):
 
 
 LOOPS = {"loop": loop_over_graphs, "loop, taken apart beforehand": loop_over_single_graphs}
-GRAPH_ROWS = {"backward": graph_backward, "funcgrad": gradients.our_rows, "funcgrad, loop route": our_loop, **LOOPS}
+GRAPH_ROWS = {
+    "backward": graph_backward,
+    "funcgrad": gradients.our_rows,
+    "funcgrad, Samples.graphs": our_one_pass,
+    **LOOPS,
+}
 FORCE_ROWS = {"backward": graph_backward, "funcgrad": gradients.our_rows, **LOOPS}
 PADDED_SUMS = {
     "backward": padded_backward,

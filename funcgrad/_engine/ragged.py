@@ -1,8 +1,9 @@
 """The route that runs a batch of graphs once, as a whole, and gives each row of each factor to its graph.
 
-That is right only if the graphs do not mix, which every chunk has to show in two ways, or else the loop takes over. No
-row of a cotangent may belong to two graphs, which rules out mixing that has a gradient. And the first and last graphs
-must have the same losses alone, which is a spot check for mixing that has none, as through inputs or detached values.
+That is right only if the graphs do not mix, so it needs the caller's word: `Samples.graphs`. Every chunk is still
+checked in two ways, and the loop takes over if one fails. No row of a cotangent may belong to two graphs, which rules
+out mixing that has a gradient. And the first and last graphs must have the same losses alone, which is a spot check
+for mixing that has none, as through inputs or detached values.
 """
 
 import copy
@@ -55,7 +56,7 @@ class OnePass:
     @classmethod
     def offer(cls, problem: "SampleProblem", group: SampleGroup) -> Route[Outcome] | None:
         batch = group.batches[0]
-        is_ragged = bool(batch.graphs) and not (batch.columns or batch.undecided or any(batch.axes.values()))
+        is_ragged = batch.allows_one_pass and not (batch.columns or batch.undecided or any(batch.axes.values()))
         if not is_ragged or min(batch.size or 0, problem.driver.plan.chunk_size) < 2:
             return None
         if problem.work is not tape.gradient or problem.differentiator.functional:

@@ -44,6 +44,8 @@ class Batch:
     uncut: "Batch | None" = None
     """For a sample whose padding was cut off: the sample as it was."""
     cut: Cut | None = None
+    allows_one_pass: bool = False
+    """Whether the caller has said, with `Samples.graphs`, that the model keeps the graphs apart."""
 
     @classmethod
     def read(cls, batch: PyTree, batch_dim: PyTree, root: str = "batch") -> "Batch":
@@ -131,7 +133,7 @@ class Batch:
         if not given:
             return self
         leaves = [given.get(i, leaf) for i, leaf in enumerate(self.leaves)]
-        others = self.graphs, self.columns, self.undecided, self.row_axis, self.uncut, self.cut
+        others = self.graphs, self.columns, self.undecided, self.row_axis, self.uncut, self.cut, self.allows_one_pass
         return Batch(leaves, self.spec, self.axes, *others)
 
     def with_samples(self, samples: Iterable[Tensor]) -> "Batch":

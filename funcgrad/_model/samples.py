@@ -87,6 +87,29 @@ class Samples:
         _require_one_batch(batch, "batch")
         return _Unpadded(Padded(batch, mask, batch_dim))
 
+    @staticmethod
+    def graphs(batch: PyTree, batch_dim: PyTree = 0) -> "Samples":
+        """The graphs of a batch, with your word that the model keeps them apart. They then run in one pass.
+
+        That is several times faster than the default, which runs each graph alone. Each call looks for mixing, and runs
+        the graphs alone if it finds some. It cannot find all: see docs/reductions.md before using this for privacy.
+
+        Args:
+            batch: A PyTorch Geometric or MACE `Batch`, or a container that holds one.
+            batch_dim: As in `per_sample_grads`.
+
+        Raises:
+            TypeError: If `batch` holds no batch of graphs.
+        """
+        _require_one_batch(batch, "batch")
+        read = Batch.read(batch, batch_dim)
+        if not read.graphs:
+            raise TypeError(
+                f"batch, a {type(batch).__name__}, holds no batch of graphs. Pass what Batch.from_data_list gives, or "
+                f"one batch of a graph DataLoader."
+            )
+        return GraphSamples(replace(read, allows_one_pass=True))
+
     def batches(self, batch_dim: PyTree, root: str) -> list[Batch]:
         """Each sample as it is to run."""
         axis = batch_dim if isinstance(batch_dim, int) else None
@@ -117,6 +140,20 @@ class _Unpadded(Samples):
 
     def __len__(self) -> int:
         return len(self.padded.spans)
+
+
+class GraphSamples(Samples):
+    """Its items are for looking at. What runs is the whole batch."""
+
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+
+    @property
+    def items(self) -> list[PyTree]:  # type: ignore[override]
+        return [self.batch.part(i, i + 1).value() for i in range(len(self))]
+
+    def __len__(self) -> int:
+        return self.batch.size or 0
 
 
 @dataclass(frozen=True)
@@ -185,6 +222,8 @@ def _require_one_batch(batch: object, root: str) -> None:
 
 def read_samples(batch: PyTree, batch_dim: PyTree, root: str = "batch", first: int = 0) -> list[SampleGroup]:
     """The samples of one batch, in sets that can each run under one `vmap`. Their places count from `first`."""
+    if isinstance(batch, GraphSamples):
+        batch = batch.batch
     if isinstance(batch, Samples):
         items = batch.batches(batch_dim, root)
     else:
@@ -242,7 +281,10 @@ def expected_count(data: PyTree, batch_dim: PyTree = None) -> int | None:
 
 def stream_batches(data: Iterable[PyTree], batch_dim: PyTree) -> Iterator[Batch]:
     """The batches of `data` that are not empty. Each item of a `Samples` is one."""
-    for i, batch in enumerate([data] if isinstance(data, _Unpadded) else data):
+    for i, batch in enumerate([data] if isinstance(data, _Unpadded | GraphSamples) else data):
+        if isinstance(batch, GraphSamples):
+            yield batch.batch
+            continue
         if isinstance(batch, _Unpadded):
             yield from batch.padded.samples()
             continue

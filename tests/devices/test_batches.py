@@ -50,6 +50,11 @@ def graphs(place):
     return model, Batch.from_data_list(test_graphs.graphs()).apply(place)
 
 
+def graphs_in_one_pass(place):
+    model, batch = graphs(place)
+    return model, funcgrad.Samples.graphs(batch)
+
+
 def of_objective(call):
     return lambda model, data: call(funcgrad.objective(model, data))
 
@@ -79,7 +84,7 @@ CALLS = {
 TAKE_ONE_BATCH = "rows", "input gradients"
 CASES = [
     (kind, name)
-    for kind in (listed, by_key, unpadded, loader, graphs)
+    for kind in (listed, by_key, unpadded, loader, graphs, graphs_in_one_pass)
     for name in CALLS
     if not (kind is loader and name in TAKE_ONE_BATCH)
 ]
@@ -106,6 +111,6 @@ def test_graphs_that_mix_run_one_by_one(accelerator):
     from tests.samples import test_graphs
 
     model, items = test_graphs.network(between=test_graphs.MIXERS["detached"]), test_graphs.graphs()
-    batch = Batch.from_data_list(items).to(accelerator)
+    batch = funcgrad.Samples.graphs(Batch.from_data_list(items).to(accelerator))
     found = funcgrad.per_sample_grads(copy.deepcopy(model).to(accelerator), batch)
     ref.assert_close({name: t.cpu() for name, t in found.items()}, test_graphs.rows_of(model, items))

@@ -1,4 +1,4 @@
-"""A batch of graphs runs once where its graphs do not mix, and graph by graph where they do."""
+"""Graphs run one by one. With `Samples.graphs` they run in one pass, unless they are found to mix."""
 
 import pytest
 import torch
@@ -39,12 +39,16 @@ def rows_of(model, items, loss=F.cross_entropy):
     return {name: torch.stack([grad[name] for grad in grads]) for name in params}
 
 
+def together(items):
+    return funcgrad.Samples.graphs(Batch.from_data_list(items))
+
+
 def passes(model, items, **options):
     """The rows, and the number of graphs in each forward pass of a later call."""
     seen = []
-    funcgrad.per_sample_grads(model, Batch.from_data_list(items), **options)
+    funcgrad.per_sample_grads(model, together(items), **options)
     with model.register_forward_pre_hook(lambda module, args: seen.append(args[0].num_graphs)):
-        return funcgrad.per_sample_grads(model, Batch.from_data_list(items), **options), seen
+        return funcgrad.per_sample_grads(model, together(items), **options), seen
 
 
 LAYERS = {
@@ -54,6 +58,34 @@ LAYERS = {
     "sage": lambda: geometric.SAGEConv(3, 4, aggr="max"),
     "edges": lambda: geometric.EdgeConv(nn.Linear(6, 4)),
 }
+
+
+def test_graphs_run_alone_by_default():
+    model, items = network(), graphs()
+    seen = []
+    model.register_forward_pre_hook(lambda module, args: seen.append(args[0].num_graphs))
+    check_reductions(model, Batch.from_data_list(items), rows_of(model, items))
+    assert set(seen) == {1}
+
+
+def test_one_graph_moves_a_clipped_sum_by_at_most_the_threshold():
+    """The largest input is in both end graphs and has no gradient, so no check of one pass would see the mixing."""
+    model, items = network(between=lambda h, graphs: h / graphs.x.abs().max()), graphs(SIZES * 2)
+    items[0].x[0, 0] = items[-1].x[0, 0] = 20
+    sums = [funcgrad.clipped_grad_sum(model, Batch.from_data_list(own), max_norm=0.01) for own in (items, items[:-1])]
+    assert (funcgrad.ravel(sums[0].grads) - funcgrad.ravel(sums[1].grads)).norm() <= 0.01 * (1 + 1e-9)
+    ref.assert_close(funcgrad.per_sample_grads(model, Batch.from_data_list(items)), rows_of(model, items))
+
+
+def test_declared_graphs_in_an_objective():
+    model, items = network(), graphs()
+    whole = Batch.from_data_list(items)
+    for data in together(items), [together(items[:2]), together(items[2:])]:
+        f = funcgrad.objective(model, data)
+        ref.assert_close(f(f.params), F.cross_entropy(model(whole), whole.y).detach())
+    assert [item.num_nodes for item in together(items)] == list(SIZES)
+    with pytest.raises(TypeError, match="no batch of graphs"):
+        funcgrad.Samples.graphs(items)
 
 
 @pytest.mark.parametrize("name", LAYERS)
@@ -66,7 +98,7 @@ def test_one_pass(name):
 
 def test_reductions_and_chunks():
     model, items = network(LAYERS["edges"]()), graphs()
-    check_reductions(model, Batch.from_data_list(items), rows_of(model, items))
+    check_reductions(model, together(items), rows_of(model, items))
     found, seen = passes(model, items, chunk_size=4)
     ref.assert_close(found, rows_of(model, items))
     assert seen == [4, 1, 1, 2, 1, 1]
@@ -110,7 +142,7 @@ def test_graphs_that_mix_run_one_by_one(name):
     if name == "only_backward":
         model.kinds = nn.Sequential(model.kinds, nn.Linear(3, 3))
     expected = rows_of(model, items)
-    ref.assert_close(funcgrad.per_sample_grads(model, Batch.from_data_list(items), verify=False), expected)
+    ref.assert_close(funcgrad.per_sample_grads(model, together(items), verify=False), expected)
     found, seen = passes(model, items)
     ref.assert_close(found, expected)
     assert seen == [1] * len(SIZES)
@@ -134,4 +166,4 @@ def test_a_nan_stays_with_its_graph():
     model, items = network(), graphs()
     items[3].x[0, 0] = torch.nan
     with pytest.raises(FloatingPointError, match="sample 3"):
-        funcgrad.clipped_grad_sum(model, Batch.from_data_list(items), max_norm=1.0)
+        funcgrad.clipped_grad_sum(model, together(items), max_norm=1.0)
