@@ -66,8 +66,10 @@ def attention(
     _check(query, key, value, dropout_p)
     if enable_gqa:
         key, value = _repeat_heads(key, query, "key"), _repeat_heads(value, query, "value")
-    lead = _leading_shape(query, key, value)
-    query, key, value = (t if t.shape[:-2] == lead else t.expand(*lead, -1, -1) for t in (query, key, value))
+    lead = query.shape[:-2]
+    if not lead == key.shape[:-2] == value.shape[:-2]:
+        lead = _leading_shape(query, key, value)
+        query, key, value = (t.expand(*lead, -1, -1) for t in (query, key, value))
     rows, columns = query.shape[-2], key.shape[-2]
     mask = None if attn_mask is None else _aligned_mask(attn_mask, (*lead, rows, columns), query.dtype)
     if 0 in query.shape[:-1] or 0 in value.shape:
@@ -116,7 +118,7 @@ def _repeat_heads(tensor: Tensor, query: Tensor, name: str) -> Tensor:
 def _leading_shape(query: Tensor, key: Tensor, value: Tensor) -> torch.Size:
     shapes = [t.shape[:-2] for t in (query, key, value)]
     try:
-        return shapes[0] if shapes[0] == shapes[1] == shapes[2] else torch.broadcast_shapes(*shapes)
+        return torch.broadcast_shapes(*shapes)
     except RuntimeError:
         raise ValueError(
             f"The leading axes of query, key and value, {[tuple(s) for s in shapes]}, do not broadcast. "

@@ -46,7 +46,9 @@ def dropout_boost(probability: float) -> float:
 
 def fold(tensor: Tensor, lead: Sequence[int], ndim: int) -> Tensor:
     """With `ndim` axes, for a kernel that takes no other number. The first stands for all that are too many."""
-    if tensor.ndim <= ndim:
+    if tensor.ndim == ndim:
+        return tensor
+    if tensor.ndim < ndim:
         return tensor[(None,) * (ndim - tensor.ndim)]
     joined = tensor.ndim - ndim + 1
     if any(size > 1 for size in tensor.shape[:joined]):

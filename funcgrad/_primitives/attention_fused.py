@@ -20,12 +20,11 @@ def forward(settings: BlockAttention, inputs: Tensors) -> tuple[Tensor, Tensor |
     if (operands := _operands(settings, inputs)) is None:
         return None
     rows = inputs[0].shape[:-1]
-    # Forward mode cannot give a tangent to a Function's output that is a view, hence `detach`.
     if kernel := _kernel(operands):
         output, log_sum_exp = kernel.forward(operands)
-        return output.reshape(*rows, -1).detach(), log_sum_exp.reshape(rows).detach()
+        return _unfolded(output, (*rows, output.shape[-1])), _unfolded(log_sum_exp, rows)
     if _has_only_public_kernel(operands):
-        return _stock(operands, operands[:3]).reshape(*rows, -1).detach(), None
+        return _unfolded(_stock(operands, operands[:3]), (*rows, -1)), None
     return None
 
 
@@ -46,7 +45,7 @@ def pullback(
             grads = torch.autograd.grad(_stock(operands, leaves), leaves, cotangent)
     else:
         return None
-    return [grad.reshape(t.shape).detach() for grad, t, want in zip(grads, inputs, wanted) if want]
+    return [_unfolded(grad, t.shape) for grad, t, want in zip(grads, inputs, wanted) if want]
 
 
 def _operands(settings: BlockAttention, inputs: Tensors) -> kernels.Operands | None:
@@ -60,7 +59,7 @@ def _operands(settings: BlockAttention, inputs: Tensors) -> kernels.Operands | N
     bias = None if mask is None else fold(settings.additive(mask, query.dtype), lead, 4)
     if bias is not None and bias.stride(-1) != 1:
         bias = bias.contiguous()
-    query, key, value = (_folded(t, lead) for t in (query, key, value))
+    query, key, value = [_folded(t, lead) for t in (query, key, value)]
     return kernels.Operands(query, key, value, bias, settings.causal, settings.scale)
 
 
@@ -72,6 +71,11 @@ def _folded(tensor: Tensor, lead: Sequence[int]) -> Tensor:
     if is_misaligned or tensor.stride(-1) != 1:
         return tensor.clone(memory_format=torch.contiguous_format)
     return tensor
+
+
+def _unfolded(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+    """Forward mode cannot give a tangent to a Function's output that is a view, hence `detach`."""
+    return (tensor if tensor.shape == shape else tensor.reshape(shape)).detach()
 
 
 def _is_nvidia(tensor: Tensor) -> bool:

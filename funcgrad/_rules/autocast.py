@@ -49,7 +49,7 @@ def autocast_as(operator: str) -> Callable[[Rule], Rule]:
 
 def _in_low_precision(func: Callable[..., Tensor], /, *args: object, **kwargs: object) -> Result:
     """Under vmap a float32 bias would promote the result. In forward mode, the rules for frozen weights come next."""
-    if not args or not isinstance(args[0], Tensor) or not autocast.is_on(device := args[0].device):
+    if not (levels.depth() and args and isinstance(args[0], Tensor) and autocast.is_on(device := args[0].device)):
         return NotImplemented
     if not {"vmap", "jvp"} & set(levels.transforms()) or "out" in kwargs:
         return NotImplemented

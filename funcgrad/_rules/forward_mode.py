@@ -6,20 +6,33 @@ import torch
 from torch import Tensor
 
 from funcgrad._errors import TransformError
+from funcgrad._primitives.kernel import is_inexact
 from funcgrad._rules import scope
 from funcgrad._rules.operands import Result, in_forward_mode
 from funcgrad._rules.registry import rule
 from funcgrad._torch import levels
+from funcgrad._torch.intercepted import has_tangent
 from funcgrad._trees import tree
 
 _REMEDY = "Take this derivative in reverse mode (grad, vjp or jacrev)."
 
 
-def keep_tangent_dtype(scalar: Tensor) -> None:
-    """Arithmetic between a scalar and a Python number gives a float64 tangent, which later breaks matrix products."""
+def with_tangent_dtype(scalar: Tensor, args: tuple[object, ...]) -> Tensor:
+    """Arithmetic between a scalar and a Python number gives a float64 tangent, which later breaks matrix products.
+
+    `scalar` is the result of a call with these arguments. A copy casts its tangent at every level.
+    """
     dtype = scalar.dtype
-    if dtype != torch.float64 and not scalar.is_leaf and in_forward_mode():
+    if dtype in (torch.float64, torch.complex128) or not (levels.has_dual_level() and is_inexact(scalar)):
+        return scalar
+    if any(isinstance(arg, int | float | complex) for arg in args) and has_tangent(scalar):
+        memory = levels.storage_key(scalar)
+        if not any(isinstance(arg, Tensor) and levels.storage_key(arg) == memory for arg in args):
+            scalar = scalar.to(dtype, copy=True)
+    if scalar.requires_grad and not scalar.is_leaf and in_forward_mode():
+        # The backward pass has such arithmetic too.
         scalar.register_hook(lambda cotangent: None if cotangent is None else cotangent.to(dtype, copy=True))
+    return scalar
 
 
 def _tangent_is_differentiated(arguments: tree.PyTree) -> bool:

@@ -4,14 +4,14 @@ import enum
 import types
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from funcgrad._errors import TransformError
-from funcgrad._rules import forward_mode, in_place, registry, scope
+from funcgrad._rules import forward_mode, in_place, registry, scope, stop_gradients
 from funcgrad._rules.scope import TorchFunction
 from funcgrad._runtime.autocast import without_cast_cache
 from funcgrad._runtime.random import note_draw
@@ -28,40 +28,45 @@ class _Kind(enum.Enum):
     CUSTOM_OPERATOR = enum.auto()
 
 
-_KINDS: dict[TorchFunction, _Kind] = {Tensor.norm: _Kind.CALLS_OTHERS}
-_COMPUTING = (types.FunctionType, types.BuiltinFunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
-"""The types of torch's functions and methods, as against the look-up of an attribute such as `shape`."""
-_RANDOM: set[TorchFunction] = set()
-"""The functions in `_KINDS` that may draw random numbers."""
+class _Traits(NamedTuple):
+    """What the mode needs to know about a torch function. It is worked out at the first call."""
+
+    kind: _Kind
+    may_draw: bool
+    """Whether it may draw random numbers."""
+    computes: bool
+    """Whether it computes with its arguments, unlike a move to a device or the look-up of `shape`."""
+    passes_through: bool
+    """Whether the mode has nothing to do before a call, unless a user or the call in progress has added a rule."""
 
 
-def _classify(func: TorchFunction) -> _Kind:
+_TRAITS: dict[TorchFunction, _Traits] = {}
+_FUNCTION_TYPES = types.FunctionType | types.BuiltinFunctionType | types.MethodDescriptorType
+
+
+def _kind_of(func: TorchFunction) -> _Kind:
+    module = func.__module__ if isinstance(func, types.FunctionType) else None
     if calls.custom_operator_name(func):
-        kind = _Kind.CUSTOM_OPERATOR
-    elif isinstance(func, types.FunctionType) and func.__module__ == "torch.nn.init":
-        # These name their target by a keyword, and turn grad mode off inside.
-        kind = _Kind.CALLS_OTHERS
-    elif calls.writes(func):
-        kind = _Kind.WRITES
-    elif isinstance(func, types.FunctionType) and func.__module__ in ("torch.nn.functional", "torch.functional"):
-        kind = _Kind.CALLS_OTHERS
-    else:
-        kind = _Kind.PLAIN
-    if kind is _Kind.CUSTOM_OPERATOR or (kind is not _Kind.CALLS_OTHERS and draws.can_draw(func)):
-        _RANDOM.add(func)
-    return _KINDS.setdefault(func, kind)
+        return _Kind.CUSTOM_OPERATOR
+    # Initialisers name their target by a keyword, and turn grad mode off inside.
+    if func is Tensor.norm or module == "torch.nn.init":
+        return _Kind.CALLS_OTHERS
+    if calls.writes(func):
+        return _Kind.WRITES
+    return _Kind.CALLS_OTHERS if module in ("torch.nn.functional", "torch.functional") else _Kind.PLAIN
 
 
-def _stops_tangents() -> bool:
-    """With grad mode off: whether the code being differentiated in forward mode turned it off, meaning "constant"."""
-    kinds = levels.transforms()
-    if "jvp" not in kinds:
-        return False
-    depth = len(kinds) - kinds[::-1].index("jvp")
-    return "grad" in kinds[depth:] or scope.current().stops_tangents.get(depth, False)
+def _traits_of(func: TorchFunction) -> _Traits:
+    kind = _kind_of(func)
+    may_draw = kind is _Kind.CUSTOM_OPERATOR or (kind is not _Kind.CALLS_OTHERS and draws.can_draw(func))
+    computes = func is not Tensor.to and isinstance(func, _FUNCTION_TYPES | types.WrapperDescriptorType)
+    passes_through = kind is _Kind.PLAIN and not may_draw and func not in registry.BUILT_IN
+    return _TRAITS.setdefault(func, _Traits(kind, may_draw, computes, passes_through))
 
 
 class _Router(TorchFunctionMode):
+    """Every torch call of a model comes here, and a GPU waits meanwhile. So the common path makes few Python calls."""
+
     def __init__(self) -> None:
         super().__init__()
         self.history = in_place.History()
@@ -74,29 +79,42 @@ class _Router(TorchFunctionMode):
         args: tuple[Any, ...] = (),
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
-        now = scope.current()
-        recording = torch.is_grad_enabled()
-        args, kwargs = tree.substitute_arguments(args, kwargs or {}, now.substitutes)
-        kind = _KINDS.get(func) or _classify(func)
-        if now.unused and func is not Tensor.to and isinstance(func, _COMPUTING):
+        now = scope.thread.scope
+        traits = _TRAITS.get(func) or _traits_of(func)
+        kwargs = kwargs or {}
+        if now.substitutes:
+            args, kwargs = tree.substitute_arguments(args, kwargs, now.substitutes)
+        if now.unused and traits.computes:
             now.unused.difference_update(map(id, tree.tensors((args, kwargs))))
-        if func in _RANDOM and not draws.is_switched_off(func, args, kwargs):
+        if traits.may_draw and not draws.is_switched_off(func, args, kwargs):
             note_draw()
             scope.note_generators([kwargs["generator"]] if kwargs.get("generator") else [])
-        if now.copies_inference_tensors and kind is _Kind.PLAIN and recording:
+        if now.observers and (traits.kind is _Kind.WRITES or "out" in kwargs):
+            _announce_writes(now, [args[:1] if traits.kind is _Kind.WRITES else None, kwargs.get("out")])
+        if not torch.is_grad_enabled():
+            return self.run_without_grad(func, traits.kind, classes, args, kwargs, now)
+        if now.copies_inference_tensors and traits.kind is _Kind.PLAIN:
             args = tree.substitute(args, {id(t): t.clone() for t in tree.tensors(args) if t.is_inference()})
-        if now.observers and (kind is _Kind.WRITES or "out" in kwargs):
-            _announce_writes(now, [args[:1] if kind is _Kind.WRITES else None, kwargs.get("out")])
-        if recording:
-            return self.run(func, kind, classes, args, kwargs, now)
+        if traits.passes_through and func not in now.rules and func not in registry.FROM_USERS:
+            return self.track(call_stock(func, args, kwargs), args, now)
+        return self.run(func, traits.kind, classes, args, kwargs, now)
+
+    def run_without_grad(
+        self,
+        func: TorchFunction,
+        kind: _Kind,
+        classes: Sequence[type],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        now: scope.Scope,
+    ) -> Any:
         # A cast of a parameter that is made here has no derivative, so autocast must not keep it for later calls.
         with without_cast_cache():
-            if not _stops_tangents():
+            if not stop_gradients.no_grad_stops_tangents():
                 return self.run(func, kind, classes, args, kwargs, now)
-            # Stock forward mode ignores no_grad.
             with levels.forward_grad_enabled(False):
                 result = self.route(func, kind, classes, args, kwargs)
-            return _detached(result, args)
+            return stop_gradients.detached(result, args)
 
     def run(
         self,
@@ -110,28 +128,32 @@ class _Router(TorchFunctionMode):
         if kind is _Kind.WRITES:
             return self.history.write(func, args, kwargs, lambda args: self.route(func, kind, classes, args, kwargs))
         result = self.route(func, kind, classes, args, kwargs)
-        if kind is not _Kind.CALLS_OTHERS or func in registry.BUILT_IN:
-            results = result if isinstance(result, tuple) else (result,)
-            for tensor in results:
-                if type(tensor) is Tensor:
-                    self.note(tensor, now)
-        return result
+        if kind is _Kind.CALLS_OTHERS and func not in registry.BUILT_IN:
+            return result  # The calls inside it have been tracked.
+        return self.track(result, args, now)
 
-    def note(self, result: Tensor, now: scope.Scope) -> None:
+    def track(self, result: Any, args: tuple[Any, ...], now: scope.Scope) -> Any:
+        """Record the tensors that a call has made, and give back its result."""
+        if type(result) is not Tensor:
+            for part in result if isinstance(result, tuple) else ():
+                if type(part) is Tensor:
+                    self.track(part, (), now)
+            return result
+        if not result.ndim:
+            result = forward_mode.with_tangent_dtype(result, args)
         self.history.note(result)
         if now.observers:
             size = result.numel() * result.element_size()
             for observer in now.observers:
                 observer.produced(size)
-        if result.ndim == 0 and result.requires_grad:
-            forward_mode.keep_tangent_dtype(result)
+        return result
 
     def route(
         self, func: TorchFunction, kind: _Kind, classes: Sequence[type], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         if (result := registry.dispatch(func, args, kwargs, self)) is not NotImplemented:
             return result
-        if kind is _Kind.CALLS_OTHERS and all(k is Tensor for k in classes):
+        if kind is _Kind.CALLS_OTHERS and {Tensor}.issuperset(classes):
             with self:
                 return calls.redispatch(func, classes, args, kwargs)
         if kind is _Kind.CUSTOM_OPERATOR:
@@ -142,13 +164,6 @@ class _Router(TorchFunctionMode):
 def call_stock(func: TorchFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """An error raised right here is that of the user's own call, though this frame is the last in its traceback."""
     return func(*args, **kwargs)
-
-
-def _detached(result: tree.PyTree, args: tuple[object, ...]) -> tree.PyTree:
-    """A view would still find its base's tangent. An argument that is handed back stays itself."""
-    if not (isinstance(result, Tensor | tuple | list) and tree.tensors(result)):
-        return result
-    return tree.map_tensors(lambda t: t if any(t is arg for arg in args) else t.detach(), result)
 
 
 def _announce_writes(now: scope.Scope, targets: tree.PyTree) -> None:

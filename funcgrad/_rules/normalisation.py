@@ -31,7 +31,7 @@ def affine(normalised: Tensor, weight: Tensor | None, bias: Tensor | None, trail
             result = result.add_(_before_axes(bias, trailing))
         else:
             result = result + _before_axes(bias, trailing)
-    return result.to(normalised.dtype)
+    return result if result.dtype == normalised.dtype else result.to(normalised.dtype)
 
 
 def _before_axes(vector: Tensor, count: int) -> Tensor:
@@ -41,12 +41,17 @@ def _before_axes(vector: Tensor, count: int) -> Tensor:
 def _normalised(x: Tensor, kept: Sequence[int], eps: float) -> Tensor:
     """Normalise each of the parts that x has when reshaped to `(*kept, -1)`."""
     count_temporaries(x)
+    if x.shape[:-1] == kept:
+        return Normalise(eps)(x)
     return Normalise(eps)(x.reshape(*kept, -1)).view(x.shape)
 
 
 def _fits(input: Tensor, shape: Sequence[int], *per_feature: Tensor | None) -> bool:
     """Stock torch words the errors for shapes that do not fit."""
-    return not input.is_nested and input.numel() > 0 and all(t is None or t.shape == tuple(shape) for t in per_feature)
+    for tensor in per_feature:
+        if tensor is not None and tensor.shape != tuple(shape):
+            return False
+    return not input.is_nested and input.numel() > 0
 
 
 def _ends_in(input: Tensor, shape: Sequence[int]) -> bool:

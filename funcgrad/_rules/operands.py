@@ -15,7 +15,7 @@ Dims = int | tuple[int, ...] | list[int] | None
 
 
 def in_forward_mode() -> bool:
-    return "jvp" in levels.transforms()
+    return levels.depth() > 0 and "jvp" in levels.transforms()
 
 
 def is_constant(tensor: Tensor) -> bool:

@@ -51,19 +51,20 @@ def dispatch(
 
     The user's rule comes first, and runs in `listening`. Those of the call in progress follow, then the built-in ones.
     """
-    now = scope.current()
+    now = scope.thread.scope
     if func in FROM_USERS and func not in now.inside:
         with listening, scope.within(func):
             result = FROM_USERS[func](*args, **kwargs)
         if result is not NotImplemented:
             return result
-    return _first_result(now.rules.get(func, ()) + BUILT_IN.get(func, ()), func, args, kwargs)
+    rules = now.rules.get(func, ()) + BUILT_IN.get(func, ())
+    return _first_result(rules, func, args, kwargs) if rules else NotImplemented
 
 
 def _first_result(
     rules: tuple[Rule, ...], func: TorchFunction, args: tuple[object, ...], kwargs: dict[str, object]
 ) -> Any:
-    if rules:
+    if kwargs:
         args, kwargs = spelling.canonical(func, args, kwargs)
     for candidate in rules:
         result = candidate(*args, **kwargs)

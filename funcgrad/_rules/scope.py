@@ -76,8 +76,9 @@ class _Thread(threading.local):
     scope = Scope()
 
 
-_thread = _Thread()
-interrupts.protect(_thread)
+thread = _Thread()
+"""The mode reads `thread.scope` directly, to spare a call for each operator. All other code uses `current()`."""
+interrupts.protect(thread)
 
 
 class _Entered:
@@ -87,25 +88,25 @@ class _Entered:
         self.scope = scope
 
     def __enter__(self) -> None:
-        self.before = _thread.scope
-        _thread.scope = self.scope
+        self.before = thread.scope
+        thread.scope = self.scope
 
     def __exit__(self, *error: object) -> None:
-        _thread.scope = self.before
+        thread.scope = self.before
 
 
 def current() -> Scope:
-    return _thread.scope
+    return thread.scope
 
 
 def update(**changes: Any) -> None:
     """Change the scope until the innermost `changed` ends."""
-    _thread.scope = _thread.scope._replace(**changes)
+    thread.scope = thread.scope._replace(**changes)
 
 
 def changed(**changes: Any) -> _Entered:
     """The current scope with these changes. Enter it at once."""
-    return _Entered(_thread.scope._replace(**changes))
+    return _Entered(thread.scope._replace(**changes))
 
 
 def fresh(**fields: Any) -> _Entered:
@@ -114,11 +115,11 @@ def fresh(**fields: Any) -> _Entered:
 
 
 def within(what: object) -> _Entered:
-    return changed(inside=_thread.scope.inside | {what})
+    return changed(inside=thread.scope.inside | {what})
 
 
 def is_within(what: object) -> bool:
-    return what in _thread.scope.inside
+    return what in thread.scope.inside
 
 
 def with_rules(rules: Mapping[TorchFunction, Rule]) -> dict[TorchFunction, tuple[Rule, ...]]:
@@ -128,12 +129,12 @@ def with_rules(rules: Mapping[TorchFunction, Rule]) -> dict[TorchFunction, tuple
 
 
 def with_observer(observer: Observer) -> tuple[Observer, ...]:
-    return *_thread.scope.observers, observer
+    return *thread.scope.observers, observer
 
 
 def first_order_only() -> bool:
     """Whether stock operations that are wrong only at higher order can be left as they are."""
-    return _thread.scope.order == 1
+    return thread.scope.order == 1
 
 
 def plain_first_order() -> bool:
@@ -143,36 +144,36 @@ def plain_first_order() -> bool:
 
 def known_order() -> int:
     """The order of the derivative being taken, as far as the call in progress or the active transforms show it."""
-    return max(_thread.scope.order or 0, len(levels.derivatives()))
+    return max(thread.scope.order or 0, len(levels.derivatives()))
 
 
 def count_bytes(size: int) -> None:
     """Count memory that a rule uses beside its result, so that automatic chunks leave room for it."""
-    for observer in _thread.scope.observers:
+    for observer in thread.scope.observers:
         observer.produced(size)
 
 
 def note_inner_derivative() -> None:
-    for observer in _thread.scope.observers:
+    for observer in thread.scope.observers:
         observer.differentiates()
 
 
 def note_custom_backward() -> None:
-    for observer in _thread.scope.observers:
+    for observer in thread.scope.observers:
         observer.customises_backward()
 
 
 def note_node_hook() -> None:
-    for observer in _thread.scope.observers:
+    for observer in thread.scope.observers:
         observer.hooks_a_node()
 
 
 def note_generators(generators: Iterable[object]) -> None:
-    for observer in _thread.scope.observers:
+    for observer in thread.scope.observers:
         observer.reaches(generators)
 
 
 def warn(topic: str, message: str) -> None:
     """Give a FallbackWarning. A funcgrad call gives one for each topic."""
-    if not any(observer.postpones_warning(topic, message) for observer in _thread.scope.observers):
+    if not any(observer.postpones_warning(topic, message) for observer in thread.scope.observers):
         _errors.warn(message)

@@ -45,7 +45,8 @@ def forward_mode_held() -> Iterator[None]:
 
 def transforms() -> list[str]:
     """The active transforms, outermost first, as "grad", "jvp", "vmap" or "functionalize"."""
-    return [_name_of(level.key()) for level in _stack() or ()]
+    stack = _stack()
+    return [_name_of(level.key()) for level in stack] if stack else []
 
 
 @functools.cache
@@ -73,7 +74,11 @@ def is_wrapped(tensor: Tensor) -> bool:
 
 def is_batched(tensor: Tensor) -> bool:
     """Whether the tensor varies over some active `vmap`."""
-    return any(map(_is_batched, layers(tensor)))
+    while _is_wrapped(tensor):
+        if _is_batched(tensor):
+            return True
+        tensor = _unwrap(tensor)
+    return False
 
 
 def vmaps_of(tensor: Tensor) -> set[int]:
@@ -113,13 +118,18 @@ def reset_forward_mode(keep_dual_level: bool) -> None:
 
 def is_tracked(tensor: Tensor) -> bool:
     """Whether reverse mode follows the tensor at any level. A batched wrapper's own flag is always False."""
-    return any(layer.requires_grad for layer in layers(tensor))
+    while not tensor.requires_grad:
+        if not _is_wrapped(tensor):
+            return False
+        tensor = _unwrap(tensor)
+    return True
 
 
 def physical(tensor: Tensor) -> Tensor:
     """The plain tensor under all wrappers, with an extra axis for each `vmap` that it varies over."""
-    *_, plain = layers(tensor)
-    return plain
+    while _is_wrapped(tensor):
+        tensor = _unwrap(tensor)
+    return tensor
 
 
 def as_list(tensor: Tensor) -> list[int]:
