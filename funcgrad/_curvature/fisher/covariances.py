@@ -3,9 +3,9 @@
 A weight's block is taken to be A x G. A is the mean of a a' over its inputs, and G the sum of g g' over the cotangents
 of its outputs. With "expand" each position gives an a and a g. With "reduce" each sample gives its mean a and summed g.
 
-A position whose cotangents are all exactly zero is padding, and gives none. That does not go for a sample's only
-position or for a pixel, where it means that a ReLU is off. Those count unless their inputs are zeros too, as when a
-loop fills in a call that the sample did not make.
+A position whose cotangents are zero, up to rounding, is padding and gives none. Rounding matters where terms cancel, as
+for a query with a single key. A sample's only position and a pixel are exceptions, since zero there means that a ReLU
+is off. Those count unless their inputs are zeros too, as when a loop fills in a call that the sample did not make.
 """
 
 import functools
@@ -26,6 +26,8 @@ from funcgrad._samples.reduction import Reduction
 
 Sharing = Literal["expand", "reduce"]
 
+_ROUNDINGS = 64
+
 
 class _Moments:
     """The sums for the uses of one parameter that have one layout."""
@@ -44,41 +46,54 @@ class _Moments:
         return [*self.inputs.parts, *self.cotangents.parts, self.input_sum, self.count]
 
     def add_cotangents(self, uses: Sequence[Factors], scale: float) -> Tensor:
-        """It returns which positions `(samples, positions)` have any."""
+        """It returns their squared norm at each position, as `(samples, positions)`."""
         g = _joined([terms.cotangents_of(use, self.like) for use in uses], 2)
-        # What is too small to have a square adds nothing to G either.
-        is_live = torch.linalg.vector_norm(g, dim=3).any(1)
         self.cotangents.add_outer_products((g if self.sharing == "expand" else g.sum(2)).flatten(0, -2), scale)
-        return is_live
+        return torch.linalg.vector_norm(g, dim=(1, 3)).square()
 
-    def add_inputs(self, uses: Sequence[Factors], is_live: Tensor, scale: float) -> None:
+    def add_inputs(self, uses: Sequence[Factors], squared_norms: Tensor, scale: float) -> None:
         x = _joined([terms.inputs_of(use, self.like) for use in uses], 1)
+        counts = _position_counts(squared_norms.sqrt())
         is_image = all(isinstance(use, Convolution) and len(use.stride) > 1 for use in uses)
         if is_image:
-            is_live = uses[0].input.flatten(1).any(1, keepdim=True).expand_as(is_live) | is_live
+            counts = counts.masked_fill(uses[0].input.flatten(1).any(1, keepdim=True), 1)
         elif x.shape[1] == 1 and not self.layout.is_lookup:
-            is_live = x.any(-1) | is_live
+            counts = counts.masked_fill(x.any(-1), 1)
         if self.sharing == "reduce":
-            shares = is_live.to(self.like.dtype) / is_live.sum(1, keepdim=True).clamp(min=1)
+            shares = counts / counts.sum(1, keepdim=True).clamp(min=1)
             if self.layout.is_lookup:
                 rows = shares.new_zeros(len(x), self.layout.rows).scatter_add_(1, x, shares)
             else:
-                rows = (shares[:, None] @ x.masked_fill(~is_live[..., None], 0))[:, 0]
-            is_live = is_live.any(1)
+                rows = (shares[:, None] @ x.masked_fill(counts[..., None] == 0, 0))[:, 0]
+            self.add_rows(rows, counts.amax(1), scale)
         elif self.layout.is_lookup:
-            self.inputs.parts[0].index_add_(0, x.flatten(), is_live.flatten().to(self.like.dtype), alpha=scale)
-            rows = self.like.new_zeros(0, self.layout.rows)
+            self.inputs.parts[0].index_add_(0, x.flatten(), counts.flatten(), alpha=scale)
+            self.count.add_(counts.sum(), alpha=scale)
         else:
-            rows = x.flatten(0, 1) if is_live.all() else x[is_live]
-        self.inputs.add_outer_products(rows, scale)
-        self.input_sum.add_(rows.sum(0), alpha=scale)
-        self.count.add_(is_live.sum().to(self.count), alpha=scale)
+            self.add_rows(x.flatten(0, 1), counts.flatten(), scale)
+
+    def add_rows(self, rows: Tensor, counts: Tensor, scale: float) -> None:
+        """Rows that do not count may hold NaN."""
+        weighted = rows
+        if not (counts == 1).all():
+            rows = rows[counts > 0]
+            counts = counts[counts > 0]
+            weighted = rows * counts.sqrt()[:, None]
+        self.inputs.add_outer_products(weighted, scale)
+        self.input_sum.add_(counts @ rows, alpha=scale)
+        self.count.add_(counts.sum(), alpha=scale)
 
     def sides(self, has_bias: bool, scale: float) -> tuple[Side, Side]:
         """That of the matrix's rows, and that of its columns."""
         inputs = self.inputs.with_ones(self.input_sum, self.count) if has_bias else self.inputs
         pair = inputs.scaled_(1 / self.count.where(self.count > 0, 1)), self.cotangents.scaled_(scale)
         return pair if self.layout.inputs_first else pair[::-1]
+
+
+def _position_counts(norms: Tensor) -> Tensor:
+    """How much each position counts: nothing up to the rounding error of its sample's cotangents, then soon fully."""
+    rounding = _ROUNDINGS * torch.finfo(norms.dtype).eps * norms.amax(1, keepdim=True)
+    return torch.where(norms == 0, 0, (norms / rounding - 1).clamp(0, 1).nan_to_num(1))
 
 
 def _joined(tensors: Sequence[Tensor], axis: int) -> Tensor:
@@ -110,10 +125,10 @@ class Covariances:
         seen: dict[_Moments, tuple[list[Factors], Tensor]] = {}
         for _, uses in part.windows:
             for moments, own in self.sorted(terms.by_parameter(uses, len(self.job.likes))):
-                is_live = moments.add_cotangents(own, part.scale)
-                seen[moments] = own, (is_live | seen[moments][1] if moments in seen else is_live)
-        for moments, (own, is_live) in seen.items():
-            moments.add_inputs(own, is_live, part.emphasis)
+                squares = moments.add_cotangents(own, part.scale)
+                seen[moments] = own, (squares + seen[moments][1] if moments in seen else squares)
+        for moments, (own, squares) in seen.items():
+            moments.add_inputs(own, squares, part.emphasis)
 
     def sorted(self, uses: Sequence[list[Factors]]) -> Iterator[tuple[_Moments, list[Factors]]]:
         likes = self.job.likes

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from funcgrad._curvature.fisher import eigenrows, penalty, terms
+from funcgrad._curvature.fisher import eigenrows, penalty, terms, ties
 from funcgrad._curvature.fisher.covariances import Covariances, Sharing, not_finite
 from funcgrad._curvature.fisher.passes import Fisher, Part, Passes
 from funcgrad._curvature.objective import Objective, require_objective
@@ -18,6 +18,7 @@ from funcgrad._linalg.kronecker import KroneckerBlock
 from funcgrad._linalg.operator import Operator, from_sum
 from funcgrad._linalg.parts import Sum
 from funcgrad._linalg.space import Space
+from funcgrad._rules import scope
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._torch import levels
@@ -78,7 +79,8 @@ def kfac_operator(
     job = passes.job
     with job.running():
         covariances = Covariances(job, sharing, max_side)
-        scale = passes.run(covariances.add)
+        with scope.changed(rules=scope.with_rules(ties.RULES)):
+            scale = passes.run(covariances.add)
         if job.ranks is not None:
             covariances.add_up_ranks()
         blocks = list(covariances.blocks(scale))
