@@ -30,7 +30,11 @@ class Moments(Result):
     """Of each entry over the samples, divided by `count - 1`."""
     count: int
     noise_scale: Tensor
-    """The sum of all variances over the squared norm of the mean: the batch size at which noise matches signal."""
+    """The batch size at which noise matches signal: the sum of all variances over the squared norm of the true mean.
+
+    Both are estimated without bias (McCandlish et al., 2018). It is infinite if the samples are too few to tell the
+    mean from zero.
+    """
 
 
 class _Running:
@@ -86,7 +90,8 @@ def grad_moments(
 
     Returns:
         `Moments`: `.mean` and the unbiased `.variance` by parameter name, `.count`, and `.noise_scale`, which is the
-        sum of all variances over the squared norm of the mean.
+        sum of all variances over an unbiased estimate of the true mean's squared norm, or infinite if that is not
+        positive.
 
     Raises:
         ValueError: If the data has fewer than two samples.
@@ -114,6 +119,8 @@ def grad_moments(
             for totals in ([t.sum() for t in variances], [t.square().sum() for t in means])
         )
         variance = {name: t.sum(-1) if p.is_complex() else t for (name, p), t in zip(job.values.items(), variances)}
+        # The mean of `count` samples still holds noise / count.
+        signal = (signal - noise / count).clamp(min=0)
         return Moments(job.named(means), variance, count, noise / signal)
 
 

@@ -173,6 +173,16 @@ def test_variance_beside_a_large_mean(chunk_size):
     assert result.noise_scale.item() == pytest.approx((x.var(0).sum() / x.mean(0).square().sum()).item(), rel=1e-3)
 
 
+@pytest.mark.parametrize("count", [128, 2048])
+def test_the_noise_scale_does_not_depend_on_the_number_of_samples(count):
+    """A sample's gradient is its input, so the total variance is 200 and the squared mean is 0.5."""
+    model, loss = nn.Linear(200, 1, bias=False), lambda y: y.sum()
+    draws = [funcgrad.grad_moments(model, torch.randn(count, 200) + 0.05, loss).noise_scale for _ in range(15)]
+    assert torch.stack(draws).reciprocal().mean().item() == pytest.approx(1 / 400, rel=0.3)
+    opposite = torch.tensor([[1.0], [-1.0]]).expand(2, 200)
+    assert funcgrad.grad_moments(model, opposite, loss).noise_scale == torch.inf
+
+
 @pytest.mark.float32
 def test_half_precision_accumulates_in_float32():
     model, x = nn.Linear(2, 1, dtype=torch.bfloat16), torch.ones(1001, 2, dtype=torch.bfloat16)
