@@ -21,12 +21,14 @@ class _CgroupFiles(NamedTuple):
     mount: str
     limit: str
     usage: str
-    reclaimable: str
-    """The field of memory.stat that counts cached files, which give way to new allocations."""
+    reclaimable: tuple[str, str]
+    """The fields of memory.stat that count cached files, which give way to new allocations."""
 
 
-_VERSION_1 = _CgroupFiles("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file")
-_VERSION_2 = _CgroupFiles("", "memory.max", "memory.current", "inactive_file")
+_VERSION_1 = _CgroupFiles(
+    "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_inactive_file", "total_active_file")
+)
+_VERSION_2 = _CgroupFiles("", "memory.max", "memory.current", ("inactive_file", "active_file"))
 
 
 def free_bytes() -> int:
@@ -60,7 +62,7 @@ def _room_in_cgroups() -> Iterator[int]:
         except (OSError, ValueError):
             # The limit is "max", or the folder lies outside this container.
             continue
-        yield limit - usage + int(statistics.get(files.reclaimable, 0))
+        yield limit - usage + sum(int(statistics.get(field, 0)) for field in files.reclaimable)
 
 
 def _enclosing_cgroups() -> Iterator[tuple[Path, _CgroupFiles]]:

@@ -27,7 +27,11 @@ def system(tmp_path, monkeypatch):
 
 
 def version_2(limit, usage=3000):
-    return {"memory.max": limit, "memory.current": usage, "memory.stat": "anon 2000\ninactive_file 1000"}
+    return {
+        "memory.max": limit,
+        "memory.current": usage,
+        "memory.stat": "anon 2000\ninactive_file 400\nactive_file 600\nshmem 100",
+    }
 
 
 def test_a_system_without_cgroups(system):
@@ -45,7 +49,8 @@ def test_the_tightest_enclosing_cgroup_counts(system, job, task, free):
 
 def test_a_container_that_sees_only_its_own_cgroup_of_version_1(system):
     system("", {"membership": "5:cpu,cpuacct:/docker/a\n4:memory:/docker/a"})
-    files = {"memory.limit_in_bytes": 5000, "memory.usage_in_bytes": 3000, "memory.stat": "total_inactive_file 500"}
+    statistics = "total_inactive_file 200\ntotal_active_file 300"
+    files = {"memory.limit_in_bytes": 5000, "memory.usage_in_bytes": 3000, "memory.stat": statistics}
     system("memory", files)
     assert memory.free_bytes(CPU) == 2500
 
