@@ -104,9 +104,9 @@ class Batch:
                 )
         read = cls(leaves, spec, axes, tuple(of_graphs))
         for i in of_graphs:
-            if leaves[i].num_graphs != read.size:
+            if graphs.count(leaves[i], name(i)) != read.size:
                 raise ValueError(
-                    f"{name(i)} has {leaves[i].num_graphs} graphs but the rest of {root} has "
+                    f"{name(i)} has {graphs.count(leaves[i])} graphs but the rest of {root} has "
                     f"{read.size} samples. Store what belongs to nodes or edges in the graphs."
                 )
         return read
@@ -117,7 +117,7 @@ class Batch:
         if self.axes:
             i, axis = next(iter(self.axes.items()))
             return self.leaves[i].size(axis)
-        return self.leaves[self.graphs[0]].num_graphs if self.graphs else None
+        return graphs.count(self.leaves[self.graphs[0]]) if self.graphs else None
 
     @property
     def tensors(self) -> list[Tensor]:

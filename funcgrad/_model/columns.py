@@ -7,6 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from funcgrad._errors import TransformError
+from funcgrad._model.graphs import is_graph_batch
 from funcgrad._runtime.snapshot import Snapshot
 from funcgrad._trees import tree
 
@@ -26,7 +27,7 @@ def could_be_column(value: object, size: int) -> bool:
     """Whether it has an entry for each sample, and holds nothing with a sample axis of its own."""
     if not isinstance(value, list | tuple) or type(value) not in (list, tuple) or len(value) != size:
         return False
-    return not any(getattr(leaf, "ndim", 0) or hasattr(leaf, "num_graphs") for leaf in tree.flatten(value)[0])
+    return not any(getattr(leaf, "ndim", 0) or is_graph_batch(leaf) for leaf in tree.flatten(value)[0])
 
 
 def could_hold_samples(value: object, size: int) -> bool:
@@ -90,4 +91,4 @@ class NeedsBatchDim:
 
 
 class UnreadableText(NeedsBatchDim):
-    """The same for text, which the default forward leaves out unless the model names it."""
+    """The same for text, which the default forward leaves out if the model cannot take it."""

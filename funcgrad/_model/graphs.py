@@ -1,7 +1,7 @@
 """Batches of graphs, as PyTorch Geometric and MACE make them. They are known by their methods, and never imported."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -27,13 +27,53 @@ def contents(graph: Graph) -> dict[tuple[int, str], Leaf]:
     return {(number, name): value for number, store in enumerate(stores) for name, value in store}
 
 
+def stores_of(graph: Graph) -> Sequence[Graph]:
+    return graph.stores if hasattr(graph, "stores") else [graph]
+
+
+def is_stacked(batch: Graph) -> bool:
+    """Whether each attribute has a first axis of graphs, as `DenseDataLoader` makes it."""
+    return not hasattr(batch, "num_graphs")
+
+
+def count(batch: Graph, name: str = "batch") -> int:
+    if not is_stacked(batch):
+        return int(batch.num_graphs)
+    sizes = {len(value) for value in contents(batch).values()}
+    if len(sizes) != 1:
+        raise _inseparable(name, "It was not collated from a list, and its attributes differ on their first axis")
+    return sizes.pop()
+
+
+def tensors_in(graph: Graph) -> dict[tuple[int, str], Tensor]:
+    return {place: value for place, value in contents(graph).items() if type(value) is Tensor}
+
+
+def with_tensors(graph: Graph, copies: Iterator[Tensor]) -> Graph:
+    """A copy that takes the next of `copies` for each of `tensors_in(graph)`."""
+    places = tensors_in(graph)
+    bare = copy.copy(graph)
+    for number, key in places:
+        stores_of(bare)[number][key] = torch.empty(0)
+    result = bare.clone()
+    for number, key in places:
+        stores_of(result)[number][key] = next(copies)
+    return result
+
+
 def collated(like: Graph, graphs: Sequence[Graph]) -> Graph:
+    if is_stacked(like):
+        batch = copy.copy(like)
+        for (_, key), value in contents(like).items():
+            parts = [graph[key] for graph in graphs]
+            batch[key] = torch.cat(parts) if isinstance(value, Tensor) else [item for part in parts for item in part]
+        return batch
     maker: Graph = next(kind for kind in type(like).__mro__ if "from_data_list" in vars(kind))
     names = {name for _, name in contents(like)}
     followed = [name for name in names if f"{name}_batch" in names and (0, f"{name}_batch") not in contents(graphs[0])]
     batch = maker.from_data_list(list(graphs), follow_batch=followed)
     # On accelerators other than CUDA, collation leaves `batch` and `ptr` on the CPU.
-    originals, stores = contents(like), getattr(batch, "stores", [batch])
+    originals, stores = contents(like), stores_of(batch)
     for (number, name), value in contents(batch).items():
         original = originals.get((number, name))
         if isinstance(value, Tensor) and isinstance(original, Tensor) and value.device != original.device:
@@ -43,15 +83,28 @@ def collated(like: Graph, graphs: Sequence[Graph]) -> Graph:
 
 def separated(batch: Graph, name: str) -> list[Graph]:
     """The single graphs. A batch knows where they began when it was collated, so later edits have to be looked for."""
+    if is_stacked(batch):
+        return [_row_of(batch, row) for row in range(count(batch))]
+    adjacencies = {
+        key: value for (store, key), value in contents(batch).items() if not store and _is_adjacency(key, value)
+    }
+    rest = copy.copy(_buildable(batch))
+    for key in adjacencies:
+        del rest[key]
     try:
-        graphs = _buildable(batch).to_data_list()
-    except (RuntimeError, IndexError) as error:
-        raise _edited(name, None) from error
+        graphs = rest.to_data_list()
+    except (RuntimeError, IndexError, TypeError) as error:
+        raise _inseparable(
+            name, f"An attribute was changed after the graphs were collated, or cannot be cut ({error})"
+        ) from error
+    for key, value in adjacencies.items():
+        for graph, block in zip(graphs, _diagonal_blocks(batch, value, name, key)):
+            graph[key] = block
     own, again = contents(batch), contents(collated(batch, graphs))
     for (store, key), value in own.items():
         if (store, key) not in again and store == 0:
             _share_out(batch, graphs, key, value, name)
-        elif isinstance(value, Tensor) and not _is_same(value, again.get((store, key))):
+        elif (store, key) not in again or (isinstance(value, Tensor) and not _is_same(value, again[store, key])):
             raise _edited(name, key)
     is_homogeneous = (0, "edge_index") in own and (0, "batch") in own
     if is_homogeneous and isinstance(edges := batch.edge_index, Tensor):
@@ -61,8 +114,38 @@ def separated(batch: Graph, name: str) -> list[Graph]:
     return graphs
 
 
+def _row_of(batch: Graph, row: int) -> Graph:
+    one = copy.copy(batch)
+    for (_, key), value in contents(batch).items():
+        one[key] = value[row : row + 1]
+    return one
+
+
+def _is_adjacency(key: str, value: object) -> bool:
+    """PyTorch Geometric joins these along the diagonal, and cannot take them apart again."""
+    return "adj" in key and isinstance(value, Tensor) and value.layout != torch.strided
+
+
+def _diagonal_blocks(batch: Graph, matrix: Tensor, name: str, key: str) -> list[Tensor]:
+    if (0, "ptr") not in contents(batch) or matrix.shape[:2] != (len(batch.batch),) * 2:
+        raise _inseparable(name, f"Its sparse {key} does not have a row and a column for each node")
+    entries = matrix.to_sparse_coo().coalesce()
+    owners = batch.batch[entries.indices()]
+    if not torch.equal(owners[0], owners[1]):
+        raise _edited(name, key)
+    counts = owners[0].bincount(minlength=count(batch)).tolist()
+    indices = (entries.indices() - batch.ptr[owners]).split(counts, 1)
+    blocks = []
+    for own, values, nodes in zip(indices, entries.values().split(counts), batch.ptr.diff().tolist()):
+        block = torch.sparse_coo_tensor(own, values, (nodes, nodes, *matrix.shape[2:]), check_invariants=False)
+        blocks.append(block.coalesce().to_sparse(layout=matrix.layout))
+    return blocks
+
+
 def alone(batch: Graph, place: int) -> Graph | None:
-    """One graph as a batch of one, with no look for edits. None if attributes were added after collation."""
+    """One graph as a batch of one, with no look for edits. None if that takes `separated`."""
+    if is_stacked(batch) or any(_is_adjacency(key, value) for (_, key), value in contents(batch).items()):
+        return None
     one = collated(batch, [_buildable(batch).get_example(place)])
     return one if contents(one).keys() == contents(batch).keys() else None
 
@@ -98,9 +181,15 @@ def _share_out(batch: Graph, graphs: Sequence[Graph], key: str, value: object, n
         graph[key] = part
 
 
-def _edited(name: str, key: str | None) -> ValueError:
-    what = f"An attribute of {name}" if key is None else f"{name}.{key}"
+def _edited(name: str, key: str) -> ValueError:
     return ValueError(
-        f"{what} was changed after the graphs were collated, so it cannot be cut into them. Make the change on "
+        f"{name}.{key} was changed after the graphs were collated, so it cannot be cut into them. Make the change on "
         f"each graph before collating, or list the samples with funcgrad.Samples."
+    )
+
+
+def _inseparable(name: str, reason: str) -> ValueError:
+    return ValueError(
+        f"{name} cannot be cut into its graphs. {reason}. List them as batches of one: "
+        f"funcgrad.Samples(Batch.from_data_list([graph]) for graph in graphs)."
     )

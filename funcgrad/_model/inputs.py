@@ -16,10 +16,6 @@ def _is_floating(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
 
 
-def _stores(graph: graphs.Graph) -> Sequence[graphs.Graph]:
-    return graph.stores if hasattr(graph, "stores") else [graph]
-
-
 def floating(batch: Batch) -> list[Tensor]:
     values: list[object] = []
     for leaf in batch.leaves:
@@ -36,7 +32,7 @@ def with_floating(batch: Batch, tensors: Iterable[Tensor]) -> Batch:
             leaf = copy.copy(leaf)
             for (store, name), value in graphs.contents(leaf).items():
                 if _is_floating(value):
-                    _stores(leaf)[store][name] = next(remaining)
+                    graphs.stores_of(leaf)[store][name] = next(remaining)
         leaves.append(next(remaining) if _is_floating(leaf) else leaf)
     return batch.with_leaves(range(len(leaves)), leaves)
 
@@ -48,7 +44,7 @@ def joined(batch: Batch, samples: Sequence[Sequence[Tensor]]) -> Iterator[Tensor
         if graphs.is_graph(leaf):
             for (_, name), value in graphs.contents(leaf).items():
                 if _is_floating(value):
-                    axis = leaf.__cat_dim__(name, value) or 0
+                    axis = 0 if graphs.is_stacked(leaf) else leaf.__cat_dim__(name, value) or 0
                     yield torch.cat(next(remaining), axis) if i in batch.graphs else torch.stack(next(remaining))
         elif _is_floating(leaf):
             yield torch.cat(next(remaining), batch.axes[i]) if i in batch.axes else torch.stack(next(remaining))

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 import torch_geometric.nn as geometric
 from torch import nn
 from torch_geometric.data import Batch, Data
+from torch_geometric.loader import DenseDataLoader
 
 import funcgrad
 from tests import references as ref
@@ -167,3 +168,28 @@ def test_a_nan_stays_with_its_graph():
     items[3].x[0, 0] = torch.nan
     with pytest.raises(FloatingPointError, match="sample 3"):
         funcgrad.clipped_grad_sum(model, together(items), max_norm=1.0)
+
+
+def test_graphs_that_are_stacked():
+    items = [Data(x=torch.randn(3, 4), adj=torch.rand(3, 3), y=torch.tensor([i % 2])) for i in range(5)]
+    model, forward = geometric.DenseSAGEConv(4, 2), lambda m, b: F.cross_entropy(m(b.x, b.adj).mean(1), b.y.view(-1))
+    (batch,) = DenseDataLoader(items, 5)
+    rows = [ref.grad_by_name(forward(model, one), ref.trainable(model)) for one in DenseDataLoader(items, 1)]
+    for data in batch, funcgrad.Samples.graphs(batch):
+        found = funcgrad.per_sample_grads(model, data, forward=forward)
+        ref.assert_close(found, {name: torch.stack([row[name] for row in rows]) for name in found})
+    assert funcgrad.per_sample_input_grads(model, batch, forward=forward)["adj"].shape == (5, 3, 3)
+    f = funcgrad.objective(model, DenseDataLoader(items, 3), forward=forward)
+    ref.assert_close(f(f.params), forward(model, batch).detach())
+
+
+@pytest.mark.filterwarnings("ignore:Sparse", "ignore:Converting sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_a_sparse_adjacency_matrix(layout):
+    adjacency = lambda n: (torch.rand(n, n) * (torch.rand(n, n) < 0.7)).to_sparse(layout=layout)
+    items = [Data(x=torch.randn(n, 3), adj_t=adjacency(n), y=torch.tensor([n % 2])) for n in SIZES]
+    model = ref.Lambda(
+        lambda m, b: geometric.global_mean_pool(m.layer(b.x, b.adj_t), b.batch), layer=geometric.SAGEConv(3, 2)
+    )
+    for data in Batch.from_data_list(items), together(items):
+        ref.assert_close(funcgrad.per_sample_grads(model, data), rows_of(model, items))
