@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from funcgrad._model import graphs, parameters
 from funcgrad._model.batch import Batch
-from funcgrad._model.loss import Forward, Loss, criterion, predict, target_of
+from funcgrad._model.loss import Forward, Loss, criterion, predict, require_whole_batch_used, target_of
 from funcgrad._model.prediction import Prediction
 from funcgrad._model.signs import Signs
 from funcgrad._model.stand_ins import Borrowed, borrowed, private_copy
@@ -89,6 +89,8 @@ class BoundModel:
             with self.signs.watching(batch, self.loss is not None) as unused, run.forward_pass():
                 value = batch.value()
                 prediction = Prediction(predict(self.model, value, self.forward))
+                if self.forward is None and self.loss is None:
+                    require_whole_batch_used(self.model, value, prediction.output)
                 terms = criterion(prediction.output, value, batch, self.loss, self.allows_terms)
                 loss = terms.sum() if terms.ndim else terms
             run.derived.require_unused(loss)

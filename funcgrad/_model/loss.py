@@ -51,23 +51,45 @@ def _required(fn: Callable[..., object]) -> int:
 
 def default_forward(model: nn.Module, batch: PyTree) -> PyTree:
     if isinstance(batch, Mapping):
-        return model(**_keywords(model, batch))
+        return _call_with_keywords(model, batch)
     if not isinstance(batch, tuple | list):
         return model(batch)
     has_target = len(batch) > max(1, _required(modules.unwrapped(model)))
     return model(*batch[:-1]) if has_target else model(*batch)
 
 
-def _keywords(model: nn.Module, batch: Mapping[str, PyTree]) -> Mapping[str, PyTree]:
-    """What the model has no name for is left out: leftover text, and labels unless it takes any keyword."""
-    spare = {key for key, value in batch.items() if is_text(value) or isinstance(value, UnreadableText)}
-    arguments = _arguments(modules.unwrapped(model)) if spare or "labels" in batch else None
+def _call_with_keywords(model: nn.Module, batch: Mapping[str, PyTree]) -> PyTree:
+    """`model(**batch)`, without the labels and the columns of text that the model cannot take."""
+    text = [key for key, value in batch.items() if is_text(value) or isinstance(value, UnreadableText)]
+    arguments = _arguments(modules.unwrapped(model)) if text or "labels" in batch else None
     if arguments is None:
-        return batch
+        return model(**batch)
+    left_out = set()
     if not any(argument.kind is argument.VAR_KEYWORD for argument in arguments):
-        spare.add("labels")
-    spare -= {argument.name for argument in arguments}
-    return {key: value for key, value in batch.items() if key not in spare}
+        left_out = {*text, "labels"} - {argument.name for argument in arguments}
+    while True:
+        try:
+            return model(**{key: value for key, value in batch.items() if key not in left_out})
+        except TypeError as error:
+            # A wrapper takes any keyword, and hands it on to a model that may not.
+            rejected = {key for key in text if f"unexpected keyword argument '{key}'" in str(error)}
+            if rejected <= left_out:
+                raise
+            left_out |= rejected
+
+
+def require_whole_batch_used(model: nn.Module, value: PyTree, output: PyTree) -> None:
+    """With the default `forward` and `loss`: a model that computes its own loss may have needed the last entry too."""
+    if not isinstance(value, tuple | list) or _own_loss(output) is None:
+        return
+    model = modules.unwrapped(model)
+    slots = [argument.name for argument in _arguments(model) or () if argument.kind in _POSITIONAL]
+    if max(1, _required(model)) < len(value) <= len(slots):
+        raise ValueError(
+            f"batch[{len(value) - 1}] was held back as the target, but the model gave a scalar or a loss without it, "
+            f"and could take it as {slots[len(value) - 1]!r}. If it should, pass forward=lambda model, batch: "
+            f"model(*batch). If the output is a prediction, add loss=. Otherwise leave that entry out of the batch."
+        )
 
 
 def _field(record: PyTree, name: str) -> PyTree:

@@ -94,6 +94,35 @@ def test_a_text_column_is_cut_with_its_samples():
     ref.assert_close(rows, {name: torch.stack([row[name] for row in expected]) for name in rows})
 
 
+class Wrapper(nn.Module):
+    """It reads one column of text from its keywords, and hands the rest on."""
+
+    def __init__(self):
+        super().__init__()
+        self.net = Net()
+
+    def forward(self, labels, **keywords):
+        signs = [1.0 if task == "a" else -1.0 for task in keywords.pop("task", ["a"])]
+        return F.cross_entropy(self.net(**keywords) * torch.tensor(signs)[:, None], labels)
+
+
+def test_text_reaches_a_model_that_takes_any_keyword():
+    model, batch = Wrapper(), {"x": torch.randn(3, 3), "labels": torch.randint(3, (3,)), "task": ["a", "b", "b"]}
+    expected = torch.stack([model(**{key: own[i : i + 1] for key, own in batch.items()}) for i in range(3)])
+    with pytest.warns(funcgrad.FallbackWarning, match="task"):
+        _, losses = funcgrad.per_sample_grads_and_losses(model, {**batch, "leftover": ["x", "y", "z"]})
+    ref.assert_close(losses, expected.detach())
+
+
+def test_the_last_entry_is_not_dropped_from_a_model_that_gives_its_own_loss():
+    class Weighted(Net):
+        def forward(self, x, weights=1.0):
+            return (super().forward(x).square().sum(1) * weights).mean()
+
+    with pytest.raises(ValueError, match=r"batch\[1\].*'weights'.*forward="):
+        funcgrad.per_sample_grads(Weighted(), (torch.randn(3, 3), torch.rand(3)))
+
+
 def test_a_sample_whose_labels_are_all_ignored():
     model, x, y = Net(), torch.randn(3, 4, 3), torch.randint(3, (3, 4))
     y[1] = -100
