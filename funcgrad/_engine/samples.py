@@ -44,7 +44,7 @@ UNTOUCHED = "a loop over the untouched model in plain autograd"
 _FIRST_CHUNK = 1024
 _CUTS_MATTER = (
     "Samples.unpadded has cut that sample, and the padding may count: the model may number positions from the left, or "
-    "the padding may have labels. Pad on the right or pass position_ids, and give padding the label -100."
+    "ignore the mask. Pad on the right or pass position_ids."
 )
 _DRAWS = 'The model draws random numbers, but randomness="error". Use model.eval(), "different" or "same".'
 

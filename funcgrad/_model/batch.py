@@ -24,7 +24,8 @@ class Cut(NamedTuple):
 
     before: bool
     after: bool
-    labels: bool
+    bits: int
+    """The bit length of the most positions that any sample of its batch lost. A much deeper cut is verified anew."""
 
 
 @dataclass(frozen=True)

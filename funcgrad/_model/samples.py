@@ -67,9 +67,10 @@ class Samples:
     def unpadded(batch: PyTree, mask: Hashable | Tensor = "attention_mask", batch_dim: PyTree = 0) -> "Samples":
         """The samples of a padded batch, each cut to its own length, so that padding costs next to nothing.
 
-        Every tensor whose first two axes are those of the mask is cut, on either side. Samples of like length run
-        together. The results are those of the padded batch: verification holds a cut sample against the padded one.
-        Where they differ, as with absolute positions and padding on the left, the padded samples run, with a warning.
+        Every tensor whose first two axes are those of the mask is cut, on either side, but never where one of them
+        holds a label or other data. Samples of like length run together. The results are those of the padded batch:
+        verification holds the sample that was cut most against the padded one. Where they differ, as with absolute
+        positions and padding on the left, the padded samples run, with a warning.
 
         Args:
             batch: One padded batch.
@@ -212,6 +213,11 @@ def _leaf_kind(leaf: Leaf) -> object:
     return id(leaf)
 
 
+def _entries(sample: Batch) -> int:
+    """Unpadded samples run in this order, since it is the first that is verified, and that should be the most cut."""
+    return sum(tensor.numel() for tensor in sample.samples)
+
+
 def _require_one_batch(batch: object, root: str) -> None:
     if isinstance(batch, torch.utils.data.DataLoader | Iterator):
         raise TypeError(
@@ -240,13 +246,13 @@ def read_samples(batch: PyTree, batch_dim: PyTree, root: str = "batch", first: i
     alike: dict[Hashable, list[int]] = {}
     for i, item in enumerate(items):
         alike.setdefault(_kind(item), []).append(i)
-    groups = [(places, True) for places in alike.values() if len(places) > 1]
-    # The first samples of a group are verified for all of it, so those that were cut in other ways stay apart.
-    lone: dict[Hashable, list[int]] = {}
-    for places in alike.values():
-        if len(places) == 1:
-            lone.setdefault(items[places[0]].cut, []).extend(places)
-    groups += [(places, False) for places in lone.values()]
+    if isinstance(batch, _Unpadded):
+        by_length = sorted(alike.values(), key=lambda places: _entries(items[places[0]]))
+        groups = [(places, len(places) > 1) for places in by_length]
+    else:
+        groups = [(places, True) for places in alike.values() if len(places) > 1]
+        if lone := [places[0] for places in alike.values() if len(places) == 1]:
+            groups.append((lone, False))
     return [ListedGroup([first + i for i in places], [items[i] for i in places], same) for places, same in groups]
 
 

@@ -49,17 +49,59 @@ def test_reductions_and_products():
     ref.assert_close(funcgrad.hvp(f, f.params, v), ref.double_backward(model, batch, v, loss))
 
 
-@pytest.mark.parametrize("harmful", [{"side": "left"}, {"side": "right", "labels_on_padding": True}])
-def test_padding_that_counts_is_kept_also_after_a_harmless_cut(harmful):
+def test_padding_that_counts_is_kept_also_after_a_harmless_cut():
     model = architectures.gpt2()[0]
     funcgrad.per_sample_grads(model, Samples.unpadded(text("right")))
-    batch = text(**harmful)
+    batch = text("left")
     with pytest.warns(funcgrad.FallbackWarning, match="(?s)Samples.unpadded.*with their padding"):
         found = funcgrad.per_sample_grads(model, Samples.unpadded(batch))
     ref.assert_close(found, padded_rows(model, batch), 1e-5)
     f = funcgrad.objective(model, Samples.unpadded(batch))
     with pytest.raises(funcgrad.TransformError, match="computes something else"):
         funcgrad.hvp(f, f.params, ref.direction(f.params))
+
+
+def test_labels_on_padding_are_not_cut():
+    model, batch = architectures.gpt2()[0], text("right", labels_on_padding=True)
+    found = funcgrad.per_sample_grads(model, Samples.unpadded(batch), verify=False)
+    ref.assert_close(found, padded_rows(model, batch), 1e-5)
+
+
+def padded_to_20(lengths, fill=0):
+    mask = torch.arange(20) < torch.tensor(lengths)[:, None]
+    return torch.randint(2, 30, mask.shape).masked_fill(~mask, fill), mask.long()
+
+
+@pytest.mark.parametrize(
+    ("batch_of", "mask"),
+    [
+        (lambda a, b: {"input_ids": a[0], "attention_mask": a[1], "other": b[0]}, "attention_mask"),
+        (lambda a, b: {"input_ids": a[0], "attention_mask": a[1], "other_mask": b[1]}, "attention_mask"),
+        (lambda a, b: {"input_ids": a[0], "attention_mask": a[1], "labels": b[0] * 101 - 100}, "attention_mask"),
+        (lambda a, b: {"input_ids": b[0], "x_input_ids": a[0], "x_attention_mask": a[1]}, "x_attention_mask"),
+        (lambda a, b: (b[0], b[1], a[0], a[1]), 3),
+        (lambda a, b: (a[0], a[1], b[0][..., None].float()), 1),
+    ],
+)
+def test_a_longer_second_text_is_not_cut(batch_of, mask):
+    samples = Samples.unpadded(batch_of(padded_to_20([8, 2, 5], fill=1), padded_to_20([5, 3, 19])), mask)
+    assert [{t.shape[1] for t in torch.utils._pytree.tree_leaves(item)} for item in samples] == [{8}, {3}, {19}]
+
+
+def test_the_sample_that_is_cut_most_is_verified():
+    """The model ignores its mask, but only so much padding changes its result."""
+    model = ref.Lambda(lambda m, x: m.linear(x).tanh().sum() * (1 + (x.shape[1] < 10)), linear=torch.nn.Linear(1, 2))
+    forward = lambda m, b: m(b[0]) - m(0 * b[0])
+
+    def check(lengths):
+        mask = torch.arange(40) < torch.tensor(lengths)[:, None]
+        batch = (torch.randn(mask.shape) * mask)[..., None], mask
+        found = funcgrad.per_sample_grads(model, Samples.unpadded(batch, 1), forward=forward)
+        ref.assert_close(found, ref.loop_rows(model, batch, forward))
+
+    check([39, 39, 30])
+    with pytest.warns(funcgrad.FallbackWarning, match="Samples.unpadded"):
+        check([39, 39, 30, 22, 15, 3])
 
 
 def test_items():
