@@ -18,6 +18,12 @@ from funcgrad._runtime.spool import Spool
 from funcgrad._trees import tree
 from funcgrad._trees.tree import Leaf, PyTree
 
+_SHARED_REMEDY = (
+    "If it is shared by all samples, give it batch_dim=None. If it is one sample of a list, pass the samples as "
+    "funcgrad.Samples."
+)
+_PACKED_REMEDY = "This batch is packed, with several texts in one row. Pass funcgrad.Samples.packed(batch)."
+
 
 class Cut(NamedTuple):
     """What was cut off a padded sample. A model may bear one kind of cut and not another, so each is verified."""
@@ -98,6 +104,7 @@ class Batch:
             axes[i] = axis % leaf.ndim
             first = next(iter(axes))
             if leaf.size(axis) != leaves[first].size(axes[first]):
+                remedy = _PACKED_REMEDY if "cu_seq" in name(i) + name(first) else _SHARED_REMEDY
                 raise ValueError(
                     f"{name(i)} has {leaf.size(axis)} samples on axis {axes[i]} but {name(first)} has "
                     f"{leaves[first].size(axes[first])}. If it is shared by all samples, give it batch_dim=None. "

@@ -1,13 +1,13 @@
 """What counts as one sample, and which samples can run under one `vmap`."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from funcgrad._model import cuts
+from funcgrad._model import cuts, loaders, packing
 from funcgrad._model.batch import Batch, is_one_batch
 from funcgrad._model.padding import Padded
 from funcgrad._torch import entering
@@ -89,6 +89,27 @@ class Samples:
         return _Unpadded(Padded(batch, mask, batch_dim))
 
     @staticmethod
+    def packed(batch: PyTree, *, shared: Collection[Hashable] = ()) -> "Samples":
+        """One sample for each text of a padding-free batch, as `DataCollatorWithFlattening` makes it.
+
+        A text begins where `cu_seq_lens_q` says, or else where `position_ids` stop rising or `seq_idx` changes. Each
+        text runs alone, so it neither attends to another nor predicts the next one's first token.
+
+        Args:
+            batch: One batch with those entries. Other tensors have an entry for each token or for each text.
+            shared: The keys of entries that every text gets whole.
+
+        Raises:
+            ValueError: If the batch does not say where its texts begin, or has an entry that cannot be cut.
+
+        >>> batch = {"input_ids": torch.tensor([[5, 6, 7, 8, 9]]), "position_ids": torch.tensor([[0, 1, 2, 0, 1]])}
+        >>> [item["input_ids"] for item in Samples.packed(batch)]
+        [tensor([[5, 6, 7]]), tensor([[8, 9]])]
+        """
+        _require_one_batch(batch, "batch")
+        return _Packed(packing.unpacked(batch, [shared] if isinstance(shared, str) else shared))
+
+    @staticmethod
     def graphs(batch: PyTree, batch_dim: PyTree = 0) -> "Samples":
         """The graphs of a batch, with your word that the model keeps them apart. They then run in one pass.
 
@@ -141,6 +162,23 @@ class _Unpadded(Samples):
 
     def __len__(self) -> int:
         return len(self.padded.spans)
+
+
+class _Packed(Samples):
+    """Its texts know their sample axes, which entries such as `cu_seq_lens_q` lack."""
+
+    def __init__(self, texts: list[Batch]) -> None:
+        self.texts = texts
+
+    @property
+    def items(self) -> list[PyTree]:  # type: ignore[override]
+        return [text.value() for text in self.texts]
+
+    def batches(self, batch_dim: PyTree, root: str) -> list[Batch]:
+        return self.texts
+
+    def __len__(self) -> int:
+        return len(self.texts)
 
 
 class GraphSamples(Samples):
@@ -230,6 +268,8 @@ def read_samples(batch: PyTree, batch_dim: PyTree, root: str = "batch", first: i
     """The samples of one batch, in sets that can each run under one `vmap`. Their places count from `first`."""
     if isinstance(batch, GraphSamples):
         batch = batch.batch
+    if isinstance(batch, _Unpadded):
+        packing.require_unpacked(batch.padded.batch, root)
     if isinstance(batch, Samples):
         items = batch.batches(batch_dim, root)
     else:
@@ -240,6 +280,8 @@ def read_samples(batch: PyTree, batch_dim: PyTree, root: str = "batch", first: i
                 f"No tensor in {root}, a {type(batch).__name__}, has a sample axis. Pass tensors or arrays in tuples, "
                 f"dicts or dataclasses, with a batch_dim for at least one; or list the samples with funcgrad.Samples."
             )
+        if read is not batch:
+            packing.require_unpacked(read, root)
         if all(map(cuts.is_strided, read.samples)):
             return [SampleGroup(range(first, first + read.size), [read], is_uniform=not read.graphs)]
         items = [read.part(i, i + 1) for i in range(read.size)]
@@ -259,9 +301,11 @@ def read_samples(batch: PyTree, batch_dim: PyTree, root: str = "batch", first: i
 def stream_samples(data: PyTree, batch_dim: PyTree, root: str = "data") -> Iterator[SampleGroup]:
     """The samples of one batch or many, numbered through."""
     single = isinstance(data, Samples | Batch) or is_one_batch(data)
+    if isinstance(data, Batch):
+        packing.require_unpacked(data, root)
     count = 0
     seen: set[Hashable] = set()
-    for i, batch in enumerate([data] if single else data):
+    for i, batch in enumerate([data] if single else loaders.batches_of(data, root)):
         keys = batch.keys if isinstance(batch, Samples) else None
         for key in keys or ():
             if key in seen:
@@ -279,23 +323,32 @@ def expected_count(data: PyTree, batch_dim: PyTree = None) -> int | None:
     """How many samples to expect, if the data says. With `batch_dim`, one batch is counted too."""
     if batch_dim is not None and not isinstance(data, Samples) and is_one_batch(data):
         return Batch.read(data, batch_dim, "data").size
-    try:
-        return len(data if isinstance(data, Samples) else data.dataset)
-    except (AttributeError, TypeError):
-        return None
+    if isinstance(data, torch.utils.data.DataLoader):
+        return loaders.sample_count(data)
+    return len(data) if isinstance(data, Samples) else None
 
 
 def stream_batches(data: Iterable[PyTree], batch_dim: PyTree) -> Iterator[Batch]:
     """The batches of `data` that are not empty. Each item of a `Samples` is one."""
-    for i, batch in enumerate([data] if isinstance(data, _Unpadded | GraphSamples) else data):
-        if isinstance(batch, GraphSamples):
-            yield batch.batch
-            continue
-        if isinstance(batch, _Unpadded):
-            yield from batch.padded.samples()
-            continue
-        items = batch if isinstance(batch, Samples) else [batch]
-        for item in items:
-            read = Batch.read(item, batch_dim, f"data[{i}]")
-            if read.size != 0:
-                yield read
+    for i, batch in enumerate([data] if isinstance(data, Samples) else loaders.batches_of(data, "data")):
+        yield from (read for read in _batches_in(batch, batch_dim, f"data[{i}]") if read.size != 0)
+
+
+def _batches_in(batch: PyTree, batch_dim: PyTree, root: str) -> Iterable[Batch]:
+    if isinstance(batch, GraphSamples):
+        return [batch.batch]
+    if isinstance(batch, _Unpadded):
+        return sorted(batch.padded.samples(), key=_entries)
+    if isinstance(batch, _Packed):
+        return batch.texts
+    if isinstance(batch, Samples):
+        return (with_rows(sample, batch_dim) for sample in batch.batches(batch_dim, root))
+    return [Batch.read(batch, batch_dim, root)]
+
+
+def with_rows(sample: Batch, batch_dim: PyTree) -> Batch:
+    """An item of `Samples` with its sample axes. One query with five candidates has none, and stays whole."""
+    try:
+        return Batch.read(sample.value(), batch_dim)
+    except ValueError:
+        return sample
