@@ -11,6 +11,7 @@ from funcgrad._curvature.operators import GAUSS_NEWTON_NAME
 from funcgrad._linalg.blocks import BlockDiagonal
 from funcgrad._linalg.estimates import trace
 from funcgrad._linalg.operator import Operator, sum_of
+from funcgrad._model.loaders import in_dataset_order
 from funcgrad._samples.reduction import Reduction
 from funcgrad._trees.tree import PyTree
 
@@ -38,6 +39,9 @@ def damped_inverse(
     job: Reduction, data: PyTree, curvature: Operator | None, damping: float | None, tol: float | None
 ) -> Operator:
     """`(curvature + damping I)^-1`, for the training job and its data."""
+    with job.together():
+        # The fit draws labels, and which sample gets which draw depends on the order.
+        data = in_dataset_order(data, "data")
     is_number = isinstance(damping, numbers.Real) and not isinstance(damping, bool)
     if damping is not None and not (is_number and 0 <= damping < math.inf):
         raise ValueError(f"damping is {damping!r}. Pass a number, zero or more, or None to choose one.")

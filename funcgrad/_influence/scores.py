@@ -11,6 +11,8 @@ from funcgrad._influence.ranking import AllScores, TopInfluence, TopScores
 from funcgrad._influence.tokens import TokenDots
 from funcgrad._linalg.blocks import BlockDiagonal
 from funcgrad._linalg.operator import Operator, sum_of
+from funcgrad._model.batch import is_one_batch
+from funcgrad._model.loaders import in_dataset_order
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
 from funcgrad._model.samples import Randomness, SampleGroup, expected_count
@@ -59,8 +61,8 @@ def influence(
     queries' gradients, and none of its own are held. Call `model.eval()` first, or dropout makes the scores noisy.
 
     Args:
-        data: The training data: one batch, or batches that can be read many times, such as a `DataLoader`. Samples
-            are numbered as the last reading gives them, so it should not shuffle.
+        data: The training data: one batch, or batches that can be read many times, such as a `DataLoader`. One
+            with `shuffle=True` is read in the order of its data set.
         queries: The Q samples to explain, given as `data` is. In a `group`, all ranks pass the same ones.
         measure: What to explain of a query, written like `loss`, which is its default.
         per_token: Split each score over the sample's tokens, on a last axis: over the terms that `loss` returns, or
@@ -92,6 +94,7 @@ def influence(
         job.problem.keep_padding()
     with job.running():
         with job.together():
+            queries = in_dataset_order(queries, "queries")
             count = expected_count(queries, batch_dim)
             _check(job, count, expected_count(data, batch_dim), top_k, max_memory)
         inverse = damped_inverse(job, data, curvature, damping, tol)

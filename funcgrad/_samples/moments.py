@@ -106,7 +106,7 @@ def grad_moments(
     with job.running():
         running = [_Running(like) for like in job.likes]
         with job.together():
-            for _, rows in job.chunks(data):
+            for _, rows in job.chunks(data, numbered=False):
                 for i, moments in enumerate(running):
                     moments.add(rows[i])
         count = running[0].count if job.ranks is None else _join_ranks(job, running)

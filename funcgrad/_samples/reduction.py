@@ -18,6 +18,7 @@ from funcgrad._engine.samples import Chunk, GroupRoute, SampleProblem
 from funcgrad._model.batch import is_one_batch
 from funcgrad._model.bound import BoundModel
 from funcgrad._model.gathering import gathered
+from funcgrad._model.loaders import in_dataset_order
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
 from funcgrad._model.samples import Randomness, SampleGroup, expected_count, stream_samples
@@ -94,12 +95,21 @@ class Reduction:
         return ParameterRows.each(uses, self.likes, count)
 
     def groups(
-        self, data: PyTree, spool: Spool | None = None, root: str = "data", require: Callable[[int], None] | None = None
+        self,
+        data: PyTree,
+        spool: Spool | None = None,
+        root: str = "data",
+        require: Callable[[int], None] | None = None,
+        *,
+        numbered: bool = True,
     ) -> Iterable[SampleGroup]:
         """With a spool, batches are copied there, so that a chunk can run `again` later, and tiny ones are joined.
 
         `require` is told how many samples there are at least, as early as that is known, and may refuse.
+        `numbered` says whether the result has an entry for each sample, so that their order matters.
         """
+        if numbered:
+            data = in_dataset_order(data, root)
         self.expected = expected_count(data)
         groups = stream_samples(data, self.batch_dim, root)
         if require is not None:
@@ -130,9 +140,10 @@ class Reduction:
         spool: Spool | None = None,
         root: str = "data",
         require: Callable[[int], None] | None = None,
+        numbered: bool = True,
     ) -> Iterator[tuple[Chunk, list[ParameterRows]]]:
         """Each chunk with its rows. Both are emptied when the next is asked for, so that one is in memory at a time."""
-        for chunk in self.run(self.groups(data, spool, root, require)):
+        for chunk in self.run(self.groups(data, spool, root, require, numbered=numbered)):
             rows = self.rows(chunk.uses, len(chunk.places))
             yield chunk, rows
             rows.clear()

@@ -229,9 +229,9 @@ def test_dots_are_forward_mode_unless_a_hook_changes_the_gradient(with_hook, mon
 def test_gram_in_many_passes_keeps_order_and_masks(against_other, monkeypatch):
     monkeypatch.setattr("funcgrad._samples.gram.ALWAYS_FITS", 0)
     model, batch = classifier(11, dropout=0.3)
-    loader = DataLoader(TensorDataset(*batch), 3, shuffle=True)
+    ordered, loader = (DataLoader(TensorDataset(*batch), 3, shuffle=shuffle) for shuffle in (False, True))
     torch.manual_seed(2)
-    first, second = (torch.cat([flat(funcgrad.per_sample_grads(model, b)) for b in loader]) for _ in range(2))
+    first, second = (torch.cat([flat(funcgrad.per_sample_grads(model, b)) for b in ordered]) for _ in range(2))
     torch.manual_seed(2)
     gram = funcgrad.grad_gram(model, loader, other=loader if against_other else None, max_memory=0)
     ref.assert_close(gram, (second if against_other else first) @ first.T)

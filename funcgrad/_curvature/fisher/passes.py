@@ -108,7 +108,7 @@ class Passes:
 
     def empirical(self, add: Callable[[Part], None]) -> tuple[float, bool]:
         count = 0
-        for chunk in self.job.run(self.job.groups(self.source.data)):
+        for chunk in self.job.run(self.job.groups(self.source.data, numbered=False)):
             uses = _with_cotangents(chunk.uses, lambda cotangent: cotangent[:, None])
             add(Part(len(chunk.places), iter([(1, uses)]), 1.0))
             count += len(chunk.places)
