@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from funcgrad._engine import tape
+from funcgrad._engine.batch_losses import BatchLossCheck
 from funcgrad._engine.budget import Budget
 from funcgrad._engine.driver import Done, Driver, Route
 from funcgrad._engine.factors import Dense, Uses, dense_rows, write_rows
@@ -124,14 +125,18 @@ class SampleProblem:
 
         The factors of a chunk are emptied when the next is asked for, so that one is in memory at a time.
         """
+        batch_loss = BatchLossCheck(self.bound, self.verifier.kind_of_model)
         for group in groups:
+            losses = []
             flaw = functools.partial(self.flaw, group, preferred)
             routes = [route._replace(flaw=route.flaw or flaw) for route in self.routes(group, preferred)]
             for done in self.driver.chunks(len(group.places), routes, self.first_random):
                 chunk = self.finished(group, done)
+                losses.append(chunk.losses)
                 yield chunk
                 chunk.uses.clear()
                 done.result.uses.clear()
+            batch_loss.add(group, losses)
         self.bound.signs.conclude()
 
     def again(self, chunk: "Chunk") -> Uses:
