@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from funcgrad._curvature.fisher import eigenrows, terms
 from funcgrad._engine.factors import Uses
+from funcgrad._influence.eval_mode import eval_mode
 from funcgrad._influence.inverse import damped_inverse, require_same_parameters
 from funcgrad._linalg.blocks import Block, BlockDiagonal, DiagonalBlock
 from funcgrad._linalg.kronecker import KroneckerBlock
@@ -48,7 +49,7 @@ def self_influence(
     diagonal takes a solve for each sample.
 
     Returns:
-        `(N,)`, in the order in which `data` gives the samples.
+        `(N,)`, in the order of the data set. The model runs in eval mode, so dropout has no effect.
 
     Raises:
         ValueError: If `curvature` has other parameters than this call.
@@ -60,7 +61,7 @@ def self_influence(
     job.problem.bound.allows_terms = True
     job.limit_chunks()
     found = PerSample()
-    with job.running():
+    with eval_mode(model), job.running():
         form = _QuadraticForm(job, damped_inverse(job, data, curvature, damping, tol))
         with job.together():
             for chunk in job.run(job.groups(data)):
@@ -116,7 +117,7 @@ def output_covariance(
     job.problem.keep_padding()
     # Every output meets every other, so a sample's factors are needed at once.
     job.problem.driver.budget.splits_cotangents = False
-    with job.running(), job.together():
+    with eval_mode(model), job.running(), job.together():
         require_same_parameters(covariance, job, "covariance")
         form = _QuadraticForm(job, covariance)
         for chunk in job.run(job.groups(data)):

@@ -16,7 +16,7 @@ class TopInfluence(Result):
     """The result of `influence` with `top_k`: for each query, the training samples with the largest scores."""
 
     scores: Tensor
-    """`(Q, k)` in falling order, or with `per_token` `(Q, k, T)` in the order of their sums."""
+    """`(Q, k)` in falling order, or with `per_token` `(Q, k, T)` in the order of their sums. NaN comes last."""
     indices: Tensor
     """`(Q, k)`: the samples' places in the data."""
 
@@ -45,7 +45,11 @@ class TopScores:
     def add(self, places: Sequence[int], scores: Tensor) -> None:
         numbers = torch.tensor(places, device=scores.device)[:, None].expand(-1, scores.shape[2])
         scores = padded_cat([self.scores, scores], [len(self.scores), len(scores)])
-        best = scores.sum(1).topk(min(self.k, len(scores)), 0).indices
+        totals = scores.sum(1)
+        # A rising sort of the negated totals puts NaN last. Ties go by sample number, whatever the chunks were.
+        order = torch.cat([self.indices, numbers]).argsort(dim=0)
+        order = order.gather(0, totals.gather(0, order).neg().argsort(dim=0, stable=True))
+        best = order[: self.k]
         self.indices = torch.cat([self.indices, numbers]).gather(0, best)
         self.scores = scores.gather(0, best[:, None].expand(-1, scores.shape[1], -1))
 

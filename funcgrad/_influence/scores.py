@@ -2,10 +2,12 @@
 
 import numbers
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor, nn
 
+from funcgrad._influence.eval_mode import eval_mode
 from funcgrad._influence.inverse import damped_inverse
 from funcgrad._influence.ranking import AllScores, TopInfluence, TopScores
 from funcgrad._influence.tokens import TokenDots
@@ -15,7 +17,7 @@ from funcgrad._model.batch import is_one_batch
 from funcgrad._model.loaders import in_dataset_order
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
-from funcgrad._model.samples import Randomness, SampleGroup, expected_count
+from funcgrad._model.samples import Randomness, SampleGroup, Samples, expected_count
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.arguments import check_max_memory
 from funcgrad._runtime.docstrings import shared_arguments
@@ -58,7 +60,7 @@ def influence(
     """How much each training sample accounts for each query: `grad measure' (curvature + damping I)^-1 grad loss`.
 
     A positive score means that training on the sample lowers the query's measure. The training data streams past the
-    queries' gradients, and none of its own are held. Call `model.eval()` first, or dropout makes the scores noisy.
+    queries' gradients, and none of its own are held. The model runs in eval mode, so dropout has no effect.
 
     Args:
         data: The training data: one batch, or batches that can be read many times, such as a `DataLoader`. One
@@ -75,7 +77,7 @@ def influence(
         `(Q, N)`, or `(Q, N, T)` with `per_token`. With `top_k`, a `TopInfluence` with `.scores` and `.indices`.
 
     Raises:
-        ValueError: If `curvature` has other parameters than this call.
+        ValueError: If `curvature` has other parameters than this call, or dropout stays on in eval mode.
         MemoryError: If the result cannot fit.
         ConvergenceError: If a solve misses `tol`.
 
@@ -92,7 +94,7 @@ def influence(
         own.limit_chunks()
     if per_token:
         job.problem.keep_padding()
-    with job.running():
+    with eval_mode(model), job.running():
         with job.together():
             queries = in_dataset_order(queries, "queries")
             count = expected_count(queries, batch_dim)
@@ -106,23 +108,30 @@ def influence(
         is_closed = all(isinstance(part, BlockDiagonal) for _, part in sum_of(inverse).parts)
         step = max(1, min(capacity, ALWAYS_FITS // row_bytes) if is_closed else capacity // _VECTORS_OF_A_SOLVE)
         with job.together():
-            # Several passes read copies, so that each finds the samples in the same order.
+            # Several passes read copies, so that each finds the same samples, also if the loader augments them.
             is_one_pass = count is not None and count <= capacity
-            groups = job.groups(data) if is_one_pass else list(job.groups(data, Spool(ALWAYS_FITS)))
+            is_in_memory = isinstance(data, list | Samples) or is_one_batch(data)
+            spooled = None
+            if not (is_one_pass or is_in_memory):
+                spooled = list(job.groups(data, Spool(min(room, ALWAYS_FITS))))
         found = [PerSample(), PerSample()]
         for places, rows in _query_rows(asked, queries, min(capacity, count or capacity)):
             for piece in rows.split(step):
                 piece.copy_((inverse @ piece.T).T)
             with job.together():
+                groups = job.groups(data) if spooled is None else map(_without_caches, spooled)
                 for result, tensor in zip(found, _scores(job, groups, rows, per_token, top_k)):
                     result.add(places, tensor)
-            if is_one_pass:
-                groups = job.groups(data)
         if not found[0].values:
             raise ValueError("queries has no samples, so there is nothing to explain. Pass at least one.")
         scores = found[0].in_order(found[0].values)
         scores = (scores if per_token else scores.sum(2)).contiguous()
         return scores if top_k is None else TopInfluence(scores, found[1].in_order(found[1].values))
+
+
+def _without_caches(group: SampleGroup) -> SampleGroup:
+    """A batch keeps the single graphs that it was cut into, which must not pile up."""
+    return replace(group, batches=[replace(batch) for batch in group.batches])
 
 
 def _check(job: Reduction, queries: int | None, samples: int | None, top_k: int | None, max_memory: int | None) -> None:

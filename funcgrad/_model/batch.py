@@ -107,8 +107,7 @@ class Batch:
                 remedy = _PACKED_REMEDY if "cu_seq" in name(i) + name(first) else _SHARED_REMEDY
                 raise ValueError(
                     f"{name(i)} has {leaf.size(axis)} samples on axis {axes[i]} but {name(first)} has "
-                    f"{leaves[first].size(axes[first])}. If it is shared by all samples, give it batch_dim=None. "
-                    f"If it is one sample of a list, pass the samples as funcgrad.Samples."
+                    f"{leaves[first].size(axes[first])}. {remedy}"
                 )
         read = cls(leaves, spec, axes, tuple(of_graphs))
         for i in of_graphs:
@@ -161,7 +160,19 @@ class Batch:
 
     def kept(self, spool: Spool) -> "Batch":
         """A copy that stays as it is, whatever the loader or the user do next."""
-        return replace(self.copied(spool.keep(self.tensors)), uncut=self.uncut and self.uncut.kept(spool))
+        return self.with_all_tensors(iter(spool.keep(self.all_tensors())))
+
+    def all_tensors(self) -> list[Tensor]:
+        """Also those in its graphs, and those of the sample that it was cut from."""
+        in_graphs = [t for leaf in self.leaves if graphs.is_graph(leaf) for t in graphs.tensors_in(leaf).values()]
+        return [*self.tensors, *in_graphs, *(self.uncut.all_tensors() if self.uncut else ())]
+
+    def with_all_tensors(self, copies: Iterator[Tensor]) -> "Batch":
+        """With the next of `copies` for each of `all_tensors()`."""
+        batch = self.with_tensors([next(copies) for _ in self.tensors])
+        places = [i for i, leaf in enumerate(self.leaves) if graphs.is_graph(leaf)]
+        batch = batch.with_leaves(places, [graphs.with_tensors(self.leaves[i], copies) for i in places])
+        return replace(batch, uncut=self.uncut and self.uncut.with_all_tensors(copies))
 
     def name(self, leaf: int) -> str:
         return tree.leaf_name("batch", self.spec, leaf)

@@ -9,24 +9,35 @@ _MOST_BYTES = 1 << 20
 
 
 def gathered(groups: Iterable[SampleGroup]) -> Iterator[SampleGroup]:
-    """The same samples in the same order. It reads ahead, so the batches must be copies that no loader overwrites."""
+    """The same samples in the same order."""
     waiting: SampleGroup | None = None
     for group in groups:
         if waiting is not None and _can_join(waiting, group):
-            group = SampleGroup([*waiting.places, *group.places], [waiting.batches[0].joined(group.batches[0])])
-        elif waiting is not None:
+            waiting = SampleGroup([*waiting.places, *group.places], [waiting.batches[0].joined(group.batches[0])])
+            continue
+        if waiting is not None:
             yield waiting
-        waiting = group
+        if _is_tiny(group):
+            # The loader may write the next batch into the same memory.
+            waiting = SampleGroup(group.places, [group.batches[0].cloned()])
+        else:
+            waiting = None
+            yield group
     if waiting is not None:
         yield waiting
 
 
-def _can_join(first: SampleGroup, second: SampleGroup) -> bool:
-    if not all(type(group) is SampleGroup and group.is_uniform for group in (first, second)):
+def _is_tiny(*groups: SampleGroup) -> bool:
+    """Whether they are small enough to be one batch."""
+    if not all(type(group) is SampleGroup and group.is_uniform for group in groups):
         return False
-    (a,), (b,) = first.batches, second.batches
-    is_tiny = len(first.places) + len(second.places) <= _MOST_SAMPLES
+    batches = [group.batches[0] for group in groups]
     # A batch of one can read its own entry of a list. Under vmap it cannot.
-    if not is_tiny or a.columns or a.undecided or not a.can_join(b):
+    if any(batch.columns or batch.undecided for batch in batches):
         return False
-    return sum(t.nbytes for t in (*a.samples, *b.samples)) <= _MOST_BYTES
+    size = sum(tensor.nbytes for batch in batches for tensor in batch.samples)
+    return sum(len(group.places) for group in groups) <= _MOST_SAMPLES and size <= _MOST_BYTES
+
+
+def _can_join(first: SampleGroup, second: SampleGroup) -> bool:
+    return _is_tiny(first, second) and first.batches[0].can_join(second.batches[0])

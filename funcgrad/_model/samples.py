@@ -10,6 +10,7 @@ from torch import Tensor
 from funcgrad._model import cuts, loaders, packing
 from funcgrad._model.batch import Batch, is_one_batch
 from funcgrad._model.padding import Padded
+from funcgrad._runtime.spool import Spool
 from funcgrad._torch import entering
 from funcgrad._trees import tree
 from funcgrad._trees.tree import Leaf, PyTree
@@ -217,6 +218,11 @@ class SampleGroup:
     def padded(self) -> "SampleGroup":
         """The same samples with the padding that was cut off."""
         return replace(self, batches=[batch.uncut or batch for batch in self.batches])
+
+    def kept(self, spool: Spool) -> "SampleGroup":
+        """A copy in one piece of the spool, since a process can map only so many files."""
+        copies = iter(spool.keep([tensor for batch in self.batches for tensor in batch.all_tensors()]))
+        return replace(self, batches=[batch.with_all_tensors(copies) for batch in self.batches])
 
     def mapped(self, fn: OfSample, randomness: Randomness) -> list[Tensor]:
         """The results of `fn` for each sample, stacked."""

@@ -5,7 +5,6 @@ A reduction is an accumulator in a loop, `for chunk, rows in job.chunks(data)`, 
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -118,8 +117,8 @@ class Reduction:
             require(expected_count(data) or sum(len(group.places) for group in listed))
             groups = _counted(groups, require)
         if spool is not None:
-            groups = (replace(group, batches=[batch.kept(spool) for batch in group.batches]) for group in groups)
-            groups = gathered(groups)
+            # Joining makes new tensors, so it comes first.
+            groups = (group.kept(spool) for group in gathered(groups))
         return groups
 
     def run(self, groups: Iterable[SampleGroup], preferred: Sequence[GroupRoute] = ()) -> Iterator[Chunk]:
