@@ -2,6 +2,7 @@
 
 A block of b vectors sees at most b copies of an eigenvalue, and b = 1 takes the fewest products. So it starts with
 one, then searches the rest of the space for further copies, and begins again with a larger block if there are any.
+A warm start may not see an eigenvalue at all, so it is followed by the same search.
 """
 
 from dataclasses import dataclass, replace
@@ -15,7 +16,7 @@ from funcgrad._linalg import vectors
 from funcgrad._linalg.operator import Operator, read_vectors, sum_of
 from funcgrad._linalg.systems import finite_rows
 from funcgrad._linalg.vectors import Multiplier, as_like, norms, on_host
-from funcgrad._linalg.walk import LanczosWalk, gauss_rule
+from funcgrad._linalg.walk import LanczosWalk, gauss_rule, largest_weight
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.display import Result
 from funcgrad._runtime.memory import require_room
@@ -24,8 +25,6 @@ from funcgrad._trees.tree import PyTree
 Which = Literal["largest", "smallest", "magnitude"]
 
 _DENSE_UP_TO = 100
-# A warm start keeps this much of a random one, so that an eigenvalue that has overtaken the old ones can show.
-_NOISE = 0.1
 _UNLUCKY = 1e-3
 
 
@@ -67,7 +66,8 @@ def eigenpairs(
         tol: The largest residual, relative to the operator's norm. By default 2e-5 in float32 and 1e-9 in float64.
         max_products: After about this many, `ConvergenceError` is raised. By default 2000 + 200 k.
         basis_size: How many vectors are held. By default 3 k + 24, or what fits in memory.
-        start: An earlier result, or vectors, to begin near. For tracking eigenvalues during training.
+        start: An earlier result, or vectors, to begin near. A search from a random vector then rules out that
+            another eigenvalue has overtaken them.
         generator: The source of the starting vectors. By default torch's global one.
         progress: Show a progress bar.
 
@@ -101,7 +101,8 @@ def eigenpairs(
             size = max(k + 3 * block, A.room(wanted + 2 * (block - 1)))
             if result := _Lanczos(A, goal, block, min(A.size - 1, size), near).run():
                 return result
-            block = min(2 * block, k)
+            if near is None:
+                block = min(2 * block, k)
             near = None
 
 
@@ -171,11 +172,12 @@ class _Lanczos:
         self.known = 0
         self.norm = 0.0
         """The operator's, as far as it has shown."""
-        first = A.normal(self.Q[:block])
-        if near is not None:
-            signs = A.normal(first.new_empty(block, len(near))).sign_()
-            weights = signs * vectors.ratio(1, norms(near)).to(near)
-            first.addmm_(weights, near, beta=_NOISE / A.size**0.5)
+        self.is_warm = near is not None
+        if near is None:
+            A.normal(self.Q[:block])
+        else:
+            signs = A.normal(near.new_empty(block, len(near))).sign_()
+            torch.mm(signs * vectors.ratio(1, norms(near)).to(near), near, out=self.Q[:block])
         vectors.orthonormalise(A, self.Q, 0, block)
 
     @property
@@ -184,7 +186,7 @@ class _Lanczos:
         return self.goal.tol * self.norm
 
     def run(self) -> Eigenpairs | None:
-        """None if the block is too small."""
+        """None if it has missed an eigenvalue: the block is too small, or the warm start was far from it."""
         k = self.goal.k
         while True:
             self.extend()
@@ -193,7 +195,7 @@ class _Lanczos:
             is_spent = self.A.count + self.block >= self.goal.budget
             if self.known >= k and (is_done or is_spent):
                 result = self.finish(pairs, is_done)
-                if self.block < k and self.misses_a_copy(pairs, result):
+                if (self.block < k or self.is_warm) and self.misses_an_eigenvalue(pairs, result):
                     return None
                 return replace(result, products=self.A.count)
             if self.known + 2 * self.block > len(self.Q):
@@ -239,45 +241,48 @@ class _Lanczos:
             self.Q[: len(weights), span] = weights @ self.Q[: self.known, span]
         return self.Q[: len(weights)]
 
-    def misses_a_copy(self, pairs: _RitzPairs, best: Eigenpairs) -> bool:
-        """Run Lanczos from a new random vector, away from the Ritz vectors that are too accurate to hide a copy.
+    def suspects(self, values: Tensor) -> Tensor:
+        """The points at which an eigenvalue may have been missed. Ruling one out rules out all further out."""
+        reach = _reach(values, self.goal.which)
+        beyond = reach[self.goal.k - 1] + 4 * self.limit
+        if not self.is_warm:
+            return values[reach > beyond]
+        signs = {"largest": [1], "smallest": [-1], "magnitude": [1, -1]}[self.goal.which]
+        return beyond * values.new_tensor(signs)
 
-        With p its orthonormal polynomials, that vector has a weight of at most 1 / sum p(x)^2 on an eigenvalue x. Any
-        real one gets about 1 / n, and less than `_UNLUCKY` squared times that with probability `_UNLUCKY`.
+    def misses_an_eigenvalue(self, pairs: _RitzPairs, best: Eigenpairs) -> bool:
+        """Run Lanczos from a new random vector, away from the Ritz vectors that are too accurate to hide one.
+
+        That vector has a weight of about 1 / n on any eigenvalue, and of less than `_UNLUCKY` squared times that with
+        probability `_UNLUCKY`. The walk goes on until the weight that it could have on a suspect is as small.
         """
         A = self.A
-        reach = _reach(pairs.values, self.goal.which)
-        last_wanted = reach[self.goal.k - 1]
-        x = pairs.values[reach > last_wanted + 4 * self.limit]
-        if not len(x):
+        last_wanted = _reach(pairs.values, self.goal.which)[self.goal.k - 1]
+        suspects = self.suspects(pairs.values)
+        if not len(suspects):
             return False
-        gaps = (pairs.values[:, None] - x).abs().amin(1)
+        gaps = (pairs.values[:, None] - suspects).abs().amin(1)
         is_accurate = pairs.residuals.norm(dim=0) < 0.05 * gaps
         is_accurate[: self.goal.k] = True
         known = self.rotate(pairs.coordinates[:, is_accurate])
         walk = LanczosWalk(A, A.normal(A.empty(1)), known)
-        p = torch.ones_like(x)
-        p_before = torch.zeros_like(x)
-        beta_before = 0.0
-        sum_of_squares = torch.ones_like(x)
-        while sum_of_squares.min() < A.size / _UNLUCKY**2:
-            if A.count >= self.goal.budget:
-                raise ConvergenceError(
-                    f"eigenpairs has converged, but {A.count} products did not rule out further copies of these "
-                    f"eigenvalues. Raise max_products.",
-                    best,
-                )
+        while A.count < self.goal.budget:
             walk.step()
             (alphas,), (betas,) = walk.coefficients()
             nodes, _ = gauss_rule(alphas, betas)
+            if self.is_warm:
+                # The start may have shown little of the norm.
+                self.norm = max(self.norm, float(nodes.abs().max()))
+                suspects = self.suspects(pairs.values)
             if _reach(nodes, self.goal.which).max() > last_wanted + 2 * self.limit:
                 return True
-            p_next = ((x - alphas[-1]) * p - beta_before * p_before) / betas[-1]
-            p_before = p
-            p = p_next.nan_to_num(1e100).clamp(-1e100, 1e100)
-            beta_before = float(betas[-1])
-            sum_of_squares += p.square()
-        return False
+            if all(largest_weight(alphas, betas, x) <= _UNLUCKY**2 / A.size for x in suspects.tolist()):
+                return False
+        raise ConvergenceError(
+            f"eigenpairs has converged, but {A.count} products did not rule out further copies of these eigenvalues, "
+            f"or others beyond them. Raise max_products.",
+            best,
+        )
 
     def restart(self, pairs: _RitzPairs) -> None:
         k = self.goal.k
@@ -295,11 +300,13 @@ class _Lanczos:
         values = pairs.values[:k]
         seen = pairs.residuals[:, :k]
         rows = torch.mm(as_like(pairs.coordinates[:, :k].T, self.Q), self.Q[: self.known], out=A.empty(k))
-        # One more product, with the sum of the vectors, measures the rounding that the recurrence cannot see.
-        miss = A(rows.sum(0, keepdim=True))
-        miss.addmm_(as_like(values[None], rows), rows, alpha=-1)
-        miss.addmm_(as_like(seen.sum(1)[None], rows), self.Q[self.known : self.known + self.block], alpha=-1)
-        rounding = float(norms(miss)) / k**0.5
+        rounding = 0.0
+        if self.known > 1:
+            # One more product, with the sum of the vectors, measures the rounding that the recurrence cannot see.
+            miss = A(rows.sum(0, keepdim=True))
+            miss.addmm_(as_like(values[None], rows), rows, alpha=-1)
+            miss.addmm_(as_like(seen.sum(1)[None], rows), self.Q[self.known : self.known + self.block], alpha=-1)
+            rounding = float(norms(miss)) / k**0.5
         residuals = (seen.square().sum(0) + rounding**2).sqrt() * A.unit
         result = Eigenpairs(as_like(values * A.unit, rows), rows.T, as_like(residuals, rows), A.count)
         if not is_done:

@@ -60,3 +60,23 @@ def gauss_rule(alphas: Tensor, betas: Tensor) -> tuple[Tensor, Tensor]:
     length = min(len(alphas), int(betas.count_nonzero()) + 1)
     nodes, vectors = torch.linalg.eigh(alphas[:length].diag() + betas[: length - 1].diag(-1))
     return nodes, vectors[0].square()
+
+
+def largest_weight(alphas: Tensor, betas: Tensor, x: float) -> float:
+    """The most weight that one row's start can have on the eigenvalues from x outwards, for an x beyond all nodes.
+
+    It is Christoffel's function: one over the sum of p(x)^2, for the walk's orthonormal polynomials p.
+    """
+    p = 1.0
+    p_before = 0.0
+    beta_before = 0.0
+    sum_of_squares = 1.0
+    for alpha, beta in zip(alphas.tolist(), betas.tolist()):
+        if not beta or sum_of_squares > 1e100:
+            return 0.0
+        p_next = ((x - alpha) * p - beta_before * p_before) / beta
+        p_before = p
+        p = p_next
+        beta_before = beta
+        sum_of_squares += p * p
+    return 1 / sum_of_squares

@@ -69,6 +69,25 @@ def test_a_warm_start_saves_products_and_follows_a_crossing():
     assert funcgrad.eigenpairs(Operator(lambda v: values * v, values), start=again).values.item() == pytest.approx(1.3)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("k", [1, 3])
+@pytest.mark.parametrize(("which", "sign"), [("largest", 1), ("smallest", -1), ("magnitude", 1), ("magnitude", -1)])
+def test_a_warm_start_finds_an_eigenvalue_that_it_knows_nothing_of(which, sign, k, dtype):
+    values = torch.linspace(0, 0.1, 20_000, dtype=dtype)
+    values[:3] = torch.tensor([7, 6, 5]) * (-1 if which == "smallest" else 1)
+    previous = funcgrad.eigenpairs(Operator(lambda v: values * v, values), k, which=which)
+    values[9] = sign * (previous.values[-1].abs() + 0.01)
+    found = funcgrad.eigenpairs(Operator(lambda v: values * v, values), k, which=which, start=previous)
+    assert_close(found.values, torch.cat([values[: k - 1], values[9:10]]), 1e-4)
+
+
+def test_a_warm_start_in_a_null_space():
+    values = torch.cat([torch.zeros(100), 1 + torch.rand(400)])
+    op = Operator(lambda v: values * v, values)
+    assert funcgrad.eigenpairs(op, which="smallest", start=torch.eye(500)[0]).values.item() == 0
+    assert_close(funcgrad.eigenpairs(op, start=torch.eye(500)[0]).values, values.max()[None], 1e-7)
+
+
 def test_a_missed_tolerance_carries_the_best_result():
     matrix = with_spectrum(torch.linspace(1e-6, 1, 300))
     with pytest.raises(ConvergenceError, match="max_products") as caught:
