@@ -80,7 +80,8 @@ def _read_part(written: Json, source: Source) -> LinearMap:
     require(written["kind"] == "blocks", "a part is of no known kind")
     space = schema.read_space(written["space"], source.device)
     blocks = [_read_block(block, source) for block in written["blocks"]]
-    return BlockDiagonal(f"{written['name']:.80}", space, blocks)
+    is_singular = None if written.get("singular") is None else flag(written["singular"])
+    return BlockDiagonal(f"{written['name']:.80}", space, blocks, is_singular)
 
 
 def _read_programs(written: Json, source: Source) -> Saveable:

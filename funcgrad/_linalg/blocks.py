@@ -7,12 +7,16 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from funcgrad._linalg.coefficients import Coefficients, Scalar, is_same
 from funcgrad._linalg.files import Json, Writer, write_space
 from funcgrad._linalg.parts import LinearMap, SpectrumError, Sum
 from funcgrad._linalg.space import Space
 from funcgrad._runtime.autocast import without_autocast
 from funcgrad._runtime.devices import widest_float
 from funcgrad._runtime.memory import allocate
+
+# In units of the dtype's epsilon: how far rounding moves an eigenvalue, as a share of the largest.
+_ROUNDING = 8
 
 
 class Block:
@@ -39,7 +43,7 @@ class Block:
         """Each out is a stack of one."""
         raise NotImplementedError
 
-    def shifted(self, scale: float, shifts: Sequence[float]) -> "Block | None":
+    def shifted(self, scale: Scalar, shifts: Sequence[Scalar]) -> "Block | None":
         """`scale` times this block, plus the shifts. None if that has no closed forms."""
         raise NotImplementedError
 
@@ -53,6 +57,14 @@ class Block:
         """Not finite unless the block is positive definite."""
         return wide_sum(self.eigenvalues.log())
 
+    def smallest(self) -> Tensor:
+        """The least magnitude of an eigenvalue, within a factor of two."""
+        return _norm(self.eigenvalues, -math.inf)
+
+    def is_rotated(self) -> bool:
+        """Whether it has a basis, so that each eigenvalue bears the rounding of the largest."""
+        return False
+
     def state(self, writer: Writer) -> Json:
         raise NotImplementedError
 
@@ -62,9 +74,11 @@ def wide_sum(values: Tensor) -> Tensor:
     return values.sum(-1).sum(dtype=widest_float(values.device))
 
 
-def scaled_and_shifted(values: Tensor, scale: float, shift: float) -> Tensor:
-    if scale == 1 and shift == 0:
+def scaled_and_shifted(values: Tensor, scale: Scalar, shift: Scalar) -> Tensor:
+    if is_same(scale, 1) and is_same(shift, 0):
         return values
+    if isinstance(shift, Tensor):
+        return values * scale + shift
     return (values * scale).add_(shift)
 
 
@@ -94,7 +108,7 @@ class DiagonalBlock(Block):
     def write_diagonal(self, outs: Sequence[Tensor]) -> None:
         outs[self.parameter].copy_(self.eigenvalues)
 
-    def shifted(self, scale: float, shifts: Sequence[float]) -> Block:
+    def shifted(self, scale: Scalar, shifts: Sequence[Scalar]) -> Block:
         return replace(self, eigenvalues=scaled_and_shifted(self.eigenvalues, scale, shifts[self.parameter]))
 
     def power(self, exponent: float) -> Block:
@@ -105,9 +119,13 @@ class DiagonalBlock(Block):
 
 
 class BlockDiagonal(LinearMap):
-    """Blocks that cover each parameter once. Powers share their bases, so each costs one number for each row."""
+    """Blocks that cover each parameter once. Powers share their bases, so each costs one number for each row.
 
-    def __init__(self, name: str, space: Space, blocks: Sequence[Block]) -> None:
+    A power is singular to rounding just if its base is, however its own eigenvalues are spread. It is told so by
+    `is_singular`. For any other matrix that is None, and the eigenvalues decide.
+    """
+
+    def __init__(self, name: str, space: Space, blocks: Sequence[Block], is_singular: bool | None = None) -> None:
         covered = sorted(index for block in blocks for index in block.parameters())
         if covered != list(range(len(space.likes))):
             raise ValueError("the blocks do not cover each parameter once")
@@ -117,6 +135,7 @@ class BlockDiagonal(LinearMap):
         self.name = name
         self.space = space
         self.blocks = tuple(blocks)
+        self.is_singular = is_singular
         self.precision = max(torch.finfo(block.eigenvalues.dtype).eps for block in blocks)
 
     @classmethod
@@ -148,10 +167,12 @@ class BlockDiagonal(LinearMap):
 
     def logdet(self, scale: float, shifts: Sequence[float]) -> float | None:
         terms = []
+        smallest = []
         for block in self._shifted(scale, shifts):
             if block is None:
                 return None
             terms.append(block.logdet())
+            smallest.append(block.smallest())
         values = _on_host(terms)
         for block, value in zip(self.blocks, values):
             if not math.isfinite(value):
@@ -159,23 +180,66 @@ class BlockDiagonal(LinearMap):
                     f"The operator is not positive definite{self._where(block)}, so it has no log determinant. "
                     f"Use op.damped(amount)."
                 )
+        if (singular := self._singular_block(_on_host(smallest), scale, shifts)) is not None:
+            raise self._singular(singular, "log determinant")
         return math.fsum(values)
+
+    def differentiable_logdet(self, coefficients: Coefficients) -> Tensor | None:
+        """In operations that autograd and transforms follow. `logdet` must have accepted the same numbers."""
+        terms = []
+        for block in self._shifted(*coefficients):
+            if block is None:
+                return None
+            terms.append(block.logdet().to(self.space.widest.device))
+        return torch.stack(terms).sum()
 
     def power(self, exponent: float, scale: float, shifts: Sequence[float]) -> Sum | None:
         powers = []
+        smallest = []
         for block in self._shifted(scale, shifts):
             if block is None:
                 return None
+            smallest.append(block.smallest())
             powers.append(block.power(exponent))
         # The power of a negative number is NaN, and that of zero is infinite.
-        for block, largest in zip(powers, _on_host([_largest(block.eigenvalues) for block in powers])):
+        for block, largest in zip(powers, _on_host([_norm(block.eigenvalues, math.inf) for block in powers])):
             if not math.isfinite(largest):
                 fault = "that is negative" if math.isnan(largest) else "that is zero, or whose power overflows"
                 raise SpectrumError(
                     f"The operator has an eigenvalue{self._where(block)} {fault}, so it has no power {exponent:g}. "
                     f"Use op.damped(amount)."
                 )
-        return Sum.of(BlockDiagonal(f"{self.name} to the power {exponent:g}", self.space, powers))
+        singular = self._singular_block(_on_host(smallest), scale, shifts)
+        if singular is not None and exponent < 0:
+            raise self._singular(singular, "inverse" if exponent == -1 else f"power {exponent:g}")
+        is_singular = singular is not None and exponent != 0
+        return Sum.of(BlockDiagonal(f"{self.name} to the power {exponent:g}", self.space, powers, is_singular))
+
+    def _singular_block(self, smallest: Sequence[float], scale: float, shifts: Sequence[float]) -> Block | None:
+        """One whose `smallest` eigenvalue, after scaling and shifting, cannot be told from zero.
+
+        An eigendecomposition errs by epsilon times the block's largest eigenvalue. Besides, eigenvalues are squares of
+        gradients, and a gradient that should be zero errs by epsilon times the largest of all. An eigenvalue below
+        those levels is still accepted if it is the damping, which is exact.
+        """
+        if self.is_singular is not None and not any(shifts):
+            return self.blocks[smallest.index(min(smallest))] if self.is_singular else None
+        largest = [abs(scale) * own for own in _on_host([_norm(block.eigenvalues, math.inf) for block in self.blocks])]
+        level_of_all = (_ROUNDING * self.precision) ** 2 * max(largest)
+        for block, least, most in zip(self.blocks, smallest, largest):
+            # Gradients in half precision leave the square of their own epsilon.
+            coarsest = max(torch.finfo(self.space.likes[index].dtype).eps for index in block.parameters())
+            level = max(_ROUNDING * self.precision, coarsest**2) * most if block.is_rotated() else 0.0
+            is_damping = least > 0 and any(least / 4 <= abs(shifts[i]) <= 4 * least for i in block.parameters())
+            if least <= max(level, level_of_all) and not is_damping:
+                return block
+        return None
+
+    def _singular(self, block: Block, wanted: str) -> SpectrumError:
+        return SpectrumError(
+            f"The operator is singular to rounding{self._where(block)}: an eigenvalue cannot be told from zero, so it "
+            f"has no {wanted}. Use op.damped(amount), with a larger amount if it is damped already."
+        )
 
     def state(self, writer: Writer, scale: float) -> Json:
         writer.needs_version(2)
@@ -183,11 +247,12 @@ class BlockDiagonal(LinearMap):
             "kind": "blocks",
             "name": self.name,
             "scale": scale,
+            "singular": self.is_singular,
             "space": write_space(self.space),
             "blocks": [block.state(writer) for block in self.blocks],
         }
 
-    def _shifted(self, scale: float, shifts: Sequence[float]) -> Iterator[Block | None]:
+    def _shifted(self, scale: Scalar, shifts: Sequence[Scalar]) -> Iterator[Block | None]:
         """One at a time, so that only one block's temporaries are alive."""
         return (block.shifted(scale, shifts) for block in self.blocks)
 
@@ -196,11 +261,11 @@ class BlockDiagonal(LinearMap):
         return f" in the block of {name!r}" if name else ""
 
 
-def _largest(values: Tensor) -> Tensor:
-    """The largest magnitude, or NaN if there is one."""
+def _norm(values: Tensor, order: float) -> Tensor:
+    """The largest magnitude for an order of infinity, and the least for minus infinity. NaN if there is one."""
     if not values.numel():
-        return values.new_zeros(())
-    return torch.linalg.vector_norm(values, math.inf)
+        return values.new_full((), 0.0 if order > 0 else math.inf)
+    return torch.linalg.vector_norm(values, order)
 
 
 def _on_host(scalars: Sequence[Tensor]) -> list[float]:

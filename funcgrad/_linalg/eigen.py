@@ -13,7 +13,8 @@ from torch import Tensor
 
 from funcgrad._errors import ConvergenceError
 from funcgrad._linalg import vectors
-from funcgrad._linalg.operator import Operator, read_vectors, sum_of
+from funcgrad._linalg.arguments import read_vectors
+from funcgrad._linalg.operator import Operator, sum_of
 from funcgrad._linalg.systems import finite_rows
 from funcgrad._linalg.vectors import Multiplier, as_like, norms, on_host
 from funcgrad._linalg.walk import LanczosWalk, gauss_rule, largest_weight

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from funcgrad._linalg.basis import Basis
 from funcgrad._linalg.blocks import Block, scaled_and_shifted, wide_sum
+from funcgrad._linalg.coefficients import Scalar, is_same
 from funcgrad._linalg.files import Json, Writer
 from funcgrad._linalg.rank_one import RankOneUpdates
 from funcgrad._runtime.devices import widest_float
@@ -39,6 +40,9 @@ class KroneckerBlock(Block):
         sides = {"outputs": self.outputs.form(), "inputs": self.inputs.form()}
         notes = [f"{form} {side}" for side, form in sides.items() if form != "dense"]
         return ", ".join(["kronecker", *notes])
+
+    def is_rotated(self) -> bool:
+        return bool(self.outputs.blocks or self.inputs.blocks)
 
     def fits(self, likes: Sequence[Tensor]) -> bool:
         if self.eigenvalues.ndim != 2:
@@ -100,16 +104,15 @@ class KroneckerBlock(Block):
         entries = self.outputs.diagonal_of(self.inputs.diagonal_of(self.eigenvalues), axis=-2)
         self.scatter(entries[None], outs)
 
-    def shifted(self, scale: float, shifts: Sequence[float]) -> Block | None:
+    def shifted(self, scale: Scalar, shifts: Sequence[Scalar]) -> Block | None:
         shift = shifts[self.weight]
-        if self.bias is None or shifts[self.bias] == shift:
+        if self.bias is None or is_same(shifts[self.bias], shift):
             return replace(self, eigenvalues=scaled_and_shifted(self.eigenvalues, scale, shift))
         if not self.inputs.blocks:
             # The bias's column is an eigenvector.
-            eigenvalues = self.eigenvalues * scale
-            eigenvalues[:, :-1] += shift
-            eigenvalues[:, -1] += shifts[self.bias]
-            return replace(self, eigenvalues=eigenvalues)
+            of_weight = scaled_and_shifted(self.eigenvalues[:, :-1], scale, shift)
+            of_bias = scaled_and_shifted(self.eigenvalues[:, -1:], scale, shifts[self.bias])
+            return replace(self, eigenvalues=torch.cat([of_weight, of_bias], 1))
         block = BiasShiftedBlock(self, scale, shift, shifts[self.bias])
         return block if block.rows().is_positive_definite() else None
 
@@ -137,11 +140,11 @@ class BiasShiftedBlock(Block):
     """
 
     base: KroneckerBlock
-    scale: float
-    weight_shift: float
-    bias_shift: float
+    scale: Scalar
+    weight_shift: Scalar
+    bias_shift: Scalar
     exponent: float = 1.0
-    factor: float = 1.0
+    factor: Scalar = 1.0
 
     @property
     def eigenvalues(self) -> Tensor:  # type: ignore[override]
@@ -163,6 +166,14 @@ class BiasShiftedBlock(Block):
 
     def form(self) -> str:
         return self.base.form()
+
+    def is_rotated(self) -> bool:
+        return True
+
+    def smallest(self) -> Tensor:
+        if self.exponent != 1:
+            return super().smallest()
+        return self.factor * self.rows().smallest()
 
     def fits(self, likes: Sequence[Tensor]) -> bool:
         return self.base.bias is not None and self.base.fits(likes)
@@ -194,10 +205,10 @@ class BiasShiftedBlock(Block):
 
     def logdet(self) -> Tensor:
         rows = self.rows()
-        return self.exponent * rows.logdet() + rows.d.numel() * rows.d.new_full((), self.factor).log()
+        return self.exponent * rows.logdet() + rows.d.numel() * (self.factor * rows.d.new_ones(())).log()
 
-    def shifted(self, scale: float, shifts: Sequence[float]) -> Block | None:
-        if scale <= 0 or any(shifts[index] for index in self.parameters()):
+    def shifted(self, scale: Scalar, shifts: Sequence[Scalar]) -> Block | None:
+        if scale <= 0 or not all(is_same(shifts[index], 0) for index in self.parameters()):
             return None
         return replace(self, factor=scale * self.factor)
 

@@ -12,12 +12,15 @@ from torch import Tensor
 
 from funcgrad._errors import ConvergenceError
 from funcgrad._linalg import vectors
+from funcgrad._linalg.blocks import BlockDiagonal
+from funcgrad._linalg.coefficients import Coefficients
 from funcgrad._linalg.estimates import Estimate, exact_estimate
-from funcgrad._linalg.operator import Operator, sum_of
-from funcgrad._linalg.parts import SpectrumError
+from funcgrad._linalg.operator import Operator, not_differentiable, with_coefficients
+from funcgrad._linalg.parts import SpectrumError, Sum
 from funcgrad._linalg.vectors import Multiplier
 from funcgrad._linalg.walk import LanczosWalk
 from funcgrad._runtime import interrupts
+from funcgrad._runtime.autocast import without_autocast
 
 _STEPS_AT_ONCE = 8
 _DENSE_UP_TO = 4096
@@ -43,6 +46,8 @@ def logdet(
     small beside the standard error, and to rule out an eigenvalue that is not positive: at worst a few times the
     square root of the condition number.
 
+    The closed form is differentiable in tensors that were passed to `damped` or `*`, such as a prior's precision.
+
     Args:
         op: The matrix. A Gauss-Newton or Fisher matrix needs `.damped(amount)`.
         probes: The number of random vectors. The standard error falls with its square root.
@@ -62,13 +67,28 @@ def logdet(
     """
     vectors.check_count("probes", probes, 2)
     vectors.check_count("max_steps", max_steps, 2)
-    matrix = sum_of(op)
+    matrix, coefficients = with_coefficients(op)
+    if coefficients is not None:
+        return _differentiably(matrix, coefficients)
     with vectors.multiplier(matrix, generator, progress) as A:
         if (value := matrix.logdet()) is not None:
             return exact_estimate(A, value)
         if A.size <= min(32 * probes, _DENSE_UP_TO):
             return _densely(A)
         return _by_quadrature(A, probes, max_steps)
+
+
+def _differentiably(matrix: Sum, coefficients: Coefficients) -> Estimate:
+    ((_, part),) = matrix.parts
+    assert isinstance(part, BlockDiagonal)
+    value = None
+    if matrix.logdet() is not None:
+        with without_autocast(matrix.space.widest.device):
+            value = part.differentiable_logdet(coefficients)
+    if value is None:
+        raise not_differentiable()
+    like = matrix.space.solver_like()
+    return Estimate(value.to(like), torch.zeros_like(like), 0)
 
 
 def _zero_level(A: Multiplier) -> float:

@@ -12,20 +12,23 @@ from torch import Tensor
 
 from funcgrad._errors import needing_extra
 from funcgrad._linalg import files
+from funcgrad._linalg.arguments import flat_copy, read_amounts, read_number, read_vectors
 from funcgrad._linalg.blocks import BlockDiagonal
+from funcgrad._linalg.coefficients import Coefficients, Scalar, needs_derivative
 from funcgrad._linalg.parts import Function, Sum, plain_arithmetic
+from funcgrad._linalg.scaled import scaled
 from funcgrad._linalg.space import Space
 from funcgrad._linalg.systems import Inverse, Settings
-from funcgrad._linalg.vectors import as_like
 from funcgrad._primitives.kernel import Foldable, Tensors
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.arguments import check_chunk_size
+from funcgrad._runtime.devices import widest_float
 from funcgrad._runtime.display import html_table
 from funcgrad._runtime.memory import ALWAYS_FITS, allocate, require_room
 from funcgrad._runtime.progress import progress_bar
 from funcgrad._runtime.stacks import allocate_products
 from funcgrad._torch import levels
-from funcgrad._trees.layouts import Tangents, read_tangents, real_leaves, unravel
+from funcgrad._trees.layouts import real_leaves, unravel
 from funcgrad._trees.tree import PyTree
 
 if TYPE_CHECKING:
@@ -36,6 +39,7 @@ class Operator:
     """One fixed symmetric matrix. `op @ V` takes every layout of `hvp`, and reads a square `V` as columns.
 
     `hessian_operator` and its siblings make one. To use the solvers on a product of your own, call the class.
+    A product is differentiable in `V`, and the matrix is a constant.
 
     Args:
         product: `product(V)` is the matrix times `V`, laid out as `V` is.
@@ -49,6 +53,8 @@ class Operator:
 
     # NumPy scalars and arrays leave their arithmetic with an Operator to it.
     __array_ufunc__ = None
+    _coefficients: Coefficients | None = None
+    """The scale and the shifts of `_sum` with their history, if a derivative followed any of them."""
 
     def __init__(
         self,
@@ -104,10 +110,11 @@ class Operator:
     def __matmul__(self, V: PyTree) -> PyTree:
         if isinstance(V, Operator):
             raise TypeError("The product of two operators is not symmetric. Write A @ (B @ V).")
-        matrix = self._sum
+        matrix = sum_of(self)
         tangents = read_vectors(V, matrix.space, "V")
-        if levels.depth() and tangents.count:
-            matrix.require_fixed()
+        if tangents.count and (levels.depth() or any(map(needs_derivative, tangents.stacks))):
+            if levels.depth():
+                matrix.require_fixed()
             return tangents.mirror(_Product(matrix)(*tangents.stacks))
         with levels.outside_inference_mode(), torch.no_grad():
             outs, result = allocate_products(tangents, matrix.space.likes)
@@ -127,7 +134,7 @@ class Operator:
                 f"Cannot add {self!r} and {other!r}: their parameters differ in names, order or shapes. Make both with "
                 f"the same params=."
             )
-        return from_sum(self._sum.plus(other._sum))
+        return from_sum(sum_of(self).plus(sum_of(other)))
 
     def __radd__(self, other: "Operator | Literal[0]") -> "Operator":
         # `sum` starts from zero.
@@ -135,13 +142,17 @@ class Operator:
             return self
         return self + other
 
-    def __mul__(self, factor: float) -> "Operator":
-        return from_sum(self._sum.scaled(_number(factor, "The factor")))
+    def __mul__(self, factor: Scalar) -> "Operator":
+        matrix = self._sum.scaled(read_number(factor, "The factor"))
+        if (coefficients := self._differentiable([factor])) is not None:
+            coefficients = coefficients.times(self._scalar(factor))
+        return from_sum(matrix, coefficients)
 
     __rmul__ = __mul__
 
-    def __truediv__(self, divisor: float) -> "Operator":
-        return self * (1 / _number(divisor, "The divisor"))
+    def __truediv__(self, divisor: Scalar) -> "Operator":
+        number = read_number(divisor, "The divisor")
+        return self * (1 / (divisor if needs_derivative(divisor) else number))
 
     def __neg__(self) -> "Operator":
         return self * -1
@@ -149,17 +160,64 @@ class Operator:
     def __sub__(self, other: "Operator") -> "Operator":
         return self + -other
 
-    def damped(self, amount: float | Mapping[str, float]) -> "Operator":
+    def damped(self, amount: Scalar | Mapping[str, Scalar]) -> "Operator":
         """This matrix with `amount` added to its diagonal.
 
         Args:
-            amount: One number, or one for each parameter, by the names in `.blocks`.
+            amount: One number, or one for each parameter, by the names in `.blocks`. Here and with `*`, a tensor
+                that requires grad is taken only for the `logdet` of a closed form, which is differentiable in it.
 
         >>> op = Operator(lambda v: v, {"weight": torch.zeros(2), "bias": torch.zeros(1)})
         >>> op.damped({"weight": 0.5, "bias": 0}) @ torch.ones(3)
         tensor([1.5000, 1.5000, 1.0000])
         """
-        return from_sum(self._sum.damped(_read_amounts(amount, self._sum.space)))
+        amounts = read_amounts(amount, self._sum.space)
+        matrix = self._sum.damped([read_number(own, name) for name, own in amounts])
+        if (coefficients := self._differentiable([own for _, own in amounts])) is not None:
+            scalars = {id(own): self._scalar(own) for _, own in amounts}
+            coefficients = coefficients.damped([scalars[id(own)] for _, own in amounts])
+        return from_sum(matrix, coefficients)
+
+    def _differentiable(self, given: Sequence[Scalar]) -> Coefficients | None:
+        """The present coefficients, if a derivative follows them or any of the new numbers."""
+        if self._coefficients is not None and self._coefficients.needs_derivative():
+            return self._coefficients
+        if not any(map(needs_derivative, given)):
+            return None
+        scale, part = self._sum.sole_part() or (0.0, None)
+        if not isinstance(part, BlockDiagonal):
+            raise not_differentiable()
+        return Coefficients(scale, self._sum.total_shifts())
+
+    def _scalar(self, value: Scalar) -> Scalar:
+        if needs_derivative(value):
+            return value.to(self.device, widest_float(self.device))
+        return read_number(value, "The number")
+
+    def scaled(self, d: PyTree) -> "Operator":
+        """`diag(d) @ op @ diag(d)`: the curvature in the coordinates of a diagonal preconditioner.
+
+        With `d = (v.sqrt() + eps) ** -0.5` for Adam's second moments v, its top eigenvalue is the sharpness that Adam
+        sees. The result keeps the closed forms of the inverse, `logdet`, `trace` and `diagonal`.
+
+        Args:
+            d: One vector, in any layout that `@` takes. It is copied.
+
+        Raises:
+            ValueError: If `d` is several vectors, is not finite, or requires grad.
+
+        >>> Operator(lambda v: v.flip(0), 2).scaled(torch.tensor([2.0, 3.0])).to_dense().tolist()
+        [[0.0, 6.0], [6.0, 0.0]]
+        """
+        matrix = sum_of(self)
+        given = read_vectors(d, matrix.space, "d")
+        if any(map(needs_derivative, given.stacks)):
+            raise ValueError("An Operator is one fixed matrix, so it has no derivative in d. Detach d.")
+        entries = flat_copy(given, matrix.space, "d")
+        with plain_arithmetic(entries.device):
+            if not entries.isfinite().all():
+                raise ValueError("d holds NaN or infinity. Pass a finite vector.")
+            return from_sum(scaled(matrix, entries))
 
     def inverse(
         self, *, tol: float | None = None, max_iterations: int = 2000, preconditioner: "Operator | PyTree | None" = None
@@ -175,13 +233,14 @@ class Operator:
             preconditioner: A positive definite `Operator` near the inverse, or a positive vector near the diagonal.
 
         Raises:
-            ValueError: If a closed form shows that the matrix is singular.
+            ValueError: If a closed form shows that the matrix is singular, or singular to rounding.
 
         >>> Operator(lambda v: v.flip(0), 2).damped(3).inverse() @ torch.ones(2)
         tensor([0.2500, 0.2500])
         """
-        settings = Settings(tol, max_iterations, read_preconditioner(preconditioner, self._sum.space))
-        return from_sum(self._sum.power(-1) or Sum.of(Inverse(self._sum, settings)))
+        matrix = sum_of(self)
+        settings = Settings(tol, max_iterations, read_preconditioner(preconditioner, matrix.space))
+        return from_sum(matrix.power(-1) or Sum.of(Inverse(matrix, settings)))
 
     def power(self, p: float) -> "Operator":
         """The matrix with the same eigenvectors, and each eigenvalue to the power `p`.
@@ -192,7 +251,9 @@ class Operator:
         Raises:
             ValueError: If the operator has no such closed form, or an eigenvalue that has no such power.
         """
-        result = self._sum.power(_number(p, "p"))
+        if needs_derivative(p):
+            raise ValueError("An Operator is one fixed matrix, so it has no derivative in p. Detach p.")
+        result = sum_of(self).power(read_number(p, "p"))
         if result is None:
             raise ValueError(
                 f"{self!r} has no closed form for its powers. Those of kfac_operator and diagonal_operator have one, "
@@ -204,7 +265,8 @@ class Operator:
     def to_dense(self, *, chunk_size: int | None = None, progress: bool = False) -> Tensor:
         """The matrix `(n, n)`, from products with `chunk_size` unit vectors at a time."""
         check_chunk_size(chunk_size)
-        space = self._sum.space
+        matrix = sum_of(self)
+        space = matrix.space
         n = space.size
         row = n * space.widest.element_size()
         remedy = "Use eigenpairs, spectral_density or diagonal, or select fewer parameters with params=."
@@ -215,7 +277,7 @@ class Operator:
             for start in range(0, n, step):
                 units = torch.zeros_like(rows[start : start + step])
                 units.diagonal(start).fill_(1)
-                self._sum.write(space.split(rows[start : start + step]), space.split(units))
+                matrix.write(space.split(rows[start : start + step]), space.split(units))
                 advance(len(units))
         return rows.T
 
@@ -236,7 +298,7 @@ class Operator:
     @interrupts.safe
     def save(self, file: files.File) -> None:
         """Write the operator to a path, atomically, or to a binary buffer. The file reveals the data and weights."""
-        files.save(self._sum.state, file)
+        files.save(sum_of(self).state, file)
 
     def _fields(self) -> list[tuple[str, str]]:
         return [
@@ -253,25 +315,38 @@ class Operator:
         return html_table("Operator", self._fields())
 
 
-def from_sum(matrix: Sum) -> Operator:
+def from_sum(matrix: Sum, coefficients: Coefficients | None = None) -> Operator:
     op = Operator.__new__(Operator)
     op._sum = matrix  # noqa: SLF001
+    op._coefficients = coefficients  # noqa: SLF001
     return op
 
 
 def sum_of(op: object, name: str = "op") -> Sum:
+    """For a use that has no derivative in the scale or the damping."""
+    matrix, coefficients = with_coefficients(op, name)
+    if coefficients is not None:
+        raise not_differentiable()
+    return matrix
+
+
+def with_coefficients(op: object, name: str = "op") -> tuple[Sum, Coefficients | None]:
+    """The matrix, and its scale and shifts if a derivative follows them."""
     if not isinstance(op, Operator):
         raise TypeError(
             f"{name} is a {type(op).__name__}. Pass an Operator: funcgrad.hessian_operator(f), or for a product of "
             f"your own funcgrad.Operator(lambda v: matrix @ v, like=matrix[0])."
         )
-    return op._sum  # noqa: SLF001
+    matrix, coefficients = op._sum, op._coefficients  # noqa: SLF001
+    return matrix, coefficients if coefficients is not None and coefficients.needs_derivative() else None
 
 
-def read_vectors(V: PyTree, space: Space, name: str) -> Tangents:
-    """As in `hvp`, except that a square matrix is read as columns, as `@` does everywhere."""
-    is_square = space.is_vector and tuple(getattr(V, "shape", ())) == (space.size, space.size)
-    return read_tangents(V, space.likes, space.spec, "flat" if is_square else "auto", name)
+def not_differentiable() -> ValueError:
+    return ValueError(
+        "A tensor that requires grad was passed to damped, * or /, and its derivative would be lost here. Only logdet "
+        "of one scaled and damped kfac_operator or diagonal_operator is differentiable in it. For anything else, pass "
+        "the tensor's .detach(), or work under torch.no_grad()."
+    )
 
 
 def read_preconditioner(given: Operator | PyTree | None, space: Space) -> Sum | None:
@@ -285,13 +360,9 @@ def read_preconditioner(given: Operator | PyTree | None, space: Space) -> Sum | 
                 f"preconditioner has {matrix.space.size} rows. Pass one with {space.size}, like the operator."
             )
         return matrix
-    diagonal = read_vectors(given, space, "preconditioner")
-    if diagonal.count != 1 or any(map(levels.is_batched, diagonal.stacks)):
-        raise ValueError("preconditioner has several vectors. Pass one, the same for all right-hand sides.")
-    like = space.solver_like()
-    with plain_arithmetic(like.device):
-        # The solution does not depend on it, so no derivative is lost.
-        entries = torch.cat([as_like(levels.physical(stack).detach(), like).flatten() for stack in diagonal.stacks])
+    # The solution does not depend on it, so no derivative is lost.
+    entries = flat_copy(read_vectors(given, space, "preconditioner"), space, "preconditioner")
+    with plain_arithmetic(entries.device):
         if not ((entries > 0) & entries.isfinite()).all():
             raise ValueError(
                 "preconditioner has entries that are not positive, or NaN or infinite. Pass, say, diagonal.abs() + "
@@ -300,30 +371,9 @@ def read_preconditioner(given: Operator | PyTree | None, space: Space) -> Sum | 
         return Sum.of(BlockDiagonal.of_diagonals("diagonal", space, space.split(entries.reciprocal_())))
 
 
-def _read_amounts(amount: float | Mapping[str, float], space: Space) -> list[float]:
-    names = space.names()
-    if not isinstance(amount, Mapping):
-        return [_number(amount, "amount")] * len(names)
-    by_name = {str(name): value for name, value in amount.items()}
-    if unknown := [name for name in by_name if name not in names]:
-        raise ValueError(f"amount has an entry for {unknown[0]!r}, which is no parameter. Use the names in op.blocks.")
-    if missing := [name for name in names if name not in by_name]:
-        raise ValueError(f"amount has no entry for {missing[0]!r}. Give each parameter one, with 0 for no damping.")
-    return [_number(by_name[name], f"amount[{name!r}]") for name in names]
-
-
-def _number(value: float | Tensor, name: str) -> float:
-    if not (isinstance(value, numbers.Real) or getattr(value, "shape", None) == ()):
-        raise TypeError(f"{name} is a {type(value).__name__}. Pass a real number; for a matrix product, use @.")
-    number = float(value)
-    if not math.isfinite(number):
-        raise ValueError(f"{name} is {number}. Pass a finite number.")
-    return number
-
-
 @dataclass(frozen=True, eq=False)
 class _Product(Foldable):
-    """The product under a transform. It is linear and symmetric, so it is its own derivative in both modes."""
+    """The differentiable product. It is linear and symmetric, so it is its own derivative in both modes."""
 
     matrix: Sum
 

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from funcgrad._linalg.files import Json, Writer, write_space
 from funcgrad._linalg.space import Space, joined
-from funcgrad._primitives.kernel import Kernel, Tensors
 from funcgrad._runtime.autocast import without_autocast
 from funcgrad._runtime.ranks import Ranks
 from funcgrad._torch import levels
+from funcgrad._torch.intercepted import has_tangent
 from funcgrad._trees.layouts import Layout, Tangents, read_tangents
 from funcgrad._trees.tree import PyTree
 
@@ -248,26 +248,11 @@ class Function(LinearMap):
             )
         for product in products:
             wrappers = list(levels.layers(product))[:-1]
-            if levels.is_batched(product) or any(wrapper.requires_grad for wrapper in wrappers):
-                raise _not_fixed()
-            _RefusingTangents()(product)
+            if levels.is_batched(product) or has_tangent(product) or any(own.requires_grad for own in wrappers):
+                raise ValueError(
+                    "An Operator is one fixed matrix, but this product function uses a value that a torch.func "
+                    "transform follows. Make the Operator outside the transform, or from detached values."
+                )
 
     def __repr__(self) -> str:
         return getattr(self.product, "__name__", type(self.product).__name__)
-
-
-class _RefusingTangents(Kernel):
-    """Its forward-mode rule runs only if the input has a tangent, at whatever level."""
-
-    def formula(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return (inputs[0].new_zeros(()),)
-
-    def jvp(self, saved: Tensors, tangents: Tensors) -> Tensors:
-        raise _not_fixed()
-
-
-def _not_fixed() -> ValueError:
-    return ValueError(
-        "An Operator is one fixed matrix, but this product function uses a value that a torch.func transform follows. "
-        "Make the Operator outside the transform, or from detached values."
-    )

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from funcgrad._linalg.coefficients import Scalar
+
 OuterProducts = Iterator[tuple[Tensor, Tensor]]
 """Pairs x, y of shape `(m, n)`. For matrix i they stand for the sum of `x[i] y[i]'`."""
 
@@ -19,7 +21,7 @@ class RankOneUpdates:
     """`(m, n)`: the diagonal of each D."""
     v: Tensor
     """`(n,)`, of unit length."""
-    delta: float
+    delta: Scalar
 
     def determinant_ratios(self, t: float = 0.0) -> Tensor:
         """`(m, 1)`: det(M + t) / det(D + t) = 1 + delta v' (D + t)^-1 v, in a form that does not cancel."""
@@ -28,6 +30,13 @@ class RankOneUpdates:
     def is_positive_definite(self) -> bool:
         """Whether every D and every M is. All that follows needs it."""
         return bool((self.d > 0).all() & (self.determinant_ratios() > 0).all())
+
+    def smallest(self) -> Tensor:
+        """A lower bound on all eigenvalues: the norm of M^-1 is at most that of D^-1 plus that of its correction."""
+        if not self.d.numel():
+            return self.d.new_full((), math.inf)
+        growth = _row_dots(*self._resolvent_correction(0.0)).clamp(min=0)
+        return 1 / (1 / self.d.amin(1, keepdim=True) + growth).max()
 
     def logdet(self) -> Tensor:
         """Of all the matrices together."""
@@ -79,7 +88,7 @@ class RankOneUpdates:
             return
         digits = -math.log(torch.finfo(self.d.dtype).eps)
         lowest = float(self.d.min() * self.determinant_ratios().min().clamp(max=1))
-        highest = float(self.d.max()) + abs(self.delta)
+        highest = float(self.d.max()) + abs(float(self.delta))
         first = math.log(lowest) - digits / (1 + fraction)
         last = math.log(highest) + digits / (1 - fraction)
         step = 2 * math.pi**2 / digits

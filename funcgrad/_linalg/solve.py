@@ -10,7 +10,8 @@ from torch import Tensor
 
 from funcgrad._errors import ConvergenceError
 from funcgrad._linalg import vectors
-from funcgrad._linalg.operator import Operator, read_preconditioner, read_vectors, sum_of
+from funcgrad._linalg.arguments import read_vectors
+from funcgrad._linalg.operator import Operator, read_preconditioner, sum_of
 from funcgrad._linalg.parts import Sum
 from funcgrad._linalg.systems import Settings, finite_rows, solve_rows
 from funcgrad._primitives.kernel import Foldable, Tensors

@@ -86,6 +86,81 @@ def test_eigenvalues_that_have_no_such_function_are_named():
         funcgrad.solve(0 * op, b)
 
 
+def classifier_curvature(make=funcgrad.kfac_operator, **options):
+    """A softmax ignores a shift of all logits, so the last layer's block is singular."""
+    model = torch.nn.Sequential(torch.nn.Linear(4, 6), torch.nn.Tanh(), torch.nn.Linear(6, 3))
+    f = funcgrad.objective(model, (torch.randn(200, 4), torch.randint(3, (200,))))
+    return make(f, fisher="exact", **options)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("corrected", [False, True])
+def test_a_matrix_that_is_singular_to_rounding_is_refused(corrected, dtype):
+    torch.set_default_dtype(dtype)
+    op = classifier_curvature(corrected=corrected)
+    for singular in op, 1e6 * op, op.damped({name: 0 if name == "2.bias" else 1 for name in op.blocks}):
+        for call in logdet, lambda op: op.inverse() @ torch.ones(51), lambda op: op.power(-0.5):
+            with pytest.raises((ValueError, funcgrad.ConvergenceError), match="damped"):
+                call(singular)
+    with pytest.raises(ValueError, match=r"'2\.weight'"):
+        op.power(0.5).inverse()
+
+
+@pytest.mark.float32
+def test_small_eigenvalues_that_are_exact_are_accepted():
+    precision = (1e8 * classifier_curvature()).damped(1)
+    precision.inverse().save(buffer := io.BytesIO())
+    for covariance in precision.inverse(), funcgrad.load(io.BytesIO(buffer.getvalue())):
+        assert_close(logdet(covariance).value, -logdet(precision).value, 1e-5)
+    d = torch.logspace(-2.5, 2.5, 51)
+    diagonal = classifier_curvature(funcgrad.diagonal_operator).damped(1).scaled(d)
+    assert_close(diagonal.inverse() @ (diagonal @ d), d, 1e-5)
+
+
+@given(SIDES, SIDES, st.booleans(), st.booleans())
+def test_logdet_is_differentiable_in_the_scale_and_the_damping(outputs, inputs, bias, per_parameter):
+    op, matrix = layer(outputs, inputs, bias)
+    owners = torch.tensor([0] * 3 + [1] * 2 + [2] * 12) * per_parameter
+
+    def ours(t):
+        amount = dict(zip(op.blocks, t)) if per_parameter else t[0]
+        return logdet((t[3] * op.damped(0.5)).damped(amount) / t[4]).value
+
+    def dense(t):
+        return torch.logdet((t[3] * (matrix + 0.5 * torch.eye(17)) + t[owners].diag()) / t[4])
+
+    # Amounts that are equal, or zero or one, still have derivatives of their own.
+    t = torch.tensor([0.0, 0.0, 0.0, 1.0, 2.0], requires_grad=True)
+    assert_close(ours(t).detach(), dense(t).detach())
+    assert_close(torch.autograd.grad(ours(t), t), torch.autograd.grad(dense(t), t))
+    assert_close(torch.func.hessian(ours)(t.detach()), torch.autograd.functional.hessian(dense, t))
+
+
+def test_every_other_use_refuses_a_damping_that_requires_grad():
+    (op, matrix), prior, v = layer(), torch.ones((), requires_grad=True), torch.ones(17)
+    uses = [funcgrad.trace, funcgrad.eigenpairs, lambda a: funcgrad.solve(a, v), lambda a: a @ v, lambda a: op + a]
+    uses += [lambda a: a.inverse(), lambda a: a.power(2), lambda a: a.to_dense(), lambda a: a.scaled(v)]
+    for use in uses:
+        with pytest.raises(ValueError, match="Only logdet"):
+            use(op.damped(prior))
+    with pytest.raises(ValueError, match="Only logdet"):
+        logdet(op.damped(DAMPINGS[2]).inverse().damped(0 * prior))
+    with pytest.raises(ValueError, match="not positive definite"):
+        logdet(op.damped(-prior))
+    damped = op.damped(prior)
+    with torch.no_grad():
+        assert_close(damped @ v, matrix @ v + v)
+
+
+@pytest.mark.parametrize("side", ["dense", "diagonal"])
+def test_scaling_keeps_the_closed_forms(side):
+    (op, matrix), d = layer(side, side), torch.randn(17)
+    op, matrix = 2 * op.damped(0.1).scaled(d), 2 * d[:, None] * (matrix + 0.1 * torch.eye(17)) * d
+    assert_closed_forms(op, matrix)
+    assert_closed_forms(op.inverse(), matrix.inverse())
+    assert_close(logdet(op.damped(1)).value, torch.logdet(matrix + torch.eye(17)))
+
+
 def test_forms():
     assert layer()[0].damped(1).inverse().forms == {"bias": "kronecker", "norm": "diagonal", "kernel": "kronecker"}
     assert layer("blocked", "diagonal")[0].forms["kernel"] == "kronecker, blocked outputs, diagonal inputs"

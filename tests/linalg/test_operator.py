@@ -43,6 +43,27 @@ def test_products_under_transforms():
     assert_close(torch.func.hessian(lambda v: v @ (op @ v) / 2)(V[0]), matrix)
 
 
+def test_products_in_plain_autograd():
+    (matrix, op), v = pair(), torch.randn(5, requires_grad=True)
+    assert_close(torch.autograd.grad(v @ (op @ v), v)[0], 2 * matrix @ v.detach())
+    assert torch.autograd.gradcheck(lambda v: funcgrad.ravel(op @ op.unravel(v)).sin(), v, check_forward_ad=True)
+    assert torch.autograd.gradgradcheck(lambda v: (op @ v).sin(), v)
+    with torch.no_grad():
+        assert not (op @ v).requires_grad
+
+
+def test_scaled():
+    (matrix, op), d = pair(), torch.randn(5)
+    expected = d[:, None] * (matrix + torch.eye(5)) * d
+    results = [op.damped(1).scaled(given) for given in (d, op.unravel(d), d.numpy(), d[:, None])]
+    d.zero_()
+    for result in results:
+        assert_close((2 * result).to_dense(), 2 * expected)
+    assert_close(funcgrad.eigenpairs(result).values, torch.linalg.eigvalsh(expected)[-1:])
+    assert_close(torch.func.hessian(lambda v: v @ (result @ v) / 2)(d), expected)
+    assert_close(result.inverse().to_dense(), expected.inverse(), 1e-7)
+
+
 @pytest.mark.parametrize(
     ("call", "error", "words"),
     [
@@ -52,6 +73,14 @@ def test_products_under_transforms():
         (lambda op: op * torch.ones(5), TypeError, "use @"),
         (lambda op: op.damped(float("nan")), ValueError, "finite"),
         (lambda op: op + Operator(lambda v: v, dict(reversed(LIKE.items()))), ValueError, "order"),
+        (lambda op: op.damped(torch.ones((), requires_grad=True)), ValueError, "Only logdet"),
+        (lambda op: torch.func.jacfwd(lambda t: (op * t) @ torch.ones(5))(torch.ones(())), ValueError, "Only logdet"),
+        (lambda op: torch.vmap(op.damped)(torch.ones(2)), ValueError, "Loop"),
+        (lambda op: op.scaled(torch.ones(5, 2)), ValueError, "several vectors"),
+        (lambda op: op.scaled(torch.ones(5) / 0), ValueError, "finite"),
+        (lambda op: op.scaled(torch.ones(5, requires_grad=True)), ValueError, "Detach d"),
+        (lambda op: op.scaled(torch.zeros(5)).inverse(), ValueError, "singular"),
+        (lambda op: op.scaled(torch.ones(5)).save(io.BytesIO()), ValueError, "Save op and d"),
         (lambda op: op.save(io.BytesIO()), ValueError, "holds no code"),
         (lambda op: Operator(lambda v: v[:2], 5) @ torch.ones(5), ValueError, r"product\(V\) has shape \(2,\)"),
         (lambda op: Operator(lambda v: v, 10**7).to_dense(), MemoryError, "eigenpairs"),
