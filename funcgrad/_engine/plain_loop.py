@@ -152,6 +152,12 @@ class PlainLoop:
         outcome = Outcome([torch.stack(losses)], [(i, Dense(None, own)) for i, own in enumerate(rows)])
         return outcome if torch.stack([t.sum().isfinite() for t in outcome.tensors()]).all() else None
 
+    def loss_alone(self, sample: Batch) -> Tensor:
+        """One forward pass, on copies."""
+        given = dict(zip(map(id, self.problem.bound.originals.values()), self.problem.params))
+        with self.state.running(given, attached=False, copies=True), scope.fresh(), only_wrappers_redirected():
+            return self.loss(sample)
+
     def loss(self, sample: Batch) -> Tensor:
         bound = self.problem.bound
         sample = sample.copied(private_copy(t, False) for t in sample.tensors)

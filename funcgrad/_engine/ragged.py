@@ -22,6 +22,7 @@ from funcgrad._engine.driver import Route
 from funcgrad._engine.factors import Uses
 from funcgrad._engine.outcome import Outcome
 from funcgrad._engine.owners import NOBODY, OddBatch, Placement
+from funcgrad._engine.plain_loop import PlainLoop
 from funcgrad._engine.plan import Attempt
 from funcgrad._engine.tape import Tape
 from funcgrad._errors import TransformError
@@ -149,8 +150,12 @@ class OnePass:
             raise (TransformError if allowed.isfinite().all() else OddBatch)("A graph has another loss alone.")
 
     def loss_of(self, attempt: Attempt, state: Borrowed, sample: Batch) -> Tensor:
-        with torch.no_grad(), self.problem.evaluate(attempt, state, sample)(self.problem.params) as evaluation:
-            return evaluation.loss
+        """Without the rules, which would take longer than one graph does, unless they must catch the model's writes."""
+        with torch.no_grad():
+            if not attempt.plan.copies_parameters:
+                return PlainLoop(self.problem, attempt, state).loss_alone(sample)
+            with self.problem.evaluate(attempt, state, sample)(self.problem.params) as evaluation:
+                return evaluation.loss
 
 
 def _sample(batch: Batch, place: int) -> Batch:
