@@ -28,7 +28,7 @@ from funcgrad._runtime.ranks import Ranks
 from funcgrad._runtime.spool import Spool
 from funcgrad._runtime.together import together
 from funcgrad._torch.steady import PinnedNoise
-from funcgrad._trees.tree import PyTree
+from funcgrad._trees.tree import PyTree, own_spelling
 
 Penalty = Callable[[dict[str, Tensor]], Tensor]
 
@@ -127,8 +127,8 @@ class Stream:
             raise TypeError(
                 f"params is a {type(params).__name__}. Pass a dict like f.params, or unravel(params, f.params)."
             )
-        for name, value in params.items():
-            if name not in defaults:
+        for given, value in params.items():
+            if (name := own_spelling(given, defaults)) not in defaults:
                 raise ValueError(
                     f'params has "{name}", which f.params does not. Select it with objective(..., params=).'
                 )
@@ -151,6 +151,7 @@ class Stream:
         return 1.0 if self.total is None else self.total
 
     def completed(self, params: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        params = {own_spelling(name, self.defaults): value for name, value in params.items()}
         return {
             name: params[name] if name in params else usable(p, self.attached).view_as(p)
             for name, p in self.defaults.items()

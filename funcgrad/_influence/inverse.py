@@ -13,7 +13,7 @@ from funcgrad._linalg.estimates import trace
 from funcgrad._linalg.operator import Operator, sum_of
 from funcgrad._model.loaders import in_dataset_order
 from funcgrad._samples.reduction import Reduction
-from funcgrad._trees.tree import PyTree
+from funcgrad._trees.tree import PyTree, without_compile_prefix
 
 RELATIVE_DAMPING = 5.0
 """The default damping, in mean eigenvalues of the curvature. docs/influence.md says how it was chosen."""
@@ -24,8 +24,9 @@ def require_same_parameters(op: Operator, job: Reduction, name: str) -> None:
     if any(p.is_complex() for p in job.values.values()):
         raise TypeError(f"A {name} needs real parameters. Leave the complex ones out with params=.")
     is_flat = space.is_vector and space.size == sum(map(math.prod, shapes.values()))
-    if not is_flat and list(zip(space.names(), space.shapes)) != list(shapes.items()):
-        odd = [own for own in (*shapes, *space.names()) if own not in shapes or own not in space.names()]
+    theirs, ours = (list(map(without_compile_prefix, names)) for names in (space.names(), shapes))
+    if not is_flat and (theirs, space.shapes) != (ours, list(shapes.values())):
+        odd = [own for own in (*ours, *theirs) if own not in ours or own not in theirs]
         such = f', such as "{odd[0]}"' if odd and odd[0] else ""
         raise ValueError(
             f"{name} and this call differ in their parameters' names, order or shapes{such}. Pass the same params= "

@@ -13,7 +13,7 @@ from funcgrad._linalg.space import Space
 from funcgrad._linalg.vectors import as_like
 from funcgrad._torch import levels
 from funcgrad._trees.layouts import Tangents, read_tangents
-from funcgrad._trees.tree import PyTree
+from funcgrad._trees.tree import PyTree, own_spelling
 
 
 def read_vectors(V: PyTree, space: Space, name: str) -> Tangents:
@@ -36,7 +36,7 @@ def read_amounts(amount: Scalar | Mapping[str, Scalar], space: Space) -> list[tu
     names = space.names()
     if not isinstance(amount, Mapping):
         return [("amount", amount)] * len(names)
-    by_name = {str(name): value for name, value in amount.items()}
+    by_name = {own_spelling(str(name), names): value for name, value in amount.items()}
     if unknown := [name for name in by_name if name not in names]:
         raise ValueError(f"amount has an entry for {unknown[0]!r}, which is no parameter. Use the names in op.blocks.")
     if missing := [name for name in names if name not in by_name]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from funcgrad._trees.layouts import split_rows
-from funcgrad._trees.tree import PyTree, Spec
+from funcgrad._trees.tree import PyTree, Spec, leaf_keys
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Space:
         return self.spec.is_leaf() and self.likes[0].ndim == 1
 
     def matches(self, other: "Space") -> bool:
-        return (self.spec.paths(), self.shapes) == (other.spec.paths(), other.shapes)
+        return (leaf_keys(self.spec), self.shapes) == (leaf_keys(other.spec), other.shapes)
 
     def split(self, rows: Tensor) -> list[Tensor]:
         """Rows `(k, n)` as one stack `(k, *shape)` for each leaf. Those of contiguous rows are views."""

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
 
-from funcgrad._trees.tree import as_tensor
+from funcgrad._trees.tree import as_tensor, own_spelling, without_compile_prefix
 
 Selection = str | Iterable[str] | Mapping[str, Tensor] | None
 
@@ -23,7 +23,8 @@ def select(model: nn.Module, params: Selection) -> tuple[dict[str, Tensor], dict
                 f"rank the whole model and a shard of the data, with group=."
             )
     if isinstance(params, Mapping):
-        values = {name: _substitute(name, value, named) for name, value in params.items()}
+        given = {own_spelling(name, named): value for name, value in params.items()}
+        values = {name: _substitute(name, value, named) for name, value in given.items()}
     elif params is None:
         values = {name: p for name, p in named.items() if p.requires_grad}
     else:
@@ -58,9 +59,12 @@ def _match(pattern: object, named: Mapping[str, Tensor]) -> list[str]:
             f"params holds a {type(pattern).__name__}. Pass names or glob patterns, or a mapping such as "
             f"dict(model.named_parameters())."
         )
-    if pattern in named:
-        return [pattern]
+    if (exact := own_spelling(pattern, named)) in named:
+        return [exact]
     matches = [name for name in named if fnmatchcase(name, pattern)]
+    if not matches:
+        plain = without_compile_prefix(pattern)
+        matches = [name for name in named if fnmatchcase(without_compile_prefix(name), plain)]
     if not matches:
         raise _unknown(pattern, named)
     # A pattern passes over frozen parameters, unless they are all that it can mean.

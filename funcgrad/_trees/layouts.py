@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from funcgrad._trees.tree import PyTree, Spec, as_tensor, flatten, leaf_name
+from funcgrad._trees.tree import PyTree, Spec, as_tensor, flatten, leaf_keys, leaf_name
 
 Layout = Literal["auto", "single", "stack", "flat"]
 
@@ -164,8 +164,8 @@ def read_tangents(V: PyTree, params: Sequence[Tensor], params_spec: Spec, layout
 def _read_tree(
     leaves: list[Tensor], spec: Spec, params: Sequence[Tensor], params_spec: Spec, layout: Layout, name: str
 ) -> Tangents:
-    places = {path: i for i, path in enumerate(params_spec.paths())}
-    given = {path: i for i, path in enumerate(spec.paths())}
+    places = {path: i for i, path in enumerate(leaf_keys(params_spec))}
+    given = {path: i for i, path in enumerate(leaf_keys(spec))}
     remedy = f"Give {name} the keys and nesting of params, or pass a flat tensor."
     for path, i in places.items():
         if path not in given:

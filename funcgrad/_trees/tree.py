@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections import UserDict
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -129,6 +129,25 @@ def substitute_arguments(
     if kwargs:
         kwargs = {name: _substituted(value, substitutes) for name, value in kwargs.items()}
     return substitute(args, substitutes), kwargs
+
+
+def without_compile_prefix(name: str) -> str:
+    """A parameter's name without the parts that `torch.compile` adds, for the model or for any submodule."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
+def own_spelling(name: str, names: Collection[str]) -> str:
+    """The one of `names` that is `name` but for what `torch.compile` adds. Without such a one, `name` itself."""
+    if name in names or not isinstance(name, str):
+        return name
+    return next((own for own in names if without_compile_prefix(own) == without_compile_prefix(name)), name)
+
+
+def leaf_keys(spec: Spec) -> list[tuple[Hashable, ...]]:
+    """The path of each leaf, for matching two trees. It is the same for a model's parameters once that is compiled."""
+    paths = spec.paths()
+    keys = [tuple(without_compile_prefix(key) if isinstance(key, str) else key for key in path) for path in paths]
+    return keys if len(set(keys)) == len(keys) else paths
 
 
 def leaf_name(root: str, spec: Spec, index: int) -> str:
