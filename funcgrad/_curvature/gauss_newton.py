@@ -3,15 +3,16 @@
 J is the Jacobian of the prediction with respect to the parameters, and H the Hessian of the criterion there.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from funcgrad._curvature.products import Matrix, as_dense, second_backward
 from funcgrad._engine.outcome import Outcome
-from funcgrad._engine.tape import Tape
+from funcgrad._engine.tape import Tape, Work
 from funcgrad._model.prediction import as_independent
+from funcgrad._rules import scope
 from funcgrad._torch import levels, tangents
 
 
@@ -51,4 +52,9 @@ def _in_reverse_mode(plain: Tape, vectors: Sequence[Sequence[Tensor]]) -> list[O
     return outcomes
 
 
-GAUSS_NEWTON = Matrix(lambda record: record(_with_tangents), _in_reverse_mode)
+def _in_forward_mode(record: Callable[[Work], Outcome]) -> Outcome:
+    with scope.within(scope.JACOBIAN_PRODUCT):
+        return record(_with_tangents)
+
+
+GAUSS_NEWTON = Matrix(_in_forward_mode, _in_reverse_mode)

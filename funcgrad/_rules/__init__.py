@@ -14,9 +14,11 @@ from funcgrad._rules import (  # noqa: F401
     elementwise,
     embedding,
     experts,
+    factorisations,
     fast_paths,
     forward_mode,
     functions,
+    higher_order,
     hooks,
     in_place,
     indexing,
@@ -30,5 +32,6 @@ from funcgrad._rules import (  # noqa: F401
     scatter,
     script,
     stateless,
+    stop_gradients,
     wrappers,
 )

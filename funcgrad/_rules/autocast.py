@@ -59,7 +59,7 @@ def _in_low_precision(func: Callable[..., Tensor], /, *args: object, **kwargs: o
 
 
 for _func in (
-    *(F.linear, torch.addmm, torch.baddbmm, torch.prelu, Tensor.addmm, Tensor.baddbmm),
+    *(F.linear, torch.addmm, torch.baddbmm, torch.prelu, Tensor.prelu, Tensor.addmm, Tensor.baddbmm),
     *(torch.matmul, torch.mm, Tensor.matmul, Tensor.mm),
     *(F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
 ):

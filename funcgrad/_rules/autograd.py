@@ -4,6 +4,7 @@ Under `torch.func`, autograd works on the wrappers of the innermost level. It ca
 does not wrap, nor anything under `vmap`, and would report such a tensor as unused. That is refused.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from types import NotImplementedType
 from typing import Any
@@ -14,6 +15,7 @@ from torch.autograd.graph import GradientEdge
 
 from funcgrad._errors import TransformError
 from funcgrad._rules import scope
+from funcgrad._rules.mode import respecting_no_grad
 from funcgrad._rules.operands import Result
 from funcgrad._rules.registry import redirects, rule
 from funcgrad._torch import calls, intercepted, levels, redirect
@@ -132,14 +134,13 @@ def _functional_inputs(
     return copies
 
 
+# A transform turns its own derivative on again. Stock `no_grad` around it then holds for outer reverse levels only.
+for _transform in intercepted.differentiating_transforms:
+    redirects(functools.partial(redirect.of_function, _transform))(respecting_no_grad)
+
+
 @rule(calls.make_dual)
 def _make_dual(*args: object, **kwargs: object) -> NotImplementedType:
     scope.note_inner_derivative()
     scope.update(stops_tangents={**scope.current().stops_tangents, levels.depth(): torch.is_grad_enabled()})
     return NotImplemented
-
-
-@rule(Tensor.data.__get__)  # type: ignore[attr-defined]
-def _data(tensor: Tensor) -> Result:
-    """On a transform's wrapper, stock `.data` raises or keeps the tangent."""
-    return tensor.detach() if levels.is_wrapped(tensor) else NotImplemented

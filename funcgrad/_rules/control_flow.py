@@ -3,7 +3,8 @@
 import functools
 import sys
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,9 +12,6 @@ from torch import Tensor
 from funcgrad._errors import TransformError
 from funcgrad._rules.registry import redirects, rule
 from funcgrad._torch import levels, redirect
-from funcgrad._trees.tree import PyTree
-
-_Branch = Callable[..., PyTree]
 
 
 def _read_out(method: Callable[[Tensor], object], tensor: Tensor) -> object:
@@ -31,17 +29,39 @@ def _read_out(method: Callable[[Tensor], object], tensor: Tensor) -> object:
         return method(value)
 
 
-for _method in (Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__index__, Tensor.item, Tensor.tolist):
+for _method in (
+    *(Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__complex__, Tensor.__index__),
+    *(Tensor.item, Tensor.tolist),
+):
     rule(_method)(functools.partial(_read_out, _method))
 
 
-@redirects(lambda: redirect.of_function(torch.cond))  # type: ignore[arg-type]
-def _cond(
-    original: _Branch, /, pred: Tensor | bool, true_fn: _Branch, false_fn: _Branch, operands: Sequence[PyTree] = ()
-) -> PyTree:
-    """It traces both branches with the compiler, which rules do not reach."""
-    branch = true_fn if pred else false_fn
-    return branch(*operands)
+@rule(torch.is_nonzero, Tensor.is_nonzero)
+def _is_nonzero(input: Tensor) -> object:
+    return _read_out(Tensor.__bool__, input)
+
+
+@rule(torch.equal, Tensor.equal)
+def _equal(input: Tensor, other: Tensor) -> object:
+    if not _any_is_batched(input, other):
+        return NotImplemented
+    return input.shape == other.shape and _is_nonzero((input == other).all())
+
+
+@rule(torch.allclose, Tensor.allclose)
+def _allclose(input: Tensor, other: Tensor, *args: Any, **kwargs: Any) -> object:
+    if not _any_is_batched(input, other):
+        return NotImplemented
+    return _is_nonzero(torch.isclose(input, other, *args, **kwargs).all())
+
+
+@rule(Tensor.__contains__)
+def _contains(tensor: Tensor, element: Tensor | complex) -> object:
+    return _is_nonzero((tensor == element).any()) if _any_is_batched(tensor, element) else NotImplemented
+
+
+def _any_is_batched(*operands: object) -> bool:
+    return any(isinstance(operand, Tensor) and levels.is_batched(operand) for operand in operands)
 
 
 def _hugging_face_is_tracing() -> redirect.Redirect | None:

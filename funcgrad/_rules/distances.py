@@ -3,8 +3,12 @@
 The norm has a kink there. Stock forward-over-reverse takes its curvature to be zero, which is wrong for the smooth
 `norm(x) ** 2`, and double backward gives NaN. So a norm that has zeros remembers its square, which is used wherever
 it is squared. Any other use is refused, if the direction moves it off zero.
+
+The stock backward of a norm also overwrites a tensor that its own tangent needs, so `grad(hessian)` raises. Norms are
+then written out, as are the functions that call one inside torch.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,10 +18,10 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from funcgrad._errors import TransformError
-from funcgrad._primitives.kernel import Foldable, Tensors
+from funcgrad._primitives.kernel import Foldable, Tensors, is_inexact
 from funcgrad._rules import scope
 from funcgrad._rules.autocast import autocast_as
-from funcgrad._rules.operands import Dims, Result, count_temporaries
+from funcgrad._rules.operands import Dims, Result, count_temporaries, tangent_is_differentiated
 from funcgrad._rules.registry import rule
 from funcgrad._torch import levels
 
@@ -66,8 +70,23 @@ class _GradientAtKink(_AtKink):
         return super().jvp(saved, tangents)
 
 
+def _is_written_out(x: Tensor, p: float) -> bool:
+    return p not in (0, 1) and math.isfinite(p) and is_inexact(x) and x.numel() > 0 and tangent_is_differentiated(x)
+
+
+def _p_norm(x: Tensor, p: float, dim: Dims, keepdim: bool) -> Tensor:
+    if not _is_written_out(x, p):
+        return torch.linalg.vector_norm(x, p, dim, keepdim)
+    count_temporaries(x, 2)
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    powers = (wide * wide.conj()).real if p == 2 else wide.abs() ** p
+    total = powers.sum(dim, keepdim)
+    zero = total == 0
+    return (total.masked_fill(zero, 1) ** (1 / p)).masked_fill(zero, 0).to(x.real.dtype)
+
+
 def _flat_at_zero(x: Tensor, zero: Tensor, dim: Dims, keepdim: bool) -> Tensor:
-    norm = torch.linalg.vector_norm(x.masked_fill(zero, 1), 2, dim, keepdim)
+    norm = _p_norm(x.masked_fill(zero, 1), 2, dim, keepdim)
     return norm.masked_fill(zero.view(norm.shape), 0)
 
 
@@ -90,13 +109,15 @@ def _vector_norm(
     dtype: torch.dtype | None = None,
     out: Tensor | None = None,
 ) -> Result:
-    if ord != 2 or out is not None:
+    if out is not None:
         return NotImplemented
-    zero = _zeros(x, dim)
-    if zero is None:
+    zero = _zeros(x, dim) if ord == 2 else None
+    if zero is None and not _is_written_out(x, ord):
         return NotImplemented
     if dtype is not None:
         x = x.to(dtype)
+    if zero is None:
+        return _p_norm(x, ord, dim, keepdim)
     count_temporaries(x, 4)
     norm = _flat_at_zero(_AtKink()(x, zero)[0], zero, dim, keepdim)
     square = x.square().sum(dim, keepdim)
@@ -112,8 +133,11 @@ def _norm(
         axes = input.ndim
     else:
         axes = len(dim) if isinstance(dim, Sequence) else 1
-    is_euclidean = ord is None or (ord, axes) in ((2, 1), ("fro", 2))
-    return _vector_norm(input, 2, dim, keepdim, **options) if is_euclidean else NotImplemented
+    if ord is None or (ord, axes) == ("fro", 2):
+        return _vector_norm(input, 2, dim, keepdim, **options)
+    if axes == 1 and not isinstance(ord, str):
+        return _vector_norm(input, ord, dim, keepdim, **options)
+    return NotImplemented
 
 
 @rule(torch.linalg.matrix_norm)
@@ -169,7 +193,21 @@ def _pdist(input: Tensor, p: float = 2) -> Result:
 
 @rule(F.pairwise_distance)
 def _pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2, eps: float = 1e-6, keepdim: bool = False) -> Result:
-    return _vector_norm(x1 - x2, p, -1, keepdim) if eps == 0 else NotImplemented
+    if eps != 0 and not (_is_written_out(x1, p) or _is_written_out(x2, p)):
+        return NotImplemented
+    return _vector_norm(x1 - x2 + eps, p, -1, keepdim)
+
+
+@rule(F.cosine_similarity)
+@autocast_as("cosine_similarity")
+def _cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Result:
+    if not (_is_written_out(x1, 2) or _is_written_out(x2, 2)):
+        return NotImplemented
+    dtype = torch.result_type(x1, x2)
+    first, second = torch.broadcast_tensors(x1.to(dtype), x2.to(dtype))
+    first = first / _p_norm(first, 2, dim, True).clamp_min(eps)
+    second = second / _p_norm(second, 2, dim, True).clamp_min(eps)
+    return (first * second).sum(dim)
 
 
 @rule(F.normalize)

@@ -12,8 +12,9 @@ from funcgrad._primitives import triton_use
 from funcgrad._primitives.activations import Gelu, Silu
 from funcgrad._rules import scope
 from funcgrad._rules.autocast import autocast_as
-from funcgrad._rules.operands import Result, in_forward_mode, is_ordinary, physical_size
+from funcgrad._rules.operands import Result, count_temporaries, in_forward_mode, is_ordinary, physical_size
 from funcgrad._rules.registry import rule
+from funcgrad._torch import levels
 
 
 @rule(torch.sinc, Tensor.sinc, torch.special.sinc)
@@ -77,6 +78,21 @@ def _hardsigmoid(input: Tensor, inplace: bool = False) -> Result:
 def _rrelu(input: Tensor, *, lower: float, upper: float, training: bool, inplace: bool) -> Result:
     """It has no vmap rule, even in eval mode, where it draws nothing."""
     return NotImplemented if training else F.leaky_relu(input, (lower + upper) / 2, inplace)
+
+
+@rule(torch.prelu, Tensor.prelu)
+def _prelu(input: Tensor, weight: Tensor) -> Result:
+    """The vmap rule of its backward takes the axis of one vmap for that of another."""
+    if not levels.depth() or weight.dtype != input.dtype or weight.ndim > 1:
+        return NotImplemented
+    if weight.numel() == 1:
+        slope = weight.reshape(())
+    elif weight.shape == input.shape[1:2]:
+        slope = weight.view(-1, *[1] * (input.ndim - 2))
+    else:
+        return NotImplemented
+    count_temporaries(input)
+    return input * torch.where(input > 0, 1, slope)
 
 
 @rule(torch.logaddexp, Tensor.logaddexp)

@@ -1,6 +1,6 @@
 """Calls whose stock forward-mode rule is wrong. Most are refused, and `hvp` then runs double backward."""
 
-import functools
+from types import NotImplementedType
 
 import torch
 from torch import Tensor
@@ -8,11 +8,10 @@ from torch import Tensor
 from funcgrad._errors import TransformError
 from funcgrad._primitives.kernel import is_inexact
 from funcgrad._rules import scope
-from funcgrad._rules.operands import Result, in_forward_mode
+from funcgrad._rules.operands import Result, in_forward_mode, tangent_is_differentiated
 from funcgrad._rules.registry import rule
 from funcgrad._torch import levels
 from funcgrad._torch.intercepted import has_tangent
-from funcgrad._trees import tree
 
 _REMEDY = "Take this derivative in reverse mode (grad, vjp or jacrev)."
 
@@ -35,37 +34,28 @@ def with_tangent_dtype(scalar: Tensor, args: tuple[object, ...]) -> Tensor:
     return scalar
 
 
-def _tangent_is_differentiated(arguments: tree.PyTree) -> bool:
-    kinds = levels.derivatives()
-    if "jvp" not in kinds:
-        return False
-    operands = [t for t in tree.tensors(arguments) if levels.is_wrapped(t)]
-    if "jvp" in kinds[1:]:
-        return bool(operands)
-    return any(levels.physical(t).requires_grad for t in operands)
+@rule(Tensor.requires_grad.__get__)  # type: ignore[attr-defined]
+def _requires_grad(tensor: Tensor) -> bool | NotImplementedType:
+    """Code that adds a hook or takes a branch only if a tensor requires grad must do as it does in a plain pass."""
+    return True if _tangent_replaces_graph(tensor) else NotImplemented
 
 
-def _factorised(name: str, /, *args: Tensor, **kwargs: object) -> Result:
-    """Their tangents use a factorisation that is treated as a constant."""
-    if _tangent_is_differentiated((args, kwargs)):
-        raise TransformError(f"torch differentiates the forward-mode derivative of {name} wrongly. {_REMEDY}")
-    if name == "det" and len(args) == 1 and scope.known_order() > 2:
-        # Its third derivative goes through singular vectors, and can be NaN for a regular matrix.
-        sign, logarithm = torch.linalg.slogdet(*args)
-        return sign * logarithm.exp() if levels.physical(sign).all() else NotImplemented
+@rule(Tensor.grad_fn.__get__, Tensor.is_leaf.__get__, Tensor.retain_grad)  # type: ignore[union-attr, attr-defined]
+def _reads_graph(tensor: Tensor) -> NotImplementedType:
+    if _tangent_replaces_graph(tensor):
+        raise TransformError(f"The code looks at a tensor's graph, and forward mode builds none. {_REMEDY}")
     return NotImplemented
 
 
-for _name, _funcs in {
-    "det": (torch.det, Tensor.det, torch.linalg.det),
-    "slogdet": (torch.slogdet, Tensor.slogdet, torch.linalg.slogdet, torch.logdet, Tensor.logdet),
-    "solve": (torch.linalg.solve, torch.linalg.solve_ex, torch.linalg.tensorsolve),
-}.items():
-    rule(*_funcs)(functools.partial(_factorised, _name))
+def _tangent_replaces_graph(tensor: Tensor) -> bool:
+    """Whether a funcgrad call follows the tensor in forward mode alone, where a plain pass would give it a graph."""
+    if not scope.current().order or levels.transforms()[-1:] != ["jvp"]:
+        return False
+    return levels.level_of(tensor) == levels.depth() and has_tangent(tensor)
 
 
 @rule(torch.cumprod, Tensor.cumprod, Tensor.cumprod_)
 def _cumprod(input: Tensor, *args: object, **kwargs: object) -> Result:
-    if _tangent_is_differentiated(input) and (levels.physical(input) == 0).any():
+    if tangent_is_differentiated(input) and (levels.physical(input) == 0).any():
         raise TransformError(f"torch differentiates the forward-mode derivative of cumprod wrongly at zeros. {_REMEDY}")
     return NotImplemented

@@ -25,9 +25,9 @@ def _apply(original: scope.TorchFunction, function: Any, /, *args: Any, **kwargs
     note_draw()
     with scope.within(scope.FUNCTION):
         if not kwargs and old_style.can_adapt(function, args):
-            result = old_style.adapted(function, args)
+            result = mode.respecting_no_grad(old_style.adapted, function, args)
         else:
-            result = original(function, *args, **kwargs)
+            result = mode.respecting_no_grad(original, function, *args, **kwargs)
         if scope.known_order() > 1 and any(map(levels.is_tracked, tree.tensors(result))):
             require_second_order(function.__name__, lambda *values: original(function, *values, **kwargs), args)
     return result

@@ -1,15 +1,19 @@
-"""A module's backward hooks, which stock torch hangs on a Function that has no rule for any transform."""
+"""Backward hooks. Forward mode ignores them, and a module's hang on a Function that has no rule for any transform."""
 
 from collections.abc import Callable, Sequence
 from types import NotImplementedType
 
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from funcgrad._errors import TransformError
 from funcgrad._primitives.kernel import Apply, Kernel, Tensors, VmapInfo, in_front
 from funcgrad._rules import scope
 from funcgrad._rules.registry import redirects, rule
 from funcgrad._torch import calls, dispatch, levels, redirect
+from funcgrad._trees import tree
+
+_Hook = Callable[..., object]
 
 
 class _Identity(Kernel):
@@ -46,9 +50,31 @@ def _hook_point(*tensors: Tensor) -> Tensors | NotImplementedType:
         return _apply(_Identity(), *tensors)
 
 
+def _only_observing(hook: _Hook) -> _Hook:
+    """The hook, which raises if it changes a gradient. Tangents have not gone through it."""
+
+    def checked(*args: object) -> None:
+        gradients = tree.tensors(args)
+        versions = list(map(levels.version, gradients))
+        returned = tree.tensors(hook(*args))
+        is_replaced = any(new is not old for new, old in zip(returned, gradients))
+        if is_replaced or versions != list(map(levels.version, gradients)):
+            raise TransformError("A backward hook changes a gradient, and forward mode would leave that change out.")
+
+    return checked
+
+
+@rule(Tensor.register_hook)
+def _register_hook(tensor: Tensor, hook: _Hook) -> RemovableHandle | NotImplementedType:
+    return tensor.register_hook(_only_observing(hook)) if scope.is_within(scope.JACOBIAN_PRODUCT) else NotImplemented
+
+
 def _hooks_of(original: Callable[..., object], /, module: nn.Module) -> object:
     scope.note_custom_backward()
     hooks = original(module)
+    if scope.is_within(scope.JACOBIAN_PRODUCT):
+        leaves, spec = tree.flatten(hooks)
+        hooks = spec.unflatten(map(_only_observing, leaves))
     if not (isinstance(hooks, tuple) and hooks[1]):
         return hooks
     scope.note_node_hook()

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from funcgrad._rules import scope
-from funcgrad._rules.operands import Result
+from funcgrad._rules.operands import Result, is_constant
 from funcgrad._rules.registry import rule
-from funcgrad._torch import calls, levels, saved
+from funcgrad._torch import calls, intercepted, levels, saved
 from funcgrad._trees import tree
 
 # Their backward needs no values, so on part of a tensor they can run as they are.
@@ -66,6 +66,12 @@ class History:
         target = args[0] if args else None
         if not isinstance(target, Tensor) or not calls.writes_values(func) or target.layout != torch.strided:
             return call(args)
+        if _updates_captured_state(target, (args[1:], kwargs)):
+            self.protect(target)
+            with levels.outside_transforms():
+                args, kwargs = tree.map_tensors(levels.physical, (args, kwargs))
+                with torch.no_grad():
+                    return func(*args, **kwargs)
         recording = torch.is_grad_enabled() and not levels.in_plain_forward_mode()
         is_part = any(layer.numel() < saved.base_of(layer).numel() for layer in levels.layers(target))
         on_copy = recording and calls.name_of(func) not in _SAVE_NOTHING and is_part
@@ -81,6 +87,21 @@ class History:
         result = call(args)
         self.note(saved.base_of(target))
         return result
+
+
+def _updates_captured_state(target: Tensor, operands: tree.PyTree) -> bool:
+    """Whether constants are written to a tensor from outside the user's transforms, such as BatchNorm's counter.
+
+    Stock torch refuses that. A funcgrad call has no need of it, as the model then holds copies.
+    """
+    if scope.current().order is not None or levels.is_wrapped(target) or not levels.derivatives():
+        return False
+    tensors = [target, *tree.tensors(operands)]
+    if any(map(levels.is_batched, tensors)):
+        return False
+    if torch.is_grad_enabled():
+        return all(map(is_constant, tensors))
+    return not (levels.is_forward_grad_enabled() and any(map(intercepted.has_tangent, tensors)))
 
 
 def _widen(target: Tensor, operands: list[Tensor]) -> None:

@@ -1,6 +1,7 @@
 """`composable()`: the torch function mode that takes each call to its rule."""
 
 import enum
+import functools
 import types
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -110,11 +111,11 @@ class _Router(TorchFunctionMode):
     ) -> Any:
         # A cast of a parameter that is made here has no derivative, so autocast must not keep it for later calls.
         with without_cast_cache():
-            if not stop_gradients.no_grad_stops_tangents():
+            # What `no_grad` means to a new level of forward mode is known only once that has made its duals.
+            if func is calls.make_dual or not stop_gradients.no_grad_stops_tangents():
                 return self.run(func, kind, classes, args, kwargs, now)
-            with levels.forward_grad_enabled(False):
-                result = self.route(func, kind, classes, args, kwargs)
-            return stop_gradients.detached(result, args)
+            run = functools.partial(self.run, func, kind, classes, now=now)
+            return stop_gradients.without_tangents(run, args, kwargs)
 
     def run(
         self,
@@ -185,6 +186,13 @@ def _refuse_in_forward_mode(operator: TorchFunction, arguments: tree.PyTree) -> 
 def is_listening() -> bool:
     """Whether torch calls made here reach the rules. They do not inside a built-in rule or a backward pass."""
     return any(isinstance(mode, _Router) for mode in calls.mode_stack())
+
+
+def respecting_no_grad(function: TorchFunction, /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function whose operations the mode does not see, or sees with grad mode turned on again."""
+    if stop_gradients.no_grad_stops_tangents() and is_listening():
+        return stop_gradients.without_tangents(function, *args, **kwargs)
+    return function(*args, **kwargs)
 
 
 def composable() -> compiled.EagerContext:

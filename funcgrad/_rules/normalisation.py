@@ -15,7 +15,7 @@ from funcgrad._errors import TransformError
 from funcgrad._primitives.normalise import Normalise
 from funcgrad._rules import scope
 from funcgrad._rules.autocast import autocast_as
-from funcgrad._rules.operands import Result, count_temporaries
+from funcgrad._rules.operands import Result, count_temporaries, tangent_is_differentiated
 from funcgrad._rules.registry import built_in, rule
 from funcgrad._torch import calls, levels
 
@@ -188,4 +188,8 @@ def _native(*args: object, **kwargs: object) -> Result:
 @rule(calls.weight_norm)
 def _weight_norm(v: Tensor, g: Tensor, dim: int = 0) -> Tensor:
     """Its fused kernel has a wrong double backward, and no vmap or forward-mode rule."""
+    # As in torch, -1 stands for a norm over all axes.
+    others = [axis for axis in range(v.ndim) if dim == -1 or axis != dim % v.ndim]
+    if others and tangent_is_differentiated(v):
+        return v * (g / built_in(torch.linalg.vector_norm, v, 2, others, True))
     return v * (g / torch.norm_except_dim(v, 2, dim))

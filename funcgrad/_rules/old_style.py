@@ -15,7 +15,7 @@ from funcgrad._errors import TransformError
 from funcgrad._primitives.kernel import Context, Operand, is_inexact
 from funcgrad._rules import scope
 from funcgrad._rules.mode import composable
-from funcgrad._torch import levels
+from funcgrad._torch import compiled, levels
 from funcgrad._trees import tree
 
 _SIMPLE = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, enum.Enum)
@@ -173,3 +173,6 @@ class _Adapter(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Context, _: None, *tangents: Operand) -> tuple[Operand, ...]:
         return tuple(ctx.call.tangents(ctx.saved_tensors, tangents))
+
+
+compiled.exclude_from_compilation(_Adapter)

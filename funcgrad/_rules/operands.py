@@ -18,6 +18,14 @@ def in_forward_mode() -> bool:
     return levels.depth() > 0 and "jvp" in levels.transforms()
 
 
+def tangent_is_differentiated(tensor: Tensor) -> bool:
+    """Whether a transform or a graph outside forward mode may follow what forward mode does with the tensor."""
+    kinds = levels.derivatives()
+    if "jvp" not in kinds or not levels.is_wrapped(tensor):
+        return False
+    return "jvp" in kinds[1:] or levels.physical(tensor).requires_grad
+
+
 def is_constant(tensor: Tensor) -> bool:
     """Whether no derivative follows the tensor, in either mode and at any level."""
     return not (levels.is_tracked(tensor) or intercepted.has_tangent(tensor))

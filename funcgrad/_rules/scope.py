@@ -18,6 +18,7 @@ Rule = Callable[..., Any]
 FUNCTION = "a hand-written autograd Function"
 CHECKPOINT = "a checkpointed function"
 OWN_GRADIENT = "a backward pass that funcgrad has started"
+JACOBIAN_PRODUCT = "a pass whose tangents stand for products with the Jacobian that the backward pass has"
 WITHOUT_DROPOUT = "a verification that has taken dropout out"
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from funcgrad._errors import TransformError
 from funcgrad._rules import scope
+from funcgrad._rules.mode import respecting_no_grad
 from funcgrad._rules.registry import redirects
 from funcgrad._runtime.random import note_draw
 from funcgrad._torch import levels, redirect, script
@@ -43,7 +44,7 @@ def _call(original: Callable[..., Any], scripted: Any, /, *args: Any, **kwargs: 
         )
     note_draw()
     args = tree.substitute(args, scope.current().substitutes)
-    return script.run_unoptimised(scripted, lambda: original(scripted, *args, **kwargs))
+    return script.run_unoptimised(scripted, lambda: respecting_no_grad(original, scripted, *args, **kwargs))
 
 
 for _type in script.CALLABLE_TYPES:

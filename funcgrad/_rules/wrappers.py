@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 
+import torch
 from torch import nn
 
 from funcgrad._rules import scope
@@ -31,7 +32,21 @@ for _wrapper in (nn.DataParallel, nn.parallel.DistributedDataParallel):
     redirects(functools.partial(redirect.of_function, _wrapper.forward))(_replicated)  # type: ignore[arg-type]
 
 
-@redirects(lambda: (switch := compiled.eager_switch()) and redirect.of_function(switch))
+def _eager_switch() -> redirect.Redirect | None:
+    switch = compiled.eager_switch()
+    return switch and redirect.of_function(switch)
+
+
+@redirects(_eager_switch)
 def _stay_eager(original: Callable[..., object], /, *args: object, **kwargs: object) -> None:
     """Compiled code has no second derivative, and no rule reaches inside it."""
     return compiled.stay_eager()
+
+
+@redirects(functools.partial(redirect.of_function, torch.compile))  # type: ignore[arg-type]
+def _compile(original: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+    """This call may be the first to import the compiler, whose switch could not be redirected until now."""
+    result = original(*args, **kwargs)
+    if switch := _eager_switch():
+        redirect.activate({switch: _stay_eager, **redirect.active()})
+    return result

@@ -11,6 +11,12 @@ from funcgrad._torch.probe import optional, required
 
 # A torch that lacks one of these cannot call it either.
 prepare_functional_inputs = optional("torch.autograd.functional._grad_preprocess")
+differentiating_transforms = [
+    function
+    for name in ("grad_and_value_impl", "_vjp_with_argnums", "_jvp_with_argnums")
+    if (function := optional(f"torch._functorch.eager_transforms:{name}"))
+]
+"""Each transform of `torch.func` that takes a derivative goes through one of these."""
 grouped_mm = optional("torch._grouped_mm")
 average_pool_2d = optional("torch._C._nn.avg_pool2d")
 

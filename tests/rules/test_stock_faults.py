@@ -33,10 +33,6 @@ def forward_over_forward(f, x, v):
     return torch.func.jacfwd(lambda x: jvp(f, (x,), (v,))[1])(x)
 
 
-def reverse_over_forward(f, x, v):
-    return grad(lambda x: jvp(f, (x,), (v,))[1])(x)
-
-
 def force_loss(energy):
     def loss(x):
         x = x if x.requires_grad else x.clone().requires_grad_()
@@ -122,29 +118,13 @@ def test_stock_torch_is_still_wrong(name, route):
     assert not error < 1e-4
 
 
-def well_conditioned(fn):
-    return lambda x: fn(x + 3 * torch.eye(3)).sum().sin()
-
-
-DIAGONAL = fixed(3, 3) * torch.eye(3)
-WRONG_IN_FORWARD_MODE = {
-    "det": (well_conditioned(torch.det), [FF, reverse_over_forward]),
-    "slogdet": (well_conditioned(lambda a: torch.linalg.slogdet(a)[1]), [FF, reverse_over_forward]),
-    "solve": (well_conditioned(lambda a: torch.linalg.solve(a, torch.ones(3))), [FF, reverse_over_forward]),
-    "cumprod": (lambda x: (x - DIAGONAL).cumprod(1).sum().sin(), [FF]),
-}
-
-
-@pytest.mark.parametrize("name", WRONG_IN_FORWARD_MODE)
-def test_wrong_nested_forward_mode_is_refused(name):
-    (f, routes), x, v = WRONG_IN_FORWARD_MODE[name], fixed(3, 3), torch.randn(3, 3)
+def test_nested_forward_mode_of_cumprod_at_zeros_is_refused():
+    x, v = fixed(3, 3), torch.randn(3, 3)
+    f = lambda a: (a - x * torch.eye(3)).cumprod(1).sum().sin()
     expected = function_differences(f, x, v)
-    # The rule stays for older torch.
-    is_mended = name != "cumprod" and torch.__version__ >= "2.15"
-    for route in routes:
-        assert is_mended or not relative_error(route(f, x, v), expected) < 1e-4, "stock torch is right now"
-        with funcgrad.composable(), pytest.raises(funcgrad.TransformError, match=name):
-            route(f, x, v)
+    assert not relative_error(FF(f, x, v), expected) < 1e-4, "stock torch is right now"
+    with funcgrad.composable(), pytest.raises(funcgrad.TransformError, match="cumprod"):
+        FF(f, x, v)
     assert_close(funcgrad.hvp(f, x, v), expected, 1e-6)
 
 
@@ -175,6 +155,9 @@ NO_VMAP = {
     "nonzero": (lambda mask: torch.where(mask)[0], MASKS),
     "masked_select": (lambda mask: fixed(2, 3).masked_select(mask), MASKS),
     "common_length": (lambda mask: fixed(5)[: int(mask.sum())] * mask[0], MASKS),
+    "equal": (lambda x: x * (1 + torch.equal(x, -x) + 2 * x.equal(x + 0) + 4 * x.equal(x[:1])), fixed(3, 2)),
+    "allclose": (lambda x: x * (1 + torch.allclose(x, x + 1) + 2 * x.allclose(x + 1, atol=2)), fixed(3, 2)),
+    "contains": (lambda x: x * (1 + (7 in x) + 2 * (x[0] in x) + 4 * x[0].is_nonzero()), fixed(3, 2)),
     "roll": (lambda x: x.roll(1), fixed(3)),
     "rrelu": (F.rrelu, fixed(3, 2)),
     "channels_last": (lambda x: x.contiguous(memory_format=torch.channels_last), fixed(3, 1, 2, 2, 2)),
@@ -191,7 +174,9 @@ def test_vmap(name):
         assert_close(vmap(fn)(batch), expected)
 
 
-@pytest.mark.parametrize("fn", [lambda mask: torch.ones(3)[mask], lambda mask: mask.sum().item()])
+@pytest.mark.parametrize(
+    "fn", [lambda mask: torch.ones(3)[mask], lambda mask: mask.sum().item(), lambda mask: mask.equal(MASKS.tril()[0])]
+)
 def test_shapes_or_numbers_that_differ_between_samples_are_refused(fn):
     with funcgrad.composable(), pytest.raises(funcgrad.TransformError, match=r"torch\.where"):
         vmap(fn)(MASKS.tril())
@@ -310,6 +295,35 @@ def test_batch_norm_still_updates_its_statistics():
         result = ours(x)
     assert_close(result, stock(x))
     torch.testing.assert_close(ours.state_dict(), stock.state_dict())
+
+
+@pytest.mark.parametrize("transform", [jacrev, torch.func.jacfwd])
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_a_jacobian_through_batch_norm_updates_its_statistics_once(transform, momentum):
+    ours, stock = (torch.nn.BatchNorm1d(3, momentum=momentum) for _ in range(2))
+    x = torch.randn(5, 3)
+    with pytest.raises(RuntimeError, match="captured Tensor"):
+        transform(torch.nn.BatchNorm1d(3))(x)
+    with funcgrad.composable():
+        assert_close(transform(ours)(x), torch.autograd.functional.jacobian(stock, x))
+    torch.testing.assert_close(ours.state_dict(), stock.state_dict())
+
+
+@pytest.mark.parametrize("transform", [jacrev, torch.func.jacfwd])
+def test_only_constants_are_written_to_a_captured_tensor(transform):
+    average, x = torch.ones(3), torch.randn(3)
+
+    def tracked(x):
+        result = x * average
+        with torch.no_grad():
+            average.lerp_(x, 0.5)
+        return result
+
+    with funcgrad.composable():
+        assert_close(transform(tracked)(x), torch.eye(3))
+        assert_close(average, (1 + x) / 2)
+        with pytest.raises(RuntimeError, match="captured Tensor"):
+            transform(lambda x: average.add_(x))(x)
 
 
 def test_a_kernel_that_conjugates_inside_a_recording():

@@ -1,0 +1,137 @@
+"""Determinants and linear solves under transforms.
+
+Their stock derivatives reuse an LU factorisation as if it were a constant, which is wrong once a tangent is itself
+differentiated. They also pass it to `lu_solve`, which is wrong under nested `vmap`, and under any `vmap` they can take
+the factorisation of a sliced matrix for that of its transpose. Here they are written on `lu_factor` and triangular
+solves, whose derivatives are right at every order.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from types import NotImplementedType
+
+import torch
+from torch import Tensor
+
+from funcgrad._errors import TransformError
+from funcgrad._rules.autocast import autocast_as
+from funcgrad._rules.operands import Result, count_temporaries, is_constant
+from funcgrad._rules.registry import rule
+from funcgrad._rules.scope import TorchFunction
+from funcgrad._torch import levels
+
+
+def _needs_formula(matrix: Tensor, *others: Tensor) -> bool:
+    """Whether a transform differentiates the call. Stock torch words the errors for operands that do not fit."""
+    if not (levels.depth() or levels.in_plain_forward_mode()):
+        return False
+    if matrix.ndim < 2 or matrix.shape[-1] != matrix.shape[-2] or not matrix.numel():
+        return False
+    if any(other.dtype != matrix.dtype or not other.ndim for other in others):
+        return False
+    return not all(map(is_constant, (matrix, *others)))
+
+
+def _log_ratio(matrix: Tensor) -> Tensor:
+    """log(det(A) / det(A.detach())), which is zero and has the derivatives of log det(A)."""
+    count_temporaries(matrix, 3)
+    pivots = torch.linalg.lu_factor_ex(matrix)[0].diagonal(0, -2, -1)
+    return torch.where(pivots == 0, 1, pivots / pivots.detach()).log().sum(-1)
+
+
+@rule(torch.det, Tensor.det, torch.linalg.det)
+def _det(input: Tensor, **out: Tensor | None) -> Result:
+    if out or not _needs_formula(input):
+        return NotImplemented
+    sign = torch.linalg.slogdet(input.detach())[0]
+    if levels.physical(sign).all():
+        return torch.linalg.det(input.detach()) * _log_ratio(input).exp()
+    if levels.transforms() == ["grad"]:
+        return NotImplemented
+    raise TransformError(
+        "The derivative of det at a singular matrix cannot be taken under these transforms. Keep the matrix regular, "
+        "or write the determinant of a small one out as a polynomial."
+    )
+
+
+@rule(torch.logdet, Tensor.logdet)
+def _logdet(input: Tensor) -> Result:
+    return torch.logdet(input.detach()) + _log_ratio(input) if _needs_formula(input) else NotImplemented
+
+
+def _slogdet(func: TorchFunction, /, input: Tensor, **out: object) -> tuple[Tensor, Tensor] | NotImplementedType:
+    if out or not _needs_formula(input):
+        return NotImplemented
+    values = func(input.detach())
+    sign, logarithm = values
+    ratio = _log_ratio(input)
+    if input.is_complex():
+        sign = sign * (1j * ratio.imag).exp()
+    return type(values)((sign, logarithm + ratio.real))
+
+
+for _func in (torch.slogdet, Tensor.slogdet, torch.linalg.slogdet):
+    rule(_func)(functools.partial(_slogdet, _func))
+
+
+def _substitute(LU: Tensor, pivots: Tensor, B: Tensor, left: bool, adjoint: bool) -> Tensor:
+    """`torch.linalg.lu_solve`, for A = P L U."""
+    if not left:
+        # X A = B means A' X' = B'.
+        return _substitute(LU, pivots, B.mH, True, not adjoint).mH.resolve_conj()
+    count_temporaries(LU, 4)
+    P = torch.lu_unpack(LU.detach(), pivots, unpack_data=False)[0]
+    solve = torch.linalg.solve_triangular
+    if adjoint:
+        return P @ solve(LU.mH.triu(1), solve(LU.mH.tril(), B, upper=False), upper=True, unitriangular=True)
+    return solve(LU.triu(), solve(LU.tril(-1), P.mT @ B, upper=False, unitriangular=True), upper=True)
+
+
+@rule(torch.linalg.lu_solve)
+@autocast_as("linalg_lu_solve")
+def _lu_solve(
+    LU: Tensor, pivots: Tensor, B: Tensor, *, left: bool = True, adjoint: bool = False, **out: Tensor | None
+) -> Result:
+    if out or B.ndim < 2 or not _needs_formula(LU, B):
+        return NotImplemented
+    return _substitute(LU, pivots, B, left, adjoint)
+
+
+@rule(torch.lu_solve, Tensor.lu_solve)
+def _old_lu_solve(input: Tensor, LU_data: Tensor, LU_pivots: Tensor, **out: Tensor | None) -> Result:
+    return _lu_solve(LU_data, LU_pivots, input, **out)
+
+
+@rule(torch.linalg.solve_ex)
+@autocast_as("linalg_solve")
+def _solve_ex(
+    input: Tensor, B: Tensor, *, left: bool = True, check_errors: bool = False, **out: object
+) -> tuple[Tensor, Tensor] | NotImplementedType:
+    is_vector = B.ndim == 1 or B.shape == input.shape[:-1]
+    if out or (is_vector and not left) or not _needs_formula(input, B):
+        return NotImplemented
+    LU, pivots, info = torch.linalg.lu_factor_ex(input)
+    if check_errors and levels.physical(info).any():
+        raise torch.linalg.LinAlgError("torch.linalg.solve: The solver failed because the input matrix is singular.")
+    solution = _substitute(LU, pivots, B.unsqueeze(-1) if is_vector else B, left, False)
+    if is_vector:
+        solution = solution.squeeze(-1)
+    return torch.return_types.linalg_solve_ex((solution, info))  # type: ignore[attr-defined]
+
+
+@rule(torch.linalg.solve)
+def _solve(input: Tensor, B: Tensor, **options: object) -> Result:
+    solved = _solve_ex(input, B, check_errors=True, **options)
+    return solved if solved is NotImplemented else solved[0]
+
+
+@rule(torch.linalg.tensorsolve)
+def _tensorsolve(input: Tensor, B: Tensor, dims: Sequence[int] | None = None, **out: Tensor | None) -> Result:
+    if dims is not None:
+        input = input.movedim(tuple(dims), tuple(range(-len(dims), 0)))
+    shape = input.shape[B.ndim :]
+    if out or math.prod(shape) != B.numel() or input.numel() != B.numel() ** 2:
+        return NotImplemented
+    solution = _solve(input.reshape(B.numel(), B.numel()), B.flatten())
+    return solution if solution is NotImplemented else solution.reshape(shape)

@@ -1,0 +1,153 @@
+"""Stock faults that show only under nested transforms. Each is mended inside composable(), and pinned outside."""
+
+import contextlib
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.autograd import functional
+from torch.func import grad, hessian, jacfwd, jacrev, vmap
+
+import funcgrad
+from tests import references as ref
+
+pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop", "ignore:.*is deprecated")
+
+linalg = torch.linalg
+
+
+def complex_from(a):
+    return torch.complex(a, a.flip(-1).sin())
+
+
+def parts(*values):
+    return torch.cat([torch.view_as_real(value.resolve_conj()).flatten() for value in values])
+
+
+def lu_solve(**options):
+    return lambda a, b: linalg.lu_solve(*linalg.lu_factor(a), torch.outer(b, b.sin()), **options)
+
+
+# Functions of a sliced matrix and a vector.
+FUNCTIONS = {
+    "det": lambda a, b: a.det(),
+    "logdet": lambda a, b: torch.logdet(a),
+    "slogdet": lambda a, b: linalg.slogdet(a).logabsdet,
+    "complex determinants": lambda a, b: parts(linalg.det(complex_from(a)), torch.slogdet(complex_from(a)).sign),
+    "solve": linalg.solve,
+    "solve for vectors": lambda a, b: linalg.solve(torch.stack([a, a.T, a @ a]), torch.outer(b, b)),
+    "solve from the right": lambda a, b: parts(linalg.solve_ex(complex_from(a), b[None] * 1j, left=False).result),
+    "tensorsolve": lambda a, b: linalg.tensorsolve(a[:, None, :], b[None], dims=(0,)),
+    "lu_solve": lu_solve(),
+    "lu_solve of the adjoint": lu_solve(adjoint=True),
+    "prelu": lambda a, b: F.prelu(a - 1, b) + F.prelu(a, b[:1]),
+}
+
+
+def as_outputs(function, count):
+    """From three coordinates to `count` outputs."""
+    weights = torch.randn(3, 12)
+
+    def f(x):
+        h = (x @ weights).sin() + 3 * torch.eye(3, 4).flatten()
+        h = h.view(3, 4)
+        return (function(h[:, :3], h[:, 3]).reshape(-1, 1) / torch.arange(1, count + 1)).sin().sum(0)
+
+    return f
+
+
+def errors(function, samples, outputs, context):
+    """Of each nesting, against plain autograd for one sample at a time."""
+    f, x = as_outputs(function, outputs), torch.randn(samples, 3)
+    first = lambda x: f(x)[0]
+    jacobians = torch.stack([functional.jacobian(f, row) for row in x])
+    hessians = torch.stack([functional.hessian(first, row) for row in x])
+    nestings = [
+        (jacrev(f), jacobians),
+        (torch.no_grad()(jacrev(f)), jacobians),
+        (jacfwd(f), jacobians),
+        (hessian(first), hessians),
+        (jacfwd(jacfwd(first)), hessians),
+        (jacrev(jacfwd(first)), hessians),
+    ]
+    for derivative, expected in nestings:
+        with context():
+            found = vmap(derivative)(x)
+        yield ref.relative_error(found, expected)
+
+
+@pytest.mark.parametrize(("samples", "outputs"), [(3, 3), (2, 4)])
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_nested_transforms(name, samples, outputs):
+    f, x = as_outputs(FUNCTIONS[name], outputs), torch.randn(samples, 3)
+    with funcgrad.composable():
+        values = vmap(lambda x: torch.func.vjp(f, x)[0])(x)
+    ref.assert_close(values, torch.stack([f(row) for row in x]))
+    assert all(error < 1e-9 for error in errors(FUNCTIONS[name], samples, outputs, funcgrad.composable))
+
+
+@pytest.mark.parametrize("name", ["det", "slogdet", "solve", "lu_solve", "prelu"])
+def test_stock_torch_is_still_wrong(name):
+    if torch.__version__ >= "2.15" and name != "prelu":
+        pytest.skip("the rule stays for older torch")
+    with contextlib.suppress(RuntimeError):
+        assert not all(error < 1e-4 for error in errors(FUNCTIONS[name], 3, 3, contextlib.nullcontext))
+
+
+@pytest.mark.parametrize("name", ["slogdet", "solve", "prelu"])
+def test_rows_and_jacobians_of_a_model(name):
+    def layer(h):
+        outputs = [FUNCTIONS[name](part[:, :3] + 3 * torch.eye(3), part[:, 3]) for part in h.view(-1, 3, 4)]
+        return torch.stack(outputs).reshape(len(h), -1).sum(1, keepdim=True) * h
+
+    model, (x,) = ref.sandwich(layer, 12)
+    rows = funcgrad.per_sample_grads(model, (x,), forward=ref.bowl, verify=False)
+    ref.assert_close(rows, ref.loop_rows(model, (x,)))
+    expected = [torch.autograd.grad(z, model.first.bias, retain_graph=True)[0] for z in model(x).flatten()]
+    found = funcgrad.per_sample_jacobians(model, x, verify=False)["first.bias"]
+    ref.assert_close(found, torch.stack(expected).view(5, 2, 12))
+
+
+def test_singular_matrices():
+    matrices = torch.stack([torch.tensor([[1.0, 2.0], [2.0, 4.0]]), torch.eye(2)])
+    with funcgrad.composable():
+        assert vmap(torch.det)(matrices).tolist() == [0, 1]
+        logarithms = vmap(torch.func.grad_and_value(lambda a: a.slogdet()[1]))(matrices)[1]
+        assert logarithms.tolist() == [-torch.inf, 0]
+        with pytest.raises(linalg.LinAlgError, match="singular"):
+            vmap(grad(lambda a: linalg.solve(a, torch.ones(2)).sum()))(matrices)
+        with pytest.raises(funcgrad.TransformError, match="det at a singular"):
+            vmap(hessian(torch.det))(matrices)
+    shifted = ref.Lambda(lambda m, a: (a + m.shift).det(), shift=nn.Parameter(torch.zeros(2, 2)))
+    with pytest.warns(funcgrad.FallbackWarning, match="singular"):
+        rows = funcgrad.per_sample_grads(shifted, (matrices,), forward=ref.bowl)
+    ref.assert_close(rows, ref.loop_rows(shifted, (matrices,)))
+
+
+NORMS = {
+    "norm": linalg.norm,
+    "a norm with zeros": lambda h: (h * torch.tensor([[0.0], [1.0]])).norm(dim=1) ** 2 + h.norm(),
+    "3-norm": lambda h: linalg.norm(h, 3, dim=1),
+    "complex norm": lambda h: complex_from(h).norm(dim=0),
+    "normalize": F.normalize,
+    "cosine_similarity": lambda h: F.cosine_similarity(h, h[0].cos()),
+    "pairwise_distance": lambda h: F.pairwise_distance(h, h.cos()),
+    "cdist": lambda h: torch.cdist(h, h.cos()),
+    "weight_norm": lambda h: torch._weight_norm(h, h[:, :1].cos()),
+}
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_the_gradient_of_a_hessian_through_a_norm(name):
+    f = lambda x: NORMS[name](x).sin().sum()
+    x, v = torch.randn(2, 2, 3)
+    curvature = lambda x: (hessian(f)(x) * v * v[..., None, None]).sum()
+    ahead, here, behind = (functional.jacobian(f, x + step * v) for step in (1e-4, 0, -1e-4))
+    expected = (ahead - 2 * here + behind) / 1e-8
+    with funcgrad.composable():
+        ref.assert_close(grad(curvature)(x), expected, 1e-5)
+        ref.assert_close(functional.jacobian(curvature, x), expected, 1e-5)
+    if name == "norm":
+        with pytest.raises(RuntimeError, match="inplace"):
+            grad(curvature)(x)
