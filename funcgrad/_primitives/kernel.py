@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from funcgrad._runtime import autocast
-from funcgrad._torch import dispatch, graph, levels
+from funcgrad._torch import compiled, dispatch, graph, levels
 
 Operand = Any
 """A tensor, or None for one that is absent or zero. Each kernel knows which of its operands can be None."""
@@ -155,6 +155,8 @@ class Apply(torch.autograd.Function):
         return outputs, tuple(None if t is None else 0 for t in outputs)
 
 
+# A compiled function may start a backward pass, which then comes here without passing a public function.
+compiled.exclude_from_compilation(Apply)
 _quick_apply = dispatch.quick_apply(Apply)
 
 

@@ -16,6 +16,7 @@ from funcgrad._programs.jit.recording import Program, Recording
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.snapshot import Unwatched
 from funcgrad._torch import replaying
+from funcgrad._torch.compiled import never_compiled
 from funcgrad._torch.locks import new_lock
 from funcgrad._trees.tree import PyTree
 
@@ -76,7 +77,7 @@ def jit(fn: Callable[P, R], *modules: nn.Module) -> Callable[P, R]:
         result: R = cache.call(fn, modules, args, kwargs)
         return result
 
-    return jitted
+    return never_compiled(jitted)
 
 
 @dataclass
