@@ -12,7 +12,7 @@ from torch import Tensor
 
 from funcgrad._errors import TransformError
 from funcgrad._rules import scope
-from funcgrad._torch import levels, saved
+from funcgrad._torch import levels, modules, saved
 
 
 class Derived:
@@ -28,7 +28,7 @@ class Derived:
             base = saved.base_of(tensor)
             if id(base) in parameters and base.dtype == tensor.dtype:
                 self.stand_ins[key] = _same_view(tensor, base, stand_ins[id(base)])
-            elif not _leaves_of(tensor) & parameters.keys():
+            elif not modules.leaves_of(tensor) & parameters.keys():
                 continue
             elif levels.transforms()[-1:] not in ([], ["grad"]):
                 # Only a reverse pass can tell whether it is used.
@@ -39,7 +39,7 @@ class Derived:
                 self.stand_ins[key] = self.stale[-1].clone()
 
     def require_unused(self, result: Tensor) -> None:
-        if self.stale and _leaves_of(result) & set(map(id, self.stale)):
+        if self.stale and modules.leaves_of(result) & set(map(id, self.stale)):
             raise TransformError(
                 "The loss uses a tensor that was computed from a parameter before this call, and is kept on a module "
                 "or in a closure. Its derivative cannot be followed. Compute it in the forward pass, or .detach() it "
@@ -56,14 +56,3 @@ def _same_view(view: Tensor, base: Tensor, stand_in: Tensor) -> Tensor:
         places.as_strided(base.shape, base.stride(), base.storage_offset()).copy_(numbers)
         chosen = places.as_strided(view.shape, view.stride(), view.storage_offset())
     return stand_in.flatten()[chosen]
-
-
-def _leaves_of(tensor: Tensor) -> set[int]:
-    """The `id`s of the leaves that a gradient of the tensor reaches."""
-    pending = [tensor.grad_fn] if tensor.grad_fn else []
-    seen = set(pending)
-    while pending:
-        children = {child for child, _ in pending.pop().next_functions if child is not None} - seen
-        seen |= children
-        pending += children
-    return {id(node.variable) for node in seen if hasattr(node, "variable")}

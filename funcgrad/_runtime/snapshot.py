@@ -1,28 +1,28 @@
 """Everything that some code can reach, as it is now, so that it can be put back or visited again.
 
-What hangs on a module or on a given object, through attributes and containers, is *owned*: every change to it is
-undone. What is reached only through a closure or a global, such as a list that counts calls, belongs to the program
-around the model. A change to that is undone only if it involves a tensor.
+Every change to what is owned is undone. A change to the program around the model, such as a list that counts calls, is
+undone only if it involves a tensor. Where another thread may have made a change, only the call's own tensors go.
 """
 
 import functools
-import random
+import operator
 import types
-import weakref
 from collections import deque
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from funcgrad._runtime import tables
+from funcgrad._runtime import tables, threads
 from funcgrad._runtime.interrupts import Undo
-from funcgrad._runtime.random import Source
-from funcgrad._runtime.tables import Contents, Table, are_same
-from funcgrad._torch import modules
+from funcgrad._runtime.memoised import MemoTable
+from funcgrad._runtime.tables import MISSING, Contents, Table, are_same
+from funcgrad._runtime.walker import INERT, Walker, is_installed, is_users_class, is_users_module
+from funcgrad._runtime.walker import Unwatched as Unwatched
+from funcgrad._torch import levels, modules
 
 # The search is bounded, since a model may refer to its trainer, and a notebook's globals to anything.
 _LONGEST_SEARCHED = 2000
@@ -30,182 +30,146 @@ _LONGEST_KEPT = 100_000
 _LARGEST_ARRAY = 1 << 16
 _LARGEST_OWNED_ARRAY = 1 << 20
 _NESTED_OBJECTS = 3
-_MOST_DEEP_VALUES = 100
+_MOST_DEEP_OBJECTS = 1000
+_MOST_VALUES_OF_LONG_CONTAINERS = 20_000
 # A larger integer may be an `id`.
 _LOWEST_ADDRESS = 1 << 20
 
-_INERT = frozenset(
-    {str, bytes, int, float, bool, complex, types.NoneType, types.ModuleType, torch.dtype, torch.device, torch.Size}
-)
-_MEMOISED = type(functools.cache(len))
-_GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
 # Objects that other threads change while a call runs, or that exist to count calls.
 _MACHINERY = frozenset(
     "_thread threading queue logging multiprocessing concurrent asyncio weakref unittest _pytest tqdm IPython "  # noqa: SIM905
     "ipykernel ipywidgets".split()
 )
 
-Reached = tuple[object, int, bool]
-"""A value, how many objects lie on the way to it, and whether it is owned."""
 
-
-class Unwatched:
-    """For objects that a jitted function reaches but whose state means nothing to its result."""
-
-
-class Snapshot:
+class Snapshot(Walker):
     """A search from `owned` objects and from functions, through modules, containers, objects, closures and globals."""
 
     def __init__(self, owned: Iterable[object]) -> None:
-        self.tables: list[Table] = []
-        self.empty: list[Any] = []
-        """Owned dicts and sets with nothing in them. A module has a dozen, so they get no table each."""
-        self.tensors: dict[int, Tensor] = {}
-        self.places: dict[Table, list[Hashable]] = {}
-        """The keys under which each table holds a tensor. A tensor in a tuple has no place."""
+        super().__init__()
         self.keyed: list[Table] = []
         """The dicts and sets whose keys are tensors, or may be their `id`s."""
-        self.modules: list[nn.Module] = []
-        self.generators: list[Source] = []
-        self.scripted: set[int] = set()
-        """The tensors of TorchScript modules, whose uses no rule sees."""
-        self._seen: dict[int, object] = {}
-        self._pending: deque[Reached] = deque((root, 0, True) for root in owned)
-        deep_values_left = _MOST_DEEP_VALUES
-        while self._pending:
-            value, depth, is_owned = self._pending.popleft()
-            if id(value) in self._seen:
-                continue
-            if depth > _NESTED_OBJECTS:
-                if not (is_owned and deep_values_left):
-                    continue
-                deep_values_left -= 1
-            self._seen[id(value)] = value
-            self._open(value, depth, is_owned)
+        self.names: set[str] = set()
+        """The globals and attributes that the code mentions."""
+        self.originals: dict[int, tuple[Tensor, Tensor]] = {}
+        """By the `id` of each substitute that is in place: itself, and the tensor that it stands for."""
+        self.other_frames = threads.other_frames()
+        self.deep_objects_left = _MOST_DEEP_OBJECTS
+        self.long_values_left = _MOST_VALUES_OF_LONG_CONTAINERS
+        self.python_modules: list[types.ModuleType] = []
+        self.follow(list(owned)[::-1], 0, True)
+        self.walk()
+        while self.python_modules:
+            namespace = vars(self.python_modules.pop())
+            self.keep(tables.NamesTable(namespace, self.names, False), 1)
+            self.walk()
 
-    def _follow(self, values: Iterable[object], depth: int, is_owned: bool) -> None:
-        found = [(value, depth, is_owned) for value in values if type(value) not in _INERT]
-        # Owned values go first, so that one that a closure refers to as well counts as owned.
-        if is_owned:
-            self._pending.extendleft(found)
-        else:
-            self._pending.extend(found)
-
-    def _keep(self, table: Table) -> Table:
-        self.tables.append(table)
-        keys = [key for key, value in table.saved.items() if isinstance(value, Tensor)]
-        if keys:
-            self.places[table] = keys
-        return table
-
-    def _open(self, value: Any, depth: int, is_owned: bool) -> None:
-        if isinstance(value, Tensor):
-            self._open_tensor(value, depth)
-        elif isinstance(value, nn.Module):
-            self._open_module(value, depth)
-        elif isinstance(value, dict | list | deque | set):
-            self._open_container(value, depth, is_owned)
-        elif isinstance(value, tuple):
-            self._follow(value[:_LONGEST_SEARCHED], depth, is_owned)
-        elif isinstance(value, types.FunctionType):
-            self._open_function(value, depth)
-        elif isinstance(value, types.MethodType):
-            self._follow([value.__self__, *_methods(type(value.__self__), value.__func__)], depth, is_owned)
-        elif isinstance(value, functools.partial):
-            self._follow([value.func, value.args, value.keywords], depth, is_owned)
-        elif isinstance(value, np.ndarray):
-            limit = _LARGEST_OWNED_ARRAY if is_owned else _LARGEST_ARRAY
-            if 0 < value.nbytes <= limit and value.flags.writeable and not value.dtype.hasobject:
-                self.tables.append(tables.ArrayTable(value, is_owned))
-        elif isinstance(value, _MEMOISED):
-            if value.cache_info().currsize <= _LONGEST_SEARCHED:
-                self.tables.append(tables.MemoTable(value, True))
-        elif isinstance(value, weakref.WeakKeyDictionary):
-            self._follow([vars(value)["data"]], depth, is_owned)
-        elif isinstance(value, _GENERATORS):
-            self.generators.append(value)
-        elif not isinstance(value, type) and (type(value).__module__ or "").partition(".")[0] not in _MACHINERY:
-            self._open_object(value, depth, is_owned)
-
-    def _open_tensor(self, tensor: Tensor, depth: int) -> None:
-        """Libraries keep state in a parameter's attributes, such as the scales of a quantised weight."""
-        self.tensors[id(tensor)] = tensor
-        if isinstance(tensor, nn.Parameter):
-            if attributes := vars(tensor):
-                self._follow([attributes], depth, True)
-            else:
-                self.empty.append(attributes)
-
-    def _open_container(self, container: Sized, depth: int, is_owned: bool) -> None:
+    def open_container(self, container: Any, depth: int, is_owned: bool) -> None:
         if len(container) > _LONGEST_KEPT:
+            if not isinstance(container, set):
+                self.tables.append(tables.TailTable(container, is_owned))
             return
-        if isinstance(container, dict):
-            table = self._keep(tables.DictTable(container, is_owned))
-        elif isinstance(container, list | deque):
-            table = self._keep(tables.ListTable(container, is_owned))
+        table = tables.DictTable(container, is_owned) if type(container) is dict else self.table_of(container, is_owned)
+        if len(container) > _LONGEST_SEARCHED:
+            self.tables.append(table)
+            self.follow_long(list(table.saved.values()), depth, is_owned)
+            return
+        self.keep(table, depth)
+        key = next(iter(table.saved), None)
+        if issubclass(type(key), Tensor) or (type(key) is int and key > _LOWEST_ADDRESS):
+            self.keyed.append(table)
+            self.follow(table.saved, depth, is_owned)
+
+    def follow_long(self, values: list[object], depth: int, is_owned: bool) -> None:
+        """Tensors and tuples in such numbers are data. Only what can be added to is searched."""
+        kinds = {kind for kind in set(map(type, values)) - INERT if not issubclass(kind, Tensor | tuple | np.ndarray)}
+        if kinds:
+            found = [value for value in values if type(value) in kinds][: self.long_values_left]
+            self.long_values_left -= len(found)
+            self.follow(found, depth, is_owned)
+
+    def open_tuple(self, values: Any, depth: int, is_owned: bool) -> None:
+        if len(values) <= _LONGEST_SEARCHED:
+            self.follow(values, depth, is_owned)
+        elif len(values) <= _LONGEST_KEPT:
+            self.follow_long(list(values), depth, is_owned)
+
+    def open_array(self, array: NDArray[np.generic], depth: int, is_owned: bool) -> None:
+        limit = _LARGEST_OWNED_ARRAY if is_owned else _LARGEST_ARRAY
+        if 0 < array.nbytes <= limit and array.flags.writeable and not array.dtype.hasobject:
+            self.tables.append(tables.ArrayTable(array, is_owned))
+
+    def open_memoised(self, cache: Any, depth: int, is_owned: bool) -> None:
+        if cache.cache_info().currsize <= _LONGEST_KEPT:
+            self.tables.append(MemoTable(cache, False))
+        self.follow([cache.__wrapped__], depth, False)
+
+    def open_object(self, value: object, depth: int, is_owned: bool) -> None:
+        kind = type(value)
+        if (kind.__module__ or "").partition(".")[0] in _MACHINERY:
+            return
+        if depth >= _NESTED_OBJECTS:
+            if not self.deep_objects_left:
+                return
+            self.deep_objects_left -= 1
+        super().open_object(value, depth, is_owned)
+        if callable(value) or is_users_class(kind):
+            self.follow([kind], depth + 1, False)
+
+    def open_method(self, method: Any, depth: int, is_owned: bool) -> None:
+        # The list behind `record = log.append` is the program's.
+        if isinstance(method, types.MethodType):
+            super().open_method(method, depth, is_owned)
+            self.follow(_methods(type(method.__self__), [method.__func__]), depth, False)
         else:
-            table = self._keep(tables.SetTable(container, is_owned))
-        if len(table.saved) <= _LONGEST_SEARCHED:
-            self._follow(table.saved.values(), depth, is_owned)
-            key = next(iter(table.saved), None)
-            if isinstance(key, Tensor) or (type(key) is int and key > _LOWEST_ADDRESS):
-                self.keyed.append(table)
-                self._follow(table.saved, depth, is_owned)
+            super().open_method(method, depth, False)
 
-    def _open_object(self, value: object, depth: int, is_owned: bool) -> None:
-        if isinstance(getattr(value, "__dict__", None), dict):
-            self._follow([vars(value)], depth + 1, is_owned)
-        if getattr(type(value), "__slots__", None):
-            self._follow(self._keep(tables.SlotsTable(value, is_owned)).saved.values(), depth + 1, is_owned)
-        if callable(value):
-            self._follow(_methods(type(value), type(value).__call__), depth + 1, False)
-
-    def _open_module(self, module: nn.Module, depth: int) -> None:
-        """A module owns what it holds, however it was reached."""
-        self.modules.append(module)
-        attributes = tables.DictTable(vars(module), True)
-        if isinstance(module, torch.jit.ScriptModule):
-            self.tables.append(attributes)
-            for holder, names in modules.scripted_tables(module):
-                tensors = self._keep(tables.NamesTable(holder, names, True)).saved.values()
-                self.scripted.update(map(id, tensors))
-                self._follow(tensors, depth, True)
-            self._follow([*module.children(), *modules.hook_tables(module)], depth, True)
+    def open_class(self, kind: type, depth: int, is_owned: bool) -> None:
+        """Its attributes, and the methods that a call of an instance leads to, or that the code so far mentions."""
+        if kind.__module__.startswith(("torch.", "funcgrad.", "builtins")) and not modules.is_parametrized_class(kind):
             return
-        for value in self._keep(attributes).saved.values():
-            if type(value) in _INERT:
-                continue
-            if type(value) in modules.TABLE_TYPES and not value:
-                self.empty.append(value)
-            else:
-                self._pending.appendleft((value, depth, True))
-        if id(type(module)) not in self._seen:
-            self._seen[id(type(module))] = type(module)
-            self._follow(_methods(type(module), type(module).forward), depth, False)
+        own = [base for base in kind.__mro__ if is_users_class(base) or modules.is_parametrized_class(base)]
+        self.tables += [tables.ClassTable(base, modules.is_parametrized_class(base)) for base in own]
+        entries = [getattr(kind, "forward" if issubclass(kind, nn.Module) else "__call__", None)]
+        entries += [vars(base)[name] for base in own for name in self.names & vars(base).keys()]
+        self.follow(_methods(kind, entries), depth, False)
 
-    def _open_function(self, function: types.FunctionType, depth: int) -> None:
-        if function.__globals__.get("__name__", "").startswith(("torch.", "funcgrad.")):
-            # These hold no state of the model's, but their decorators hold the user's functions.
-            self._follow(_closed_over_functions(function), depth, False)
-            return
-        found: list[object] = [function.__defaults__, function.__kwdefaults__]
-        for cell in function.__closure__ or ():
-            found += self._keep(tables.CellTable(cell, False)).saved.values()
+    def open_python_module(self, module: types.ModuleType, depth: int, is_owned: bool) -> None:
+        if is_users_module(module):
+            self.python_modules.append(module)
+
+    def open_function(self, function: types.FunctionType, depth: int, is_owned: bool) -> None:
         namespace = function.__globals__
-        names = [name for name in _names_in(function.__code__) if name in namespace]
-        if names:
-            for value in self._keep(tables.NamesTable(namespace, names, False)).saved.values():
-                # The functions of other libraries are not searched.
-                if not isinstance(value, types.FunctionType) or value.__globals__ is namespace:
-                    found.append(value)
-        self._follow(found, depth, False)
+        if namespace.get("__name__", "").startswith(("torch.", "funcgrad.")):
+            # These hold no state of the model's, but their decorators hold the user's functions.
+            self.follow(_closed_over_functions(function), depth, False)
+            return
+        self.follow([function.__defaults__, function.__kwdefaults__, vars(function)], depth, False)
+        self.keep_cells(function, depth)
+        names = _names_in(function.__code__)
+        self.names.update(names)
+        table = tables.NamesTable(namespace, names, False)
+        for name, value in table.saved.items():
+            # The functions of other libraries are not searched.
+            if type(value) is types.FunctionType and not _is_beside(value, namespace):
+                continue
+            if issubclass(type(value), Tensor):
+                self.places.setdefault(table, []).append(name)
+            if not issubclass(type(value), type) or is_users_class(value):  # type: ignore[arg-type]
+                self.follow([value], depth, False)
+        self.tables.append(table)
 
     def substitute(self, substitutes: Mapping[int, Tensor]) -> None:
         """Put other tensors in the places of those with these `id`s."""
         for table, keys in self.places.items():
-            changes = {key: substitutes[id(table.saved[key])] for key in keys if id(table.saved[key]) in substitutes}
+            changes: Contents = {}
+            for key in keys:
+                original: Any = table.saved[key]
+                if id(original) in substitutes:
+                    changes[key] = substitute = substitutes[id(original)]
+                    self.originals[id(substitute)] = substitute, original
             if changes:
-                table.write(table.read() | changes)
+                table.update(changes)
         for table in self.keyed:
             table.write({_substituted(key, substitutes): value for key, value in table.read().items()})
 
@@ -216,14 +180,18 @@ class Snapshot:
     def restore(self, sweep: tables.Sweep | None = None) -> None:
         """Undo what has changed since the snapshot. A sweep of its tables, made at once, speeds up many restores."""
         suspects = sweep.others if sweep is not None and sweep.is_identical() else self.tables
+        sharing = _Sharing(self, self.other_frames)
         for table in suspects:
-            now = table.read()
-            if are_same(now, table.saved):
+            if not table.has_changed():
                 continue
-            if table.is_owned or table in self.keyed or _differ_in_tensors(now, table.saved):
-                table.write(table.saved)
-        for filled in filter(None, self.empty):
-            filled.clear()
+            if table.is_owned or table in self.keyed or _differ_in_tensors(table.read(), table.saved):
+                sharing.write(table, table.saved)
+        for holder in filter(None, self.empty):
+            table = self.table_of(holder, True)
+            table.saved = {}
+            sharing.write(table, {})
+        _set_classes(self.objects, self.classes)
+        self.originals.clear()
 
     def forget_counters(self) -> None:
         """Leave alone from now on what is not owned and has just been changed by the code itself, without tensors."""
@@ -231,34 +199,115 @@ class Snapshot:
         def is_counter(table: Table) -> bool:
             if table.is_owned or table in self.places or table in self.keyed:
                 return False
-            now = table.read()
-            return not are_same(now, table.saved) and not _differ_in_tensors(now, table.saved)
+            return table.has_changed() and not _differ_in_tensors(table.read(), table.saved)
 
         self.tables = [table for table in self.tables if not is_counter(table)]
 
     @contextmanager
     def revisited(self, substitutes: Mapping[int, Tensor]) -> Iterator[None]:
         """Go back to the snapshot for a while, with substitutes for some tensors, and then return to the present."""
-        present = [(table, table.read()) for table in self.tables]
-        filled = [(holder, holder.copy()) for holder in self.empty if holder]
+        filled = [self.table_of(holder, True) for holder in filter(None, self.empty)]
+        for table in filled:
+            table.saved = {}
+        present = {table: table.read() for table in [*filled, *self.tables] if table.has_changed()}
+        classes = list(map(type, self.objects))
+        frames = threads.other_frames()
+        originals = self.originals.copy()
 
         def come_back() -> None:
-            for table, contents in present:
-                if not are_same(table.read(), contents):
-                    table.write(contents)
+            sharing = _Sharing(self, frames)
+            for table in [*filled, *self.tables]:
+                if table in present or table.has_changed():
+                    sharing.write(table, present.get(table, table.saved))
+            refilled = {id(table.holder) for table in filled}
             for holder in filter(None, self.empty):
-                holder.clear()
-            for holder, contents in filled:
-                holder.update(contents)
+                if id(holder) not in refilled:
+                    holder.clear()
+            _set_classes(self.objects, classes)
+            self.originals = originals
 
         with Undo(come_back):
-            for table, contents in present:
-                if not are_same(contents, table.saved):
-                    table.write(table.saved)
-            for holder, _ in filled:
-                holder.clear()
+            for table in present:
+                table.write(table.saved)
+            _set_classes(self.objects, self.classes)
             self.substitute(substitutes)
             yield
+
+
+class _Sharing:
+    """Writes old contents back, but keeps what another thread may have put there since the snapshot's were in place.
+
+    Python does not say which thread wrote. A write counts as another thread's only if that thread's code reaches the
+    place, and if the place is owned, only if that code names it and the call's own does not.
+    """
+
+    def __init__(self, snapshot: Snapshot, earlier_frames: list[types.FrameType]) -> None:
+        self.snapshot = snapshot
+        self.frames = [*earlier_frames, *threads.other_frames()]
+
+    @functools.cached_property
+    def others(self) -> threads.OtherThreads:
+        return threads.OtherThreads(self.frames)
+
+    @functools.cached_property
+    def reached(self) -> set[int]:
+        found = Snapshot(self.others.values)
+        return {*found.seen, *map(id, found.empty), *self.others.namespaces}
+
+    def write(self, table: Table, contents: Contents) -> None:
+        if self.frames and not isinstance(table, tables.ArrayTable) and table not in self.snapshot.keyed:
+            contents = self.with_foreign_changes(table, contents)
+        table.write(contents)
+
+    def with_foreign_changes(self, table: Table, contents: Contents) -> Contents:
+        originals, saved = self.snapshot.originals, table.saved
+        now = {key: originals[id(v)][1] if id(v) in originals else v for key, v in table.read().items()}
+        if are_same(now, saved):
+            return contents
+        may_be_foreign = self.foreign_keys(table)
+        if isinstance(table.holder, list | deque):
+            if not may_be_foreign(None):
+                return contents
+            old, new = list(saved.values()), list(now.values())
+            is_extended = len(new) >= len(old) and all(map(operator.is_, new, old))
+            start, rest = (list(contents.values()), new[len(old) :]) if is_extended else ([], new)
+            known = set(map(id, old))
+            return dict(enumerate(start + [value for value in rest if id(value) in known or not self.is_ours(value)]))
+        merged = dict(contents)
+        for key in filter(may_be_foreign, {**saved, **now}):
+            if key not in now:
+                merged.pop(key, None)
+            elif now[key] is not saved.get(key, MISSING) and not self.is_ours(now[key]):
+                merged[key] = now[key]
+        return merged
+
+    def foreign_keys(self, table: Table) -> Callable[[Hashable], bool]:
+        """Tells for each key of the table whether another thread may have written it."""
+        others, own_names = self.others, self.snapshot.names
+        if isinstance(table, tables.CellTable | tables.NamesTable):
+            return lambda key: key in others.assigned
+        if id(table.holder) not in self.reached:
+            return lambda key: False
+        if not table.is_owned:
+            return lambda key: True
+        labels = {key for each in self.snapshot.tables for key, value in each.saved.items() if value is table.holder}
+        if not labels:
+            return lambda key: key in others.assigned and key not in own_names
+        is_at_hand = any(value is table.holder for value in others.values) or bool(labels & others.names)
+        return lambda key: is_at_hand and not labels & own_names
+
+    def is_ours(self, value: object) -> bool:
+        """Whether it holds a tensor that belongs to a transform, or was computed from the call's parameters."""
+        own = [*self.snapshot.tensors.values(), *(substitute for substitute, _ in self.snapshot.originals.values())]
+        leaves = {leaf for tensor in own if tensor.requires_grad for leaf in modules.leaves_of(tensor) or [id(tensor)]}
+        return any(levels.is_wrapped(t) or modules.leaves_of(t) & leaves for t in _tensors_in([value]))
+
+
+def _set_classes(objects: list[object], classes: list[type]) -> None:
+    if not all(map(operator.is_, map(type, objects), classes)):
+        for value, kind in zip(objects, classes):
+            if type(value) is not kind:
+                object.__setattr__(value, "__class__", kind)
 
 
 def _substituted(key: object, substitutes: Mapping[int, Tensor]) -> object:
@@ -267,14 +316,24 @@ def _substituted(key: object, substitutes: Mapping[int, Tensor]) -> object:
     return substitutes.get(id(key), key)
 
 
+def _tensors_in(values: list[object]) -> list[Any]:
+    """With those that a finished transform has left behind."""
+    return [value for value in Snapshot(values).seen.values() if issubclass(type(value), Tensor)]
+
+
 def _differ_in_tensors(now: Contents, saved: Contents) -> bool:
-    changed = [value for key, value in now.items() if key not in saved or saved[key] is not value]
-    changed += [value for key, value in saved.items() if key not in now or now[key] is not value]
-    return bool(Snapshot(changed).tensors)
+    changed = [(key, value) for key, value in now.items() if saved.get(key, MISSING) is not value]
+    changed += [(key, value) for key, value in saved.items() if now.get(key, MISSING) is not value]
+    return bool(_tensors_in(list(changed)))
+
+
+def _is_beside(function: types.FunctionType, namespace: dict[str, object]) -> bool:
+    """Whether it is from the same file, or from another of the user's own."""
+    return function.__globals__ is namespace or not is_installed(function.__code__.co_filename)
 
 
 def _closed_over_functions(function: types.FunctionType) -> list[object]:
-    values = [value for cell in function.__closure__ or () for value in tables.CellTable(cell, False).saved.values()]
+    values = [value for cell in function.__closure__ or () for value in tables.CellTable(cell, "").saved.values()]
     values += [item for value in values if isinstance(value, list | tuple) for item in value[:_LONGEST_SEARCHED]]
     return list(filter(callable, values))
 
@@ -286,13 +345,13 @@ def _names_in(code: types.CodeType) -> tuple[str, ...]:
     return tuple(dict.fromkeys([*code.co_names, *inner]))
 
 
-def _methods(kind: type, entry: object) -> list[object]:
-    """A method, and the methods and other attributes of its class that it mentions, directly or through those."""
+def _methods(kind: type, entries: list[object]) -> list[object]:
+    """Some methods, and the methods and other attributes of their class that they mention, directly or not."""
     own = [vars(base) for base in kind.__mro__ if not base.__module__.startswith(("torch.", "builtins"))]
     if not own:
         return []
-    found = {id(entry): entry}
-    pending = [entry]
+    found = {id(entry): entry for entry in entries}
+    pending = list(entries)
     while pending:
         function = pending.pop()
         function = getattr(function, "__wrapped__", function)

@@ -1,17 +1,18 @@
 """The places where Python keeps values, each read and written as a dict: containers, attributes and variables."""
 
-import gc
 import itertools
 import operator
 import types
 from collections import OrderedDict, deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 Contents = dict[Hashable, object]
+
+MISSING = object()
+"""Stands for the value of a key that is absent."""
 
 
 def are_same(a: Contents, b: Contents) -> bool:
@@ -27,13 +28,19 @@ class Table:
     def __init__(self, holder: Any, is_owned: bool) -> None:
         self.holder = holder
         self.is_owned = is_owned
-        self.saved = self.read()
+        self.saved: Contents = holder.copy() if type(self) is DictTable and type(holder) is dict else self.read()
 
     def read(self) -> Contents:
         raise NotImplementedError
 
     def write(self, contents: Contents) -> None:
         raise NotImplementedError
+
+    def update(self, changes: Contents) -> None:
+        self.write(self.read() | changes)
+
+    def has_changed(self) -> bool:
+        return not are_same(self.read(), self.saved)
 
 
 class DictTable(Table):
@@ -41,18 +48,19 @@ class DictTable(Table):
 
     __slots__ = ()
 
+    def kind(self) -> Any:
+        return OrderedDict if isinstance(self.holder, OrderedDict) else dict
+
     def read(self) -> Contents:
         if type(self.holder) is dict:
             return self.holder.copy()
         return dict(self.kind().items(self.holder))
 
-    def kind(self) -> Any:
-        return OrderedDict if isinstance(self.holder, OrderedDict) else dict
-
     def write(self, contents: Contents) -> None:
-        holder, kind = self.holder, self.kind()
-        if type(holder) is dict and holder.keys() == contents.keys():
-            holder.update(contents)
+        holder = self.holder
+        kind = dict if type(holder) is dict else self.kind()
+        if kind is dict and dict.keys(holder) == contents.keys():
+            dict.update(holder, contents)
         else:
             for key in kind.keys(holder) - contents.keys():
                 kind.__delitem__(holder, key)
@@ -62,6 +70,19 @@ class DictTable(Table):
             for key, value in contents.items():
                 kind.__delitem__(holder, key)
                 kind.__setitem__(holder, key, value)
+
+    def update(self, changes: Contents) -> None:
+        if type(self.holder) is dict:
+            self.holder.update(changes)
+        else:
+            super().update(changes)
+
+    def has_changed(self) -> bool:
+        # Every call runs this twice for each module, so it makes no copy and no further Python call.
+        holder, saved = self.holder, self.saved
+        if type(holder) is not dict:
+            return super().has_changed()
+        return holder.keys() != saved.keys() or not all(map(operator.is_, holder.values(), saved.values()))
 
 
 class ListTable(Table):
@@ -74,19 +95,53 @@ class ListTable(Table):
         return dict(enumerate(self.kind().__iter__(self.holder)))
 
     def write(self, contents: Contents) -> None:
-        self.kind().clear(self.holder)
-        self.kind().extend(self.holder, contents.values())
+        if isinstance(self.holder, list):
+            list.__setitem__(self.holder, slice(None), contents.values())
+        else:
+            deque.clear(self.holder)
+            deque.extend(self.holder, contents.values())
+
+
+class TailTable(Table):
+    """What is added at the end of a list, deque or dict that is too long to copy in each call."""
+
+    __slots__ = ("length",)
+
+    def __init__(self, holder: Any, is_owned: bool) -> None:
+        self.length = len(holder)
+        super().__init__(holder, is_owned)
+
+    def read(self) -> Contents:
+        count = max(0, len(self.holder) - self.length)
+        if isinstance(self.holder, dict):
+            return dict(list(itertools.islice(reversed(self.holder.items()), count))[::-1])
+        return dict(enumerate(list(itertools.islice(reversed(self.holder), count))[::-1]))
+
+    def write(self, contents: Contents) -> None:
+        holder = self.holder
+        while len(holder) > self.length:
+            if isinstance(holder, dict):
+                holder.popitem()
+            else:
+                holder.pop()
+        if isinstance(holder, dict):
+            holder.update(contents)
+        else:
+            holder.extend(contents.values())
 
 
 class SetTable(Table):
     __slots__ = ()
 
     def read(self) -> Contents:
-        return dict.fromkeys(set.copy(self.holder))
+        return {member: member for member in set.copy(self.holder)}
 
     def write(self, contents: Contents) -> None:
         set.clear(self.holder)
         set.update(self.holder, contents)
+
+    def has_changed(self) -> bool:
+        return set.copy(self.holder) != self.saved.keys()
 
 
 class ArrayTable(Table):
@@ -102,41 +157,30 @@ class ArrayTable(Table):
         self.holder[...] = np.frombuffer(values, self.holder.dtype).reshape(self.holder.shape)
 
 
-class MemoTable(Table):
-    """The tensors that `functools.lru_cache` holds. A single entry cannot be taken out, so a write empties it."""
-
-    __slots__ = ()
-
-    def read(self) -> Contents:
-        held = gc.get_referents(self.holder)
-        held += [result for part in held if type(part) is dict for result in part.values()]
-        held += [item for part in held if type(part) in (tuple, list) for item in part]
-        return {id(t): t for t in held if isinstance(t, Tensor)}
-
-    def write(self, contents: Contents) -> None:
-        self.holder.cache_clear()
-
-
 class CellTable(Table):
     """A variable of a closure."""
 
-    __slots__ = ()
+    __slots__ = ("name",)
+
+    def __init__(self, holder: types.CellType, name: str) -> None:
+        self.name = name
+        super().__init__(holder, False)
 
     def read(self) -> Contents:
         try:
-            return {None: self.holder.cell_contents}
+            return {self.name: self.holder.cell_contents}
         except ValueError:
             return {}
 
     def write(self, contents: Contents) -> None:
         if contents:
-            self.holder.cell_contents = contents[None]
+            self.holder.cell_contents = contents[self.name]
         else:
             del self.holder.cell_contents
 
 
 class NamesTable(Table):
-    """Some entries of a namespace: the globals that a function mentions, or the tensors of a scripted module."""
+    """Some entries of a namespace, present or not: the globals that code mentions, or a scripted module's tensors."""
 
     __slots__ = ("names",)
 
@@ -148,8 +192,28 @@ class NamesTable(Table):
         return {name: self.holder[name] for name in self.names if name in self.holder}
 
     def write(self, contents: Contents) -> None:
+        for name in self.names:
+            if name in contents:
+                self.holder[name] = contents[name]
+            elif name in self.holder:
+                del self.holder[name]
+
+
+class ClassTable(Table):
+    """The attributes of a class, without the caches that Python keeps under names of its own."""
+
+    __slots__ = ()
+
+    def read(self) -> Contents:
+        return {name: value for name, value in vars(self.holder).items() if name[:2] != "__" or callable(value)}
+
+    def write(self, contents: Contents) -> None:
+        present = self.read()
+        for name in present.keys() - contents.keys():
+            delattr(self.holder, str(name))
         for name, value in contents.items():
-            self.holder[name] = value
+            if present.get(name, MISSING) is not value:
+                setattr(self.holder, str(name), value)
 
 
 class SlotsTable(Table):
@@ -182,25 +246,36 @@ class SlotsTable(Table):
 
 
 class Sweep:
-    """Tells whether Python's own containers have changed, over live views, which takes no Python per container."""
+    """Tells whether many tables have changed, over live views, which takes no Python call for each."""
 
     def __init__(self, tables: Iterable[Table]) -> None:
         end = (object(),)
         self.views: list[Iterable[object]] = []
+        self.namespaces: list[dict[str, object]] = []
+        self.names: list[str] = []
         self.others: list[Table] = []
         """The tables that it does not cover."""
         for table in tables:
-            if type(table.holder) in (dict, OrderedDict) and not isinstance(table, NamesTable):
-                self.views += [table.holder, table.holder.values(), end]
-            elif type(table.holder) in (list, set):
-                self.views += [table.holder, end]
+            holder = table.holder
+            if isinstance(table, NamesTable) and type(holder) is dict:
+                self.namespaces += [holder] * len(table.names)
+                self.names += table.names
+            elif isinstance(table, ClassTable) or (type(table) is DictTable and type(holder) in (dict, OrderedDict)):
+                mapping: Mapping[object, object] = vars(holder) if isinstance(table, ClassTable) else holder
+                self.views += [mapping, mapping.values(), end]
+            elif isinstance(table, ListTable | SetTable) and type(holder) in (list, set):
+                self.views += [holder, end]
             else:
                 self.others.append(table)
         self.take_as_seen()
 
+    def present(self) -> Iterable[object]:
+        named = map(dict.get, self.namespaces, self.names, itertools.repeat(MISSING))
+        return itertools.chain(named, itertools.chain.from_iterable(self.views))
+
     def take_as_seen(self) -> None:
-        self.items = list(itertools.chain.from_iterable(self.views))
+        self.items = list(self.present())
 
     def is_identical(self) -> bool:
         # Each container ends in a mark, so one of another length shows.
-        return all(map(operator.is_, itertools.chain.from_iterable(self.views), self.items))
+        return all(map(operator.is_, self.present(), self.items))

@@ -7,14 +7,20 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from funcgrad._torch.probe import attribute
+from funcgrad._torch import levels
+from funcgrad._torch.probe import attribute, optional
 
 _parameters = attribute(nn.Module(), "_parameters")
 _buffers = attribute(nn.Module(), "_buffers")
 _children = attribute(nn.Module(), "_modules")
 _gradient_hooks = attribute(Tensor, "_backward_hooks")
 
-TABLE_TYPES = (dict, OrderedDict, set)
+convert = optional("torch.nn:Module._apply")
+"""What `to`, `float` and `cuda` of a module come down to."""
+set_original = optional("torch.nn.utils.parametrize._maybe_set")
+"""How `parametrize` moves a tensor into its `original`."""
+
+TABLE_TYPES = frozenset({dict, OrderedDict, set})
 """The types of the tables that every module has, most of them empty."""
 
 
@@ -32,10 +38,44 @@ def parameters_of(modules: Iterable[nn.Module]) -> list[Tensor]:
     return [p for module in modules for p in _parameters(module).values() if p is not None]
 
 
+def tensor_tables(modules: Iterable[nn.Module]) -> list[dict[str, Any]]:
+    """The dicts of their parameters and of their buffers."""
+    return [table for module in modules for table in (_parameters(module), _buffers(module))]
+
+
+def structure_tables(modules: Iterable[nn.Module]) -> list[dict[str, Any]]:
+    """The dicts that decide which parameter has which name."""
+    return [table for module in modules for table in (_parameters(module), _children(module))]
+
+
+def is_parametrized_class(kind: type) -> bool:
+    """Whether `parametrize` has made it for one module, which adds and removes its properties."""
+    return kind.__module__ == nn.utils.parametrize.__name__ and kind.__name__.startswith("Parametrized")
+
+
+def has_escaped(tensor: Tensor) -> bool:
+    """Whether a `vmap` that has ended left it behind. Any use of such a tensor raises."""
+    if not levels.is_wrapped(tensor):
+        return False
+    kinds = levels.transforms()
+    return any(kinds[level - 1 : level] != ["vmap"] for level in levels.vmaps_of(tensor))
+
+
+def leaves_of(tensor: Tensor) -> set[int]:
+    """The `id`s of the leaves that a gradient of the tensor reaches."""
+    pending = [tensor.grad_fn] if tensor.grad_fn else []
+    seen = set(pending)
+    while pending:
+        children = {child for child, _ in pending.pop().next_functions if child is not None} - seen
+        seen |= children
+        pending += children
+    return {id(node.variable) for node in seen if hasattr(node, "variable")}
+
+
 def buffers_of(modules: Iterable[nn.Module]) -> list[Tensor]:
     """What these modules hold directly as buffers, or as plain attributes."""
     tables = [table for module in modules for table in (_buffers(module), vars(module))]
-    return [value for table in tables for value in table.values() if isinstance(value, Tensor)]
+    return [value for table in tables for value in table.values() if issubclass(type(value), Tensor)]
 
 
 def unwrapped(module: nn.Module) -> nn.Module:

@@ -13,11 +13,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from funcgrad._errors import OURS
+from funcgrad._errors import LIBRARIES, OURS
 from funcgrad._torch import calls, levels, listening, operators
 from funcgrad._torch.locks import new_lock
 
-Kind = Literal["values", "array", "address", "grad"]
+Kind = Literal["values", "array", "address", "grad", "version"]
+
+_EXEMPT: dict[Kind, tuple[str, ...]] = {"address": (OURS,), "grad": (OURS,), "version": LIBRARIES}
 
 _lock = new_lock()
 _readers: set[int] = set()
@@ -75,7 +77,8 @@ class _Announcing:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         result = self.original(*args, **kwargs)
         # funcgrad's own code uses an address only to tell tensors apart, and leaves `grad` as it finds it.
-        if self.kind not in ("address", "grad") or not sys._getframe(1).f_code.co_filename.startswith(OURS):
+        # It and torch use a version only to raise an error.
+        if not sys._getframe(1).f_code.co_filename.startswith(_EXEMPT.get(self.kind, ())):
             _announce(self.kind, args[self.position] if self.position < len(args) else kwargs.get(self.keyword))
         return result
 
@@ -105,4 +108,6 @@ def _stand_ins() -> dict[tuple[object, str], object]:
     found[Tensor, "grad"] = property(
         _Announcing(grad.__get__, "grad"), _Announcing(grad.__set__, "grad"), _Announcing(grad.__delete__, "grad")
     )
+    version: Any = Tensor._version
+    found[Tensor, "_version"] = property(_Announcing(version.__get__, "version"))
     return found

@@ -23,6 +23,7 @@ _DeviceMode = optional("torch.utils._device.DeviceContext")
 _namespaces = [
     optional(f"torch._C.{name}") for name in ("TensorBase", "_VariableFunctions", "_nn", "_linalg", "_special")
 ]
+_saved_tensors_hooks = optional("torch._C._autograd._top_saved_tensors_default_hooks")
 _assert_async = optional("torch._assert_async")
 _global_hooks = [
     table
@@ -47,6 +48,9 @@ AVAILABLE = all(
         has_attribute(Tensor, "_backward_hooks"),
     ]
 )
+
+MODULES_OF_OPERATORS = "torch._ops", "torch._library.custom_ops"
+"""Their objects hold only caches, and kernels, which a replay calls too."""
 
 _SIZED_BY_VALUES = ("unique", "_pack_padded_sequence", "ctc_loss", "embedding_bag", "segment_reduce")
 
@@ -159,6 +163,8 @@ def settings() -> Hashable:
     if levels.depth() or listening.is_heard() or in_forward_mode or torch.is_anomaly_enabled():
         return None
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return None
+    if _saved_tensors_hooks and _saved_tensors_hooks(True):
         return None
     modes = calls.mode_stack()
     if any(type(mode) is not _DeviceMode for mode in modes):

@@ -1,6 +1,7 @@
 """Every source of random numbers is replayed and noticed, and code that is run again sees the state that it saw."""
 
 import contextlib
+import os
 import random
 
 import numpy as np
@@ -103,6 +104,7 @@ READERS = {
     "object": (lambda m: m.settings.temperature, lambda m: setattr(m.settings, "temperature", 0.8)),
     "class": (lambda m: Settings.temperature, lambda m: setattr(Settings, "temperature", 0.8)),
     "global": (lambda m: GLOBAL["temperature"], lambda m: GLOBAL.update(temperature=0.8)),
+    "environment": (lambda m: float(os.environ["TEMPERATURE"]), lambda m: os.environ.update(TEMPERATURE="0.8")),
     "mode": (lambda m: 1.0 if m.training else 0.8, lambda m: m.eval()),
 }
 
@@ -112,6 +114,7 @@ def tempered(request, monkeypatch):
     """The place of a temperature, a model that reads it, and what changes it."""
     monkeypatch.setattr(Settings, "temperature", 1.0)
     monkeypatch.setitem(GLOBAL, "temperature", 1.0)
+    monkeypatch.setenv("TEMPERATURE", "1")
     read, change = READERS[request.param]
     parts = {"temperature": 1.0, "tensor": torch.ones(()), "array": np.ones(1), "settings": Settings()}
     return request.param, ref.Lambda(lambda m, x: m.linear(x) / read(m), linear=nn.Linear(3, 2), **parts), change
@@ -124,7 +127,7 @@ def test_an_operator_does_not_drift(tempered, dtype):
     H = funcgrad.hessian_operator(funcgrad.objective(model.to(dtype), (BATCH[0].to(dtype), BATCH[1])), max_memory=0)
     before = H.to_dense()
     change(model)
-    with pytest.raises(RuntimeError, match="has changed") if place == "class" else contextlib.nullcontext():
+    with pytest.raises(RuntimeError, match="has changed") if place == "environment" else contextlib.nullcontext():
         assert torch.equal(H.to_dense(), before)
 
 
@@ -134,6 +137,6 @@ def test_a_checkpoint_does_not_drift(tempered):
     expected = ref.gradient(model, BATCH, loss)
     value = F.cross_entropy(funcgrad.checkpoint(model, BATCH[0]), BATCH[1])
     change(model)
-    is_refused = place in ("class", "tensor")
+    is_refused = place in ("environment", "tensor")
     with pytest.raises(RuntimeError, match=r"has changed|been modified") if is_refused else contextlib.nullcontext():
         ref.assert_close(ref.grad_by_name(value, ref.trainable(model)), expected)

@@ -1,5 +1,6 @@
 import copy
 import functools
+import itertools
 import random
 import weakref
 
@@ -199,8 +200,8 @@ def test_stock_checkpoint_still_raises_under_transforms():
 
 
 def hidden(w):
-    far = functools.reduce(lambda inner, _: Holder(inner), range(6), w)
-    return lambda h: h * functools.reduce(lambda holder, _: holder.parts["w"][0], range(6), far)
+    unsearched = itertools.repeat(w)
+    return lambda h: h * next(unsearched)
 
 
 HAZARDS = {

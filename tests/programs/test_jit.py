@@ -3,8 +3,11 @@
 import collections
 import dataclasses
 import gc
+import importlib
 import random
+import sys
 import threading
+import types
 import warnings
 import weakref
 
@@ -342,6 +345,33 @@ def test_torch_is_left_as_it_was(error):
         funcgrad.jit(fn)(torch.ones(1))
     assert (dict(vars(torch.Tensor)), torch.tensor_split, torch.manual_seed.__code__) == before
     assert torch.is_autocast_cache_enabled() and not torch._C._len_torch_dispatch_stack()
+
+
+def test_python_is_left_as_it_was():
+    def tracer(frame, event, argument):
+        return None
+
+    before = sys.gettrace()
+    sys.settrace(tracer)
+    try:
+        funcgrad.jit(lambda x: x * len(importlib.import_module("colorsys").__name__))(torch.ones(1))
+        assert sys.gettrace() is tracer
+    finally:
+        sys.settrace(before)
+    assert gc.isenabled() and {type(sys.modules[name]) for name in ("sys", "torch", "colorsys")} == {types.ModuleType}
+
+
+def test_hugging_face_models_with_adapters_replay():
+    peft, transformers = pytest.importorskip("peft"), pytest.importorskip("transformers")
+    sizes = {"vocab_size": 9, "hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    llama = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, num_attention_heads=2))
+    model = peft.get_peft_model(llama, peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    fn = lambda batch: funcgrad.clipped_grad_sum(model, batch, max_norm=0.1)
+    step = funcgrad.jit(fn, model)
+    batches = [{"input_ids": ids, "labels": ids, "attention_mask": ids >= 0} for ids in torch.randint(9, (4, 2, 5))]
+    assert [agrees(step, fn, batch, tolerance=1e-6) for batch in batches[:3]] == [False, False, True]
+    model.base_model.model.model.layers[0].self_attn.q_proj.scaling["default"] = 3.0
+    assert not agrees(step, fn, batches[3], tolerance=1e-6)
 
 
 def test_bad_arguments():

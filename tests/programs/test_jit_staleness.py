@@ -2,9 +2,13 @@
 
 import copy
 import ctypes
+import datetime
 import functools
 import itertools
+import pathlib
+import queue
 import random
+import threading
 import time
 import types
 import warnings
@@ -17,6 +21,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import funcgrad
+from funcgrad._torch import listening
 from tests.programs.replays import agrees, assert_same, replays
 
 SCALE = 2.0
@@ -337,13 +342,6 @@ def writes_through_an_address(x):
     return out
 
 
-def writes_unseen(x):
-    """As an extension in C++ does."""
-    out = torch.empty(3)
-    ctypes.memmove(out.untyped_storage().data_ptr(), x.untyped_storage().data_ptr(), x.nbytes)
-    return out * 2
-
-
 def writes_with_numpy(x):
     h = x.clone()
     h.numpy()[0] = 1
@@ -355,7 +353,35 @@ def without_mkldnn(x):
         return x @ x
 
 
-HIDDEN = functools.cache(torch.Generator)
+def with_version(x):
+    return x * (SHARED._version + 1)
+
+
+def on_a_thread(x):
+    found = []
+    thread = threading.Thread(target=lambda: found.append(x * 2))
+    thread.start()
+    thread.join()
+    return found[0]
+
+
+def takes_from(rates):
+    return lambda x: x * next(rates)
+
+
+def counts_in_a_global(x):
+    global CALLS
+    CALLS += 1
+    return x + 0
+
+
+def counts_in_a_module(x):
+    config.calls = getattr(config, "calls", 0) + 1
+    return x + 0
+
+
+CALLS = 0
+SHARED = torch.ones(1)
 
 OBSTACLES = {
     "changes `steps`": counts_its_steps,
@@ -366,18 +392,25 @@ OBSTACLES = {
     "Python or NumPy": lambda: lambda x: x * random.random(),
     "NumPy": lambda: functools.partial(lambda rng, x: x * rng.random(), np.random.default_rng(0)),
     "seeds": lambda: lambda x: (torch.manual_seed(5), x + torch.randn(3))[1],
-    "values that differ": lambda: lambda x: x + torch.randn(3, generator=HIDDEN()),
     "requires grad": lambda: functools.partial(lambda weight, x: weight * x, nn.Parameter(torch.ones(3))),
     "returns a": lambda: lambda x: {1, 2},
     "sparse": lambda: lambda x: x.to_sparse().to_dense(),
     "outside torch": lambda: writes_through_an_address,
-    "dispatcher does not see": lambda: writes_unseen,
     "NumPy writes": lambda: writes_with_numpy,
     "torch.backends": lambda: without_mkldnn,
-    "Python numbers": lambda: functools.partial(lambda count, x: x * next(count), itertools.count()),
-    "neither an argument": lambda: functools.partial(
-        lambda data, x: x * next(data), iter(torch.eye(3).repeat(4, 1).unbind())
-    ),
+    "`rates`, a list_iterator": lambda: takes_from(iter([1.0] * 6 + [2.0] * 6)),
+    "`rates`, a generator": lambda: takes_from(1 + i // 6 for i in itertools.count()),
+    "a SimpleQueue": lambda: functools.partial(lambda inbox, x: x * inbox.qsize(), queue.SimpleQueue()),
+    "changes `CALLS`": lambda: counts_in_a_global,
+    "changes `calls`": lambda: counts_in_a_module,
+    "`_version`": lambda: with_version,
+    "`time.time`": lambda: lambda x: x * (time.time() > 0),
+    "`datetime.date`": lambda: lambda x: x * (datetime.date.today().year > 0),
+    "io.open`": lambda: lambda x: x * len(pathlib.Path(__file__).read_text()),
+    "`print`": lambda: lambda x: (print("step"), x + 0)[1],
+    "`synchronize`": lambda: lambda x: (torch.cpu.synchronize(), x + 0)[1],
+    "`wait_stream`": lambda: lambda x: (torch.cpu.Stream().wait_stream(None), x + 0)[1],
+    "thread": lambda: on_a_thread,
 }
 
 
@@ -386,7 +419,6 @@ def test_what_cannot_be_replayed_runs_with_one_warning(cause):
     def run(wrap):
         torch.manual_seed(0)
         random.seed(0)
-        HIDDEN().manual_seed(0)
         step = wrap(OBSTACLES[cause]())
         return [step(torch.randn(3)) for _ in range(12)]
 
@@ -396,9 +428,27 @@ def test_what_cannot_be_replayed_runs_with_one_warning(cause):
     assert_same(results, run(lambda fn: fn))
 
 
-def test_the_time_of_day_is_not_replayed():
-    step = funcgrad.jit(lambda x: x + time.perf_counter())
-    assert len({step(torch.zeros(())).item() for _ in range(4)}) == 4
+def test_work_that_no_operator_shows_is_not_replayed():
+    def fn(x):
+        with listening.unrecorded():  # As an extension in C++ does.
+            hidden = x * 2
+        return hidden + 1
+
+    step = funcgrad.jit(fn)
+    with pytest.warns(funcgrad.FallbackWarning, match="neither an argument nor the same"):
+        assert not any(agrees(step, fn, torch.randn(3)) for _ in range(10))
+
+
+def test_a_write_that_no_operator_shows_is_not_replayed():
+    def fn(x):
+        out = torch.empty(3)
+        with listening.unrecorded():
+            out.copy_(x)
+        return out * 2
+
+    step = funcgrad.jit(fn)
+    with pytest.warns(funcgrad.FallbackWarning, match="dispatcher does not see"):
+        assert not any(agrees(step, fn, torch.randn(3)) for _ in range(4))
 
 
 def test_a_change_to_a_container_among_the_arguments_reaches_the_caller():

@@ -17,11 +17,18 @@ from funcgrad._trees.tree import PyTree
 SIMPLE = frozenset({type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, torch.Size})
 SIMPLE |= {np.bool_, np.int32, np.int64, np.float32, np.float64}
 """Types that hold nothing that could change."""
+_ALIGNMENT = 16
 
 
 def simple_key(value: object) -> Hashable:
     """Equal only for values that no code can tell apart, unlike 1 and 1.0, or 0.0 and -0.0."""
     return type(value), repr(value) if isinstance(value, float | complex | np.floating) else value
+
+
+def layout_of(tensor: Tensor) -> Hashable:
+    """All that can decide which operators a tensor goes through. An accelerator's kernels may need it aligned."""
+    misalignment = 0 if tensor.is_cpu else tensor.storage_offset() * tensor.itemsize % _ALIGNMENT
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad, misalignment
 
 
 def _is_container(value: object) -> bool:
@@ -60,7 +67,7 @@ class Arguments:
         self.places[id(value)] = len(self.places)
         if kind is Tensor and isinstance(value, Tensor) and _is_plain(value):
             self.tensors.append(value)
-            return value.shape, value.stride(), value.dtype, value.device
+            return layout_of(value)
         if kind is not nn.Parameter and (_is_container(value) or _has_slots(value)):
             self.containers.append(value)
             return kind, *self.describe_contents(value)

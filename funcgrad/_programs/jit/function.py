@@ -13,8 +13,9 @@ from funcgrad._errors import warn
 from funcgrad._primitives import triton_use
 from funcgrad._programs.jit.arguments import Arguments
 from funcgrad._programs.jit.recording import Program, Recording
+from funcgrad._programs.jit.watching import Consulted
 from funcgrad._runtime import interrupts
-from funcgrad._runtime.snapshot import Unwatched
+from funcgrad._runtime.walker import Unwatched
 from funcgrad._torch import replaying
 from funcgrad._torch.compiled import never_compiled
 from funcgrad._torch.locks import new_lock
@@ -38,10 +39,10 @@ def jit(fn: Callable[P, R], *modules: nn.Module) -> Callable[P, R]:
     first two calls with each shape run `fn` and record it. If both did the same, later calls replay that on the present
     values of the arguments, parameters and buffers, with fresh random numbers.
 
-    A replay is used only while all that Python could have looked at is as it was: values read from tensors, arguments
-    that are not tensors, training mode, attributes, hooks, the variables of `fn`, and grad mode and autocast. Otherwise
-    `fn` itself runs, and its writes and draws count once. What `fn` does outside torch, such as printing,
-    is not replayed. docs/jit.md lists what it cannot see.
+    A replay is used only while all that Python looked at is as it was: values read from tensors, arguments that are
+    not tensors, training mode, attributes, hooks, variables, the environment, and grad mode and autocast. Otherwise
+    `fn` itself runs, and its writes and draws count once. A function that changes Python's state, prints, or reads what
+    cannot be checked, such as a file or an iterator, is never replayed.
 
     Args:
         fn: A function of tensors and other values, in any nesting. It may call funcgrad and `torch.func`.
@@ -116,6 +117,7 @@ class _Cache(Unwatched):
         self.debt = 0.0
         """The new keys, less what replays have paid off."""
         self.has_warned = False
+        self.consulted = Consulted()
 
     def call(
         self,
@@ -150,13 +152,15 @@ class _Cache(Unwatched):
             self.warn(f"jit keeps recording, since {entry.cause}. Pass what changes as a tensor argument.")
         if (entry.debt > _PATIENCE or entry.obstacles > 1) and not _is_time_to_retry(entry.debt):
             return fn(*args, **kwargs)
-        return self.record(entry, Recording(fn, modules, arguments))
+        return self.record(entry, Recording(fn, modules, arguments, self.consulted))
 
     @interrupts.safe
     def record(self, entry: _Entry, recording: Recording) -> PyTree:
         result = recording.run()
         obstacle = recording.obstacle
-        if obstacle is None and entry.confirms(recording):
+        self.consulted |= recording.python.watcher.consulted
+        is_replayable = obstacle is None and recording.python.was_covered()
+        if recording.tracer.obstacle is None and entry.confirms(recording) and is_replayable:
             if (program := recording.as_program()) is None:
                 obstacle = "some of its work is done where torch's dispatcher does not see it"
             else:

@@ -7,38 +7,37 @@ from torch import Tensor, nn
 
 from funcgrad._programs.jit.arguments import SIMPLE, Arguments, StandIns, simple_key
 from funcgrad._programs.jit.draws import Draws
+from funcgrad._programs.jit.guard import PythonRun, StateGuard
 from funcgrad._programs.jit.replay import Replay
-from funcgrad._programs.jit.state import State, StateGuard
 from funcgrad._programs.jit.tracer import Tracer
+from funcgrad._programs.jit.watching import Consulted
 from funcgrad._rules import registry
-from funcgrad._runtime.random import RandomState
 from funcgrad._torch import calls
 from funcgrad._trees import tree
 from funcgrad._trees.tree import PyTree
 
 
 class Recording:
-    """What one call did. `obstacle` says why it cannot be replayed, or is None."""
+    """What one call did. `known` is what earlier calls have consulted, and so what can be held up against the call."""
 
-    def __init__(self, fn: Callable[..., PyTree], modules: Sequence[nn.Module], arguments: Arguments) -> None:
+    def __init__(
+        self, fn: Callable[..., PyTree], modules: Sequence[nn.Module], arguments: Arguments, known: Consulted
+    ) -> None:
         self.fn = fn
         self.stand_ins = StandIns(arguments)
-        self.state = State([*modules, fn, *arguments.objects, registry.FROM_USERS])
-        devices = [tensor.device for tensor in [*arguments.tensors, *self.state.tensors.values()]]
-        generators = [generator for generator in self.state.generators if isinstance(generator, torch.Generator)]
+        self.python = PythonRun([*modules, fn, *arguments.objects, registry.FROM_USERS], known)
+        before = self.python.before
+        devices = [tensor.device for tensor in [*arguments.tensors, *before.tensors.values()]]
+        generators = [generator for generator in before.generators if isinstance(generator, torch.Generator)]
         self.tracer = Tracer(self.stand_ins.tensors, Draws(devices, generators))
-
-    @property
-    def obstacle(self) -> str | None:
-        return self.tracer.obstacle
+        self.obstacle: str | None = None
+        """Why the call cannot be replayed, or None."""
 
     def run(self) -> PyTree:
         """Call the function, once and with all its effects."""
-        random = RandomState()
-        random.include(self.state.generators)
         args, kwargs = self.stand_ins.values
         try:
-            with self.tracer.recording():
+            with self.python.watched(self.tracer.recording()):
                 result = self.fn(*args, **kwargs)
         finally:
             changes_arguments = self.stand_ins.hand_back()
@@ -46,26 +45,22 @@ class Recording:
         self.outputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         self.template = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
 
+        self.obstacle = self.tracer.obstacle or self.python.obstacle
         stop = self.tracer.stop
-        if self.state.is_too_large:
-            stop("it reaches too many Python objects to watch, such as a whole data set")
         if changes_arguments:
             stop("it changes a list, dict or other container among its arguments")
-        if random.has_moved_outside_torch():
-            stop("it draws random numbers with Python or NumPy")
         if any(tensor.requires_grad for tensor in self.outputs):
             stop("a result requires grad, and a replay makes no graph")
         for leaf in self.template:
             if leaf is not Tensor and type(leaf) not in SIMPLE:
                 stop(f"it returns a {type(leaf).__name__}, which is not a tensor, a number, a string or a container")
-        if (name := self.state.changed()) is not None:
-            stop(f"it changes `{name}`")
         with calls.unobserved():
             self.tracer.finish(self.outputs)
         captured = self.tracer.trace.captured()
-        grads = {id(t.grad) for t in [*self.state.tensors.values(), *captured] if t.is_leaf}
+        grads = {id(t.grad) for t in [*self.python.after.tensors.values(), *captured] if t.is_leaf}
         if any(id(tensor) in grads for tensor in captured):
             stop("it uses the `grad` of a tensor")
+        self.obstacle = self.obstacle or self.tracer.obstacle
         if any(id(leaf) in self.stand_ins.originals for leaf in self.outputs):
             return self.spec.unflatten(map(self.stand_ins.original, leaves))
         return result
@@ -87,7 +82,7 @@ class Recording:
             replay = Replay(trace, draws)
         if not replay.reproduces(self.stand_ins.tensors, self.tracer.overwritten, draws, self.outputs):
             return None
-        guard = StateGuard(self.state, trace.captured())
+        guard = StateGuard(self.python.after, trace.captured())
         return Program(replay, guard, self.spec, self.template)
 
     def forget_tensors(self) -> None:
@@ -95,7 +90,7 @@ class Recording:
         trace = self.tracer.trace
         self.tracer = Tracer([], self.tracer.draws)
         self.tracer.trace = trace
-        del self.outputs, self.stand_ins, self.state
+        del self.outputs, self.stand_ins, self.python
 
 
 class Program:

@@ -1,31 +1,38 @@
-"""The Python objects that a function can reach, and whether they are still as they were."""
+"""All the Python state that a call can have read, and whether it is still as it was."""
 
-import dis
+import contextvars
 import functools
+import logging
+import operator
 import os
+import random
 import sys
-import sysconfig
+import threading
 import types
+import weakref
 import zlib
-from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from funcgrad._errors import LIBRARIES
+from funcgrad._programs.jit import native
 from funcgrad._programs.jit.arguments import SIMPLE, simple_key
-from funcgrad._runtime.snapshot import Snapshot, Unwatched
-from funcgrad._runtime.tables import CellTable, Contents, NamesTable, SetTable, Sweep, Table, are_same
-from funcgrad._torch import operators, replaying
+from funcgrad._programs.jit.watching import Consulted, Namespace, is_watched, package_of
+from funcgrad._runtime.memoised import MemoTable
+from funcgrad._runtime.random import Source, read_state
+from funcgrad._runtime.tables import MISSING, ClassTable, Contents, NamesTable, SetTable, Table, are_same
+from funcgrad._runtime.walker import Walker, is_installed, is_users_class, is_users_module
+from funcgrad._torch import replaying
 
 _MOST_ITEMS = 300_000
-_ARRAY_BYTES_PER_ITEM = 64
-_INSTALLED = (*LIBRARIES, "<frozen", *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")))
-_MISSING = object()
+_BYTES_PER_ITEM = 64
+_TORCH_GETTERS = torch.initial_seed, torch.get_num_threads, torch.cuda.initial_seed, torch.cuda.current_device
+"""Torch's own code is not watched. These are called again before each replay."""
+_DEFINITION = operator.attrgetter("__code__", "__defaults__", "__kwdefaults__")
 
 
 class _Computed(Table):
@@ -37,110 +44,198 @@ class _Computed(Table):
         return dict(enumerate(self.holder()))
 
 
-class _ClassTable(Table):
-    __slots__ = ()
+class State(Walker):
+    """A search from the roots and from what was consulted. It leaves nothing out, or else has an `obstacle`."""
 
-    def read(self) -> Contents:
-        # Python keeps caches under names of its own.
-        return {name: value for name, value in vars(self.holder).items() if callable(value) or name[:2] != "__"}
-
-
-class State(Snapshot):
-    """A snapshot that leaves out nothing that the user's code can read, or else says that it `is_too_large`.
-
-    Beyond a `Snapshot`, it holds NumPy's arrays, and the classes and Python modules that are not installed.
-    """
-
-    def __init__(self, roots: Iterable[object]) -> None:
+    def __init__(self, roots: Iterable[object], consulted: Consulted) -> None:
+        super().__init__()
+        self.consulted = consulted
         self.size = 0
-        self.classes: set[type] = set()
-        self.names: dict[int, str] = {}
-        """By `id`, the names of holders that no other table has a key for."""
-        super().__init__([*roots, *replaying.global_hooks()])
+        self.functions: list[types.FunctionType] = []
+        """Those that have run."""
+        self.unreadable: list[object] = []
+        self.weakly_held: set[int] = set()
+        self.labels: dict[int, str] = {}
+        """By `id`, the names of holders that no table has a fitting key for."""
+        self.seen[id(sys.modules)] = sys.modules
+        self.follow([*roots, *replaying.global_hooks()], 0, True)
+        for key, namespace in consulted.namespaces.items():
+            if names := [name for name in consulted.names[key] if not _is_internal(namespace, name)]:
+                self.keep(NamesTable(namespace, names, False), 0)
+        self.walk()
+        # Reloading a file, as IPython's autoreload does, gives the old functions new code.
+        own = [function for function in self.functions if not is_installed(function.__code__.co_filename)]
+        self.watch("a function's code", lambda: [part for parts in map(_DEFINITION, own) for part in parts])
 
     @property
     def is_too_large(self) -> bool:
         return self.size > _MOST_ITEMS
 
-    def _keep(self, table: Table) -> Table:
+    @property
+    def obstacle(self) -> str | None:
+        if self.is_too_large:
+            return "it reaches too many Python objects to watch, such as a whole data set"
+        for value in self.unreadable:
+            if isinstance(value, type) or callable(value):
+                name = f"{getattr(value, '__module__', None)}.{getattr(value, '__name__', type(value).__name__)}"
+                return f"it uses `{name.removeprefix('builtins.')}`, whose inputs and effects jit cannot see"
+            place = f"`{holder}`, " if (holder := self.name_of(value)) else ""
+            return f"it reaches {place}a {type(value).__name__}, whose state jit cannot read"
+        return None
+
+    def keep(self, table: Table, depth: int) -> None:
         self.size += len(table.saved)
-        return super()._keep(table)
-
-    def _watch(self, table: Table) -> Iterable[object]:
-        values = self._keep(table).saved.values()
-        self._follow(values, 0, table.is_owned)
-        return values
-
-    def watch_computed(self, name: str, read: Callable[[], Iterable[object]]) -> None:
-        self.names[id(read)] = name
-        self._watch(_Computed(read, True))
-
-    def _open(self, value: Any, depth: int, is_owned: bool) -> None:
-        if self.is_too_large or isinstance(value, Unwatched):
-            return
-        if isinstance(value, dict | list | deque | set | tuple):
-            if len(value) > _MOST_ITEMS // 3:
-                self.size += _MOST_ITEMS
-                return
-            self._follow(dict.values(value) if isinstance(value, dict) else value, 0, is_owned)
-        if isinstance(value, Tensor | dict | list | tuple) and getattr(value, "__dict__", None):
-            self._follow([vars(value)], 0, is_owned)
-        if isinstance(value, np.ndarray):
-            self._open_array(value)
-        elif isinstance(value, type):
-            self._open_class(value)
-        elif isinstance(value, property):
-            self._follow([value.fget], 0, False)
-        elif isinstance(value, staticmethod | classmethod):
-            self._follow([value.__func__], 0, False)
-        elif isinstance(value, types.BuiltinMethodType):
-            self._follow([value.__self__], 0, is_owned)
-        else:
-            super()._open(value, 0, is_owned)
-            self._open_class(type(value))
-        if isinstance(value, torch.jit.ScriptModule):
-            self.watch_computed("a scripted module", functools.partial(replaying.scripted_attributes, value))
-
-    def _open_array(self, array: NDArray[np.generic]) -> None:
-        self.size += array.nbytes // _ARRAY_BYTES_PER_ITEM
         if not self.is_too_large:
-            self.watch_computed("a NumPy array", lambda: [str(array.shape), zlib.crc32(array.tobytes())])
+            super().keep(table, depth)
 
-    def _open_class(self, kind: type) -> None:
-        for base in kind.__mro__:
-            if base not in self.classes:
-                self.classes.add(base)
-                if base.__module__ == "__main__" or _is_users(sys.modules.get(base.__module__)):
-                    self._watch(_ClassTable(base, False))
+    def watch(self, label: str, read: Callable[[], Iterable[object]]) -> None:
+        self.labels[id(read)] = label
+        self.keep(_Computed(read, False), 0)
 
-    def _open_function(self, function: types.FunctionType, depth: int) -> None:
-        code = function.__code__
-        variables: list[object] = []
-        for name, cell in zip(code.co_freevars, function.__closure__ or ()):
-            if id(cell) not in self.names:
-                self.names[id(cell)] = name
-                self._watch(CellTable(cell, False))
-            variables += CellTable(cell, False).saved.values()
-        if _is_installed(code.co_filename):
+    def open_instance(self, value: object) -> None:
+        """The attributes and the class of a container that may be of a subclass."""
+        if type(value).__module__ not in ("builtins", "collections"):
+            super().open_object(value, 0, True)
+            self.follow([type(value)], 0, True)
+
+    def open_container(self, container: Collection[object], depth: int, is_owned: bool) -> None:
+        if len(container) > _MOST_ITEMS:
+            self.size += len(container)
             return
-        self._follow([function.__defaults__, function.__kwdefaults__, vars(function)], 0, False)
-        loads = _loads(code)
-        variables += self._open_globals(function.__globals__, [name for name, is_global in loads if is_global])
-        self._open_python_modules(variables, [name for name, is_global in loads if not is_global])
+        table = self.table_of(container, True)
+        self.keep(table, depth)
+        if isinstance(container, dict):
+            self.follow(table.saved, depth, True)
+        if isinstance(container, defaultdict):
+            self.follow([container.default_factory], depth, True)
+        self.open_instance(container)
 
-    def _open_globals(self, namespace: dict[str, object], names: Sequence[str]) -> Iterable[object]:
-        return self._watch(NamesTable(namespace, dict.fromkeys(names), False)) if names else []
+    def open_tuple(self, values: Collection[object], depth: int, is_owned: bool) -> None:
+        self.size += len(values)
+        if not self.is_too_large:
+            self.follow(values, depth, True)
+            self.open_instance(values)
 
-    def _open_python_modules(self, variables: Iterable[object], attributes: Sequence[str]) -> None:
-        """Settings such as `config.SCALE`, and `package.config.SCALE`."""
-        pending = [value for value in variables if isinstance(value, types.ModuleType)]
-        for module in pending:
-            if _is_users(module):
-                values = self._open_globals(vars(module), [name for name in attributes if name in vars(module)])
-                pending += [value for value in values if isinstance(value, types.ModuleType) and value not in pending]
+    def open_tensor(self, tensor: Tensor, depth: int, is_owned: bool) -> None:
+        super().open_tensor(tensor, depth, True)
+        if not vars(tensor) and not isinstance(tensor, nn.Parameter):
+            self.empty.append(vars(tensor))
 
-    def changes(self, tables: Iterable[Table]) -> Iterator[tuple[Table, Hashable]]:
-        """Each table and key whose value is no longer what it was."""
+    def open_scripted_module(self, module: nn.Module, depth: int, is_owned: bool) -> None:
+        super().open_scripted_module(module, depth, is_owned)
+        self.watch("a scripted module", functools.partial(replaying.scripted_attributes, module))
+
+    def open_array(self, array: NDArray[np.generic], depth: int, is_owned: bool) -> None:
+        self.size += array.nbytes // _BYTES_PER_ITEM
+        if self.is_too_large:
+            return
+        self.watch("a NumPy array", lambda: [str((array.shape, array.dtype.str)), zlib.crc32(array.tobytes())])
+        if array.dtype.hasobject:
+            self.follow(array.flat, depth, True)
+
+    def open_function(self, function: types.FunctionType, depth: int, is_owned: bool) -> None:
+        is_torchs = package_of(function.__globals__) == "torch"
+        # A decorator of torch's takes the module's name of the function that it wraps.
+        if is_torchs and str(function.__module__).startswith("torch"):
+            self.open_unwatched_function(function)
+        # Before the first call, any function may yet run.
+        has_run = id(function.__code__) in self.consulted.codes or not self.consulted.codes
+        if has_run:
+            self.functions.append(function)
+            self.keep_cells(function, depth)
+        if has_run and not is_torchs:
+            self.follow([function.__defaults__, function.__kwdefaults__], depth, True)
+        if not is_installed(function.__code__.co_filename):
+            self.follow([vars(function)], depth, True)
+
+    def open_unwatched_function(self, function: Callable[..., object]) -> None:
+        if function in _TORCH_GETTERS:
+            self.watch(f"{function.__module__}.{function.__name__}()", lambda: [function()])
+        elif not native.is_pure(function):
+            self.unreadable.append(function)
+
+    def open_method(self, method: types.MethodType, depth: int, is_owned: bool) -> None:
+        if native.is_free_function(method):
+            self.open_unwatched_function(method)
+        else:
+            super().open_method(method, depth, is_owned)
+
+    def open_descriptor(self, descriptor: object, depth: int, is_owned: bool) -> None:
+        super().open_descriptor(descriptor, depth, is_owned)
+        if isinstance(descriptor, property):
+            self.follow([descriptor.fset, descriptor.fdel], depth, True)
+
+    def open_class(self, kind: type, depth: int, is_owned: bool) -> None:
+        package = kind.__module__.partition(".")[0]
+        if native.is_native_class(kind):
+            if not native.is_pure(kind):
+                self.unreadable.append(kind)
+        elif package not in ("torch", "funcgrad") or issubclass(kind, nn.Module):
+            self.keep(ClassTable(kind, False), depth)
+            self.follow(
+                [base for base in (*kind.__bases__, type(kind)) if not native.is_native_class(base)], depth, True
+            )
+
+    def open_python_module(self, module: types.ModuleType, depth: int, is_owned: bool) -> None:
+        if not is_watched(module) and package_of(vars(module)) != "torch" and is_users_module(module):
+            self.follow([vars(module)], depth, True)
+            self.seen[id(vars(module).get("__builtins__"))] = vars(module).get("__builtins__")
+            if is_users_class(type(module)):
+                self.follow([type(module)], depth, True)
+
+    def open_memoised(self, cache: Callable[..., object], depth: int, is_owned: bool) -> None:
+        self.keep(MemoTable(cache, False), depth)
+        self.follow([vars(cache)["__wrapped__"]], depth, True)
+
+    def open_weak_reference(self, reference: object, depth: int, is_owned: bool) -> None:
+        self.weakly_held.add(id(self.referent_of(reference)))
+        self.watch("a weak reference", lambda: [type(Walker.referent_of(reference))])
+        super().open_weak_reference(reference, depth, is_owned)
+
+    def open_thread_local(self, local: threading.local, depth: int, is_owned: bool) -> None:
+        # Each thread has a dict of its own.
+        self.watch("a thread-local variable", lambda: [*vars(local), *vars(local).values()])
+        self.follow([type(local)], depth, True)
+
+    def open_generator(self, generator: Source, depth: int, is_owned: bool) -> None:
+        super().open_generator(generator, depth, is_owned)
+        if isinstance(generator, random.SystemRandom):
+            self.unreadable.append(generator)
+        elif not isinstance(generator, torch.Generator):
+            self.watch("a random generator", lambda: [hash(read_state(generator))])
+
+    def open_object(self, value: object, depth: int, is_owned: bool) -> None:
+        kind = type(value)
+        if isinstance(value, logging.Logger):
+            # It reaches every handler and stream, but does nothing unless its level lets it.
+            self.watch("a logger's level", lambda: [value.getEffectiveLevel(), value.disabled, value.manager.disable])
+        elif value is os.environ:
+            self.labels.update({id(part): "os.environ" for part in vars(value).values() if type(part) is dict})
+            self.follow([vars(value)], depth, True)
+        elif kind.__module__ not in replaying.MODULES_OF_OPERATORS:
+            super().open_object(value, depth, True)
+            if not native.is_native_class(kind):
+                self.follow([kind], depth, True)
+            if native.has_native_state(kind):
+                self.open_native_object(value)
+
+    def open_native_object(self, value: object) -> None:
+        if isinstance(value, contextvars.ContextVar):
+            self.watch(value.name, lambda: [value.get(MISSING)])
+        elif isinstance(value, types.MappingProxyType):
+            self.watch("a mapping", lambda: [*value, *value.values()])
+        elif isinstance(value, slice):
+            self.follow([value.start, value.stop, value.step], 0, True)
+        elif native.is_stateless(value):
+            return
+        elif not callable(value) and (memory := native.memory_of(value)) is not None:
+            self.size += len(memory) // _BYTES_PER_ITEM
+            self.watch(f"a {type(value).__name__}", lambda: [native.memory_of(value)])
+        else:
+            self.unreadable.append(value)
+
+    def changes(self, tables: Iterable[Table]) -> Iterator[str]:
+        """The name of each value that is no longer what it was."""
         for table in tables:
             now = table.read()
             if are_same(now, table.saved) and list(now) == list(table.saved):
@@ -148,88 +243,43 @@ class State(Snapshot):
             keys = [key for key in {**table.saved, **now} if not _same(table.saved, now, key)]
             if not keys and not isinstance(table, SetTable):
                 keys = [new for old, new in zip(table.saved, now) if old != new]
-            yield from ((table, key) for key in keys)
+            yield from (self.name_of_entry(table, key) for key in keys)
 
     def changed(self) -> str | None:
         """The name of something that has changed, if anything has."""
-        for holder in self.empty:
-            if holder:
-                return self.name_of(holder) or "a module"
-        for table, key in self.changes(self.tables):
-            return self.name_of(table.holder) or str(key)
-        return None
+        for holder in filter(None, self.empty):
+            return self.name_of(holder) or str(next(iter(holder)))
+        if list(map(type, self.objects)) != self.classes:
+            return "__class__"
+        return next(self.changes(self.tables), None)
 
-    def name_of(self, holder: object) -> str | None:
-        """The variable or attribute that holds it. None for a namespace, whose own keys are names."""
-        if isinstance(holder, type):
-            return None
-        keys = (
-            self.names.get(id(table.holder), key)
-            for table in self.tables
-            for key, value in table.saved.items()
-            if value is holder
-        )
-        return self.names.get(id(holder)) or next(map(str, keys), None)
+    def name_of(self, value: object) -> str | None:
+        """The variable or attribute that holds it, if one does."""
+        keys = (key for table in self.tables for key, held in table.saved.items() if held is value)
+        return self.labels.get(id(value)) or next((key for key in keys if isinstance(key, str)), None)
+
+    def name_of_entry(self, table: Table, key: Hashable) -> str:
+        text = os.fsdecode(key) if isinstance(key, bytes) else key
+        if isinstance(table, NamesTable | ClassTable) or (name := self.name_of(table.holder)) is None:
+            return str(getattr(text, "__name__", text))
+        return f"{name}[{text!r}]" if isinstance(text, str) else name
+
+    def forget_weakly_held(self) -> None:
+        """Let objects die that the program refers to only weakly. The tables of their attributes remain."""
+        self.objects = [value for value in self.objects if id(value) not in self.weakly_held]
+        self.classes = list(map(type, self.objects))
+        self.modules.clear()
+        self.seen.clear()
+
+
+def _is_internal(namespace: Namespace, name: str) -> bool:
+    """The standard library's dicts are caches and registries, such as those of `re` and `copy`."""
+    is_standard = package_of(namespace) in sys.stdlib_module_names and is_installed(str(namespace.get("__file__")))
+    is_cache = isinstance(namespace.get(name), dict | weakref.WeakKeyDictionary | weakref.WeakSet)
+    return name == "__builtins__" or (is_standard and is_cache)
 
 
 def _same(old: Contents, new: Contents, key: Hashable) -> bool:
-    a = old.get(key, _MISSING)
-    b = new.get(key, _MISSING)
+    a = old.get(key, MISSING)
+    b = new.get(key, MISSING)
     return a is b or (type(a) in SIMPLE and type(b) in SIMPLE and simple_key(a) == simple_key(b))
-
-
-def _is_installed(file: str) -> bool:
-    """Installed code is taken not to change its globals and classes."""
-    return file.startswith(_INSTALLED) or "site-packages" in file or "dist-packages" in file
-
-
-def _is_users(module: types.ModuleType | None) -> bool:
-    """A module with no file is Python's own, or made by a program, which gives it no loader."""
-    file = getattr(module, "__dict__", {}).get("__file__")
-    return not _is_installed(file) if isinstance(file, str) else getattr(module, "__spec__", None) is None
-
-
-def _nested(codes: Iterable[types.CodeType]) -> set[types.CodeType]:
-    """These, and the functions that they define."""
-    inner = [part for code in codes for part in code.co_consts if isinstance(part, types.CodeType)]
-    return {*codes, *(_nested(inner) if inner else ())}
-
-
-@functools.lru_cache(maxsize=4096)
-def _own_loads(code: types.CodeType) -> list[tuple[str, bool]]:
-    """Each mention that reads a global, an attribute or a variable of a closure, and whether it is of a global."""
-    kinds = "LOAD_GLOBAL", "LOAD_NAME", "LOAD_ATTR", "LOAD_METHOD", "LOAD_DEREF"
-    return [(each.argval, each.opname in kinds[:2]) for each in dis.get_instructions(code) if each.opname in kinds]
-
-
-def _loads(code: types.CodeType) -> list[tuple[str, bool]]:
-    return [load for part in _nested([code]) for load in _own_loads(part)]
-
-
-def _layout(tensor: Tensor) -> tuple[object, ...]:
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.requires_grad
-
-
-class StateGuard:
-    """A state in the form that is quickest to check, with the layouts and hooks of the tensors that matter."""
-
-    def __init__(self, state: State, used: Sequence[Tensor]) -> None:
-        self.state = state
-        parameters = [tensor for tensor in state.tensors.values() if isinstance(tensor, nn.Parameter)]
-        self.tensors = list({id(t): t for t in [*used, *parameters] if operators.is_dense(t)}.values())
-        self.layouts = list(map(_layout, self.tensors))
-        tracked = [tensor for tensor in self.tensors if tensor.requires_grad]
-        state.watch_computed("a tensor's hooks", functools.partial(replaying.hooks_of, tracked))
-        self.sweep = Sweep(state.tables)
-
-    def failure(self) -> str | None:
-        """The name of something that has changed, if anything has."""
-        if not self.sweep.is_identical() or any(self.state.empty):
-            if (name := self.state.changed()) is not None:
-                return name
-            self.sweep.take_as_seen()
-        for table, key in self.state.changes(self.sweep.others):
-            return self.state.name_of(table.holder) or str(key)
-        if list(map(_layout, self.tensors)) != self.layouts:
-            return "the shape, dtype, device or requires_grad of a tensor"
-        return None

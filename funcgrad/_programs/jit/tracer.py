@@ -301,6 +301,8 @@ class Tracer(reads.Reader):
             if memory_of(tensor) not in self.inside:
                 self.stop("it uses the `grad` of a tensor")
             return
+        if kind == "version":
+            self.stop("it reads the `_version` of a tensor")
         window = self.operand(tensor)
         if kind == "address":
             self.stop("it hands a tensor's memory to code outside torch")
