@@ -17,6 +17,7 @@ from funcgrad._engine.plan import Attempt, Plan
 from funcgrad._engine.tape import Differentiator
 from funcgrad._model.batch import Batch, is_one_batch
 from funcgrad._model.bound import BoundModel
+from funcgrad._model.following import BindingCheck, rebound
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
 from funcgrad._model.stand_ins import usable
@@ -33,12 +34,31 @@ from funcgrad._trees.tree import PyTree
 class Objective:
     """A pure function `f(params) -> scalar`, made by `objective`. `f.params` holds the model's own values."""
 
-    params: dict[str, Tensor]
-
     def __init__(self, source: Source) -> None:
-        self._source = source
+        self._bind(source, BindingCheck(source.bound))
+
+    def _bind(self, source: Source, check: BindingCheck) -> None:
         own = source.bound.originals
-        self.params = {name: p.detach() if p is own[name] else p for name, p in source.bound.values.items()}
+        self._params = {name: p.detach() if p is own[name] else p for name, p in source.bound.values.items()}
+        self._source = source
+        self._check = check
+
+    def _follow_model(self) -> Source:
+        """The source, bound to the model's present parameters. Operators keep the one that they were made from."""
+        if (found := rebound(self._source.bound, self._check)) is not None:
+            bound, check = found
+            self._bind(replace(self._source, bound=bound), check)
+        return self._source
+
+    @property
+    def params(self) -> dict[str, Tensor]:
+        self._follow_model()
+        return self._params
+
+    @params.setter
+    def params(self, values: dict[str, Tensor]) -> None:
+        self._follow_model()
+        self._params = values
 
     def __repr__(self) -> str:
         size = sum(p.numel() for p in self.params.values())
@@ -113,7 +133,7 @@ def model_of(f: object) -> nn.Module | None:
 
 
 def source_of(f: Objective) -> Source:
-    return f._source  # noqa: SLF001
+    return f._follow_model()  # noqa: SLF001
 
 
 def stream_of(f: Objective, params: PyTree, attached: bool) -> Stream:

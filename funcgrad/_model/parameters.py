@@ -11,9 +11,20 @@ from funcgrad._trees.tree import as_tensor, own_spelling, without_compile_prefix
 Selection = str | Iterable[str] | Mapping[str, Tensor] | None
 
 
+def by_name(model: nn.Module) -> dict[str, Tensor]:
+    """The model's parameters. A tied one is there under each of its names."""
+    stock: dict[str, Tensor] = dict(nn.Module.named_parameters(model, remove_duplicate=False))
+    if getattr(model.named_parameters, "__func__", None) is nn.Module.named_parameters:
+        return stock
+    # An override decides on the names and their order, but need not take `remove_duplicate`.
+    named: dict[str, Tensor] = dict(model.named_parameters())
+    listed = {id(p) for name, p in named.items() if stock.get(name) is p}
+    return named | {name: p for name, p in stock.items() if id(p) in listed}
+
+
 def select(model: nn.Module, params: Selection) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """By name: the model's own selected parameters, and the values to use for them. Tied weights appear once."""
-    named: dict[str, Tensor] = dict(model.named_parameters(remove_duplicate=False))
+    named = by_name(model)
     for name, parameter in named.items():
         if nn.parameter.is_lazy(parameter):
             raise ValueError(f"{name} belongs to a lazy module that has not run yet. Call the model on a batch first.")

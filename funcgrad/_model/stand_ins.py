@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from funcgrad._model import conversion  # noqa: F401 (it adds a rule)
 from funcgrad._model.derived import Derived
 from funcgrad._rules import registry, scope
 from funcgrad._rules.mode import composable
@@ -39,6 +40,8 @@ def borrowed(roots: Iterable[object]) -> Iterator["Borrowed"]:
     roots = list(roots)
     with sharing.claimed(lambda: Snapshot(roots), lambda snapshot: snapshot.modules) as snapshot:
         yield Borrowed(snapshot)
+        # The snapshot may be kept for long, and must not keep the variables of other threads with it.
+        snapshot.other_frames.clear()
 
 
 class Borrowed:
@@ -47,7 +50,8 @@ class Borrowed:
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
         self.parameters = {id(p): p for p in modules.parameters_of(snapshot.modules)}
-        self.buffers = [t for t in modules.buffers_of(snapshot.modules) if id(t) not in self.parameters]
+        held = [t for t in modules.buffers_of(snapshot.modules) if id(t) in snapshot.tensors]
+        self.buffers = [t for t in held if id(t) not in self.parameters]
 
     @contextmanager
     def swapped(self, stand_ins: Mapping[int, Tensor]) -> Iterator[None]:

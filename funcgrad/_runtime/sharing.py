@@ -40,6 +40,13 @@ def claimed(look: Callable[[], T], modules_of: Callable[[T], Iterable[nn.Module]
         yield found
 
 
+def is_claimed_here(module: nn.Module) -> bool:
+    """Whether this thread is inside a call on the module, which then holds stand-ins."""
+    thread = threading.get_ident()
+    with _changed:
+        return any(holder == thread and id(module) in own for holder, own in _claims.values())
+
+
 @contextmanager
 def held(modules: Collection[nn.Module]) -> Iterator[None]:
     """A claim for work that goes on to claim more, or to enter forward mode.

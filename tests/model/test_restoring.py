@@ -1,0 +1,217 @@
+"""Putting state back removes all that a call has left, and destroys nothing else."""
+
+import collections
+import functools
+import threading
+import types
+import weakref
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.utils import parametrize
+
+import funcgrad
+from tests import references as ref
+
+
+def classes(count=4):
+    return torch.randn(count, 3), torch.randint(3, (count,))
+
+
+def cross_entropy(model, batch):
+    return F.cross_entropy(model(batch[0]), batch[1])
+
+
+def check_calls(model, batch, reference=None):
+    """Rows and a product are right without verification."""
+    reference = reference or model
+    f = funcgrad.objective(model, batch, verify=False)
+    rows, product = funcgrad.per_sample_grads(model, batch, verify=False), funcgrad.hvp(f, f.params, f.params)
+    ref.assert_close(rows, ref.loop_rows(reference, batch, cross_entropy))
+    ref.assert_close(product, ref.double_backward(reference, batch, f.params, cross_entropy))
+
+
+@pytest.mark.parametrize("typed", [False, True])
+@pytest.mark.parametrize("size", [None, 3, 8])
+def test_a_cache_keeps_its_entries_and_loses_only_the_calls(size, typed):
+    @functools.lru_cache(size, typed)
+    def projection(seed, *more, scale=1):
+        return torch.randn(3, 3) if seed != "new" else torch.ones(3)
+
+    calls = [lambda: projection(1), lambda: projection(1, (2, 3)), lambda: projection(2, 5, scale=2.0)]
+    before = [call() for call in calls]
+    loss = lambda output, target: F.cross_entropy(output * projection("new"), target)
+    funcgrad.per_sample_norms(nn.Linear(3, 3), classes(), loss, verify=False)
+    assert projection.cache_info().currsize == 3
+    assert all(call() is old for call, old in zip(calls, before))
+
+
+def test_a_module_gets_its_class_back():
+    class Doubled(nn.Module):
+        def forward(self, weight):
+            return 2 * weight
+
+    def forward(m, x):
+        parametrize.register_parametrization(m.linear, "weight", Doubled())
+        return m.linear(x)
+
+    model, batch = ref.Lambda(forward, linear=nn.Linear(3, 3)), classes()
+    twin = ref.Lambda(lambda m, x: F.linear(x, 2 * m.linear.weight, m.linear.bias), linear=model.linear)
+    check_calls(model, batch, twin)
+    assert type(model.linear) is nn.Linear
+
+
+def test_a_conversion_that_changes_nothing_keeps_the_fast_route():
+    check_calls(ref.Lambda(lambda m, x: m.linear.to(x.dtype).cpu()(x), linear=nn.Linear(3, 3)), classes())
+
+
+@pytest.mark.parametrize("verify", [False, None])
+def test_a_conversion_in_the_forward_pass_is_a_cast(verify):
+    model, batch = ref.Lambda(lambda m, x: m.linear.double()(x), linear=nn.Linear(3, 3).float()), classes()
+    twin = ref.Lambda(lambda m, x: F.linear(x, m.linear.weight.double(), m.linear.bias.double()), linear=model.linear)
+    rows = funcgrad.per_sample_grads(model, batch, verify=verify)
+    assert model.linear.weight.dtype == torch.float32
+    ref.assert_close(rows, ref.loop_rows(twin, batch, cross_entropy), 1e-6)
+
+
+def test_named_parameters_may_be_overridden():
+    class WithoutBias(nn.Linear):
+        def named_parameters(self, prefix="", recurse=True):
+            return (pair for pair in super().named_parameters(prefix, recurse) if pair[0] != "bias")
+
+    check_calls(WithoutBias(3, 3), classes())
+
+
+@pytest.mark.parametrize("name", ["rows", "hvp", "kfac"])
+def test_a_tensor_that_the_models_own_vmap_left_behind(name):
+    def forward(m, x):
+        def one(row):
+            m.last = m.linear(row)
+            return m.last
+
+        return torch.vmap(one)(x)
+
+    model, batch = ref.Lambda(forward, linear=nn.Linear(3, 3)), classes()
+    twin = ref.Lambda(lambda m, x: torch.vmap(m.linear)(x), linear=model.linear)
+    call = {
+        "rows": lambda m: funcgrad.per_sample_grads(m, batch, verify=False),
+        "hvp": lambda m: funcgrad.hvp(f := funcgrad.objective(m, batch, verify=False), f.params, f.params),
+        "kfac": lambda m: funcgrad.kfac_operator(funcgrad.objective(m, batch, verify=False)) @ torch.arange(12.0),
+    }[name]
+    model(batch[0])
+    torch.manual_seed(0)
+    actual = call(model)
+    torch.manual_seed(0)
+    ref.assert_close(actual, call(twin))
+
+
+settings = types.ModuleType("settings")
+local = threading.local()
+
+
+class Trainer:
+    pass
+
+
+def test_no_tensor_of_a_call_is_left_anywhere():
+    trainer = Trainer()
+
+    def helper():
+        pass
+
+    class Leaky(nn.Linear):
+        def forward(self, x):
+            global leaked
+            leaked = out = super().forward(x)
+            Leaky.last = settings.last = local.last = helper.last = self.trainer.last = out
+            self.queues[2999].append(out)
+            self.long.append(out)
+            self.table["last"] = out
+            self.deep.inner.inner.inner.inner.inner.last = out
+            return out
+
+    model = Leaky(3, 3)
+    model.trainer = weakref.proxy(trainer)
+    model.queues = {c: collections.deque() for c in range(3000)}
+    model.long = [0] * 100_001
+    model.table = dict.fromkeys(range(100_001))
+    innermost = types.SimpleNamespace()
+    model.deep = functools.reduce(lambda inner, _: types.SimpleNamespace(inner=inner), range(5), innermost)
+    funcgrad.per_sample_norms(model, classes(), verify=False)
+    assert not [holder for holder in (Leaky, settings, local, helper, trainer, innermost) if hasattr(holder, "last")]
+    assert "leaked" not in globals() and not model.queues[2999]
+    assert len(model.long) == len(model.table) == 100_001
+
+
+@pytest.mark.parametrize("name", ["norms", "operator"])
+def test_another_threads_writes_are_kept(name):
+    model = nn.Linear(3, 3)
+    model.inbox, model.stop = [], False
+    results, table, latest = [], {}, None
+    armed, go, done = threading.Event(), threading.Event(), threading.Event()
+
+    def worker(named_otherwise):
+        nonlocal latest
+        go.wait()
+        latest = table["theirs"] = torch.ones(1)
+        named_otherwise.append(torch.ones(1))
+        model.inbox.append("message")
+        model.stop = True
+        done.set()
+
+    def loss(output, target):
+        if armed.is_set():
+            go.set()
+            done.wait()
+        results.append(output)
+        table["ours"] = output, latest
+        return F.cross_entropy(output, target)
+
+    if name == "norms":
+        call = lambda: funcgrad.per_sample_norms(model, classes(), loss, verify=False)
+    else:
+        op = funcgrad.hessian_operator(funcgrad.objective(model, classes(), loss, verify=False), max_memory=0)
+        call = lambda: op @ torch.ones(12)
+    thread = threading.Thread(target=worker, args=(results,))
+    thread.start()
+    armed.set()
+    try:
+        call()
+    finally:
+        go.set()
+        thread.join()
+    assert [t.tolist() for t in results] == [[1]] and list(table) == ["theirs"] and latest is table["theirs"]
+    assert model.inbox == ["message"] and model.stop
+
+
+REPLACEMENTS = {
+    "vector_to_parameters": lambda m: nn.utils.vector_to_parameters(torch.randn(31), m.parameters()),
+    "assign": lambda m: m.load_state_dict({k: torch.randn_like(p) for k, p in m.state_dict().items()}, assign=True),
+    "parameter": lambda m: setattr(m[0], "bias", nn.Parameter(torch.randn(4))),
+    "submodule": lambda m: m.__setitem__(2, nn.Linear(4, 3)),
+    "there and back": lambda m: m.half().double(),
+}
+
+
+@pytest.mark.parametrize("name", REPLACEMENTS)
+def test_an_objective_follows_its_model_and_an_operator_does_not(name):
+    model, batch = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 3)), classes()
+    f = funcgrad.objective(model, [tuple(t[:1] for t in batch), tuple(t[1:] for t in batch)], verify=False)
+    v = ref.direction(ref.trainable(model))
+    op = funcgrad.hessian_operator(f, max_memory=0)
+    before = op @ v
+    REPLACEMENTS[name](model)
+    expected = ref.double_backward(model, batch, v, cross_entropy)
+    ref.assert_close((funcgrad.hvp(f, f.params, v), funcgrad.hessian_operator(f) @ v), (expected, expected))
+    ref.assert_close(f({}), cross_entropy(model, batch).detach())
+    ref.assert_close(op @ v, before)
+
+
+def test_an_objective_says_that_its_parameter_is_gone():
+    model = nn.Linear(3, 3)
+    f = funcgrad.objective(model, classes())
+    model.bias = None
+    with pytest.raises(ValueError, match='no longer has the parameter "bias"'):
+        f({})
