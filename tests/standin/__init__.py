@@ -11,10 +11,12 @@ own: `pytest tests/devices --device standin`. The first import compiles standin.
 import atexit
 import contextlib
 import dataclasses
+import math
 import os
 import time
 import types
 from pathlib import Path
+from typing import NamedTuple
 
 import ninja
 import torch
@@ -108,3 +110,52 @@ def cost_of(call):
     call()
     counts = [now - before for now, before in zip(_native.counts(), counts_before)]
     return Cost(*counts, _native.peak() - bytes_before)
+
+
+class Layout(NamedTuple):
+    shape: list[int]
+    strides: list[int]
+    item_size: int
+
+    @property
+    def nbytes(self):
+        """Entries that an expanded axis repeats count once."""
+        return self.item_size * math.prod(size for size, stride in zip(self.shape, self.strides) if stride)
+
+
+class Launch(NamedTuple):
+    name: str
+    operands: list[Layout]
+    results: list[Layout]
+
+    @property
+    def multiplications(self):
+        """Of a matrix product. Zero for any other kernel."""
+        if self.name.removesuffix("_") not in ("mm", "bmm", "addmm", "baddbmm"):
+            return 0
+        left, right = self.operands[-2:]
+        return math.prod(left.shape) * right.shape[-1]
+
+
+def journal(call):
+    """The kernels that a call launches."""
+    _native.start_journal()
+    try:
+        call()
+    finally:
+        entries = _native.end_journal()
+    as_layouts = lambda tensors: [Layout(*tensor) for tensor in tensors]
+    return [Launch(name, as_layouts(operands), as_layouts(results)) for name, operands, results in entries]
+
+
+@contextlib.contextmanager
+def dry_run():
+    """Skip the arithmetic on large tensors, so that launches and memory can be counted at any size.
+
+    Results have their shapes and dtypes, and meaningless values.
+    """
+    _native.set_dry_run(True)
+    try:
+        yield
+    finally:
+        _native.set_dry_run(False)
