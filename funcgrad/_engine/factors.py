@@ -5,7 +5,7 @@ each of the two, which is why the same factors also give the tangents of gradien
 """
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -13,18 +13,27 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from funcgrad._runtime import tensor_cores
 from funcgrad._torch import matmul
 
 _CACHED_BYTES = 2 << 20
+_PIECE_BYTES_ON_ACCELERATORS = 256 << 20
 
 
 class Outer(NamedTuple):
-    """Rows `left.mT @ right`, each read as a matrix `(m, n)` with the parameter's first axis as m."""
+    """Rows `left.mT @ right`, each read as a matrix `(m, n)` with the parameter's first axis as m.
+
+    The vectors may be in half precision, for `tensor_cores.product`.
+    """
 
     left: Tensor
     """`(samples, terms, m)`, or `(samples, terms)` indices of unit vectors."""
     right: Tensor
     """`(samples, terms, n)`"""
+
+    def map(self, fn: Callable[[Tensor], Tensor]) -> "Outer":
+        """With `fn` applied to the vectors, and not to indices."""
+        return Outer(self.left if self.left.ndim == 2 else fn(self.left), fn(self.right))
 
 
 @dataclass(frozen=True)
@@ -89,21 +98,32 @@ def _store(out: Tensor, rows: Tensor, add: bool) -> None:
         out.copy_(rows)
 
 
-def _pieces(samples: Tensor) -> Iterator[slice]:
-    """Runs of samples small enough that a temporary of their size stays in a CPU's cache and is reused by malloc."""
-    step = max(1, _CACHED_BYTES * len(samples) // samples.nbytes) if samples.device.type == "cpu" else len(samples)
-    return (slice(start, start + step) for start in range(0, len(samples), step))
+def _pieces(samples: Tensor) -> list[slice]:
+    """Runs of samples for which a temporary of their size is small. On a CPU it then stays in the cache."""
+    room = _CACHED_BYTES if samples.is_cpu else _PIECE_BYTES_ON_ACCELERATORS
+    count = samples.shape[0]
+    step = max(1, room * count // samples.nbytes)
+    return [slice(start, start + step) for start in range(0, count, step)]
+
+
+def _operands(use: Factors, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Its input and cotangent, for products with results of this dtype."""
+    return tensor_cores.as_operand(use.input, dtype), tensor_cores.as_operand(use.cotangent, dtype)
 
 
 def _products(left: Tensor, right: Tensor, out: Tensor, add: bool) -> None:
     """`(samples, m, t) @ (samples, t, n)`."""
+    _, rows, terms = left.shape
     if not left.dtype == right.dtype == out.dtype:
-        left, right = left.to(out.dtype), right.to(out.dtype)
-    if left.shape[-1] == 1 and add:
+        cast = Tensor.to if terms == 1 else tensor_cores.as_operand
+        left, right = cast(left, out.dtype), cast(right, out.dtype)
+    if not left.dtype == right.dtype == out.dtype:
+        tensor_cores.write_product(out, left, right, add)
+    elif terms == 1 and add:
         out.addcmul_(left, right)
-    elif left.shape[-1] == 1:
+    elif terms == 1:
         torch.mul(left, right, out=out)
-    elif matmul.is_faster(left[0].numel() * right.shape[-1], out):
+    elif matmul.is_faster(rows * terms * right.shape[-1], out):
         # The kernel copies its first operand, which comes transposed, so that should be the smaller one.
         flipped = left[0].numel() > right[0].numel() + 2 * out[0].numel()
         for row, a, b in zip(out, left, right):
@@ -139,7 +159,7 @@ class Linear(Factors):
         return math.prod(self.cotangent.shape[1:-1])
 
     def outer(self, like: Tensor) -> Outer:
-        x, g = (t.reshape(len(t), -1, t.shape[-1]).to(like.dtype) for t in (self.input, self.cotangent))
+        x, g = (t.reshape(len(t), -1, t.shape[-1]) for t in _operands(self, like.dtype))
         return Outer(x, g) if self.transposed else Outer(g, x)
 
 
@@ -197,10 +217,10 @@ class Experts(Factors):
         keys = self.numbers() + out.shape[1] * torch.arange(len(out), device=out.device)[:, None]
         keys, order = keys.flatten().sort(stable=True)
         used, sizes = (t.tolist() for t in keys.unique_consecutive(return_counts=True))
-        inputs, cotangents = (t.flatten(0, 1)[order].to(out.dtype).split(sizes) for t in (x, g))
+        inputs, cotangents = (t.flatten(0, 1)[order].split(sizes) for t in (x, g))
         for key, input, cotangent in zip(used, inputs, cotangents):
             left, right = (input, cotangent) if self.transposed else (cotangent, input)
-            out[divmod(key, out.shape[1])].addmm_(left.mT, right)
+            _products(left.mT[None], right[None], out[divmod(key, out.shape[1])][None], add=True)
 
     def merged(self, weights: Tensor) -> Self:
         g = self.cotangent * weights.view(-1, *[1] * (self.cotangent.ndim - 1))
@@ -214,14 +234,24 @@ class Affine(Factors):
     trailing: int = 0
 
     def write(self, out: Tensor, add: bool) -> None:
-        if self.input is None and self.cotangent.numel() == out.numel():
-            return _store(out, self.cotangent, add)
-        shape = len(out), -1, out[0].numel(), math.prod(self.cotangent.shape[self.cotangent.ndim - self.trailing :])
+        g = self.cotangent
+        if self.input is None and g.numel() == out.numel():
+            return _store(out, g, add)
         if self.input is None:
-            return _store(out, self.cotangent.reshape(shape).sum((1, 3), dtype=out.dtype), add)
-        for piece in _pieces(self.cotangent):
-            products = self.cotangent[piece].to(out.dtype) * self.input[piece]
-            _store(out[piece], products.reshape(len(products), *shape[1:]).sum((1, 3)), add)
+            return self.write_sums(g, out, add)
+        if g.nbytes <= _CACHED_BYTES:
+            return self.write_sums(g.to(out.dtype) * self.input, out, add)
+        for piece in _pieces(g):
+            self.write_sums(g[piece].to(out.dtype) * self.input[piece], out[piece], add)
+
+    def write_sums(self, terms: Tensor, out: Tensor, add: bool) -> None:
+        count = out.shape[0]
+        size = out.numel() // count
+        terms = terms.reshape(count, -1, size, math.prod(terms.shape[terms.ndim - self.trailing :]))
+        if add or terms.element_size() > out.element_size():
+            _store(out, terms.sum((1, 3), dtype=torch.promote_types(terms.dtype, out.dtype)), add)
+        else:
+            torch.sum(terms, (1, 3), dtype=out.dtype, out=out.view(count, size))
 
 
 @dataclass(frozen=True)
@@ -255,16 +285,18 @@ class Convolution(Factors):
     groups: int
 
     def write(self, out: Tensor, add: bool) -> None:
-        x, g = self.input.to(out.dtype), self.cotangent.to(out.dtype)
-        # Patches cost little where they are few, or short; elsewhere the convolution library is faster.
+        x, g = _operands(self, out.dtype)
+        # Patches cost little where they are few, or short. Elsewhere the convolution library is faster, but it cannot
+        # give the float32 sums of half-precision operands.
         positions, patch = math.prod(g.shape[3:]), math.prod(out.shape[2:])
-        by_patches = self.groups == 1 and (patch <= 32 or patch == out.shape[2] or positions * 32 <= patch)
+        are_cheap = patch <= 32 or patch == out.shape[2] or positions * 32 <= patch
+        by_patches = self.groups == 1 and (are_cheap or g.dtype != out.dtype)
         for piece in _pieces(max(out, x, g, key=Tensor.numel) if by_patches else out):
             if by_patches:
                 cotangents = g[piece].transpose(1, 2).flatten(2)
                 _products(cotangents, self.patches(x[piece], out.shape[3:]).mT, out[piece].flatten(2), add)
             else:
-                _store(out[piece], self.as_groups(x[piece], g[piece], out[piece]), add)
+                _store(out[piece], self.as_groups(x[piece].to(out.dtype), g[piece].to(out.dtype), out[piece]), add)
 
     def as_one(self, samples: Tensor) -> Tensor:
         return samples.flatten(0, 1)[None]
@@ -273,8 +305,8 @@ class Convolution(Factors):
         return self.cotangent[0, :, 0].numel() if self.groups == 1 else None
 
     def outer(self, like: Tensor) -> Outer:
-        g = self.cotangent.to(like.dtype).transpose(1, 2).flatten(2)
-        return Outer(g.mT, self.patches(self.input.to(like.dtype), like.shape[2:]).mT)
+        x, g = _operands(self, like.dtype)
+        return Outer(g.transpose(1, 2).flatten(2).mT, self.patches(x, like.shape[2:]).mT)
 
     def patches(self, x: Tensor, kernel: tuple[int, ...]) -> Tensor:
         """`(samples, channels * kernel, n * positions)`"""

@@ -1,24 +1,26 @@
 """One parameter's rows for some samples, kept as factors, and the choice between using those and writing rows out.
 
-Costs count multiplications for one sample.
+Costs count multiplications of the factors' precision, for one sample.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from funcgrad._engine.factors import Convolution, Dense, Embedding, Factors, Outer, Uses, write_rows
+from funcgrad._runtime import tensor_cores
 from funcgrad._runtime.memory import allocate
 from funcgrad._torch import matmul
 
-TRAFFIC = 40
-"""Writing an entry to memory and reading it back takes about as long as this many multiplications."""
+# Writing an entry to memory and reading it back takes about as long as this many float32 multiplications.
+_TRAFFIC = {"cpu": 40}
+_TRAFFIC_ELSEWHERE = 80
 
 _PIECE_BYTES = {"cpu": 4 << 20}
-_PIECE_BYTES_ELSEWHERE = 256 << 20
+_PIECE_BYTES_ELSEWHERE = 512 << 20
 
 
 def widened(param: Tensor) -> Tensor:
@@ -68,8 +70,25 @@ class ParameterRows:
         return sum(self.size * (use.terms() or 0) for use in self.uses if not isinstance(use, Embedding))
 
     @property
+    def speedup(self) -> int:
+        """That of the products of its factors. It is above one where they run on tensor cores."""
+        if self.like.dtype != torch.float32:
+            return 1
+        return max((tensor_cores.speedup(use.cotangent) for use in self.uses), default=1)
+
+    @property
+    def traffic(self) -> int:
+        """The cost of writing one entry to memory and reading it back."""
+        return _TRAFFIC.get(self.like.device.type, _TRAFFIC_ELSEWHERE) * self.speedup
+
+    @property
     def dense_cost(self) -> float:
-        return self.product_cost + TRAFFIC * self.size
+        return self.product_cost + self.traffic * self.size
+
+    @property
+    def pair_cost(self) -> float:
+        """Of the inner product between two outer products. A CPU keeps the Gram matrices in its cache."""
+        return self.width + (0 if self.like.is_cpu else 3 * self.traffic)
 
     def part(self, samples: slice | Tensor) -> "ParameterRows":
         count = len(range(self.count)[samples] if isinstance(samples, slice) else samples)
@@ -119,7 +138,7 @@ class ParameterRows:
             return stack.new_zeros(self.count, len(stack))
         if len(self.uses) == 1 and isinstance(self.uses[0], Dense):
             return self.dense() @ stack.flatten(1).T
-        if self.terms == math.inf or len(stack) * self.product_cost > self.dense_cost + len(stack) * self.size:
+        if self.terms == math.inf or self.dots_by_rows_are_cheaper(len(stack)):
             return torch.cat([rows @ stack.flatten(1).T for _, rows in self.pieces()])
         return torch.cat(
             [
@@ -128,21 +147,39 @@ class ParameterRows:
             ]
         )
 
+    def dots_by_rows_are_cheaper(self, directions: int) -> bool:
+        # Tensor cores take a float32 direction in three parts, and rows at float32's speed.
+        parts = 3 if any(tensor_cores.is_half(use.cotangent) for use in self.uses) else 1
+        return directions * parts * self.product_cost > self.dense_cost + directions * self.size * self.speedup
+
 
 def _dot(outer: Outer, matrix: Tensor) -> Tensor:
     left, right = outer
     if left.ndim == 2:
         return (matrix[left] * right).sum((1, 2))
     wide, narrow, matrix = (left, right, matrix) if left.shape[2] > right.shape[2] else (right, left, matrix.T)
-    return (matmul.row_products(wide, matrix.T) * narrow).sum((1, 2))
+    if tensor_cores.is_half(wide):
+        projected = tensor_cores.product(wide.flatten(0, 1), matrix).view(narrow.shape)
+    else:
+        projected = matmul.row_products(wide, matrix.T)
+    return (projected * narrow).sum((1, 2))
+
+
+def sum_of_squares(outer: Outer) -> Tensor:
+    """`(m, n)`, over samples of one term each. The square of an outer product is the outer product of the squares."""
+    left, right = (vectors[:, 0] for vectors in outer)
+    if tensor_cores.is_half(left) or tensor_cores.is_half(right):
+        left, right = tensor_cores.as_bfloat16_terms(left.float().square(), right.float().square())
+        return tensor_cores.product(left.T, right)
+    return left.square().T @ right.square()
 
 
 def term_products(a: Outer, b: Outer) -> Tensor:
     """`(samples, terms of a, terms of b)`: inner products between the outer products of each sample."""
-    return (a.right @ b.right.mT).mul_(left_products(a, b))
+    return tensor_cores.product(a.right, b.right.mT).mul_(left_products(a, b))
 
 
-def left_products(a: Outer, b: Outer, matmul: Callable[[Tensor, Tensor], Tensor] = torch.matmul) -> Tensor:
+def left_products(a: Outer, b: Outer) -> Tensor:
     """As `term_products`, between the left vectors alone."""
     if a.left.ndim == 3 and b.left.ndim == 2:
         return left_products(b, a).mT
@@ -150,4 +187,4 @@ def left_products(a: Outer, b: Outer, matmul: Callable[[Tensor, Tensor], Tensor]
         return a.left[:, :, None] == b.left[:, None]
     if a.left.ndim == 2:
         return b.left.gather(2, a.left[:, None].expand(-1, b.left.shape[1], -1)).mT
-    return matmul(a.left, b.left.mT)
+    return tensor_cores.product(a.left, b.left.mT)

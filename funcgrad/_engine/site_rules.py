@@ -22,6 +22,7 @@ from funcgrad._engine.views import View
 from funcgrad._rules import scope
 from funcgrad._rules.normalisation import affine
 from funcgrad._rules.registry import built_in
+from funcgrad._runtime import autocast
 from funcgrad._torch import intercepted
 
 Result = Tensor | NotImplementedType
@@ -93,6 +94,7 @@ def _record_linear(
         return NotImplemented
     used = weight if make is None else _twin(view, weight)
     used = used if is_out_by_in else used.mT
+    input = autocast.lowered(input)
     # The faster kernel gives no gradient to its weight and bias, so it serves only if none is wanted.
     is_covered = (make is not None or not weight.requires_grad) and (
         bias_view or bias is None or not bias.requires_grad
@@ -135,7 +137,8 @@ def _contraction(sites: Sites, equation: str, operands: Sequence[Tensor], comput
         if product is None or (make := _matrix(sites, view, product.matrix[0], product.input_comes_first)) is None:
             continue
         if _is_worth_keeping(sites, product.rows * sum(product.matrix), weight):
-            output = compute(*(view.twin() if i == at else t for i, t in enumerate(operands)))
+            input = autocast.lowered(input)
+            output = compute(*(view.twin() if i == at else input for i in range(2)))
             return sites.record(output, (view, input, functools.partial(product.factors, make)))
     return NotImplemented
 
@@ -294,7 +297,7 @@ def _record_convolution(
     if not _is_worth_keeping(sites, 2 * input.numel(), weight):
         return NotImplemented
     has_batch_axis = input.ndim == weight.ndim
-    input = input if has_batch_axis else input[None]
+    input = autocast.lowered(input if has_batch_axis else input[None])
     output = built_in(conv, input, _twin(view, weight), _twin(bias_view, bias), *options)
     shift = functools.partial(factors.Affine, trailing=space)
     output = sites.record(output, (view, input, make), (bias_view, None, shift))

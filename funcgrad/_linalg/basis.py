@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from funcgrad._linalg.files import Json, Writer
+from funcgrad._runtime import tensor_cores
 from funcgrad._runtime.devices import widest_float
 from funcgrad._torch import matmul
 
@@ -76,7 +77,13 @@ def _multiply(blocks: Sequence[Tensor], x: Tensor, axis: int) -> Tensor:
         return x
     pieces = x.split([len(block) for block in blocks], axis)
     if axis == -1:
-        products = [matmul.row_products(piece, block.to(x)) for block, piece in zip(blocks, pieces)]
+        products = [_row_products(piece, block) for block, piece in zip(blocks, pieces)]
     else:
         products = [block.to(x) @ piece for block, piece in zip(blocks, pieces)]
     return products[0] if len(products) == 1 else torch.cat(products, axis)
+
+
+def _row_products(rows: Tensor, block: Tensor) -> Tensor:
+    if rows.ndim == 2 and tensor_cores.is_half(rows):
+        return tensor_cores.product(rows, block.T)
+    return matmul.row_products(rows, block.to(rows))

@@ -26,6 +26,13 @@ def dtypes_used(params: Iterable[torch.Tensor], device: torch.device) -> list[to
     return dtypes
 
 
+def lowered(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor as a matrix product takes it under the present settings. Autocast leaves float64 alone."""
+    if not is_on(tensor.device) or not tensor.is_floating_point() or tensor.dtype == torch.float64:
+        return tensor
+    return tensor.to(torch.get_autocast_dtype(tensor.device.type))
+
+
 def without_autocast(device: torch.device) -> AbstractContextManager[object]:
     return torch.autocast(device.type, enabled=False) if is_on(device) else nullcontext()
 

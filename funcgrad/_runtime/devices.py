@@ -1,6 +1,6 @@
 """What a device's arithmetic can do."""
 
-import math
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import torch
@@ -63,34 +63,6 @@ def _libraries(device: torch.device) -> list[_Library]:
     return []
 
 
-def exact_operands(left: Tensor, right: Tensor) -> list[tuple[Tensor, Tensor]]:
-    """Pairs whose matrix products add up to that of these two in full precision, also under TF32.
-
-    The setting belongs to the whole process, so it is not switched off. Each operand is cut into parts that the short
-    format holds exactly, and pairs of parts whose product is below float32's rounding are left out.
-    """
-    roundoff = matmul_rounding(left.dtype, left.device)
-    if roundoff < torch.finfo(left.dtype).eps:
-        return [(left, right)]
-    bits = round(-math.log2(roundoff))
-    lefts, rights = _parts(left, bits), _parts(right, bits)
-    return [(part, other) for i, part in enumerate(lefts) for other in rights[: len(rights) - i]]
-
-
-def _parts(values: Tensor, bits: int) -> list[Tensor]:
-    """Tensors of this many significant bits, the largest first, that add up to float32 `values`."""
-    last_kept = 1 << (24 - bits)
-    parts = []
-    for _ in range(round(24 / bits) - 1):
-        parts.append(((values.view(torch.int32) + last_kept // 2) & -last_kept).view(torch.float32))
-        values = values - parts[-1]
-    return [*parts, values]
-
-
-def full_matmul(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right` in the full precision of their dtype."""
-    (part, other), *rest = exact_operands(left, right)
-    total = part @ other
-    for part, other in rest:
-        total += part @ other
-    return total
+def upload(values: Sequence[object], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A small tensor on the device. `torch.tensor(device=)` would wait for all the work that has been launched."""
+    return torch.tensor(values, dtype=dtype, device="cpu").to(device, non_blocking=device.type == "cuda")

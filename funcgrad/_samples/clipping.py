@@ -15,7 +15,7 @@ from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
 from funcgrad._model.samples import Randomness
 from funcgrad._runtime import interrupts
-from funcgrad._runtime.devices import matmul_rounding
+from funcgrad._runtime.devices import matmul_rounding, upload, widest_float
 from funcgrad._runtime.display import Result
 from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._runtime.memory import allocate
@@ -61,7 +61,9 @@ def per_sample_norms(
     with job.running():
         with job.together():
             for chunk, rows in job.chunks(data):
-                norms = Norms(rows, for_sum=False, apart=per_param).norms
+                measured = Norms(rows, for_sum=False, apart=per_param)
+                measured.settle()
+                norms = measured.norms
                 found.add(chunk.places, (norms.T if per_param else joint(norms)).to(job.widest))
         if per_param:
             return dict(zip(job.values, found.result(job.empty(0, len(job.values))).T.contiguous()))
@@ -134,23 +136,39 @@ class _Clipper:
         self.job = job
         self.totals = totals
         self.is_per_parameter = isinstance(max_norm, Mapping)
-        # The margin covers the rounding of the scaled row.
+        # The margin covers the rounding of the scaled row, and that of its weight.
         formats = {(total.dtype, total.device) for total in totals}
-        margin = 1 + 4 * max(matmul_rounding(dtype, device) for dtype, device in formats)
-        limits = _limits(max_norm, list(job.values))
-        self.limits = torch.tensor(limits, dtype=torch.float64, device="cpu")[:, None] / margin
+        device = totals[0].device
+        margin = 1 + 4 * max(matmul_rounding(*pair) for pair in formats) + 4 * torch.finfo(widest_float(device)).eps
+        limits = [[limit / margin] for limit in _limits(max_norm, list(job.values))]
+        self.limits = upload(limits, widest_float(device), device)
         self.norms = PerSample()
         self.losses = PerSample()
 
     def add(self, chunk: Chunk, rows: list[ParameterRows]) -> None:
         measured = Norms(rows, for_sum=True, apart=self.is_per_parameter)
-        _require_finite(measured.norms, chunk.places, list(self.job.values))
-        weights = self.limits / (measured.bounds if self.is_per_parameter else joint(measured.bounds))
-        # A copy to the device waits for what was launched, so it comes before the sum.
-        norms = joint(measured.norms).to(self.job.widest)
-        measured.add_to(self.totals, weights.clamp(max=1), add=bool(self.norms.values))
-        self.norms.add(chunk.places, norms)
+        # On a CPU there is nothing to wait for, so the doubts are settled first and one sum serves all samples.
+        if measured.norms.is_cpu:
+            self.settle(measured, chunk)
+        is_doubtful = measured.doubtful.any(0)
+        self.add_samples(measured, ~is_doubtful, add=bool(self.norms.values))
+        # An accelerator has been given all its work by now. The few samples that were left out follow.
+        if not measured.norms.is_cpu and self.settle(measured, chunk):
+            self.add_samples(measured, is_doubtful.cpu(), add=True)
+        self.norms.add(chunk.places, joint(measured.norms).to(self.job.widest))
         self.losses.add(chunk.places, chunk.losses)
+
+    def settle(self, measured: Norms, chunk: Chunk) -> bool:
+        """Says whether any norm was doubtful, as all are that are not finite."""
+        had_doubts = measured.settle()
+        if had_doubts:
+            _require_finite(measured.norms, chunk.places, list(self.job.values))
+        return had_doubts
+
+    def add_samples(self, measured: Norms, is_chosen: Tensor, add: bool) -> None:
+        bounds = measured.bounds if self.is_per_parameter else joint(measured.bounds)
+        weights = (self.limits.to(bounds.device) / bounds).clamp(max=1)
+        measured.add_to(self.totals, weights.where(is_chosen, 0), add)
 
     def finish(self) -> None:
         if not self.norms.values:

@@ -206,11 +206,13 @@ class Gram:
 
 def _add_products(block: Tensor, left: Sequence[ParameterRows], right: Sequence[ParameterRows]) -> None:
     """Add one parameter's part, by whichever way multiplies less."""
-    size, width = left[0].size, max(rows.width for rows in (*left, *right))
+    size = left[0].size
+    pair_cost = max(rows.pair_cost for rows in (*left, *right)) + 4
     terms = [sum(rows.count * rows.terms for rows in side) for side in (left, right)]
     slab = max(1, _SLAB_BYTES // (size * left[0].like.element_size()))
     writes = [sum(rows.count * rows.dense_cost for rows in side) for side in (left, right)]
-    if terms[0] * terms[1] * (width + 4) < writes[0] + writes[1] * -(-len(block) // slab) + block.numel() * size:
+    row_products = block.numel() * size * left[0].speedup
+    if terms[0] * terms[1] * pair_cost < writes[0] + writes[1] * -(-len(block) // slab) + row_products:
         for (i, ours), (j, theirs) in itertools.product(_outers(left), list(_outers(right))):
             part = block[i, j]
             for a, b in itertools.product(ours, theirs):

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from funcgrad._engine.factors import Convolution, Embedding, Factors, Linear, Outer, write_rows
-from funcgrad._engine.parameter_rows import TRAFFIC, ParameterRows, left_products
-from funcgrad._runtime import devices
+from funcgrad._engine.factors import Convolution, Dense, Embedding, Outer, write_rows
+from funcgrad._engine.parameter_rows import ParameterRows, left_products
+from funcgrad._runtime import devices, tensor_cores
 from funcgrad._runtime.memory import allocate
 from funcgrad._torch import foreach
 
@@ -19,13 +19,13 @@ _BLOCK = 1024
 
 class _Room(NamedTuple):
     kept: int
-    """The bytes of rows that may stay written out."""
+    """The bytes of rows that may stay written out. On an accelerator, so may as many as the factors take."""
     small: int
     """Rows and factors within this many bytes take less time to move than a few launches do."""
 
 
 _ROOM = {"cpu": _Room(32 << 20, 256 << 10)}
-_ROOM_ELSEWHERE = _Room(256 << 20, 8 << 20)
+_ROOM_ELSEWHERE = _Room(512 << 20, 2 << 20)
 
 
 def squares_of(rows: Tensor) -> Tensor:
@@ -50,6 +50,7 @@ class Written:
         self.places = places
         first = group[0]
         shape = len(group), first.count, first.size
+        self.is_small = _written_bytes(first) <= _room(first).small
         if len(group) == 1:
             self.rows = first.dense().view(shape)
         elif _is_small(first):
@@ -62,8 +63,9 @@ class Written:
 
     def add_to(self, totals: Sequence[Tensor], weights: Tensor, add: bool) -> None:
         """`totals` and `weights`, `(parameters, samples)`, are those of `places`."""
-        if len(totals) == 1:
-            totals[0].view(-1).addmv_(self.rows[0].T, weights[0], beta=int(add))
+        if len(totals) == 1 or not self.is_small:
+            for total, rows, own in zip(totals, self.rows, weights):
+                total.view(-1).addmv_(rows.T, own, beta=int(add))
             return
         sums = torch.bmm(weights[:, None], self.rows).view(len(totals), *totals[0].shape)
         (foreach.add if add else foreach.copy)(totals, sums.unbind())
@@ -102,42 +104,57 @@ class Factored:
     def __init__(self, place: int, rows: ParameterRows) -> None:
         self.places = [place]
         self.rows = rows
-        self.sums = _joined([_factored_sums(outers) for _, outers in rows.outers(2 * rows.terms**2)], 1)
+        self.sums = _joined([_factored_sums(outers) for _, outers in self.outers(2 * rows.terms**2)], 1)
+
+    def outers(self, numbers: float) -> Iterator[tuple[slice, list[Outer]]]:
+        """Under TF32, the norm and the sum must both be those of the rounded vectors."""
+        for piece, outers in self.rows.outers(numbers):
+            yield piece, [outer.map(tensor_cores.rounded) for outer in outers]
 
     def add_to(self, totals: Sequence[Tensor], weights: Tensor, add: bool) -> None:
         rows, total = self.rows, totals[0]
         convolves = any(isinstance(use, Convolution) for use in rows.uses)
         rounding = (devices.rounding if convolves else devices.matmul_rounding)(total.dtype, total.device)
-        if rounding < torch.finfo(total.dtype).eps:
+        if rows.speedup == 1 and rounding < torch.finfo(total.dtype).eps:
             write_rows([(0, use) for use in rows.merged(weights[0])], [total[None]], add)
             return
-        # Under TF32 the terms would be rounded, and their sum would not be the row that was measured.
-        for piece, outers in rows.outers(4 * rows.terms * rows.width):
-            uses = [(0, use) for outer in outers for use in _unrounded(outer, weights[0, piece])]
-            write_rows(uses, [total.view(1, *rows.matrix)], add or piece.start > 0)
+        # The product would round a weighted factor, and the sum would not be that of the rows that were measured.
+        weighs_rows = rows.speedup > 1 and rows.traffic * rows.size < _split_cost(rows)
+        add_weighted = _add_weighted_rows if weighs_rows else _add_weighted_factors
+        for piece, outers in self.outers(rows.size if weighs_rows else 4 * rows.terms * rows.width):
+            for outer in sorted(outers, key=lambda outer: -outer.left.ndim):
+                own = weights[0, piece]
+                if outer.left.ndim == 2:
+                    Embedding(outer.left, outer.right).merged(own).write(total.view(1, *rows.matrix), add)
+                else:
+                    add_weighted(total.view(rows.matrix), outer, own, add)
+                add = True
 
 
-def _unrounded(outer: Outer, weights: Tensor) -> Iterator[Factors]:
-    """Factors of one sample, whose row is the weighted sum of these, and which no matrix product rounds."""
-    left, right = outer.left, outer.right * weights[:, None, None]
-    if left.ndim == 2:
-        yield Embedding(left[None], right[None])
-        return
-    for left_part, right_part in devices.exact_operands(left, right):
-        yield Linear(right_part[None], left_part[None])
+def _split_cost(rows: ParameterRows) -> float:
+    """What `_add_weighted_factors` takes beyond one product, on tensor cores."""
+    return 2 * rows.product_cost
+
+
+def _add_weighted_rows(total: Tensor, outer: Outer, weights: Tensor, add: bool) -> None:
+    """Weigh the float32 product of each sample."""
+    rows = tensor_cores.product(outer.left.mT, outer.right)
+    total.view(-1).addmv_(rows.flatten(1).T, weights, beta=int(add))
+
+
+def _add_weighted_factors(total: Tensor, outer: Outer, weights: Tensor, add: bool) -> None:
+    """Weigh the shorter vectors in float32, and multiply without rounding them."""
+    long, short = outer
+    if long.shape[2] < short.shape[2]:
+        long, short, total = short, long, total.T
+    weighted = short * weights[:, None, None]
+    summed = tensor_cores.unrounded_product(long.flatten(0, 1).T, weighted.flatten(0, 1))
+    (total.add_ if add else total.copy_)(summed)
 
 
 def _factored_sums(outers: list[Outer]) -> Tensor:
     wide = devices.widest_float(outers[0].right.device)
-    each = []
-    for outer in outers:
-        if outer.right.shape[1] == 1 and outer.left.ndim == 3:
-            lefts, rights = (squares_of(vectors)[:, None] for vectors in outer)
-        else:
-            lefts, rights = _gram_matrices(outer, outer)
-        magnitudes = lefts.diagonal(0, 1, 2) + rights.diagonal(0, 1, 2)
-        products = rights.mul_(lefts)
-        each.append(torch.stack([products.sum(2), products.diagonal(0, 1, 2).sqrt(), magnitudes]).to(wide))
+    each = [(_terms_of_lookup if outer.left.ndim == 2 else _terms_of_product)(outer).to(wide) for outer in outers]
     sums = _joined(each, 2).sum(2)
     for pair in itertools.combinations(outers, 2):
         lefts, rights = _gram_matrices(*pair)
@@ -146,8 +163,32 @@ def _factored_sums(outers: list[Outer]) -> Tensor:
     return sums
 
 
+def _terms_of_product(outer: Outer) -> Tensor:
+    """`(3, samples, terms)`: what each term adds to `Factored.sums`, before S is squared."""
+    if outer.right.shape[1] == 1:
+        lefts, rights = (squares_of(_widened(vectors))[:, None] for vectors in outer)
+    else:
+        lefts, rights = _gram_matrices(outer, outer)
+    magnitudes = lefts.diagonal(0, 1, 2) + rights.diagonal(0, 1, 2)
+    products = rights.mul_(lefts)
+    return torch.stack([products.sum(2), products.diagonal(0, 1, 2).sqrt(), magnitudes])
+
+
+def _terms_of_lookup(outer: Outer) -> Tensor:
+    """The same without a product. The vectors of a repeated index are added up in the place of its first."""
+    vectors = outer.right
+    first = left_products(outer, outer).byte().argmax(2)
+    rows = torch.zeros_like(vectors).scatter_add_(1, first[..., None].expand_as(vectors), vectors)
+    squares = squares_of(vectors)
+    return torch.stack([squares_of(rows), squares.sqrt(), squares + 1])
+
+
 def _gram_matrices(a: Outer, b: Outer) -> tuple[Tensor, Tensor]:
-    return left_products(a, b, devices.full_matmul), devices.full_matmul(a.right, b.right.mT)
+    return left_products(a, b), tensor_cores.product(a.right, b.right.mT)
+
+
+def _widened(vectors: Tensor) -> Tensor:
+    return vectors.to(torch.promote_types(vectors.dtype, torch.float32))
 
 
 def _room(rows: ParameterRows) -> _Room:
@@ -158,9 +199,12 @@ def _written_bytes(rows: ParameterRows) -> int:
     return rows.count * rows.size * rows.like.element_size()
 
 
+def _factor_bytes(rows: ParameterRows) -> int:
+    return sum([use.cotangent.nbytes + (0 if use.input is None else use.input.nbytes) for use in rows.uses])
+
+
 def _is_small(rows: ParameterRows) -> bool:
-    factors = sum(use.cotangent.nbytes + (0 if use.input is None else use.input.nbytes) for use in rows.uses)
-    return max(factors, _written_bytes(rows)) <= _room(rows).small
+    return max(_factor_bytes(rows), _written_bytes(rows)) <= _room(rows).small
 
 
 def _form(rows: ParameterRows) -> tuple[object, ...]:
@@ -172,25 +216,44 @@ def _form(rows: ParameterRows) -> tuple[object, ...]:
     return rows.like.shape, rows.like.dtype, rows.like.device, *uses
 
 
+def _gram_matrices_are_cheaper(rows: ParameterRows, may_stay: bool, for_sum: bool) -> bool:
+    cost = rows.terms**2 * rows.pair_cost
+    if not (may_stay and for_sum):
+        return cost < rows.dense_cost
+    # Rows that stay make the sum nearly free. Without them, tensor cores need more than one product for it.
+    traffic = rows.traffic * rows.size
+    return cost + (min(traffic, _split_cost(rows)) if rows.speedup > 1 else 0) < traffic
+
+
+def _kept_bytes(parameters: Sequence[ParameterRows]) -> int:
+    """A backward pass takes at least as much memory as the factors, so this keeps the peak in proportion to it."""
+    least = _room(parameters[0]).kept
+    if parameters[0].like.is_cpu:
+        return least
+    tensors = {id(t): t for rows in parameters for use in rows.uses for t in (use.input, use.cotangent)}
+    return max(least, sum(t.nbytes for t in tensors.values() if t is not None))
+
+
 def measure(parameters: Sequence[ParameterRows], for_sum: bool) -> tuple[list[Written | Streamed], list[Factored]]:
-    """Each parameter that has a use, in the way that costs it least."""
+    """Each parameter that has a use, in the way that costs it least on its device."""
     groups: defaultdict[tuple[object, ...], list[int]] = defaultdict(list)
     direct: list[Written | Streamed] = []
     factored = []
-    taken = 0
+    free = _kept_bytes(parameters)
     for place, rows in enumerate(parameters):
         if not rows.uses:
             continue
         size = _written_bytes(rows)
-        room = _room(rows)
-        may_stay = taken + size <= room.kept and (for_sum or size <= room.small)
-        # Rows that stay make the sum nearly free. Otherwise each way multiplies the factors out once more.
-        direct_cost = TRAFFIC * rows.size if may_stay and for_sum else rows.dense_cost
-        if rows.terms**2 * rows.width < direct_cost and not (may_stay and _is_small(rows)):
+        is_small = _is_small(rows)
+        may_stay = size <= free and (for_sum or size <= _room(rows).small)
+        if not is_small and len(rows.uses) == 1 and isinstance(rows.uses[0], Dense) and _factor_bytes(rows) == size:
+            # The rows are there already.
+            direct.append(Written([place], [rows]))
+        elif not (may_stay and is_small) and _gram_matrices_are_cheaper(rows, may_stay, for_sum):
             factored.append(Factored(place, rows))
         elif may_stay:
             groups[_form(rows)].append(place)
-            taken += size
+            free -= size
         else:
             direct.append(Streamed(place, rows))
     direct += [Written(places, [parameters[place] for place in places]) for places in groups.values()]

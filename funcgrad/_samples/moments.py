@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from funcgrad._engine.factors import Linear
-from funcgrad._engine.parameter_rows import ParameterRows
+from funcgrad._engine.parameter_rows import ParameterRows, sum_of_squares
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
 from funcgrad._model.samples import Randomness
-from funcgrad._runtime import interrupts
+from funcgrad._runtime import interrupts, tensor_cores
 from funcgrad._runtime.display import Result
 from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._runtime.ranks import Group
@@ -56,9 +56,9 @@ class _Running:
 
     def add(self, rows: ParameterRows) -> None:
         if len(rows.uses) == 1 and isinstance(rows.uses[0], Linear) and rows.terms == 1 and rows.count > 8:
-            # The square of one outer product is the outer product of the squares.
-            left, right = (t[:, 0] for t in rows.uses[0].outer(rows.like))
-            mean, squares = (left.T @ right).div_(rows.count).view(-1), (left.square().T @ right.square()).view(-1)
+            outer = rows.uses[0].outer(rows.like)
+            mean = tensor_cores.product(outer.left[:, 0].T, outer.right[:, 0]).div_(rows.count).view(-1)
+            squares = sum_of_squares(outer).view(-1)
             deviations = torch.addcmul(squares, mean, mean, value=-rows.count)
             if (squares.div_(_CANCELLATION) <= deviations).all():
                 return self.join(rows.count, mean, deviations)

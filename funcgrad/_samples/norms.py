@@ -1,8 +1,8 @@
 """Norms of rows, with a bound on their rounding, and weighted sums of the very rows that were measured.
 
-The device gives sums of squares, which the host reads in one wait and judges in float64. It doubts one that overflowed,
-one of which underflow may have taken a part that counts, and one of factors whose terms cancel. Such a row is written
-out, scaled into range and measured again.
+Sums of squares are taken and judged on the device, so that the host need not wait. A sum is doubtful if it overflowed,
+if underflow may have taken a part that counts, or if it comes from factors whose terms cancel. `settle` writes such a
+row out, scales it into range and measures it again.
 """
 
 import math
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from funcgrad._engine.parameter_rows import ParameterRows
+from funcgrad._runtime import devices, tensor_cores
 from funcgrad._samples.measures import Factored, Streamed, Written, measure, squares_of
 
 _CANCELLATION = 8
@@ -30,7 +31,7 @@ def _fetched(tensors: list[Tensor], axis: int = 0) -> Tensor:
 
 
 class Norms:
-    """The norms of a chunk's rows, and `bounds` that they cannot exceed: `(parameters, samples)`, on the host.
+    """The norms of a chunk's rows, and `bounds` that they cannot exceed: `(parameters, samples)`.
 
     Unless they are wanted `apart`, each need only be right beside the norm of its whole sample.
     """
@@ -39,50 +40,59 @@ class Norms:
         self.parameters = parameters
         self.direct, self.factored = measure(parameters, for_sum)
         self.parts: list[Written | Streamed | Factored] = [*self.direct, *self.factored]
-        self.order = [place for part in self.parts for place in part.places]
+        self.device = parameters[0].like.device
+        self.dtype = devices.widest_float(self.device)
+        self.order = devices.upload([place for part in self.parts for place in part.places], torch.int64, self.device)
         self.settled: dict[int, Tensor] = {}
         """For some parameters, the samples that were measured again."""
 
         squares, sizes, magnitudes = self.sums()
-        eps, largest, underflow, terms = self.formats()
+        eps, largest, underflow, terms, shortfall = self.formats()
         is_sound = (squares <= largest) & (sizes <= _CANCELLATION * terms * squares)
         reference = squares if apart else squares.where(is_sound, 0).sum(0)
         lost = underflow * (magnitudes + terms)
         is_sound &= lost <= eps * reference / len(parameters)
         self.norms = squares.sqrt()
-        self.bounds = (squares + eps * sizes).sqrt()
-        if not is_sound.all():
-            self.settle(~is_sound)
+        self.bounds = (squares * (1 + shortfall) + eps * sizes).sqrt()
+        self.doubtful = ~is_sound
+        """Where `norms` and `bounds` are of no use until they are settled."""
 
     def sums(self) -> Tensor:
         """`(3, parameters, samples)`, as `Factored.sums`. Rows that were written out have only the first."""
         count = self.parameters[0].count
-        sums = torch.zeros(3, len(self.parameters), count, dtype=torch.float64, device="cpu")
-        if not self.order:
-            return sums
-        fetched = _fetched([part.squares for part in self.direct] + [part.sums for part in self.factored])
+        sums = torch.zeros(3, len(self.parameters), count, dtype=self.dtype, device=self.device)
         direct = len(self.order) - len(self.factored)
-        sums[0, self.order[:direct]] = fetched[:direct]
+        if self.direct:
+            sums[0, self.order[:direct]] = torch.cat([part.squares.to(sums) for part in self.direct])
         if self.factored:
-            sums[:, self.order[direct:]] = fetched[direct:].view(-1, 3, count).transpose(0, 1)
+            sums[:, self.order[direct:]] = torch.stack([part.sums.to(sums) for part in self.factored], 1)
         return sums
 
     def formats(self) -> Tensor:
-        """Four columns over the parameters.
+        """Five columns over the parameters.
 
-        They are the dtype's epsilon and largest number, what a sum loses if all its products underflow, and the terms
-        in a row.
+        They are the dtype's epsilon and largest number, what a sum loses if all its products underflow, the terms in a
+        row, and the fraction by which tensor cores may have shortened the sum.
         """
         factored = {part.places[0] for part in self.factored}
         formats = []
         for place, rows in enumerate(self.parameters):
             limits = torch.finfo(rows.like.dtype)
             terms, products = (rows.terms, rows.terms * rows.width) if place in factored else (1, rows.size)
-            formats.append((limits.eps, limits.max, products * limits.tiny if rows.uses else 0, terms))
-        return torch.tensor(formats, dtype=torch.float64, device="cpu").T[..., None]
+            on_tensor_cores = place in factored and terms > 1 and rows.speedup > 1
+            shortfall = tensor_cores.shortfall(rows.like.device, rows.width) if on_tensor_cores else 0
+            formats.append((limits.eps, limits.max, products * limits.tiny if rows.uses else 0, terms, shortfall))
+        return devices.upload(formats, self.dtype, self.device).T[..., None]
 
-    def settle(self, doubtful: Tensor) -> None:
-        """Measure these rows again. Most turn out to be zero, which their factors show without multiplying them out."""
+    def settle(self) -> bool:
+        """Wait for the device, and measure the doubtful rows again. If there were any, the norms move to the host."""
+        if not self.doubtful.any():
+            return False
+        doubtful = self.doubtful.cpu()
+        self.norms = self.norms.cpu().double()
+        self.bounds = self.bounds.cpu().double()
+        self.doubtful = torch.zeros_like(doubtful)
+        # Most turn out to be zero, which their factors show without multiplying them out.
         places = doubtful.any(1).nonzero()[:, 0].tolist()
         may_be_nonzero = _fetched([_may_be_nonzero(self.parameters[place])[None] for place in places]).bool()
         # The sums of a zero row are zero, unless its other factor overflowed.
@@ -96,13 +106,14 @@ class Norms:
         if measured:
             scales, squares = _fetched(measured, 1)
             self.norms[doubtful] = self.bounds[doubtful] = scales * squares.sqrt()
+        return True
 
     def add_to(self, totals: Sequence[Tensor], weights: Tensor, add: bool) -> None:
         """Put each parameter's sum of rows in its total, or add it. `weights` are like `norms`."""
         usual = weights.clone()
         for place, samples in self.settled.items():
             usual[place, samples] = 0
-        usual = usual[self.order].to(max(totals, key=Tensor.element_size))
+        usual = usual.to(max(totals, key=Tensor.element_size).dtype).to(self.device)[self.order]
         for part, own in zip(self.parts, usual.split_with_sizes([len(part.places) for part in self.parts])):
             own_totals = [totals[place] for place in part.places]
             part.add_to(own_totals, own.to(own_totals[0]), add)

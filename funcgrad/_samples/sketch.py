@@ -28,7 +28,7 @@ from funcgrad._samples.reduction import Reduction
 from funcgrad._torch import kernels
 from funcgrad._trees.tree import PyTree
 
-# In multiplications: adding one entry to its bucket, and one butterfly of a Fourier transform.
+# In float32 multiplications: adding one entry to its bucket, and one butterfly of a Fourier transform.
 _SCATTER_COST, _FOURIER_COST = 60, 8
 _ENTRIES_AT_ONCE = 1 << 18
 _ENTRIES_AT_ONCE_ON_ACCELERATORS = 1 << 23
@@ -60,10 +60,11 @@ class _Sketch:
     def add(self, out: Tensor, rows: ParameterRows) -> None:
         """Add the sketches of the rows to `out`, which has 2 dim buckets, so that no sum of two needs a remainder."""
         transforms = 0 if rows.width <= rows.matrix[1] + 1 else 2 * _FOURIER_COST * self.dim * math.log2(self.dim + 1)
-        if rows.terms * (_SCATTER_COST * rows.width + transforms) < rows.dense_cost + _SCATTER_COST * rows.size:
+        cost_by_factors = rows.terms * (_SCATTER_COST * rows.width + transforms)
+        if cost_by_factors < rows.dense_cost / rows.speedup + _SCATTER_COST * rows.size:
             for piece, outers in rows.outers(rows.terms * (4 * self.dim + rows.width)):
                 for outer in outers:
-                    self.add_outer(out[piece], outer)
+                    self.add_outer(out[piece], outer.map(lambda t: t.to(rows.like.dtype)))
             return
         entries = _ENTRIES_AT_ONCE if out.is_cpu else _ENTRIES_AT_ONCE_ON_ACCELERATORS
         step = max(1, entries // rows.matrix[1])

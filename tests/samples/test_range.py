@@ -85,28 +85,35 @@ class ShortProducts(TorchDispatchMode):
         return func(*args, **(kwargs or {}))
 
 
-def layer(kind):
-    """The uses of a parameter by one sample, and its row in float64."""
+def to_bits(values, bits):
+    """The nearest numbers with this many significant bits, in float64. Ties go away from zero."""
+    fraction, exponent = values.double().frexp()
+    return torch.ldexp(fraction.sign() * (fraction.abs() * 2**bits + 0.5).floor(), exponent - bits)
+
+
+def layer(kind, bits):
+    """The uses of a parameter by one sample, and in float64 the row of its factors as short products take them."""
     x, g = torch.randn(2, 1, 16, 300)
     if kind == "convolution":
         images, g = torch.randn(1, 1, 64, 4, 4), torch.randn(1, 1, 200, 4, 4)
-        row = torch.nn.grad.conv2d_weight(images[0].double(), (200, 64, 3, 3), g[0].double(), padding=1)
+        row = torch.nn.grad.conv2d_weight(to_bits(images[0], bits), (200, 64, 3, 3), to_bits(g[0], bits), padding=1)
         return [Convolution(images, g, (1, 1), (1, 1), (1, 1), 1)], row
-    row = g[0].double().T @ x[0].double()
+    row = to_bits(g[0], bits).T @ to_bits(x[0], bits)
     if kind == "linear":
         return [Linear(x, g)], row
     ids, looked_up = torch.randint(300, (1, 5)), torch.randn(1, 5, 300)
-    return [Linear(x, g), Embedding(ids, looked_up)], row + F.one_hot(ids[0], 300).T.double() @ looked_up[0].double()
+    row += F.one_hot(ids[0], 300).T.double() @ to_bits(looked_up[0], bits)
+    return [Linear(x, g), Embedding(ids, looked_up)], row
 
 
 @pytest.mark.parametrize("kind", ["linear", "tied", "convolution"])
 @pytest.mark.parametrize(("precision", "bits"), [("tf32", 11), ("bf16", 8)])
-def test_factors_keep_their_digits_under_short_products(kind, precision, bits, monkeypatch):
-    uses, row = layer(kind)
+def test_under_short_products_the_sum_is_that_of_the_rows_that_were_measured(kind, precision, bits, monkeypatch):
+    uses, row = layer(kind, bits)
     total = torch.empty(row.shape)
     monkeypatch.setattr(devices, "_libraries", lambda device: [type("Library", (), {"fp32_precision": precision})])
     with ShortProducts(bits):
         measured = Norms([ParameterRows(uses, total, 1)], for_sum=True, apart=False)
         measured.add_to([total], 1 / measured.norms, add=False)
-    assert measured.factored and not measured.settled
+    assert measured.factored and not measured.settle()
     ref.assert_close((measured.norms[0, 0], total.double()), (row.norm(), row / row.norm()), 2e-6)

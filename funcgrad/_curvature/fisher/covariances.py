@@ -22,6 +22,7 @@ from funcgrad._curvature.fisher.sides import Side
 from funcgrad._curvature.fisher.terms import Layout
 from funcgrad._engine.factors import Convolution, Factors
 from funcgrad._linalg.kronecker import KroneckerBlock
+from funcgrad._runtime import tensor_cores
 from funcgrad._samples.reduction import Reduction
 
 Sharing = Literal["expand", "reduce"]
@@ -48,8 +49,9 @@ class _Moments:
     def add_cotangents(self, uses: Sequence[Factors], scale: float) -> Tensor:
         """It returns their squared norm at each position, as `(samples, positions)`."""
         g = _joined([terms.cotangents_of(use, self.like) for use in uses], 2)
-        self.cotangents.add_outer_products((g if self.sharing == "expand" else g.sum(2)).flatten(0, -2), scale)
-        return torch.linalg.vector_norm(g, dim=(1, 3)).square()
+        rows = g if self.sharing == "expand" else g.sum(2, dtype=self.like.dtype)
+        self.cotangents.add_outer_products(rows.flatten(0, -2), scale)
+        return torch.linalg.vector_norm(g, dim=(1, 3), dtype=self.like.dtype).square()
 
     def add_inputs(self, uses: Sequence[Factors], squared_norms: Tensor, scale: float) -> None:
         x = _joined([terms.inputs_of(use, self.like) for use in uses], 1)
@@ -64,7 +66,7 @@ class _Moments:
             if self.layout.is_lookup:
                 rows = shares.new_zeros(len(x), self.layout.rows).scatter_add_(1, x, shares)
             else:
-                rows = (shares[:, None] @ x.masked_fill(counts[..., None] == 0, 0))[:, 0]
+                rows = tensor_cores.product(shares[:, None], x.masked_fill(counts[..., None] == 0, 0))[:, 0]
             self.add_rows(rows, counts.amax(1), scale)
         elif self.layout.is_lookup:
             self.inputs.parts[0].index_add_(0, x.flatten(), counts.flatten(), alpha=scale)
@@ -78,9 +80,9 @@ class _Moments:
         if not (counts == 1).all():
             rows = rows[counts > 0]
             counts = counts[counts > 0]
-            weighted = rows * counts.sqrt()[:, None]
+            weighted = (rows * counts.sqrt()[:, None]).to(rows.dtype)
         self.inputs.add_outer_products(weighted, scale)
-        self.input_sum.add_(counts @ rows, alpha=scale)
+        self.input_sum.add_(tensor_cores.product(counts[None], rows)[0], alpha=scale)
         self.count.add_(counts.sum(), alpha=scale)
 
     def sides(self, has_bias: bool, scale: float) -> tuple[Side, Side]:

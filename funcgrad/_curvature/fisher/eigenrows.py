@@ -12,10 +12,11 @@ from torch import Tensor
 from funcgrad._curvature.fisher import terms
 from funcgrad._engine import pullbacks
 from funcgrad._engine.factors import Dense, Embedding, Factors, Linear
-from funcgrad._engine.parameter_rows import ParameterRows
+from funcgrad._engine.parameter_rows import ParameterRows, sum_of_squares
 from funcgrad._linalg.basis import Basis
 from funcgrad._linalg.blocks import Block
 from funcgrad._linalg.kronecker import KroneckerBlock
+from funcgrad._runtime import tensor_cores
 
 _PIECE_BYTES = {"cpu": 32 << 20}
 _PIECE_BYTES_ELSEWHERE = 512 << 20
@@ -52,7 +53,7 @@ def rotated(
     like = likes[block.weight]
     layout = in_layout(block)
     positions = _positions(block, uses, likes)
-    if positions is None or _rotating_rows_is_cheaper(block, positions, k):
+    if positions is None or _rotating_rows_is_cheaper(block, positions, k, _speedup(weight, like)):
         for samples in pieces(count, 2 * k * layout.numel(), like):
             rows = {index: plain_rows(uses[index], likes[index], samples, k).dense() for index in block.parameters()}
             matrices = block.into_eigenbasis(block.gather([rows.get(index, like) for index in range(len(likes))]))
@@ -78,10 +79,16 @@ def _positions(block: KroneckerBlock, uses: Sequence[Sequence[Factors]], likes: 
     return sum(terms.cotangents_of(use.part(slice(1)), like).shape[2] for use in weight)
 
 
-def _rotating_rows_is_cheaper(block: KroneckerBlock, positions: int, k: int) -> bool:
+def _speedup(uses: Sequence[Factors], like: Tensor) -> float:
+    """Of rotating factors over rotating rows. Tensor cores take the float32 basis in three parts."""
+    cotangent = tensor_cores.as_operand(uses[0].cotangent[:0], like.dtype)
+    return tensor_cores.speedup(cotangent) / 3 if tensor_cores.is_half(cotangent) else 1
+
+
+def _rotating_rows_is_cheaper(block: KroneckerBlock, positions: int, k: int, speedup: float) -> bool:
     outputs, inputs = block.eigenvalues.shape
     of_output, of_input = (sum(map(Tensor.numel, basis.blocks)) for basis in (block.outputs, block.inputs))
-    return k * (inputs * of_output + outputs * of_input) < positions * (k * of_output + of_input)
+    return speedup * k * (inputs * of_output + outputs * of_input) < positions * (k * of_output + of_input)
 
 
 def _rotated_use(block: KroneckerBlock, use: Factors, like: Tensor, k: int) -> Factors:
@@ -90,13 +97,20 @@ def _rotated_use(block: KroneckerBlock, use: Factors, like: Tensor, k: int) -> F
     # An embedding that is tied to a head reads the weight the other way round.
     is_reversed = layout.inputs_first != block.transposed
     of_inputs, of_cotangents = (block.outputs, block.inputs) if is_reversed else (block.inputs, block.outputs)
-    x, g = terms.inputs_of(use, like), _into(of_cotangents, terms.cotangents_of(use, like)).flatten(0, 1)
+    x = terms.inputs_of(use, like)
+    cotangents = terms.cotangents_of(use, like)
+    g = _into(of_cotangents, cotangents).flatten(0, 1)
     if layout.is_lookup and not of_inputs.blocks:
         return Embedding(x.repeat_interleave(k, 0), g)
     if layout.is_lookup:
         x = F.one_hot(x, layout.rows).to(like.dtype)
     x = _into(of_inputs, x if block.bias is None else F.pad(x, (0, 1), value=1.0))
-    return Linear(x if k == 1 else x.repeat_interleave(k, 0), g, transposed=layout.inputs_first)
+    if k > 1:
+        x = x.repeat_interleave(k, 0)
+    if tensor_cores.is_half(cotangents) and x.dtype == g.dtype == torch.float32 and x.shape[1] > 1:
+        # Coordinates keep 16 bits each, however small they are, which is more than the factors had.
+        x, g = tensor_cores.as_bfloat16_terms(x, g)
+    return Linear(x, g, transposed=layout.inputs_first)
 
 
 def _into(basis: Basis, vectors: Tensor) -> Tensor:
@@ -128,8 +142,7 @@ def add_squares(total: Tensor, rows: ParameterRows, scale: float) -> None:
     if not rows.uses:
         return
     if _is_one_outer_product(rows):
-        left, right = (side[:, 0].square() for side in rows.uses[0].outer(rows.like))
-        total.view(left.shape[1], -1).addmm_(left.mT, right, alpha=scale)
+        total.add_(sum_of_squares(rows.uses[0].outer(rows.like)).view(total.shape), alpha=scale)
     elif _is_sparse(rows):
         _, indices, values = _nonzero_rows(rows)
         total.view(len(total), -1).index_add_(0, indices, values.square_(), alpha=scale)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from funcgrad._linalg.basis import Basis
+from funcgrad._runtime import tensor_cores
 from funcgrad._torch import matmul
 
 _MOST_BLOCKS = 4
@@ -34,11 +35,16 @@ class Side:
         return self.parts[0].ndim == 1
 
     def add_outer_products(self, rows: Tensor, scale: float) -> None:
+        """The rows are as `tensor_cores.as_operand` gives them."""
         if self.is_diagonal:
-            self.parts[0].add_(torch.linalg.vector_norm(rows, dim=0).square_(), alpha=scale)
+            norms = torch.linalg.vector_norm(rows, dim=0, dtype=self.parts[0].dtype)
+            self.parts[0].add_(norms.square_(), alpha=scale)
             return
         for block, piece in zip(self.parts, rows.split([len(block) for block in self.parts], 1)):
-            matmul.add_own_row_products(block, piece.mT, scale)
+            if tensor_cores.is_half(piece):
+                block.add_(tensor_cores.product(piece.mT, piece), alpha=scale)
+            else:
+                matmul.add_own_row_products(block, piece.mT, scale)
 
     def trace(self) -> Tensor:
         return torch.stack([(part if self.is_diagonal else part.diagonal()).sum() for part in self.parts]).sum()

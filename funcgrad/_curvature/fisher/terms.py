@@ -22,6 +22,7 @@ from funcgrad._engine.factors import (
     TransposedConvolution,
     Uses,
 )
+from funcgrad._runtime import tensor_cores
 
 
 class Layout(NamedTuple):
@@ -59,14 +60,14 @@ def layout_of(use: Factors, like: Tensor) -> Layout | None:
 
 
 def inputs_of(use: Factors, like: Tensor) -> Tensor:
-    """`(samples, positions, size)`, or for a lookup `(samples, positions)`."""
+    """`(samples, positions, size)` for `tensor_cores.product`, or for a lookup `(samples, positions)`."""
     x = use.input
     if isinstance(use, Embedding):
         return x.reshape(len(x), -1).long()
     if isinstance(use, Experts):
-        x = use.plain_input().to(like.dtype)
+        x = tensor_cores.as_operand(use.plain_input(), like.dtype)
         return _at_own_expert(x, use.numbers(), len(like)) if use.transposed else x
-    x = x.to(like.dtype)
+    x = tensor_cores.as_operand(x, like.dtype)
     if isinstance(use, TransposedConvolution):
         return _by_position(x)
     if isinstance(use, Convolution):
@@ -76,8 +77,9 @@ def inputs_of(use: Factors, like: Tensor) -> Tensor:
 
 
 def cotangents_of(use: Factors, like: Tensor) -> Tensor:
-    """`(samples, k, positions, size)`"""
-    lead, g = use.cotangent.shape[:2], use.cotangent.to(like.dtype)
+    """`(samples, k, positions, size)` for `tensor_cores.product`."""
+    lead = use.cotangent.shape[:2]
+    g = tensor_cores.as_operand(use.cotangent, like.dtype)
     if isinstance(use, TransposedConvolution):
         return use.patches(g.flatten(0, 1), like.shape[2:]).mT.unflatten(0, lead)
     if isinstance(use, Convolution):
