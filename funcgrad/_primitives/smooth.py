@@ -26,6 +26,9 @@ class Smooth:
     None where it is zero. Derivatives are returned for the wanted inputs only.
     """
 
+    reads_output_tangent = False
+    """Whether `curvature` gets one more tangent, the output's, or None where that has not been computed."""
+
     def formula(self, *inputs: Any) -> Tensor:
         raise NotImplementedError
 
@@ -84,6 +87,8 @@ class _Stage(Foldable):
     def second_order(self, known: Tensors, cotangent: Tensor, tangents: Tensors, wanted: Sequence[bool]) -> list[Any]:
         """H(cotangent) tangents for each wanted input, then None for the cache."""
         wanted = wanted[: self.inputs]
+        if self.smooth.reads_output_tangent:
+            tangents = [*tangents, None]
         values = self.stage(_Curvature, known, cotangent, None, *tangents, wanted=wanted) if any(wanted) else ()
         return spread(values, wanted) + [None] * (self.known - self.inputs)
 
@@ -108,6 +113,8 @@ class _Value(_Stage):
         return self.stage(_Tangent, self.cut(saved), *tangents)
 
     def cut(self, saved: Tensors) -> Tensors:
+        if self.smooth.reads_output_tangent:
+            return saved
         return (*saved[: self.inputs], saved[self.inputs].detach(), *saved[self.inputs + 1 :])
 
 
@@ -128,7 +135,8 @@ class _Gradient(_Stage):
         return [*self.second_order(known, saved[-1], tangents, wanted), of_cotangent]
 
     def jvp(self, saved: Tensors, tangents: Tensors) -> Tensors:
-        return self.stage(_Curvature, saved[:-1], saved[-1], tangents[-1], *tangents[: self.inputs], wanted=self.wanted)
+        read = tangents[: self.inputs + self.smooth.reads_output_tangent]
+        return self.stage(_Curvature, saved[:-1], saved[-1], tangents[-1], *read, wanted=self.wanted)
 
 
 class _Tangent(_Stage):
@@ -148,7 +156,7 @@ class _Tangent(_Stage):
 
 
 class _Curvature(_Stage):
-    """rest = (cotangent, its tangent, a tangent for each input)"""
+    """rest = (cotangent, its tangent, a tangent for each input, and perhaps the output's)"""
 
     def formula(self, *tensors: Any) -> tuple[Tensor, ...]:
         inputs, _, (cotangent, cotangent_tangent, *tangents) = self.split(tensors)
@@ -156,11 +164,11 @@ class _Curvature(_Stage):
         def gradient(cotangent: Tensor, *inputs: Any) -> tuple[Tensor, ...]:
             return pull_back(self.outputs, inputs, [cotangent], self.wanted)
 
-        return push_forward(gradient, [cotangent, *inputs], [cotangent_tangent, *tangents])
+        return push_forward(gradient, [cotangent, *inputs], [cotangent_tangent, *tangents[: self.inputs]])
 
     def run(self, *tensors: Any) -> tuple[Any, ...]:
         inputs, cache, (cotangent, cotangent_tangent, *tangents) = self.split(tensors)
-        if any(t is not None for t in tangents):
+        if any(t is not None for t in tangents[: self.inputs]):
             return tuple(self.smooth.curvature(inputs, cache, cotangent, cotangent_tangent, tangents, self.wanted))
         linear = torch.zeros_like(cotangent) if cotangent_tangent is None else cotangent_tangent
         return tuple(self.smooth.pullback(inputs, cache, linear, self.wanted))

@@ -57,8 +57,10 @@ FEWEST_FOR_GELU = 1 << 22
 
 @rule(F.gelu)
 def _gelu(input: Tensor, approximate: str = "none", **out: Tensor | None) -> Result:
-    """Stock curvature makes eleven passes over the widest tensors of a transformer, and a Triton kernel makes one."""
-    if approximate != "none" or out or not (is_ordinary(input) and triton_use.is_offered(input)):
+    """Stock curvature makes eleven passes over a transformer's widest tensors, some of them in float32."""
+    if approximate != "none" or out or not is_ordinary(input):
+        return NotImplemented
+    if input.is_cpu and not triton_use.is_offered(input):
         return NotImplemented
     if physical_size(input) < FEWEST_FOR_GELU or scope.known_order() != 2 or not in_forward_mode():
         return NotImplemented

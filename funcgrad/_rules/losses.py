@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from funcgrad._primitives.activations import CrossEntropy
+from funcgrad._primitives.cross_entropy import CrossEntropy
 from funcgrad._rules import scope
 from funcgrad._rules.autocast import autocast_as
 from funcgrad._rules.operands import Result, count_temporaries, in_forward_mode, is_ordinary, physical_size
@@ -119,13 +119,12 @@ def _cross_entropy(
         return NotImplemented
     if not 0 <= label_smoothing <= 1:
         return NotImplemented
-    if autocast.is_on(input.device) and input.element_size() < 4:
-        input = input.float()
+    dtype = torch.promote_types(input.dtype, torch.float32) if autocast.is_on(input.device) else input.dtype
     is_counted = target != ignore_index
     # Looking at the values is free only on the CPU.
     counts_all = input.is_cpu and bool(levels.physical(is_counted).all())
     labels = target if counts_all else target * is_counted
-    losses = _label_losses(input, labels, weight, label_smoothing)
+    losses = _label_losses(input, labels, weight, label_smoothing, dtype)
     if not counts_all:
         losses = torch.where(is_counted, losses, 0)
     if reduction == _NONE:
@@ -149,15 +148,20 @@ def _are_class_labels(input: Tensor, target: Tensor, weight: Tensor | None) -> b
     return fits and (weight is None or weight.shape == (input.shape[axis],))
 
 
-def _label_losses(logits: Tensor, labels: Tensor, weight: Tensor | None, smoothing: float) -> Tensor:
-    """The loss for each label, before any is ignored."""
+def _label_losses(
+    logits: Tensor, labels: Tensor, weight: Tensor | None, smoothing: float, dtype: torch.dtype
+) -> Tensor:
+    """The loss for each label, before any is ignored, computed in this dtype or a wider one."""
     axis = min(1, logits.ndim - 1)
     is_worth_it = is_ordinary(logits) and (physical_size(logits) >= FEWEST_LOGITS or in_forward_mode())
     if is_worth_it and not smoothing and axis == logits.ndim - 1 and scope.known_order() <= 2:
+        # float16 has too little range for probabilities, and a CPU copies operands of mixed dtypes anyway.
+        if logits.dtype == torch.float16 or logits.is_cpu:
+            logits = logits.to(dtype)
         count_temporaries(logits, 2)
-        losses = CrossEntropy()(logits, labels.unsqueeze(-1)).squeeze(-1)
+        losses = CrossEntropy()(logits, labels.unsqueeze(-1)).squeeze(-1).to(dtype)
         return losses if weight is None else losses * weight[labels]
-    scores = logits.log_softmax(axis)
+    scores = logits.to(dtype).log_softmax(axis)
     count_temporaries(scores, 2)
     gains = scores.gather(axis, labels.unsqueeze(axis)).squeeze(axis)
     if weight is not None:

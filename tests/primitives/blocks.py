@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 
 import funcgrad
-from funcgrad._primitives.activations import CrossEntropy, Gelu, Silu
+from funcgrad._primitives.activations import Gelu, Silu
+from funcgrad._primitives.cross_entropy import CrossEntropy
 from funcgrad._primitives.grouped import GroupedProduct
 from funcgrad._primitives.normalise import Normalise
 

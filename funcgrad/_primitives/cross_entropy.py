@@ -1,0 +1,99 @@
+"""Cross-entropy over a large vocabulary. Tensors of the logits' size keep their dtype, and sums are wider."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from funcgrad._primitives.kernel import Operand, Tensors
+from funcgrad._primitives.smooth import Smooth
+from funcgrad._runtime import tensor_cores
+from funcgrad._torch import listening
+
+_WIDENED_ENTRIES = 1 << 25
+"""How many half-precision logits have a float32 copy at one time."""
+
+
+class CrossEntropy(Smooth):
+    """(x, label) -> logsumexp(x) - x[label] in float32 or better, over the last axis, which keeps one entry.
+
+    With p = softmax(x) and e the label's unit vector, the gradient is p - e and the Hessian is diag(p) - p p'. The
+    cache has the loss, p, its sum, and the label's entry of p - e, whose digits a rounded p would lose.
+    """
+
+    reads_output_tangent = True
+
+    def formula(self, *inputs: Operand) -> Tensor:
+        logits, labels = inputs
+        return -logits.log_softmax(-1, dtype=_wide(logits)).gather(-1, labels)
+
+    def forward(self, inputs: Tensors) -> tuple[Tensor, ...]:
+        logits, labels = inputs
+        if logits.dtype == _wide(logits):
+            scores = logits.log_softmax(-1)
+            loss = -scores.gather(-1, labels)
+            p = scores.exp_()
+        else:
+            loss, p = _in_runs_of_rows(logits, labels)
+        return loss, p, p.sum(-1, keepdim=True, dtype=loss.dtype), torch.expm1(-loss)
+
+    def pullback(self, inputs: Tensors, cache: Tensors, cotangent: Tensor, wanted: Sequence[bool]) -> Tensors:
+        _, p, _, label_slope = cache
+        gradient = tensor_cores.stored_like(p, torch.mul, p, cotangent)
+        return [gradient.scatter_(-1, inputs[1], (cotangent * label_slope).to(p.dtype))]
+
+    def pushforward(self, inputs: Tensors, cache: Tensors, tangents: Tensors) -> Tensor:
+        _, p, total, _ = cache
+        # The sum of p is many roundings from one. Without the division, the result would not cancel what the tangents
+        # of all logits have in common, which in a language model is most of them.
+        return _row_dots(p, tangents[0]) / total - tangents[0].gather(-1, inputs[1])
+
+    def curvature(
+        self,
+        inputs: Tensors,
+        cache: Tensors,
+        cotangent: Tensor,
+        cotangent_tangent: Tensor | None,
+        tangents: Tensors,
+        wanted: Sequence[bool],
+    ) -> Tensors:
+        # d(g (p - e)) = p (g (dx - <p, dx>) + dg) - dg e, where <p, dx> = dloss + dx[label].
+        labels = inputs[1]
+        _, p, _, label_slope = cache
+        dx, _, dloss = tangents
+        if dloss is None:
+            dloss = self.pushforward(inputs, cache, tangents)
+        shift = -cotangent * (dloss + dx.gather(-1, labels))
+        at_label = -cotangent * p.gather(-1, labels) * dloss
+        if cotangent_tangent is not None:
+            shift = shift + cotangent_tangent
+            at_label = at_label + cotangent_tangent * label_slope
+        result = tensor_cores.stored_like(p, torch.addcmul, shift, dx, cotangent).mul_(p)
+        return [result.scatter_(-1, labels, at_label.to(p.dtype))]
+
+
+def _wide(logits: Tensor) -> torch.dtype:
+    return torch.promote_types(logits.dtype, torch.float32)
+
+
+def _in_runs_of_rows(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """The loss in float32, and p in the logits' dtype."""
+    classes = logits.shape[-1]
+    step = max(1, _WIDENED_ENTRIES // classes)
+    rows = logits.reshape(-1, classes)
+    row_labels = labels.reshape(-1, 1)
+    p = torch.empty_like(logits, memory_format=torch.contiguous_format)
+    gains = []
+    for start in range(0, len(rows), step):
+        run = slice(start, start + step)
+        scores = rows[run].log_softmax(-1, dtype=torch.float32)
+        gains.append(scores.gather(-1, row_labels[run]))
+        torch.exp(scores, out=p.view(-1, classes)[run])
+    return -torch.cat(gains).view(labels.shape), p
+
+
+def _row_dots(p: Tensor, dx: Tensor) -> Tensor:
+    if not tensor_cores.is_half(p) or listening.is_heard():
+        return (p * dx.to(_wide(p))).sum(-1, keepdim=True)
+    classes = p.shape[-1]
+    return tensor_cores.product(p.reshape(-1, 1, classes), dx.reshape(-1, classes, 1)).view(*p.shape[:-1], 1)
