@@ -9,8 +9,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from funcgrad._engine import failures
 from funcgrad._engine.plan import Attempt
@@ -31,6 +32,15 @@ def _on_batch_statistics(handle: Callable[[Tensor], None]) -> dict[Any, tuple[sc
     return scope.with_rules({F.batch_norm: rule, torch.batch_norm: rule})
 
 
+def _hidden_batch_norm(module: nn.Module) -> str | None:
+    """The name of its class, if it takes batch statistics by a call that no rule sees."""
+    if isinstance(module, torch.jit.ScriptModule) and "BatchNorm" in module.original_name:
+        return module.original_name
+    if isinstance(module, nn.SyncBatchNorm) and dist.is_available() and dist.is_initialized():
+        return type(module).__name__ if dist.get_world_size(module.process_group) > 1 else None
+    return None
+
+
 class Unmixed:
     """`consequence` says what would go wrong if samples were mixed."""
 
@@ -42,9 +52,9 @@ class Unmixed:
             f"{consequence}. Call model.eval(), or replace it with GroupNorm or LayerNorm."
         )
         for module in bound.members:
-            if isinstance(module, torch.jit.ScriptModule) and "BatchNorm" in module.original_name and module.training:
+            if module.training and (kind := _hidden_batch_norm(module)):
                 name = next(name for name, member in bound.model.named_modules() if member is module)
-                raise TransformError(f"{self.message}\nThis is in module {name!r} ({module.original_name}).")
+                raise TransformError(f"{self.message}\nThis is in module {name!r} ({kind}).")
 
     def rules(self, attempt: Attempt, batch: Batch) -> dict[Any, tuple[scope.Rule, ...]]:
         """The scope rules for an attempt on this batch. It raises if the model is found to mix samples."""

@@ -206,6 +206,15 @@ def saving_is_refused(p):
 
 
 @scenario()
+def synchronised_batch_norm_is_refused(p):
+    p.model.insert(1, nn.SyncBatchNorm(5))
+    with pytest.raises(funcgrad.TransformError, match=r"mixes the samples(.|\n)*'1' \(SyncBatchNorm\)"):
+        p.call(funcgrad.clipped_grad_sum, max_norm=1.0)
+    p.model.eval()
+    ref.assert_close(p.call(funcgrad.per_sample_norms), p.rows()[p.mine].norm(dim=1))
+
+
+@scenario()
 def a_replicated_model(p):
     expected, p.model = p.product(), nn.parallel.DistributedDataParallel(p.model)
     f = p.call(funcgrad.objective)
