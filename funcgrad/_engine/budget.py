@@ -8,6 +8,9 @@ import torch
 
 from funcgrad._runtime.memory import ALWAYS_FITS, free_bytes
 
+# A GPU that runs out of its own memory raises, and the chunk shrinks. The host would swap, or kill the process.
+SHARE_OF_OWN_MEMORY = 0.9
+SHARE_OF_HOST_MEMORY = 1 / 3
 # For a device that does not say what is free. If that is too much, running out of memory shrinks the chunk.
 _UNKNOWN = 2 << 30
 # Beyond this, more pullbacks at once are no faster on a CPU.
@@ -31,7 +34,8 @@ class Budget:
     @functools.cached_property
     def total(self) -> float:
         free = free_bytes(self.device)
-        return min(self.cap, free / 3 if math.isfinite(free) else _UNKNOWN)
+        share = SHARE_OF_OWN_MEMORY if self.device.type in ("cuda", "xpu") else SHARE_OF_HOST_MEMORY
+        return min(self.cap, share * free if math.isfinite(free) else _UNKNOWN)
 
     def allows(self, items: int, produced: int) -> bool:
         """Whether this many items fit, if the forward pass produces this many bytes for each."""

@@ -42,7 +42,14 @@ def _reported_free_bytes(device: torch.device) -> int | None:
     if device.type == "cuda":
         index = torch.cuda.current_device() if device.index is None else device.index
         total = int(total * torch.cuda.get_per_process_memory_fraction(index))
+        cached = max(0, cached - _in_private_pools(device))
     return min(free + cached, total - allocated)
+
+
+def _in_private_pools(device: torch.device) -> int:
+    """The bytes that serve only a CUDA graph, or another pool of the user's."""
+    pools = torch.cuda.memory_stats_as_nested_dict(device).get("reserved_bytes_by_private_pools", {})
+    return sum(pool["all"]["current"] for pool in pools.values())
 
 
 def free_bytes(device: torch.device) -> int:

@@ -82,9 +82,10 @@ def test_a_device_that_does_not_say_gets_a_guess_and_no_refusal(system):
         memory.require_room([(1 << 40, CPU)], "The rows", "")
 
 
-@pytest.mark.parametrize(("fraction", "free"), [(1.0, 700), (0.5, 400), (0.05, 0)])
-def test_cudas_memory_fraction_counts(monkeypatch, fraction, free):
+@pytest.mark.parametrize(("fraction", "pool", "free"), [(1.0, 0, 700), (0.5, 0, 400), (0.05, 0, 0), (1.0, 150, 550)])
+def test_cudas_memory_fraction_and_graph_pools_count(monkeypatch, fraction, pool, free):
     answers = {
+        "memory_stats_as_nested_dict": {"reserved_bytes_by_private_pools": {(0, 1): {"all": {"current": pool}}}},
         "mem_get_info": (500, 1000),
         "memory_allocated": 100,
         "memory_reserved": 300,
