@@ -87,14 +87,14 @@ def mlp():
     return workload(model, (torch.randn(128, 784), torch.randint(10, (128,))), F.cross_entropy)
 
 
-def cnn():
+def cnn(samples=64):
     stages = [
         layer
         for before, after in ((3, 32), (32, 64), (64, 128))
         for layer in (nn.Conv2d(before, after, 3, padding=1), nn.GroupNorm(8, after), nn.ReLU(), nn.AvgPool2d(2))
     ]
     model = nn.Sequential(*stages, nn.Flatten(), nn.Linear(2048, 10))
-    return workload(model, (torch.randn(64, 3, 32, 32), torch.randint(10, (64,))), F.cross_entropy)
+    return workload(model, (torch.randn(samples, 3, 32, 32), torch.randint(10, (samples,))), F.cross_entropy)
 
 
 def gpt(samples=16, length=64):

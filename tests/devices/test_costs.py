@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 import funcgrad
-from benchmarks import gradients, machine, reductions, workloads
+from benchmarks import gradients, machine, reductions, roofline, workloads
 from funcgrad._runtime.ranks import checksum
 
 pytestmark = [pytest.mark.float32, pytest.mark.only_on("standin"), pytest.mark.usefixtures("workloads_on_device")]
@@ -36,10 +36,13 @@ def test_a_clipped_sum_of_a_small_step():
 
 
 def test_a_product_with_long_attention():
+    from tests import standin
+
     work = workloads.gpt_long()
-    long = cost(gradients.our_hvp(work))
-    assert long.launches <= 12 * cost(gradients.backward(work)).launches
-    half = cost(gradients.our_hvp(work._replace(batch=tuple(t[:, :1024] for t in work.batch))))
+    halved = work._replace(batch=tuple(t[:, :1024] for t in work.batch))
+    with standin.dry_run():
+        long, half = (standin.cost_of(roofline.our_hvp(each)) for each in (work, halved))
+        assert long.launches <= 12 * standin.cost_of(gradients.backward(work)).launches
     assert long.peak_bytes <= 2.2 * half.peak_bytes
 
 
