@@ -17,6 +17,7 @@ import torch.nn.functional as F
 import funcgrad
 from benchmarks import gradients, large_workloads, machine, reductions
 from funcgrad._engine import budget
+from funcgrad._engine.batch_losses import BatchLossCheck
 
 BYTES_PER_SECOND = 2.5e12
 MULTIPLICATIONS_PER_SECOND = {2: 325e12, 4: 25e12, 8: 25e12}
@@ -76,6 +77,8 @@ def dry_run():
         mock.patch.object(F, "scaled_dot_product_attention", _without_attention),
         mock.patch.object(budget, "free_bytes", lambda device: DEVICE_BYTES - torch.standin.memory_allocated()),
         mock.patch.object(budget, "SHARE_OF_HOST_MEMORY", budget.SHARE_OF_OWN_MEMORY),
+        # The losses of a dry run are all alike, which would look like a loss that ignores its sample.
+        mock.patch.object(BatchLossCheck, "add"),
     ):
         yield
 
