@@ -9,6 +9,7 @@ from torch import Tensor
 
 from funcgrad._curvature.products import Matrix, Products
 from funcgrad._curvature.terms import Term
+from funcgrad._curvature.trials import ProductResult
 from funcgrad._engine.factors import Uses
 from funcgrad._engine.parameter_rows import ParameterRows, widened
 from funcgrad._engine.plan import Attempt
@@ -91,8 +92,9 @@ class TermProduct(BatchProduct):
 
     def multiply(self, stacks: Sequence[Tensor]) -> Iterator[tuple[range, Uses]]:
         function = lambda attempt: lambda leaves: self.evaluated(attempt, leaves)
+        flaw = lambda chunk: self.term.flaw(ProductResult(chunk, self.as_params, self.scale(self.term.weight)))
         # A later run has the copies of a frozen model, which are not the real parameters.
-        for done in self.products.chunks(self.matrix, function, stacks, None if self.first_route else self.term.flaw):
+        for done in self.products.chunks(self.matrix, function, stacks, None if self.first_route else flaw):
             if self.is_kept:
                 self.first_route = self.first_route or done.plan.route
                 with unrecorded():

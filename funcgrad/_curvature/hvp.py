@@ -11,6 +11,7 @@ from funcgrad._curvature.hessian import HESSIAN, HESSIAN_AND_GRADIENT
 from funcgrad._curvature.objective import Objective, check_function, model_of, stream_of
 from funcgrad._curvature.products import Products
 from funcgrad._curvature.terms import FunctionTerm, Term
+from funcgrad._curvature.trials import ProductResult
 from funcgrad._engine.factors import dense_rows, write_rows
 from funcgrad._engine.outcome import Outcome
 from funcgrad._runtime import interrupts
@@ -139,7 +140,8 @@ def _run(
                 terms = []
             for term in terms:
                 function = lambda attempt, term=term: lambda leaves: term.evaluated(attempt, spec.unflatten(leaves))
-                for done in products.chunks(total.matrix, function, tangents.stacks, term.flaw):
+                flaw = lambda chunk, term=term: term.flaw(ProductResult(chunk, spec.unflatten))
+                for done in products.chunks(total.matrix, function, tangents.stacks, flaw):
                     total.add(done.items, done.result, term.weight)
                     advance(len(done.items))
                 total.end_batch(term.weight)

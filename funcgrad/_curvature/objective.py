@@ -3,14 +3,13 @@
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
-from funcgrad._curvature.products import DOUBLE_BACKWARD
 from funcgrad._curvature.stream import Penalty, Source, Stream
 from funcgrad._curvature.terms import Term
+from funcgrad._curvature.trials import LossResult
 from funcgrad._engine.budget import Budget
 from funcgrad._engine.driver import Driver, Route
 from funcgrad._engine.plan import Attempt, Plan
@@ -82,7 +81,7 @@ class Objective:
             driver = Driver(plan, Budget(first.device, 0, 0, is_automatic=False), [first], stream.model)
             for term in stream:
                 run = functools.partial(_loss_of, term, params if has_graph else stream.completed(params))
-                flaw = functools.partial(_first_order_flaw, term)
+                flaw = functools.partial(_flaw_of, term, params)
                 (done,) = driver.chunks(1, [Route("a forward pass", run, flaw=flaw)])
                 losses.append((done.result, term.weight))
         divisor = stream.divisor()
@@ -109,9 +108,8 @@ def _loss_of(term: Term, params: Mapping[str, Tensor], attempt: Attempt, items: 
         return loss.detach() if needs_own_graph else loss, 1
 
 
-def _first_order_flaw(term: Term, plan: Plan) -> str | None:
-    """The caller differentiates the forward pass, and the nearest route to that is plain autograd on stand-ins."""
-    return term.flaw(replace(plan, route=DOUBLE_BACKWARD, order=1, has_inner_derivative=False))
+def _flaw_of(term: Term, params: Mapping[str, Tensor], attempt: Attempt, items: range, loss: Tensor) -> str | None:
+    return term.flaw(LossResult(attempt, params, loss))
 
 
 def check_function(f: object, args: object) -> None:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from funcgrad._engine import tape
-from funcgrad._engine.agreement import Tolerance, exceeding
 from funcgrad._engine.budget import Budget
 from funcgrad._engine.driver import Driver, Route
 from funcgrad._engine.plan import Attempt, Plan
@@ -23,6 +22,7 @@ from funcgrad._runtime.random import RandomState
 from funcgrad._runtime.sizes import norms_of
 from funcgrad._torch import levels, operators
 from funcgrad._torch.steady import PinnedNoise
+from funcgrad._verify.tolerance import Tolerance, exceeding
 
 Combination = Sequence[tuple[float, "Probe"]]
 """A weighted sum of probes."""
@@ -76,7 +76,7 @@ class Prober:
 
     @property
     def tolerance(self) -> Tolerance:
-        return Tolerance.of(self.dtypes | self.noise.dtypes, self.device)
+        return Tolerance.of(self.dtypes | self.noise.dtypes, self.device, has_convolutions=True)
 
     def probe(self, batch: Batch) -> Probe:
         self.random.rewind()

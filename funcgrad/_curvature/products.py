@@ -39,6 +39,17 @@ class Matrix(NamedTuple):
     """Takes a plain tape and several vectors, and gives an outcome for each."""
 
 
+class ProductChunk(NamedTuple):
+    """The products at `params` with the vectors `items` of the stacks, as a route has given them."""
+
+    attempt: Attempt
+    matrix: Matrix
+    params: Sequence[Tensor]
+    stacks: Sequence[Tensor]
+    items: range
+    outcome: Outcome
+
+
 class Products:
     """Products at one point. Its plan lasts from batch to batch."""
 
@@ -61,17 +72,21 @@ class Products:
         matrix: Matrix,
         function: Function,
         stacks: Sequence[Tensor],
-        flaw: Callable[[Plan], str | None] | None = None,
+        flaw: Callable[[ProductChunk], str | None] | None = None,
     ) -> Iterator[Done[Outcome]]:
         """Outcomes with one "sample" for each vector of the stacks. All see the same random numbers.
 
-        The factors of each are emptied when the next is asked for. `flaw` verifies a route.
+        The factors of each are emptied when the next is asked for. `flaw` verifies a chunk.
         """
         forward = functools.partial(self.forward_over_reverse, matrix, function, stacks)
         reverse = functools.partial(self.double_backward, matrix, function, stacks)
+
+        def verified(attempt: Attempt, items: range, outcome: Outcome) -> str | None:
+            return None if flaw is None else flaw(ProductChunk(attempt, matrix, self.params, stacks, items, outcome))
+
         routes = [
-            Route(FORWARD_OVER_REVERSE, forward, flaw=flaw),
-            Route(DOUBLE_BACKWARD, reverse, is_batched=False, flaw=flaw),
+            Route(FORWARD_OVER_REVERSE, forward, flaw=verified),
+            Route(DOUBLE_BACKWARD, reverse, is_batched=False, flaw=verified),
         ]
         for done in self.driver.chunks(len(stacks[0]), routes, RandomState(self.params)):
             yield done

@@ -1,6 +1,5 @@
 """One pass over an objective's data, as terms with weights."""
 
-import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -10,11 +9,10 @@ from torch import Tensor
 
 from funcgrad._curvature import probes, weights
 from funcgrad._curvature.terms import Term
-from funcgrad._curvature.trials import trials
 from funcgrad._curvature.weights import Averaged, Reading, Reduction, Summed, Weigher
 from funcgrad._engine.mixing import Unmixed
-from funcgrad._engine.plan import Attempt, Plan
-from funcgrad._engine.verification import Verifier
+from funcgrad._engine.plan import Attempt
+from funcgrad._engine.verification import RouteResult, Verifier
 from funcgrad._errors import TransformError
 from funcgrad._model.batch import Batch
 from funcgrad._model.bound import BoundModel, Evaluation
@@ -256,8 +254,8 @@ class BatchTerm(Term):
                 self.weight = reading.weight_in(tally.counts())
             yield evaluation
 
-    def flaw(self, plan: Plan) -> str | None:
-        return self.stream.verifier.flaw(plan, self.batch, functools.partial(trials, plan, self.batch))
+    def flaw(self, result: RouteResult) -> str | None:
+        return self.stream.verifier.flaw(result, self.batch)
 
     def keep(self, spool: Spool) -> None:
         self.batch = self.batch.kept(spool)

@@ -5,8 +5,9 @@ from contextlib import AbstractContextManager, contextmanager
 
 from torch import Tensor
 
-from funcgrad._engine.plan import Attempt, Plan
+from funcgrad._engine.plan import Attempt
 from funcgrad._engine.tape import Differentiator
+from funcgrad._engine.verification import RouteResult
 from funcgrad._model.bound import Evaluation
 from funcgrad._model.loss import require_scalar
 from funcgrad._model.stand_ins import borrowed
@@ -22,8 +23,8 @@ class Term:
     def evaluated(self, attempt: Attempt, params: PyTree) -> AbstractContextManager[Evaluation]:
         raise NotImplementedError
 
-    def flaw(self, plan: Plan) -> str | None:
-        """How the plan's route departs from the untouched model. A plain function has no model to compare with."""
+    def flaw(self, result: RouteResult) -> str | None:
+        """How a route's result departs from the untouched model. A plain function has no model to compare with."""
         return None
 
     def keep(self, spool: Spool) -> None:

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from funcgrad._diagnosis.comparisons import Subject, distance
-from funcgrad._diagnosis.trace import Call, is_finite, reals, trace
+from funcgrad._diagnosis.comparisons import Subject
+from funcgrad._diagnosis.non_finite import is_finite
 from funcgrad._model.batch import Batch
 from funcgrad._model.bound import BoundModel
 from funcgrad._trees import tree
+from funcgrad._verify.tracing import Call, reals, trace
 
 
 class _Alone(nn.Module):
@@ -42,14 +43,14 @@ def product_fails(subject: Subject, ones: Batch) -> bool:
 
 def blame(subject: Subject, batch: Batch, fails: Callable[[Subject, Batch], bool]) -> Call | None:
     """The innermost call that fails by itself. None if no module does, which leaves the loss."""
-    ones = Batch.read(torch.ones(2, device=subject.plain.first.device), 0)
+    ones = Batch.read(torch.ones(2, device=subject.device), 0)
 
     def is_guilty(call: Call) -> bool:
         try:
-            alone = Subject(BoundModel(_Alone(call), None, None, None), subject.state)
-            first, second = alone.plain.first_gradient(ones), alone.plain.gradient(ones)
+            alone = Subject(BoundModel(_Alone(call), None, None, None), subject.state, ones)
+            first, second = alone.plain.gradient(ones), alone.plain.gradient(ones)
             # A call that fills a cache, say, cannot be run alone.
-            return is_finite(first) and distance(first[1], second[1]) < alone.tolerance and fails(alone, ones)
+            return is_finite(first) and alone.distance(first[1], second[1]) < alone.tolerance and fails(alone, ones)
         except Exception:
             return False
 

@@ -8,9 +8,9 @@ from typing import Any
 from torch import nn
 
 from funcgrad._diagnosis import blame, independence, plans
-from funcgrad._diagnosis.comparisons import Attempt, Comparison, Subject, distance, dot, length
+from funcgrad._diagnosis.comparisons import Attempt, Judgement, Subject
+from funcgrad._diagnosis.non_finite import first_nan, is_finite
 from funcgrad._diagnosis.report import Finding, Report
-from funcgrad._diagnosis.trace import first_nan, is_finite
 from funcgrad._model.batch import Batch
 from funcgrad._model.bound import BoundModel
 from funcgrad._model.loss import Forward, Loss
@@ -20,6 +20,7 @@ from funcgrad._runtime import interrupts, sharing
 from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._runtime.random import RandomState
 from funcgrad._trees.tree import PyTree
+from funcgrad._verify.tolerance import dot, norms
 
 _NAMES = "finite", "repeatable", "independence", "rows", "hvp", "symmetry"
 
@@ -71,7 +72,7 @@ def check(
         raise TypeError("check needs real parameters. Leave the complex ones out with params=.")
     state = RandomState(bound.values.values())
     with sharing.held(bound.members), state.replayed(), _modes_kept(model):
-        examination = _Examination(Subject(bound, state), batch, batch_dim, max_samples)
+        examination = _Examination(bound, state, batch, batch_dim, max_samples)
         found = {finding.name: finding for finding in examination.findings()}
     findings = (
         found.get(name) or Finding(name, None, "An earlier failure leaves nothing to compare.") for name in _NAMES
@@ -80,8 +81,10 @@ def check(
 
 
 class _Examination:
-    def __init__(self, subject: Subject, batch: PyTree, batch_dim: PyTree, max_samples: int) -> None:
-        self.subject, self.batch_dim = subject, batch_dim
+    def __init__(
+        self, bound: BoundModel, state: RandomState, batch: PyTree, batch_dim: PyTree, max_samples: int
+    ) -> None:
+        self.batch_dim = batch_dim
         self.routes: dict[str, str] = {}
         self.plans: dict[str, str] = {}
         self.without_factors: dict[str, str] = {}
@@ -95,6 +98,7 @@ class _Examination:
         self.whole = self.samples[0] if self.is_listed else Batch.read(batch, batch_dim)
         self.head = self.whole if self.is_listed else self.whole.part(0, count)
         self.given = Samples(batch.items[:count]) if self.is_listed else self.head.value()
+        self.subject = Subject(bound, state, self.whole)
 
     def findings(self) -> Iterator[Finding]:
         subject = self.subject
@@ -124,7 +128,9 @@ class _Examination:
         yield self.judged("hvp", product, lambda Hv: subject.compare_product(Hv, self.head, v), blame.product_fails)
         if (Hv := product.result) is not None and (Hu := subject.product(self.head, u).result) is not None:
             # Of the size that either side has by chance.
-            typical = math.hypot(*(length({n: a[n] * b[n] for n in a}) for a, b in ((u, Hv), (v, Hu))))
+            typical = math.hypot(
+                *(size for a, b in ((u, Hv), (v, Hu)) for size in norms({n: a[n] * b[n] for n in a}).values())
+            )
             gap = abs(dot(u, Hv) - dot(v, Hu)) / max(typical, 1e-30)
             yield Finding("symmetry", gap < subject.tolerance, f"u' H v and v' H u are {gap:.1e} apart.")
 
@@ -142,7 +148,7 @@ class _Examination:
 
     def finite(self) -> Finding:
         plain = self.subject.plain
-        whole = plain.first_gradient(self.whole)
+        whole = plain.gradient(self.whole)
         for i, sample in enumerate(self.samples):
             # BatchNorm may reject a batch of one, which the other findings tell.
             with contextlib.suppress(ValueError):
@@ -152,13 +158,15 @@ class _Examination:
         if not is_finite(whole):
             cause, call = first_nan(plain, self.whole)
             return Finding("finite", False, f"{cause}.", call.name if call else None)
-        rules = " Stock autograd raises on this model, so the references use funcgrad's rules." * plain.needs_rules
+        rules = " Stock autograd raises on this model, so the references use funcgrad's rules." * plain.rules
         return Finding("finite", True, f"The losses and gradients of {len(self.samples)} samples are finite.{rules}")
 
     def repeatable(self, first: dict[str, Attempt], second: dict[str, Attempt]) -> Finding:
         pairs = [(a.result, b.result) for a, b in zip(first.values(), second.values())]
         pairs.append((self.subject.plain.gradient(self.head)[1], self.subject.plain.gradient(self.head)[1]))
-        gap = max(distance(a, b) for a, b in pairs if a is not None and b is not None and is_finite((a, b)))
+        gap = max(
+            self.subject.distance(a, b) for a, b in pairs if a is not None and b is not None and is_finite((a, b))
+        )
         if gap < self.subject.tolerance / 10:
             return Finding("repeatable", True, f"Two runs from one seed are {gap:.1e} apart.")
         call = independence.first_to_vary(self.subject, self.head)
@@ -175,7 +183,7 @@ class _Examination:
             return Finding("independence", None, f"The model does not run on two samples: {error}")
 
     def judged(
-        self, name: str, attempt: Attempt, compare: Callable[[Any], Comparison], fails: Callable[[Subject, Batch], bool]
+        self, name: str, attempt: Attempt, compare: Callable[[Any], Judgement], fails: Callable[[Subject, Batch], bool]
     ) -> Finding:
         ok, detail = (False, "It is refused.") if attempt.result is None else compare(attempt.result)
         if ok is not False:

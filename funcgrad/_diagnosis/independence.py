@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcgrad._diagnosis.comparisons import Subject, dot
+from funcgrad._diagnosis.comparisons import Subject
 from funcgrad._diagnosis.report import Finding
-from funcgrad._diagnosis.trace import Call, reals, trace
 from funcgrad._model.batch import Batch
 from funcgrad._trees.tree import PyTree
+from funcgrad._verify.tolerance import dot
+from funcgrad._verify.tracing import Call, reals, trace
 
 _CONSEQUENCE = "Rows are still those of each sample alone, but they do not add up to the batch's gradient."
 

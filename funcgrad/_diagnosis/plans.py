@@ -47,7 +47,7 @@ def plan_of_products(bound: BoundModel, batch: Batch) -> Plan:
     products = Products(list(params.values()), None, False, bound.model)
     function = lambda attempt: lambda leaves: term.evaluated(attempt, dict(zip(params, leaves)))
     with warnings.catch_warnings(action="ignore"), products.differentiator.grad_mode():
-        (done,) = products.chunks(HESSIAN, function, [torch.zeros_like(p)[None] for p in products.params], term.flaw)
+        (done,) = products.chunks(HESSIAN, function, [torch.zeros_like(p)[None] for p in products.params])
     return done.plan
 
 

@@ -13,8 +13,6 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from funcgrad._engine import failures
-from funcgrad._engine.reference import Reference
-from funcgrad._engine.verification import apart, plain_batch
 from funcgrad._model.batch import Batch
 from funcgrad._model.bound import BoundModel
 from funcgrad._model.samples import SampleGroup, with_rows
@@ -24,6 +22,8 @@ from funcgrad._runtime.interrupts import interrupt_behind
 from funcgrad._runtime.random import RandomState
 from funcgrad._runtime.sizes import norms_of
 from funcgrad._torch import levels
+from funcgrad._verify.isolation import apart, plain_batch
+from funcgrad._verify.reference import Reference
 
 # A supervised contrastive or triplet loss needs enough samples for a pair of one class.
 _BATCH_SIZES = (2, 8, 64)

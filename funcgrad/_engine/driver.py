@@ -31,8 +31,8 @@ class Route(NamedTuple, Generic[T]):
     """Whether the passes of all items are in memory at once."""
     is_optional: bool = False
     """Whether the next route is as good, so that this one is left without a warning."""
-    flaw: Callable[[Plan], str | None] | None = None
-    """Verifies the route, and says how it departs from the untouched model if it does."""
+    flaw: Callable[[Attempt, range, T], str | None] | None = None
+    """Verifies the result for these items, and says how it departs from the untouched model if it does."""
     is_reserve: bool = False
     """Whether it serves only where the others fail verification, and not where they raise."""
 
@@ -85,7 +85,7 @@ class Driver:
                     raise
                 attempt.random.rewind()
                 continue
-            if route.flaw is not None and (flaw := route.flaw(attempt.plan)):
+            if route.flaw is not None and (flaw := route.flaw(attempt, items[:covered], result)):
                 del result
                 self.plan = self.plan.without(route.name, None if route.is_optional else flaw)
                 attempt.random.rewind()

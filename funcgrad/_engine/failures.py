@@ -2,16 +2,15 @@
 
 import traceback
 
-import torch
 from torch import nn
 
 from funcgrad._errors import LIBRARIES, OURS, TransformError
 from funcgrad._rules.mode import call_stock
-from funcgrad._runtime.memory import WontFit
+from funcgrad._runtime.memory import is_out_of_memory as is_out_of_memory
 
 BACKWARD = "in the backward pass"
 _SLIPS = (AssertionError, AttributeError, KeyError, NameError, TypeError, ZeroDivisionError)
-_CALLING_FOR_USERS = tuple(OURS + name for name in ("_model", "_rules", "_primitives", "_trees", "_torch"))
+_CALLING_FOR_USERS = tuple(OURS + name for name in ("_verify", "_model", "_rules", "_primitives", "_trees", "_torch"))
 
 
 def locate(error: BaseException, model: nn.Module | None, otherwise: str = BACKWARD) -> str:
@@ -40,12 +39,6 @@ def add_place(error: Exception, model: nn.Module | None, otherwise: str = BACKWA
     """Say in a TransformError where it arose."""
     if isinstance(error, TransformError) and "\nThis is " not in str(error) and error.args:
         error.args = (f"{error}\nThis is {locate(error, model, otherwise)}.",)
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    is_from_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-    is_from_allocator = isinstance(error, torch.OutOfMemoryError | MemoryError) and not isinstance(error, WontFit)
-    return is_from_cpu or is_from_allocator
 
 
 def is_our_fault(error: Exception) -> bool:

@@ -14,11 +14,9 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from funcgrad._engine import failures, tape
-from funcgrad._engine.agreement import Tolerance, exceeding
 from funcgrad._engine.factors import Dense, write_rows
 from funcgrad._engine.outcome import Outcome
 from funcgrad._engine.plan import Attempt
-from funcgrad._engine.reference import only_wrappers_redirected
 from funcgrad._model.batch import Batch
 from funcgrad._model.loss import criterion, predict
 from funcgrad._model.samples import SampleGroup
@@ -31,6 +29,8 @@ from funcgrad._runtime.random import note_draw
 from funcgrad._runtime.sizes import norms_of
 from funcgrad._runtime.tables import Sweep
 from funcgrad._torch import listening
+from funcgrad._verify.reference import only_wrappers_redirected
+from funcgrad._verify.tolerance import Tolerance, exceeding
 
 if TYPE_CHECKING:
     from funcgrad._engine.samples import SampleProblem

@@ -55,11 +55,11 @@ def windows(
         if start:
             with around():
                 uses = problem.again(replace(chunk, plan=replace(chunk.plan, cotangents=window)))
-        yield len(window), _padded(uses, len(window))
+        yield len(window), padded(uses, len(window))
         uses.clear()
 
 
-def _padded(uses: Uses, count: int) -> Uses:
+def padded(uses: Uses, count: int) -> Uses:
     """A call that only samples with few cotangents have made gets zeros for the others."""
     for at, (index, factors) in enumerate(uses):
         if missing := count - (g := factors.cotangent).shape[1]:

@@ -19,9 +19,9 @@ from funcgrad._engine.outcome import Outcome, joined, through
 from funcgrad._engine.plain_loop import PlainLoop
 from funcgrad._engine.plan import Attempt, Factoring, Plan
 from funcgrad._engine.ragged import OnePass
-from funcgrad._engine.reference import Reference
+from funcgrad._engine.sample_trials import SampleResult, WorkCheck
 from funcgrad._engine.tape import Differentiator, Evaluate, Work
-from funcgrad._engine.verification import Trial, Verifier, needs_copies, plain_batch, without_gradient_hooks
+from funcgrad._engine.verification import Verifier
 from funcgrad._errors import TransformError
 from funcgrad._model.batch import Batch
 from funcgrad._model.bound import BoundModel, Evaluation
@@ -33,6 +33,8 @@ from funcgrad._runtime.arguments import check_chunk_size
 from funcgrad._runtime.memory import ALWAYS_FITS
 from funcgrad._runtime.random import RandomState
 from funcgrad._torch import modules
+from funcgrad._verify.isolation import without_gradient_hooks
+from funcgrad._verify.reference import Reference, needs_copies
 
 GroupRoute = Callable[["SampleProblem", SampleGroup], Route[Outcome] | None]
 """Gives a route for this problem and group, if it has one."""
@@ -94,6 +96,8 @@ class SampleProblem:
         self.bound = bound
         self.randomness = randomness
         self.work = work
+        self.check = WorkCheck()
+        """How the outcome of the work is verified."""
         self.differentiator = Differentiator(1, create_graph)
         self.unmixed = Unmixed(bound, "a sample has no gradient of its own")
         values = list(bound.values.values())
@@ -171,29 +175,18 @@ class SampleProblem:
         if wants_gradient and is_at_own_values and not self.differentiator.functional:
             run = functools.partial(self.untouched, group)
             # It gives only the gradient of the sum of a loss's terms.
-            flaw = lambda plan: self.driver.plan.ruled_out[LOOP] if self.has_terms else None
+            flaw = lambda *_: self.driver.plan.ruled_out[LOOP] if self.has_terms else None
             routes.append(Route(UNTOUCHED, run, is_batched=False, flaw=flaw, is_reserve=True))
         return routes
 
-    def flaw(self, group: SampleGroup, preferred: Sequence[GroupRoute], plan: Plan) -> str | None:
-        """Verify the plan's route on the first two samples. Whatever the work, it is the gradient that is compared."""
-        group = _as_planned(group, plan)
-
-        def run(head: SampleGroup, bound: BoundModel, samples: range) -> Outcome:
-            problem = SampleProblem(bound, len(samples), "different" if len(samples) == 1 else "same")
-            problem.unmixed.is_shown = True
-            problem.driver.plan = replace(plan, chunk_size=len(samples), ruled_out={})
-            routes = problem.routes(head.part(samples.start, samples.stop), preferred)
-            chunks = list(problem.driver.chunks(len(samples), [route for route in routes if route.name == plan.route]))
-            return joined([done.result for done in chunks], [len(done.items) for done in chunks])
-
-        def trials() -> Iterator[Trial]:
-            head = replace(group, batches=list(map(plain_batch, group.batches))).part(0, min(2, len(group.places)))
-            samples = [head.sample(i) for i in range(len(head.places))]
-            yield Trial([sample.uncut or sample for sample in samples], functools.partial(run, head))
-
-        flaw = self.verifier.flaw(plan, group.batches[0], trials)
-        is_cut = group.batches[0].uncut is not None and plan.route != PADDED
+    def flaw(
+        self, group: SampleGroup, preferred: Sequence[GroupRoute], attempt: Attempt, items: range, outcome: Outcome
+    ) -> str | None:
+        first = group.batches[0]
+        if attempt.plan.keeps_padding:
+            first = first.uncut or first
+        flaw = self.verifier.flaw(SampleResult(self, group, preferred, attempt, items, outcome), first)
+        is_cut = first.uncut is not None and attempt.plan.route != PADDED
         return f"{flaw} {_CUTS_MATTER}" if flaw and is_cut else flaw
 
     def evaluate(self, attempt: Attempt, state: Borrowed, sample: Batch) -> Evaluate:
@@ -263,7 +256,7 @@ class SampleProblem:
     def untouched(self, group: SampleGroup, attempt: Attempt, items: range) -> tuple[Outcome, int]:
         """One sample, with dense rows. The parameters' hooks act later, as on every route."""
         sample = group.sample(items.start)
-        reference = Reference(self.bound, needs_copies(self.bound, attempt.plan))
+        reference = Reference(self.bound, attempt.plan.copies_parameters or needs_copies(self.bound))
         attempt.plan = replace(attempt.plan, factoring="none", why_no_factors="the model runs untouched")
         with (
             scope.changed(observers=scope.with_observer(attempt)),
@@ -276,7 +269,8 @@ class SampleProblem:
     def finished(self, group: SampleGroup, done: Done[Outcome]) -> Chunk:
         values, uses = done.result
         part = _as_planned(group, done.plan).part(done.items.start, done.items.stop)
-        return Chunk(part, values, self.hooked(uses, len(done.items)), done.plan, done.random)
+        is_gradient = len(values) == 1
+        return Chunk(part, values, self.hooked(uses, len(done.items)) if is_gradient else uses, done.plan, done.random)
 
     def hooked(self, uses: Uses, count: int) -> Uses:
         """Pass each row through its parameter's gradient hooks, as `backward` on that sample would."""

@@ -113,8 +113,8 @@ def output_covariance(
         needed = (expected_count(data, batch_dim) or 1) * size**2 * job.widest.element_size()
         require_room([(needed, job.widest.device)], f"Covariances of {size:,} outputs", "Pick fewer with forward=.")
 
-    job.problem.work = work = JacobianWork(batch_dim, require)
-    job.problem.keep_padding()
+    work = JacobianWork(batch_dim, require)
+    work.install(job.problem)
     # Every output meets every other, so a sample's factors are needed at once.
     job.problem.driver.budget.splits_cotangents = False
     with eval_mode(model), job.running(), job.together():

@@ -1,16 +1,20 @@
 """A scalar loss's slope, split over the positions of the prediction."""
 
+import functools
+
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from funcgrad._engine import tape
 from funcgrad._engine.outcome import Outcome, through
-from funcgrad._engine.plan import Attempt
+from funcgrad._engine.plan import Attempt, Plan
+from funcgrad._engine.sample_trials import GRADIENT, Claim, read_pullbacks
 from funcgrad._engine.tape import Evaluate, Tape
 from funcgrad._rules import scope
-from funcgrad._samples.dots import Dots
+from funcgrad._samples.dots import FORWARD_MODE, Dots
 from funcgrad._torch import entering, levels, tangents
+from funcgrad._verify.derivatives import Gradient, Slopes, the_loss
 
 
 class TokenDots(Dots):
@@ -18,6 +22,15 @@ class TokenDots(Dots):
 
     Their gradients add up to that of the loss. If the loss is a sum over tokens, each is that of its token's term.
     """
+
+    def claim(self, plan: Plan, outcome: Outcome) -> Claim:
+        """The sum over the tokens is held against the loss."""
+        if plan.route == FORWARD_MODE:
+            read = lambda params, own, name: own.values[1].flatten(0, -2).sum(0)
+            return Claim(Slopes(the_loss, self.stacks), read)
+        if len(plan.cotangents) < outcome.values[1][0].numel():
+            return GRADIENT._replace(work=tape.gradient)
+        return Claim(Gradient(), functools.partial(read_pullbacks, lambda shape, like: like.new_ones(shape)))
 
     def terms(self, recorded: Tape) -> Tensor:
         if recorded.evaluation.terms is not None:

@@ -62,6 +62,12 @@ class WontFit(MemoryError):
     """A result is too large. Unlike memory that runs out, that is no reason to try a smaller chunk."""
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    is_from_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    is_from_allocator = isinstance(error, torch.OutOfMemoryError | MemoryError) and not isinstance(error, WontFit)
+    return is_from_cpu or is_from_allocator
+
+
 def require_room(parts: Iterable[tuple[int, torch.device]], what: str, remedy: str) -> None:
     """Raise MemoryError if results of these sizes are known not to fit on their devices."""
     needs: Counter[torch.device] = Counter()

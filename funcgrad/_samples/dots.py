@@ -1,8 +1,7 @@
 """`grad_dots`: the slope of each sample's loss along given directions."""
 
 import functools
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NoReturn
 
 import torch
@@ -12,8 +11,9 @@ from funcgrad._engine import pullbacks, tape
 from funcgrad._engine.driver import Route
 from funcgrad._engine.factors import Uses
 from funcgrad._engine.outcome import Outcome
-from funcgrad._engine.plan import Attempt
-from funcgrad._engine.samples import VMAP, Chunk, SampleProblem
+from funcgrad._engine.plan import Attempt, Plan
+from funcgrad._engine.sample_trials import GRADIENT, Claim, WorkCheck
+from funcgrad._engine.samples import Chunk, SampleProblem
 from funcgrad._engine.tape import Evaluate, Tape
 from funcgrad._errors import TransformError
 from funcgrad._model.batch import Batch
@@ -26,14 +26,17 @@ from funcgrad._rules import scope
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._runtime.ranks import Group
+from funcgrad._samples.jacobians import pullback_claim
 from funcgrad._samples.per_sample import PerSample
 from funcgrad._samples.reduction import Reduction
 from funcgrad._torch import levels
 from funcgrad._trees import tree
 from funcgrad._trees.layouts import Layout, read_tangents
 from funcgrad._trees.tree import PyTree
+from funcgrad._verify.derivatives import Slopes, pattern, weighted_sum
+from funcgrad._verify.reference import Named
 
-_FORWARD_MODE = "forward mode"
+FORWARD_MODE = "forward mode"
 
 
 @shared_arguments
@@ -92,7 +95,7 @@ def grad_dots(
         return dots if tangents.has_axis else dots[..., 0]
 
 
-class Dots:
+class Dots(WorkCheck):
     """The slopes along k directions: of each sample's loss, or of each of its terms."""
 
     def __init__(self, job: Reduction, stacks: Sequence[Tensor], batch_dim: tree.PyTree) -> None:
@@ -102,21 +105,37 @@ class Dots:
         self.batch_dim = batch_dim
         self.problem.bound.allows_terms = True
         self.problem.work = self.backward
+        self.problem.check = self
         self.problem.work_is_gradient_of_a_scalar = True
         # Several directions share the backward pass of a scalar loss. Whether it is one shows in the first pass.
         self.awaits_terms = len(stacks[0]) != 1
         if self.awaits_terms:
-            self.problem.driver.plan = self.problem.driver.plan.without(_FORWARD_MODE, None)
+            self.problem.driver.plan = self.problem.driver.plan.without(FORWARD_MODE, None)
 
     def of(self, groups: Iterable[SampleGroup]) -> Iterator[tuple[Chunk, Tensor]]:
         """Each chunk with its slopes `(samples, *terms, k)`."""
         for chunk in self.job.run(groups, [self.route] if self.allows_forward_mode() else []):
-            if chunk.plan.route == _FORWARD_MODE:
+            if chunk.plan.route == FORWARD_MODE:
                 yield chunk, chunk.values[1].to(self.job.widest)
             elif len(chunk.values) == 1:
                 yield chunk, self.from_factors(chunk.uses, len(chunk.places))
             else:
                 yield chunk, self.from_pullbacks(chunk)
+
+    @property
+    def kind(self) -> Hashable:
+        # Several directions nest one `vmap` in another.
+        return type(self).__name__, len(self.stacks[0]) > 1
+
+    def claim(self, plan: Plan, outcome: Outcome) -> Claim:
+        if plan.route != FORWARD_MODE:
+            return GRADIENT if len(outcome.values) == 1 else pullback_claim(plan, lambda run: run.terms)
+
+        def read(params: Named, own: Outcome, name: str) -> Tensor:
+            slopes = own.values[1].reshape(-1, len(self.stacks[0]))
+            return pattern([len(slopes)], slopes) @ slopes
+
+        return Claim(Slopes(lambda run: weighted_sum(run.terms), self.stacks), read)
 
     def terms(self, recorded: Tape) -> Tensor | None:
         """None for a scalar loss."""
@@ -131,7 +150,7 @@ class Dots:
         if self.awaits_terms:
             self.awaits_terms = False
             ruled_out = recorded.attempt.plan.ruled_out
-            recorded.attempt.abandon(ruled_out={name: why for name, why in ruled_out.items() if name != _FORWARD_MODE})
+            recorded.attempt.abandon(ruled_out={name: why for name, why in ruled_out.items() if name != FORWARD_MODE})
         return pullbacks.of_each_entry(recorded, terms)
 
     def from_factors(self, uses: Uses, count: int) -> Tensor:
@@ -141,7 +160,9 @@ class Dots:
     def from_pullbacks(self, chunk: Chunk) -> Tensor:
         count, present = len(chunk.places), pullbacks.present(chunk)
         windows = [
-            self.from_factors(pullbacks.folded(uses), count * size).view(count, size, -1)
+            self.from_factors(self.problem.hooked(pullbacks.folded(uses), count * size), count * size).view(
+                count, size, -1
+            )
             for size, uses in self.job.windows(chunk)
         ]
         dots = self.job.empty(*present.shape, len(self.stacks[0])).zero_()
@@ -160,9 +181,7 @@ class Dots:
         """One forward-mode pass. It gives way to the backward pass, which words any error."""
         if not group.is_uniform:
             return None
-        # It runs the forward pass that `vmap` does, and only that route gives a gradient to compare.
-        flaw = lambda plan: problem.flaw(group, (), replace(plan, route=VMAP))
-        return Route(_FORWARD_MODE, functools.partial(self.forward, group), is_optional=True, flaw=flaw)
+        return Route(FORWARD_MODE, functools.partial(self.forward, group), is_optional=True)
 
     def forward(self, group: SampleGroup, attempt: Attempt, items: range) -> tuple[Outcome, int]:
         watch, problem = _OnlyFormulas(), self.problem

@@ -1,15 +1,17 @@
 """`per_sample_input_grads`: the gradient of each sample's loss at its inputs, or at a module's output."""
 
 import difflib
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from funcgrad._engine import tape
 from funcgrad._engine.outcome import Outcome
-from funcgrad._engine.plan import Attempt
+from funcgrad._engine.plan import Attempt, Plan
+from funcgrad._engine.sample_trials import Claim, WorkCheck
 from funcgrad._engine.samples import Chunk, SampleProblem
 from funcgrad._model import inputs
 from funcgrad._model.batch import Batch
@@ -26,6 +28,7 @@ from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._runtime.progress import progress_bar
 from funcgrad._samples.per_sample import PerSample
 from funcgrad._trees.tree import PyTree
+from funcgrad._verify.derivatives import Gradient, InputGradient, ModuleGradient
 
 
 @shared_arguments
@@ -66,7 +69,7 @@ def per_sample_input_grads(
     """
     is_frozen = isinstance(model, nn.Module) and not any(p.requires_grad for p in model.parameters())
     if params is None and is_frozen:
-        # Verification compares the gradients of parameters.
+        # A bound model has at least one selected parameter.
         params = [name for name, p in model.named_parameters() if p.is_floating_point()]
     bound = BoundModel(model, loss, forward, params, verify)
     groups = read_samples(batch, batch_dim)
@@ -83,9 +86,24 @@ def per_sample_input_grads(
         return problem.result(chunks, batch, batch_dim)
 
 
+@dataclass
+class _Check(WorkCheck):
+    derivative: Gradient
+    place: str | None = None
+
+    @property
+    def kind(self) -> Hashable:
+        return "input gradient", self.place
+
+    def claim(self, plan: Plan, outcome: Outcome) -> Claim:
+        read = lambda params, own, name: own.values[1 + (int(name) if self.place is None else 0)][0]
+        return Claim(self.derivative, read)
+
+
 class _Problem(SampleProblem):
     def __init__(self, bound: BoundModel, chunk_size: int | None, randomness: Randomness, create_graph: bool) -> None:
         super().__init__(bound, chunk_size, randomness, create_graph=create_graph, work=self.grads, factoring="none")
+        self.check = _Check(InputGradient())
         self.driver.budget.fixed = 0
         self.keep_padding()
 
@@ -155,6 +173,7 @@ class _AtModule(_Problem):
         self.batch_dim = batch_dim
         self.seen: list[tuple[Tensor, tape.Root]] = []
         self.axis = 0
+        self.check = _Check(ModuleGradient(name=name, module=self.module, batch_dim=batch_dim), name)
 
     def of_sample(self, attempt: Attempt, state: Borrowed, sample: Batch) -> Outcome:
         @contextmanager

@@ -1,5 +1,6 @@
 """`per_sample_jacobians`: the derivative of each sample's prediction."""
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor, nn
 from funcgrad._engine import pullbacks
 from funcgrad._engine.factors import dense_rows
 from funcgrad._engine.outcome import Outcome
+from funcgrad._engine.plan import Plan
+from funcgrad._engine.sample_trials import Claim, WorkCheck, read_pullbacks
 from funcgrad._engine.samples import SampleProblem
 from funcgrad._engine.tape import Tape
 from funcgrad._model import outputs
@@ -22,6 +25,8 @@ from funcgrad._runtime.progress import progress_bar
 from funcgrad._samples.per_sample import PerSample
 from funcgrad._samples.rows import write_at
 from funcgrad._trees.tree import PyTree
+from funcgrad._verify.derivatives import Gradient, pattern, weighted_sum
+from funcgrad._verify.reference import PlainPass
 
 _REMEDY = (
     "Call ntk or output_covariance, which never hold them, or select fewer parameters with params= or fewer outputs "
@@ -29,7 +34,13 @@ _REMEDY = (
 )
 
 
-class JacobianWork:
+def pullback_claim(plan: Plan, tensor: Callable[[PlainPass], Tensor]) -> Claim:
+    """For `pullbacks.of_each_entry` of this tensor: a weighted sum of its rows is one backward pass."""
+    scalar = lambda run: weighted_sum(tensor(run), len(plan.cotangents))
+    return Claim(Gradient(scalar), functools.partial(read_pullbacks, pattern))
+
+
+class JacobianWork(WorkCheck):
     """Pulls back each entry of the prediction, which must have one shape for all samples.
 
     `on_size` gets the number of entries before the first backward pass, so that it can refuse a result.
@@ -43,6 +54,13 @@ class JacobianWork:
     @property
     def size(self) -> int:
         return 0 if self.shape is None else self.shape.numel()
+
+    def install(self, problem: SampleProblem) -> None:
+        problem.work = problem.check = self
+        problem.keep_padding()
+
+    def claim(self, plan: Plan, outcome: Outcome) -> Claim:
+        return pullback_claim(plan, lambda run: outputs.the_tensor(run.prediction.output))
 
     def __call__(self, tape: Tape) -> Outcome:
         output = outputs.without_sample_axis(outputs.the_tensor(tape.prediction.output), self.batch_dim)
@@ -98,8 +116,8 @@ def per_sample_jacobians(
         require_room(sizes, f"Jacobians of {count:,} samples with {size:,} outputs", _REMEDY)
 
     work = JacobianWork(batch_dim, require)
-    problem = SampleProblem(bound, chunk_size, randomness, create_graph=create_graph, work=work)
-    problem.keep_padding()
+    problem = SampleProblem(bound, chunk_size, randomness, create_graph=create_graph)
+    work.install(problem)
     rows: list[Tensor] = []
     parts: list[list[Tensor]] = []
     order = PerSample()

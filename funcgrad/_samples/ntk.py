@@ -81,8 +81,8 @@ class _Jacobians(Reduction):
 
     def set_up(self, outputs: Outputs, work: JacobianWork) -> None:
         self.is_full = outputs == "full"
-        self.work = self.problem.work = work
-        self.problem.keep_padding()
+        self.work = work
+        work.install(self.problem)
         # Every output meets every other, so a sample's factors are needed at once.
         self.problem.driver.budget.splits_cotangents = False
 

@@ -49,26 +49,6 @@ class PinnedNoise(WithoutDropout):
             return result.copy_(self.rows[key] if result.ndim else self.rows[key][0])
 
 
-class SoftmaxIn(operators.Listener):
-    """The CPU's float32 `log_softmax` is computed in `dtype`.
-
-    The stock kernel adds up a row in sequence, and so loses a vocabulary's tail beside one likely token. Its
-    probabilities then sum to some hundred roundings above one, whichever way the logits round.
-    """
-
-    def __init__(self, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.dtype = dtype
-
-    def hear(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with calls.unobserved():
-            if operators.facts(func).name == "aten._log_softmax.default":
-                logits, *rest = args
-                if logits.is_cpu and logits.dtype == torch.float32:
-                    return func(logits.to(self.dtype), *rest, **kwargs).float()
-            return func(*args, **kwargs)
-
-
 def _steadied(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = operators.facts(func).name
     if name in ("aten.bernoulli_.float", "aten.bernoulli.p"):

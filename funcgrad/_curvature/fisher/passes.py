@@ -11,6 +11,7 @@ from torch import Tensor
 
 from funcgrad._curvature.fisher.criterion import CriterionRoot
 from funcgrad._curvature.fisher.shares import CountingProblem, Shares
+from funcgrad._curvature.fisher.trials import FisherCheck
 from funcgrad._curvature.objective import Objective, source_of
 from funcgrad._engine import pullbacks
 from funcgrad._engine.factors import Uses
@@ -65,12 +66,13 @@ class Passes:
             factoring=factoring,
         )
         job.problem.bound.allows_terms = bound.allows_terms
+        self.name = "the model's loss" if bound.loss is None else f"the loss {_name_of(bound.loss)}"
         if fisher != "empirical":
             job.problem = CountingProblem(
                 job.problem.bound, chunk_size, "different", work=self.work, factoring=factoring
             )
+            job.problem.check = FisherCheck(job.problem.bound, fisher == "exact", self.name)
         job.limit_chunks()
-        self.name = "the model's loss" if bound.loss is None else f"the loss {_name_of(bound.loss)}"
         if fisher == "sampled":
             device = torch.device("cpu") if generator is None else generator.device
             seed = int(torch.randint(2**62, (), generator=generator, device=device))

@@ -1,0 +1,82 @@
+"""Verification for the passes that pull back a square root S of the criterion's Hessian H."""
+
+import functools
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from funcgrad._curvature.fisher.criterion import CriterionRoot
+from funcgrad._engine import pullbacks
+from funcgrad._engine.outcome import Outcome
+from funcgrad._engine.parameter_rows import ParameterRows, widened
+from funcgrad._engine.plan import Plan
+from funcgrad._engine.sample_trials import Claim, WorkCheck, read_pullbacks
+from funcgrad._engine.tape import Tape
+from funcgrad._model.bound import BoundModel
+from funcgrad._runtime.autocast import without_autocast
+from funcgrad._verify.derivatives import (
+    GaussNewtonProduct,
+    Gradient,
+    pattern,
+    random_direction,
+    weighted_criterion_slopes,
+)
+from funcgrad._verify.isolation import outside_the_call
+from funcgrad._verify.reference import Named
+
+
+@dataclass
+class FisherCheck(WorkCheck):
+    bound: BoundModel
+    is_exact: bool
+    criterion: str
+    """Its name, for errors."""
+
+    @property
+    def kind(self) -> Hashable:
+        return "Fisher", self.is_exact
+
+    def claim(self, plan: Plan, outcome: Outcome) -> Claim:
+        entries = outcome.values[1][0].numel()
+        if self.is_exact and entries <= len(plan.cotangents):
+            return self.of_all_columns()
+        # The chunk has some columns or random sums of them, which no plain quantity is made of.
+        halves = functools.partial(read_pullbacks, lambda shape, like: like.new_full(shape, 1 / shape[0]))
+        return Claim(Gradient(weighted_criterion_slopes, needs_second_derivative=True), halves, self.pull_back_product)
+
+    def of_all_columns(self) -> Claim:
+        """With a row r for each column of S, the sum of r r' v is the sample's Gauss-Newton product with v."""
+        with outside_the_call():
+            vector = random_direction(self.bound.originals, 0)
+        slopes: dict[int, tuple[Outcome, Tensor]] = {}
+
+        def read(params: Named, outcome: Outcome, name: str) -> Tensor:
+            if id(outcome) not in slopes:
+                slopes[id(outcome)] = outcome, _slopes(outcome, list(vector.values()))
+            weights = slopes[id(outcome)][1]
+            return read_pullbacks(lambda shape, like: weights[: shape[0]].to(like.device), params, outcome, name)
+
+        return Claim(GaussNewtonProduct(vector), read)
+
+    def pull_back_product(self, tape: Tape) -> Outcome:
+        """J' S S' w for the `pattern` w, twice, so that the cotangents run under a `vmap` as the call's do."""
+        root = CriterionRoot(tape, self.criterion)
+        if not root.edges:
+            return Outcome([tape.loss], [])
+        flat = lambda noise: torch.cat([stack.reshape(-1).to(noise.dtype) for stack in root.times(noise)])
+        zeros = root.z[0].new_zeros(1, sum(root.sizes))
+        (noise,) = torch.func.vjp(flat, zeros)[1](pattern([zeros.numel()], zeros))
+        return Outcome([tape.loss], tape.pullback_each(root.edges, root.times(noise.detach().expand(2, -1))))
+
+
+def _slopes(outcome: Outcome, vector: Sequence[Tensor]) -> Tensor:
+    """Of each of one sample's rows along the vector."""
+    count = outcome.values[1].numel()
+    rows = ParameterRows.each(
+        pullbacks.folded(pullbacks.padded(outcome.uses, count)), list(map(widened, vector)), count
+    )
+    with without_autocast(vector[0].device):
+        parts = [own.dots(v[None])[:, 0] for own, v in zip(rows, vector)]
+    return torch.stack([part.to(parts[0]) for part in parts]).sum(0)

@@ -1,0 +1,315 @@
+"""Compare one of funcgrad's results with the reference, and if they differ, find out whether ours is at fault."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import NamedTuple, TypeVar
+
+import torch
+
+from funcgrad._model.batch import Batch
+from funcgrad._rules import registry, scope
+from funcgrad._runtime import autocast
+from funcgrad._runtime.devices import widest_float
+from funcgrad._runtime.interrupts import interrupt_behind
+from funcgrad._runtime.memory import ALWAYS_FITS, free_bytes, is_out_of_memory
+from funcgrad._torch import operators
+from funcgrad._torch.steady import WithoutDropout
+from funcgrad._torch.survey import Survey
+from funcgrad._verify import tracing
+from funcgrad._verify.adjustments import FirstRun
+from funcgrad._verify.derivatives import Derivative, Gradient, Product, pattern
+from funcgrad._verify.differences import Differences, ProductCheck
+from funcgrad._verify.isolation import outside_the_call
+from funcgrad._verify.reference import Named, Reference, Variant
+from funcgrad._verify.tolerance import LOSS, Found, Gaps, Tolerance, distances, norms
+
+T = TypeVar("T")
+
+# How far beyond the plain model's own variation a difference must lie.
+_MARGIN = 4
+_REPEATS = 3
+# A product's rounding is taken to be up to this many times its gradient's, where only that can be measured.
+_SECOND_ORDER_MARGIN = 10
+# Differences of gradients hold this many tensors of each selected parameter's size.
+_COPIES_FOR_DIFFERENCES = 8
+
+
+class Trial(NamedTuple):
+    """A part of a call's result, and what it is by definition."""
+
+    batch: Batch
+    derivative: Derivative
+    result: Found | None
+    """From the very chunk that is returned. None if that cannot be compared."""
+    rerun: Callable[[], Found] | None
+    """Computes it again, on the same route."""
+    fallback: "Trial | None" = None
+    """A trial of the gradient, for a derivative that plain torch may have no reference for."""
+    room: int = 0
+    """The bytes that the call's own forward pass has produced. A double backward may take about as many."""
+
+
+class NoReference(Exception):
+    """Neither plain autograd nor differences can give this derivative."""
+
+
+class Comparison:
+    """One trial. Only a disagreement costs more than one plain derivative."""
+
+    def __init__(self, reference: Reference, trial: Trial) -> None:
+        assert reference.random is not None
+        self.reference = reference
+        self.random = reference.random
+        self.trial = trial
+        self.params = reference.bound.originals
+        self.device = next(iter(self.params.values())).device
+        self.losses = (math.nan, math.nan)
+        """Ours, and the plain one."""
+        self.is_complete = True
+        """False if the loss is not finite or memory has run out, so that the verdict must not be remembered."""
+        self.plain_is_wrong = False
+        """Whether differences have sided with ours against plain autograd."""
+        self.has_dropout = True
+
+    def gaps(self) -> Gaps:
+        """Ours is wrong if any is too large."""
+        gaps = self.compare(self.trial.result or self.rerun())
+        if gaps.too_large and self.can_drop_dropout():
+            # Routes lay their draws out differently, so their masks need not be those of plain torch.
+            with self.without_dropout():
+                gaps = self.compare(self.rerun())
+        return gaps
+
+    def rerun(self) -> Found:
+        assert self.trial.rerun is not None
+        self.random.rewind()
+        return self.trial.rerun()
+
+    def can_drop_dropout(self) -> bool:
+        return self.has_dropout and self.trial.rerun is not None and operators.CAN_LISTEN and self.random.has_moved()
+
+    @contextmanager
+    def without_dropout(self) -> Iterator[None]:
+        self.has_dropout = False
+        with WithoutDropout(), scope.within(scope.WITHOUT_DROPOUT):
+            yield
+
+    def compare(self, ours: Found) -> Gaps:
+        derivative = self.trial.derivative
+        with outside_the_call():
+            if isinstance(derivative, Product):
+                plain = self.double_backward(derivative)
+                if plain is None:
+                    return self.against_differences(derivative, ours)
+            else:
+                plain = derivative.values(self.reference, self.trial.batch)
+                if len(plain) == 1 and self.trial.fallback is not None:
+                    raise NoReference
+            gaps = self.between(ours, plain)
+            return self.second_look(ours, plain, gaps) if gaps.too_large and not self.can_drop_dropout() else gaps
+
+    def between(self, ours: Found, plain: Named) -> Gaps:
+        """With the tolerance of the parameters' dtype, or if that is exceeded, of the arithmetic that really ran."""
+        self.losses = float(ours(LOSS)), float(plain[LOSS])
+        self.is_complete &= math.isfinite(self.losses[1])
+        gaps = Gaps.between(ours, plain, Tolerance.of([p.dtype for p in self.params.values()], self.device))
+        return replace(gaps, tolerance=self.tolerance) if gaps.too_large else gaps
+
+    @functools.cached_property
+    def survey(self) -> Survey | None:
+        def surveyed() -> Survey:
+            with Survey() as survey, self.trial.derivative.running(self.reference, self.trial.batch):
+                return survey
+
+        return self.attempted(surveyed) if operators.CAN_LISTEN else None
+
+    @functools.cached_property
+    def tolerance(self) -> Tolerance:
+        if self.survey is None:
+            dtypes = autocast.dtypes_used(self.reference.bound.model.parameters(), self.device)
+            return Tolerance.of(dtypes, self.device, has_convolutions=True)
+        dtypes = [*self.survey.dtypes, *(p.dtype for p in self.params.values())]
+        return Tolerance.of(dtypes, self.device, self.survey.has_convolutions)
+
+    def attempted(self, run: Callable[[], T]) -> T | None:
+        """For a run that a sound model may fail in, such as one in float64."""
+        try:
+            return run()
+        except Exception as error:
+            if interrupt_behind(error) is not None:
+                raise
+            self.is_complete &= not is_out_of_memory(error)
+            return None
+
+    def double_backward(self, product: Product) -> Named | None:
+        """None if it would take much more memory than the call does, or if stock torch has no second derivative."""
+        survey = self.survey
+        # Math attention keeps the scores, their softmax and its mask.
+        size = 0 if survey is None else survey.result_bytes + 3 * survey.attention_bytes
+        if size > ALWAYS_FITS and size > min(3 * self.trial.room, free_bytes(self.device) / 8):
+            return None
+        has_attention = survey is None or survey.attention_bytes > 0
+        reference = replace(self.reference, checkpoints=False, math_attention=has_attention)
+        plain = self.attempted(lambda: product.values(reference, self.trial.batch))
+        if plain is None or len(plain) == 1:
+            return None
+        if plain[LOSS].isfinite() and not torch.stack([t.isfinite().all().cpu() for t in plain.values()]).all():
+            return None
+        self.reference = reference
+        return plain
+
+    def second_look(self, ours: Found, plain: Named, gaps: Gaps) -> Gaps:
+        """With room for all that varies in the plain model too. Differences then say which side is right."""
+        derivative = self.trial.derivative
+        on_copies = self.attempted(lambda: derivative.values(self.reference, self.trial.batch, Variant()))
+        if on_copies is None or on_copies.keys() != plain.keys():
+            return gaps
+        for variation in self.variations(derivative, on_copies):
+            gaps = gaps.with_slack({name: _MARGIN * size for name, size in variation.items()})
+            if not gaps.too_large:
+                return gaps
+        # Code that acts on how it is run may be another function on copies, whose differences then show nothing.
+        if LOSS in gaps.too_large or replace(gaps, differences=distances(on_copies.__getitem__, plain)).too_large:
+            return gaps
+        self.plain_is_wrong = self.differences_confirm(ours, plain, gaps)
+        return gaps.with_slack(gaps.differences) if self.plain_is_wrong else gaps
+
+    def variations(self, derivative: Derivative, usual: Named) -> Iterator[dict[str, float]]:
+        """How far the plain values move for no reason: in a wider dtype, under another rounding, and with other draws.
+
+        That is far where a ReLU is at its kink, where the loss is badly conditioned, and over a large vocabulary.
+        """
+        variants = [Variant(draws_anew=True)] * (_REPEATS if self.random.has_moved() else 0)
+        variants += [Variant(dtype) for dtype in self.wide_dtypes()[:1]]
+        with derivative.running(self.reference, self.trial.batch) as run:
+            step = min(32 * self.tolerance.eps, 2**-7)
+            shift = {name: step * p.detach() * pattern(p.shape, p) for name, p in run.variables.items()}
+        variants += [Variant(shift=shift), Variant(shift={name: -t for name, t in shift.items()})]
+        for variant in variants:
+            moved = self.attempted(functools.partial(derivative.values, self.reference, self.trial.batch, variant))
+            if moved is not None and moved.keys() == usual.keys():
+                yield distances(moved.__getitem__, usual)
+
+    def wide_dtypes(self) -> list[torch.dtype]:
+        """Those in which differences fit in memory, the better one first."""
+        bound, survey = self.reference.bound, self.survey
+        entries = sum(p.numel() for p in bound.model.parameters())
+        entries += _COPIES_FOR_DIFFERENCES * sum(p.numel() for p in self.params.values())
+        found = []
+        for dtype in dict.fromkeys([widest_float(self.device), torch.float32]):
+            size = entries * dtype.itemsize
+            if survey is not None:
+                size += survey.result_bytes * dtype.itemsize // 2
+                # Only a CPU has fused attention in float64.
+                if self.reference.math_attention or (dtype == torch.float64 and self.device.type != "cpu"):
+                    size += 6 * survey.attention_bytes
+            if size <= ALWAYS_FITS or size <= free_bytes(self.device) / 2:
+                found.append(dtype)
+        return found
+
+    def by_differences(self, question: Callable[[Differences], T], holds_constants: bool = True) -> T | None:
+        """The answer in the widest dtype in which the model runs."""
+        for dtype in self.wide_dtypes():
+            differences = Differences(self.reference, self.trial.batch, dtype, FirstRun() if holds_constants else None)
+            if (answer := self.attempted(functools.partial(question, differences))) is not None:
+                return answer
+        return None
+
+    def differences_confirm(self, ours: Found, plain: Named, gaps: Gaps) -> bool:
+        derivative = self.trial.derivative
+        if isinstance(derivative, Product):
+            check = self.check_product(derivative, ours)
+            # A stop-gradient that differences see through would confirm a product that ignores it too.
+            if check is None or check.gaps.too_large or not (check.is_derivative or check.has_custom_backward):
+                return False
+            return all(check.gaps.differences[name] < gaps.differences[name] / 2 for name in gaps.too_large)
+        if not isinstance(derivative, Gradient):
+            return False
+        disputed = {name: ours(name)[tuple(map(slice, plain[name].shape))] for name in gaps.too_large}
+        question = lambda own: own.confirm_gradient(derivative, disputed, plain)
+        # A user's rule may replace code that has a stop-gradient in it by that code's true derivative.
+        return bool(self.by_differences(question) or (registry.FROM_USERS and self.by_differences(question, False)))
+
+    def check_product(self, product: Product, ours: Found) -> ProductCheck | None:
+        """Against differences of plain gradients. None if the model runs in no dtype that is wide enough."""
+        check = self.by_differences(lambda own: own.check_product(product, ours, self.tolerance))
+        return check and check._replace(gaps=self.with_rounding(check.gaps))
+
+    def with_rounding(self, gaps: Gaps) -> Gaps:
+        """With room for the rounding of a product in the model's own precision, which differences do not have."""
+        if not gaps.too_large:
+            return gaps
+        gradient = Gradient()
+        usual = self.attempted(lambda: gradient.values(self.reference, self.trial.batch, Variant()))
+        if usual is None:
+            return gaps
+        for variation in self.variations(gradient, usual):
+            share = _SECOND_ORDER_MARGIN * Gaps(variation, norms(usual), self.tolerance).largest
+            gaps = gaps.with_slack({name: share * scale for name, scale in gaps.scales.items()})
+        return gaps
+
+    def against_differences(self, product: Product, ours: Found) -> Gaps:
+        """For a product that has no double backward."""
+        gradient, batch = Gradient(), self.trial.batch
+        plain = gradient.values(self.reference, batch)
+        gaps = self.between(ours, {LOSS: plain[LOSS]})
+        if not math.isfinite(self.losses[1]):
+            return gaps
+        on_copies = self.attempted(lambda: gradient.values(self.reference, batch, Variant()))
+        if gaps.too_large or on_copies is None or len(plain) == 1 or on_copies.keys() != plain.keys():
+            raise NoReference
+        if Gaps.between(on_copies.__getitem__, plain, self.tolerance).too_large:
+            raise NoReference
+        del plain, on_copies
+        check = self.check_product(product, ours)
+        if check is None or not check.is_derivative or (check.gaps.too_large and not check.is_smooth):
+            raise NoReference
+        return check.gaps
+
+    def describe(self, gaps: Gaps) -> str:
+        if LOSS in gaps.too_large:
+            what = "the loss of a sample is {:.6g}, and in plain torch {:.6g}".format(*self.losses)
+        else:
+            # The backward pass meets the last parameter first.
+            name = gaps.too_large[-1]
+            share = gaps.differences[name] / gaps.sizes[name] if gaps.sizes[name] else math.inf
+            what = f'{self.trial.derivative.noun} "{name}" differs from plain autograd\'s by {share:.2g} of its size'
+        call = self.attempted(self.first_call_to_differ)
+        where = f"The first output to differ is that of {call}." if call else "All modules give the same outputs."
+        return f"The model computes something else under funcgrad: {what}. {where}"
+
+    def first_call_to_differ(self) -> tracing.Call | None:
+        with ExitStack() as stack:
+            if not self.has_dropout:
+                stack.enter_context(self.without_dropout())
+            with tracing.tracing(self.reference.bound.model) as ours:
+                self.rerun()
+            with outside_the_call():
+                plain = tracing.trace(self.reference, self.trial.batch)
+                return tracing.first_to_differ(ours, plain, self.tolerance.relative)
+
+
+class Verdict(NamedTuple):
+    error: str | None
+    """How the result departs from the untouched model, if it does."""
+    is_complete: bool
+
+
+def verdict(reference: Reference, trial: Trial) -> Verdict:
+    comparison = Comparison(reference, trial)
+    try:
+        gaps = comparison.gaps()
+    except NoReference:
+        error, is_complete = verdict(reference, trial.fallback) if trial.fallback else (None, True)
+        return Verdict(error, is_complete and comparison.is_complete)
+    if gaps.too_large and trial.fallback is not None:
+        first_order = Comparison(reference, trial.fallback)
+        if (first_gaps := first_order.gaps()).too_large:
+            return Verdict(first_order.describe(first_gaps), first_order.is_complete)
+        # Where even plain autograd's gradient is wrong, it is no reference for anything that is made from it.
+        if first_order.plain_is_wrong:
+            return Verdict(None, first_order.is_complete)
+    return Verdict(comparison.describe(gaps) if gaps.too_large else None, comparison.is_complete)

@@ -1,0 +1,243 @@
+"""The derivatives that calls return, each from its definition in plain autograd."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor, nn
+
+from funcgrad._model import inputs
+from funcgrad._model.batch import Batch
+from funcgrad._model.outputs import without_sample_axis
+from funcgrad._model.prediction import as_independent
+from funcgrad._trees.tree import PyTree
+from funcgrad._verify.reference import Named, PlainPass, Reference, Variant, backward, gradient_of
+from funcgrad._verify.tolerance import LOSS, norms
+
+_LIMITS_OF_AUTOGRAD = ("modified by an inplace operation", "not implemented", "in-place operation", "modified inplace")
+
+
+def is_unsupported(error: Exception) -> bool:
+    """Whether plain torch can never run this code, so that trying again is of no use."""
+    return isinstance(error, NotImplementedError) or any(words in str(error) for words in _LIMITS_OF_AUTOGRAD)
+
+
+def pattern(shape: Sequence[int], like: Tensor, start: int = 0) -> Tensor:
+    """Fixed numbers of either sign, from a half to one in size. A longer pattern begins with the shorter one."""
+    places = torch.arange(start + 1, start + 1 + math.prod(shape), device=like.device)
+    numbers = places.mul(40503).remainder(65521).square().remainder(65521).float() / 65521 - 0.5
+    return (numbers + torch.where(numbers < 0, -0.5, 0.5)).to(like.dtype).view(tuple(shape))
+
+
+def random_direction(params: Mapping[str, Tensor], seed: int) -> Named:
+    """Each parameter's part is about as large as its entries."""
+    generator = torch.Generator().manual_seed(seed)
+    sizes = typical_entries(params)
+    return {
+        name: (max(sizes[name], 0.01) * torch.randn(p.shape, generator=generator, device="cpu")).to(p)
+        for name, p in params.items()
+    }
+
+
+def typical_entries(tensors: Mapping[str, Tensor]) -> dict[str, float]:
+    """The root mean square of each."""
+    return {name: size / math.sqrt(max(tensors[name].numel(), 1)) for name, size in norms(tensors).items()}
+
+
+class Derivative:
+    """By itself it is of order zero: the loss alone."""
+
+    needs_second_derivative = False
+    noun = "the gradient of"
+    """For messages, before the name of one of its tensors."""
+
+    def running(
+        self, reference: Reference, batch: Batch, variant: Variant | None = None
+    ) -> AbstractContextManager[PlainPass]:
+        return reference.running(batch, variant)
+
+    def by_autograd(self, run: PlainPass) -> Named:
+        return {}
+
+    def values(self, reference: Reference, batch: Batch, variant: Variant | None = None) -> Named:
+        """The loss and the derivative. Only the loss where stock autograd has none, as after writes in place."""
+        with self.running(reference, batch, variant) as run:
+            try:
+                return {LOSS: run.loss.detach(), **self.by_autograd(run)}
+            except RuntimeError as error:
+                if not is_unsupported(error):
+                    raise
+                return {LOSS: run.loss.detach()}
+
+
+def the_loss(run: PlainPass) -> Tensor:
+    return run.loss
+
+
+def weighted_sum(tensor: Tensor, count: int | None = None) -> Tensor:
+    """Of its first `count` entries, with `pattern` as weights. Its gradient is a pullback of that cotangent."""
+    entries = tensor.reshape(-1)[:count]
+    return (entries * pattern(entries.shape, entries)).sum()
+
+
+def criterion_slopes(run: PlainPass, create_graph: bool) -> Sequence[Tensor | None]:
+    """The gradient of the criterion at each tensor of the prediction."""
+    outputs = run.prediction.inputs_of(run.loss)
+    with as_independent(outputs):
+        edges = [output.edge for output in outputs]
+        return backward([run.loss], edges, [torch.ones_like(run.loss)], create_graph=create_graph)
+
+
+def weighted_criterion_slopes(run: PlainPass) -> Tensor:
+    """Its gradient is J' H w, for the criterion's Hessian H and a `pattern` w over the prediction."""
+    slopes = [slope.reshape(-1) for slope in criterion_slopes(run, create_graph=True) if slope is not None]
+    return weighted_sum(torch.cat(slopes)) if slopes else run.loss.new_zeros(())
+
+
+@dataclass(frozen=True)
+class Gradient(Derivative):
+    """Of a scalar that a pass gives."""
+
+    scalar: Callable[[PlainPass], Tensor] = the_loss
+    names: Sequence[str] | None = None
+    """Of the parameters, if not all are differentiated."""
+    needs_second_derivative: bool = False
+
+    def by_autograd(self, run: PlainPass) -> Named:
+        return gradient_of([self.scalar(run)], {name: run.variables[name] for name in self.names or run.variables})
+
+
+class InputGradient(Gradient):
+    """Of the loss at the batch's floating-point tensors, which are named by their numbers."""
+
+    noun = "the gradient at floating-point input"
+
+    @contextmanager
+    def running(self, reference: Reference, batch: Batch, variant: Variant | None = None) -> Iterator[PlainPass]:
+        shift, variant = _without_shift(variant)
+        leaves = {str(i): _leaf(tensor, shift.get(str(i)), variant) for i, tensor in enumerate(inputs.floating(batch))}
+        with reference.running(inputs.with_floating(batch, leaves.values()), variant, attached=True) as run:
+            yield run._replace(variables=leaves)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModuleGradient(Gradient):
+    """Of the loss at a module's output: at a zero that is added to it."""
+
+    name: str
+    module: nn.Module
+    batch_dim: PyTree
+    noun = "the gradient at the output of"
+
+    @contextmanager
+    def running(self, reference: Reference, batch: Batch, variant: Variant | None = None) -> Iterator[PlainPass]:
+        shift, variant = _without_shift(variant)
+        leaves: Named = {}
+
+        def add_leaf(module: nn.Module, args: PyTree, output: PyTree) -> PyTree:
+            first = output if isinstance(output, Tensor) else output[0]
+            zeros = torch.zeros_like(without_sample_axis(first, self.batch_dim))
+            leaves[self.label] = (zeros + shift[self.label].to(zeros) if shift else zeros).requires_grad_()
+            moved = first + leaves[self.label].view(first.shape)
+            return moved if first is output else type(output)([moved, *output[1:]])
+
+        with (
+            self.module.register_forward_hook(add_leaf),
+            replace(reference, checkpoints=False).running(batch, variant) as run,
+        ):
+            yield run._replace(variables=leaves)
+
+    @property
+    def label(self) -> str:
+        return self.name or "the model"
+
+
+def _without_shift(variant: Variant | None) -> tuple[Mapping[str, Tensor], Variant | None]:
+    """The shift is for other variables than the parameters."""
+    return (variant.shift, variant._replace(shift={})) if variant else ({}, None)
+
+
+def _leaf(tensor: Tensor, shift: Tensor | None, variant: Variant | None) -> Tensor:
+    value = tensor.detach().clone()
+    if variant is not None and variant.dtype is not None and value.is_floating_point():
+        value = value.to(variant.dtype)
+    return (value if shift is None else value + shift.to(value)).requires_grad_()
+
+
+@dataclass(frozen=True)
+class Slopes(Derivative):
+    """The gradient of a scalar times some directions, which are stacked for each parameter."""
+
+    scalar: Callable[[PlainPass], Tensor]
+    stacks: Sequence[Tensor]
+    noun = "the vector of"
+
+    def by_autograd(self, run: PlainPass) -> Named:
+        grads = gradient_of([self.scalar(run)], run.variables).values()
+        parts = [stack.to(grad).reshape(len(stack), -1) @ grad.reshape(-1) for stack, grad in zip(self.stacks, grads)]
+        return {"slopes": torch.stack([part.to(parts[0]) for part in parts]).sum(0)}
+
+
+@dataclass(frozen=True)
+class Product(Derivative):
+    """A curvature matrix times a vector, in the block of the parameters that the vector names.
+
+    It is `pulled_back` of the derivative of `first_order` along the vector, which finite differences can give too.
+    """
+
+    vector: Named
+    needs_second_derivative = True
+
+    def block(self, run: PlainPass) -> Named:
+        return {name: run.variables[name] for name in self.vector}
+
+    def as_cotangents(self, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """The vector, for a backward pass from these gradients."""
+        return [None if grad is None else v.to(grad.dtype) for grad, v in zip(grads, self.vector.values())]
+
+    def first_order(self, run: PlainPass) -> list[Tensor]:
+        raise NotImplementedError
+
+    def pulled_back(self, run: PlainPass, tangents: Sequence[Tensor]) -> Named:
+        raise NotImplementedError
+
+
+class HessianProduct(Product):
+    noun = "the Hessian product at"
+
+    def by_autograd(self, run: PlainPass) -> Named:
+        block = self.block(run)
+        grads = backward([run.loss], list(block.values()), [torch.ones_like(run.loss)], create_graph=True)
+        return gradient_of(grads, block, self.as_cotangents(grads))
+
+    def first_order(self, run: PlainPass) -> list[Tensor]:
+        return list(gradient_of([run.loss], self.block(run)).values())
+
+    def pulled_back(self, run: PlainPass, tangents: Sequence[Tensor]) -> Named:
+        return dict(zip(self.vector, tangents))
+
+
+class GaussNewtonProduct(Product):
+    noun = "the Gauss-Newton product at"
+
+    def by_autograd(self, run: PlainPass) -> Named:
+        outputs = run.prediction.inputs_of(run.loss)
+        edges = [output.edge for output in outputs]
+        slopes = criterion_slopes(run, create_graph=True)
+        # J' u is linear in u, so its gradient in u, along v, is J v.
+        u = [torch.zeros_like(output.tensor).requires_grad_() for output in outputs]
+        transposed = backward(edges, list(self.block(run).values()), u, create_graph=True)
+        tangents = backward(transposed, u, self.as_cotangents(transposed))
+        with as_independent(outputs):
+            curved = backward(slopes, edges, tangents)
+        return gradient_of(edges, self.block(run), curved)
+
+    def first_order(self, run: PlainPass) -> list[Tensor]:
+        pairs = zip(criterion_slopes(run, create_graph=False), run.prediction.inputs_of(run.loss))
+        return [torch.zeros_like(output.tensor) if slope is None else slope for slope, output in pairs]
+
+    def pulled_back(self, run: PlainPass, tangents: Sequence[Tensor]) -> Named:
+        edges = [output.edge for output in run.prediction.inputs_of(run.loss)]
+        return gradient_of(edges, self.block(run), tangents, retain_graph=True)

@@ -1,0 +1,108 @@
+"""How far two ways of computing a loss and its derivative may be apart, and how far they are."""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from funcgrad._runtime.devices import matmul_rounding, rounding
+from funcgrad._runtime.sizes import norms_of
+
+LOSS = ""
+"""The name of the loss, which comes first, among tensors that are named after parameters."""
+
+Found = Callable[[str], Tensor]
+"""Gives one tensor of funcgrad's result by its name, so that a whole gradient need not be written out at once."""
+
+
+class Tolerance(NamedTuple):
+    eps: float
+    """Of the coarsest arithmetic."""
+
+    @classmethod
+    def of(cls, dtypes: Iterable[torch.dtype], device: torch.device, has_convolutions: bool = False) -> "Tolerance":
+        """Convolutions and recurrent layers have a setting of their own for float32, which on CUDA is TF32."""
+        roundoff = rounding if has_convolutions else matmul_rounding
+        inexact = [dtype for dtype in set(dtypes) if dtype.is_floating_point or dtype.is_complex]
+        return cls(max(2 * roundoff(dtype, device) for dtype in inexact))
+
+    @property
+    def relative(self) -> float:
+        """Two ways of computing one gradient share at least half their digits, less a little."""
+        return min(max(3 * math.sqrt(self.eps), 1e-5), 0.2)
+
+    def scales(self, sizes: Sequence[float]) -> list[float]:
+        """What the differences in a loss and in each parameter's gradient, of these norms, are measured against."""
+        loss, *parts = sizes
+        # A gradient that is zero in exact arithmetic, as that of a key's bias is, has the rounding of the others.
+        floor = min(10 * self.relative, 0.05) * math.hypot(*filter(math.isfinite, parts))
+        return [size + min(10 * self.eps, 1e-6) / self.relative for size in (loss, *(part + floor for part in parts))]
+
+    def allowed(self, sizes: Sequence[float]) -> list[float]:
+        """The largest difference for each."""
+        return [self.relative * scale for scale in self.scales(sizes)]
+
+
+def exceeding(differences: Sequence[float], allowed: Sequence[float]) -> list[int]:
+    """The places that differ too much. One where the plain tensor is not finite has no reference."""
+    return [place for place, limit in enumerate(allowed) if math.isfinite(limit) and not differences[place] <= limit]
+
+
+def distances(found: Found, expected: Mapping[str, Tensor]) -> dict[str, float]:
+    """The norm of each difference. A loop pads small samples' results with zeros, which are left out."""
+    differences = (found(name)[tuple(map(slice, tensor.shape))] - tensor for name, tensor in expected.items())
+    return dict(zip(expected, norms_of(differences)))
+
+
+def norms(tensors: Mapping[str, Tensor]) -> dict[str, float]:
+    return dict(zip(tensors, norms_of(tensors.values())))
+
+
+def dot(a: Mapping[str, Tensor], b: Mapping[str, Tensor]) -> float:
+    """Over the names of `b`."""
+    total = 0.0
+    for name, right in b.items():
+        wide = torch.promote_types(torch.promote_types(a[name].dtype, right.dtype), torch.float32)
+        total += float((a[name].to(wide).conj() * right.to(wide)).sum().real)
+    return total
+
+
+@dataclass(frozen=True)
+class Gaps:
+    """By name, how far a result is from its reference."""
+
+    differences: dict[str, float]
+    sizes: dict[str, float]
+    tolerance: Tolerance
+    slack: Mapping[str, float] = field(default_factory=dict)
+    """What is allowed beyond the tolerance, because the reference itself is no more certain."""
+
+    @classmethod
+    def between(cls, found: Found, expected: Mapping[str, Tensor], tolerance: Tolerance) -> "Gaps":
+        return cls(distances(found, expected), norms(expected), tolerance)
+
+    def with_slack(self, more: Mapping[str, float]) -> "Gaps":
+        """With the larger of the two for each name."""
+        finite = {name: size for name, size in more.items() if math.isfinite(size)}
+        return replace(self, slack={name: max(self.slack.get(name, 0), finite.get(name, 0)) for name in self.sizes})
+
+    @functools.cached_property
+    def scales(self) -> dict[str, float]:
+        sizes = {LOSS: 0.0, **self.sizes}
+        return dict(zip(sizes, self.tolerance.scales(list(sizes.values()))))
+
+    @property
+    def too_large(self) -> list[str]:
+        names = list(self.sizes)
+        allowed = [self.tolerance.relative * self.scales[name] + self.slack.get(name, 0) for name in names]
+        return [names[place] for place in exceeding(list(self.differences.values()), allowed)]
+
+    @property
+    def largest(self) -> float:
+        """The largest relative error."""
+        errors = [gap / self.scales[name] for name, gap in self.differences.items() if math.isfinite(self.sizes[name])]
+        return math.inf if any(map(math.isnan, errors)) else max(errors, default=0.0)
