@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from funcgrad._model import graphs, parameters
+from funcgrad._model import graphs, parameters, sharding
 from funcgrad._model.batch import Batch
 from funcgrad._model.loss import Forward, Loss, criterion, predict, require_whole_batch_used, target_of
 from funcgrad._model.prediction import Prediction
@@ -44,6 +44,7 @@ class BoundModel:
         params: parameters.Selection,
         verify: bool | None = False,
     ) -> None:
+        sharding.require_no_pipeline(model)
         if not isinstance(model, nn.Module):
             raise TypeError(f"model is a {type(model).__name__}. Pass a torch.nn.Module; forward= says how to call it.")
         for name, fn in (("loss", loss), ("forward", forward)):
@@ -59,7 +60,9 @@ class BoundModel:
         self.verify = verify
         self.signs = Signs()
         with sharing.claimed(lambda: list(model.modules()), iter) as self.members:
+            sharding.require_unsharded(model.named_modules())
             self.originals, self.values = parameters.select(model, params)
+            sharding.require_in_memory(model, self.originals, self.values)
 
     def at_own_values(self) -> "BoundModel":
         """The same with the model's own parameters, for a trial that needs no verification itself."""
@@ -98,7 +101,10 @@ class BoundModel:
             self.signs.may_be_prediction |= bool(unused) and loss is prediction.output
             yield Evaluation(loss, prediction, terms=terms if terms.ndim else None, target=target_of(value))
 
-    def identity(self) -> object:
-        """What the ranks of a group must agree on."""
+    def identity(self) -> dict[str, object]:
+        """What the ranks of a group must agree on, by the words for it."""
         layout = [(name, p.shape, p.dtype) for name, p in self.values.items()]
-        return layout, checksum([*self.values.values(), *self.model.parameters()])
+        return {
+            "The parameters": (layout, checksum([*self.values.values(), *self.model.parameters()])),
+            "The model's buffers, such as BatchNorm's statistics after DDP training,": checksum(self.model.buffers()),
+        }

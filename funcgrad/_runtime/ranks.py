@@ -2,7 +2,7 @@
 
 import socket
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeAlias, TypeVar
 
@@ -30,7 +30,9 @@ def checksum(tensors: Iterable[Tensor]) -> int:
     """Equal for tensors with equal bits, and almost never otherwise. It waits once for each device."""
     words_by_device = defaultdict(list)
     for tensor in tensors:
-        words_by_device[tensor.device].append(_words(tensor))
+        # An offloaded tensor has no bits here.
+        if not tensor.is_meta:
+            words_by_device[tensor.device].append(_words(tensor))
     total = 0
     for device, words in words_by_device.items():
         sums = []
@@ -45,6 +47,8 @@ def checksum(tensors: Iterable[Tensor]) -> int:
 
 def _words(tensor: Tensor) -> Tensor:
     """The bits, as a vector of integers of at most four bytes."""
+    if tensor.layout != torch.strided:
+        tensor = tensor.to_sparse_coo().coalesce().values()
     flat = tensor.detach().resolve_conj().contiguous()
     flat = flat.as_strided((flat.numel(),), (1,))
     return flat.view({1: torch.uint8, 2: torch.int16}.get(flat.element_size(), torch.int32))
@@ -104,19 +108,20 @@ class Ranks:
         """NCCL sends objects through the current GPU, which is the first one on every rank unless the user set it."""
         return nullcontext() if self.gpu is None else torch.cuda.device(self.gpu)
 
-    def made_alike(self, make: Callable[[], T], identity: Callable[[T], object]) -> T:
-        """`make()`, if it works on every rank and all results have the same parameters, as told by `identity`."""
+    def made_alike(self, make: Callable[[], T], identity: Callable[[T], Mapping[str, object]]) -> T:
+        """`make()`, if it works on every rank and all results agree in each entry of `identity`."""
         made: list[T] = []
 
-        def attempt() -> tuple[object, str]:
+        def attempt() -> tuple[Mapping[str, object], str]:
             made.append(make())
             return identity(made[0]), socket.gethostname()
 
         identities, hosts = zip(*self.gather(attempt))
         host.note_ranks_here(hosts.count(hosts[self.rank]))
         for rank, other in enumerate(identities):
-            if other != identities[0]:
-                raise _different("The parameters", f"ranks 0 and {rank}")
+            for what, value in other.items():
+                if value != identities[0][what]:
+                    raise _different(what, f"ranks 0 and {rank}")
         return made[0]
 
     def add_up(

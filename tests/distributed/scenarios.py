@@ -14,6 +14,11 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed import fsdp
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+from torch.distributed.tensor import Replicate
+from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_module
 
 import funcgrad
 from tests import references as ref
@@ -222,13 +227,55 @@ def a_replicated_model(p):
 
 
 @scenario()
-def sharded_parameters_are_refused(p):
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
+def buffers_that_differ_are_refused(p):
+    p.model.register_buffer("adjacency", torch.eye(3).to_sparse())
+    p.model.register_buffer("statistics", torch.full((2,), float(dist.get_rank())))
+    for function in (funcgrad.objective, funcgrad.grad_moments):
+        with pytest.raises(ValueError, match=r"buffers.*differ between.*broadcast"):
+            p.call(function)
+    dist.broadcast(p.model.statistics, 0)
+    assert p.call(funcgrad.grad_moments).count == 7
 
-    fully_shard(p.model, mesh=init_device_mesh("cpu", (2,)))
-    with pytest.raises(ValueError, match="FSDP"):
-        p.call(funcgrad.objective)
+
+def assert_refused_and_unharmed(p, words, also=()):
+    """Before and after an evaluation, which leaves FSDP2's root with whole parameters."""
+    for _ in range(2):
+        for model in (p.model, *also):
+            for function in (funcgrad.objective, funcgrad.per_sample_grads, funcgrad.check):
+                with pytest.raises(ValueError, match=words):
+                    function(model, p.whole, p.loss)
+        with torch.no_grad():
+            p.model(p.whole[0])
+    p.forward(p.model, p.whole).backward()
+    assert any(parameter.grad is not None for parameter in p.model.parameters())
+
+
+@scenario()
+def fsdp2_is_refused(p):
+    fsdp.fully_shard(p.model, mesh=init_device_mesh("cpu", (2,)))
+    assert_refused_and_unharmed(p, "FSDP2")
+
+
+@scenario()
+def fsdp1_is_refused(p):
+    for original in False, True:
+        inner = Problem().model
+        p.model = fsdp.FullyShardedDataParallel(inner, device_id=torch.device("cpu"), use_orig_params=original)
+        assert_refused_and_unharmed(p, "FSDP1.*fully_shard", also=[inner])
+
+
+@scenario()
+def tensor_parallelism_is_refused(p):
+    parallelize_module(p.model, init_device_mesh("cpu", (2,)), {"2": RowwiseParallel(input_layouts=Replicate())})
+    assert_refused_and_unharmed(p, r"2\.weight.*tensor parallelism")
+
+
+@scenario()
+def pipeline_parallelism_is_refused(p):
+    stage = PipelineStage(p.model, dist.get_rank(), 2, torch.device("cpu"))
+    for model in stage, ScheduleGPipe(stage, 2):
+        with pytest.raises(ValueError, match="pipeline parallelism"):
+            funcgrad.per_sample_norms(model, p.whole, p.loss)
 
 
 def main(folder, rank):

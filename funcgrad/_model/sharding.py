@@ -1,0 +1,56 @@
+"""Refuse a model that this process does not hold whole. Its hooks would undo the stand-ins, or wait for others."""
+
+from collections.abc import Iterable, Mapping
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from funcgrad._torch import parallel
+
+_WHOLE_MODEL = "Give each rank the whole model and a shard of the data, with group=."
+_GATHER = (
+    "To get the whole model, load torch.distributed.checkpoint.state_dict.get_model_state_dict(model, "
+    "options=StateDictOptions(full_state_dict=True)) into a new one."
+)
+_FSDP1 = "is sharded by FullyShardedDataParallel (FSDP1, which fully_shard replaces). funcgrad supports neither"
+
+
+def require_no_pipeline(model: object) -> None:
+    if parallel.is_pipeline(model):
+        raise ValueError(
+            f"model is a {type(model).__name__}, but funcgrad does not support pipeline parallelism. {_WHOLE_MODEL}"
+        )
+
+
+def require_unsharded(modules: Iterable[tuple[str, nn.Module]]) -> None:
+    """The modules come with their names, which may be empty."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return
+    for name, module in modules:
+        if (reason := _sharding_of(name, module)) is not None:
+            raise ValueError(f"{reason}. {_WHOLE_MODEL} {_GATHER}")
+
+
+def _sharding_of(name: str, module: nn.Module) -> str | None:
+    label = f'The module "{name}"' if name else f"The {type(module).__name__}"
+    if parallel.is_fsdp1(module):
+        return f"{label} {_FSDP1}"
+    if parallel.is_fsdp2(module):
+        return f"{label} is sharded by fully_shard (FSDP2), which funcgrad does not support"
+    prefix = name or type(module).__name__
+    for own, parameter in nn.Module.named_parameters(module, prefix, recurse=False):
+        if parallel.belongs_to_fsdp1(parameter):
+            return f"{own} {_FSDP1}"
+        if parallel.is_dtensor(parameter):
+            return f"{own} is a DTensor, as under tensor parallelism or FSDP, which funcgrad does not support"
+    return None
+
+
+def require_in_memory(model: nn.Module, originals: Mapping[str, Tensor], values: Mapping[str, Tensor]) -> None:
+    """A model on the meta device may be given its values. accelerate's hooks would load others over them."""
+    for name, original in originals.items():
+        if values[name].is_meta or (original.is_meta and any(hasattr(own, "_hf_hook") for own in model.modules())):
+            raise ValueError(
+                f"{name} is on the meta device: it is offloaded, as by accelerate's device_map, or was never loaded. "
+                f"Keep the parameters that you differentiate in memory, or leave this one out with params=."
+            )
