@@ -7,9 +7,10 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from funcgrad._curvature import probes, weights
+from funcgrad._curvature import weights
+from funcgrad._curvature.forward_passes import pinned
 from funcgrad._curvature.terms import Term
-from funcgrad._curvature.weights import Averaged, Reading, Reduction, Summed, Weigher
+from funcgrad._curvature.weights import BatchWeight, LossKind, Weigher
 from funcgrad._engine.mixing import Unmixed
 from funcgrad._engine.plan import Attempt
 from funcgrad._engine.verification import RouteResult, Verifier
@@ -31,6 +32,7 @@ from funcgrad._trees.tree import PyTree, own_spelling
 Penalty = Callable[[dict[str, Tensor]], Tensor]
 
 _NO_SAMPLES = "data gave no samples. Pass a DataLoader or a list of batches, which can be read many times."
+_SLICE = 8
 _MIXING = "several batches do not add up to one big batch"
 
 
@@ -48,7 +50,8 @@ class Source:
     """Whether this rank counts a penalty that is added to a sum."""
     is_whole: bool = False
     """Whether a group's data is a single batch on a single rank, so that it needs no weight."""
-    weigher: Weigher | None = None
+    kind: LossKind | None = None
+    """What the ranks of a group have agreed on. Each pass holds its own batches against it."""
 
     def batches(self) -> Iterator[Batch]:
         if isinstance(self.data, Batch):
@@ -61,27 +64,30 @@ class Source:
         except TypeError:
             return None
 
-    def current_weigher(self) -> Weigher:
-        """What was shown in another mode does not count. The ranks of a group keep the units that they agreed on."""
-        before = self.weigher
-        if before is None or before.modes != weights.modes_of(self.bound):
-            self.weigher = Weigher(self.bound)
-            if before is not None and self.ranks is not None:
-                self.weigher.reduction = before.reduction
-        assert self.weigher is not None
-        return self.weigher
+    def kind_of_loss(self, batches: Iterable[Batch]) -> LossKind | None:
+        """As the first batch with something to add up shows it."""
+        weigher = Weigher(self.bound, self.bound.values, Unmixed(self.bound, _MIXING))
+        for batch in batches:
+            weigher.weigh(batch, among_others=False)
+            if weigher.kind is not None:
+                break
+        return weigher.kind
 
     def is_summed(self) -> bool:
         """Whether the loss adds up its samples. One that is neither a sum nor a mean does not."""
 
-        def measured() -> bool:
-            weigher = self.current_weigher()
+        def read() -> bool:
             try:
-                return self.weight is None and isinstance(weigher.reduction or weigher.classify(self.batches()), Summed)
+                kind = (
+                    None
+                    if self.weight
+                    else self.kind_of_loss(part for batch in self.batches() for part in slices(batch))
+                )
             except (ValueError, TransformError):
                 return False
+            return kind is not None and not kind.is_mean
 
-        return any(self.ranks.gather(measured)) if self.ranks else measured()
+        return any(self.ranks.gather(read)) if self.ranks else read()
 
     def join(self, ranks: Ranks) -> None:
         """Agree with the other ranks on how batches are weighted. A shard may be empty, or unable to tell."""
@@ -92,21 +98,22 @@ class Source:
         self.is_whole = sum(counts) == 1
         if self.is_whole or self.weight is not None:
             return
-        weigher = self.current_weigher()
-
-        def measured() -> Reduction | None:
-            for first in itertools.islice(self.batches(), 1):
-                Unmixed(self.bound, _MIXING).require_in(first)
-            found = weigher.classify(self.batches())
-            return Summed() if isinstance(found, Summed) else found
-
-        found = ranks.gather(measured)
-        leader = next((rank for rank, reduction in enumerate(found) if reduction is not None), 0)
-        agreed, self.leads = weights.require(found[leader]), leader == ranks.rank
-        if any(reduction is not None and type(reduction) is not type(agreed) for reduction in found):
+        found = ranks.gather(lambda: self.kind_of_loss(self.batches()))
+        leader = next((rank for rank, kind in enumerate(found) if kind is not None), None)
+        if leader is None:
+            raise ValueError(f"No batch has anything to add up, so a mean cannot be told from a sum. {weights.REMEDY}")
+        if len({kind.is_mean for kind in found if kind is not None}) > 1:
             raise ValueError("The loss is a mean on some ranks of the group and a sum on others. Use one loss on all.")
-        if not isinstance(weigher.reduction, Summed):
-            weigher.reduction = agreed
+        self.kind = found[leader]
+        self.leads = leader == ranks.rank
+
+
+def slices(batch: Batch) -> Iterator[Batch]:
+    """A few samples at a time, for calls whose memory does not depend on the size of a batch."""
+    size = batch.size
+    if size is None:
+        return iter([batch])
+    return (batch.part(start, min(start + _SLICE, size)) for start in range(0, size, _SLICE))
 
 
 class Stream:
@@ -131,6 +138,7 @@ class Stream:
                     f'params has "{name}", which f.params does not. Select it with objective(..., params=).'
                 )
             check_value(name, value, defaults[name])
+        self.params = {**defaults, **params}
 
     @contextmanager
     def together(self, sums: Sequence[Tensor], same: Sequence[Tensor]) -> Iterator[None]:
@@ -168,8 +176,7 @@ class Stream:
         source, batches = self.source, self.source.batches()
         # A loader may write each batch into the memory of the last, so what is read ahead is copied.
         may_be_reused = not isinstance(source.data, Batch | list | tuple)
-        ahead = map(Batch.cloned, batches) if may_be_reused else batches
-        first = list(itertools.islice(ahead, 2))
+        first = list(itertools.islice(map(Batch.cloned, batches) if may_be_reused else batches, 2))
         if not first and source.ranks is None:
             raise ValueError(_NO_SAMPLES)
         if source.is_whole or (len(first) == 1 and source.ranks is None):
@@ -180,14 +187,13 @@ class Stream:
             terms = (BatchTerm(self, b, weights.given(source.weight, b)) for b in _drained(first, batches))
             yield from self.averaged(terms)
             return
-        weigher = source.current_weigher()
-        if weigher.reduction is None:
-            self.unmixed.require_in(first[0])
-            weights.require(weigher.classify(_remembered(first, ahead)))
-        if isinstance(weigher.reduction, Averaged):
-            yield from self.averaged(BatchTerm(self, b, reading=weigher.reading(b)) for b in _drained(first, batches))
+        weigher = Weigher(source.bound, self.params, self.unmixed, kind=source.kind)
+        weighed = weigher.weighed(_drained(first, batches))
+        head = list(itertools.islice(weighed, 1))
+        if weigher.kind is None or weigher.kind.is_mean:
+            yield from self.averaged(BatchTerm(self, b, w.weight, w) for b, w in itertools.chain(head, weighed))
         else:
-            yield from self.summed(_drained(first, batches), weigher)
+            yield from self.summed((batch for batch, _ in itertools.chain(head, weighed)), weigher)
 
     def averaged(self, terms: Iterable["BatchTerm"]) -> Iterator["BatchTerm"]:
         self.total = 0.0
@@ -196,24 +202,20 @@ class Stream:
             self.total += term.weight
 
     def summed(self, batches: Iterator[Batch], weigher: Weigher) -> Iterator["BatchTerm"]:
-        """Each batch's loss has the penalty in it, so all but one of those are taken out again."""
+        """Each batch's loss has the penalty in it, so all but one of those are taken out again.
+
+        For any batch a, the penalty is 2 loss(a) - loss(a + a).
+        """
         extra = -int(self.source.leads)
+        part = None
         for batch in batches:
-            weigher.reading(batch)
+            if weigher.has_penalty and part is None:
+                part = next(slices(batch)).cloned()
             yield BatchTerm(self, batch)
             extra += 1
-        assert isinstance(weigher.reduction, Summed)
-        if (part := weigher.reduction.part) is not None and extra:
-            noise = PinnedNoise() if weigher.is_noisy else None
-            yield BatchTerm(self, part, -2.0 * extra, noise=noise)
-            yield BatchTerm(self, part.joined(part), float(extra), noise=noise)
-
-
-def _remembered(seen: list[Batch], more: Iterator[Batch]) -> Iterator[Batch]:
-    yield from seen.copy()
-    for batch in more:
-        seen.append(batch)
-        yield batch
+        if part is not None and extra:
+            yield BatchTerm(self, part, -2.0 * extra, noise=weigher.noise)
+            yield BatchTerm(self, part.joined(part), float(extra), noise=weigher.noise)
 
 
 def _drained(seen: list[Batch], more: Iterator[Batch]) -> Iterator[Batch]:
@@ -224,12 +226,12 @@ def _drained(seen: list[Batch], more: Iterator[Batch]) -> Iterator[Batch]:
 
 @dataclass
 class BatchTerm(Term):
-    """The loss of one batch. With a `reading`, its weight is read off its own forward pass."""
+    """The loss of one batch. With `counted`, its weight is read off its own forward pass."""
 
     stream: Stream
     batch: Batch
     weight: float = 1.0
-    reading: Reading | None = None
+    counted: BatchWeight | None = None
     noise: PinnedNoise | None = None
     """For the terms that take a penalty out of a sum, whose losses must cancel."""
 
@@ -237,21 +239,23 @@ class BatchTerm(Term):
     def evaluated(self, attempt: Attempt, params: Mapping[str, Tensor]) -> Iterator[Evaluation]:
         stream = self.stream
         bound = self.stream.source.bound
-        reading = self.reading
+        counted = self.counted
         params = stream.completed(params)
         with ExitStack() as stack:
             if stream.unmixed is not None:
                 stack.enter_context(scope.changed(rules=stream.unmixed.rules(attempt, self.batch)))
             if self.noise is not None:
-                stack.enter_context(probes.pinned(self.noise))
+                stack.enter_context(pinned(self.noise))
                 stack.enter_context(scope.changed(rules=checkpoint.without_checkpoints()))
             state = stack.enter_context(bound.borrowed([self.batch]))
-            tally = Tally(self.batch.size or 0, {reading.key.kind} if reading and reading.key else set())
+            tally = Tally(
+                self.batch.size or 0, {key.kind for key in itertools.islice(counted.units if counted else (), 1)}
+            )
             stack.enter_context(tally.listening())
             options = {"attached": stream.attached, "copies": attempt.plan.copies_parameters}
             evaluation = stack.enter_context(bound.evaluated(state, params, self.batch, **options))
-            if reading is not None:
-                self.weight = reading.weight_in(tally.counts())
+            if counted is not None:
+                self.weight = counted.read_from(tally.counts())
             yield evaluation
 
     def flaw(self, result: RouteResult) -> str | None:

@@ -1,78 +1,62 @@
-"""How the losses of several batches combine into the loss of one big batch.
+"""How much each batch counts towards the loss of one big batch.
 
-A loss is arbitrary code, so this is shown, batch by batch. Let g be the loss with its gradient, a a small part of the
-data, and a + b the batch that joins a and b. For each batch b:
-
-- a mean must have (w(a) + w(b)) g(a + b) = w(a) g(a) + w(b) g(b), where w is one of the numbers that the pass counts;
-- a sum must have g(a + b) = g(a) + g(b) - c, where c = 2 g(a) - g(a + a) is a penalty that ignores the data, or zero.
-
-A loss that fits neither is refused.
+It is worked out anew on every pass over the data, from the loss's graph in forward passes on each batch and on batches
+that share its samples. No gradient of the model is taken.
 """
 
 import math
 import numbers
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from torch import Tensor
 
-from funcgrad._curvature.probes import Combination, Probe, Prober, combined, inner_product, length
-from funcgrad._engine.verification import apart, plain_batch
-from funcgrad._model import graphs
+from funcgrad._curvature.additivity import (
+    NOT_ADDITIVE,
+    TWO_MEANS,
+    Additivity,
+    NotAdditive,
+    Partition,
+    is_close,
+    terms_of,
+)
+from funcgrad._curvature.forward_passes import ForwardPass, ForwardPasses
+from funcgrad._engine.mixing import Unmixed
 from funcgrad._model.batch import Batch
 from funcgrad._model.bound import BoundModel
 from funcgrad._model.counts import Counts, Key
-from funcgrad._runtime.ranks import checksum
-from funcgrad._runtime.sizes import norms_of
-from funcgrad._torch.operators import is_dense
+from funcgrad._runtime.random import RandomState
+from funcgrad._torch.steady import PinnedNoise
 from funcgrad._trees.tree import PyTree
-
-T = TypeVar("T")
+from funcgrad._verify.isolation import apart, plain_batch
 
 REMEDY = (
     "Pass weight=lambda batch: (what its mean loss averages over), or pass the data as one batch. "
     "A term that does not depend on the data can go in penalty=."
 )
-_NOT_ADDITIVE = "The loss is neither a mean nor a sum over samples, so batches do not add up to one big batch."
-_TWO_MEANS = (
-    "The loss adds up means over different things, such as tokens and samples, so no one weight for each batch gives "
-    "the loss of one big batch."
-)
-# Two runs can round to different sides of a ReLU's kink, so a failure must repeat at other points to count.
-_POINTS = 3
-_MOST_REMEMBERED = 1 << 16
+_NUDGES = 3
+_MARGIN = 4
 
 
-@dataclass(frozen=True)
-class Averaged:
-    """The loss is a mean."""
+class LossKind(NamedTuple):
+    """What all batches of a pass, and all ranks of a group, must agree on."""
 
-    units: dict[Key, float]
-    """The counts that have been the weight of every batch so far, each with its value for a weight of one."""
-
-
-@dataclass(frozen=True)
-class Summed:
-    """The loss is a sum."""
-
-    part: Batch | None = None
-    """If the loss has a penalty too: a batch a to compute it from. It must count only once."""
+    is_mean: bool
+    units: Mapping[Hashable, float]
+    """For each term of the loss, its divisor in a batch of weight one."""
 
 
-Reduction = Averaged | Summed
-
-
-class Reading(NamedTuple):
-    """Where the forward pass of one batch shows its weight. That may change with the parameters, or with a draw."""
-
+class BatchWeight(NamedTuple):
     weight: float
-    """As it was in the probe."""
-    key: Key | None = None
-    unit: float = 1.0
+    units: Mapping[Key, float] = {}
+    """The counts of a forward pass that are the weight, likeliest first, each with its value for a weight of one."""
+    eps: float = 0.0
+    """How far the loss has rounded them."""
 
-    def weight_in(self, counts: Counts) -> float:
-        return float(counts[self.key]) / self.unit if self.key in counts else self.weight
+    def read_from(self, counts: Counts) -> float:
+        """The weight in another pass on the batch, which may have drawn another mask."""
+        key = next(iter(self.units), None)
+        return float(counts[key]) / self.units[key] if key in counts else self.weight
 
 
 def given(weight: Callable[[PyTree], object], batch: Batch) -> float:
@@ -86,180 +70,194 @@ def given(weight: Callable[[PyTree], object], batch: Batch) -> float:
 
 
 class Weigher:
-    """What has been shown about one objective's loss, while its model stays in one mode."""
+    """For one pass over the data. `remedy` ends its errors, and `kind` is what other ranks have found."""
 
-    def __init__(self, bound: BoundModel) -> None:
+    def __init__(
+        self,
+        bound: BoundModel,
+        params: Mapping[str, Tensor],
+        unmixed: Unmixed,
+        remedy: str = REMEDY,
+        kind: LossKind | None = None,
+    ) -> None:
         self.bound = bound
-        self.modes = modes_of(bound)
-        self.reduction: Reduction | None = None
+        self.remedy = remedy
+        self.kind = kind
+        """None until a batch has had something to add up."""
+        with apart(bound):
+            self.forward = ForwardPasses(bound, params, unmixed)
+        self.noise: PinnedNoise | None = None
+        """None until the model has drawn a random number."""
+        self.has_penalty = False
         self.anchor: Batch | None = None
-        """The part a. It ties the weights of all batches that it can be joined with to one scale."""
-        self.is_noisy = False
-        self.readings: dict[int, Reading] = {}
+        """A few samples of the first batch. Joining them to a later one shows what halves of that would not."""
+        self.anchor_pass: ForwardPass | None = None
+        self.terms: set[Hashable] = set()
+        self.shared_divisors: dict[str, float] = {}
 
-    def classify(self, batches: Iterable[Batch]) -> Reduction | None:
-        """Tell a mean from a sum, on the first small parts that have a loss. None if there are no such parts."""
+    def weighed(self, batches: Iterable[Batch]) -> Iterator[tuple[Batch, BatchWeight]]:
+        """Each batch with its weight. Those that cannot tell a sum from a mean wait for one that can."""
+        waiting: list[tuple[Batch, BatchWeight]] = []
         for batch in batches:
-            if (size := batch.size) is None:
-                raise ValueError(f"No tensor in these batches has a sample axis to count. {REMEDY}")
-            for step in dict.fromkeys((max(1, min(2, size // 2)), size)):
-                parts = [(start, start + step) for start in range(0, size - step + 1, step)]
-                for first, second in zip(parts, [*parts[1:], parts[0]]):
-                    if found := self.shown(batch, lambda prober, b: _classified(prober, b, first, second)):  # noqa: B023
-                        self.reduction = found
-                        return found
-        return None
+            weight = self.weigh(batch)
+            if self.kind is None:
+                waiting.append((batch.cloned(), weight))
+                continue
+            yield batch, weight
+            while waiting:
+                earlier, _ = waiting.pop(0)
+                yield earlier, self.weigh(earlier)
+        yield from waiting
 
-    def reading(self, batch: Batch) -> Reading:
-        """Show that the batch adds up with the others. One that has been seen before costs only a checksum."""
-        with apart(self.bound):
-            name = _fingerprint(plain_batch(batch))
-        if name is None or name not in self.readings:
-            reading = self.shown(batch, self.weighed)
-            if name is None or len(self.readings) >= _MOST_REMEMBERED:
-                return reading
-            self.readings[name] = reading
-        return self.readings[name]
+    def weigh(self, batch: Batch, among_others: bool = True) -> BatchWeight:
+        """Without `among_others`, the weight is only to be compared with those of the batch's own samples."""
+        try:
+            if batch.size is None:
+                return self.of_indivisible(batch)
+            with apart(self.bound) as random:
+                return self.of_samples(plain_batch(batch), random, among_others)
+        except NotAdditive as reason:
+            raise ValueError(f"{reason} {self.remedy}") from None
 
-    def shown(self, batch: Batch, question: Callable[[Prober, Batch], T]) -> T:
-        with apart(self.bound) as random:
-            for point in range(_POINTS):
-                prober = Prober(self.bound, point, random, self.is_noisy)
-                try:
-                    return question(prober, plain_batch(batch))
-                except _Misfit as misfit:
-                    reason = str(misfit)
-                finally:
-                    self.is_noisy = prober.is_noisy
-        raise ValueError(f"{reason} {REMEDY}")
+    def of_indivisible(self, batch: Batch) -> BatchWeight:
+        """An item of `Samples` whose tensors share no axis, such as a query and its candidates, is one sample."""
+        if batch.row_axis is None:
+            raise NotAdditive("No tensor in these batches has a sample axis to count.")
+        return BatchWeight(1 / self.agree(LossKind(True, {"items": 1.0})))
 
-    def weighed(self, prober: Prober, batch: Batch) -> Reading:
-        part, a = self.partner(prober, batch)
-        b, both = prober.probe(batch), prober.probe(part.joined(batch))
-        if isinstance(self.reduction, Averaged):
-            reading, self.reduction = _mean_reading(prober, self.reduction, a, b, both)
-            return reading
-        assert self.reduction is not None
-        _require_sum(prober, self.reduction, a, b, both)
-        return Reading(1.0)
-
-    def partner(self, prober: Prober, batch: Batch) -> tuple[Batch, Probe]:
-        """The anchor, or for a batch of other shapes a part of itself. An eighth is enough to make a difference."""
-        if self.anchor is not None and self.anchor.can_join(batch):
-            return self.anchor, prober.probe(self.anchor)
+    def of_samples(self, batch: Batch, random: RandomState, among_others: bool) -> BatchWeight:
         size = batch.size or 0
-        step = max(1, min(size // 2, max(4, size // 8)))
-        for start in range(0, size - step + 1, step):
-            probe = prober.probe(part := batch.part(start, start + step))
-            if not probe.is_blank:
-                self.anchor = self.anchor or part.cloned()
-                break
-        return part, probe
+        is_joined = self.anchor is not None and self.anchor.can_join(batch)
+        batches, partitions, passes = self.compared(batch, is_joined, random)
+        found = Additivity(passes, partitions)
+        self.require_adding_up(found, batches)
+        self.has_penalty |= found.has_penalty
+        if among_others:
+            self.require_no_shared_count(batch, found)
+        if found.units:
+            unit = self.agree(LossKind(found.weights is not None, found.units), found.eps)
+            # Where no pass has seen two batches together, a mean that only one of them has would go unnoticed.
+            if found.weights and not is_joined and self.terms and self.terms != found.units.keys():
+                raise NotAdditive(TWO_MEANS)
+            self.terms = self.terms or set(found.units)
+            self.anchor = self.anchor or batch.part(0, min(size, max(2, size // 8))).cloned()
+            return BatchWeight(1.0) if found.weights is None else _with_counts(found, unit)
+        if self.noise and _live_summands(self.forward.run(batch, None)) > _live_summands(passes[0]):
+            raise NotAdditive("The loss draws at random which samples count, which hides what it averages over.")
+        if self.kind is None:
+            return BatchWeight(float(math.isfinite(passes[0].loss)))
+        return BatchWeight(float(not self.kind.is_mean))
+
+    def compared(
+        self, batch: Batch, is_joined: bool, random: RandomState
+    ) -> tuple[list[Batch], list[Partition], list[ForwardPass]]:
+        """The batch and others that share its samples, how they relate, and their passes."""
+        size = batch.size or 0
+        batches, partitions = [batch], []
+        if is_joined:
+            assert self.anchor is not None
+            batches += [self.anchor, self.anchor.joined(batch)]
+            partitions.append(Partition(2, [1, 0]))
+        elif size > 1:
+            batches += [batch.part(0, size // 2), batch.part(size // 2, size)]
+            partitions.append(Partition(0, [1, 2]))
+        passes = [self.run(each, random) for each in batches]
+        # Without two passes that have something to add up, a count could not be told from a constant.
+        if (
+            not partitions
+            or not all(each.summands for each in passes)
+            or any(any(t.is_blank) for t in terms_of(passes))
+        ):
+            larger = partitions[0].whole if partitions else 0
+            partitions.append(Partition(len(batches), [larger, larger]))
+            batches.append(batches[larger].joined(batches[larger]))
+            passes.append(self.run(batches[-1], random))
+        # A selection among samples, such as of the hardest, can pick the same ones in the parts by chance.
+        if size > 1 and any(each.thresholds != passes[0].thresholds for each in passes):
+            partitions.append(Partition(0, range(len(batches), len(batches) + size)))
+            batches += [batch.part(i, i + 1) for i in range(size)]
+            passes += [self.run(each, random) for each in batches[-size:]]
+        return batches, partitions, passes
+
+    def run(self, batch: Batch, random: RandomState) -> ForwardPass:
+        if batch is self.anchor and self.anchor_pass is not None and self.noise is None:
+            return self.anchor_pass
+        random.rewind()
+        found = self.forward.run(batch, self.noise)
+        if self.noise is None and random.has_moved():
+            self.noise = PinnedNoise()
+            return self.run(batch, random)
+        if batch is self.anchor:
+            self.anchor_pass = found
+        return found
+
+    def require_adding_up(self, found: Additivity, batches: Sequence[Batch]) -> None:
+        """A gap beyond the loss's own rounding may come from that of the model, or from noise that cannot be pinned."""
+        noise = dict.fromkeys(found.amounts, 0.0)
+        for nudge in range(1, _NUDGES + 2):
+            if not any(found.misfits(amounts, noise[key]) for key, amounts in found.amounts.items()):
+                return
+            if nudge <= _NUDGES:
+                moved = Additivity([self.forward.run(batch, self.noise, nudge) for batch in batches], found.partitions)
+                for key in noise.keys() & moved.amounts.keys():
+                    change = sum(abs(a - b) for a, b in zip(found.amounts[key], moved.amounts[key]))
+                    noise[key] = max(noise[key], _MARGIN * change)
+        raise NotAdditive(NOT_ADDITIVE)
+
+    def agree(self, kind: LossKind, eps: float = 0.0) -> float:
+        """The weight that `kind` calls one, in the units of the batches so far."""
+        known = self.kind or kind
+        if known.is_mean != kind.is_mean:
+            raise NotAdditive("The loss is a mean over some batches and a sum over others.")
+        ratios = [known.units[key] / unit for key, unit in kind.units.items() if key in known.units]
+        unit = ratios[0] if ratios and kind.is_mean else 1.0
+        if (kind.is_mean and not ratios) or not all(is_close(ratio / unit, 1, eps) for ratio in ratios):
+            raise NotAdditive(TWO_MEANS if kind.is_mean else "The loss is a sum whose divisor differs between batches.")
+        self.kind = LossKind(kind.is_mean, {key: own * unit for key, own in kind.units.items()} | dict(known.units))
+        return unit
+
+    def require_no_shared_count(self, batch: Batch, found: Additivity) -> None:
+        """A number that comes with the batch, as `num_items_in_batch` does, may count this batch or all of them."""
+        divisors = [
+            values[0]
+            for term in found.terms
+            for first, values, varies in term.divisors()
+            if not varies and first.source != "shape"
+        ]
+        counts = [float(count) for key, count in found.passes[0].counts.items() if _grows(key, found)]
+        for i, leaf in enumerate(batch.leaves):
+            is_number = not leaf.ndim if isinstance(leaf, Tensor) else isinstance(leaf, int | float)
+            number = float(abs(leaf)) if is_number else math.nan
+            if any(is_close(number, d) or is_close(number * d, 1) for d in divisors):
+                name = batch.name(i)
+                is_own_count = found.weights is None and any(is_close(number, count) for count in counts)
+                if is_own_count or self.shared_divisors.setdefault(name, number) != number:
+                    raise NotAdditive(
+                        f"The loss is scaled by {name}, which seems to belong to one batch and not to all. If it is "
+                        f"what that batch's loss averages over, pass weight=lambda batch: {name}."
+                    )
 
 
-def modes_of(bound: BoundModel) -> list[bool]:
-    return [module.training for module in bound.members]
+def _live_summands(forward_pass: ForwardPass) -> int:
+    return sum(not summand.is_blank for summand in forward_pass.summands)
 
 
-def require(reduction: Reduction | None) -> Reduction:
-    if reduction is None:
-        raise ValueError(
-            f"The loss is zero or not finite on every batch, so it cannot tell a mean from a sum. {REMEDY}"
-        )
-    return reduction
+def _grows(key: Key, found: Additivity) -> bool:
+    """Whether the count adds up over the parts of a batch."""
+    counts = [float(each.counts[key]) if key in each.counts else 0.0 for each in found.passes]
+    return all(partition.holds_for(counts) for partition in found.partitions)
 
 
-class _Misfit(Exception):
-    """The probes at one point do not add up."""
-
-
-def _classified(prober: Prober, batch: Batch, first: tuple[int, int], second: tuple[int, int]) -> Reduction | None:
-    part, other = batch.part(*first), batch.part(*second)
-    if (a := prober.probe(part)).is_blank:
-        return None
-    twice = prober.probe(part.joined(part))
-    b = prober.probe(other)
-    both = prober.probe(part.joined(other))
-    doubled = {key: n for key, n in a.counts.items() if n > 0 and _is_close(twice.counts.get(key, 0), 2 * n)}
-    # Noise that cannot be pinned may hide the difference in the gradients, but hardly that in the loss.
-    is_nearer_to_mean = abs(float(twice.tensors[0] / a.tensors[0]) - 2) > 0.5 or not a.tensors[0]
-    if is_nearer_to_mean and prober.vanishes([(1, twice), (-1, a)]):
-        return _mean_reading(prober, Averaged(doubled), a, b, both)[1]
-    rounding = 16 * prober.tolerance.eps
-    gaps, sizes = norms_of(combined([(2, a), (-1, twice)])), norms_of(twice.tensors)
-    has_penalty = any(gap > rounding * size + noise for gap, size, noise in zip(gaps, sizes, twice.noise))
-    summed = Summed(part.cloned() if has_penalty else None)
-    _require_sum(prober, summed, a, b, both)
-    return summed
-
-
-def _require_sum(prober: Prober, summed: Summed, a: Probe, b: Probe, both: Probe) -> None:
-    terms = [(1.0, both), (-1.0, a), (-1.0, b)]
-    if summed.part is not None:
-        terms += [(2.0, prober.probe(summed.part)), (-1.0, prober.probe(summed.part.joined(summed.part)))]
-    if both.is_finite and not prober.vanishes(terms):
-        raise _Misfit(_NOT_ADDITIVE)
-
-
-def _mean_reading(prober: Prober, averaged: Averaged, a: Probe, b: Probe, both: Probe) -> tuple[Reading, Averaged]:
-    """The weight of b, and the counts that remain candidates."""
-    weights = {key: b.counts[key] / averaged.units[key] for key in _fitting(prober, averaged.units, a, b, both)}
-    if not weights:
-        # A loss may return early for a batch with nothing to average over.
-        if not a.is_blank and prober.vanishes([(1, both), (-1, a)]) and not prober.vanishes([(1, b), (-1, a)]):
-            return Reading(0.0), averaged
-        raise _Misfit(_TWO_MEANS if len(b.divisors & averaged.units.keys()) > 1 else _NOT_ADDITIVE)
-    likely = [key for key in weights if key in b.divisors] or [max(weights, key=lambda key: key.kind != "samples")]
-    key, weight = likely[0], weights[likely[0]]
-    if not all(_is_close(weights[other], weight) for other in likely):
-        raise _Misfit(_TWO_MEANS)
-    if not weight:
-        return Reading(0.0, key, averaged.units[key]), averaged
-    remaining = {other: averaged.units[other] for other in weights if _is_close(weights[other], weight)}
-    return Reading(weight, key, averaged.units[key]), Averaged(remaining)
-
-
-def _fitting(prober: Prober, keys: Iterable[Key], a: Probe, b: Probe, both: Probe) -> Iterator[Key]:
-    """The counts that add up, and that give a the share which it has in the gradient of a + b."""
-    moved, apart_by = [(1.0, both), (-1.0, b)], [(1.0, a), (-1.0, b)]
-
-    def misfit(share: float) -> Combination:
-        return [(1.0, both), (-share, a), (share - 1, b)]
-
-    # The share that fits best leaves only rounding, which says how sharply shares can be told apart.
-    distance = length(apart_by)
-    best = inner_product(moved, apart_by) / distance**2 if distance else 0.0
-    floor = max(3e-5, 2 * prober.tolerance.eps) * length([(1.0, both)]) + math.hypot(*both.noise, *b.noise)
-    sharpness = 4 * length(misfit(best)) + floor
-    verdicts: dict[float, bool] = {}
-    for key in keys:
-        own, other, total = (probe.counts.get(key, math.nan) for probe in (a, b, both))
-        if not (other >= 0 and _is_close(own + other, total)):
-            continue
-        share = own / total if total else 0.0
-        if share not in verdicts:
-            is_sharp = abs(share - best) * distance <= sharpness
-            # Where the loss is not finite there is nothing to compare, and the result will show it.
-            verdicts[share] = not both.is_finite or (is_sharp and prober.vanishes(misfit(share)))
-        if verdicts[share]:
-            yield key
-
-
-def _is_close(first: float, second: float) -> bool:
-    """It allows for the small number that is added to a count to keep a division finite."""
-    return math.isclose(first, second, rel_tol=1e-5, abs_tol=3e-5 * (max(first, second) >= 1))
-
-
-def _fingerprint(batch: Batch) -> int | None:
-    """Equal for batches with the same contents. None for one with parts that cannot be compared."""
-    leaves: list[object] = []
-    for leaf in batch.leaves:
-        if graphs.is_graph(leaf):
-            leaves += graphs.contents(leaf).values()
-        else:
-            leaves.append(leaf)
-    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
-    others = [leaf for leaf in leaves if not isinstance(leaf, Tensor)]
-    if not all(isinstance(leaf, str | int | float) for leaf in others) or not all(map(is_dense, tensors)):
-        return None
-    return hash((batch.spec, *others, *((t.shape, t.dtype) for t in tensors), checksum(tensors)))
+def _with_counts(found: Additivity, unit: float) -> BatchWeight:
+    """The weight of the first pass, with the counts that are proportional to the weights in all."""
+    assert found.weights is not None
+    weights = [weight / unit for weight in found.weights]
+    largest = max(weights)
+    counts = found.passes[weights.index(largest)].counts
+    units = {}
+    for key in sorted(counts, key=lambda key: (not counts[key].is_divisor, key.place)):
+        own = float(counts[key]) / largest
+        seen = (float(each.counts[key]) if key in each.counts else 0.0 for each in found.passes)
+        if own > 0 and all(is_close(count / own, weight, found.eps) for count, weight in zip(seen, weights)):
+            units[key] = own
+    return BatchWeight(weights[0], units, found.eps)

@@ -1,6 +1,7 @@
 """What a forward pass counts or divides by. One of these numbers is what a mean loss averages over.
 
-They are only candidates. Which of them is the weight of a batch is shown in `_curvature/weights.py`.
+`_curvature/weights.py` finds which, from the loss's graph. It can then be read in passes that have no such graph: in
+one under a transform, or in that of a single sample under `vmap`.
 """
 
 import functools
@@ -33,7 +34,7 @@ SAMPLES = Key("samples", 0)
 class Count(NamedTuple):
     number: Number
     is_divisor: bool
-    """Whether something differentiable is divided by it, which makes it the likelier weight."""
+    """Whether something is divided by it, which makes it the likelier weight."""
 
     def __float__(self) -> float:
         number = self.number
@@ -70,10 +71,8 @@ def _divisor(input: Tensor, other: Number, **kwargs: object) -> Number | None:
 
 
 def _labels(
-    input: Tensor, target: Tensor, weight: Tensor | None = None, *, ignore_index: int, reduction: str, **kwargs: object
+    input: Tensor, target: Tensor, weight: Tensor | None = None, *, ignore_index: int, **kwargs: object
 ) -> Number | None:
-    if reduction != "mean":
-        return None
     if target.is_floating_point():
         return target.numel() // input.shape[min(1, input.ndim - 1)]
     counted = target != ignore_index
@@ -123,8 +122,7 @@ class Tally:
             with calls.unobserved():
                 counter, _ = _KINDS[kind]
                 number = counter(*args, **kwargs)
-                has_gradient = first.requires_grad and torch.is_grad_enabled()
-                is_divisor = {"sum": False, "share": not has_gradient}.get(kind, has_gradient)
+            is_divisor = kind not in ("sum", "share") and kwargs.get("reduction") not in ("sum", "none")
             self.found[kind].append(None if number is None else Count(number, is_divisor))
         return NotImplemented
 

@@ -1,4 +1,4 @@
-"""Batch weights are shown for each batch, a penalty counts once, and nothing else is taken for a loss."""
+"""Batch weights are read from the loss's graph, a penalty counts once, and nothing else is taken for a loss."""
 
 import warnings
 
@@ -6,6 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.data import DataLoader, TensorDataset
 
 import funcgrad
 from funcgrad import hvp, objective
@@ -71,6 +73,16 @@ ADDITIVE = {
     "tiny": lambda o, t: 1e-12 * masked(o, t).sum() / mask(t).sum(),
     "tiny sum": lambda o, t: 1e-12 * masked(o, t).sum(),
     "offset": lambda o, t: 1e4 + masked(o, t).mean(),
+    "sum and offset": lambda o, t: 3 + masked(o, t).sum(),
+    "squared norm": lambda o, t: (o - t.nan_to_num()).norm() ** 2 / len(o),
+    "dot": lambda o, t: errors(o, t).sum(1) @ (t[:, 0].nan_to_num().exp() / t[:, 0].nan_to_num().exp().sum()),
+    "normalised importance": lambda o, t: (errors(o, t) * ((w := t.nan_to_num().exp()) / w.sum())).sum(),
+    "stacked sample means": lambda o, t: torch.stack(
+        [e.sum() / m.sum().clamp(min=1) for e, m in zip(masked(o, t), mask(t))]
+    ).mean(),
+    "chunks": lambda o, t: sum(chunk.sum() for chunk in masked(o, t).flatten().tensor_split(3)) / mask(t).sum(),
+    "hardest class": lambda o, t: errors(o, t).topk(2).values.mean(),
+    "checkpoint": lambda o, t: checkpoint(lambda o: errors(o, t)[t.nan_to_num() < 0.5].mean(), o, use_reentrant=False),
 }
 NOT_ADDITIVE = {
     "per column": lambda o, t: (masked(o, t).sum(0) / mask(t).sum(0).clamp(min=1)).mean(),
@@ -84,6 +96,9 @@ NOT_ADDITIVE = {
     "dice": lambda o, t: 1 - (o.sigmoid() * mask(t)).sum() / (o.sigmoid().sum() + mask(t).sum()),
     "count plus one": lambda o, t: masked(o, t).sum() / (mask(t).sum() + 1),
     "hardest half": lambda o, t: errors(o, t).sum(1).topk(max(1, len(o) // 2)).values.mean(),
+    "hardest twelve": lambda o, t: errors(o, t).sum(1).topk(min(12, len(o))).values.mean(),
+    "mean and a tiny sum": lambda o, t: errors(o, t).mean() + 1e-20 * o.square().sum(),
+    "a tiny sum inside the mean": lambda o, t: (errors(o, t) + 1e-20 * len(o) * o.square()).mean(),
 }
 
 
@@ -110,6 +125,104 @@ def test_a_loss_that_does_not_add_up(name, is_noisy):
     with pytest.raises(ValueError, match="Pass weight="):
         f = objective(model, cut(batch), NOT_ADDITIVE[name], verify=False)
         hvp(f, f.params, f.params)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda e, t: e[e.detach().argsort()[len(e) // 2 :]].mean(),
+        lambda e, t: e[e > e.median().item()].mean(),
+    ],
+    ids=["ranked", "threshold"],
+)
+def test_a_selection_that_the_parts_repeat_by_chance(loss):
+    """The harder half of each part is in the harder half of its batch, and of any two that are joined."""
+    model = nn.Linear(1, 1, bias=False)
+    x = torch.stack([torch.rand(8), 2 + torch.rand(8)], 1).view(2, 8, 1)
+    f = objective(model, [(x[0], x[0]), (x[1], x[1])], lambda o, t: loss(o.square()[:, 0], t))
+    with pytest.raises(ValueError, match="Pass weight="):
+        f(f.params)
+
+
+def test_a_tiny_contrastive_term_and_a_root_in_bfloat16():
+    model, (x, y) = regression()
+    data = cut((x.bfloat16(), y.nan_to_num().bfloat16()))
+    for extra in NOT_ADDITIVE["contrastive"], NOT_ADDITIVE["root of a mean"]:
+        f = objective(model.bfloat16(), data, lambda o, t, extra=extra: F.mse_loss(o, t) + 1e-6 * extra(o, t))
+        with pytest.raises(ValueError, match="Pass weight="):
+            f(f.params)
+
+
+def test_nothing_is_remembered():
+    (model, batch), settings = regression(), {"beta": 0.0}
+    f = objective(model, cut(batch), lambda o, t: errors(o, t).mean() + settings["beta"] * o.square().sum())
+    ref.assert_close(f(f.params), errors(model(batch[0]), batch[1]).mean())
+    settings["beta"] = 0.1
+    with pytest.raises(ValueError, match="Pass weight="):
+        f(f.params)
+
+
+def test_a_shuffling_loader_costs_no_gradient():
+    model, batch = regression()
+    pulled_back = []
+
+    def forward(model, batch):
+        if (output := model(batch[0])).requires_grad:
+            output.register_hook(lambda _: pulled_back.append(len(batch[0])))
+        return ADDITIVE["clamped count"](output, batch[1])
+
+    f = objective(model, DataLoader(TensorDataset(*batch), 8, shuffle=True), forward=forward, verify=False)
+    hvp(f, f.params, f.params)
+    assert pulled_back == [8, 8, 4]
+
+
+def test_a_learnt_variance():
+    model, batch = regression()
+    model.register_parameter("log_variance", nn.Parameter(torch.tensor([0.3])))
+    forward = lambda m, b: (errors(m(b[0]), b[1]).mean() / m.log_variance.exp() + m.log_variance).sum()
+    assert_one_big_batch(objective(model, cut(batch), forward=forward), model, batch, forward)
+
+
+def test_a_mean_of_sample_means_over_batches_of_other_lengths():
+    model, texts = nn.Linear(2, 1), [torch.randn(3, 5, 2), torch.randn(1, 2, 2), torch.randn(2, 4, 2)]
+    by_sample = objective(model, [(text,) for text in texts], lambda o: o.square().mean(1).mean())
+    ref.assert_close(by_sample(by_sample.params), torch.cat([model(text).square().mean(1) for text in texts]).mean())
+    by_token = objective(model, [(text,) for text in texts], lambda o: o.square().mean())
+    ref.assert_close(by_token(by_token.params), torch.cat([model(text).flatten() for text in texts]).square().mean())
+
+
+def test_a_mask_that_the_loss_draws():
+    model, (x, y) = regression()
+    loss = lambda o, t: errors(o, t)[torch.rand(o.shape) < 0.7].mean()
+    f = objective(model, cut((x, y)), loss)
+    torch.manual_seed(1)
+    value = f(f.params)
+    torch.manual_seed(1)
+    drawn = torch.cat([torch.rand(size, 3) for size in (8, 3, 9)]) < 0.7
+    ref.assert_close(value, errors(model(x), y)[drawn].mean())
+
+
+@pytest.mark.parametrize("call", [lambda f: f(f.params), funcgrad.diagonal_operator], ids=["value", "diagonal"])
+@pytest.mark.parametrize("sizes", [(10, 10), (12, 8)])
+def test_a_count_that_comes_with_the_batch(sizes, call):
+    model, (x, _) = regression()
+    y = torch.randint(3, (20,))
+    options = {
+        "forward": lambda m, b: {"loss": F.cross_entropy(z := m(b["x"]), b["y"], reduction="sum") / b["n"], "logits": z}
+    }
+    data = lambda count: [{"x": a, "y": b, "n": torch.tensor(count or len(a))} for a, b in cut((x, y), sizes)]
+    with pytest.raises(ValueError, match=r'weight=lambda batch: batch\["n"\]'):
+        call(objective(model, data(None), **options))
+    for f in objective(model, data(20), **options), objective(model, data(None), weight=lambda b: b["n"], **options):
+        found, expected = (call(g).to_dense() for g in (f, objective(model, (x, y))))
+        ref.assert_close(found, expected)
+
+
+def test_items_without_a_sample_axis_weigh_alike():
+    model, items = nn.Linear(3, 2), [(torch.randn(1, 3), torch.randn(n, 3)) for n in (5, 5, 2)]
+    forward = lambda m, b: -(m(b[0]) @ m(b[1]).T).log_softmax(1)[0, 0]
+    f = objective(model, funcgrad.Samples(items), forward=forward)
+    ref.assert_close(f(f.params), sum(forward(model, item) for item in items) / 3)
 
 
 def test_weights_follow_the_mode():

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from funcgrad._curvature.fisher.criterion import CriterionRoot
-from funcgrad._curvature.fisher.shares import CountingProblem, Shares
+from funcgrad._curvature.fisher.shares import NO_WEIGHT, CountingProblem, Shares
 from funcgrad._curvature.fisher.trials import FisherCheck
 from funcgrad._curvature.objective import Objective, source_of
 from funcgrad._engine import pullbacks
@@ -72,6 +72,7 @@ class Passes:
                 job.problem.bound, chunk_size, "different", work=self.work, factoring=factoring
             )
             job.problem.check = FisherCheck(job.problem.bound, fisher == "exact", self.name)
+            self.shares = Shares(source, job.problem)
         job.limit_chunks()
         if fisher == "sampled":
             device = torch.device("cpu") if generator is None else generator.device
@@ -105,7 +106,7 @@ class Passes:
             totals, means = zip(*job.ranks.gather(lambda: (total, is_mean)))
             total, is_mean = sum(totals), any(means)
         if not total:
-            raise ValueError("data gave no samples with any weight. Check that not all labels are ignored.")
+            raise ValueError(NO_WEIGHT)
         return 1 / (self.samples * (total if is_mean else 1))
 
     def empirical(self, add: Callable[[Part], None]) -> tuple[float, bool]:
@@ -118,8 +119,7 @@ class Passes:
 
     def gauss_newton(self, add: Callable[[Part], None]) -> tuple[float, bool]:
         job, count = self.job, 0
-        assert isinstance(job.problem, CountingProblem)
-        shares = Shares(self.source, job.problem)
+        shares = self.shares
 
         def groups() -> Iterator[SampleGroup]:
             for batch in self.source.batches():
@@ -133,7 +133,8 @@ class Passes:
             count += len(weights)
             if any(weights):
                 add(Part(sum(map(bool, weights)), self.weighted(chunk, weights), max(weights), shares.factor))
-        return shares.total if shares.is_mean else count, shares.is_mean
+        total = shares.end()
+        return total if shares.is_mean else count, shares.is_mean
 
     def weighted(self, chunk: Chunk, weights: Sequence[float]) -> Iterator[tuple[int, Uses]]:
         """Weights relative to the largest go into the cotangents. A sample of no weight, maybe with NaN, is dropped."""

@@ -1,19 +1,21 @@
 """Each sample's share in an objective, which is the weighted sum of the samples' own losses.
 
-Under a mean over tokens a sample weighs as much as it has tokens. `Weigher` shows which of the numbers that a pass
-counts are candidates for that weight. Wherever those disagree on a sample, it is asked again.
+Under a mean over tokens a sample weighs as much as it has tokens. `Weigher` finds which of the numbers that a pass
+counts are that weight on a few samples of each batch. Wherever those disagree on another sample, it is asked again.
 """
 
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from funcgrad._curvature import weights
-from funcgrad._curvature.stream import Source
-from funcgrad._curvature.weights import Averaged
+from funcgrad._curvature.additivity import is_close
+from funcgrad._curvature.stream import Source, slices
+from funcgrad._curvature.weights import Weigher
 from funcgrad._engine import tape
 from funcgrad._engine.mixing import Unmixed
 from funcgrad._engine.outcome import Outcome
@@ -24,6 +26,7 @@ from funcgrad._model.bound import Evaluation
 from funcgrad._model.counts import Key, Tally
 from funcgrad._model.stand_ins import Borrowed
 
+NO_WEIGHT = "data gave no samples with any weight. Check that not all labels are ignored."
 _REMEDY = (
     "This approximation is a sum over samples. Pass batches of one sample, with weight=lambda batch: 1, for the mean "
     "of the samples' own losses."
@@ -59,66 +62,86 @@ class Shares:
     def __init__(self, source: Source, problem: CountingProblem) -> None:
         self.source = source
         self.problem = problem
-        self.weigher = source.current_weigher()
-        self.is_mean = False
+        self.unmixed = Unmixed(source.bound, "a sample has no curvature of its own")
+        self.weigher = self.new_weigher()
         self.total = 0.0
-        self.by_counts: dict[tuple[float, ...], float] = {}
-        self.batch: Batch | None = None
-        """The batch in progress, unless it is a single sample whose weight is given."""
+        self.has_seen_all = False
+        """Whether an earlier pass of the same call has read the loss on every batch."""
+        self.units: Mapping[Key, float] | None = None
+        """The counts that have been the weight so far. None before the first batch that has one."""
+        self.by_counts: dict[Hashable, float] = {}
         self.factor = 1.0
         """What the user's `weight` makes of one unit of the batch in progress."""
 
+    def new_weigher(self) -> Weigher:
+        return Weigher(self.source.bound, self.source.bound.values, self.unmixed, _REMEDY, self.source.kind)
+
+    @property
+    def is_mean(self) -> bool:
+        kind = self.weigher.kind
+        return self.source.weight is not None or (kind is not None and kind.is_mean)
+
     def begin(self, batch: Batch) -> None:
         source = self.source
-        given = None if source.weight is None else weights.given(source.weight, batch)
-        if given is not None:
-            self.is_mean = True
-            self.total += given
-        self.factor = 1.0 if given is None else given
-        is_alone = given is not None or source.is_whole or (source.batch_count() == 1 and source.ranks is None)
-        self.batch = None if (batch.size or 1) == 1 and is_alone else batch
-        if self.batch is None:
-            return
-        with _as_a_sum_over_samples():
-            if self.weigher.reduction is None:
-                Unmixed(source.bound, "a sample has no curvature of its own").require_in(batch)
-                weights.require(self.weigher.classify([batch]) or self.weigher.classify(source.batches()))
-            if isinstance(reduction := self.weigher.reduction, Averaged):
-                self.is_mean = True
-                self.problem.keys = self.problem.keys or list(reduction.units)
-                if given:
-                    self.factor = given / (self.weigher.reading(batch).weight or math.inf)
+        is_alone = source.is_whole or (source.batch_count() == 1 and source.ranks is None)
+        if source.weight is not None:
+            self.begin_given(batch, weights.given(source.weight, batch))
+        elif not self.has_seen_all and (not is_alone or (batch.size or 1) > 1):
+            for part in itertools.chain(slices(batch), self.all_slices()):
+                self.weigh(part, among_others=not is_alone)
+                if self.weigher.kind is not None:
+                    break
+            else:
+                raise ValueError(NO_WEIGHT)
+            if self.weigher.shared_divisors:
+                # Only the whole batch shows whether such a number is its own count.
+                self.weigh(batch, among_others=True)
+        self.problem.keys = list(self.units or ())
+
+    def end(self) -> float:
+        """At the end of a pass: the sum of its weights."""
+        total = self.total
+        self.total = 0.0
+        self.has_seen_all = True
+        return total
+
+    def all_slices(self) -> Iterator[Batch]:
+        for batch in self.source.batches():
+            yield from slices(batch)
+
+    def begin_given(self, batch: Batch, given: float) -> None:
+        """The user's weight is for the batch, whose own loss says how its samples share it."""
+        self.weigher = self.new_weigher()
+        self.units = None
+        self.by_counts.clear()
+        self.total += given
+        self.factor = given if (batch.size or 1) == 1 else given / (self.weigh(batch) or math.inf)
+
+    def weigh(self, batch: Batch, among_others: bool = False) -> float:
+        """It also drops the counts that are not this batch's weight."""
+        weight, units, eps = self.weigher.weigh(batch, among_others)
+        if weight:
+            known = units if self.units is None else self.units
+            self.units = {key: unit for key, unit in known.items() if is_close(units.get(key, 0) / unit, 1, eps)}
+        return weight
 
     def of(self, chunk: Chunk) -> list[float]:
         """The weights of a chunk of the batch in progress."""
-        if self.batch is None or not isinstance(self.weigher.reduction, Averaged):
-            return [self.factor] * len(chunk.places)
-        own = [self.in_units(chunk, row, counts) for row, counts in enumerate(chunk.values[-1].tolist())]
+        own = [1.0] * len(chunk.places)
+        if self.weigher.kind is not None and self.weigher.kind.is_mean:
+            for row, (loss, counts) in enumerate(zip(chunk.losses.tolist(), chunk.values[-1].tolist())):
+                own[row] = self.of_sample(chunk, row, loss, dict(zip(self.problem.keys, counts)))
         if self.source.weight is None:
             self.total += sum(own)
         return [self.factor * weight for weight in own]
 
-    def in_units(self, chunk: Chunk, row: int, counts: Sequence[float]) -> float:
-        assert isinstance(self.weigher.reduction, Averaged) and self.batch is not None
-        units = self.weigher.reduction.units
-        first, *others = (count / units[key] for key, count in zip(self.problem.keys, counts) if key in units)
-        if math.isfinite(first) and all(math.isclose(first, other, rel_tol=1e-6) for other in others):
-            return first
-        name = tuple(count if math.isfinite(count) else -1 for count in counts)
-        if name not in self.by_counts:
-            with _as_a_sum_over_samples():
-                if self.weigher.anchor is None:
-                    self.weigher.reading(self.batch)
-                self.by_counts[name] = self.weigher.reading(chunk.group.sample(row)).weight
+    def of_sample(self, chunk: Chunk, row: int, loss: float, counts: Mapping[Key, float]) -> float:
+        candidates = [counts[key] / unit for key, unit in (self.units or {}).items() if key in counts]
+        # A count may have been clamped to keep the loss of a sample without labels at zero.
+        may_be_blank = not abs(loss) > 0
+        if candidates and not may_be_blank and all(is_close(candidates[0], other) for other in candidates):
+            return candidates[0]
+        name = may_be_blank, *((key, str(count)) for key, count in counts.items())
+        if name not in self.by_counts or not candidates:
+            self.by_counts[name] = self.weigh(chunk.group.sample(row))
         return self.by_counts[name]
-
-
-@contextmanager
-def _as_a_sum_over_samples() -> Iterator[None]:
-    """The usual remedy for a loss that does not add up, one big batch, is none here."""
-    try:
-        yield
-    except ValueError as error:
-        if weights.REMEDY not in str(error):
-            raise
-        raise ValueError(str(error).replace(weights.REMEDY, _REMEDY)) from None

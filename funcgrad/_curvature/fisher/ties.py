@@ -41,7 +41,7 @@ def _scatter_reduce(
 ) -> Tensor | NotImplementedType:
     if reduce not in ("amax", "amin") or not (src.requires_grad and src.numel()) or src.shape != index.shape:
         return NotImplemented
-    best = torch.scatter_reduce(input.detach(), dim, index, src.detach(), reduce, **options)
+    best = input.detach().scatter_reduce(dim, index, src.detach(), reduce, **options)
     return built_in(func, input, dim, index, _tied(src, best.gather(dim, index)), reduce, **options)
 
 

@@ -1,0 +1,135 @@
+"""Plain forward passes on pieces of the data, which show how the loss depends on the batch."""
+
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from types import NotImplementedType
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from funcgrad._engine import tape
+from funcgrad._engine.budget import Budget
+from funcgrad._engine.driver import Driver, Route
+from funcgrad._engine.mixing import Unmixed
+from funcgrad._engine.outcome import Outcome
+from funcgrad._engine.plan import Attempt, Plan
+from funcgrad._model.batch import Batch
+from funcgrad._model.bound import BoundModel, Evaluation
+from funcgrad._model.counts import Count, Key, Tally
+from funcgrad._model.stand_ins import usable
+from funcgrad._model.summands import Summand, SummandReader
+from funcgrad._rules import scope
+from funcgrad._runtime import autocast
+from funcgrad._runtime.devices import rounding
+from funcgrad._torch import listening, operators
+from funcgrad._torch.steady import PinnedNoise
+from funcgrad._verify.isolation import plain_tensor
+
+_COMPARISONS = [
+    getattr(owner, name)
+    for owner in (torch, Tensor)
+    for name in ("gt", "ge", "lt", "le", "__gt__", "__ge__", "__lt__", "__le__")
+    if hasattr(owner, name)
+]
+
+
+class ForwardPass(NamedTuple):
+    loss: float
+    summands: list[Summand]
+    counts: dict[Key, Count]
+    thresholds: set[float]
+    """The numbers that floats were compared with, and the lengths of the axes that they were ranked along."""
+    eps: float
+    """Of the coarsest arithmetic in it."""
+
+
+@contextmanager
+def pinned(noise: PinnedNoise | None) -> Iterator[None]:
+    """Inside, each sample gets the same noise wherever it stands in a batch."""
+    with ExitStack() as stack:
+        if noise is not None and operators.CAN_LISTEN:
+            stack.enter_context(noise)
+            stack.enter_context(scope.within(scope.WITHOUT_DROPOUT))
+        yield
+
+
+class ForwardPasses:
+    """At one point. Make it and run it outside the transforms of the call in progress."""
+
+    def __init__(self, bound: BoundModel, params: Mapping[str, Tensor], unmixed: Unmixed) -> None:
+        self.bound = bound
+        self.unmixed = unmixed
+        self.params = [usable(plain_tensor(params[name]), False) for name in bound.values]
+        self.device = self.params[0].device
+        dtypes = autocast.dtypes_used(bound.model.parameters(), self.device)
+        self.eps = 2 * max(rounding(dtype, self.device) for dtype in dtypes)
+        plan = Plan(order=1, chunk_size=1, factoring="none")
+        self.driver = Driver(plan, Budget(self.device, 0, 0, is_automatic=False), self.params, bound.model)
+
+    def run(self, batch: Batch, noise: PinnedNoise | None, nudge: int = 0) -> ForwardPass:
+        """A `nudge` moves the parameters by some roundings, in a pattern of that number."""
+        params = [_nudged(p, min(32 * self.eps, 2**-7), nudge) for p in self.params] if nudge else self.params
+        route = Route("a forward pass", functools.partial(self.attempted, batch, params))
+        with pinned(noise):
+            (done,) = self.driver.chunks(1, [route])
+        return done.result
+
+    def attempted(self, batch: Batch, params: list[Tensor], attempt: Attempt, items: range) -> tuple[ForwardPass, int]:
+        bound = self.bound
+        tally = Tally(batch.size or 0)
+        reader = SummandReader()
+        thresholds: set[float] = set()
+        found: list[ForwardPass] = []
+
+        @contextmanager
+        def evaluate(leaves: Sequence[Tensor]) -> Iterator[Evaluation]:
+            values, copies = dict(zip(bound.values, leaves)), attempt.plan.copies_parameters
+            with (
+                scope.changed(rules=self.unmixed.rules(attempt, batch)),
+                scope.changed(rules=scope.with_rules(reader.rules() | _threshold_rules(thresholds))),
+                bound.borrowed([batch]) as state,
+                tally.listening(),
+                bound.evaluated(state, values, batch, attached=False, copies=copies) as evaluation,
+            ):
+                yield evaluation
+
+        def read(recorded: tape.Tape) -> Outcome:
+            loss = recorded.loss
+            eps = max(self.eps, torch.finfo(loss.dtype).eps)
+            # A dispatch mode cannot take the Python numbers that the graph has saved as tensors.
+            with listening.unrecorded():
+                counts = {key: count._replace(number=float(count)) for key, count in tally.counts().items()}
+                found.append(ForwardPass(float(loss.detach()), reader.summands(loss), counts, thresholds, eps))
+            return Outcome([], [])
+
+        tape.record(evaluate, params, attempt, read, functional=False)
+        return found[0], 1
+
+
+def _threshold_rules(thresholds: set[float]) -> dict[scope.TorchFunction, scope.Rule]:
+    def compared(input: object, other: object, **kwargs: object) -> NotImplementedType:
+        for values, limit in ((input, other), (other, input)):
+            is_number = limit.numel() == 1 if isinstance(limit, Tensor) else True
+            if isinstance(values, Tensor) and values.is_floating_point() and values.numel() > 1 and is_number:
+                thresholds.add(float(limit.detach() if isinstance(limit, Tensor) else limit))  # type: ignore[arg-type]
+        return NotImplemented
+
+    def ranked(place: int, /, input: Tensor, *args: int, dim: int = -1, **kwargs: object) -> NotImplementedType:
+        if input.is_floating_point() and input.ndim:
+            thresholds.add(input.size(args[place] if len(args) > place else dim))
+        return NotImplemented
+
+    return {
+        **dict.fromkeys(_COMPARISONS, compared),
+        **dict.fromkeys((torch.sort, Tensor.sort, torch.argsort, Tensor.argsort), functools.partial(ranked, 0)),
+        **dict.fromkeys((torch.topk, Tensor.topk), functools.partial(ranked, 1)),
+    }
+
+
+def _nudged(param: Tensor, step: float, pattern: int) -> Tensor:
+    """Each entry moves by up to `step` of itself."""
+    places = torch.arange(1, (param.shape[-1] if param.ndim else 1) + 1, dtype=torch.float32, device=param.device)
+    shares = step * (places * (1.4 + pattern)).cos()
+    return param.addcmul(param, shares.to(param.dtype).view(param.shape[-1:]))
