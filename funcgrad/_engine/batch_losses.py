@@ -27,6 +27,7 @@ from funcgrad._verify.reference import Reference
 
 # A supervised contrastive or triplet loss needs enough samples for a pair of one class.
 _BATCH_SIZES = (2, 8, 64)
+_LARGEST_MARGIN = 2
 
 _have_gradients: WeakIdKeyDictionary = WeakIdKeyDictionary()
 """For each model, the kinds of call in which a sample alone has been seen to have a loss of its own."""
@@ -48,7 +49,7 @@ class BatchLossCheck:
         self.kind = kind
         self.known = _have_gradients.setdefault(bound.model, set())
         self.samples: list[Batch] = []
-        self.losses: list[float] = []
+        self.losses: list[Tensor] = []
         self.tried = 1
         """The size of the largest batch that has been run."""
 
@@ -61,8 +62,8 @@ class BatchLossCheck:
         if any(map(levels.is_wrapped, self.bound.model.parameters())):
             return
         with apart(self.bound) as random:
-            self.losses += torch.cat([levels.first_sample(own).detach() for own in losses])[:room].tolist()
-            if self.losses_differ():
+            self.losses += torch.cat([levels.first_sample(own).detach() for own in losses])[:room].unbind()
+            if len(self.losses) > 1 and self.losses_differ():
                 self.known.add(self.kind)
                 return
             try:
@@ -84,8 +85,14 @@ class BatchLossCheck:
         return math.sqrt(max(rounding(dtype, device) for dtype in autocast.dtypes_used(params, device)))
 
     def losses_differ(self) -> bool:
-        finite = [loss for loss in self.losses if math.isfinite(loss)]
-        return bool(finite) and max(finite) - min(finite) > self.tolerance * max(1, *map(abs, finite))
+        """A constant may bear what is left of terms that cancel, if it is zero or a margin. A larger one does not."""
+        losses = torch.stack(self.losses)
+        finite = [loss for loss in losses.tolist() if math.isfinite(loss)]
+        if not finite:
+            return False
+        size = max(map(abs, finite))
+        own_rounding = min(64 * torch.finfo(losses.dtype).eps, self.tolerance) * size
+        return max(finite) - min(finite) > max(own_rounding, self.tolerance if size <= _LARGEST_MARGIN else 0)
 
     def has_only_batch_gradient(self, random: RandomState) -> bool:
         joinable = [sample for sample in self.samples if sample.size and self.samples[0].can_join(sample)]

@@ -1,5 +1,7 @@
 """A loss that compares the samples of a batch has no per-sample gradients, and is refused."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import funcgrad
+from funcgrad._engine.batch_losses import BatchLossCheck
 from tests import references as ref
 
 
@@ -77,3 +80,20 @@ def test_the_remedy_gives_the_gradient_of_each_term():
 def test_equal_losses_and_true_zeros_are_accepted(loss):
     model, x = nn.Linear(4, 3), torch.randn(5, 4)
     ref.assert_close(funcgrad.per_sample_grads(model, x, loss), ref.loop_rows(model, x, lambda m, b: loss(m(b))))
+
+
+@pytest.mark.float32
+def test_the_similar_losses_of_an_untrained_model_cost_no_further_pass():
+    model, batch = nn.Linear(4, 5000), (0.01 * torch.randn(2, 4), torch.tensor([7, 7]))
+    nn.init.normal_(model.weight)
+    with torch.autocast("cpu"), mock.patch.object(BatchLossCheck, "gradient_norms") as further_pass:
+        _, losses = funcgrad.per_sample_grads_and_losses(model, batch, verify=False)
+    assert 0 < losses.std() < 0.01 * losses.mean() and not further_pass.called
+
+
+@pytest.mark.float32
+@pytest.mark.parametrize("name", ["infonce", "cancels to rounding", "margin"])
+def test_it_is_refused_under_autocast(name):
+    model, batch = problem()
+    with torch.autocast("cpu"), pytest.raises(ValueError, match="none on a sample alone"):
+        funcgrad.per_sample_grads(model, batch, forward=LOSSES[name])
