@@ -28,11 +28,6 @@ def select(model: nn.Module, params: Selection) -> tuple[dict[str, Tensor], dict
     for name, parameter in named.items():
         if nn.parameter.is_lazy(parameter):
             raise ValueError(f"{name} belongs to a lazy module that has not run yet. Call the model on a batch first.")
-        if hasattr(parameter, "placements") or getattr(parameter, "_is_flat_param", False):
-            raise ValueError(
-                f"{name} is sharded between processes (FSDP or DTensor), which funcgrad does not support. Give each "
-                f"rank the whole model and a shard of the data, with group=."
-            )
     if isinstance(params, Mapping):
         given = {own_spelling(name, named): value for name, value in params.items()}
         values = {name: _substitute(name, value, named) for name, value in given.items()}

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from funcgrad._model import conversion  # noqa: F401 (it adds a rule)
 from funcgrad._model.derived import Derived
+from funcgrad._model.sharding import require_unsharded
 from funcgrad._rules import registry, scope
 from funcgrad._rules.mode import composable
 from funcgrad._runtime import sharing
@@ -48,6 +49,8 @@ class Borrowed:
     """The modules, containers and tensors of some code. Each run starts from the state that they had at first."""
 
     def __init__(self, snapshot: Snapshot) -> None:
+        # The loss, or a plain function, may reach another model than the one that was passed.
+        require_unsharded(("", module) for module in snapshot.modules)
         self.snapshot = snapshot
         self.parameters = {id(p): p for p in modules.parameters_of(snapshot.modules)}
         held = [t for t in modules.buffers_of(snapshot.modules) if id(t) in snapshot.tensors]

@@ -1,6 +1,5 @@
 """The tables in which modules keep their tensors and hooks."""
 
-import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -84,12 +83,6 @@ def unwrapped(module: nn.Module) -> nn.Module:
     children = _children(module)
     inner = children.get("module" if replicated else "_orig_mod") if isinstance(children, dict) else None
     return module if inner is None else unwrapped(inner)
-
-
-def is_sharded(parameter: Tensor) -> bool:
-    """Whether it is a DTensor, or the flat parameter of FSDP's first version."""
-    fsdp = sys.modules.get("torch.distributed.fsdp")
-    return hasattr(parameter, "placements") or (fsdp is not None and isinstance(parameter, fsdp.FlatParameter))
 
 
 def gradient_hook_table(tensor: Tensor) -> dict[int, Any] | None:

@@ -244,6 +244,8 @@ def assert_refused_and_unharmed(p, words, also=()):
             for function in (funcgrad.objective, funcgrad.per_sample_grads, funcgrad.check):
                 with pytest.raises(ValueError, match=words):
                     function(model, p.whole, p.loss)
+        with pytest.raises(ValueError, match=words):
+            funcgrad.hvp(lambda t: (t * p.model(p.whole[0])).exp().sum(), torch.ones(()), torch.ones(()))
         with torch.no_grad():
             p.model(p.whole[0])
     p.forward(p.model, p.whole).backward()
@@ -267,7 +269,7 @@ def fsdp1_is_refused(p):
 @scenario()
 def tensor_parallelism_is_refused(p):
     parallelize_module(p.model, init_device_mesh("cpu", (2,)), {"2": RowwiseParallel(input_layouts=Replicate())})
-    assert_refused_and_unharmed(p, r"2\.weight.*tensor parallelism")
+    assert_refused_and_unharmed(p, r"\.weight.*tensor parallelism")
 
 
 @scenario()
