@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import funcgrad
+from funcgrad._engine import early_rows
 from tests import references as ref
 from tests.architectures import ARCHITECTURES
 from tests.samples.reductions import check_reductions
@@ -42,6 +43,16 @@ def test_rows(name, create_graph):
     )
     for rows in results:
         ref.assert_close(rows, ref.loop_rows(model, batch, forward, case.fresh), case.tolerance)
+
+
+@pytest.mark.parametrize("name", [name for name, case in ARCHITECTURES.items() if case.rows != "refused"])
+def test_rows_that_are_written_as_cotangents_arrive(name, monkeypatch):
+    monkeypatch.setattr(early_rows, "saves_memory", lambda factors, shapes: True)
+    case = ARCHITECTURES[name]
+    model, batch, forward = case.make()
+    with outcome(case.rows):
+        rows = funcgrad.per_sample_grads(model, batch, forward=forward)
+    ref.assert_close(rows, ref.loop_rows(model, batch, forward, case.fresh), case.tolerance)
 
 
 @pytest.mark.parametrize("name", [name for name, case in ARCHITECTURES.items() if case.rows != "refused"])

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from funcgrad._engine import views
+from funcgrad._engine import early_rows, views
 from funcgrad._engine.factors import Factors, Uses
 from funcgrad._engine.views import View
 from funcgrad._rules import scope
@@ -28,21 +28,33 @@ Make = Callable[[Any, Tensor], Factors]
 @dataclass
 class Site:
     parameter: int
+    shape: torch.Size
+    """That of the parameter."""
     make: Make
     input: Tensor | None
     input_version: int
-    output: int
-    """An index into `Sites.edges`."""
+    output: int | None
+    """An index into `Sites.edges`, or None if the rows are written as the cotangent arrives."""
 
 
 class Sites(scope.Observer):
-    def __init__(self, known: Sequence[View], *, is_lean: bool, for_products: bool, in_replay: bool = False) -> None:
+    def __init__(
+        self,
+        known: Sequence[View],
+        *,
+        is_lean: bool,
+        for_products: bool,
+        in_replay: bool = False,
+        has_one_pullback: bool = False,
+    ) -> None:
         self.views = {id(view.tensor): view for view in known if view.tensor.is_floating_point()}
         self.is_lean = is_lean
         self.for_products = for_products
         """Factors of products may be saved, so they must be of the kinds that a file knows."""
         self.in_replay = in_replay
         """Whether this is the replay of a checkpoint, where the point is to keep no activations."""
+        self.may_write_early = is_lean and has_one_pullback
+        self.early_rows: Uses = []
         self.depth = levels.depth()
         self.is_paused = False
         self.sites: list[Site] = []
@@ -79,13 +91,27 @@ class Sites(scope.Observer):
 
     def record(self, output: Tensor, *uses: tuple[View | None, Tensor | None, Make]) -> Tensor:
         """Note each (parameter, input, kind of factors). Hooks and in-place writes then reach only an alias."""
+        sites = []
+        factors = [output]
         for view, input, make in uses:
             if view is not None:
+                anchor = view.tensor
                 version = 0 if input is None else levels.version(input)
-                self.sites.append(Site(view.parameter, make, input, version, len(self.edges)))
-                self.unsorted.append(self.sites[-1])
+                sites.append(Site(view.parameter, view.shape, make, input, version, len(self.edges)))
+                factors += [] if input is None else [input]
+        self.sites += sites
+        self.unsorted += sites
+        if self.may_write_early and early_rows.saves_memory(factors, [site.shape for site in sites]):
+            for site in sites:
+                site.output = None
+            return early_rows.OnCotangent(functools.partial(self.write_rows, sites))(output, anchor)[0]
         self.edges.append(get_gradient_edge(output))
         return kernels.alias(output)
+
+    def write_rows(self, sites: list[Site], cotangent: Tensor) -> None:
+        for site in sites:
+            self.early_rows.append((site.parameter, early_rows.as_rows(site.make(site.input, cotangent), site.shape)))
+            site.input = None
 
     def writes(self, target: Tensor) -> None:
         """Sites keep copies of inputs that are about to change, and a parameter's copy that changes is one no more."""
@@ -109,13 +135,13 @@ class Sites(scope.Observer):
 
     def release(self) -> None:
         """A checkpoint's node refers to the sites and they to the graph, a cycle that the collector cannot see."""
-        for held in (self.views, self.sites, self.edges, self.by_storage, self.unsorted):
+        for held in (self.views, self.sites, self.edges, self.by_storage, self.unsorted, self.early_rows):
             held.clear()
 
     def factors(self, cotangents: Sequence[Tensor | None]) -> Uses:
         """From the cotangent at each of `edges`."""
-        return [
+        return self.early_rows + [
             (site.parameter, site.make(site.input, cotangent))
             for site in self.sites
-            if (cotangent := cotangents[site.output]) is not None
+            if site.output is not None and (cotangent := cotangents[site.output]) is not None
         ]

@@ -81,7 +81,9 @@ def record(
 
     def inside(leaves: Sequence[Tensor], twins: Sequence[Tensor]) -> Outcome:
         known = [views.of_parameter(i, *pair) for i, pair in enumerate(zip(leaves, twins))]
-        sites = Sites(known, is_lean=plan.factoring == "lean", for_products=for_products)
+        is_lean = plan.factoring == "lean"
+        has_one_pullback = work is gradient and plan.order == 1 and not (functional or for_products)
+        sites = Sites(known, is_lean=is_lean, for_products=for_products, has_one_pullback=has_one_pullback)
         tape = Tape(attempt, leaves, sites, functional)
         rules = scope.with_rules(tape.watcher.rules() if twins else {})
         with (

@@ -10,7 +10,7 @@ from funcgrad._primitives.smooth import Smooth
 from funcgrad._runtime import tensor_cores
 from funcgrad._torch import listening
 
-_WIDENED_ENTRIES = 1 << 25
+_WIDENED_ENTRIES = 1 << 24
 """How many half-precision logits have a float32 copy at one time."""
 
 

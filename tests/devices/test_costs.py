@@ -5,7 +5,7 @@ import torch
 import torch.distributed as dist
 
 import funcgrad
-from benchmarks import gradients, machine, reductions, roofline, workloads
+from benchmarks import gradients, large_workloads, machine, reductions, roofline, workloads
 from funcgrad._runtime.ranks import checksum
 
 pytestmark = [pytest.mark.float32, pytest.mark.only_on("standin"), pytest.mark.usefixtures("workloads_on_device")]
@@ -44,6 +44,30 @@ def test_a_product_with_long_attention():
         long, half = (standin.cost_of(roofline.our_hvp(each)) for each in (work, halved))
         assert long.launches <= 12 * standin.cost_of(gradients.backward(work)).launches
     assert long.peak_bytes <= 2.2 * half.peak_bytes
+
+
+def peaks_of_a_dry_run(workload, **sizes):
+    """In GiB: of a backward pass, and of a clipped sum beyond its float32 result."""
+    with roofline.dry_run():
+        work = roofline.built(workload, **sizes)
+        backward, clipped = (
+            roofline.counted(work, roofline.CALLS[name])[1] for name in ("backward", "clipped_grad_sum")
+        )
+    return backward, clipped - 4 * sum(p.numel() for p in work.model.parameters()) / 2**30
+
+
+def test_the_memory_of_a_clipped_sum_on_a_billion_parameters():
+    backward, clipped = peaks_of_a_dry_run(large_workloads.llama)
+    assert clipped <= 1.5 * backward
+
+
+def test_factors_that_are_larger_than_their_rows_are_not_kept():
+    def long_sequences():
+        model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(12)))
+        return large_workloads.LargeWorkload(model, tuple(torch.empty(2, 4, 16384, 64)), torch.nn.functional.mse_loss)
+
+    backward, clipped = peaks_of_a_dry_run(long_sequences)
+    assert clipped <= 1.2 * backward
 
 
 @pytest.mark.parametrize("build", [funcgrad.hessian_operator, funcgrad.ggn_operator])
