@@ -123,6 +123,17 @@ def test_the_last_entry_is_not_dropped_from_a_model_that_gives_its_own_loss():
         funcgrad.per_sample_grads(Weighted(), (torch.randn(3, 3), torch.rand(3)))
 
 
+def test_an_item_without_a_common_sample_axis_is_one_sample_of_an_objective():
+    model, items = Net(), [(torch.randn(1, 3), torch.randn(count, 3)) for count in (5, 5, 2)]
+    rank = lambda m, b: -(m(b[0]) @ m(b[1]).T).log_softmax(1)[0, 0]
+    f = funcgrad.objective(model, funcgrad.Samples(items), forward=rank)
+    expected = ref.grad_by_name(sum(rank(model, item) for item in items) / 3, ref.trainable(model))
+    ref.assert_close(torch.func.grad(f)(f.params), expected)
+    v = ref.direction(f.params)
+    whole = ref.double_backward(model, items, v, lambda m, b: sum(rank(m, item) for item in b) / 3)
+    ref.assert_close(funcgrad.hessian_operator(f) @ v, whole)
+
+
 def test_a_sample_whose_labels_are_all_ignored():
     model, x, y = Net(), torch.randn(3, 4, 3), torch.randint(3, (3, 4))
     y[1] = -100
