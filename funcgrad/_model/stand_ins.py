@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from funcgrad._model import conversion  # noqa: F401 (it adds a rule)
 from funcgrad._model.derived import Derived
 from funcgrad._model.sharding import require_unsharded
+from funcgrad._primitives.attention import is_causal_bias
 from funcgrad._rules import registry, scope
 from funcgrad._rules.mode import composable
 from funcgrad._runtime import sharing
@@ -173,6 +174,8 @@ class _Guard(scope.Observer):
 
 def private_copy(tensor: Tensor, attached: bool) -> Tensor:
     """A copy that the model may write to. One that requires grad still does, for a model that differentiates it."""
+    if is_causal_bias(tensor):
+        return tensor
     copy = usable(tensor, attached).clone()
     if levels.is_tracked(tensor) and not copy.requires_grad and levels.transforms()[-1:] in ([], ["grad"]):
         with levels.allow_requires_grad(True):

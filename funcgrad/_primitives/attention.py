@@ -2,17 +2,23 @@
 
 import dataclasses
 import math
+import sys
 from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeGuard
 
 import torch
 from torch import Tensor
 
 from funcgrad._primitives import attention_fused
 from funcgrad._primitives.attention_blocks import ROWS, BlockAttention
+from funcgrad._primitives.attention_derivatives import wide_dtype
 from funcgrad._primitives.attention_triton.guard import run_stage
 from funcgrad._primitives.kernel import Kernel, Tensors
 from funcgrad._primitives.smooth import STAGES
 from funcgrad._runtime import autocast
+
+if TYPE_CHECKING:
+    from torch.nn.attention.bias import CausalBias
 
 _MASK = 3
 """Its place among the inputs. Only the blocks take derivatives with respect to it."""
@@ -40,7 +46,8 @@ def attention(
         query: `(..., L, E)`.
         key: `(..., S, E)`.
         value: `(..., S, Ev)`.
-        attn_mask: Broadcasts to `(..., L, S)`. It is boolean (True attends), or added to the scores.
+        attn_mask: Broadcasts to `(..., L, S)`. It is boolean (True attends), added to the scores, or a `CausalBias`.
+            A float32 mask stays float32 beside half-precision inputs, except that autocast casts it.
         dropout_p: The chance that a weight is dropped. Every derivative sees the same mask, which need not be the one
             that stock attention would draw from the same seed.
         is_causal: Query i sees keys 0 to i, within the mask if there is one.
@@ -59,17 +66,19 @@ def attention(
     torch.Size([])
     """
     if autocast.is_on(query.device):
-        low = torch.get_autocast_dtype(query.device.type)
-        query, key, value = (t if t.dtype == torch.float64 else t.to(low) for t in (query, key, value))
+        query, key, value = map(autocast_input, (query, key, value))
+        if attn_mask is not None and not is_causal_bias(attn_mask):
+            attn_mask = autocast_input(attn_mask)
         with autocast.without_autocast(query.device):
             return attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
-    _check(query, key, value, dropout_p)
-    if enable_gqa:
-        key, value = _repeat_heads(key, query, "key"), _repeat_heads(value, query, "value")
+    if attn_mask is not None and is_causal_bias(attn_mask):
+        if is_causal:
+            raise ValueError("attn_mask is a CausalBias and is_causal is True. Pass only one of them.")
+        return _with_causal_bias(query, key, value, attn_mask, dropout_p, scale, enable_gqa)
+    if not 0 <= dropout_p <= 1:
+        raise ValueError(f"dropout_p is {dropout_p}. Pass a probability from 0 to 1.")
+    query, key, value = with_equal_heads(query, key, value, enable_gqa)
     lead = query.shape[:-2]
-    if not lead == key.shape[:-2] == value.shape[:-2]:
-        lead = _leading_shape(query, key, value)
-        query, key, value = (t.expand(*lead, -1, -1) for t in (query, key, value))
     rows, columns = query.shape[-2], key.shape[-2]
     mask = None if attn_mask is None else _aligned_mask(attn_mask, (*lead, rows, columns), query.dtype)
     if 0 in query.shape[:-1] or 0 in value.shape:
@@ -83,13 +92,51 @@ def attention(
             torch.randint(-(2**31), 2**31, (*lead, *shape), dtype=torch.int32, device=query.device)
             for shape in ((rows, 1), (1, columns))
         )
-    scale = 1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else float(scale)
-    return _Attention(scale, bool(is_causal), float(dropout_p))(query, key, value, mask, *seeds)
+    return _Attention(scale_of(query, scale), bool(is_causal), float(dropout_p))(query, key, value, mask, *seeds)
 
 
-def _check(query: Tensor, key: Tensor, value: Tensor, dropout_p: float) -> None:
-    if not 0 <= dropout_p <= 1:
-        raise ValueError(f"dropout_p is {dropout_p}. Pass a probability from 0 to 1.")
+def is_causal_bias(mask: Tensor) -> TypeGuard["CausalBias"]:
+    """Whether it is one of those, which mean nothing by their shape or values, and lose their meaning in a copy."""
+    # Importing that module takes seconds, and there is no CausalBias before it is imported.
+    module = sys.modules.get("torch.nn.attention.bias")
+    return module is not None and isinstance(mask, module.CausalBias)
+
+
+def _with_causal_bias(
+    query: Tensor, key: Tensor, value: Tensor, bias: "CausalBias", dropout_p: float, scale: float | None, gqa: bool
+) -> Tensor:
+    rows, columns = bias.seq_len_q, bias.seq_len_kv
+    if rows == columns or bias.variant.name == "UPPER_LEFT":
+        return attention(query, key, value, None, dropout_p, True, scale=scale, enable_gqa=gqa)
+    # Counted from the last, query i sees key j if i + j < S. So all rows of that mask are windows of one vector.
+    steps = torch.arange(rows + columns - 1, device=query.device)
+    mask = BlockAttention.additive(steps < columns, query.dtype).unfold(0, columns, 1)
+    return attention(query.flip(-2), key, value, mask, dropout_p, scale=scale, enable_gqa=gqa).flip(-2)
+
+
+def autocast_input(tensor: Tensor) -> Tensor:
+    """As autocast casts the inputs of stock attention."""
+    if not tensor.is_floating_point() or tensor.dtype == torch.float64:
+        return tensor
+    return tensor.to(torch.get_autocast_dtype(tensor.device.type))
+
+
+def scale_of(query: Tensor, scale: float | None) -> float:
+    return 1 / math.sqrt(max(query.shape[-1], 1)) if scale is None else float(scale)
+
+
+def with_equal_heads(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """The three, checked and with the same leading axes."""
+    _check(query, key, value)
+    if enable_gqa:
+        key, value = _repeat_heads(key, query, "key"), _repeat_heads(value, query, "value")
+    if not query.shape[:-2] == key.shape[:-2] == value.shape[:-2]:
+        lead = _leading_shape(query, key, value)
+        query, key, value = (t.expand(*lead, -1, -1) for t in (query, key, value))
+    return query, key, value
+
+
+def _check(query: Tensor, key: Tensor, value: Tensor) -> None:
     if not (query.is_floating_point() and query.dtype == key.dtype == value.dtype):
         raise TypeError(
             f"query, key and value are {query.dtype}, {key.dtype} and {value.dtype}. Cast them to one floating dtype."
@@ -133,7 +180,7 @@ def _aligned_mask(mask: Tensor, scores: tuple[int, ...], dtype: torch.dtype) -> 
     if len(shape) > len(scores) or any(size not in (1, full) for size, full in zip(shape, scores)):
         raise ValueError(f"attn_mask has shape {tuple(mask.shape)}. Pass one that broadcasts to the scores, {scores}.")
     mask = mask.reshape(shape)
-    return mask if mask.dtype == torch.bool else mask.to(dtype)
+    return mask if mask.dtype in (torch.bool, dtype) else mask.to(wide_dtype(dtype))
 
 
 def attention_stage(stage: str, scale: float, causal: bool, dropout: float, cached: int, wanted: list[bool]) -> Kernel:

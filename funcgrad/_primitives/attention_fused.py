@@ -52,6 +52,9 @@ def _operands(settings: BlockAttention, inputs: Tensors) -> kernels.Operands | N
     query, key, value, mask = inputs[:4]
     if settings.dropout or query.shape[-1] != value.shape[-1] or query.device.type not in ("cpu", "cuda", "xpu"):
         return None
+    # Fused kernels scale after they have masked with minus infinity, and after they have found the largest score.
+    if not settings.scale >= torch.finfo(torch.float32).tiny:
+        return None
     # An additive mask may swamp a row, and to find that out would mean waiting for the device.
     if mask is not None and mask.is_floating_point() and not (query.is_cpu and kernels.cpu_attention()):
         return None

@@ -14,13 +14,12 @@ from funcgrad._torch import calls
 
 @rule(F.scaled_dot_product_attention)
 def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Result:
-    mask = args[0] if args else kwargs.get("attn_mask")
-    # A subclass such as CausalBias dispatches the call itself, and nested tensors have kernels of their own.
-    if query.is_nested or (mask is not None and type(mask).__module__.startswith("torch.nn.attention")):
+    # Nested tensors have kernels of their own.
+    if query.is_nested:
         return NotImplemented
     if scope.is_within(scope.WITHOUT_DROPOUT):
         if len(args) > 1:
-            args = mask, 0.0, *args[2:]
+            args = args[0], 0.0, *args[2:]
         else:
             kwargs["dropout_p"] = 0.0
     return attention(query, key, value, *args, **kwargs)

@@ -5,14 +5,16 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from funcgrad import attention
+import funcgrad
+from funcgrad import attention, composable
 from funcgrad._torch import kernels
 from tests.compositions import compose
 from tests.primitives.blocks import plain_attention
-from tests.references import assert_close, function_differences
+from tests.references import Lambda, assert_close, function_differences
 
 SECOND_ORDER = [("grad", "jvp"), ("grad", "grad"), ("jvp", "grad"), ("jvp", "jvp")]
 
@@ -154,6 +156,55 @@ def test_autocast_and_bfloat16():
         assert_close(attention(q, q, q), F.scaled_dot_product_attention(q, q, q), 1e-6)
     low = compose(attention, [q.bfloat16()] * 3, ("grad", "jvp"), None)
     assert_close([t.float() for t in low], list(compose(plain_attention, [q] * 3, ("grad", "jvp"), None)), 0.05)
+
+
+@pytest.mark.float32
+def test_a_float32_mask_keeps_its_digits_unless_autocast_casts_it():
+    args, alibi = list(torch.randn(3, 1, 1, 200, 8).bfloat16()), 0.7 * torch.arange(200.0) + 1000
+    for steps in [(), ("grad",), ("grad", "jvp"), ("jvp", "jvp")]:
+        ours = compose(lambda *a: attention(*a, alibi, is_causal=True), args, steps, None)
+        exact = compose(lambda *a: attention(*a, alibi, is_causal=True), [t.double() for t in args], steps, None)
+        assert_close([t.double() for t in tree_leaves(ours)], tree_leaves(exact), 0.05)
+    with torch.autocast("cpu"):
+        assert_close(attention(*args, alibi[None]), F.scaled_dot_product_attention(*args, alibi[None]), 1e-6)
+
+
+@pytest.mark.parametrize("scale", [0.0, -0.3])
+def test_a_causal_call_whose_scale_is_not_positive(scale):
+    args = list(torch.randn(3, 1, 2, 8, 4))
+    ours, plain = (
+        compose(lambda *a, fn=fn: fn(*a, is_causal=True, scale=scale), args, ("grad",), None)
+        for fn in (attention, plain_attention)
+    )
+    assert_close(ours, plain)
+
+
+@pytest.mark.filterwarnings("ignore:Lower right causal bias")
+@pytest.mark.parametrize(("rows", "columns"), [(4, 4), (70, 90), (5, 3)])
+@pytest.mark.parametrize("is_lower_right", [True, False])
+def test_causal_bias(is_lower_right, rows, columns):
+    bias = (causal_lower_right if is_lower_right else causal_upper_left)(rows, columns)
+    mask = torch.ones(rows, columns, dtype=torch.bool).tril((columns - rows) * is_lower_right)
+    args = [torch.randn(1, 2, rows, 3), *torch.randn(2, 1, 2, columns, 3)]
+    for steps in [("grad", "vmap"), ("grad", "jvp")]:
+        with composable():
+            ours = compose(lambda *a: F.scaled_dot_product_attention(*a, bias), args, steps, [True] * 3)
+        assert_close(ours, compose(lambda *a: plain_attention(*a, mask), args, steps, [True] * 3))
+    with pytest.raises(ValueError, match="only one"):
+        attention(*args, bias, is_causal=True)
+
+
+def test_a_causal_bias_that_the_model_holds():
+    def forward(model, x):
+        k = model.layer(x)
+        return F.scaled_dot_product_attention(k[:, :, 2:], k, k, model.mask).square().mean()
+
+    layer, x, v = torch.nn.Linear(3, 3), torch.randn(2, 2, 6, 3), torch.randn(12)
+    ours, plain = (
+        funcgrad.hessian_operator(funcgrad.objective(Lambda(forward, layer=layer, mask=mask), x), max_memory=0) @ v
+        for mask in (causal_lower_right(4, 6), torch.ones(4, 6, dtype=torch.bool).tril(2))
+    )
+    assert_close(ours, plain)
 
 
 @pytest.mark.parametrize(

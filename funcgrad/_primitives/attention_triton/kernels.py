@@ -1,7 +1,7 @@
 # mypy: ignore-errors
 """The kernels. Each program holds one tile of queries, or of keys, and walks over the tiles of the other.
 
-In the notation of `attention_blocks`, with G the cotangent, a leading d for a tangent, and sums over a row:
+In the notation of `attention_derivatives`, with G the cotangent, a leading d for a tangent, and sums over a row:
 
     P = N exp(S - log-sum-exp)      r = sum(P * dS)                    dP = P * (dS - r)
     A = M * (G V')                  D = sum(P * A)                     T = P * (A - D)
