@@ -30,6 +30,27 @@ def test_a_configuration_has_one_trial_which_draws_nothing(device, first_use, st
     assert len(first_use) == 2 and torch.equal(before, torch.get_rng_state())
 
 
+@pytest.mark.parametrize(("rows", "columns"), [(1, 9), (9, 1)])
+def test_a_length_of_one_has_a_trial_of_its_own(device, first_use, rows, columns):
+    def product(fn, q, k):
+        return torch.func.jvp(torch.func.grad(lambda k: fn(q, k, k).square().sum()), (k,), (k,))[1]
+
+    q, k = torch.randn(1, rows, 16).half(), torch.randn(1, columns, 16).half()
+    actual = product(attention, q.to(device), k.to(device))
+    assert_close(actual.cpu().double(), product(plain_attention, q.double(), k.double()), 5e-3)
+    assert "curvature" in first_use
+    lengths = {(case.has_one_row, case.has_one_column) for _, case, _ in guard._tilings}
+    assert lengths == {(rows == 1, columns == 1)}
+
+
+def test_a_float32_mask_beside_half_precision(device, first_use, stages):
+    q, alibi = torch.randn(1, 9, 16).half(), 0.7 * torch.arange(9.0)
+    tangent = lambda fn, q, mask: torch.func.jvp(lambda q: fn(q, q, q, mask), (q,), (q,))[1]
+    actual = tangent(attention, q.to(device), (alibi + 3000).to(device))
+    assert_close(actual.cpu().double(), tangent(plain_attention, q.double(), alibi.double()), 5e-3)
+    assert "pushforward" in stages
+
+
 def test_a_wrong_kernel_never_sees_the_users_tensors(device, first_use, monkeypatch):
     right = launch.TritonAttention.pushforward
     monkeypatch.setattr(launch.TritonAttention, "pushforward", lambda *arguments: 1.001 * right(*arguments))

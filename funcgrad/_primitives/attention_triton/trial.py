@@ -28,6 +28,9 @@ class Configuration(NamedTuple):
     """bool where dropout's mask is given, and int32 where it is hashed."""
     rows_are_aligned: bool
     columns_are_aligned: bool
+    has_one_row: bool = False
+    has_one_column: bool = False
+    """Triton compiles a length of 1 in as a constant."""
 
     @classmethod
     def of(cls, inputs: Tensors, causal: bool) -> "Configuration":
@@ -43,6 +46,8 @@ class Configuration(NamedTuple):
             None if seeds is None else seeds.dtype,
             query.shape[-2] % ALIGNMENT == 0,
             key.shape[-2] % ALIGNMENT == 0,
+            query.shape[-2] == 1,
+            key.shape[-2] == 1,
         )
 
 
@@ -53,8 +58,12 @@ def hold_trial(stage: str, configuration: Configuration, tiling: Tiling) -> None
     kernels = TritonAttention(blocks.scale, blocks.causal, blocks.dropout, tiling)
     actual = getattr(kernels, stage)(*on_device(arguments, configuration))
     expected = _cache(blocks, arguments[0]) if stage == "forward" else getattr(blocks, stage)(*arguments)
-    for ours, reference in zip(tree.tensors(actual), tree.tensors(expected), strict=True):
-        error = ((ours.cpu().double() - reference).norm() / reference.norm()).item()
+    sizes = [reference.norm() for reference in tree.tensors(expected)]
+    if configuration.has_one_row or configuration.has_one_column:
+        # A query that sees one key has no gradient, so some results are zero but for rounding.
+        sizes = [torch.stack(sizes).max().clamp(min=1)] * len(sizes)
+    for ours, reference, size in zip(tree.tensors(actual), tree.tensors(expected), sizes, strict=True):
+        error = ((ours.cpu().double() - reference).norm() / size).item()
         if not error < TOLERANCES[configuration.dtype]:
             raise ArithmeticError(f"It differs from the blocks by {error:.1e} on a trial input.")
 
@@ -79,7 +88,11 @@ def on_device(arguments: Tensors, configuration: Configuration) -> Tensors:
             return value
         return value.to(configuration.device, configuration.dtype if value.dtype == torch.float64 else value.dtype)
 
-    return [optree.tree_map(move, argument) for argument in arguments]
+    moved: Tensors = [optree.tree_map(move, argument) for argument in arguments]
+    inputs, *others = moved
+    if configuration.mask is not None:
+        inputs[3] = inputs[3].to(configuration.mask)
+    return [inputs, *others]
 
 
 def _blocks(configuration: Configuration) -> BlockAttention:
@@ -104,6 +117,10 @@ def _trial_input(configuration: Configuration) -> tuple[Tensors, Tensors, Tensor
     # More than one tile each way, and a last one that is not full.
     rows = (ROWS - 16 if configuration.seeds == torch.bool else 144) - 5 * (not configuration.rows_are_aligned)
     columns = 176 - 3 * (not configuration.columns_are_aligned)
+    if configuration.has_one_row:
+        rows = 1
+    if configuration.has_one_column:
+        columns = 1
 
     def normal(*shape: int) -> Tensor:
         return torch.randn(2, *shape, generator=generator, dtype=configuration.dtype, device="cpu").double()
