@@ -1,8 +1,11 @@
-"""Attention's derivatives by the Triton kernels, by the blocks and by math attention."""
+"""Attention's derivatives by the Triton kernels, by the blocks and by math attention, and flex_attention's."""
+
+import math
 
 import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import funcgrad
 from benchmarks import machine
@@ -80,3 +83,42 @@ JOBS = {
     for derivative in (tangent, curvature)
     for dtype, features in [(torch.bfloat16, 64), (torch.bfloat16, 128), (torch.float32, 64)]
 }
+
+
+def product(attend):
+    """`hvp` in query, key and value. `attend(length, device)` gives the attention."""
+
+    def prepare(tensors):
+        attention = attend(tensors[0].shape[2], tensors[0].device)
+        return lambda: funcgrad.hvp(lambda qkv: attention(*qkv).square().sum(), tensors[:3], tensors[3:])
+
+    return prepare
+
+
+def flex(mask_mod, score_mod=None):
+    def attend(length, device):
+        mask = create_block_mask(mask_mod, None, None, length, length, device)
+        return lambda q, k, v: flex_attention(q, k, v, score_mod, mask)
+
+    return attend
+
+
+def in_window(b, h, i, j):
+    return (i >= j) & (i - j < 256)
+
+
+def soft_cap(score, b, h, i, j):
+    return 20 * torch.tanh(score / 20)
+
+
+JOBS["attention/window"] = Job(
+    lambda: tuple(torch.randn(1, 4, 4096, 64) for _ in range(6)),
+    {
+        "funcgrad, causal": product(lambda *_: causal(F.scaled_dot_product_attention)),
+        "funcgrad, causal flex_attention": product(flex(lambda b, h, i, j: i >= j)),
+        "funcgrad, window of 256": product(flex(in_window)),
+        "funcgrad, window of 256 and soft cap": product(flex(in_window, soft_cap)),
+    },
+    lambda tensors: tuple(t[..., :128, :] for t in tensors),
+    tolerance=math.inf,  # They are different functions.
+)

@@ -19,6 +19,7 @@ from funcgrad._programs.program import Code, Program
 from funcgrad._programs.recorder import Copies, Recorder
 from funcgrad._rules import scope
 from funcgrad._rules.checkpoint import checkpoint, without_checkpoints
+from funcgrad._rules.flex_attention import long_flex_attention
 from funcgrad._runtime import autocast
 from funcgrad._runtime.memory import ALWAYS_FITS, allocate
 from funcgrad._runtime.random import RandomState
@@ -32,7 +33,7 @@ _SLACK = 1.5
 
 class NoProgram(NamedTuple):
     obstacle: str | None
-    """None if that is by design: the program would not fit, or would undo the model's checkpoints."""
+    """None if that is by design: the program would not fit, or would keep what the model takes care not to."""
 
 
 class Recorded(NamedTuple):
@@ -76,22 +77,25 @@ class Lineariser:
 
     def record(self, product: BatchProduct, room: float) -> Recorded | NoProgram:
         recorder = Recorder(self.tangents, self.copies, _SLACK * room)
-        has_checkpoints = []
+        saves_memory = []
 
-        def stop_at_checkpoint(*args: object, **kwargs: object) -> object:
-            has_checkpoints.append(True)
-            recorder.stop("the model has checkpoints")
+        def stop(*args: object, **kwargs: object) -> object:
+            saves_memory.append(True)
+            recorder.stop("the model computes values again in place of keeping them")
             return NotImplemented
+
+        # A file needs a program, whatever it keeps.
+        rules = scope.with_rules({checkpoint: stop} | ({long_flex_attention: stop} if room < math.inf else {}))
 
         uses: Uses = []
         outputs: Uses = []
-        with scope.changed(rules=scope.with_rules({checkpoint: stop_at_checkpoint})), recorder.recording():
+        with scope.changed(rules=rules), recorder.recording():
             for _, found in product.multiply([tangent[None] for tangent in self.tangents]):
                 uses += found
                 with operators.no_dispatch_mode():
                     outputs += with_tensors(found, map(recorder.value, tensors_of(found)))
         if recorder.has_stopped:
-            return NoProgram(None if has_checkpoints else recorder.obstacle)
+            return NoProgram(None if saves_memory else recorder.obstacle)
         return Recorded(recorder.inputs, outputs, uses)
 
     def rows(self) -> list[Tensor]:

@@ -16,6 +16,7 @@ from funcgrad._rules import (  # noqa: F401
     experts,
     factorisations,
     fast_paths,
+    flex_attention,
     forward_mode,
     functions,
     higher_order,

@@ -1,5 +1,6 @@
 """Which rule stands in for which torch call."""
 
+import sys
 import types
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -19,6 +20,7 @@ _NOT_LISTENING = nullcontext()
 BUILT_IN: dict[TorchFunction, tuple[Rule, ...]] = {}
 FROM_USERS: dict[TorchFunction, Rule] = {}
 _UNFOUND: set[tuple[Callable[[], redirect.Redirect | None], redirect.Handler]] = set()
+_UNFOUND_RULES: set[tuple[Callable[[], TorchFunction | None], Rule]] = set()
 _FOUND: dict[redirect.Redirect, redirect.Handler] = {}
 
 
@@ -34,6 +36,16 @@ def rule(*funcs: TorchFunction | None) -> Callable[[R], R]:
     return add
 
 
+def rule_once_found(find: Callable[[], TorchFunction | None]) -> Callable[[R], R]:
+    """Add a built-in rule for a Function of a library that may load later. `find` runs until it finds."""
+
+    def add(replacement: R) -> R:
+        _UNFOUND_RULES.add((find, replacement))
+        return replacement
+
+    return add
+
+
 def redirects(find: Callable[[], redirect.Redirect | None]) -> Callable[[R], R]:
     """Add a built-in rule for calls that no mode sees. `find` runs until it finds, as a library may load later."""
 
@@ -42,6 +54,18 @@ def redirects(find: Callable[[], redirect.Redirect | None]) -> Callable[[R], R]:
         return handler
 
     return add
+
+
+def once_imported(module: str, *path: str) -> Callable[[], redirect.Redirect | None]:
+    """What `redirects` takes for a function or method of a library, which funcgrad does not import."""
+
+    def find() -> redirect.Redirect | None:
+        found: object = sys.modules.get(module)
+        for name in path:
+            found = getattr(found, name, None)
+        return redirect.of_function(found) if isinstance(found, types.FunctionType) else None
+
+    return find
 
 
 def dispatch(
@@ -96,6 +120,10 @@ def handlers_of(family: types.ModuleType) -> list[tuple[redirect.Redirect, redir
 
 def handlers() -> list[tuple[redirect.Redirect, redirect.Handler]]:
     """All redirects that `composable()` turns on."""
+    for find_function, replacement in list(_UNFOUND_RULES):
+        if (function := find_function()) is not None:
+            rule(function)(replacement)
+            _UNFOUND_RULES.discard((find_function, replacement))
     for find, handler in list(_UNFOUND):
         if (place := find()) is not None:
             _FOUND[place] = handler

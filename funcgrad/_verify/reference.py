@@ -2,7 +2,7 @@
 
 That is the real module with its real parameters, in plain autograd, with no rules. Buffers and the batch are copies,
 and all state is put back afterwards. Only wrappers that change how a module runs, and not what it computes, are
-passed over: `torch.compile`, and data parallelism.
+passed over: `torch.compile`, and data parallelism. `flex_attention`, which needs the compiler, runs as its formula.
 """
 
 import functools
@@ -22,7 +22,7 @@ from funcgrad._model.derived import Derived
 from funcgrad._model.loss import criterion, predict
 from funcgrad._model.prediction import Prediction
 from funcgrad._model.stand_ins import Borrowed, private_copies, private_copy, usable
-from funcgrad._rules import checkpoint, registry, scope, wrappers
+from funcgrad._rules import checkpoint, flex_attention, registry, scope, wrappers
 from funcgrad._rules.mode import composable
 from funcgrad._runtime import autocast
 from funcgrad._runtime.interrupts import Undo
@@ -280,5 +280,6 @@ def only_wrappers_redirected() -> Iterator[None]:
     before = redirect.active()
     stock_checkpoint = redirect.of_function(calls.checkpoint_function())
     with Undo(lambda: redirect.activate(before)):
-        redirect.activate({**dict(registry.handlers_of(wrappers)), stock_checkpoint: _not_reentrant})
+        handlers = dict([*registry.handlers_of(wrappers), *flex_attention.for_reference()])
+        redirect.activate({**handlers, stock_checkpoint: _not_reentrant})
         yield
