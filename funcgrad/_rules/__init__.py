@@ -34,5 +34,6 @@ from funcgrad._rules import (  # noqa: F401
     script,
     stateless,
     stop_gradients,
+    trl,
     wrappers,
 )
