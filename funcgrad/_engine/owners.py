@@ -80,31 +80,31 @@ def cotangents_of(uses: Uses) -> list[Tensor]:
 
 
 def probed(uses: Uses) -> Tensor:
-    """`(rows of all cotangents, probes)`"""
+    """`(probes, rows of all cotangents)`. The other way round, the product takes ten times as long on a CPU."""
     cotangents = cotangents_of(uses)
     dtype = functools.reduce(torch.promote_types, (g.dtype for g in cotangents), torch.float32)
     widest = max(g[0].numel() for g in cotangents)
     # Numbers with no pattern that a model could share, and from no generator.
     places = torch.arange(1, widest * _PROBES + 1, dtype=dtype, device=cotangents[0].device)
-    probes = (places * places.sqrt()).sin().view(widest, _PROBES)
-    return torch.cat([g.flatten(1).to(dtype) @ probes[: g[0].numel()] for g in cotangents])
+    probes = (places * places.sqrt()).sin().view(widest, _PROBES).T
+    return torch.cat([probes[:, : g[0].numel()] @ g.flatten(1).to(dtype).T for g in cotangents], 1)
 
 
 def digit_of_owners(plain: Tensor, weighted: Tensor) -> Tensor:
     """From the probes of the rows in two passes. It raises unless each row has one ratio, which is a weight."""
-    size, place = plain.abs().max(1, keepdim=True)
-    ratio = weighted.gather(1, place) / plain.gather(1, place)
+    size, place = plain.abs().max(0, keepdim=True)
+    ratio = weighted.gather(0, place) / plain.gather(0, place)
     power = ratio.abs().log2().round().nan_to_num(0, 0, 0).clamp(0, _POWERS - 1)
-    misfit = (weighted * ratio.sign().nan_to_num(1) * (-power).exp2() - plain).abs().amax(1, keepdim=True)
+    misfit = (weighted * ratio.sign().nan_to_num(1) * (-power).exp2() - plain).abs().amax(0)
     # Accelerators add in no fixed order. Below the floor, the plain pass has lost digits to underflow.
     tolerance = math.sqrt(rounding(plain.dtype, plain.device))
     floor = torch.finfo(plain.dtype).tiny / torch.finfo(plain.dtype).eps
-    is_void = (size < floor) & (weighted.abs().amax(1, keepdim=True) < floor * 2.0**_POWERS)
+    is_void = (size < floor) & (weighted.abs().amax(0) < floor * 2.0**_POWERS)
     if not (is_void | (misfit <= tolerance * size)).all():
         if not (plain.isfinite().all() and weighted.isfinite().all()):
             raise OddBatch("A cotangent is not finite.")
         raise TransformError("Samples share a row.")
-    return (power.long() + _POWERS * (ratio < 0)).masked_fill(is_void, NOBODY)[:, 0]
+    return (power.long() + _POWERS * (ratio < 0)).masked_fill(is_void, NOBODY)[0]
 
 
 def combined(digits: Sequence[Tensor], count: int) -> Tensor:

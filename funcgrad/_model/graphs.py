@@ -69,15 +69,16 @@ def collated(like: Graph, graphs: Sequence[Graph]) -> Graph:
             batch[key] = torch.cat(parts) if isinstance(value, Tensor) else [item for part in parts for item in part]
         return batch
     maker: Graph = next(kind for kind in type(like).__mro__ if "from_data_list" in vars(kind))
-    names = {name for _, name in contents(like)}
+    originals = contents(like)
+    names = {name for _, name in originals}
     followed = [name for name in names if f"{name}_batch" in names and (0, f"{name}_batch") not in contents(graphs[0])]
     batch = maker.from_data_list(list(graphs), follow_batch=followed)
     # On accelerators other than CUDA, collation leaves `batch` and `ptr` on the CPU.
-    originals, stores = contents(like), stores_of(batch)
-    for (number, name), value in contents(batch).items():
-        original = originals.get((number, name))
-        if isinstance(value, Tensor) and isinstance(original, Tensor) and value.device != original.device:
-            stores[number][name] = value.to(original.device)
+    devices = {place: t.device for place, t in originals.items() if isinstance(t, Tensor) and not t.is_cpu}
+    if devices:
+        for (number, name), value in contents(batch).items():
+            if isinstance(value, Tensor) and (number, name) in devices:
+                stores_of(batch)[number][name] = value.to(devices[number, name])
     return batch
 
 
