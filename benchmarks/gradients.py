@@ -23,8 +23,9 @@ def detached(work):
 
 
 def direction(work, *lead):
-    generator = torch.Generator().manual_seed(1)
-    return {name: torch.randn(*lead, *p.shape, generator=generator).to(p) for name, p in trainable(work).items()}
+    """The same for every contender. It is drawn on the device, since the host takes seconds for a billion numbers."""
+    torch.manual_seed(1)
+    return {name: torch.randn(*lead, *p.shape, device=p.device).to(p) for name, p in trainable(work).items()}
 
 
 def pure_loss(work):
@@ -73,10 +74,11 @@ def our_rows_reusing_memory(work):
     return lambda: funcgrad.per_sample_grads(work.model, work.batch, work.loss, out=out)
 
 
-def vmap_grad(work):
+def vmap_grad(work, randomness="error"):
     loss = pure_loss(work)
     params = detached(work)
-    return lambda: vmap(grad(lambda p, x, y: loss(p, x[None], y[None])), (None, 0, 0))(params, *work.batch)
+    of_sample = grad(lambda p, x, y: loss(p, x[None], y[None]))
+    return lambda: vmap(of_sample, (None, 0, 0), randomness=randomness)(params, *work.batch)
 
 
 def backward_and_fill(work):

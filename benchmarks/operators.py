@@ -12,7 +12,7 @@ from benchmarks.measure import NotApplicable, in_fresh_process, median_seconds, 
 
 
 def our_operator(work):
-    return funcgrad.hessian_operator(funcgrad.objective(*work))
+    return funcgrad.hessian_operator(funcgrad.objective(work.model, work.batch, work.loss))
 
 
 def our_product(work):

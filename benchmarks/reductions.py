@@ -25,7 +25,8 @@ def clipped(rows_of):
         def clip():
             rows = call()
             norms = torch.stack([t.flatten(1).norm(dim=1) for t in rows.values()]).norm(dim=0)
-            return {name: torch.tensordot((MAX_NORM / norms).clamp(max=1), t, 1) for name, t in rows.items()}
+            weights = (MAX_NORM / norms).clamp(max=1)
+            return {name: torch.tensordot(weights.to(t.dtype), t, 1) for name, t in rows.items()}
 
         return clip
 
