@@ -103,6 +103,8 @@ def _parts(weights: Tensor, dtype: torch.dtype) -> list[Tensor]:
 
 
 def _product_of_parts(parts: Sequence[Tensor], right: Tensor) -> Tensor:
+    if right.element_size() > 2:
+        return torch.bmm(parts[0], right)
     return functools.reduce(Tensor.add_, (tensor_cores.product(part, right) for part in parts))
 
 

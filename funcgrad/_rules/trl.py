@@ -148,8 +148,9 @@ def _on_pairs(
 ) -> object:
     if len(inputs["input_ids"]) % 2:
         raise TransformError(
-            "A DPO batch holds all chosen rows and then all rejected ones, so one row is no sample. Pass "
-            "funcgrad.Samples([trainer.data_collator([example]) for example in examples]), one item for each pair."
+            "A DPO batch holds all chosen rows and then all rejected ones, so one row is no sample. To "
+            "per-sample calls, pass funcgrad.Samples([trainer.data_collator([example]) for example in examples]). To "
+            'an objective over several batches, pass weight=lambda batch: len(batch["input_ids"]).'
         )
     if "vmap" in levels.transforms():
         model = functools.partial(_without_mean_logits, model)

@@ -71,7 +71,8 @@ def test_dpo(tmp_path):
         chosen, rejected = (log_probs(model) - log_probs(trainer.ref_model).detach()).chunk(2)
         return -torch.nn.functional.logsigmoid(trainer.beta * (chosen - rejected)).mean()
 
-    f = funcgrad.objective(model, batch, forward=trainer.compute_loss)
+    batches = [samples[0], trainer.data_collator(examples[1:])]
+    f = funcgrad.objective(model, batches, forward=trainer.compute_loss, weight=lambda batch: len(batch["input_ids"]))
     v = direction(f.params)
     assert_close(funcgrad.hvp(f, f.params, v), double_backward(model, batch, v, by_hand), 1e-4)
 
