@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from funcgrad._curvature.products import Matrix, as_dense, second_backward
+from funcgrad._engine.criterion import criterion_inputs
 from funcgrad._engine.outcome import Outcome
 from funcgrad._engine.tape import Tape, Work
 from funcgrad._model.prediction import as_independent
@@ -18,7 +19,7 @@ from funcgrad._torch import levels, tangents
 
 def _with_tangents(tape: Tape) -> Outcome:
     # J v: forward mode has made it the tangent of the prediction.
-    outputs = tape.outputs()
+    outputs = criterion_inputs(tape)
     edges = [output.edge for output in outputs]
     # H J v: the tangent of the criterion's gradient.
     with as_independent(outputs):
@@ -32,7 +33,7 @@ def _with_tangents(tape: Tape) -> Outcome:
 
 
 def _in_reverse_mode(plain: Tape, vectors: Sequence[Sequence[Tensor]]) -> list[Outcome]:
-    outputs = plain.outputs()
+    outputs = criterion_inputs(plain)
     edges = [output.edge for output in outputs]
     # J' u is linear in u, so its gradient with respect to u, along v, is J v.
     dummies = [torch.zeros_like(output.tensor).requires_grad_() for output in outputs]
@@ -57,4 +58,4 @@ def _in_forward_mode(record: Callable[[Work], Outcome]) -> Outcome:
         return record(_with_tangents)
 
 
-GAUSS_NEWTON = Matrix(_in_forward_mode, _in_reverse_mode)
+GAUSS_NEWTON = Matrix(_in_forward_mode, _in_reverse_mode, model_needs="jvp and vjp")

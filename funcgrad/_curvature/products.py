@@ -14,7 +14,7 @@ from funcgrad._engine.budget import Budget
 from funcgrad._engine.driver import Done, Driver, Route
 from funcgrad._engine.factors import Dense
 from funcgrad._engine.outcome import Outcome, joined, through
-from funcgrad._engine.plan import Attempt, Plan
+from funcgrad._engine.plan import Attempt, ModelNeeds, Plan
 from funcgrad._engine.tape import Differentiator, Evaluate, Root, Tape, Work
 from funcgrad._errors import TransformError
 from funcgrad._runtime.random import RandomState
@@ -37,6 +37,7 @@ class Matrix(NamedTuple):
     """Takes a function that runs work on the tape of a pass whose parameters have the vector as their tangent."""
     in_reverse_mode: Callable[[Tape, Sequence[Sequence[Tensor]]], list[Outcome]]
     """Takes a plain tape and several vectors, and gives an outcome for each."""
+    model_needs: ModelNeeds = "order"
 
 
 class ProductChunk(NamedTuple):
@@ -78,6 +79,7 @@ class Products:
 
         The factors of each are emptied when the next is asked for. `flaw` verifies a chunk.
         """
+        self.driver.plan = replace(self.driver.plan, model_needs=matrix.model_needs)
         forward = functools.partial(self.forward_over_reverse, matrix, function, stacks)
         reverse = functools.partial(self.double_backward, matrix, function, stacks)
 

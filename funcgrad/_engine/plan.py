@@ -1,16 +1,24 @@
 """Every choice that is made for a call, and what one attempt finds out about those choices."""
 
+import functools
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NoReturn
+
+from torch import Tensor
+from torch.autograd.graph import Node
 
 from funcgrad._engine.budget import Budget
 from funcgrad._rules import scope
 from funcgrad._runtime.random import RandomState
+from funcgrad._torch import calls
 
 Factoring = Literal["none", "lean", "all"]
 """Which uses of parameters give factors. "lean" leaves out those where dense rows are faster or take less memory."""
+
+ModelNeeds = Literal["order", "jvp and vjp", "vjp"]
+"""The derivatives of the model: all of the plan's order, or only first ones while the criterion has a second."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,9 @@ class Plan:
     keeps_padding: bool = False
     """The result may have an entry for each position, so `Samples.unpadded` cuts nothing off."""
     why_no_factors: str | None = None
+    dense_parameters: frozenset[int] = frozenset()
+    """Those that get no factors, since the model returns them."""
+    model_needs: ModelNeeds = "order"
     cotangents: range = range(sys.maxsize)
     """Of the many cotangents that a sample may have: those that one forward pass serves."""
 
@@ -61,6 +72,8 @@ class Attempt(scope.Observer):
         self.size = 0
         """The bytes that the forward pass has produced for each item."""
         self.warnings: dict[str, str] = {}
+        self.trials: dict[Node | None, Callable[[], None]] = {}
+        """For each Function's node, the trial that it needs if it turns out to be in the criterion."""
         self.wanted: Plan | None = None
         """The plan that it was abandoned for."""
 
@@ -103,6 +116,24 @@ class Attempt(scope.Observer):
     def hooks_a_node(self) -> None:
         if self.plan.factoring != "none":
             self.abandon(factoring="none", why_no_factors="a hook from register_backward_hook may change any gradient")
+
+    def needs_criterion(self) -> bool:
+        return self.plan.model_needs != "order"
+
+    def postpones_trial(self, results: list[Tensor], trial: scope.Trial) -> bool:
+        if not self.needs_criterion() or self.plan.has_inner_derivative:
+            return False
+        if self.plan.model_needs == "jvp and vjp":
+            trial(False)
+        with calls.unobserved():
+            self.trials |= {result.grad_fn: functools.partial(trial, True) for result in results}
+        return True
+
+    def take_trials(self) -> dict[Node | None, Callable[[], None]]:
+        """They hold the graph, which must not outlive the pass."""
+        trials = self.trials
+        self.trials = {}
+        return trials
 
     def reaches(self, generators: Iterable[object]) -> None:
         self.random.include(generators)

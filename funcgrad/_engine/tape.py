@@ -81,6 +81,7 @@ def record(
 
     def inside(leaves: Sequence[Tensor], twins: Sequence[Tensor]) -> Outcome:
         known = [views.of_parameter(i, *pair) for i, pair in enumerate(zip(leaves, twins))]
+        known = [view for view in known if view.parameter not in plan.dense_parameters]
         is_lean = plan.factoring == "lean"
         has_one_pullback = work is gradient and plan.order == 1 and not (functional or for_products)
         sites = Sites(known, is_lean=is_lean, for_products=for_products, has_one_pullback=has_one_pullback)

@@ -4,13 +4,14 @@ import functools
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 
 from funcgrad._engine import tape
 from funcgrad._engine.outcome import Outcome, through
 from funcgrad._engine.plan import Attempt, Plan
 from funcgrad._engine.sample_trials import GRADIENT, Claim, read_pullbacks
 from funcgrad._engine.tape import Evaluate, Tape
+from funcgrad._influence.class_axis import LOST, class_axes
+from funcgrad._model.prediction import Output
 from funcgrad._rules import scope
 from funcgrad._samples.dots import FORWARD_MODE, Dots
 from funcgrad._torch import entering, levels, tangents
@@ -36,7 +37,7 @@ class TokenDots(Dots):
         if recorded.evaluation.terms is not None:
             return recorded.evaluation.terms.reshape(-1)
         outputs = recorded.outputs()
-        if len(outputs) != 1 or get_gradient_edge(outputs[0].tensor)[:2] != outputs[0].key:
+        if len(outputs) != 1 or recorded.prediction.is_overwritten():
             raise ValueError(
                 "per_token=True needs a loss that reads one tensor of the model's output, and does not overwrite it. "
                 'Or pass a loss that returns a term for each token, as with reduction="none".'
@@ -46,7 +47,7 @@ class TokenDots(Dots):
             (slope,) = recorded.grad([recorded.loss], [None], [edge], retain_graph=True, create_graph=False)
         assert slope is not None
         products = slope.detach() * z
-        axis = _class_axis(z, recorded.evaluation.target)
+        axis = _class_axis(recorded, outputs[0])
         return (products if axis is None else products.sum(axis)).reshape(-1)
 
     def along(self, attempt: Attempt, evaluate: Evaluate, *directions: Tensor) -> tuple[Tensor, Tensor]:
@@ -64,9 +65,15 @@ class TokenDots(Dots):
         return loss, slopes
 
 
-def _class_axis(z: Tensor, target: object) -> int | None:
-    """The last, unless the target's shape says that it is the second, or that each token has a single number."""
-    shape = target.shape if isinstance(target, Tensor) else None
-    if z.ndim == 0 or (z.ndim == 2 and shape == z.shape):
-        return None
-    return 1 if z.ndim > 2 and shape != z.shape[:-1] and shape == z.shape[:1] + z.shape[2:] else -1
+def _class_axis(recorded: Tape, output: Output) -> int | None:
+    """For a loss without classes it is the last axis, unless each token has a single number, as its target has."""
+    axes = class_axes(recorded.loss, output.key)
+    if LOST in axes or len(axes) > 1:
+        raise ValueError(
+            "per_token=True cannot tell from the loss which axis of the model's output holds the classes. Pass a loss "
+            'that returns a term for each token, as with reduction="none".'
+        )
+    if axes:
+        return axes.pop()
+    ndim, target = output.tensor.ndim, recorded.evaluation.target
+    return None if ndim == 0 or (ndim == 2 and isinstance(target, Tensor) and target.ndim == 2) else -1

@@ -2,17 +2,18 @@
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from funcgrad._model import graphs, parameters, sharding
+from funcgrad._model import float32_criterion, graphs, parameters, sharding
 from funcgrad._model.batch import Batch
 from funcgrad._model.loss import Forward, Loss, criterion, predict, require_whole_batch_used, target_of
 from funcgrad._model.prediction import Prediction
 from funcgrad._model.signs import Signs
 from funcgrad._model.stand_ins import Borrowed, borrowed, private_copy
+from funcgrad._rules import scope
 from funcgrad._runtime import sharing
 from funcgrad._runtime.ranks import checksum
 
@@ -89,12 +90,18 @@ class BoundModel:
         given = {id(self.originals[name]): p for name, p in params.items()}
         batch = batch.copied(private_copy(t, attached) for t in batch.tensors)
         with state.running(given, attached=attached, copies=copies) as run:
-            with self.signs.watching(batch, self.loss is not None) as unused, run.forward_pass():
+            needs_criterion = scope.needs_criterion()
+            with (
+                scope.changed(rules=scope.with_rules(float32_criterion.RULES if needs_criterion else {})),
+                self.signs.watching(batch, self.loss is not None) as unused,
+                run.forward_pass(),
+            ):
                 value = batch.value()
                 prediction = Prediction(predict(self.model, value, self.forward))
                 if self.forward is None and self.loss is None:
                     require_whole_batch_used(self.model, value, prediction.output)
-                terms = criterion(prediction.output, value, batch, self.loss, self.allows_terms)
+                with float32_criterion.in_float32(prediction) if needs_criterion else nullcontext():
+                    terms = criterion(prediction.output, value, batch, self.loss, self.allows_terms)
                 loss = terms.sum() if terms.ndim else terms
             run.derived.require_unused(loss)
             self.signs.note_loss(loss, params.values())

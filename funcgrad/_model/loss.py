@@ -92,18 +92,18 @@ def require_whole_batch_used(model: nn.Module, value: PyTree, output: PyTree) ->
         )
 
 
-def _field(record: PyTree, name: str) -> PyTree:
+def field_of(record: PyTree, name: str) -> PyTree:
     return record.get(name) if isinstance(record, Mapping) else getattr(record, name, None)
 
 
 def target_of(batch: PyTree) -> PyTree:
     if isinstance(batch, tuple | list):
         return batch[-1] if batch else None
-    return None if isinstance(batch, Tensor) else _field(batch, "y" if is_graph(batch) else "labels")
+    return None if isinstance(batch, Tensor) else field_of(batch, "y" if is_graph(batch) else "labels")
 
 
 def logits_or_all(output: PyTree) -> PyTree:
-    logits = None if isinstance(output, Tensor) else _field(output, "logits")
+    logits = None if isinstance(output, Tensor) else field_of(output, "logits")
     return output if logits is None else logits
 
 
@@ -136,7 +136,7 @@ def _own_loss(output: PyTree) -> PyTree:
     """The loss that the model has computed itself, or None."""
     if isinstance(output, Tensor):
         return output if output.ndim == 0 else None
-    return _field(output, "loss")
+    return field_of(output, "loss")
 
 
 def _sample_axis(target: object, batch: Batch) -> int | None:

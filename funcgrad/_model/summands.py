@@ -21,8 +21,8 @@ from funcgrad._torch import calls, nodes, saved
 from funcgrad._torch.nodes import Edge
 
 _KEEPS_ENTRIES = {
-    *("Sum", "Nansum", "NanToNum", "Stack", "Cat", "Alias", "Clone", "ToCopy", "View", "UnsafeView", "ReshapeAlias"),
-    *("Squeeze", "Unsqueeze", "Permute", "T", "Transpose"),
+    *("Sum", "Nansum", "NanToNum", "Stack", "Cat", "Alias", "Clone", "ToCopy", "Permute", "T", "Transpose"),
+    *nodes.RESHAPES,
 }
 _PICKS_ENTRIES = {
     *("Select", "Slice", "Split", "SplitWithSizes", "Unbind", "Index", "IndexSelect", "Gather", "MaskedSelect"),
@@ -52,8 +52,8 @@ class Summand:
     path: tuple[str, ...] = ()
     """The operations that gave the divisors, and then the one that ends the path."""
     divisors: tuple[Divisor, ...] = ()
-    entries: int = 1
-    """Of the largest tensor on its path. They grow with the batch if the samples are reduced linearly."""
+    entries: int = 0
+    """Of all tensors on its path. They grow with the batch if the samples are reduced linearly."""
     entries_behind: int = 0
     """A measure of the graph behind it, which grows with the batch if the summand depends on the data."""
     is_opaque: bool = False
@@ -143,7 +143,7 @@ class SummandReader:
         found = []
         while pending:
             edge, summand, scale = pending.pop()
-            summand = replace(summand, entries=max(summand.entries, nodes.entries(edge)))
+            summand = replace(summand, entries=summand.entries + nodes.entries(edge))
             if scale is not None and edge in self.scalars:
                 summand = replace(summand, scalar=next(numbers), value=scale * float(self.scalars[edge].real))
             steps = list(self.linear_steps(edge))
@@ -224,12 +224,11 @@ def _ended(summand: Summand, edge: Edge) -> Summand:
         if reduction == _MEAN:
             summand = _divided(summand, node, Divisor(nodes.entries(operands[0]), "shape"))
     elif operation in ("Topk", "Sort"):
-        # Torch hands a negative axis back as an unsigned number.
-        sizes, axis = nodes.shape(operands[0]) or [1], int(nodes.argument(node, "dim") or 0)
-        summand = _divided(summand, node, Divisor(sizes[axis - 2**64 if axis >= 2**63 else axis], "fixed"))
+        sizes = nodes.shape(operands[0]) or [1]
+        summand = _divided(summand, node, Divisor(sizes[nodes.axes(node, "dim", len(sizes))[0]], "fixed"))
     # A large product may run as a Function of ours where a small one does not.
     name = "" if operation in _CONTRACTIONS or operation in _OPAQUE else operation
-    entries = max(summand.entries, sum(map(nodes.entries, summed)))
+    entries = summand.entries + sum(map(nodes.entries, summed))
     return replace(summand, path=(*summand.path, name), entries=entries, is_opaque=operation in _OPAQUE)
 
 
@@ -250,8 +249,8 @@ def _is_blank(summand: Summand, end: Edge, loss: Tensor) -> bool:
 
 
 def _entries_behind(root: Node) -> dict[Node, int]:
-    """For each node, the entries of all tensors on the heaviest path from it to a parameter."""
+    """For each node, the entries of the tensors on all paths from it to a parameter."""
     behind: dict[Node, int] = {}
     for node in sorted(saved.nodes_since(-1, [root]), key=saved.node_number):
-        behind[node] = max((nodes.entries(edge) + behind.get(edge[0], 0) for edge in nodes.operands(node)), default=0)
+        behind[node] = sum(nodes.entries(edge) + behind.get(edge[0], 0) for edge in nodes.operands(node))
     return behind

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from funcgrad._primitives.kernel import Foldable, Tensors, pull_back, push_forward, spread
 
@@ -172,6 +173,12 @@ class _Curvature(_Stage):
             return tuple(self.smooth.curvature(inputs, cache, cotangent, cotangent_tangent, tangents, self.wanted))
         linear = torch.zeros_like(cotangent) if cotangent_tangent is None else cotangent_tangent
         return tuple(self.smooth.pullback(inputs, cache, linear, self.wanted))
+
+
+def smooth_of(node: Node) -> Smooth | None:
+    """The function that a node of autograd's graph belongs to, if it is one of these."""
+    kernel = getattr(node, "kernel", None)
+    return kernel.smooth if isinstance(kernel, _Stage) else None
 
 
 STAGES = {"value": _Value, "gradient": _Gradient, "tangent": _Tangent, "curvature": _Curvature}

@@ -29,7 +29,10 @@ def _apply(original: scope.TorchFunction, function: Any, /, *args: Any, **kwargs
         else:
             result = mode.respecting_no_grad(original, function, *args, **kwargs)
         if scope.known_order() > 1 and any(map(levels.is_tracked, tree.tensors(result))):
-            require_second_order(function.__name__, lambda *values: original(function, *values, **kwargs), args)
+            apply = lambda *values: original(function, *values, **kwargs)
+            scope.run_trial(
+                tree.tensors(result), functools.partial(require_second_order, function.__name__, apply, args)
+            )
     return result
 
 

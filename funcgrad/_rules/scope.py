@@ -22,6 +22,12 @@ JACOBIAN_PRODUCT = "a pass whose tangents stand for products with the Jacobian t
 WITHOUT_DROPOUT = "a verification that has taken dropout out"
 
 
+SETTERS_OF_REQUIRES_GRAD = Tensor.requires_grad_, Tensor.requires_grad.__set__  # type: ignore[attr-defined]
+
+Trial = Callable[[bool], None]
+"""Raises if a Function's backward is not linear in its cotangent or, given True, has a wrong derivative."""
+
+
 class Observer:
     """Is told what a forward pass does. Each event comes before its effect, so an observer can stop it by raising."""
 
@@ -31,6 +37,9 @@ class Observer:
     def writes(self, target: Tensor) -> None:
         """The tensor is about to be changed in place."""
 
+    def sets_requires_grad(self, target: Tensor) -> None:
+        """The tensor's flag is about to be set. Its values stay."""
+
     def differentiates(self) -> None:
         """The forward pass takes a derivative of its own."""
 
@@ -39,6 +48,14 @@ class Observer:
 
     def hooks_a_node(self) -> None:
         """A hook will see the last node of a module's graph, which must then be the one that plain torch makes."""
+
+    def postpones_trial(self, results: list[Tensor], trial: Trial) -> bool:
+        """Whether it will run the trial of the Function that gave these results itself, as far as that is needed."""
+        return False
+
+    def needs_criterion(self) -> bool:
+        """Whether the criterion will be differentiated apart from the model."""
+        return False
 
     def reaches(self, generators: Iterable[object]) -> None:
         """The code can draw from these generators of its own."""
@@ -162,6 +179,15 @@ def note_inner_derivative() -> None:
 def note_custom_backward() -> None:
     for observer in thread.scope.observers:
         observer.customises_backward()
+
+
+def run_trial(results: list[Tensor], trial: Trial) -> None:
+    if not any(observer.postpones_trial(results, trial) for observer in thread.scope.observers):
+        trial(True)
+
+
+def needs_criterion() -> bool:
+    return any(observer.needs_criterion() for observer in thread.scope.observers)
 
 
 def note_node_hook() -> None:

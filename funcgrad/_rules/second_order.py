@@ -20,12 +20,15 @@ from funcgrad._trees import tree
 _TRIALS = ((torch.float64, 1e-7, 1e-5), (torch.float32, 3e-3, 1e-2))
 
 
-def require_second_order(name: str, apply: Callable[..., tree.PyTree], args: tuple[tree.Leaf, ...]) -> None:
+def require_second_order(
+    name: str, apply: Callable[..., tree.PyTree], args: tuple[tree.Leaf, ...], in_inputs: bool = True
+) -> None:
+    """Without `in_inputs`, the backward is differentiated only in its cotangent, for a product with the Jacobian."""
     state = RandomState(a for a in args if isinstance(a, Tensor))
     with levels.outside_transforms(), state.replayed(), torch.enable_grad(), scope.changed(observers=()):
         for dtype, step, tolerance in _TRIALS:
             try:
-                verdict = _Trial(apply, args, dtype, state).verdict(step, tolerance)
+                verdict = _Trial(apply, args, dtype, state).verdict(step, tolerance, in_inputs)
             except Exception:
                 continue
             if verdict:
@@ -67,7 +70,7 @@ class _Trial:
         self.cotangents = self.cotangents or [self.noise(t).requires_grad_() for t in outputs]
         return _join(_stock_grad(outputs, point, self.cotangents))
 
-    def verdict(self, step: float, tolerance: float) -> bool | None:
+    def verdict(self, step: float, tolerance: float, in_inputs: bool) -> bool | None:
         """Whether autograd differentiates g correctly; None if the differences are too noisy to tell."""
         point = [self.args[i].clone().requires_grad_() for i in self.places]
         moves = [self.noise(x) * x.detach().abs().masked_fill(x == 0, 1) for x in point]
@@ -78,6 +81,8 @@ class _Trial:
         linear = torch.dot(_join(slopes[len(point) :]), _join(self.cotangents))
         if not (linear - terms.sum()).abs() <= tolerance * terms.norm():
             return False
+        if not in_inputs:
+            return True
         # dg/dx is a Hessian, so by symmetry the slope of <g, move> is the derivative of g along the move.
         claimed = _join(slopes[: len(point)])
 

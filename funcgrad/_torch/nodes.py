@@ -5,6 +5,7 @@ import math
 import re
 from typing import TypeAlias
 
+import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
@@ -17,6 +18,8 @@ Edge: TypeAlias = tuple[Node, int]
 
 FUNCTION = "Function"
 """The operation of any `autograd.Function`."""
+
+RESHAPES = {"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze"}
 
 _metadata = attribute(examples.BUILT_IN_NODE, "_input_metadata")
 
@@ -49,3 +52,30 @@ def entries(edge: Edge) -> int:
 def argument(node: Node, name: str) -> Tensor | float | None:
     """An argument of the operation, by its name in torch's schema. None if the node has not saved it."""
     return getattr(node, f"_saved_{name}", None)
+
+
+def tensor_argument(node: Node, name: str) -> Tensor:
+    """One that the node is known to save. Its own result is "result"."""
+    tensor = argument(node, name)
+    assert isinstance(tensor, Tensor), f"{node.name()} saves {name}"
+    return tensor
+
+
+def axes(node: Node, name: str, ndim: int) -> list[int]:
+    """An argument that names one or several axes, counted from the end. Torch saves a negative one as unsigned."""
+    saved = getattr(node, f"_saved_{name}")
+    numbers = saved if isinstance(saved, tuple) else [saved]
+    return [(number - 2**64 if number >= 2**63 else number) % max(1, ndim) - ndim for number in numbers]
+
+
+def indexes_leading_axes(node: Node) -> bool:
+    """For an "Index": as in `x[mask]`, and not as in `x[:, rows]`."""
+    return all(index is not None for index in node._saved_indices)  # type: ignore[attr-defined]
+
+
+def dtype(edge: Edge) -> torch.dtype:
+    return _metadata(edge[0])[edge[1]].dtype
+
+
+def is_leaf(node: Node) -> bool:
+    return operation(node) == "AccumulateGrad"

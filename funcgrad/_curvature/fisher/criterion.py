@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from funcgrad._curvature.products import second_backward
+from funcgrad._engine.criterion import criterion_inputs
 from funcgrad._engine.tape import Tape
 from funcgrad._model.prediction import as_independent
 from funcgrad._torch import levels
@@ -136,7 +137,7 @@ class CriterionRoot:
         """`name` is that of the criterion, for errors."""
         self.tape = tape
         self.name = name
-        self.outputs = tape.outputs()
+        self.outputs = criterion_inputs(tape)
         self.edges = [output.edge for output in self.outputs]
         tensors = [output.tensor.detach() for output in self.outputs]
         if any(t.is_complex() for t in tensors):

@@ -4,6 +4,7 @@ Each v is the gradient of one sample's prediction along one cotangent, and comes
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import torch
@@ -33,6 +34,8 @@ class Part(NamedTuple):
     """As from `pullbacks.windows`."""
     scale: float
     """Of their outer products."""
+    why_no_factors: str | None
+    """If the plan has given up on factors altogether."""
     emphasis: float = 1.0
     """How much of that the user's `weight` accounts for."""
 
@@ -72,6 +75,7 @@ class Passes:
                 job.problem.bound, chunk_size, "different", work=self.work, factoring=factoring
             )
             job.problem.check = FisherCheck(job.problem.bound, fisher == "exact", self.name)
+            job.problem.driver.plan = replace(job.problem.driver.plan, model_needs="vjp")
             self.shares = Shares(source, job.problem)
         job.limit_chunks()
         if fisher == "sampled":
@@ -113,7 +117,7 @@ class Passes:
         count = 0
         for chunk in self.job.run(self.job.groups(self.source.data, numbered=False)):
             uses = _with_cotangents(chunk.uses, lambda cotangent: cotangent[:, None])
-            add(Part(len(chunk.places), iter([(1, uses)]), 1.0))
+            add(Part(len(chunk.places), iter([(1, uses)]), 1.0, chunk.plan.why_no_factors))
             count += len(chunk.places)
         return count, True
 
@@ -132,7 +136,8 @@ class Passes:
                 weights = shares.of(chunk)
             count += len(weights)
             if any(weights):
-                add(Part(sum(map(bool, weights)), self.weighted(chunk, weights), max(weights), shares.factor))
+                windows, reason = self.weighted(chunk, weights), chunk.plan.why_no_factors
+                add(Part(sum(map(bool, weights)), windows, max(weights), reason, shares.factor))
         total = shares.end()
         return total if shares.is_mean else count, shares.is_mean
 
