@@ -1,6 +1,7 @@
 """Read an `einsum` of two tensors as a linear layer: one of them is a matrix, applied to each row of the other."""
 
 import math
+import string
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -63,6 +64,22 @@ def as_matrix_product(
         [input.index(label) for label in kept + summed],
         [output.index(label) for label in kept + made],
     )
+
+
+def tensordot_equation(first: int, second: int, dims: object) -> str | None:
+    """The `einsum` of a `tensordot` of tensors with these numbers of axes. None if torch would reject `dims`."""
+    dims = dims.tolist() if isinstance(dims, Tensor) else dims
+    if isinstance(dims, int) and 0 <= dims <= min(first, second):
+        dims = range(first - dims, first), range(dims)
+    if not (isinstance(dims, Sequence) and len(dims) == 2 and all(isinstance(axes, Sequence) for axes in dims)):
+        return None
+    left, right = list(string.ascii_lowercase[:first]), list(string.ascii_uppercase[:second])
+    for i, j in zip(*dims):
+        if not (-first <= i < first and -second <= j < second):
+            return None
+        right[j] = left[i]
+    kept = [label for label in left + right if (label in left) != (label in right)]
+    return f"{''.join(left)},{''.join(right)}->{''.join(kept)}"
 
 
 def _labels(term: str, axes: int) -> list[Label] | None:

@@ -14,13 +14,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from funcgrad._engine import contractions, factors
+from funcgrad._engine import contractions, factors, views
 from funcgrad._engine.group_norm import fused_group_norm
 from funcgrad._engine.linear import linear_without_weight_gradient
 from funcgrad._engine.sites import Make, Sites
 from funcgrad._engine.views import View
 from funcgrad._rules import scope
 from funcgrad._rules.normalisation import affine
+from funcgrad._rules.operands import is_constant
 from funcgrad._rules.registry import built_in
 from funcgrad._runtime import autocast
 from funcgrad._torch import intercepted
@@ -40,6 +41,38 @@ def _is_plain(input: object) -> bool:
 def _is_worth_keeping(sites: Sites, factor_size: int, weight: Tensor) -> bool:
     """A checkpoint is there to save memory, so in one, factors that are larger than the rows are multiplied at once."""
     return not (sites.in_replay and sites.is_lean) or factor_size < weight.numel()
+
+
+def _record(sites: Sites, output: Tensor, *uses: tuple[View | None, Tensor | None, Make]) -> Tensor:
+    return sites.record(output, *((view, input, _with_scale(view, make)) for view, input, make in uses))
+
+
+def _with_scale(view: View | None, make: Make) -> Make:
+    """A weight's scale goes into the input where it can, so that the weight and its bias keep one cotangent."""
+    if view is None or (scale := view.scale) is None:
+        return make
+
+    def scaled(input: Tensor | None, cotangent: Tensor) -> factors.Factors:
+        if input is not None and input.is_floating_point():
+            return make(input * scale, cotangent)
+        return make(input, cotangent * scale)
+
+    return scaled
+
+
+def _is_constant_number(value: object) -> bool:
+    if isinstance(value, Tensor):
+        return not (value.ndim or value.is_complex()) and is_constant(value)
+    return isinstance(value, int | float)
+
+
+def _quotient(
+    sites: Sites, func: Callable[..., Tensor], input: Tensor, other: Tensor | float, **options: object
+) -> Result:
+    """A weight over a constant, as in the NTK parametrisation, is still that weight."""
+    if id(input) not in sites.views or options or not _is_constant_number(other) or (other == 0) is True:
+        return NotImplemented
+    return sites.follow(func, input, other)
 
 
 def _vector(sites: Sites, tensor: Tensor | None) -> View | None:
@@ -102,7 +135,7 @@ def _record_linear(
     call = linear_without_weight_gradient if is_covered else functools.partial(built_in, F.linear)
     output = call(input, used, _twin(bias_view, bias))
     of_weight = [] if make is None else [(view, input, make)]
-    return sites.record(output, *of_weight, (bias_view, None, factors.Affine))
+    return _record(sites, output, *of_weight, (bias_view, None, factors.Affine))
 
 
 def _matmul(sites: Sites, func: Callable[..., Tensor], input: Tensor, other: Tensor, **options: object) -> Result:
@@ -125,6 +158,14 @@ def _einsum(sites: Sites, equation: object, *operands: Any) -> Result:
     return _contraction(sites, equation, operands, functools.partial(built_in, torch.einsum, equation))
 
 
+def _tensordot(sites: Sites, a: Tensor, b: Tensor, dims: object = 2, out: Tensor | None = None) -> Result:
+    if out is not None or not (sites.view(a) or sites.view(b)):
+        return NotImplemented
+    if (equation := contractions.tensordot_equation(a.ndim, b.ndim, dims)) is None:
+        return NotImplemented
+    return _contraction(sites, equation, [a, b], lambda a, b: built_in(torch.tensordot, a, b, dims))
+
+
 def _contraction(sites: Sites, equation: str, operands: Sequence[Tensor], compute: Callable[..., Tensor]) -> Result:
     """A product of two tensors, if it applies one of them as a matrix to the rows of the other."""
     for at in (1, 0):
@@ -139,7 +180,7 @@ def _contraction(sites: Sites, equation: str, operands: Sequence[Tensor], comput
         if _is_worth_keeping(sites, product.rows * sum(product.matrix), weight):
             input = autocast.lowered(input)
             output = compute(*(view.twin() if i == at else input for i in range(2)))
-            return sites.record(output, (view, input, functools.partial(product.factors, make)))
+            return _record(sites, output, (view, input, functools.partial(product.factors, make)))
     return NotImplemented
 
 
@@ -165,7 +206,7 @@ def _grouped_mm(
         return factors.Experts(x, cotangent.masked_fill(is_beyond, 0), transposed=not view.is_transposed)
 
     output = built_in(intercepted.grouped_mm, input, view.twin(), offs)
-    return sites.record(output, (view, input, make))
+    return _record(sites, output, (view, input, make))
 
 
 def _elementwise(
@@ -187,7 +228,10 @@ def _elementwise(
         if (trailing := _axes_after(weight.shape, x.shape)) is not None:
             output = built_in(func, *((x, view.twin()) if weight is other else (view.twin(), x)))
             make = functools.partial(factors.Affine, trailing=trailing)
-            return sites.record(output, (view, x if is_product else None, make))
+            return _record(sites, output, (view, x if is_product else None, make))
+    for weight, scale in ((input, other), (other, input)):
+        if is_product and id(weight) in sites.views and not (more or options) and _is_constant_number(scale):
+            return sites.follow(func, weight, scale)
     return NotImplemented
 
 
@@ -217,7 +261,7 @@ def _embedding(
     if view is None or scale_grad_by_freq or not (view.is_like_parameter and _is_plain(indices)):
         return NotImplemented
     output = built_in(torch.embedding, view.twin(), indices, padding_idx)
-    return sites.record(output, (view, indices, functools.partial(factors.Embedding, padding_idx=padding_idx)))
+    return _record(sites, output, (view, indices, functools.partial(factors.Embedding, padding_idx=padding_idx)))
 
 
 def _each(value: Sizes, count: int) -> tuple[int, ...]:
@@ -300,7 +344,7 @@ def _record_convolution(
     input = autocast.lowered(input if has_batch_axis else input[None])
     output = built_in(conv, input, _twin(view, weight), _twin(bias_view, bias), *options)
     shift = functools.partial(factors.Affine, trailing=space)
-    output = sites.record(output, (view, input, make), (bias_view, None, shift))
+    output = _record(sites, output, (view, input, make), (bias_view, None, shift))
     return output if has_batch_axis else output[0]
 
 
@@ -331,7 +375,7 @@ def _normalisation(
     trailing = normalised.ndim - 2 if per_channel else 0
     make = functools.partial(factors.Affine, trailing=trailing)
     output = affine(normalised, _twin(view, weight), _twin(bias_view, bias), trailing)
-    return sites.record(output, (view, normalised, make), (bias_view, None, make))
+    return _record(sites, output, (view, normalised, make), (bias_view, None, make))
 
 
 _MM = (torch.mm, Tensor.mm)
@@ -340,6 +384,7 @@ _RULES: dict[Any, tuple[Callable[..., Any], tuple[Any, ...]]] = {
     torch.addmm: (_addmm, ()),
     Tensor.addmm: (_addmm, ()),
     torch.einsum: (_einsum, ()),
+    torch.tensordot: (_tensordot, ()),
     intercepted.grouped_mm: (_grouped_mm, ()),
     torch.embedding: (_embedding, ()),
     torch.layer_norm: (_normalisation, (torch.layer_norm, 2, False)),
@@ -348,7 +393,8 @@ _RULES: dict[Any, tuple[Callable[..., Any], tuple[Any, ...]]] = {
     torch.batch_norm: (_normalisation, (torch.batch_norm, 1, True)),
     torch.instance_norm: (_normalisation, (torch.instance_norm, 1, True)),
     **{func: (_matmul, (func,)) for func in (torch.matmul, Tensor.matmul, Tensor.__matmul__, *_MM)},
-    **{func: (_elementwise, (func, True)) for func in (torch.mul, Tensor.mul)},
+    **{func: (_elementwise, (func, True)) for func in views.PRODUCTS},
+    **{func: (_quotient, (func,)) for func in views.QUOTIENTS},
     **{func: (_elementwise, (func, False)) for func in (torch.add, Tensor.add)},
     **{conv: (_convolution, (conv,)) for conv in (F.conv1d, F.conv2d, F.conv3d)},
     **{

@@ -1,4 +1,4 @@
-"""Follow a parameter through views and casts, so that `x @ W.T` and `w.float() * x` are known to use it."""
+"""Follow a parameter through views, casts and scalings, so that `x @ W.T` and `x @ (W / 8)` are known to use it."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -28,6 +28,8 @@ COPIES = [
     getattr(Tensor, name)
     for name in ["to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous", "clone"]
 ]
+PRODUCTS = [torch.mul, Tensor.mul]
+QUOTIENTS = [torch.div, torch.true_divide, Tensor.div]
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class View:
     """Gives the same values from a leaf whose gradient is never asked for."""
     start: int = 0
     is_transposed: bool = False
+    scale: Tensor | float | None = None
+    """A constant that the entries have been multiplied by."""
 
     @property
     def is_whole(self) -> bool:
@@ -68,6 +72,10 @@ def followed(source: View, func: Any, args: Sequence[Any], kwargs: dict[str, Any
     elif func in COPIES:
         is_faithful = result.is_floating_point() and result.device == source.tensor.device
         found = [replace(source, tensor=result, twin=of_twin) if is_faithful else None]
+    elif func in PRODUCTS or func in QUOTIENTS:
+        factor = 1.0 * args[0] if func in PRODUCTS else 1 / args[0]
+        scale = factor if source.scale is None else source.scale * factor
+        found = [replace(source, tensor=result, twin=of_twin, scale=scale)]
     else:
         found = [_placed(source, result, of_twin)]
     return result, [view for view in found if view is not None]

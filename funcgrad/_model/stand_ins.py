@@ -20,8 +20,6 @@ from funcgrad._runtime.interrupts import Undo
 from funcgrad._runtime.snapshot import Snapshot
 from funcgrad._torch import calls, levels, modules
 
-_SWITCHES = (Tensor.requires_grad_, Tensor.requires_grad.__set__)  # type: ignore[attr-defined]
-
 
 class WritesHeldTensor(Exception):
     """The code was about to change a parameter, or another tensor that it holds. It has to run on copies."""
@@ -121,7 +119,7 @@ class Run:
             (Tensor.is_leaf, self.leaves, True),
             (Tensor.grad_fn, self.leaves, None),
         ]
-        rules: dict[scope.TorchFunction, scope.Rule] = dict.fromkeys(_SWITCHES, self.switch)
+        rules: dict[scope.TorchFunction, scope.Rule] = dict.fromkeys(scope.SETTERS_OF_REQUIRES_GRAD, self.switch)
         rules |= {flag.__get__: functools.partial(_as_original, ids, value) for flag, ids, value in flags if ids}
         # The substitutes reach a tensor that has no place to swap, such as one in a tuple.
         self.substitutes = {**scope.current().substitutes, **self.stand_ins}
@@ -170,6 +168,9 @@ class _Guard(scope.Observer):
         if levels.storage_key(target) in self.storages:
             self.has_objected = True
             raise WritesHeldTensor
+
+    def sets_requires_grad(self, target: Tensor) -> None:
+        self.writes(target)
 
 
 def private_copy(tensor: Tensor, attached: bool) -> Tensor:

@@ -91,7 +91,7 @@ class _Router(TorchFunctionMode):
             note_draw()
             scope.note_generators([kwargs["generator"]] if kwargs.get("generator") else [])
         if now.observers and (traits.kind is _Kind.WRITES or "out" in kwargs):
-            _announce_writes(now, [args[:1] if traits.kind is _Kind.WRITES else None, kwargs.get("out")])
+            _announce_writes(now, func, [args[:1] if traits.kind is _Kind.WRITES else None, kwargs.get("out")])
         if not torch.is_grad_enabled():
             return self.run_without_grad(func, traits.kind, classes, args, kwargs, now)
         if now.copies_inference_tensors and traits.kind is _Kind.PLAIN:
@@ -167,10 +167,13 @@ def call_stock(func: TorchFunction, args: tuple[Any, ...], kwargs: dict[str, Any
     return func(*args, **kwargs)
 
 
-def _announce_writes(now: scope.Scope, targets: tree.PyTree) -> None:
+def _announce_writes(now: scope.Scope, func: TorchFunction, targets: tree.PyTree) -> None:
     for target in tree.tensors(targets):
         for observer in now.observers:
-            observer.writes(target)
+            if func in scope.SETTERS_OF_REQUIRES_GRAD:
+                observer.sets_requires_grad(target)
+            else:
+                observer.writes(target)
 
 
 def _refuse_in_forward_mode(operator: TorchFunction, arguments: tree.PyTree) -> None:

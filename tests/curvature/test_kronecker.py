@@ -75,6 +75,7 @@ SQUARED = lambda z, _=None: (z - 0.4).square().mean()
 WITH_OUTPUTS = [name for name, case in ARCHITECTURES.items() if case.rows != "refused" and len(case.build()) == 2]
 
 
+@pytest.mark.filterwarnings("ignore:Some matrices get a diagonal block")
 @pytest.mark.parametrize("name", [name for name in WITH_OUTPUTS if name != "embedding_by_frequency"])
 def test_architectures(name):
     case = ARCHITECTURES[name]
@@ -307,11 +308,70 @@ def test_a_nan_is_reported():
 
 
 @pytest.mark.parametrize("fit", [funcgrad.kfac_operator, funcgrad.diagonal_operator])
-def test_a_linear_criterion_warns_and_its_remedy_gives_the_fisher(fit):
-    layer, batch = nn.Linear(3, 4), (torch.randn(6, 3), torch.randint(4, (6,)))
-    model = nn.Sequential(layer, nn.LogSoftmax(1))
-    with pytest.warns(UserWarning, match="pass loss=F.cross_entropy") as caught:
-        assert not fit(funcgrad.objective(model, batch, nn.NLLLoss())).to_dense().any()
+def test_a_linear_criterion_warns(fit):
+    with pytest.warns(UserWarning, match="no curvature") as caught:
+        assert (
+            not fit(funcgrad.objective(nn.Linear(3, 4), (torch.randn(6, 3), torch.randn(6, 4)), F.l1_loss))
+            .to_dense()
+            .any()
+        )
     assert caught[0].filename == __file__
-    op = fit(funcgrad.objective(model, batch, F.cross_entropy), fisher="exact")
-    ref.assert_close(funcgrad.trace(op).value, ggn_of(layer, batch, F.cross_entropy).trace())
+
+
+def frozen_for_a_while(m, x):
+    """As PEFT's `disable_adapter` does around the pass of a reference model."""
+    m.requires_grad_(False)
+    reference = F.linear(x, m.w).sin()
+    m.w.requires_grad = m.b.requires_grad = True
+    return F.linear(x, m.w, m.b) - reference
+
+
+SPELLINGS = {
+    "quotient": lambda m, x: F.linear(x, m.w / 3**0.5, m.b),
+    "products": lambda m, x: x @ (0.3 * m.w.T * torch.tensor(-2.0)) + m.b,
+    "einsum": lambda m, x: torch.einsum("oi,bi->bo", m.w / torch.tensor(3), x) + m.b,
+    "tensordot": lambda m, x: torch.tensordot(x, m.w, ([1], [-1])) + m.b,
+    "tensordot over two axes": lambda m, x: torch.tensordot(2 * m.w.view(3, 2, 2), x.T.view(2, 2, -1)).T + m.b[None],
+    "frozen for a while": frozen_for_a_while,
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_a_linear_layer_in_any_spelling_is_exact(name):
+    model = ref.Lambda(SPELLINGS[name], w=nn.Parameter(torch.randn(3, 4)), b=nn.Parameter(torch.randn(3)))
+    x = torch.randn(6, 4)
+    f = funcgrad.objective(model, x, SQUARED)
+    op = funcgrad.kfac_operator(f, fisher="exact", corrected=False)
+    assert set(op.forms.values()) == {"kronecker"}
+    ref.assert_close(op.to_dense(), dense_ggn(model, lambda: model(x), SQUARED))
+    ref.assert_close(funcgrad.hvp(f, f.params, f.params), ref.double_backward(model, (x,), f.params))
+
+
+def test_scaled_embeddings_convolutions_and_biases():
+    def forward(m, ids):
+        h = F.conv1d(F.embedding(ids, m.table * 3).mT, m.kernel / 2, m.bias * 0.1)
+        return F.layer_norm(h.mT, (3,), 2 * m.gain)
+
+    shapes = {"table": (5, 2), "kernel": (3, 2, 2), "bias": (3,), "gain": (3,)}
+    model = ref.Lambda(forward, **{name: nn.Parameter(torch.randn(shape)) for name, shape in shapes.items()})
+    ids = torch.randint(5, (4, 3))
+    op = assert_approximates(funcgrad.objective(model, ids, SQUARED), dense_ggn(model, lambda: model(ids), SQUARED))
+    assert op.forms["table"].startswith("kronecker") and op.forms["kernel"] == "kronecker"
+
+
+def slope(m, x):
+    return funcgrad.output_grads(lambda x: F.linear(x, m.w).tanh(), x)[1].sum(0)
+
+
+@pytest.mark.parametrize(
+    ("forward", "reason"),
+    [
+        (slope, "derivative of its own"),
+        (lambda m, x: F.linear(x, F.normalize(m.w)), "outside a linear layer"),
+        (lambda m, x: F.linear(x, m.w).sum(1, keepdim=True) + F.linear(x[:, :2], m.w.view(4, 2)), "different shapes"),
+    ],
+)
+def test_a_matrix_with_a_diagonal_block_warns_with_the_reason(forward, reason):
+    f = funcgrad.objective(ref.Lambda(forward, w=nn.Parameter(torch.randn(2, 4))), torch.randn(5, 4), SQUARED)
+    with pytest.warns(funcgrad.FallbackWarning, match=f'(?s)diagonal block.*"w": .*{reason}'):
+        assert funcgrad.kfac_operator(f).forms == {"w": "diagonal"}

@@ -20,7 +20,7 @@ from funcgrad._curvature.fisher import terms
 from funcgrad._curvature.fisher.passes import Part
 from funcgrad._curvature.fisher.sides import Side
 from funcgrad._curvature.fisher.terms import Layout
-from funcgrad._engine.factors import Convolution, Factors
+from funcgrad._engine.factors import Affine, Convolution, Dense, Factors
 from funcgrad._linalg.kronecker import KroneckerBlock
 from funcgrad._runtime import tensor_cores
 from funcgrad._samples.reduction import Reduction
@@ -109,8 +109,8 @@ class Covariances:
         self.job = job
         self.make = functools.partial(_Moments, sharing=sharing, max_side=max_side)
         self.moments: dict[tuple[int, Layout], _Moments] = {}
-        self.others: set[int] = set()
-        """The parameters with a use that is no product with a matrix."""
+        self.others: dict[int, str | None] = {}
+        """The parameters with a use that is no product with a matrix. Unless it is a shift or a scale, the reason."""
         self.biases: dict[int, set[int]] = {}
         """For each weight, the parameters of its module that have been its bias so far."""
         self.siblings: defaultdict[str, list[int]] = defaultdict(list)
@@ -126,18 +126,21 @@ class Covariances:
     def add(self, part: Part) -> None:
         seen: dict[_Moments, tuple[list[Factors], Tensor]] = {}
         for _, uses in part.windows:
-            for moments, own in self.sorted(terms.by_parameter(uses, len(self.job.likes))):
+            for moments, own in self.sorted(terms.by_parameter(uses, len(self.job.likes)), part.why_no_factors):
                 squares = moments.add_cotangents(own, part.scale)
                 seen[moments] = own, (squares + seen[moments][1] if moments in seen else squares)
         for moments, (own, squares) in seen.items():
             moments.add_inputs(own, squares, part.emphasis)
 
-    def sorted(self, uses: Sequence[list[Factors]]) -> Iterator[tuple[_Moments, list[Factors]]]:
+    def sorted(
+        self, uses: Sequence[list[Factors]], why_no_factors: str | None
+    ) -> Iterator[tuple[_Moments, list[Factors]]]:
         likes = self.job.likes
         for index, own in enumerate(uses):
             layouts = [terms.layout_of(use, likes[index]) for use in own]
-            if None in layouts:
-                self.others.add(index)
+            for use, layout in zip(own, layouts):
+                if layout is None and not self.others.get(index):
+                    self.others[index] = why_no_factors or _why_no_layout(use, among_products=any(layouts))
             if not own or index in self.others:
                 continue
             candidates = self.biases.get(index, self.siblings[self.modules[index]])
@@ -159,9 +162,10 @@ class Covariances:
     def blocks(self, scale: float) -> Iterator[KroneckerBlock]:
         """It uses up the sums."""
         taken: set[int] = set()
-        for index in sorted({index for index, _ in self.moments} - self.others):
+        for index in sorted({index for index, _ in self.moments} - self.others.keys()):
             own = [self.moments.pop(key) for key in sorted(self.moments) if key[0] == index]
             if len({moments.layout[:2] for moments in own}) > 1:
+                self.others[index] = "it is read as matrices of different shapes"
                 continue
             bias = min(self.biases[index] - taken, default=None) if len(own) == 1 else None
             if bias is not None:
@@ -173,6 +177,16 @@ class Covariances:
             inputs, outputs = (rows, columns) if transposed else (columns, rows)
             (inputs_basis, a), (outputs_basis, g) = inputs.decomposed(), outputs.decomposed()
             yield KroneckerBlock(index, bias, outputs_basis, inputs_basis, torch.outer(g, a), transposed)
+
+
+def _why_no_layout(use: Factors, among_products: bool) -> str | None:
+    if isinstance(use, Affine):
+        return "it is also a shift or a scale" if among_products else None
+    if isinstance(use, Convolution):
+        return "it is the weight of a grouped convolution"
+    if isinstance(use, Dense):
+        return "it is used outside a linear layer, a convolution or an embedding, which funcgrad.check names"
+    return "a layer uses a part of it that is not a run of whole rows"
 
 
 def not_finite(name: str) -> FloatingPointError:

@@ -1,7 +1,8 @@
 """`kfac_operator` and `diagonal_operator`."""
 
 import numbers
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -25,8 +26,8 @@ from funcgrad._torch import levels
 from funcgrad._trees.layouts import real_leaves
 
 _FLAT = (
-    "The loss has no curvature in the model's output, so its Gauss-Newton matrix is zero. If it is NLLLoss after a "
-    'log_softmax in the model, pass loss=F.cross_entropy, which has the same value. For L1Loss, use fisher="empirical".'
+    "The loss has no curvature in the model's output, so its Gauss-Newton matrix is zero. For a loss such as L1Loss, "
+    'use fisher="empirical".'
 )
 
 
@@ -47,8 +48,8 @@ def kfac_operator(
     """A Kronecker-factored approximation of the curvature, by default EKFAC, whose inverse is in closed form.
 
     Each weight shares a block `A x G` with its bias: A is the second moment of the layer's inputs, and G that of the
-    gradients at its outputs. Any other parameter gets its diagonal. `.forms` of the result says which has what.
-    Padding and ignored labels count for nothing. It reads the data twice.
+    gradients at its outputs. Any other parameter gets its diagonal, with a `FallbackWarning` if it is a matrix.
+    `.forms` of the result says which has what. Padding and ignored labels count for nothing. It reads the data twice.
 
     Args:
         sharing: For a weight that serves many positions: "expand" counts each position as a sample, and "reduce" pools
@@ -86,6 +87,7 @@ def kfac_operator(
         blocks = list(covariances.blocks(scale))
         if job.ranks is not None:
             _take_first_ranks_bases(passes, blocks)
+        _warn_of_diagonal_matrices(job.values, covariances.others)
         covered = {index for block in blocks for index in block.parameters()}
         diagonals = [DiagonalBlock(i, like) for i, like in enumerate(job.likes) if i not in covered]
         if corrected:
@@ -139,6 +141,18 @@ def _check(objective: Objective, fisher: Fisher, samples: int, generator: torch.
 def _check_count(name: str, value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
         raise ValueError(f"{name} is {value!r}. Pass a positive int.")
+
+
+def _warn_of_diagonal_matrices(params: Mapping[str, Tensor], reasons: Mapping[int, str | None]) -> None:
+    by_reason = defaultdict(list)
+    for index, (name, param) in enumerate(params.items()):
+        if reasons.get(index) and sum(size > 1 for size in param.shape) > 1:
+            by_reason[reasons[index]].append(name)
+    lines = []
+    for reason, (first, *others) in by_reason.items():
+        lines.append(f'"{first}": {reason}.' + (f" The same goes for {len(others)} more." if others else ""))
+    if lines:
+        warn("\n".join(["Some matrices get a diagonal block, which is a coarser approximation.", *lines]))
 
 
 def _take_first_ranks_bases(passes: Passes, blocks: Sequence[KroneckerBlock]) -> None:
