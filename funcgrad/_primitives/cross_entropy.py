@@ -17,8 +17,11 @@ _WIDENED_ENTRIES = 1 << 24
 class CrossEntropy(Smooth):
     """(x, label) -> logsumexp(x) - x[label] in float32 or better, over the last axis, which keeps one entry.
 
-    With p = softmax(x) and e the label's unit vector, the gradient is p - e and the Hessian is diag(p) - p p'. The
-    cache has the loss, p, its sum, and the label's entry of p - e, whose digits a rounded p would lose.
+    With p = softmax(x) and e the label's unit vector, the gradient is p - e and the Hessian is diag(p) - p p'.
+
+    Over a vocabulary, the computed p adds up to some hundred roundings from one, so its sum is kept and divided by.
+    Otherwise the Hessian would not cancel what the tangents of all logits have in common, which in a language model is
+    most of them. The label's entry is computed apart, since it cancels where the model is sure.
     """
 
     reads_output_tangent = True
@@ -35,17 +38,17 @@ class CrossEntropy(Smooth):
             p = scores.exp_()
         else:
             loss, p = _in_runs_of_rows(logits, labels)
-        return loss, p, p.sum(-1, keepdim=True, dtype=loss.dtype), torch.expm1(-loss)
+        return loss, p, p.sum(-1, keepdim=True, dtype=loss.dtype)
 
     def pullback(self, inputs: Tensors, cache: Tensors, cotangent: Tensor, wanted: Sequence[bool]) -> Tensors:
-        _, p, _, label_slope = cache
-        gradient = tensor_cores.stored_like(p, torch.mul, p, cotangent)
-        return [gradient.scatter_(-1, inputs[1], (cotangent * label_slope).to(p.dtype))]
+        labels = inputs[1]
+        _, p, total = cache
+        g = cotangent / total
+        at_label = g * (p.gather(-1, labels) - total)
+        return [tensor_cores.stored_like(p, torch.mul, p, g).scatter_(-1, labels, at_label.to(p.dtype))]
 
     def pushforward(self, inputs: Tensors, cache: Tensors, tangents: Tensors) -> Tensor:
-        _, p, total, _ = cache
-        # The sum of p is many roundings from one. Without the division, the result would not cancel what the tangents
-        # of all logits have in common, which in a language model is most of them.
+        _, p, total = cache
         return _row_dots(p, tangents[0]) / total - tangents[0].gather(-1, inputs[1])
 
     def curvature(
@@ -59,16 +62,19 @@ class CrossEntropy(Smooth):
     ) -> Tensors:
         # d(g (p - e)) = p (g (dx - <p, dx>) + dg) - dg e, where <p, dx> = dloss + dx[label].
         labels = inputs[1]
-        _, p, _, label_slope = cache
+        _, p, total = cache
         dx, _, dloss = tangents
         if dloss is None:
             dloss = self.pushforward(inputs, cache, tangents)
-        shift = -cotangent * (dloss + dx.gather(-1, labels))
-        at_label = -cotangent * p.gather(-1, labels) * dloss
+        g = cotangent / total
+        p_of_label = p.gather(-1, labels)
+        shift = -g * (dloss + dx.gather(-1, labels))
+        at_label = -g * p_of_label * dloss
         if cotangent_tangent is not None:
-            shift = shift + cotangent_tangent
-            at_label = at_label + cotangent_tangent * label_slope
-        result = tensor_cores.stored_like(p, torch.addcmul, shift, dx, cotangent).mul_(p)
+            dg = cotangent_tangent / total
+            shift = shift + dg
+            at_label = at_label + dg * (p_of_label - total)
+        result = tensor_cores.stored_like(p, torch.addcmul, shift, dx, g).mul_(p)
         return [result.scatter_(-1, labels, at_label.to(p.dtype))]
 
 
