@@ -68,7 +68,9 @@ class PlainLoop:
             return None
         if any(tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta for tensor in self.held):
             return None
-        verdicts, kind = _verdicts.setdefault(problem.bound.model, {}), problem.verifier.kind_of_model
+        verdicts = _verdicts.setdefault(problem.bound.model, {})
+        # Only the rules show the model its parameters' `.grad`.
+        kind = problem.verifier.kind_of_model, any(p.grad is not None for p in problem.bound.originals.values())
         if kind not in verdicts and len(group.places) >= _FEWEST_SAMPLES:
             verdicts[kind] = self.serves(group.sample(0))
             attempt.random.rewind()

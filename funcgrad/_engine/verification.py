@@ -24,6 +24,7 @@ from funcgrad._torch import levels
 from funcgrad._verify.comparison import Trial, Verdict, verdict
 from funcgrad._verify.derivatives import is_unsupported
 from funcgrad._verify.isolation import apart, plain_batch, without_side_effects
+from funcgrad._verify.reductions import ResultCheck
 from funcgrad._verify.reference import Reference, needs_copies
 
 _verdicts: WeakIdKeyDictionary = WeakIdKeyDictionary()
@@ -77,6 +78,13 @@ class Verifier:
             if is_complete:
                 self.earlier[kind] = error
         return self.found[kind]
+
+    def result_check(self, call: str) -> ResultCheck | None:
+        """For the first chunk of a reduction, if that is to be verified. `call` names it."""
+        if self.bound.verify is False or not self.is_due(kind := hash((call, self.kind_of_model))):
+            return None
+        self.found[kind] = None
+        return ResultCheck(call, functools.partial(self.earlier.update, {kind: None}))
 
     def is_due(self, kind: int) -> bool:
         if self.bound.verify is None and kind in self.earlier:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from funcgrad._curvature.fisher import eigenrows, terms
+from funcgrad._engine import pullbacks
 from funcgrad._engine.factors import Uses
 from funcgrad._influence.eval_mode import eval_mode
 from funcgrad._influence.inverse import damped_inverse, require_same_parameters
@@ -62,7 +63,7 @@ def self_influence(
     job.limit_chunks()
     found = PerSample()
     with eval_mode(model), job.running():
-        form = _QuadraticForm(job, damped_inverse(job, data, curvature, damping, tol))
+        form = _QuadraticForm("self_influence", job, damped_inverse(job, data, curvature, damping, tol))
         with job.together():
             for chunk in job.run(job.groups(data)):
                 uses = [(index, use.with_tensors(use.input, use.cotangent[:, None])) for index, use in chunk.uses]
@@ -119,14 +120,15 @@ def output_covariance(
     job.problem.driver.budget.splits_cotangents = False
     with eval_mode(model), job.running(), job.together():
         require_same_parameters(covariance, job, "covariance")
-        form = _QuadraticForm(job, covariance)
+        form = _QuadraticForm("output_covariance", job, covariance)
         for chunk in job.run(job.groups(data)):
             found.add(chunk.places, form.of(chunk.uses, len(chunk.places), work.size))
         return found.result(job.empty(0, 0, 0))
 
 
 class _QuadraticForm:
-    def __init__(self, job: Reduction, op: Operator) -> None:
+    def __init__(self, call: str, job: Reduction, op: Operator) -> None:
+        self.call = call
         self.job = job
         self.op = op
         self.blocks = _blocks_of(op, job)
@@ -144,6 +146,9 @@ class _QuadraticForm:
             for block in self.blocks:
                 for samples, rows in eigenrows.rotated(block, each, job.likes, count, k):
                     result[samples] += eigenrows.weighted_products(eigenrows.in_layout(block), rows, k).to(result)
+            if k and (check := job.result_check(self.call)):
+                last = job.rows(pullbacks.of_one(uses, k - 1), count)
+                check.quadratic_form(last, lambda row: self.op @ row, result[-1, -1, -1])
         else:
             for samples in eigenrows.pieces(count, k * self.op.shape[0], result):
                 parts = [eigenrows.plain_rows(own, like, samples, k).dense() for own, like in zip(each, job.likes)]

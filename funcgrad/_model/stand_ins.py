@@ -18,7 +18,7 @@ from funcgrad._rules.mode import composable
 from funcgrad._runtime import sharing
 from funcgrad._runtime.interrupts import Undo
 from funcgrad._runtime.snapshot import Snapshot
-from funcgrad._torch import calls, levels, modules
+from funcgrad._torch import calls, levels, modules, reads
 
 
 class WritesHeldTensor(Exception):
@@ -103,6 +103,8 @@ class Run:
         """For each tensor that stands for a differentiated parameter, the `id` of that parameter."""
         self.substitutes: dict[int, Tensor] = {}
         self.frozen: dict[int, Tensor] = {}
+        self.grads: dict[int, Tensor | None] = {}
+        """By the `id` of a stand-in, a copy of the `.grad` of its parameter. None once the code has set its own."""
         self.generators = snapshot.generators
         self.guard = guard
         self.derived = derived
@@ -121,6 +123,8 @@ class Run:
         ]
         rules: dict[scope.TorchFunction, scope.Rule] = dict.fromkeys(scope.SETTERS_OF_REQUIRES_GRAD, self.switch)
         rules |= {flag.__get__: functools.partial(_as_original, ids, value) for flag, ids, value in flags if ids}
+        grad: Any = Tensor.grad
+        rules |= {grad.__get__: self.read_grad, grad.__set__: self.write_grad}
         # The substitutes reach a tensor that has no place to swap, such as one in a tuple.
         self.substitutes = {**scope.current().substitutes, **self.stand_ins}
         with (
@@ -134,6 +138,27 @@ class Run:
             yield
         if self.guard.has_objected:
             raise WritesHeldTensor
+
+    def read_grad(self, tensor: Tensor) -> Tensor:
+        """Code may read the gradient of an earlier step, as importance penalties do."""
+        if id(tensor) not in self.grads:
+            original = self.originals.get(id(tensor))
+            if original is None:
+                return NotImplemented
+            grad = reads.grad_of(original)
+            self.grads[id(tensor)] = None if grad is None else grad.detach().clone()
+        found = self.grads[id(tensor)]
+        return NotImplemented if found is None else found
+
+    def write_grad(self, tensor: Tensor, grad: Tensor | None) -> object:
+        self.grads[id(tensor)] = None
+        return NotImplemented
+
+    @functools.cached_property
+    def originals(self) -> dict[int, Tensor]:
+        """By the `id` of its stand-in, each parameter."""
+        held = self.snapshot.tensors
+        return {id(t): held[key] for key, t in self.stand_ins.items() if isinstance(held[key], nn.Parameter)}
 
     def switch(self, tensor: Tensor, requires_grad: bool = True) -> Tensor:
         """Code may freeze parameters for a part of its pass, as a GAN's does. They are constants meanwhile."""

@@ -83,8 +83,8 @@ def _associative_scan(
     return original(combine_fn, xs, dim, reverse, "generic")
 
 
-def _on_operator(handler: _Body, original: _Body, operator: object, /, *args: object, **kwargs: object) -> PyTree:
-    return handler(original, *args, **kwargs)
+def _for_operator(handler: _Body) -> _Body:
+    return lambda original, operator, /, *args, **kwargs: handler(original, *args, **kwargs)
 
 
 _FOR_FUNCTIONS: dict[str, _Body] = {"cond": _cond, "while_loop": _while_loop, "associative_scan": _associative_scan}
@@ -97,6 +97,4 @@ for _name, _function in control_flow.FUNCTIONS.items():
 
 for _name, _call in control_flow.OPERATOR_CALLS.items():
     if _call is not None:
-        redirects(functools.partial(redirect.of_function, _call))(
-            functools.partial(_on_operator, _FOR_OPERATORS[_name])
-        )
+        redirects(functools.partial(redirect.of_function, _call))(_for_operator(_FOR_OPERATORS[_name]))

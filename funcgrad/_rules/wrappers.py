@@ -8,7 +8,7 @@ from torch import nn
 
 from funcgrad._rules import scope
 from funcgrad._rules.registry import redirects
-from funcgrad._torch import compiled, redirect
+from funcgrad._torch import calls, compiled, redirect
 from funcgrad._trees import tree
 
 
@@ -38,8 +38,11 @@ def _eager_switch() -> redirect.Redirect | None:
 
 
 @redirects(_eager_switch)
-def _stay_eager(original: Callable[..., object], /, *args: object, **kwargs: object) -> None:
+def _stay_eager(original: Callable[..., object], /, *args: object, **kwargs: object) -> object:
     """Compiled code has no second derivative, and no rule reaches inside it."""
+    # Without the rules, as in verification, stock control flow needs the compiler.
+    if not calls.has_own_mode() and compiled.serves_control_flow():
+        return original(*args, **kwargs)
     return compiled.stay_eager()
 
 

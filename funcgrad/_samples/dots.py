@@ -154,8 +154,11 @@ class Dots(WorkCheck):
         return pullbacks.of_each_entry(recorded, terms)
 
     def from_factors(self, uses: Uses, count: int) -> Tensor:
-        dots = [own.dots(stack).to(self.job.widest) for own, stack in zip(self.job.rows(uses, count), self.stacks)]
-        return torch.stack(dots).sum(0)
+        rows = self.job.rows(uses, count)
+        dots = torch.stack([own.dots(stack).to(self.job.widest) for own, stack in zip(rows, self.stacks)]).sum(0)
+        if check := self.job.result_check("grad_dots"):
+            check.dots(rows, self.stacks, dots)
+        return dots
 
     def from_pullbacks(self, chunk: Chunk) -> Tensor:
         count, present = len(chunk.places), pullbacks.present(chunk)

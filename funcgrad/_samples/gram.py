@@ -119,6 +119,7 @@ def grad_gram(
 class Gram:
     """A subclass may give more than one number for a pair of samples."""
 
+    call = "grad_gram"
     remedy = "Use projected_grads, or pass fewer samples as other=."
 
     def __init__(self, job: Reduction, max_memory: int | None) -> None:
@@ -201,6 +202,8 @@ class Gram:
             for left, right in zip(zip(*a), zip(*b)):
                 if any(rows.uses for rows in left) and any(rows.uses for rows in right):
                     _add_products(block, left, left if a is b else right)
+        if check := self.job.result_check(self.call):
+            check.gram(a[-1], b[0], block[-1])
         return block
 
 

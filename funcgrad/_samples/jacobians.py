@@ -135,7 +135,9 @@ def per_sample_jacobians(
                 rows = rows or [allocate((count * work.size, *p.shape), p) for p in values]
                 for size, uses in pullbacks.windows(problem, chunk):
                     places = [i * work.size + entry for i in chunk.places for entry in range(start, start + size)]
-                    write_at(places, pullbacks.folded(uses), rows)
+                    write_at(
+                        places, pullbacks.folded(uses), rows, problem.verifier.result_check("per_sample_jacobians")
+                    )
                     start += size
             advance(samples)
         rows = rows or [order.in_order(chunks) for chunks in zip(*parts)]

@@ -96,6 +96,7 @@ class _Jacobians(Reduction):
 
 class _Kernel(Gram):
     job: _Jacobians
+    call = "ntk"
     remedy = 'Use outputs="diagonal" or "trace", pick fewer outputs with forward=, or pass fewer samples as other=.'
 
     def __init__(self, job: _Jacobians, max_memory: int | None, outputs: Outputs) -> None:

@@ -28,6 +28,7 @@ from funcgrad._runtime.spool import Spool
 from funcgrad._runtime.together import together
 from funcgrad._torch import levels
 from funcgrad._trees.tree import PyTree
+from funcgrad._verify.reductions import ResultCheck
 
 _CPU_CHUNK_BYTES = 2 << 30
 
@@ -75,6 +76,10 @@ class Reduction:
         """For a call that needs the host's memory for other things. Larger chunks are no faster on a CPU."""
         if self.widest.device.type == "cpu":
             self.problem.driver.budget.cap = _CPU_CHUNK_BYTES
+
+    def result_check(self, call: str) -> ResultCheck | None:
+        """For the first chunk, if what this call makes of its rows is to be verified."""
+        return self.problem.verifier.result_check(call)
 
     def empty(self, *shape: int) -> Tensor:
         return self.widest.new_empty(shape)

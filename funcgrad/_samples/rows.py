@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor, nn
 
 from funcgrad._engine.factors import Uses, dense_rows, write_rows
+from funcgrad._engine.parameter_rows import ParameterRows, widened
 from funcgrad._engine.samples import SampleProblem
 from funcgrad._model.batch import taken_for_one
 from funcgrad._model.bound import BoundModel
@@ -18,6 +19,7 @@ from funcgrad._runtime.memory import allocate, require_room
 from funcgrad._runtime.progress import progress_bar
 from funcgrad._samples.per_sample import PerSample
 from funcgrad._trees.tree import PyTree
+from funcgrad._verify.reductions import ResultCheck
 
 
 @shared_arguments
@@ -85,14 +87,14 @@ def per_sample_grads_and_losses(
             if functional:
                 parts.append(dense_rows(chunk.uses, values, len(chunk.places)))
             else:
-                write_at(chunk.places, chunk.uses, rows)
+                write_at(chunk.places, chunk.uses, rows, problem.verifier.result_check("per_sample_grads"))
             losses.add(chunk.places, chunk.losses)
             advance(len(chunk.places))
         rows = rows or [losses.in_order(chunks) for chunks in zip(*parts)]
         return dict(zip(bound.values, rows)) if out is None else out, losses.result(values[0].new_empty(0))
 
 
-def write_at(places: Sequence[int], uses: Uses, rows: list[Tensor]) -> None:
+def write_at(places: Sequence[int], uses: Uses, rows: list[Tensor], check: ResultCheck | None) -> None:
     """Write the rows of some factors in their places, each run of neighbours at once."""
     start = 0
     for _, run in itertools.groupby(enumerate(places), lambda pair: pair[1] - pair[0]):
@@ -102,6 +104,8 @@ def write_at(places: Sequence[int], uses: Uses, rows: list[Tensor]) -> None:
             part = [(index, factors.part(slice(start, start + count))) for index, factors in uses]
         write_rows(part, [own[first : first + count] for own in rows])
         start += count
+    if check:
+        check.dense_rows(ParameterRows.each(uses, [widened(own[0]) for own in rows], len(places)), rows, places[-1])
 
 
 @shared_arguments

@@ -45,6 +45,15 @@ _LEAVE_VALUES = {"__set__", "requires_grad_", "detach_", "squeeze_", "unsqueeze_
 _LEAVE_VALUES |= {"swapdims_", "as_strided_", "resize_", "resize_as_", "set_", "share_memory_", "rename_"}
 
 
+def _is_own(mode: object) -> bool:
+    return type(mode).__module__.startswith("funcgrad.")
+
+
+def has_own_mode() -> bool:
+    """Whether one of funcgrad's torch function modes is active."""
+    return any(map(_is_own, mode_stack()))
+
+
 @contextmanager
 def without_function_modes() -> Iterator[None]:
     """Without the modes that funcgrad has entered. Unlike in `unobserved`, new ones work, and so do subclasses."""
@@ -57,7 +66,7 @@ def without_function_modes() -> Iterator[None]:
             _push_mode(mode)
 
     try:
-        install([mode for mode in before if not type(mode).__module__.startswith("funcgrad.")])
+        install([mode for mode in before if not _is_own(mode)])
         yield
     finally:
         install(before)

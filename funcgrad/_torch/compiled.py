@@ -10,6 +10,7 @@ compiler, which takes seconds, and cannot cover the body of a `with` block.
 import functools
 import inspect
 import sys
+import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import TracebackType
@@ -99,6 +100,12 @@ def eager_switch() -> Any:
     """The function that a compiled wrapper asks how to run. None if there can be no such wrapper."""
     # Nothing can be compiled before that module is imported, and importing it takes seconds.
     return _probed("_callback_from_stance") if _FRAMES in sys.modules else None
+
+
+def serves_control_flow() -> bool:
+    """Whether an operator such as `torch.cond` has called the compiler, to find the tensors that its body holds."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(name.startswith("torch._higher_order_ops") for name in modules)
 
 
 def stay_eager() -> None:

@@ -92,6 +92,12 @@ class _Announcing:
         return hash(self.original)
 
 
+def grad_of(tensor: Tensor) -> Tensor | None:
+    """`tensor.grad`, read for the user's code, so that it is announced."""
+    _announce("grad", tensor)
+    return tensor.grad
+
+
 def _stand_ins() -> dict[tuple[object, str], object]:
     found: dict[tuple[object, str], object] = {}
     names: dict[Kind, list[str]] = {

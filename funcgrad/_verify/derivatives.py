@@ -87,7 +87,7 @@ def criterion_slopes(run: PlainPass, create_graph: bool) -> Sequence[Tensor | No
     outputs = run.prediction.inputs_of(run.loss)
     with as_independent(outputs):
         edges = [output.edge for output in outputs]
-        return backward([run.loss], edges, [torch.ones_like(run.loss)], create_graph=create_graph)
+        return backward([run.loss], edges, create_graph=create_graph)
 
 
 def weighted_criterion_slopes(run: PlainPass) -> Tensor:
@@ -193,9 +193,11 @@ class Product(Derivative):
     def block(self, run: PlainPass) -> Named:
         return {name: run.variables[name] for name in self.vector}
 
-    def as_cotangents(self, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
-        """The vector, for a backward pass from these gradients."""
-        return [None if grad is None else v.to(grad.dtype) for grad, v in zip(grads, self.vector.values())]
+    def times_vector(self, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
+        """A scalar for each parameter. Passing cotangents to autograd instead would import SymPy, which is slow."""
+        return [
+            None if grad is None else (grad * v.to(grad.dtype)).sum() for grad, v in zip(grads, self.vector.values())
+        ]
 
     def first_order(self, run: PlainPass) -> list[Tensor]:
         raise NotImplementedError
@@ -209,8 +211,8 @@ class HessianProduct(Product):
 
     def by_autograd(self, run: PlainPass) -> Named:
         block = self.block(run)
-        grads = backward([run.loss], list(block.values()), [torch.ones_like(run.loss)], create_graph=True)
-        return gradient_of(grads, block, self.as_cotangents(grads))
+        grads = backward([run.loss], list(block.values()), create_graph=True)
+        return gradient_of(self.times_vector(grads), block)
 
     def first_order(self, run: PlainPass) -> list[Tensor]:
         return list(gradient_of([run.loss], self.block(run)).values())
@@ -229,7 +231,7 @@ class GaussNewtonProduct(Product):
         # J' u is linear in u, so its gradient in u, along v, is J v.
         u = [torch.zeros_like(output.tensor).requires_grad_() for output in outputs]
         transposed = backward(edges, list(self.block(run).values()), u, create_graph=True)
-        tangents = backward(transposed, u, self.as_cotangents(transposed))
+        tangents = backward(self.times_vector(transposed), u)
         with as_independent(outputs):
             curved = backward(slopes, edges, tangents)
         return gradient_of(edges, self.block(run), curved)

@@ -22,12 +22,12 @@ from funcgrad._model.derived import Derived
 from funcgrad._model.loss import criterion, predict
 from funcgrad._model.prediction import Prediction
 from funcgrad._model.stand_ins import Borrowed, private_copies, private_copy, usable
-from funcgrad._rules import checkpoint, flex_attention, registry, scope, wrappers
+from funcgrad._rules import checkpoint, flex_attention, higher_order, registry, scope, wrappers
 from funcgrad._rules.mode import composable
 from funcgrad._runtime import autocast
 from funcgrad._runtime.interrupts import Undo
 from funcgrad._runtime.random import RandomState, note_draw
-from funcgrad._torch import calls, levels, locks, modules, redirect, saved
+from funcgrad._torch import calls, levels, listening, locks, modules, redirect, saved
 from funcgrad._verify.adjustments import Adjustments, FirstRun
 from funcgrad._verify.isolation import plain_tensor
 
@@ -102,7 +102,7 @@ class Reference:
             if not on_copies:
                 stack.enter_context(_with_values(params, self.other_values))
             stack.enter_context(scope.fresh(substitutes={id(p): p for p in params.values()}))
-            stack.enter_context(self.settings(variant))
+            stack.enter_context(self.settings(variant, on_copies))
             dtype = variant.dtype if variant else None
             batch = batch.copied(_widened(private_copy(t, attached), dtype) for t in batch.tensors)
             note_draw()
@@ -122,10 +122,13 @@ class Reference:
             yield PlainPass(terms.sum() if terms.ndim else terms, terms, prediction, params)
 
     @contextmanager
-    def settings(self, variant: Variant | None) -> Iterator[None]:
+    def settings(self, variant: Variant | None, on_copies: bool) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(only_wrappers_redirected())
             stack.enter_context(_without_any_cast_cache())
+            # Stock control flow is compiled, which cannot be done under a mode.
+            if on_copies or listening.is_heard():
+                stack.enter_context(redirect.redirected(registry.handlers_of(higher_order)))
             # A checkpoint's replay would run outside the mode of a variant.
             if variant is not None or not self.checkpoints:
                 stack.enter_context(redirect.redirected([checkpoint.bypass()]))
@@ -174,33 +177,33 @@ def needs_copies(bound: BoundModel) -> bool:
 
 
 def backward(
-    roots: Iterable[Tensor | GradientEdge | None],
+    roots: Sequence[Tensor | GradientEdge | None],
     inputs: Sequence[Tensor | GradientEdge],
-    cotangents: Iterable[Tensor | None],
+    cotangents: Sequence[Tensor | None] | None = None,
     *,
     retain_graph: bool = True,
     create_graph: bool = False,
 ) -> Sequence[Tensor | None]:
-    """`torch.autograd.grad`, in which None stands for zero."""
-    pairs = [(root, cotangent) for root, cotangent in zip(roots, cotangents) if cotangent is not None]
-    live = [
-        (root, g) for root, g in pairs if isinstance(root, GradientEdge) or (root is not None and root.requires_grad)
-    ]
+    """`torch.autograd.grad`, in which a root, a cotangent or a result of None is zero. Scalars need no cotangents."""
+    live = [i for i, root in enumerate(roots) if root is not None and getattr(root, "requires_grad", True)]
+    if cotangents is not None:
+        live = [i for i in live if cotangents[i] is not None]
     if not (live and inputs):
         return [None] * len(inputs)
-    outputs, seeds = zip(*live)
-    return torch.autograd.grad(outputs, inputs, seeds, retain_graph, create_graph, allow_unused=True)  # type: ignore[arg-type]
+    outputs: Any = [roots[i] for i in live]
+    seeds: Any = None if cotangents is None else [cotangents[i] for i in live]
+    # A device's own thread would replay checkpoints without this thread's redirects.
+    with torch.autograd.set_multithreading_enabled(False):
+        return torch.autograd.grad(outputs, inputs, seeds, retain_graph, create_graph, allow_unused=True)  # type: ignore[arg-type]
 
 
 def gradient_of(
     roots: Sequence[Tensor | GradientEdge | None],
     variables: Named,
-    cotangents: Iterable[Tensor | None] | None = None,
+    cotangents: Sequence[Tensor | None] | None = None,
     retain_graph: bool = False,
 ) -> Named:
-    """Dense, and with zeros where there is no path. Without `cotangents`, the roots are scalars."""
-    if cotangents is None:
-        cotangents = [torch.ones_like(root) for root in roots if isinstance(root, Tensor)]
+    """Dense, and with zeros where there is no path."""
     grads = backward(roots, list(variables.values()), cotangents, retain_graph=retain_graph)
     found = {}
     for (name, p), grad in zip(variables.items(), grads):

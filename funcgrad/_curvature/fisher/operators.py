@@ -4,14 +4,16 @@ import numbers
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import repeat
 
 import torch
 from torch import Tensor
 
-from funcgrad._curvature.fisher import eigenrows, penalty, terms, ties
+from funcgrad._curvature.fisher import eigenrows, penalty, terms, ties, trials
 from funcgrad._curvature.fisher.covariances import Covariances, Sharing, not_finite
 from funcgrad._curvature.fisher.passes import Fisher, Part, Passes
 from funcgrad._curvature.objective import Objective, require_objective
+from funcgrad._engine import pullbacks
 from funcgrad._errors import warn
 from funcgrad._linalg import vectors
 from funcgrad._linalg.blocks import Block, BlockDiagonal, DiagonalBlock
@@ -91,8 +93,10 @@ def kfac_operator(
         covered = {index for block in blocks for index in block.parameters()}
         diagonals = [DiagonalBlock(i, like) for i, like in enumerate(job.likes) if i not in covered]
         if corrected:
-            return _operator("EKFAC", objective, passes, _with_true_diagonal(passes, [*blocks, *diagonals]))
-        return _operator("KFAC", objective, passes, [*blocks, *_with_true_diagonal(passes, diagonals)])
+            return _operator(
+                "EKFAC", objective, passes, _with_true_diagonal("kfac_operator", passes, [*blocks, *diagonals])
+            )
+        return _operator("KFAC", objective, passes, [*blocks, *_with_true_diagonal("kfac_operator", passes, diagonals)])
 
 
 @shared_arguments
@@ -124,7 +128,7 @@ def diagonal_operator(
     passes = Passes(objective, fisher, samples, generator, "lean", chunk_size, progress)
     with passes.job.running():
         diagonals = [DiagonalBlock(index, like) for index, like in enumerate(passes.job.likes)]
-        return _operator("diagonal", objective, passes, _with_true_diagonal(passes, diagonals))
+        return _operator("diagonal", objective, passes, _with_true_diagonal("diagonal_operator", passes, diagonals))
 
 
 def _check(objective: Objective, fisher: Fisher, samples: int, generator: torch.Generator | None) -> None:
@@ -164,7 +168,7 @@ def _take_first_ranks_bases(passes: Passes, blocks: Sequence[KroneckerBlock]) ->
                 tensor.zero_()
 
 
-def _with_true_diagonal(passes: Passes, blocks: Sequence[Block]) -> list[Block]:
+def _with_true_diagonal(call: str, passes: Passes, blocks: Sequence[Block]) -> list[Block]:
     """One pass: each block's eigenvalues become the matrix's diagonal in that block's basis."""
     if not blocks:
         return []
@@ -177,6 +181,9 @@ def _with_true_diagonal(passes: Passes, blocks: Sequence[Block]) -> list[Block]:
             for block, total in zip(blocks, totals):
                 for _, rows in eigenrows.rotated(block, each, job.likes, part.samples, k):
                     eigenrows.add_squares(total, rows, part.scale)
+            if check := job.result_check(call):
+                folded = job.rows(pullbacks.folded(uses), part.samples * k)
+                check.eigenvalues(folded, map(trials.largest_eigenpair, blocks, totals, repeat(job.likes)), part.scale)
 
     scale = passes.run(add)
     with job.together(totals):

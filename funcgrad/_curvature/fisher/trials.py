@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from funcgrad._curvature.fisher import eigenrows
 from funcgrad._curvature.fisher.criterion import CriterionRoot
 from funcgrad._engine import pullbacks
 from funcgrad._engine.outcome import Outcome
@@ -14,6 +15,7 @@ from funcgrad._engine.parameter_rows import ParameterRows, widened
 from funcgrad._engine.plan import Plan
 from funcgrad._engine.sample_trials import Claim, WorkCheck, read_pullbacks
 from funcgrad._engine.tape import Tape
+from funcgrad._linalg.blocks import Block
 from funcgrad._model.bound import BoundModel
 from funcgrad._runtime.autocast import without_autocast
 from funcgrad._verify.derivatives import (
@@ -69,6 +71,20 @@ class FisherCheck(WorkCheck):
         zeros = root.z[0].new_zeros(1, sum(root.sizes))
         (noise,) = torch.func.vjp(flat, zeros)[1](pattern([zeros.numel()], zeros))
         return Outcome([tape.loss], tape.pullback_each(root.edges, root.times(noise.detach().expand(2, -1))))
+
+
+def largest_eigenpair(block: Block, totals: Tensor, likes: Sequence[Tensor]) -> tuple[Tensor, dict[int, Tensor]]:
+    """Of a block whose eigenvalues are being summed in `totals`. The vector has a part for each of its parameters."""
+    if not totals.numel():
+        return totals.sum(), {}
+    unit = torch.zeros_like(block.eigenvalues, memory_format=torch.contiguous_format)
+    projector = replace(block, eigenvalues=unit)  # type: ignore[type-var]
+    place = torch.unravel_index(totals.argmax(), totals.shape)
+    eigenrows.in_layout(projector)[place] = 1
+    probes = [pattern((1, *like.shape), like) if i in block.parameters() else like for i, like in enumerate(likes)]
+    outs = [torch.empty_like(probe) if i in block.parameters() else probe for i, probe in enumerate(probes)]
+    projector.write(outs, probes, 1.0)
+    return totals[place], {index: outs[index][0] for index in block.parameters()}
 
 
 def _slopes(outcome: Outcome, vector: Sequence[Tensor]) -> Tensor:

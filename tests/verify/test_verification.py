@@ -12,13 +12,7 @@ from torch import nn
 
 import funcgrad
 from funcgrad import FallbackWarning, TransformError, hvp, objective, per_sample_grads
-from funcgrad._rules import registry
 from tests import references as ref
-
-
-@pytest.fixture(autouse=True)
-def own_rules(monkeypatch):
-    monkeypatch.setattr(registry, "FROM_USERS", {})
 
 
 def is_transformed(x):
