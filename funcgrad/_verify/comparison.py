@@ -52,6 +52,13 @@ class Trial(NamedTuple):
     """The bytes that the call's own forward pass has produced. A double backward may take about as many."""
 
 
+class Verdict(NamedTuple):
+    error: str | None
+    """How the result departs from the untouched model, if it does."""
+    is_complete: bool
+    """Whether it may be remembered."""
+
+
 class NoReference(Exception):
     """Neither plain autograd nor differences can give this derivative."""
 
@@ -68,8 +75,7 @@ class Comparison:
         self.device = next(iter(self.params.values())).device
         self.losses = (math.nan, math.nan)
         """Ours, and the plain one."""
-        self.is_complete = True
-        """False if the loss is not finite or memory has run out, so that the verdict must not be remembered."""
+        self.ran_out_of_memory = False
         self.plain_is_wrong = False
         """Whether differences have sided with ours against plain autograd."""
         self.has_dropout = True
@@ -114,7 +120,6 @@ class Comparison:
     def between(self, ours: Found, plain: Named) -> Gaps:
         """With the tolerance of the parameters' dtype, or if that is exceeded, of the arithmetic that really ran."""
         self.losses = float(ours(LOSS)), float(plain[LOSS])
-        self.is_complete &= math.isfinite(self.losses[1])
         gaps = Gaps.between(ours, plain, Tolerance.of([p.dtype for p in self.params.values()], self.device))
         return replace(gaps, tolerance=self.tolerance) if gaps.too_large else gaps
 
@@ -141,7 +146,7 @@ class Comparison:
         except Exception as error:
             if interrupt_behind(error) is not None:
                 raise
-            self.is_complete &= not is_out_of_memory(error)
+            self.ran_out_of_memory |= is_out_of_memory(error)
             return None
 
     def double_backward(self, product: Product) -> Named | None:
@@ -152,7 +157,9 @@ class Comparison:
         if size > ALWAYS_FITS and size > min(3 * self.trial.room, free_bytes(self.device) / 8):
             return None
         has_attention = survey is None or survey.attention_bytes > 0
-        reference = replace(self.reference, checkpoints=False, math_attention=has_attention)
+        reference = replace(
+            self.reference, checkpoints=False, math_attention=has_attention, compiled_control_flow=False
+        )
         plain = self.attempted(lambda: product.values(reference, self.trial.batch))
         if plain is None or len(plain) == 1:
             return None
@@ -269,6 +276,12 @@ class Comparison:
             raise NoReference
         return check.gaps
 
+    def verdict(self, gaps: Gaps) -> Verdict:
+        if gaps.too_large:
+            # The run that memory did not allow might have explained the difference.
+            return Verdict(self.describe(gaps), is_complete=not self.ran_out_of_memory)
+        return Verdict(None, is_complete=math.isfinite(self.losses[1]))
+
     def describe(self, gaps: Gaps) -> str:
         if LOSS in gaps.too_large:
             what = "the loss of a sample is {:.6g}, and in plain torch {:.6g}".format(*self.losses)
@@ -292,24 +305,17 @@ class Comparison:
                 return tracing.first_to_differ(ours, plain, self.tolerance.relative)
 
 
-class Verdict(NamedTuple):
-    error: str | None
-    """How the result departs from the untouched model, if it does."""
-    is_complete: bool
-
-
 def verdict(reference: Reference, trial: Trial) -> Verdict:
     comparison = Comparison(reference, trial)
     try:
         gaps = comparison.gaps()
     except NoReference:
         error, is_complete = verdict(reference, trial.fallback) if trial.fallback else (None, True)
-        return Verdict(error, is_complete and comparison.is_complete)
+        return Verdict(error, is_complete and not comparison.ran_out_of_memory)
     if gaps.too_large and trial.fallback is not None:
         first_order = Comparison(reference, trial.fallback)
-        if (first_gaps := first_order.gaps()).too_large:
-            return Verdict(first_order.describe(first_gaps), first_order.is_complete)
+        first_gaps = first_order.gaps()
         # Where even plain autograd's gradient is wrong, it is no reference for anything that is made from it.
-        if first_order.plain_is_wrong:
-            return Verdict(None, first_order.is_complete)
-    return Verdict(comparison.describe(gaps) if gaps.too_large else None, comparison.is_complete)
+        if first_gaps.too_large or first_order.plain_is_wrong:
+            return first_order.verdict(first_gaps)
+    return comparison.verdict(gaps)

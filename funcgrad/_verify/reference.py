@@ -72,6 +72,8 @@ class Reference:
     checkpoints: bool = True
     math_attention: bool = False
     """Fused attention has no second derivative."""
+    compiled_control_flow: bool = True
+    """Without it, `torch.cond` and the like run as Python. Their stock double backward is silently wrong."""
     rules: bool = False
     """For `check` on a model that stock autograd cannot differentiate."""
 
@@ -127,7 +129,7 @@ class Reference:
             stack.enter_context(only_wrappers_redirected())
             stack.enter_context(_without_any_cast_cache())
             # Stock control flow is compiled, which cannot be done under a mode.
-            if on_copies or listening.is_heard():
+            if on_copies or listening.is_heard() or not self.compiled_control_flow:
                 stack.enter_context(redirect.redirected(registry.handlers_of(higher_order)))
             # A checkpoint's replay would run outside the mode of a variant.
             if variant is not None or not self.checkpoints:
