@@ -148,7 +148,8 @@ class FisherProduct(BatchProduct):
             with without_autocast(self.likes[0].device):
                 uses = [(i, use) for i, own in enumerate(rows) for use in own.merged(weights)]
             if check := self.problem.verifier.result_check("empirical_fisher_operator"):
-                check.outer_product_sum(rows, [s[at] for s in stacks], ParameterRows.each(uses, self.likes, 1))
+                with check.running():
+                    check.outer_product_sum(rows, [s[at] for s in stacks], ParameterRows.each(uses, self.likes, 1))
             yield range(at, at + 1), uses
 
     def keep(self, spool: Spool) -> None:

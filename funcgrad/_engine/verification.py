@@ -84,7 +84,8 @@ class Verifier:
         if self.bound.verify is False or not self.is_due(kind := hash((call, self.kind_of_model))):
             return None
         self.found[kind] = None
-        return ResultCheck(call, functools.partial(self.earlier.update, {kind: None}))
+        device = next(iter(self.bound.originals.values())).device
+        return ResultCheck(call, device, functools.partial(self.earlier.update, {kind: None}))
 
     def is_due(self, kind: int) -> bool:
         if self.bound.verify is None and kind in self.earlier:

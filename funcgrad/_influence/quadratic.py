@@ -147,8 +147,9 @@ class _QuadraticForm:
                 for samples, rows in eigenrows.rotated(block, each, job.likes, count, k):
                     result[samples] += eigenrows.weighted_products(eigenrows.in_layout(block), rows, k).to(result)
             if k and (check := job.result_check(self.call)):
-                last = job.rows(pullbacks.of_one(uses, k - 1), count)
-                check.quadratic_form(last, lambda row: self.op @ row, result[-1, -1, -1])
+                with check.running():
+                    last = job.rows(pullbacks.of_one(uses, k - 1), count)
+                    check.quadratic_form(last, lambda row: self.op @ row, result[-1, -1, -1])
         else:
             for samples in eigenrows.pieces(count, k * self.op.shape[0], result):
                 parts = [eigenrows.plain_rows(own, like, samples, k).dense() for own, like in zip(each, job.likes)]

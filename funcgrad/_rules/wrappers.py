@@ -43,7 +43,8 @@ def _stay_eager(original: Callable[..., object], /, *args: object, **kwargs: obj
     # Without the rules, as in verification, stock control flow needs the compiler.
     if not calls.has_own_mode() and compiled.serves_control_flow():
         return original(*args, **kwargs)
-    return compiled.stay_eager()
+    compiled.stay_eager()
+    return None
 
 
 @redirects(functools.partial(redirect.of_function, torch.compile))  # type: ignore[arg-type]

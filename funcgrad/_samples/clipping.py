@@ -66,7 +66,8 @@ def per_sample_norms(
                 norms = measured.norms
                 found.add(chunk.places, (norms.T if per_param else joint(norms)).to(job.widest))
                 if check := job.result_check("per_sample_norms"):
-                    check.norms(rows, found.values[-1])
+                    with check.running():
+                        check.norms(rows, found.values[-1])
         if per_param:
             return dict(zip(job.values, found.result(job.empty(0, len(job.values))).T.contiguous()))
         return found.result(job.empty(0))
@@ -160,8 +161,9 @@ class _Clipper:
         self.norms.add(chunk.places, joint(measured.norms).to(self.job.widest))
         self.losses.add(chunk.places, chunk.losses)
         if check := self.job.result_check("clipped_grad_sum"):
-            bounds = measured.bounds if self.is_per_parameter else joint(measured.bounds)
-            check.clipped_sum(rows, self.norms.values[-1], bounds, self.limits, self.totals)
+            with check.running():
+                bounds = measured.bounds if self.is_per_parameter else joint(measured.bounds)
+                check.clipped_sum(rows, self.norms.values[-1], bounds, self.limits, self.totals)
 
     def settle(self, measured: Norms, chunk: Chunk) -> bool:
         """Says whether any norm was doubtful, as all are that are not finite."""

@@ -157,7 +157,8 @@ class Dots(WorkCheck):
         rows = self.job.rows(uses, count)
         dots = torch.stack([own.dots(stack).to(self.job.widest) for own, stack in zip(rows, self.stacks)]).sum(0)
         if check := self.job.result_check("grad_dots"):
-            check.dots(rows, self.stacks, dots)
+            with check.running():
+                check.dots(rows, self.stacks, dots)
         return dots
 
     def from_pullbacks(self, chunk: Chunk) -> Tensor:

@@ -203,7 +203,8 @@ class Gram:
                 if any(rows.uses for rows in left) and any(rows.uses for rows in right):
                     _add_products(block, left, left if a is b else right)
         if check := self.job.result_check(self.call):
-            check.gram(a[-1], b[0], block[-1])
+            with check.running():
+                check.gram(a[-1], b[0], block[-1])
         return block
 
 

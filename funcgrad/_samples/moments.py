@@ -110,7 +110,8 @@ def grad_moments(
                 for i, moments in enumerate(running):
                     moments.add(rows[i])
                 if check := job.result_check("grad_moments"):
-                    check.moments(rows, [own.mean for own in running], [own.deviations for own in running])
+                    with check.running():
+                        check.moments(rows, [own.mean for own in running], [own.deviations for own in running])
         count = running[0].count if job.ranks is None else _join_ranks(job, running)
         if count < 2:
             raise ValueError(f"data has {count} sample(s), but a variance needs two or more.")

@@ -105,7 +105,8 @@ def write_at(places: Sequence[int], uses: Uses, rows: list[Tensor], check: Resul
         write_rows(part, [own[first : first + count] for own in rows])
         start += count
     if check:
-        check.dense_rows(ParameterRows.each(uses, [widened(own[0]) for own in rows], len(places)), rows, places[-1])
+        with check.running():
+            check.dense_rows(ParameterRows.each(uses, [widened(own[0]) for own in rows], len(places)), rows, places[-1])
 
 
 @shared_arguments

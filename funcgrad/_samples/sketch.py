@@ -159,6 +159,7 @@ def projected_grads(
             for chunk, rows in job.chunks(data, require=require):
                 found.add(chunk.places, projected(rows))
                 if check := job.result_check("projected_grads"):
-                    hashes = [own and (own.left, own.right) for own in map(sketches.get, job.values)]
-                    check.sketch(rows, hashes, found.values[-1])
+                    with check.running():
+                        hashes = [(own.left, own.right) if own else None for own in map(sketches.get, job.values)]
+                        check.sketch(rows, hashes, found.values[-1])
         return found.result(job.empty(0, dim))

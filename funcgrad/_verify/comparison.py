@@ -172,14 +172,17 @@ class Comparison:
         """With room for all that varies in the plain model too. Differences then say which side is right."""
         derivative = self.trial.derivative
         on_copies = self.attempted(lambda: derivative.values(self.reference, self.trial.batch, Variant()))
-        if on_copies is None or on_copies.keys() != plain.keys():
+        if on_copies is None:
             return gaps
+        # Copies run without checkpoints, so autograd may refuse a write in place that a checkpoint silently gets wrong.
+        shared = {name: tensor for name, tensor in plain.items() if name in on_copies}
         for variation in self.variations(derivative, on_copies):
             gaps = gaps.with_slack({name: _MARGIN * size for name, size in variation.items()})
             if not gaps.too_large:
                 return gaps
         # Code that acts on how it is run may be another function on copies, whose differences then show nothing.
-        if LOSS in gaps.too_large or replace(gaps, differences=distances(on_copies.__getitem__, plain)).too_large:
+        copies_differ = Gaps.between(on_copies.__getitem__, shared, gaps.tolerance).with_slack(gaps.slack).too_large
+        if LOSS in gaps.too_large or copies_differ:
             return gaps
         self.plain_is_wrong = self.differences_confirm(ours, plain, gaps)
         return gaps.with_slack(gaps.differences) if self.plain_is_wrong else gaps

@@ -4,10 +4,10 @@ The chunk's rows have been held against plain autograd, so this checks what a ca
 pass of the model, and holds under dropout too.
 """
 
-import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import Concatenate, NamedTuple, ParamSpec, Protocol, Self
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -19,8 +19,6 @@ from funcgrad._runtime.memory import is_out_of_memory
 from funcgrad._torch import listening
 from funcgrad._verify.isolation import outside_the_call
 from funcgrad._verify.tolerance import Gaps, Tolerance
-
-P = ParamSpec("P")
 
 
 class Use(Protocol):
@@ -55,40 +53,34 @@ Hash = tuple[Tensor, Tensor]
 """A bucket and a sign for each index."""
 
 
-def _comparing(
-    entries: Callable[Concatenate["ResultCheck", Sequence[Rows], P], Iterable[Sequence[Entry]]],
-) -> Callable[Concatenate["ResultCheck", Sequence[Rows], P], None]:
-    """For a method that gives lists of entries, each list in one unit. The result raises if any entry is off."""
+class ResultCheck:
+    """For the first chunk of one call. Each comparison takes that chunk's rows, with an entry for each parameter."""
 
-    @functools.wraps(entries)
-    def compare(check: "ResultCheck", rows: Sequence[Rows], /, *args: P.args, **kwargs: P.kwargs) -> None:
-        device = rows[0].like.device
-        dtypes = [t.dtype for own in rows for t in (own.like, *(use.cotangent for use in own.uses))]
+    def __init__(self, call: str, device: torch.device, on_pass: Callable[[], None]) -> None:
+        self.call = call
+        self.device = device
+        self.on_pass = on_pass
+        self.has_compared = False
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Around the comparison and the work on its arguments, which no recording is to repeat."""
         try:
-            with listening.unrecorded(), outside_the_call(), without_autocast(device):
-                judged = [check.judge(own, dtypes, device) for own in entries(check, rows, *args, **kwargs)]
+            with listening.unrecorded(), outside_the_call(), without_autocast(self.device):
+                yield
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            return
-        if any(judged):
-            check.on_pass()
+        else:
+            if self.has_compared:
+                self.on_pass()
 
-    return compare
-
-
-class ResultCheck:
-    """For the first chunk of one call. Each method takes that chunk's rows, with an entry for each parameter."""
-
-    def __init__(self, call: str, on_pass: Callable[[], None]) -> None:
-        self.call = call
-        self.on_pass = on_pass
-
-    def judge(self, entries: Sequence[Entry], dtypes: list[torch.dtype], device: torch.device) -> bool:
-        """Whether there was anything to compare."""
+    def require(self, rows: Sequence[Rows], entries: Sequence[Entry]) -> None:
+        """Raise if any of these entries, which have one unit, is off."""
+        dtypes = [t.dtype for own in rows for t in (own.like, *(use.cotangent for use in own.uses))]
         # An entry that is out of its dtype's range has no reference.
         entries = [entry for entry in entries if entry.scale < torch.finfo(entry.found.dtype).max / 2]
-        tolerance = Tolerance.of([*dtypes, *(entry.found.dtype for entry in entries)], device)
+        tolerance = Tolerance.of([*dtypes, *(entry.found.dtype for entry in entries)], self.device)
         differences = {str(i): abs(float(entry.found) - entry.expected) for i, entry in enumerate(entries)}
         gaps = Gaps(differences, {str(i): entry.scale for i, entry in enumerate(entries)}, tolerance)
         for name in gaps.too_large:
@@ -98,10 +90,9 @@ class ResultCheck:
                 f"themselves. Either its terms cancel beyond the precision, which float64 mends, or this is a bug in "
                 f"funcgrad. Reduce the result of per_sample_grads yourself, or pass verify=False to accept it."
             )
-        return any(entry.scale for entry in entries)
+        self.has_compared |= any(entry.scale for entry in entries)
 
-    @_comparing
-    def dense_rows(self, rows: Sequence[Rows], results: Sequence[Tensor], place: int) -> Iterable[Sequence[Entry]]:
+    def dense_rows(self, rows: Sequence[Rows], results: Sequence[Tensor], place: int) -> None:
         """The last row has been written to this place of the results."""
         entries = []
         for own, result in zip(rows, results):
@@ -109,26 +100,21 @@ class ResultCheck:
             row = _row(own, -1)
             gap = _norm(written.reshape(-1).to(row) - row)
             entries.append(Entry(written.new_tensor(_norm(row) + gap), _norm(row), _norm(row)))
-        yield entries
+        self.require(rows, entries)
 
-    @_comparing
-    def norms(self, rows: Sequence[Rows], norms: Tensor) -> Iterable[Sequence[Entry]]:
+    def norms(self, rows: Sequence[Rows], norms: Tensor) -> None:
         """`(samples,)`, or `(samples, parameters)`."""
-        yield _norm_entries(rows, norms)
+        self.require(rows, _norm_entries(rows, norms))
 
-    @_comparing
     def clipped_sum(
         self, rows: Sequence[Rows], norms: Tensor, bounds: Tensor, limits: Tensor, totals: Sequence[Tensor]
-    ) -> Iterable[Sequence[Entry]]:
+    ) -> None:
         """Rows are clipped by `bounds` on their norms. Those and `limits` have one row, or one for each parameter."""
-        yield _norm_entries(rows, norms)
+        self.require(rows, _norm_entries(rows, norms))
         weights = (limits.cpu().double() / bounds.cpu().double()).clamp(max=1).expand(len(rows), -1)
-        yield _sum_entries(rows, weights, totals)
+        self.require(rows, _sum_entries(rows, weights, totals))
 
-    @_comparing
-    def moments(
-        self, rows: Sequence[Rows], means: Sequence[Tensor], deviations: Sequence[Tensor]
-    ) -> Iterable[Sequence[Entry]]:
+    def moments(self, rows: Sequence[Rows], means: Sequence[Tensor], deviations: Sequence[Tensor]) -> None:
         """`deviations` are the sums of the squared distances from the means."""
         of_means, of_deviations = [], []
         for own, mean, deviation in zip(rows, means, deviations):
@@ -137,32 +123,25 @@ class ResultCheck:
                 of_means.append(Entry(mean[place], float(values.mean()), float(values.abs().mean())))
                 squares = (values - values.mean()).square().sum()
                 of_deviations.append(Entry(deviation[place], float(squares), float(values.square().sum())))
-        return of_means, of_deviations
+        self.require(rows, of_means)
+        self.require(rows, of_deviations)
 
-    @_comparing
-    def dots(self, rows: Sequence[Rows], stacks: Sequence[Tensor], dots: Tensor) -> Iterable[Sequence[Entry]]:
+    def dots(self, rows: Sequence[Rows], stacks: Sequence[Tensor], dots: Tensor) -> None:
         """`(samples, k)`, for k directions."""
         if dots.numel():
-            yield [_dot_entry(rows, (stack[-1] for stack in stacks), dots[-1, -1])]
+            self.require(rows, [_dot_entry(rows, (stack[-1] for stack in stacks), dots[-1, -1])])
 
-    @_comparing
-    def gram(self, rows: Sequence[Rows], others: Sequence[Rows], last_row: Tensor) -> Iterable[Sequence[Entry]]:
+    def gram(self, rows: Sequence[Rows], others: Sequence[Rows], last_row: Tensor) -> None:
         """The products of the last sample with some others, which begin with `others`."""
         for place in dict.fromkeys([0, others[0].count - 1]):
-            yield [_dot_entry(rows, (_row(own, place) for own in others), last_row[place], is_pair=True)]
+            self.require(rows, [_dot_entry(rows, (_row(own, place) for own in others), last_row[place], is_pair=True)])
 
-    @_comparing
-    def quadratic_form(
-        self, rows: Sequence[Rows], times: Callable[[Tensor], Tensor], found: Tensor
-    ) -> Iterable[Sequence[Entry]]:
+    def quadratic_form(self, rows: Sequence[Rows], times: Callable[[Tensor], Tensor], found: Tensor) -> None:
         """Of the last row, under the matrix that `times` multiplies a flat vector by."""
         flat = torch.cat([_row(own, -1).to(found) for own in rows])
-        yield [_dot_entry(rows, times(flat).split([own.like.numel() for own in rows]), found)]
+        self.require(rows, [_dot_entry(rows, times(flat).split([own.like.numel() for own in rows]), found)])
 
-    @_comparing
-    def sketch(
-        self, rows: Sequence[Rows], hashes: Sequence[tuple[Hash, Hash] | None], sketches: Tensor
-    ) -> Iterable[Sequence[Entry]]:
+    def sketch(self, rows: Sequence[Rows], hashes: Sequence[tuple[Hash, Hash] | None], sketches: Tensor) -> None:
         """A Fourier coefficient of a tensor sketch is a bilinear form of the gradient, read as a matrix."""
         dim = sketches.shape[1]
 
@@ -179,21 +158,17 @@ class ResultCheck:
                 expected += float(forms[0, 0] - forms[1, 1])
                 size = math.hypot(size, _norm(row))
         found = wave(torch.arange(dim, device="cpu"), 1.0)[0] @ sketches[-1].cpu().double()
-        yield [Entry(found.to(sketches.dtype), expected, size)]
+        self.require(rows, [Entry(found.to(sketches.dtype), expected, size)])
 
-    @_comparing
-    def outer_product_sum(
-        self, rows: Sequence[Rows], vector: Sequence[Tensor], products: Sequence[Rows]
-    ) -> Iterable[Sequence[Entry]]:
+    def outer_product_sum(self, rows: Sequence[Rows], vector: Sequence[Tensor], products: Sequence[Rows]) -> None:
         """The sum of g g' v over the rows g."""
         slopes = _slopes(rows, vector)
-        yield [_dot_entry(rows, vector, slopes[-1].to(rows[0].like.dtype))]
-        yield _sum_entries(rows, slopes.expand(len(rows), -1), [own.dense() for own in products])
+        self.require(rows, [_dot_entry(rows, vector, slopes[-1].to(rows[0].like.dtype))])
+        self.require(rows, _sum_entries(rows, slopes.expand(len(rows), -1), [own.dense() for own in products]))
 
-    @_comparing
     def eigenvalues(
         self, rows: Sequence[Rows], pairs: Iterable[tuple[Tensor, dict[int, Tensor]]], scale: float
-    ) -> Iterable[Sequence[Entry]]:
+    ) -> None:
         """Each is `scale` times the sum of the rows' squared parts along its vector, which some parameters have."""
         entries = []
         for value, vector in pairs:
@@ -201,7 +176,7 @@ class ResultCheck:
                 slopes = _slopes([rows[index] for index in vector], [part / length for part in vector.values()])
                 expected = scale * float(slopes.square().sum())
                 entries.append(Entry(value, expected, expected))
-        yield entries
+        self.require(rows, entries)
 
 
 def _row(rows: Rows, sample: int) -> Tensor:

@@ -182,8 +182,11 @@ def _with_true_diagonal(call: str, passes: Passes, blocks: Sequence[Block]) -> l
                 for _, rows in eigenrows.rotated(block, each, job.likes, part.samples, k):
                     eigenrows.add_squares(total, rows, part.scale)
             if check := job.result_check(call):
-                folded = job.rows(pullbacks.folded(uses), part.samples * k)
-                check.eigenvalues(folded, map(trials.largest_eigenpair, blocks, totals, repeat(job.likes)), part.scale)
+                with check.running():
+                    folded = job.rows(pullbacks.folded(uses), part.samples * k)
+                    check.eigenvalues(
+                        folded, map(trials.largest_eigenpair, blocks, totals, repeat(job.likes)), part.scale
+                    )
 
     scale = passes.run(add)
     with job.together(totals):
