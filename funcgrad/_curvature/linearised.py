@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx import Graph
 
 from funcgrad._curvature.batch_products import BatchProduct
 from funcgrad._curvature.batch_sum import BatchSum
@@ -15,8 +16,10 @@ from funcgrad._engine.factors import Uses, tensors_of, with_tensors, write_rows
 from funcgrad._errors import TransformError, warn
 from funcgrad._linalg.space import Space
 from funcgrad._programs import graph
-from funcgrad._programs.program import Code, Program
-from funcgrad._programs.recorder import Copies, Recorder
+from funcgrad._programs.constants import Copies, FrozenValues
+from funcgrad._programs.linearise import NotLinear, without_writes
+from funcgrad._programs.program import Code, Program, nodes_of
+from funcgrad._programs.recorder import Recorder
 from funcgrad._rules import scope
 from funcgrad._rules.checkpoint import checkpoint, without_checkpoints
 from funcgrad._rules.flex_attention import long_flex_attention
@@ -37,9 +40,10 @@ class NoProgram(NamedTuple):
 
 
 class Recorded(NamedTuple):
-    inputs: list[graph.Node]
+    graph: Graph
+    """It has no writes."""
     outputs: Uses
-    """With the recorder's values in the places of tensors."""
+    """Factors whose tensors are the outputs of the graph."""
     uses: Uses
     """The factors that the recorded run gave."""
 
@@ -60,14 +64,13 @@ class Lineariser:
         recorded = self.record(product, room)
         if isinstance(recorded, NoProgram):
             return recorded
-        inputs, outputs, uses = recorded
-        product.precision = max(product.precision, graph.precision(graph.within(tensors_of(outputs), graph.Node)))
+        recorded_graph, outputs, uses = recorded
+        product.precision = max(product.precision, graph.precision(recorded_graph))
         with autocast.without_autocast(self.likes[0].device):
             write_rows(uses, expected := self.rows())
             uses.clear()
-            program = Program.assemble(inputs, outputs, self.likes)
-            outputs.clear()
-            key = repr(program.code)
+            program = Program.assemble(recorded_graph, outputs, self.likes)
+            key = program.code.key()
             if key not in self.codes and product.has_weight():
                 if obstacle := self.flaw(program, expected, product.precision):
                     return NoProgram(obstacle)
@@ -76,7 +79,8 @@ class Lineariser:
         return program
 
     def record(self, product: BatchProduct, room: float) -> Recorded | NoProgram:
-        recorder = Recorder(self.tangents, self.copies, _SLACK * room)
+        frozen = FrozenValues(self.copies, _SLACK * room)
+        recorder = Recorder(self.tangents, frozen=frozen)
         saves_memory = []
 
         def stop(*args: object, **kwargs: object) -> object:
@@ -92,11 +96,17 @@ class Lineariser:
         with scope.changed(rules=rules), recorder.recording():
             for _, found in product.multiply([tangent[None] for tangent in self.tangents]):
                 uses += found
-                with operators.no_dispatch_mode():
-                    outputs += with_tensors(found, map(recorder.value, tensors_of(found)))
+                outputs += with_tensors(found, map(recorder.present_value, tensors_of(found)))
         if recorder.has_stopped:
             return NoProgram(None if saves_memory else recorder.obstacle)
-        return Recorded(recorder.inputs, outputs, uses)
+        # The product is linear in the tangent, so factors that are all constant add up to nothing.
+        outputs = [use for use in outputs if not all(map(graph.is_constant, nodes_of([use])))]
+        try:
+            return Recorded(without_writes(recorder.graph, nodes_of(outputs)), outputs, uses)
+        except NotLinear as error:
+            return NoProgram(str(error))
+        finally:
+            frozen.release()
 
     def rows(self) -> list[Tensor]:
         return [allocate((1, *like.shape), like) for like in self.likes]

@@ -88,10 +88,11 @@ def _read_programs(written: Json, source: Source) -> Saveable:
     space = schema.read_space(written["space"], source.device)
     require(0 < real(written["precision"]) < 1, "a part's precision is out of range")
     part = Saveable(f"{written['name']:.40}", space, written["precision"])
-    codes = [schema.read_code(code, len(space.likes), source.device) for code in written["codes"]]
+    most = max((len(constants) for _, constants in written["batches"]), default=0)
+    codes = [schema.read_code(code, len(space.likes), most, source.device) for code in written["codes"]]
     for index, constants in written["batches"]:
         code = codes[whole(index, len(codes))]
-        require(code.given == len(space.likes) + len(constants), "a batch has the wrong number of constants")
+        require(len(code.given) == len(space.likes) + len(constants), "a batch has the wrong number of constants")
         part.pieces.append(_StoredProgram(code, constants, source, space.likes))
     return part
 

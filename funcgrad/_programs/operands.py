@@ -1,12 +1,13 @@
-"""What both recorders need to know about the arguments of an operator."""
+"""What a recorder needs to know about the arguments of an operator."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from funcgrad._torch import operators
+from funcgrad._torch import operators, replaying
 
 T = TypeVar("T")
 
@@ -29,12 +30,25 @@ class Geometry(NamedTuple):
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     dtype: torch.dtype
+    device: torch.device
     is_conj: bool = False
     is_neg: bool = False
 
     @classmethod
     def of(cls, t: Tensor) -> "Geometry":
-        return cls(int(t.storage_offset()), t.shape, t.stride(), t.dtype, t.is_conj(), t.is_neg())
+        if t.layout != torch.strided:
+            return cls(0, t.shape, (), t.dtype, t.device)
+        return cls(int(t.storage_offset()), t.shape, t.stride(), t.dtype, t.device, t.is_conj(), t.is_neg())
+
+    def relative_to(self, base: "Geometry") -> "Geometry":
+        """With the offset counted from the first element of a tensor on the same storage."""
+        if base.dtype != self.dtype:
+            return self._replace(offset=0)
+        return self._replace(offset=self.offset - base.offset)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
 
     @property
     def is_lazy(self) -> bool:
@@ -42,8 +56,8 @@ class Geometry(NamedTuple):
         return self.is_conj or self.is_neg
 
     @property
-    def window(self) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
-        return self.offset, self.shape, self.stride
+    def window(self) -> tuple[int, list[int], list[int]]:
+        return self.offset, list(self.shape), list(self.stride)
 
     @property
     def encoding(self) -> tuple[torch.dtype, bool, bool]:
@@ -81,10 +95,13 @@ def with_memory(value: Argument) -> Argument:
     return value
 
 
-def written(facts: operators.Facts, args: tuple[Argument, ...], kwargs: dict[str, Argument]) -> list[Tensor]:
-    """The tensors that an operator's schema says it writes to."""
+def written(func: Argument, args: Sequence[Argument], kwargs: Mapping[str, Argument]) -> list[Argument]:
+    """The arguments that an operator writes to."""
+    facts, traits = operators.facts(func), replaying.traits(func)
     targets = [args[position] if position < len(args) else kwargs.get(name) for position, name in facts.written]
-    return list(within(targets, Tensor))
+    if traits.statistics and (traits.training is None or args[traits.training]):
+        targets += [args[position] for position in traits.statistics]
+    return targets
 
 
 def fills_storage(tensor: Tensor) -> bool:

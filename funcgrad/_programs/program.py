@@ -1,22 +1,24 @@
-"""A linearised product: a list of steps from the tangent and some constants to the factors of the result."""
+"""A linearised product: a graph from the tangent and some constants to the factors of the result."""
 
 import functools
 import itertools
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx import Graph, Node
 
 from funcgrad._engine.factors import Uses, tensors_of, with_tensors, write_rows
-from funcgrad._programs import graph
-from funcgrad._programs.graph import Constant, Node
+from funcgrad._programs import graph, linear_rewrites
+from funcgrad._programs.execution import Executable
 from funcgrad._programs.operands import Argument, mapped, mapped_call, within
-from funcgrad._programs.steps import operation
+from funcgrad._programs.steps import Operation
 from funcgrad._runtime.memory import ALWAYS_FITS
 from funcgrad._runtime.sizes import broadcasts_to
+from funcgrad._runtime.walker import Unwatched
 from funcgrad._torch.operators import memory_of
 from funcgrad._torch.replaying import Operator
 
@@ -24,45 +26,38 @@ from funcgrad._torch.replaying import Operator
 _SMALL_STEP = {"cpu": 1 << 15}
 _SMALL_STEP_ELSEWHERE = 1 << 24
 
-
-@dataclass(frozen=True)
-class Ref:
-    """A value by its number. The inputs come first, then the constants, then the result of each step."""
-
-    index: int
+Emit = Callable[[int, Uses], None]
 
 
-class Step(NamedTuple):
-    op: str
-    args: list[Argument]
-    kwargs: dict[str, Argument]
-
-    def reads(self) -> list[int]:
-        return [ref.index for ref in within([*self.args, *self.kwargs.values()], Ref)]
-
-
-class _Planned(NamedTuple):
-    step: Step
-    call: Operator
-    in_place: Operator | None
-    """Given only if nothing else needs the memory of the first argument."""
-    finished: list[int]
-    """The parameters whose factors are complete after it."""
-    dead: list[int]
-    """The values that nothing reads after it."""
+def operation_of(step: Node) -> Operation:
+    found: Argument = step.target
+    return found
 
 
 @dataclass(frozen=True)
-class Code:
+class Code(Unwatched):
     """What the programs of batches with equal shapes have in common."""
 
-    given: int
-    """The number of inputs and constants."""
-    steps: list[Step]
+    graph: Graph
+    """Its inputs are the tangents and then the constants."""
     outputs: Uses
-    """Factors for one vector, with a Ref in place of each tensor."""
+    """Factors for one vector, with a node in place of each tensor."""
     traffic: int
     """The bytes of all steps' results."""
+
+    @functools.cached_property
+    def given(self) -> list[Node]:
+        return [node for node in self.graph.nodes if node.op == "placeholder"]
+
+    @functools.cached_property
+    def steps(self) -> list[Node]:
+        return [node for node in self.graph.nodes if node.op == "call_function"]
+
+    def key(self) -> str:
+        """Equal for equal codes."""
+        return repr(
+            [[(operation_of(step).name, step.args, step.kwargs) for step in self.steps], self.outputs, self.traffic]
+        )
 
     @functools.cached_property
     def by_parameter(self) -> dict[int, Uses]:
@@ -72,108 +67,106 @@ class Code:
         return dict(groups)
 
     @functools.cached_property
-    def plan(self) -> list[_Planned]:
-        """Values are freed after their last use, and a step overwrites its first argument if nothing else needs it."""
-        lifetimes = _Lifetimes(self)
-        plan = []
-        for at, step in enumerate(self.steps):
-            commutes = step.op in ("aten.add.Tensor", "aten.mul.Tensor") and not step.kwargs
-            if commutes and not lifetimes.may_overwrite(step, at):
-                swapped = step._replace(args=step.args[::-1])
-                if lifetimes.may_overwrite(swapped, at):
-                    step = swapped
-            op = operation(step.op)
-            in_place = op.in_place if op.in_place and lifetimes.may_overwrite(step, at) else None
-            plan.append(_Planned(step, op.call, in_place, lifetimes.finished[at], lifetimes.dead[at]))
-        return plan
+    def can_vmap(self) -> bool:
+        return all(operation_of(step).can_vmap for step in self.steps)
 
     @functools.cached_property
-    def can_vmap(self) -> bool:
-        return all(operation(step.op).can_vmap for step in self.steps)
+    def executable(self) -> Executable:
+        """It emits each parameter's factors as soon as it can, and overwrites what nothing else needs."""
+        runnable = Graph()
+        emit = graph.add_input(runnable)
+        values = {node: graph.add_input(runnable) for node in self.given}
+        inputs = [emit, *values.values()]
+        current = lambda value: values[value] if isinstance(value, Node) else value
+        lifetimes = _Lifetimes(self)
+        for at, step in enumerate(self.steps):
+            operation = operation_of(step)
+            commutes = operation.name in ("aten.add.Tensor", "aten.mul.Tensor") and not step.kwargs
+            orders = [step.args, step.args[::-1]] if commutes else [step.args]
+            reusing = [args for args in orders if operation.in_place and lifetimes.may_overwrite(args, step.kwargs, at)]
+            call = _overwriting(operation) if reusing else operation.call
+            values[step] = graph.add_call(runnable, call, *mapped_call(current, (reusing or orders)[0], step.kwargs))
+            for parameter in lifetimes.finished[at]:
+                factors = mapped(current, nodes_of(self.by_parameter[parameter]))
+                graph.add_call(runnable, operator.call, [emit, parameter, factors])
+        return Executable(runnable.nodes, inputs, [])
 
-    def run(self, values: list[Argument], emit: Callable[[int, Uses], None], overwrite: bool) -> None:
+    @functools.cached_property
+    def without_overwriting(self) -> Callable[..., object]:
+        operations = {operation_of(step) for step in self.steps}
+        return self.executable.replacing({_overwriting(op): op.call for op in operations if op.in_place})
+
+    def run(self, values: list[Tensor], emit: Emit, overwrite: bool) -> None:
         """From the inputs and constants, call `emit(parameter, uses)` as soon as each parameter's are known."""
+        function = self.executable.run if overwrite else self.without_overwriting
+        function(
+            lambda parameter, tensors: emit(parameter, with_tensors(self.by_parameter[parameter], tensors)), *values
+        )
 
-        def fill(argument: Argument) -> Argument:
-            kind = type(argument)
-            if kind is Ref:
-                return values[argument.index]
-            return [fill(item) for item in argument] if kind is list else argument
 
-        for step, call, in_place, finished, dead in self.plan:
-            args = fill(step.args)
-            if overwrite and in_place and (step.op == "with_window" or _holds_result(args)):
-                call = in_place
-            values.append(call(*args, **{key: fill(value) for key, value in step.kwargs.items()}))
-            for parameter in finished:
-                uses = self.by_parameter[parameter]
-                emit(parameter, with_tensors(uses, fill(_operands(uses))))
-            for index in dead:
-                values[index] = None
+@functools.cache
+def _overwriting(operation: Operation) -> Operator:
+    in_place: Argument = operation.in_place
+    if operation.name == "with_window":
+        return in_place
+    return lambda *args, **kwargs: (in_place if _holds_result(args) else operation.call)(*args, **kwargs)
 
 
 class _Lifetimes:
     """When each value of a code is last read, and so when its memory is free. `at` is the position of a step."""
 
     def __init__(self, code: Code) -> None:
-        self.given = code.given
         self.finished: dict[int, list[int]] = defaultdict(list)
         """For each step, the parameters whose factors are complete after it."""
-        self.dead: dict[int, list[int]] = defaultdict(list)
-        """For each step, the values that nothing reads after it."""
-        self.owners = [{index} for index in range(code.given)]
+        self.owners = {node: {node} for node in code.given}
         """For each value, those whose memory it may share."""
-        self.writable: set[int] = set()
+        self.writable: set[Node] = set()
         """The results in which no two entries share memory, as they do after `expand`."""
-        self.free_from: dict[int, int] = defaultdict(int)
+        self.free_from: dict[Node, int] = defaultdict(int)
         """For each owner, the first step that may overwrite its memory."""
         self.find_owners(code.steps)
         self.find_last_reads(code)
 
-    def find_owners(self, steps: list[Step]) -> None:
-        for index, step in enumerate(steps, self.given):
-            if not operation(step.op).may_alias:
-                self.owners.append({index})
-                self.writable.add(index)
-                continue
-            self.owners.append({owner for read in step.reads() for owner in self.owners[read]})
-            if step.op in ("reshape", "contiguous", "item") and self.writable.issuperset(step.reads()):
-                self.writable.add(index)
+    def find_owners(self, steps: list[Node]) -> None:
+        for step in steps:
+            operation, reads = operation_of(step), step.all_input_nodes
+            self.owners[step] = (
+                {owner for read in reads for owner in self.owners[read]} if operation.may_alias else {step}
+            )
+            keeps_layout = operation.name in ("reshape", "contiguous", "item") and self.writable.issuperset(reads)
+            if keeps_layout or not operation.may_alias:
+                self.writable.add(step)
 
     def find_last_reads(self, code: Code) -> None:
-        last = {index: at for at, step in enumerate(code.steps) for index in step.reads()}
-        emitted: dict[int, set[int]] = defaultdict(set)
+        positions = {step: at for at, step in enumerate(code.steps)}
+        reads = [(read, at) for step, at in positions.items() for read in step.all_input_nodes]
         for parameter, uses in code.by_parameter.items():
-            indices = [ref.index for ref in _operands(uses)]
-            at = max(0, max(indices) - self.given)
+            at = max(positions.get(node, 0) for node in nodes_of(uses))
             self.finished[at].append(parameter)
-            emitted[at].update(indices)
-            for index in indices:
-                last[index] = max(at, last.get(index, 0))
-        for index, at in last.items():
-            self.dead[at].append(index)
             # A step may overwrite what it is the last to read, but not a factor that is emitted after it.
-            free_from = at + 1 if index in emitted[at] else at
-            for owner in self.owners[index]:
-                self.free_from[owner] = max(self.free_from[owner], free_from)
+            reads += [(node, at + 1) for node in nodes_of(uses)]
+        for read, at in reads:
+            for owner in self.owners[read]:
+                self.free_from[owner] = max(self.free_from[owner], at)
 
-    def may_overwrite(self, step: Step, at: int) -> bool:
-        """Whether the step may put its result in its first argument."""
-        if not (step.args and isinstance(step.args[0], Ref)):
+    def may_overwrite(self, args: Sequence[Argument], kwargs: dict[str, Argument], at: int) -> bool:
+        """Whether a step with these arguments may put its result in the first."""
+        if not (args and isinstance(args[0], Node)):
             return False
-        first, *others = step.reads()
+        first, *others = within([*args, *kwargs.values()], Node)
         owners = self.owners[first]
         if first not in self.writable or any(owners & self.owners[other] for other in others):
             return False
-        return all(owner >= self.given and self.free_from[owner] <= at for owner in owners)
+        return all(owner.op != "placeholder" and self.free_from[owner] <= at for owner in owners)
 
 
-def _operands(uses: Uses) -> list[Argument]:
-    """What stands in the places of the factors' tensors: nodes and constants, or later refs."""
-    return tensors_of(uses)
+def nodes_of(uses: Uses) -> list[Node]:
+    """What stands in the places of the factors' tensors."""
+    nodes: list[Argument] = tensors_of(uses)
+    return nodes
 
 
-def _holds_result(args: list[Argument]) -> bool:
+def _holds_result(args: Sequence[Argument]) -> bool:
     """Whether the first argument of an elementwise operation has the shape and dtype of its result."""
     first = args[0]
     if not first.is_floating_point():
@@ -197,25 +190,22 @@ class Program:
         self.shares_calls = code.traffic < len(code.steps) * small_step
 
     @classmethod
-    def assemble(cls, inputs: list[Node], outputs: Uses, likes: list[Tensor]) -> "Program":
-        """From recorded factors, which have a node or a constant in place of each tensor."""
-        # The product is linear in the tangent, so factors that are all constant add up to nothing.
-        outputs = [use for use in outputs if any(within(_operands([use]), Node))]
-        roots = iter(graph.simplify(list(within(_operands(outputs), Node))))
-        ends = [next(roots) if isinstance(value, Node) else value for value in _operands(outputs)]
-        needed, _ = graph.needed(within(ends, Node))
-        nodes = [node for node in needed if node.op != graph.INPUT]
-        operands = [value for node in nodes for value in (*node.args, *node.kwargs.values())]
-        constants = list(dict.fromkeys(within([operands, ends], Constant)))
-        refs = {value: Ref(i) for i, value in enumerate(itertools.chain(inputs, constants, nodes))}
-
-        def ref(value: Argument) -> Argument:
-            return refs[value] if isinstance(value, Node | Constant) else value
-
-        steps = [Step(node.op, *mapped_call(ref, node.args, node.kwargs)) for node in nodes]
-        traffic = sum(node.nbytes for node in nodes if not operation(node.op).may_alias)
-        code = Code(len(inputs) + len(constants), steps, with_tensors(outputs, mapped(ref, ends)), traffic)
-        return cls(code, [constant.tensor for constant in constants], likes)
+    def assemble(cls, product: Graph, uses: Uses, likes: list[Tensor]) -> "Program":
+        """From a graph without writes, whose outputs are the tensors of these factors. It takes the constants over."""
+        linear_rewrites.simplify(product)
+        constants = [node for node in product.nodes if graph.is_constant(node)]
+        assembled = Graph()
+        given = [*(node for node in product.nodes if node.op == "placeholder"), *constants]
+        values = {node: graph.add_input(assembled) for node in given}
+        current = lambda value: values[value] if isinstance(value, Node) else value
+        traffic = 0
+        for step in product.nodes:
+            if step.op == "call_function":
+                values[step] = graph.add_call(assembled, step.target, *mapped_call(current, step.args, step.kwargs))
+                if "geometry" in step.meta and not operation_of(step).may_alias:
+                    traffic += graph.geometry(step).nbytes
+        code = Code(assembled, with_tensors(uses, mapped(current, graph.outputs(product))), traffic)
+        return cls(code, [node.meta.pop("value") for node in constants], likes)
 
     def memory(self) -> dict[Hashable, int]:
         """The bytes in each storage that it keeps."""

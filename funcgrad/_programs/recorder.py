@@ -1,79 +1,74 @@
-"""Watch one product being computed, and keep the operations that depend on the tangent.
+"""Watch operators run, and write them down as a graph. The computation runs as it always does, whatever is found."""
 
-Whatever else they read is a constant, so the forward pass and the gradient drop out. Dependence is tracked by memory,
-not by tensor, which turns writes through views into operations with no side effects.
-"""
-
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+import operator
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
+from torch.fx import Graph, Node
 
 from funcgrad._primitives import kernel
-from funcgrad._programs import operands
-from funcgrad._programs.graph import INPUT, Constant, Node, Value, is_zero
+from funcgrad._programs import graph, operands, steps
+from funcgrad._programs.constants import FrozenValues
+from funcgrad._programs.draws import Draws
+from funcgrad._programs.graph import add_call, add_constant
 from funcgrad._programs.operands import Argument, Geometry, mapped, mapped_call, within
-from funcgrad._torch import calls, operators
-from funcgrad._torch.operators import Facts, memory_of, window
+from funcgrad._torch import calls, operators, replaying
+from funcgrad._torch.operators import Facts, memory_of
 from funcgrad._torch.replaying import Operator
 
-_IGNORE_VALUES = operands.IGNORE_VALUES | {"as_strided", "as_strided_", "_linalg_check_errors"}
+_aten = torch.ops.aten
+# A result that depends on no input is kept as a constant up to this many bytes, and beyond it is computed each time.
+_LARGEST_CONSTANT = 1 << 18
+_UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
+_VIEW_FOR_RESHAPE: dict[Operator, Operator] = {
+    _aten.t_.default: _aten.t.default,
+    _aten.transpose_.default: _aten.transpose.int,
+    _aten.squeeze_.default: _aten.squeeze.default,
+    _aten.squeeze_.dim: _aten.squeeze.dim,
+    _aten.squeeze_.dims: _aten.squeeze.dims,
+    _aten.unsqueeze_.default: _aten.unsqueeze.default,
+}
 
 
-class Copies:
-    """Private copies of memory that was there before a recording, shared between the recordings of one operator."""
+class Memory:
+    """One storage, or one tensor from outside, and the node for each view of it that has been seen."""
 
-    def __init__(self, own: Iterable[Tensor]) -> None:
-        self.own = {memory_of(t) for t in own}
-        self.copies: dict[Hashable, Tensor] = {}
-
-    def of(self, tensor: Tensor) -> UntypedStorage:
-        """A storage with the same contents as the tensor's."""
-        if (key := memory_of(tensor)) in self.own:
-            return tensor.untyped_storage()
-        now = window(tensor.untyped_storage(), tensor)
-        if key not in self.copies or not torch.equal(self.copies[key].view(torch.uint8), now.view(torch.uint8)):
-            self.copies[key] = now.clone()
-        return self.copies[key].untyped_storage()
-
-
-class _Varying:
-    """A storage whose contents depend on the tangent."""
-
-    def __init__(self, tensor: Tensor, value: Value, flat: Value | None = None) -> None:
-        self.first = Geometry.of(tensor)
-        self.windows = {self.first: value}
-        """The value of each view of it that has been seen."""
-        self.flat = flat
-        """All of it as one vector, once that has been needed."""
-
-
-class _Call(NamedTuple):
-    """The arguments of an operator, with nodes and constants in the places of tensors."""
-
-    args: list[Argument]
-    kwargs: dict[str, Argument]
+    def __init__(self, owner: Node, tensor: Tensor) -> None:
+        self.owner = owner
+        self.views = {Geometry.of(tensor): owner}
+        self.is_constant = False
+        owner.meta["storage_bytes"] = tensor.untyped_storage().nbytes()
 
 
 class Recorder(operators.Listener):
-    """Never interrupts the computation. If it cannot follow, it stops recording, and what it has is of no use.
+    """Afterwards `obstacle` says why the graph is of no use, or is None.
 
-    Afterwards, `obstacle` is what it could not follow, and `out_of_room` says that the constants exceeded `room` bytes.
+    With `frozen`, the graph is a function of the inputs alone: all else that they meet is kept there as a constant.
+    Otherwise a tensor from outside is captured, and the graph reads it anew in each run.
+
+    Memory that the computation allocates is known by its storage. Tensors from outside may share a storage in this run
+    and not in the next, so they and their views are known by identity.
     """
 
-    def __init__(self, tangents: Sequence[Tensor], copies: Copies, room: float) -> None:
+    def __init__(
+        self, inputs: Sequence[Tensor], draws: Draws | None = None, frozen: FrozenValues | None = None
+    ) -> None:
         super().__init__()
-        self.copies = copies
-        self.room = room
+        self.graph = Graph()
+        self.draws = draws
+        self.frozen = frozen
         self.obstacle: str | None = None
-        self.out_of_room = False
-        self.inputs = [Node(INPUT, (), {}, tangent) for tangent in tangents]
-        self.varying = {memory_of(t): _Varying(t, node) for t, node in zip(tangents, self.inputs)}
-        self.made: set[Hashable] = set()
-        """The memory that was allocated during the recording, which needs no private copy."""
-        self.constants: dict[Hashable, dict[Geometry, Constant]] = {}
+        self.inside: dict[Hashable, Memory] = {}
+        self.outside: dict[int, tuple[Tensor, Memory]] = {}
+        for tensor in inputs:
+            if frozen is None:
+                self.add_outside(graph.add_input(self.graph, tensor), tensor)
+            else:
+                self.inside[memory_of(tensor)] = Memory(graph.add_input(self.graph, tensor), tensor)
+        if draws is not None:
+            draws.begin(self.graph)
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -82,210 +77,292 @@ class Recorder(operators.Listener):
 
     @property
     def has_stopped(self) -> bool:
-        return self.obstacle is not None or self.out_of_room
+        return self.obstacle is not None or (self.frozen is not None and self.frozen.is_full)
 
     def stop(self, obstacle: str) -> None:
         if not self.has_stopped:
             self.obstacle = obstacle
 
-    def value(self, t: Argument) -> Argument:
-        """The node or constant that a tensor holds now. Once the recording has stopped, the tensor itself."""
-        if self.has_stopped or not isinstance(t, Tensor):
-            return t
-        if (varying := self.varying.get(memory_of(t))) is None:
-            return self.constant(t)
-        if (geometry := Geometry.of(t)) not in varying.windows:
-            varying.windows[geometry] = Node("window", [self.flat(t), *geometry.window], {}, t)
-        return varying.windows[geometry]
+    def add_outside(self, node: Node, tensor: Tensor) -> Memory:
+        self.outside[id(tensor)] = tensor, Memory(node, tensor)
+        return self.outside[id(tensor)][1]
 
-    def constant(self, t: Tensor) -> Constant:
-        if operators.is_symbolic_zero(t):
-            return Constant(operands.with_memory(t))
-        key = memory_of(t)
-        if key is None:
-            return Constant(t.detach().clone())
-        # A view of less than half of its storage is copied, so as not to keep the rest alive.
-        storage_bytes = t.untyped_storage().nbytes()
-        if key not in self.constants:
-            if key not in self.copies.own:
-                self.room -= min(storage_bytes, 2 * t.nbytes)
-            if self.room < 0:
-                self.out_of_room = True
-                return Constant(t)
-        known = self.constants.setdefault(key, {})
-        geometry = Geometry.of(t)
-        if geometry not in known:
-            if geometry.is_lazy or 2 * t.nbytes < storage_bytes:
-                known[geometry] = Constant(t.detach().resolve_conj().resolve_neg().clone())
-            else:
-                storage = t.untyped_storage() if key in self.made else self.copies.of(t)
-                known[geometry] = Constant(window(storage, t, *geometry.window))
-        return known[geometry]
+    def add_result(self, node: Node, tensor: Tensor) -> Memory:
+        node.meta["geometry"] = Geometry.of(tensor)
+        self.inside[memory_of(tensor)] = memory = Memory(node, tensor)
+        return memory
 
-    def flat(self, t: Tensor) -> Value:
-        """The tensor's whole storage, as a vector."""
-        whole = window(t.untyped_storage(), t)
-        varying = self.varying.get(memory_of(t))
-        if Geometry.of(t).is_lazy or (varying and (varying.first.dtype != t.dtype or varying.first.is_lazy)):
-            self.stop("a view that changes the dtype or conjugates is written to")
-        if varying is None:
-            return self.constant(whole)
-        if varying.flat is None:
-            contents = varying.windows[varying.first]
-            varying.flat = Node("with_window", [_zeros_like(whole), contents, *varying.first.window], {}, whole)
-        return varying.flat
+    def memory(self, tensor: Tensor) -> Memory:
+        if (memory := self.inside.get(memory_of(tensor))) is not None:
+            return memory
+        if id(tensor) in self.outside:
+            return self.outside[id(tensor)][1]
+        return self.add_outside(add_constant(self.graph, tensor, is_captured=True), tensor)
 
-    def rescue(self, target: Tensor) -> None:
-        """Move the constants out of memory that is about to be written."""
-        key = memory_of(target)
-        copy = None
-        for geometry, constant in self.constants.pop(key, {}).items():
-            if key is None or memory_of(constant.tensor) != key:
-                continue
-            if copy is None:
-                copy = target.untyped_storage().clone()
-            constant.tensor = window(copy, constant.tensor, *geometry.window)
+    def is_followed(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether an operation on these belongs in the graph."""
+        return self.frozen is None or any(memory_of(tensor) in self.inside for tensor in tensors)
 
-    def hear(self, func: Operator, args: tuple[Argument, ...], kwargs: dict[str, Argument]) -> Argument:
+    def operand(self, value: Argument) -> Argument:
+        """What stands for one argument in a node. Once the recording has stopped, the argument itself."""
+        if isinstance(value, torch.Generator) and self.draws is not None:
+            return self.draws.operand(value)
+        if not isinstance(value, Tensor) or self.has_stopped:
+            return value
+        if operators.is_symbolic_zero(value):
+            return add_constant(self.graph, operands.with_memory(value))
+        if self.frozen is not None and not self.is_followed([value]):
+            return self.frozen.node(self.graph, value)
+        if not operators.is_dense(value):
+            self.stop("it uses a sparse, nested or quantised tensor, or a subclass of Tensor")
+            return value
+        views, geometry = self.memory(value).views, Geometry.of(value)
+        if geometry not in views:
+            base = next((known for known in views if known.encoding == geometry.encoding), None)
+            if base is None:
+                self.stop("it reads a tensor's memory as another dtype, with no operator that shows it")
+                return value
+            relative = geometry.relative_to(base)
+            views[geometry] = add_call(
+                self.graph, graph.window, [views[base], *relative.window], geometry=relative, is_view=True
+            )
+        return views[geometry]
+
+    def present_value(self, tensor: Tensor) -> Argument:
+        """A node for what the tensor holds now, whatever is written to it later."""
+        with operators.no_dispatch_mode(), calls.unobserved():
+            node = self.operand(tensor)
+        if self.has_stopped or graph.is_constant(node):
+            return node
+        return add_call(self.graph, _aten.clone.default, [node], geometry=graph.geometry(node)._replace(offset=0))
+
+    def hear(self, func: Argument, args: tuple[Argument, ...], kwargs: dict[str, Argument]) -> Argument:
         with calls.unobserved():
             facts = operators.facts(func)
-            ignores_values = facts.short in _IGNORE_VALUES
-            if not (facts.is_view or ignores_values):
-                args = tuple(map(operands.with_memory, args))
-            if self.has_stopped:
-                self.varying.clear()
-                self.constants.clear()
-                return func(*args, **kwargs)
-            keys = [memory_of(t) for t in within([*args, *kwargs.values()], Tensor)]
-            targets = operands.written(facts, args, kwargs)
+            tensors = list(within([*args, *kwargs.values()], Tensor))
+            if tensors and replaying.traits(func).is_composite:
+                with self:
+                    return replaying.take_apart(func, args, kwargs)
+            ignores_values = facts.short in operands.IGNORE_VALUES
+            given = args if facts.is_view or ignores_values else tuple(map(operands.with_memory, args))
+            if func.namespace in ("c10d", "_c10d_functional") and self.is_followed(tensors):
+                self.stop("it communicates with other processes")
+            if self.has_stopped and self.frozen is not None:
+                self.frozen.release()
             # Torch works out some shapes on the meta device.
-            if ignores_values or str(kwargs.get("device")) == "meta" or not self.reads_tangent(keys):
-                if not facts.reshapes_in_place:
-                    for target in targets:
-                        self.rescue(target)
-                result = func(*args, **kwargs)
-                self.note_made(result, keys)
-                # Unset memory must not end up in a file.
-                return result.zero_() if facts.short in operands.UNSET else result
-            call = _Call(*mapped_call(self.value, args, kwargs))
-            if facts.is_random:
-                self.stop(f"{facts.name} draws random numbers from a tangent")
-            if self.has_stopped:
-                return func(*args, **kwargs)
-            if targets:
-                return self.run_write(func, args, kwargs, call)
-            result = func(*args, **kwargs)
-            self.note(facts.name, call, result, keys)
-            return result
+            is_meta = str(kwargs.get("device")) == "meta" or (tensors and all(t.is_meta for t in tensors))
+            if self.has_stopped or is_meta or func.namespace == "profiler" or facts.short in operands.ASK_SHAPES:
+                return func(*given, **kwargs)
+            if self.frozen is not None and (ignores_values or not self.is_followed(tensors)):
+                return self.frozen.run(func, given, kwargs, tensors)
+            if facts.short in operands.UNSET:
+                return self.note_allocation(func(*given, **kwargs))
+            if facts.reshapes_in_place or facts.short in ("resize_", "resize_as_", "set_"):
+                return self.run_reshape(func, given, kwargs)
+            if facts.is_view or facts.short in _UNDECLARED_VIEWS:
+                return self.note_views(func, args, kwargs, func(*given, **kwargs))
+            return self.run_operator(func, args, given, kwargs, tensors)
 
-    def reads_tangent(self, keys: list[Hashable]) -> bool:
-        return any(key in self.varying for key in keys)
+    def note_allocation(self, tensor: Tensor) -> Tensor:
+        if operators.is_dense(tensor):
+            settings = {"dtype": tensor.dtype, "device": tensor.device}
+            layout = list(tensor.shape), list(tensor.stride())
+            node = add_call(self.graph, _aten.empty_strided.default, layout, settings)
+            self.add_result(node, tensor)
+            node.meta["geometry"] = graph.geometry(node)._replace(offset=0)
+        return tensor
 
-    def note_made(self, result: Argument, keys: list[Hashable]) -> None:
-        self.made.update({memory_of(t) for t in within([result], Tensor)}.difference(keys))
+    def note_constant(self, tensor: Tensor) -> None:
+        """Its node is a copy of a constant, since it may yet be written to or returned."""
+        constant = add_constant(self.graph, tensor.detach().clone())
+        self.add_result(add_call(self.graph, _aten.clone.default, [constant]), tensor).is_constant = True
 
-    def note(self, op: str, call: _Call, result: Argument, keys: list[Hashable]) -> None:
-        """Add the node of an operation that has read a tangent. `keys` are the memory of its arguments."""
-        tensors = list(within([result], Tensor))
-        if not tensors:
-            # A test of a random tangent has the outcome that it has for almost every tangent.
-            if not isinstance(result, bool):
-                self.stop(f"{op} takes a tangent out of torch")
-            return
-        # So has being zero, where a constant explains it.
-        vanishes = any(c.is_zero for c in within(call.args, Constant)) and all(map(is_zero, tensors))
-        node = Node(op, call.args, call.kwargs, result)
-        for t, value in _parts(node, result):
-            key = memory_of(t)
-            if key is None:
-                self.stop(f"{op} gives a tangent that is not a dense tensor")
-                return
-            if key in self.varying:
-                self.varying[key].windows.setdefault(Geometry.of(t), value)
-            elif key not in keys:
-                self.made.add(key)
-                if not vanishes:
-                    self.varying[key] = _Varying(t, value)
-
-    def run_write(
-        self, func: Operator, args: tuple[Argument, ...], kwargs: dict[str, Argument], call: _Call
+    def note_views(
+        self, func: Operator, args: Sequence[Argument], kwargs: dict[str, Argument], result: Argument
     ) -> Argument:
-        """Run an in-place operation, and record its twin that returns the new values instead."""
-        facts = operators.facts(func)
-        target = args[0]
-        twin, call = _out_of_place(facts, call)
-        writes_first_only = [position for position, _ in facts.written] == [0]
-        if not writes_first_only or not operators.is_dense(target) or facts.short in ("set_", "resize_"):
-            self.stop(f"{facts.name} writes a tangent in a way that cannot be followed")
-        if facts.short not in ("copy_", "zero_") and (twin == facts.name or operators.find(twin) is None):
-            self.stop(f"{facts.name} has no twin that leaves its argument alone")
-        if self.has_stopped:
-            return func(*args, **kwargs)
-        if facts.reshapes_in_place:
-            result = func(*args, **kwargs)
-            self.note(twin, call, result, [])
+        """A view that has been seen before needs no node."""
+        base = args[0]
+        if operators.is_symbolic_zero(base):
             return result
-
-        # A write to a part of a storage keeps the rest of it.
-        flat = None if target.nbytes == target.untyped_storage().nbytes() else self.flat(target)
+        call = mapped_call(self.operand, args, kwargs)
         if self.has_stopped:
-            return func(*args, **kwargs)
-        self.rescue(target)
-        result = func(*args, **kwargs)
-        value = _written_value(facts, twin, args, call)
-        if flat is not None:
-            flat = Node("with_window", [flat, value, *Geometry.of(target).window], {}, flat)
-        if flat is None and isinstance(value, Constant):
-            self.varying.pop(memory_of(target))
-        else:
-            self.varying[memory_of(target)] = _Varying(target, value, flat)
+            return result
+        memory = self.memory(base)
+        parts = None if isinstance(result, Tensor) else add_call(self.graph, func, *call)
+        for index, view in enumerate(within([result], Tensor)):
+            if (key := memory_of(view)) != memory_of(base):
+                self.stop(f"{func} may give a view, but gave a copy")
+                break
+            if key not in self.inside:
+                self.outside.setdefault(id(view), (view, memory))
+            # The offset of `as_strided` counts from the storage, so it becomes a window when it is used.
+            if (geometry := Geometry.of(view)) not in memory.views and func is not _aten.as_strided.default:
+                target, (view_args, view_kwargs) = (
+                    (func, call) if parts is None else (operator.getitem, ([parts, index], {}))
+                )
+                relative = geometry.relative_to(Geometry.of(base))
+                memory.views[geometry] = add_call(
+                    self.graph, target, view_args, view_kwargs, geometry=relative, is_view=True
+                )
         return result
 
+    def run_reshape(self, func: Operator, args: tuple[Argument, ...], kwargs: dict[str, Argument]) -> Argument:
+        """Later operands show the new geometry. It is a view, unless the memory has changed."""
+        target = args[0]
+        if not operators.is_dense(target):
+            return func(*args, **kwargs)
+        if (view := _VIEW_FOR_RESHAPE.get(func)) is not None:
+            self.note_views(view, args, kwargs, view(*args, **kwargs))
+        elif self.frozen is None:
+            self.memory(target)
+        key, size = memory_of(target), target.untyped_storage().nbytes()
+        result = func(*args, **kwargs)
+        if memory_of(target) != key:
+            if memory_of(target) not in self.inside:
+                self.stop("it points a tensor at other memory with set_")
+        elif target.untyped_storage().nbytes() != size:
+            self.note_growth(target, was_empty=size == 0)
+        return result
+
+    def note_growth(self, tensor: Tensor, was_empty: bool) -> None:
+        if was_empty and memory_of(tensor) in self.inside:
+            self.note_allocation(tensor)
+        else:
+            self.stop("it resizes a tensor")
+
+    def run_operator(
+        self,
+        func: Argument,
+        args: tuple[Argument, ...],
+        given: tuple[Argument, ...],
+        kwargs: dict[str, Argument],
+        tensors: list[Tensor],
+    ) -> Argument:
+        """`given` are the arguments with memory behind each symbolic zero."""
+        facts = operators.facts(func)
+        targets = list(within(operands.written(func, args, kwargs), Tensor))
+        for target in targets:
+            self.before_write(target)
+        node_args, node_kwargs = mapped_call(self.operand, args, kwargs)
+        if self.has_stopped:
+            return func(*given, **kwargs)
+        shapes = [target.shape for target in targets]
+        is_foreign = func.namespace not in graph.KNOWN_LIBRARIES
+        draws = self.draws if facts.is_random or is_foreign else None
+        before = draws.follow_rewinds() if draws else None
+        try:
+            result = func(*given, **kwargs)
+        except Exception:
+            self.stop(f"it catches an error of {facts.name}")
+            raise
+
+        if facts.short.startswith(("_foreach", "_fused")):
+            # These count their writes in the kernel, where a listener has turned the counting off.
+            torch.autograd.graph.increment_version(targets)
+        for target, shape in zip(targets, shapes):
+            if target.shape != shape:
+                self.note_growth(target, was_empty=shape.numel() == 0 and not replaying.traits(func).is_sized_by_values)
+                node_kwargs = {key: mapped(self.operand, value) for key, value in kwargs.items()}
+        if facts.short == "_local_scalar_dense":
+            self.note_read(tensors[0])
+            return result
+        node = add_call(self.graph, func, node_args, node_kwargs)
+        after = draws.follow_draws() if draws else None
+        # Attention counts as random even without dropout. A generator that the call has made starts anew in each run.
+        is_seeded = draws is not None and draws.is_seeded(node)
+        if before != after or (facts.is_random and "attention" not in facts.short and not is_seeded):
+            node.meta["draw"] = before, after
+        if "draw" in node.meta or is_foreign or (result is None and not targets):
+            node.meta["has_effect"] = True
+        self.note_results(node, facts, tensors, targets, result)
+        return result
+
+    def before_write(self, target: Tensor) -> None:
+        if not operators.is_dense(target):
+            self.stop("it writes to a sparse, nested or quantised tensor, or a subclass of Tensor")
+        elif self.frozen is not None and not self.is_followed([target]):
+            # From here on its memory depends on the inputs. A write to a part of a storage keeps the rest of it.
+            whole = target if operands.fills_storage(target) else operators.window(target.untyped_storage(), target)
+            contents = self.frozen.node(self.graph, whole)
+            self.frozen.rescue(target)
+            self.add_result(add_call(self.graph, _aten.clone.default, [contents]), whole)
+        else:
+            self.memory(target).is_constant = False
+
+    def note_results(
+        self, node: Node, facts: Facts, tensors: list[Tensor], targets: list[Tensor], result: Argument
+    ) -> None:
+        is_constant = self.frozen is None and not (targets or "has_effect" in node.meta)
+        is_constant = is_constant and (facts.short in operands.FILLED or all(map(self.is_constant, tensors)))
+        if isinstance(result, int | float | complex):
+            if not is_constant:
+                add_call(self.graph, graph.expect_result, [node, result], has_effect=True)
+            return
+        if is_constant and isinstance(result, Tensor) and operators.is_dense(result):
+            is_upload = facts.short == "_to_copy" and tensors[0].device != result.device
+            if (is_upload or result.nbytes <= _LARGEST_CONSTANT) and operands.fills_storage(result):
+                self.note_constant(result)
+                return
+        if facts.short == "_new_zeros_with_same_feature_meta":
+            # Its storage is as large as that of its model, which may be a slice of a whole data set.
+            add_call(self.graph, _aten.zero_.default, [self.operand(self.note_allocation(result))])
+            return
+        if self.frozen is not None and self.frozen.takes_over(node, facts, targets, result):
+            for target in targets:
+                del self.inside[memory_of(target)]
+            return
+        has_mask = facts.short != "index" or any(t.dtype in (torch.bool, torch.uint8) for t in tensors[1:])
+        for part in self.note_tensors(node, facts.name, tensors, result):
+            if graph.is_of_other_library(node) or (replaying.traits(node.target).is_sized_by_values and has_mask):
+                add_call(self.graph, graph.expect_shape, [part, list(graph.geometry(part).shape)], has_effect=True)
+
+    def note_tensors(self, node: Node, name: str, tensors: list[Tensor], result: Argument) -> list[Node]:
+        """The nodes of those results that have memory of their own."""
+        if isinstance(result, list | tuple):
+            parts = [(add_call(self.graph, operator.getitem, [node, i]), part) for i, part in enumerate(result)]
+            return [found for item, part in parts for found in self.note_tensors(item, name, tensors, part)]
+        if result is None or (isinstance(result, Tensor) and operators.is_symbolic_zero(result)):
+            return []
+        if not (isinstance(result, Tensor) and operators.is_dense(result)):
+            self.stop(f"{name} gives something other than dense tensors")
+            return []
+        key = memory_of(result)
+        if (same := next((tensor for tensor in tensors if memory_of(tensor) == key), None)) is not None:
+            if self.frozen is None and key not in self.inside:
+                self.outside.setdefault(id(result), (result, self.memory(same)))
+            return []
+        # Several results may be parts of one storage.
+        known = self.inside.get(key)
+        memory = self.add_result(node, result)
+        if known is not None:
+            memory.views |= known.views
+        return [node]
+
+    def is_constant(self, tensor: Tensor) -> bool:
+        return operators.is_symbolic_zero(tensor) or self.memory(tensor).is_constant
+
+    def note_read(self, tensor: Tensor) -> None:
+        """Python has read the tensor's values."""
+        node = self.operand(tensor)
+        if not (self.has_stopped or self.is_constant(tensor)):
+            add_call(
+                self.graph, graph.expect_values, [node, add_constant(self.graph, tensor.tolist())], has_effect=True
+            )
+
     def run_kernel(self, block: kernel.Kernel, inputs: kernel.Tensors) -> tuple[kernel.Operand, ...]:
-        """A building block that has a name is one step, so that its temporaries are not kept."""
+        """A building block that has a name is one node, so that its temporaries are not kept."""
         step = block.as_step()
         if step is None:
             return block.run(*inputs)
         name, settings = step
         with operators.no_dispatch_mode(), calls.unobserved():
-            keys = [memory_of(t) for t in within(inputs, Tensor)]
+            tensors = list(within(inputs, Tensor))
             results = block.run(*inputs)
-            if not self.has_stopped and self.reads_tangent(keys):
-                call = _Call(mapped(self.value, inputs), settings)
-                self.note(name, call, results[0] if name == "linear" else results, keys)
-            self.note_made(results, keys)
+            if self.frozen is not None and not self.is_followed(tensors):
+                self.frozen.note_made(results, tensors)
+            elif not self.has_stopped:
+                node = add_call(self.graph, steps.operation(name), mapped(self.operand, inputs), settings)
+                result = results[0] if name == "linear" else results
+                if not (self.frozen is not None and self.frozen.vanishes(node, result)):
+                    self.note_tensors(node, name, tensors, result)
             return results
-
-
-def _zeros_like(tensor: Tensor) -> Constant:
-    return Constant(tensor.new_zeros(()).expand(tensor.shape))
-
-
-def _parts(node: Node, result: Argument) -> list[tuple[Tensor, Node]]:
-    """Each tensor of an operation's result, with the node that stands for it."""
-    if isinstance(result, Tensor):
-        return [(result, node)]
-    return [(t, Node("item", [node, i], {}, t)) for i, t in enumerate(result) if isinstance(t, Tensor)]
-
-
-def _out_of_place(facts: Facts, call: _Call) -> tuple[str, _Call]:
-    """The name and arguments of an in-place operator's twin, if it has one."""
-    if facts.short == "transpose_":
-        return "aten.transpose.int", call
-    if facts.short in ("_index_put_impl_", "index_put_"):
-        return "aten.index_put.default", _Call(call.args[:4], {})
-    return facts.name.replace(facts.short, facts.short.removesuffix("_"), 1), call
-
-
-def _written_value(facts: Facts, twin: str, args: tuple[Argument, ...], call: _Call) -> Value:
-    """What the first argument holds after an in-place operation, which casts and broadcasts to fit it."""
-    target = args[0]
-    if facts.short == "zero_":
-        return _zeros_like(target)
-    value: Value = call.args[1] if facts.short == "copy_" else Node(twin, call.args, call.kwargs, target)
-    sources = [t for t in within(args, Tensor) if t.is_floating_point() or t is args[-1]]
-    if any(t.dtype != target.dtype for t in sources):
-        value = Node("cast", [value, target.dtype], {}, Geometry(0, value.shape, (), target.dtype))
-    if value.shape != target.shape:
-        value = Node("aten.expand.default", [value, list(target.shape)], {}, target)
-    return value

@@ -1,21 +1,26 @@
 """The JSON that describes saved programs. docs/file-format.md states it; nothing in it may change."""
 
 import itertools
+import keyword
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx import Graph, Node
 
 from funcgrad._engine import factors
 from funcgrad._errors import TransformError
-from funcgrad._linalg.files import DEEPEST, LONGEST, Json, symbol
+from funcgrad._linalg.files import DEEPEST, Json, symbol
 from funcgrad._linalg.space import Space
-from funcgrad._programs import steps
+from funcgrad._programs import graph, steps
 from funcgrad._programs.operands import Argument
-from funcgrad._programs.program import Code, Ref, Step
+from funcgrad._programs.program import Code, operation_of
 from funcgrad._trees import tree
+
+Known = Sequence[Node]
+"""The values of a code so far, by their numbers: the inputs, the constants, then the result of each step."""
 
 _SYMBOLS = {
     symbol(value): value
@@ -46,11 +51,11 @@ def dtype_named(name: Json) -> torch.dtype:
     return dtype
 
 
-def _write_value(value: object) -> Json:
-    if isinstance(value, Ref):
-        return {"value": value.index}
+def _write_value(value: object, numbers: Mapping[Node, int]) -> Json:
+    if isinstance(value, Node):
+        return {"value": numbers[value]}
     if isinstance(value, list | tuple):
-        return list(map(_write_value, value))
+        return [_write_value(item, numbers) for item in value]
     if isinstance(value, complex) or (isinstance(value, float) and not math.isfinite(value)):
         return {type(value).__name__: repr(value)}
     if isinstance(value, torch.device):
@@ -62,47 +67,47 @@ def _write_value(value: object) -> Json:
     raise TransformError(f"This operator cannot be saved, since one of its steps takes a {type(value).__name__}.")
 
 
-def _read_value(value: Json, known: int, device: torch.device) -> Argument:
+def _read_value(value: Json, known: Known, device: torch.device) -> Argument:
     if isinstance(value, list):
         return [_read_value(item, known, device) for item in value]
     if not isinstance(value, dict):
         return value
     ((kind, content),) = value.items()
     if kind == "value":
-        return Ref(whole(content, known))
+        return known[whole(content, len(known))]
     if kind == "symbol":
         return device if content == "device" else _SYMBOLS[content]
     return {"float": float, "complex": complex}[kind](content)
 
 
-def _value(written: Json, known: int) -> Ref:
+def _value(written: Json, known: Known) -> Node:
     require(isinstance(written, dict) and list(written) == ["value"], "an output is no value")
-    return Ref(whole(written["value"], known))
+    return known[whole(written["value"], len(known))]
 
 
-def _value_or_null(written: Json, known: int) -> Ref | None:
+def _value_or_null(written: Json, known: Known) -> Node | None:
     return None if written is None else _value(written, known)
 
 
-def _null(written: Json, known: int) -> None:
+def _null(written: Json, known: Known) -> None:
     require(written is None, f"{written!r:.40} is not null")
 
 
-def flag(written: Json, known: int = 0) -> bool:
+def flag(written: Json, known: Known = ()) -> bool:
     require(type(written) is bool, f"{written!r:.40} is not true or false")
     return bool(written)
 
 
-def _integer(written: Json, known: int) -> int:
+def _integer(written: Json, known: Known) -> int:
     require(type(written) is int, f"{written!r:.40} is not an integer")
     return int(written)
 
 
-def _count(written: Json, known: int) -> int:
+def _count(written: Json, known: Known) -> int:
     return whole(written)
 
 
-def _counts(written: Json, known: int) -> tuple[int, ...]:
+def _counts(written: Json, known: Known) -> tuple[int, ...]:
     require(isinstance(written, list), f"{written!r:.40} is not a list")
     return tuple(whole(item) for item in written)
 
@@ -111,8 +116,8 @@ class _OutputKind(NamedTuple):
     """One kind of output in a file, and the engine's class that computes it."""
 
     factor_class: Callable[..., factors.Factors]
-    fields: dict[str, Callable[[Json, int], object]]
-    """For each field, what checks and reads it, given the number of values that the code has."""
+    fields: dict[str, Callable[[Json, Known], object]]
+    """For each field, what checks and reads it, given the values that the code has."""
 
 
 _OUTPUT_KINDS = {
@@ -134,22 +139,22 @@ _OUTPUT_KINDS = {
 }
 
 
-def _read_output(kind: Json, written: Json, known: int) -> factors.Factors:
+def _read_output(kind: Json, written: Json, known: Known) -> factors.Factors:
     require(kind in _OUTPUT_KINDS, f"{kind!r:.40} is not a kind of output")
     factor_class, fields = _OUTPUT_KINDS[kind]
     require(set(written) == set(fields), f"a {kind} output does not have the fields {', '.join(fields)}")
     return factor_class(**{name: read(written[name], known) for name, read in fields.items()})
 
 
-def _write_output(use: factors.Factors, known: int) -> tuple[str, Json]:
+def _write_output(use: factors.Factors, numbers: Mapping[Node, int]) -> tuple[str, Json]:
     """The kind and the fields. They must read back as the same factors, so that nothing is lost unnoticed."""
     refusal = f"This operator cannot be saved, since a file has no form for a product that ends in {use!r:.300}"
     for kind, (factor_class, fields) in _OUTPUT_KINDS.items():
         if type(use) is not factor_class:
             continue
-        written = {name: _write_value(getattr(use, name)) for name in fields}
+        written = {name: _write_value(getattr(use, name), numbers) for name in fields}
         try:
-            require(_read_output(kind, written, known) == use, "it has further settings")
+            require(_read_output(kind, written, list(numbers)) == use, "it has further settings")
         except ValueError as error:
             raise TransformError(f"{refusal}: {error}.") from None
         return kind, written
@@ -158,46 +163,49 @@ def _write_output(use: factors.Factors, known: int) -> tuple[str, Json]:
 
 def can_write(use: factors.Factors) -> bool:
     """Whether a file has a form for these factors, whatever stands in place of their tensors."""
-    placeholder: Argument = Ref(0)
+    placeholder: Argument = graph.add_input(Graph())
     [(_, abstract)] = factors.with_tensors([(0, use)], itertools.repeat(placeholder))
     try:
-        _write_output(abstract, known=1)
+        _write_output(abstract, {placeholder: 0})
     except TransformError:
         return False
     return True
 
 
 def write_code(code: Code) -> Json:
-    if odd := sorted({step.op for step in code.steps if not steps.is_allowed(step.op)}):
+    names = [operation_of(step).name for step in code.steps]
+    if odd := sorted({name for name in names if not steps.is_allowed(name)}):
         raise TransformError(
             f"This operator cannot be saved, since a file may not name {', '.join(odd)}. Give the call behind that a "
             f"formula in basic torch operations with funcgrad.register_rule."
         )
-    known = code.given + len(code.steps)
+    numbers = {node: number for number, node in enumerate([*code.given, *code.steps])}
     return {
-        "given": code.given,
+        "given": len(code.given),
         "traffic": code.traffic,
         "steps": [
-            [op, _write_value(args), {k: _write_value(v) for k, v in kwargs.items()}] for op, args, kwargs in code.steps
+            [name, _write_value(step.args, numbers), {k: _write_value(v, numbers) for k, v in step.kwargs.items()}]
+            for name, step in zip(names, code.steps)
         ],
-        "outputs": [[index, *_write_output(use, known)] for index, use in code.outputs],
+        "outputs": [[index, *_write_output(use, numbers)] for index, use in code.outputs],
     }
 
 
-def read_code(written: Json, parameters: int, device: torch.device) -> Code:
-    given = whole(written["given"], LONGEST)
-    found: list[Step] = []
+def read_code(written: Json, parameters: int, most_constants: int, device: torch.device) -> Code:
+    found = Graph()
+    known = [graph.add_input(found) for _ in range(whole(written["given"], parameters + most_constants + 1))]
     for op, args, kwargs in written["steps"]:
         require(isinstance(op, str) and steps.is_allowed(op), f"it names {op!r:.80}, which is not an allowed operation")
         require(isinstance(args, list), "a step's arguments are not a list")
-        known = given + len(found)
+        # Keywords are the only text of a file that goes into the source of the function that runs the graph.
+        require(all(key.isidentifier() and not keyword.iskeyword(key) for key in kwargs), "a keyword is not a name")
         keywords = {key: _read_value(value, known, device) for key, value in kwargs.items()}
-        found.append(Step(op, _read_value(args, known, device), keywords))
+        known.append(graph.add_call(found, steps.operation(op), _read_value(args, known, device), keywords))
     outputs: factors.Uses = []
     for index, kind, fields in written["outputs"]:
-        require(found, "a code has outputs but no steps")
-        outputs.append((whole(index, parameters), _read_output(kind, fields, given + len(found))))
-    return Code(given, found, outputs, whole(written["traffic"]))
+        require(written["steps"], "a code has outputs but no steps")
+        outputs.append((whole(index, parameters), _read_output(kind, fields, known)))
+    return Code(found, outputs, whole(written["traffic"]))
 
 
 def read_space(written: Json, device: torch.device) -> Space:

@@ -4,8 +4,9 @@ Files name these, so their meaning must never change.
 """
 
 import functools
+import operator
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -14,13 +15,15 @@ from torch import Tensor
 from funcgrad._primitives.attention import attention_stage
 from funcgrad._primitives.kernel import Kernel, Operand
 from funcgrad._primitives.recurrence import Recurrence
-from funcgrad._torch import levels, matmul, operators
+from funcgrad._programs import portable
+from funcgrad._programs.operands import Argument
+from funcgrad._torch import levels, matmul, operators, replaying
 from funcgrad._torch.replaying import Operator
 
 _ALLOWED = frozenset(
     """
     _adaptive_avg_pool2d _adaptive_avg_pool2d_backward _adaptive_avg_pool3d _adaptive_avg_pool3d_backward _conj
-    _fft_c2c _fft_c2r _fft_r2c _grouped_mm
+    _fft_c2c _fft_c2r _fft_r2c _fused_rms_norm_backward _grouped_mm
     _log_softmax_backward_data _neg_view _prelu_kernel_backward _softmax_backward_data
     _to_copy _trilinear _upsample_bicubic2d_aa _upsample_bicubic2d_aa_backward _upsample_bilinear2d_aa
     _upsample_bilinear2d_aa_backward _upsample_nearest_exact1d _upsample_nearest_exact1d_backward
@@ -77,7 +80,11 @@ def _kernel(make: Callable[..., Kernel]) -> Operator:
     return call
 
 
-class Operation(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Operation:
+    """The target of a node in a linearised product."""
+
+    name: str
     call: Operator
     may_alias: bool
     """Whether the result may share memory with an argument."""
@@ -85,19 +92,31 @@ class Operation(NamedTuple):
     in_place: Operator | None = None
     """The same, but into the first argument, if that has the result's shape and dtype."""
 
+    @property
+    def __name__(self) -> str:
+        return self.name.replace(".", "_")
+
+    def __call__(self, *args: Argument, **kwargs: Argument) -> Argument:
+        return self.call(*args, **kwargs)
+
+
+def _with_window(flat: Tensor, *window: Argument) -> Tensor:
+    return _fill_window(flat.clone(), *window)
+
 
 _OURS = {
-    "item": Operation(lambda results, index: results[index], may_alias=True),
-    "reshape": Operation(torch.reshape, may_alias=True),
-    "contiguous": Operation(lambda tensor: tensor.contiguous(), may_alias=True),
-    "cast": Operation(lambda tensor, dtype: tensor.to(dtype), may_alias=True),
-    "linear": Operation(_linear, may_alias=False),
-    "window": Operation(_window, may_alias=True, can_vmap=False),
-    "with_window": Operation(
-        lambda flat, *rest: _fill_window(flat.clone(), *rest), may_alias=False, can_vmap=False, in_place=_fill_window
-    ),
-    "attention": Operation(_kernel(attention_stage), may_alias=False),
-    "recurrence": Operation(_kernel(Recurrence), may_alias=False),
+    step.name: step
+    for step in (
+        Operation("item", operator.getitem, may_alias=True),
+        Operation("reshape", torch.reshape, may_alias=True),
+        Operation("contiguous", Tensor.contiguous, may_alias=True),
+        Operation("cast", lambda tensor, dtype: tensor.to(dtype), may_alias=True),
+        Operation("linear", _linear, may_alias=False),
+        Operation("window", _window, may_alias=True, can_vmap=False),
+        Operation("with_window", _with_window, may_alias=False, can_vmap=False, in_place=_fill_window),
+        Operation("attention", _kernel(attention_stage), may_alias=False),
+        Operation("recurrence", _kernel(Recurrence), may_alias=False),
+    )
 }
 _IN_PLACE = ("add", "sub", "mul", "div", "neg", "addcmul", "masked_fill")
 
@@ -108,13 +127,23 @@ def operation(name: str) -> Operation:
         return _OURS[name]
     if name == "aten.view_as_real.default":
         # The copy that settled a pending conjugation is not among the steps.
-        return Operation(lambda tensor: torch.view_as_real(tensor.resolve_conj()), may_alias=True)
+        return Operation(name, lambda tensor: torch.view_as_real(tensor.resolve_conj()), may_alias=True)
     func = operators.find(name)
     facts = operators.facts(func)
     in_place = operators.find(name.replace(facts.short, f"{facts.short}_", 1)) if facts.short in _IN_PLACE else None
     # Only these are trusted never to hand back an argument that their schema does not admit to.
     fresh = not facts.is_view and is_allowed(name)
-    return Operation(func, not fresh, operators.has_vmap_rule(func), in_place)
+    call = portable.on_any_device(func)
+    return Operation(name, call, not fresh, operators.has_vmap_rule(func), in_place and replaying.bare(in_place))
+
+
+def as_step(target: Argument, args: list[Argument]) -> tuple[str, list[Argument]]:
+    """The name and the arguments of a recorded call."""
+    if isinstance(target, Operation):
+        return target.name, args
+    if target is operator.getitem:
+        return "item", args
+    return portable.without_vendor(operators.facts(target).name, args)
 
 
 def is_allowed(name: str) -> bool:

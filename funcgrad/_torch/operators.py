@@ -11,6 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from funcgrad._torch.probe import optional, required
 
 _set_excluded = required("torch._C._SetExcludeDispatchKeyGuard")
+_OVERLOAD = type(torch.ops.aten.add.Tensor)
 _KEYS = required("torch._C.DispatchKey")
 _Mode = optional("torch.utils._python_dispatch.TorchDispatchMode")
 _has_kernel = required("torch._C._dispatch_has_kernel_for_dispatch_key")
@@ -62,6 +63,31 @@ def facts(func: Any) -> Facts:
         any(result.alias_info for result in schema.returns) and not written,
         *(tag in func.tags for tag in (torch.Tag.inplace_view, torch.Tag.nondeterministic_seeded, torch.Tag.pointwise)),
     )
+
+
+def is_operator(func: object) -> bool:
+    """Whether it is one overload, such as `torch.ops.aten.add.Tensor`."""
+    return isinstance(func, _OVERLOAD)
+
+
+@functools.cache
+def functional_twin(func: Any) -> tuple[Any, list[str]]:
+    """The operator that returns what this one writes, or None, and the names of its arguments."""
+    name, short = facts(func).name, facts(func).short
+    if short in ("_index_put_impl_", "index_put_"):
+        return torch.ops.aten.index_put.default, []
+    names = [argument.name for argument in func._schema.arguments if not argument.is_out]
+    if short.endswith("_"):
+        is_first_only = [position for position, _ in facts(func).written] == [0]
+        return find(name.replace(short, short[:-1], 1)) if is_first_only else None, names
+    types = [argument.type for argument in func._schema.arguments if not argument.is_out]
+    overloads = [getattr(func.overloadpacket, overload) for overload in func.overloadpacket.overloads()]
+    twins = [op for op in overloads if [a.type for a in op._schema.arguments] == types and not facts(op).written]
+    return next(iter(twins), None), names
+
+
+def argument_names(func: Any) -> list[str]:
+    return [argument.name for argument in func._schema.arguments]
 
 
 def find(name: str) -> Any:

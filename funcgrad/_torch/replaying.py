@@ -1,6 +1,7 @@
 """What it takes to run recorded operators again: their traits, their quickest entry points, and torch's settings."""
 
 import functools
+import types
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ _namespaces = [
     optional(f"torch._C.{name}") for name in ("TensorBase", "_VariableFunctions", "_nn", "_linalg", "_special")
 ]
 _saved_tensors_hooks = optional("torch._C._autograd._top_saved_tensors_default_hooks")
+_backend_name = optional("torch._C._get_privateuse1_backend_name")
 _assert_async = optional("torch._assert_async")
 _global_hooks = [
     table
@@ -95,6 +97,13 @@ def generator_key(generator: torch.Generator) -> int:
     return int(generator._cdata)  # type: ignore[attr-defined]
 
 
+def is_of_device_backend(code: types.CodeType) -> bool:
+    """Whether it is a function of a device that another package has added, and that torch calls as one of its own."""
+    backend = _backend_name and vars(torch).get(_backend_name())
+    functions = vars(backend).values() if backend else ()
+    return any(type(function) is types.FunctionType and function.__code__ is code for function in functions)
+
+
 def global_hooks() -> list[object]:
     """The tables of hooks that all modules run."""
     return _global_hooks
@@ -148,7 +157,13 @@ def entry_point(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ope
                 return binding
         except (TypeError, RuntimeError):
             continue
-    return func._op if _has_bare_operators else func
+    return bare(func)
+
+
+def bare(func: Any) -> Operator:
+    """The operator without its Python wrapper."""
+    found: Operator = func._op if _has_bare_operators else func
+    return found
 
 
 def run_bare(fn: Callable[..., Any], *args: Any) -> Any:

@@ -11,6 +11,7 @@ import funcgrad
 from benchmarks.workloads import Layer
 from tests import references as ref
 from tests.curvature.test_kronecker import ggn_of
+from tests.programs.replays import replays
 from tests.samples.test_jacobians import kernel_of, loop_jacobians
 
 MODELS = {
@@ -84,19 +85,16 @@ def test_jit_replays_on_new_data(problem, setting):
     plain, (x, y) = problem
     v = ref.direction(ref.trainable(plain))
     model, placed_v = setting.place([copy.deepcopy(plain), v])
-    runs = []
 
     @funcgrad.jit
     def step(model, batch, v):
-        runs.append(None)
         f = funcgrad.objective(model, batch)
         return funcgrad.per_sample_grads(model, batch), funcgrad.hvp(f, f.params, v)
 
     for shift in range(4):
         batch = x.roll(shift, 0), y
-        before = len(runs)
-        with setting.entered():
+        with setting.entered(), replays() as replayed:
             found = step(model, setting.place(batch), placed_v)
         expected = ref.loop_rows(plain, batch, loss_of), ref.double_backward(plain, batch, v, loss_of)
         ref.assert_close(setting.fetch(found), expected, setting.tolerance(1e-9))
-    assert len(runs) == before
+    assert replayed

@@ -406,7 +406,7 @@ OBSTACLES = {
     "`_version`": lambda: with_version,
     "`time.time`": lambda: lambda x: x * (time.time() > 0),
     "`datetime.date`": lambda: lambda x: x * (datetime.date.today().year > 0),
-    "io.open`": lambda: lambda x: x * len(pathlib.Path(__file__).read_text()),
+    "uses `_?io.": lambda: lambda x: x * len(pathlib.Path(__file__).read_text()),
     "`print`": lambda: lambda x: (print("step"), x + 0)[1],
     "`synchronize`": lambda: lambda x: (torch.cpu.synchronize(), x + 0)[1],
     "`wait_stream`": lambda: lambda x: (torch.cpu.Stream().wait_stream(None), x + 0)[1],

@@ -3,6 +3,7 @@
 import functools
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import ParamSpec, TypeVar
 
@@ -11,8 +12,10 @@ from torch import nn
 
 from funcgrad._errors import warn
 from funcgrad._primitives import triton_use
+from funcgrad._programs.jit import capture
 from funcgrad._programs.jit.arguments import Arguments
-from funcgrad._programs.jit.recording import Program, Recording
+from funcgrad._programs.jit.guard import PythonRun
+from funcgrad._programs.jit.recording import Program, Recording, roots_of
 from funcgrad._programs.jit.watching import Consulted
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.walker import Unwatched
@@ -30,9 +33,10 @@ MOST_PROGRAMS = 4
 _PATIENCE = 8
 """After this many more recordings than replays have paid for, it warns and records less and less often."""
 _PAID_BY_REPLAY = 0.125
+_NOT_SEEN_YET = "jit has not seen such a call yet. Make it twice before the capture"
 
 
-def jit(fn: Callable[P, R], *modules: nn.Module) -> Callable[P, R]:
+def jit(fn: Callable[P, R], *modules: nn.Module, compile: bool = False) -> Callable[P, R]:
     """Record the tensor operations of `fn` for each shape of its arguments, and from then on run only those.
 
     Use it where the time goes to Python and `torch.func`, not to arithmetic: on small models, and on accelerators. The
@@ -47,13 +51,16 @@ def jit(fn: Callable[P, R], *modules: nn.Module) -> Callable[P, R]:
     Args:
         fn: A function of tensors and other values, in any nesting. It may call funcgrad and `torch.func`.
         *modules: The modules that `fn` uses.
+        compile: Hand the program to Inductor, which fuses its elementwise operations, and on CUDA runs it as a CUDA
+            graph. That takes seconds to minutes, in the second call. If the compiled program does not give what the
+            recorded one gives, the recorded one runs, with a `FallbackWarning`.
 
     Returns:
         A function with the same arguments and results. Where it cannot replay `fn`, or keeps recording, it runs `fn`
         and gives one `FallbackWarning` with the cause.
 
     Raises:
-        TypeError: If `fn` is not callable, or one of `modules` is not a module.
+        TypeError: If `fn` is not callable, one of `modules` is not a module, or `compile` is not a bool.
 
     >>> import funcgrad
     >>> model = nn.Linear(3, 2)
@@ -71,7 +78,9 @@ def jit(fn: Callable[P, R], *modules: nn.Module) -> Callable[P, R]:
                 f"modules holds a {type(module).__name__}. Pass the torch.nn.Modules that fn uses; its arguments go to "
                 f"the function that jit returns."
             )
-    cache = _Cache()
+    if not isinstance(compile, bool):
+        raise TypeError(f"compile is {compile!r}. Pass True to hand the program to Inductor, or False.")
+    cache = _Cache(compile)
 
     @functools.wraps(fn, updated=())
     def jitted(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -96,6 +105,8 @@ class _Entry:
     """How many recordings in a row were of no use."""
     cause: str = "its calls differ"
     """Why the last call was not replayed."""
+    capture_obstacle: str | None = _NOT_SEEN_YET
+    """What a CUDA graph would have frozen in the last recorded call."""
 
     def confirms(self, recording: Recording) -> bool:
         """Whether an earlier recording was the same program. If none was, this one is kept for later ones."""
@@ -112,11 +123,12 @@ _lock = new_lock()
 
 
 class _Cache(Unwatched):
-    def __init__(self) -> None:
+    def __init__(self, compiles: bool) -> None:
+        self.compiles = compiles
         self.entries: OrderedDict[Hashable, _Entry] = OrderedDict()
         self.debt = 0.0
         """The new keys, less what replays have paid off."""
-        self.has_warned = False
+        self.warned_of: set[str] = set()
         self.consulted = Consulted()
 
     def call(
@@ -133,14 +145,17 @@ class _Cache(Unwatched):
             return fn(*args, **kwargs)
         arguments = Arguments((args, kwargs))
         entry, is_new = self.entry((settings, triton_use.is_enabled(), arguments.key), arguments)
+        is_captured = capture.is_active()
         for program in entry.programs:
             if (changed := program.guard.failure()) is not None:
                 entry.cause = f"`{changed}` changes between calls"
-            elif (outputs := program.replay(arguments.tensors)) is None:
+            elif (outputs := program.replay(arguments.tensors, is_captured)) is None:
                 entry.cause = "Python reads a value or a size from a tensor, and it differs between calls"
             else:
                 self.note_replay(entry, program)
                 return program.result(outputs)
+        if is_captured:
+            return self.run_in_capture(entry, fn, modules, arguments)
         entry.debt += 1
         if is_new and self.debt > 2 * _PATIENCE:
             self.warn(
@@ -152,20 +167,39 @@ class _Cache(Unwatched):
             self.warn(f"jit keeps recording, since {entry.cause}. Pass what changes as a tensor argument.")
         if (entry.debt > _PATIENCE or entry.obstacles > 1) and not _is_time_to_retry(entry.debt):
             return fn(*args, **kwargs)
-        return self.record(entry, Recording(fn, modules, arguments, self.consulted))
+        return self.record(entry, Recording(fn, modules, arguments, self.consulted, self.compiles))
+
+    @interrupts.safe
+    def run_in_capture(
+        self, entry: _Entry, fn: Callable[..., PyTree], modules: Sequence[nn.Module], arguments: Arguments
+    ) -> PyTree:
+        """Without a program. A recording would wait for the device, so only Python is watched."""
+        capture.refuse(entry.capture_obstacle)
+        python = PythonRun(roots_of(fn, modules, arguments), self.consulted)
+        args, kwargs = arguments.values
+        with python.watched(nullcontext()):
+            result = fn(*args, **kwargs)
+        capture.refuse(python.obstacle or (None if python.was_covered() else _NOT_SEEN_YET))
+        return result
 
     @interrupts.safe
     def record(self, entry: _Entry, recording: Recording) -> PyTree:
         result = recording.run()
         obstacle = recording.obstacle
+        entry.capture_obstacle = recording.recorder.obstacle or capture.host_work_in(recording.graph)
         self.consulted |= recording.python.watcher.consulted
         is_replayable = obstacle is None and recording.python.was_covered()
-        if recording.tracer.obstacle is None and entry.confirms(recording) and is_replayable:
+        if recording.recorder.obstacle is None and entry.confirms(recording) and is_replayable:
             if (program := recording.as_program()) is None:
                 obstacle = "some of its work is done where torch's dispatcher does not see it"
             else:
                 entry.programs = [program, *entry.programs][:MOST_PROGRAMS]
                 entry.debt -= 1  # Every program takes two recordings, which count as one.
+                if program.compile_obstacle is not None:
+                    self.warn(
+                        f"jit cannot compile this function, since {program.compile_obstacle}.",
+                        instead="The recorded program runs",
+                    )
         # A first call may fill caches that later ones only read.
         entry.obstacles = 0 if obstacle is None else entry.obstacles + 1
         if entry.obstacles > 1:
@@ -188,10 +222,10 @@ class _Cache(Unwatched):
         if program is not entry.programs[0]:
             entry.programs = [program, *(other for other in entry.programs if other is not program)]
 
-    def warn(self, message: str) -> None:
-        if not self.has_warned:
-            self.has_warned = True
-            warn(f"{message}\nThe function runs as it is, which is right but slower.")
+    def warn(self, message: str, instead: str = "The function runs as it is") -> None:
+        if instead not in self.warned_of:
+            self.warned_of.add(instead)
+            warn(f"{message}\n{instead}, which is right but slower.")
 
 
 def _is_time_to_retry(debt: float) -> bool:

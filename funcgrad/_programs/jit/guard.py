@@ -46,9 +46,7 @@ class PythonRun:
     def was_covered(self) -> bool:
         """Whether all that the call could read or write was copied before it."""
         has_functions = set(self.before.functions).issuperset(self.after.functions)
-        return (
-            has_functions and not self.before.is_too_large and self.before.consulted.has_names_of(self.after.consulted)
-        )
+        return has_functions and not self.before.is_too_large and self.before.opened.has_names_of(self.after.opened)
 
 
 class StateGuard:

@@ -1,35 +1,49 @@
 """One recorded call, and the program that it becomes."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
+from funcgrad._programs.draws import Draws
+from funcgrad._programs.jit import comparing
 from funcgrad._programs.jit.arguments import SIMPLE, Arguments, StandIns, simple_key
-from funcgrad._programs.jit.draws import Draws
+from funcgrad._programs.jit.call_recorder import CallRecorder
 from funcgrad._programs.jit.guard import PythonRun, StateGuard
 from funcgrad._programs.jit.replay import Replay
-from funcgrad._programs.jit.tracer import Tracer
 from funcgrad._programs.jit.watching import Consulted
 from funcgrad._rules import registry
-from funcgrad._torch import calls
+from funcgrad._torch import calls, replaying
 from funcgrad._trees import tree
 from funcgrad._trees.tree import PyTree
+
+
+def roots_of(fn: Callable[..., PyTree], modules: Sequence[nn.Module], arguments: Arguments) -> list[object]:
+    """Where the search for a call's state starts."""
+    return [*modules, fn, *arguments.objects, registry.FROM_USERS]
 
 
 class Recording:
     """What one call did. `known` is what earlier calls have consulted, and so what can be held up against the call."""
 
     def __init__(
-        self, fn: Callable[..., PyTree], modules: Sequence[nn.Module], arguments: Arguments, known: Consulted
+        self,
+        fn: Callable[..., PyTree],
+        modules: Sequence[nn.Module],
+        arguments: Arguments,
+        known: Consulted,
+        compiles: bool,
     ) -> None:
         self.fn = fn
+        self.compiles = compiles
         self.stand_ins = StandIns(arguments)
-        self.python = PythonRun([*modules, fn, *arguments.objects, registry.FROM_USERS], known)
+        self.python = PythonRun(roots_of(fn, modules, arguments), known)
         before = self.python.before
         devices = [tensor.device for tensor in [*arguments.tensors, *before.tensors.values()]]
         generators = [generator for generator in before.generators if isinstance(generator, torch.Generator)]
-        self.tracer = Tracer(self.stand_ins.tensors, Draws(devices, generators))
+        self.recorder = CallRecorder(self.stand_ins.tensors, Draws(devices, generators), keeps_kernels_whole=compiles)
+        self.graph = self.recorder.graph
         self.obstacle: str | None = None
         """Why the call cannot be replayed, or None."""
 
@@ -37,7 +51,7 @@ class Recording:
         """Call the function, once and with all its effects."""
         args, kwargs = self.stand_ins.values
         try:
-            with self.python.watched(self.tracer.recording()):
+            with self.python.watched(self.recorder.recording()):
                 result = self.fn(*args, **kwargs)
         finally:
             changes_arguments = self.stand_ins.hand_back()
@@ -45,8 +59,8 @@ class Recording:
         self.outputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         self.template = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
 
-        self.obstacle = self.tracer.obstacle or self.python.obstacle
-        stop = self.tracer.stop
+        self.obstacle = self.recorder.obstacle or self.python.obstacle
+        stop = self.recorder.stop
         if changes_arguments:
             stop("it changes a list, dict or other container among its arguments")
         if any(tensor.requires_grad for tensor in self.outputs):
@@ -55,12 +69,12 @@ class Recording:
             if leaf is not Tensor and type(leaf) not in SIMPLE:
                 stop(f"it returns a {type(leaf).__name__}, which is not a tensor, a number, a string or a container")
         with calls.unobserved():
-            self.tracer.finish(self.outputs)
-        captured = self.tracer.trace.captured()
+            self.recorder.finish(self.outputs)
+        captured = self.recorder.captured()
         grads = {id(t.grad) for t in [*self.python.after.tensors.values(), *captured] if t.is_leaf}
         if any(id(tensor) in grads for tensor in captured):
             stop("it uses the `grad` of a tensor")
-        self.obstacle = self.obstacle or self.tracer.obstacle
+        self.obstacle = self.obstacle or self.recorder.obstacle
         if any(id(leaf) in self.stand_ins.originals for leaf in self.outputs):
             return self.spec.unflatten(map(self.stand_ins.original, leaves))
         return result
@@ -68,7 +82,7 @@ class Recording:
     def difference(self, other: "Recording") -> str | None:
         """In what way the two calls were not the same program, if they were not."""
         with calls.unobserved():
-            found = self.tracer.trace.difference(other.tracer.trace)
+            found = comparing.difference(self.graph, other.graph)
         if found or self.spec != other.spec:
             return found or "the structure of its result differs between calls"
         if list(map(simple_key, self.template)) != list(map(simple_key, other.template)):
@@ -77,29 +91,30 @@ class Recording:
 
     def as_program(self) -> "Program | None":
         """Call it straight after `run`. None if the replay does not give what the call gave."""
-        trace, draws = self.tracer.trace, self.tracer.draws
+        recorder, arguments = self.recorder, self.stand_ins.tensors
+        captured = recorder.captured()
         with torch.inference_mode(False):
-            replay = Replay(trace, draws)
-        if not replay.reproduces(self.stand_ins.tensors, self.tracer.overwritten, draws, self.outputs):
+            replay = replaying.run_bare(Replay, recorder.graph, recorder.draws, self.compiles)
+        before = replaying.run_bare(replay.as_before, arguments, recorder.overwritten)
+        if not replaying.run_bare(replay.reproduces, before, arguments, recorder.draws, self.outputs):
             return None
-        guard = StateGuard(self.python.after, trace.captured())
-        return Program(replay, guard, self.spec, self.template)
+        compile_obstacle = replay.compile(before, recorder.draws)
+        return Program(replay, StateGuard(self.python.after, captured), self.spec, self.template, compile_obstacle)
 
     def forget_tensors(self) -> None:
         """Keep only what `difference` needs."""
-        trace = self.tracer.trace
-        self.tracer = Tracer([], self.tracer.draws)
-        self.tracer.trace = trace
-        del self.outputs, self.stand_ins, self.python
+        del self.outputs, self.stand_ins, self.python, self.recorder
 
 
+@dataclass(eq=False)
 class Program:
-    def __init__(self, replay: Replay, guard: StateGuard, spec: tree.Spec, template: list[object]) -> None:
-        self.replay = replay
-        self.guard = guard
-        self.spec = spec
-        self.template = template
-        """The leaves of the result, with the class Tensor in place of each output."""
+    replay: Replay
+    guard: StateGuard
+    spec: tree.Spec
+    template: list[object]
+    """The leaves of the result, with the class Tensor in place of each output."""
+    compile_obstacle: str | None
+    """Why the recorded program runs, although a compiled one was asked for."""
 
     def result(self, outputs: list[Tensor]) -> PyTree:
         if len(outputs) == len(self.template):

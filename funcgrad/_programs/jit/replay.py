@@ -1,24 +1,186 @@
-"""Run a trace: all of it, or else in effect none of it."""
+"""Run a recorded graph: all of it, or else in effect none of it."""
 
-import math
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.fx import Graph, Node
 
-from funcgrad._programs.jit import source
-from funcgrad._programs.jit.draws import Draws
-from funcgrad._programs.jit.shorten import shorten
-from funcgrad._programs.jit.trace import Action, Guard, Origin, Trace
+from funcgrad._programs import execution, graph
+from funcgrad._programs.draws import Draws
+from funcgrad._programs.execution import Executable
+from funcgrad._programs.graph import Stale
+from funcgrad._programs.jit import capture, checks, compiling, shorten
+from funcgrad._programs.jit.comparing import agree
+from funcgrad._programs.jit.redraws import reuse_draws
 from funcgrad._programs.operands import Geometry
-from funcgrad._runtime.random import note_draw, read_state, write_state
+from funcgrad._runtime.random import SourceState, note_draw, read_state, write_state
 from funcgrad._torch import operators, replaying
 
-_STALE = "funcgrad.jit: a value that Python read while this CUDA graph was captured has changed."
+Flat = Callable[..., list[Tensor]]
+"""From the arguments and the captured tensors to the results that have memory of their own. It may raise `Stale`."""
+
+_ALIGNMENT = 16
 
 
-def _holds(tensor: Tensor, expected: object) -> bool:
-    return tensor.tolist() == expected
+class _Runner(NamedTuple):
+    flat: Flat
+    written_early: list[int]
+    """The places of the inputs that it writes to before all its checks are known to hold."""
+
+
+class Replay:
+    """It takes the graph over. `compiled` has Inductor's version once `compile` has succeeded."""
+
+    def __init__(self, program: Graph, draws: Draws, will_compile: bool) -> None:
+        reuse_draws(program, tuple(draws.current))
+        shorten.shorten(program)
+        self.inputs = [node for node in program.nodes if graph.is_input(node)]
+        self.captured: list[Tensor] = [node.meta["value"] for node in self.inputs if node.op != "placeholder"]
+        outputs = graph.outputs(program)
+        self.is_on_input = [graph.is_input(graph.owner(node)) for node in outputs]
+        """Which results are inputs or views of them. Those are taken afterwards, from the caller's own tensors."""
+        on_inputs = [node for node, is_on_input in zip(outputs, self.is_on_input) if is_on_input]
+        self.views = Executable([], self.inputs, on_inputs).run if on_inputs else None
+        program.output_node().args = ([node for node in outputs if not graph.is_input(graph.owner(node))],)
+        self.for_compiler = graph.copy_of(program) if will_compile else None
+
+        checks.move_to_device(program, for_compiler=False)
+        shorten.drop_dead_nodes(program)
+        shorten.turn_numbers_into_tensors(program)
+        nodes = list(program.nodes)
+        self.executable = Executable(nodes, self.inputs, graph.outputs(program))
+        self.written = self.places_written(nodes)
+        last_check = max(
+            (at for at, node in enumerate(nodes) if node.target in (*graph.CHECKS, checks.confirm)), default=0
+        )
+        self.recorded = _Runner(self.executable.run, self.places_written(nodes[:last_check]))
+        self.compiled: _Runner | None = None
+        self.streams = draws.streams if any("draw" in node.meta for node in nodes) else []
+        self.devices = {graph.geometry(node).device for node in nodes if "geometry" in node.meta}
+        self.capture_obstacle = capture.obstacle_in(program)
+
+    def places_written(self, nodes: Sequence[Node]) -> list[int]:
+        owners = {graph.owner(target) for node in nodes for target in graph.written(node)}
+        return [place for place, node in enumerate(self.inputs) if node in owners]
+
+    def __call__(self, arguments: Sequence[Tensor], is_captured: bool) -> list[Tensor] | None:
+        """The results. If a check or a kernel fails, None, with every tensor and generator as it was."""
+        inputs = [*arguments, *self.captured]
+        if is_captured and capture.concerns(self.devices):
+            capture.admit(self, self.capture_obstacle)
+            results = replaying.run_bare(self.executable.replacing({checks.confirm: capture.assert_later}), *inputs)
+        else:
+            # The compiler takes it that no input shares the memory that another's write changes.
+            is_compiled = self.compiled is not None and not _overlap(inputs, self.written)
+            results = replaying.run_bare(self.run_or_undo, self.compiled if is_compiled else self.recorded, inputs)
+        if self.streams:
+            note_draw()
+        if results is None:
+            return None
+        if self.written:
+            torch.autograd.graph.increment_version([inputs[place] for place in self.written])
+        return self.with_views(results, inputs)
+
+    def with_views(self, results: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
+        if self.views is None:
+            return results
+        own, views = iter(results), iter(replaying.run_bare(self.views, *inputs))
+        return [next(views if is_on_input else own) for is_on_input in self.is_on_input]
+
+    def run_or_undo(self, runner: _Runner, inputs: list[Tensor]) -> list[Tensor] | None:
+        given = _with_own_memory(inputs, runner.written_early) if runner.written_early else inputs
+        states = [read_state(stream) for stream in self.streams]
+        try:
+            results = runner.flat(*given)
+        except Exception as error:
+            if len(runner.written_early) < len(self.written) and not isinstance(error, Stale):
+                raise
+            # The function itself may catch the error, and otherwise raises it from the line that is at fault.
+            for stream, state in zip(self.streams, states):
+                write_state(stream, state)
+            return None
+        for place in self.written:
+            if given[place] is not inputs[place]:
+                _without_overlap(inputs[place]).copy_(_without_overlap(given[place]))
+        return results
+
+    def trial(self, flat: Flat, inputs: list[Tensor], draws: Draws) -> list[Tensor]:
+        """The results and the written inputs of a run on copies, with the random numbers of the recorded call."""
+        given = _with_own_memory(inputs, self.written)
+        with _drawing_from(draws, draws.start):
+            return [*self.with_views(flat(*given), given), *(given[place] for place in self.written)]
+
+    def as_before(self, arguments: Sequence[Tensor], overwritten: Mapping[Node, Tensor]) -> list[Tensor]:
+        """The inputs of the call that has just been recorded, with the contents that they had at its start."""
+        inputs = _with_own_memory([*arguments, *self.captured], self.written)
+        for node in reversed(list(overwritten)):
+            if node in self.inputs:
+                _without_overlap(inputs[self.inputs.index(node)]).copy_(_without_overlap(overwritten[node]))
+        return inputs
+
+    def reproduces(
+        self, before: list[Tensor], arguments: Sequence[Tensor], draws: Draws, results: list[Tensor]
+    ) -> bool:
+        """Whether it gives what the recorded call gave. Work that no operator showed is missing from it."""
+        allocators = execution.new_empty, execution.new_large_empty
+        flat = self.executable.replacing({each: functools.partial(_poisoned, each) for each in allocators})
+        try:
+            found = self.trial(flat, before, draws)
+        except (Stale, RuntimeError, TypeError, ValueError, IndexError):
+            return False
+        inputs = [*arguments, *self.captured]
+        return agree(found, [*results, *(inputs[place] for place in self.written)])
+
+    def compile(self, before: list[Tensor], draws: Draws) -> str | None:
+        """Use Inductor's version from now on, if it gives what this one gives. Otherwise, say why not."""
+        program, self.for_compiler = self.for_compiler, None
+        if program is None or not any(node.op == "call_function" for node in program.nodes):
+            return None
+        if _overlap(before, self.written):
+            return "it writes to a tensor that shares its memory with another one that it uses"
+        precision = graph.precision(program)
+        try:
+            flat, has_checks = compiling.compiled(program, _with_own_memory(before, self.written), self.written)
+            found = replaying.run_bare(self.trial, flat, before, draws)
+        except compiling.NotCompilable as error:
+            return str(error)
+        except Stale:
+            return "a value that Python read comes out otherwise in the compiled program"
+        except Exception as error:  # Inductor and the C++ compiler raise types of their own.
+            return f"Inductor fails with {type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.200}"
+        expected = replaying.run_bare(self.trial, self.recorded.flat, before, draws)
+        if not replaying.run_bare(agree, found, expected, precision):
+            return "the compiled program gives other values than the recorded one"
+        self.compiled = _Runner(flat, self.written if has_checks else [])
+        return None
+
+
+@contextmanager
+def _drawing_from(draws: Draws, states: Sequence[SourceState]) -> Iterator[None]:
+    now = [read_state(stream) for stream in draws.streams]
+    try:
+        for stream, state in zip(draws.streams, states):
+            write_state(stream, state)
+        yield
+    finally:
+        for stream, state in zip(draws.streams, now):
+            write_state(stream, state)
+
+
+def _poisoned(allocate: Callable[..., Tensor], *args: object) -> Tensor:
+    """Unset memory that reads as NaN."""
+    tensor = allocate(*args)
+    _as_bytes(tensor).fill_(255)
+    return tensor
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    """All of its storage."""
+    return operators.window(tensor.untyped_storage(), torch.empty(0, dtype=torch.uint8))
 
 
 def _without_overlap(tensor: Tensor) -> Tensor:
@@ -27,121 +189,36 @@ def _without_overlap(tensor: Tensor) -> Tensor:
     return tensor.as_strided(shape, tensor.stride())
 
 
-def _expected_on_device(trace: Trace) -> dict[tuple[int, torch.dtype, torch.device], Tensor]:
-    """What Python read from each CUDA tensor, by its `id`, as a tensor. A capture could not copy it to the device."""
-    found = {}
-    for step in trace.steps:
-        if step.op is not Action.READ:
-            continue
-        value = trace.values[step.args[0].value]
-        if value.device.type == "cuda":
-            expected = torch.tensor(step.expected, dtype=value.dtype).to(value.device)
-            found[id(step.expected), value.dtype, value.device] = expected
+def _overlap(inputs: Sequence[Tensor], places: Collection[int]) -> bool:
+    """Whether one of the inputs at these places has the storage of another input."""
+    if not places:
+        return False
+    storages = [id(tensor.untyped_storage()) for tensor in inputs]
+    written = {storages[place] for place in places}
+    return sum(storage in written for storage in storages) > len(written)
+
+
+def _with_own_memory(inputs: Sequence[Tensor], places: Collection[int]) -> list[Tensor]:
+    """With copies of those at these places, and of all that share their memory. The copies share it as they do."""
+    sharing: dict[int, list[int]] = {id(inputs[place].untyped_storage()): [] for place in places}
+    for place, tensor in enumerate(inputs):
+        sharing.get(id(tensor.untyped_storage()), []).append(place)
+    found = list(inputs)
+    for group in sharing.values():
+        # Only the part that they cover is copied, since they may be slices of a whole data set.
+        spans = [_span(inputs[place]) for place in group]
+        start = min(start for start, _ in spans) // _ALIGNMENT * _ALIGNMENT
+        copy = _as_bytes(inputs[group[0]])[start : max(stop for _, stop in spans)].clone().untyped_storage()
+        for place in group:
+            offset, shape, stride = Geometry.of(inputs[place]).window
+            found[place] = operators.window(
+                copy, inputs[place], offset - start // inputs[place].itemsize, shape, stride
+            )
     return found
 
 
-class Replay:
-    def __init__(self, trace: Trace, draws: Draws) -> None:
-        trace = replaying.run_bare(shorten, trace)
-        arguments = [number for number, value in enumerate(trace.values) if value.origin is Origin.ARGUMENT]
-        captured = [number for number in trace.tensors if trace.values[number].origin is Origin.CAPTURED]
-        self.inputs = arguments + captured
-        self.captured = [trace.tensors[number] for number in captured]
-        self.flat: source.Flat = replaying.run_bare(source.as_function, trace, self.inputs, draws.streams)
-        self.is_on_cuda = any(value.device.type == "cuda" for value in trace.values)
-
-        guarded = [at for at, step in enumerate(trace.steps) if step.guard is not Guard.NONE]
-        unsure = trace.steps[: max(guarded, default=-1) + 1]
-        places = {number: place for place, number in enumerate(self.inputs)}
-        written = {trace.owner(window) for step in trace.steps for window in step.writes}
-        written_early = {trace.owner(window) for step in unsure for window in step.writes}
-        self.written = [places[number] for number in written & places.keys()]
-        self.written_early = [places[number] for number in written_early & places.keys()]
-        """The places of the inputs that must be put back if a guard fails."""
-        self.streams = draws.streams if any(step.draws for step in trace.steps) else []
-        self.expected_on_device = _expected_on_device(trace)
-
-    def __call__(self, arguments: Sequence[Tensor]) -> list[Tensor] | None:
-        """The outputs. If a guard or a kernel fails, None, with every tensor and generator as it was."""
-        inputs = [*arguments, *self.captured]
-        if self.is_on_cuda and torch.cuda.is_current_stream_capturing():
-            outputs = replaying.run_bare(self.flat, inputs, self.assert_later, False)
-        else:
-            outputs = replaying.run_bare(self.run_or_undo, inputs)
-        if self.streams:
-            note_draw()
-        if outputs is not None and self.written:
-            torch.autograd.graph.increment_version([inputs[place] for place in self.written])
-        return outputs
-
-    def run_or_undo(self, inputs: list[Tensor]) -> list[Tensor] | None:
-        targets = [_without_overlap(inputs[place]) for place in self.written_early]
-        contents = [target.clone() for target in targets]
-        states = [read_state(stream) for stream in self.streams]
-        try:
-            outputs = self.flat(inputs, _holds, False)
-        except Exception:
-            if len(self.written_early) < len(self.written):
-                raise
-            # The function itself may catch the error, and otherwise raises it from the line that is at fault.
-            outputs = None
-        if outputs is None:
-            for target, content in zip(targets, contents):
-                target.copy_(content)
-            for stream, state in zip(self.streams, states):
-                write_state(stream, state)
-        return outputs
-
-    def assert_later(self, tensor: Tensor, expected: object) -> bool:
-        """A CUDA graph cannot wait for a value, so the device itself checks it each time that the graph runs."""
-        if not tensor.is_cuda:
-            return _holds(tensor, expected)
-        value = self.expected_on_device[id(expected), tensor.dtype, tensor.device]
-        replaying.assert_on_device((tensor == value).all(), _STALE)
-        return True
-
-    def reproduces(
-        self, arguments: Sequence[Tensor], overwritten: Mapping[int, Tensor], draws: Draws, outputs: Sequence[Tensor]
-    ) -> bool:
-        """Whether it gives what the recorded call gave. Work that no operator showed is missing from it."""
-        inputs = [*arguments, *self.captured]
-        expected = [*outputs, *(inputs[place] for place in self.written)]
-        now = [read_state(stream) for stream in draws.streams]
-        try:
-            for stream, state in zip(draws.streams, draws.start):
-                write_state(stream, state)
-            replaying.run_bare(self.stand_in, inputs, overwritten)
-            found = replaying.run_bare(self.flat, inputs, _holds, True)
-        except (RuntimeError, TypeError, ValueError, IndexError):
-            return False
-        finally:
-            for stream, state in zip(draws.streams, now):
-                write_state(stream, state)
-        if found is None:
-            return False
-        return bool(replaying.run_bare(_agree, [*found, *(inputs[place] for place in self.written)], expected))
-
-    def stand_in(self, inputs: list[Tensor], overwritten: Mapping[int, Tensor]) -> None:
-        """Replace each input that shares memory with a written one by a copy with the contents that it had at first."""
-        copies = {operators.memory_of(inputs[p]): inputs[p].untyped_storage() for p in self.written}
-        copies = {key: storage.clone() for key, storage in copies.items()}
-        for place, tensor in enumerate(inputs):
-            if (storage := copies.get(operators.memory_of(tensor))) is not None:
-                inputs[place] = operators.window(storage, tensor, *Geometry.of(tensor).window)
-        for number in reversed(list(overwritten)):
-            if number in self.inputs:
-                _without_overlap(inputs[self.inputs.index(number)]).copy_(_without_overlap(overwritten[number]))
-
-
-def _agree(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
-    """Up to the rounding of kernels that add in no fixed order. A tensor may be all rounding, hence one scale."""
-    if [(t.shape, t.dtype) for t in found] != [(t.shape, t.dtype) for t in expected]:
-        return False
-    pairs = [(a, b) for a, b in zip(found, expected) if not torch.equal(a, b)]
-    if not all(b.is_floating_point() or b.is_complex() for _, b in pairs):
-        return False
-    if not pairs:
-        return True
-    sizes = [t.abs() for t in expected if t.numel() and (t.is_floating_point() or t.is_complex())]
-    scale = max(float(size.nan_to_num(0, 0, 0).max()) for size in sizes)
-    return all(torch.allclose(a, b, 0, scale * math.sqrt(torch.finfo(b.dtype).eps), equal_nan=True) for a, b in pairs)
+def _span(tensor: Tensor) -> tuple[int, int]:
+    """The first byte of its storage that it uses, and the end of the last."""
+    reach = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride())) if tensor.numel() else 0
+    first = int(tensor.storage_offset())
+    return first * tensor.itemsize, (first + reach) * tensor.itemsize

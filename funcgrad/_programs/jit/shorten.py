@@ -1,153 +1,128 @@
-"""Rewrites that leave a trace with fewer and cheaper steps, and with the same results and effects."""
+"""Rewrites that leave a graph with fewer and cheaper nodes, and with the same results and effects."""
 
 import math
+import operator
 from collections.abc import Hashable
-from dataclasses import replace
 
 import torch
+from torch.fx import Graph, Node
 
-from funcgrad._programs.jit.trace import Action, Guard, Origin, Step, Trace, Window
-from funcgrad._programs.operands import Argument, mapped_call
+from funcgrad._programs import graph
+from funcgrad._programs.graph import geometry
+from funcgrad._programs.operands import Argument
+from funcgrad._torch import operators
 from funcgrad._torch.replaying import Operator
 
 _aten = torch.ops.aten
-_ARITHMETIC: dict[Operator | Action, Operator] = {
+_ARITHMETIC: dict[object, Operator] = {
     overload: packet.Tensor
     for packet in (_aten.add, _aten.sub, _aten.mul, _aten.div, _aten.add_, _aten.sub_, _aten.mul_, _aten.div_)
     for overload in (packet.Tensor, packet.Scalar)
 }
-_OUTSIDE = -1
 
 
-def shorten(trace: Trace) -> Trace:
-    trace = replace(trace, values=list(trace.values), tensors=dict(trace.tensors))
-    for rewrite in (_without_dead_steps, _without_repeats, _without_dead_steps, _with_numbers_as_tensors):
-        trace.steps = rewrite(trace)
-    used = {window.value for step in trace.steps for window in step.operands()}
-    used.update(window.value for window in trace.outputs)
-    trace.tensors = {number: tensor for number, tensor in trace.tensors.items() if number in used}
-    return trace
+def shorten(program: Graph) -> None:
+    drop_dead_nodes(program)
+    _drop_repeats(program)
+    drop_dead_nodes(program)
 
 
-def _region(trace: Trace, window: Window) -> int:
-    """Equal for windows that may overlap. Tensors from outside may all share memory."""
-    owner = trace.owner(window)
-    return _OUTSIDE if trace.values[owner].is_outside else owner
+def _region(node: Node) -> Node | None:
+    """Equal for tensors that may overlap. None for those from outside, which may all share memory."""
+    owner = graph.owner(node)
+    return None if graph.is_input(owner) else owner
 
 
-def _without_dead_steps(trace: Trace) -> list[Step]:
-    values = {window.value for window in trace.outputs}
-    regions = {_OUTSIDE, *(_region(trace, window) for window in trace.outputs)}
-    restored = set()
-    kept = []
-    for step in reversed(trace.steps):
-        if step.op is Action.RESTORE_DRAWS:
-            restored.add(tuple(step.args))
-        if (
-            step.has_effect
-            or step.guard is not Guard.NONE
-            or (step.op is Action.SAVE_DRAWS and tuple(step.args) in restored)
-            or any(number in values for number in step.made())
-            or any(_region(trace, window) in regions for window in step.writes)
-        ):
-            kept.append(step)
-            for window in step.operands():
-                values.add(window.value)
-                regions.add(_region(trace, window))
-    return kept[::-1]
+def drop_dead_nodes(program: Graph) -> None:
+    """A write is alive only if a later node reads that memory, or the caller can."""
+    read: set[Node | None] = {None}
+    for node in reversed(program.nodes):
+        is_needed = node.users or node.op in ("placeholder", "output") or "has_effect" in node.meta
+        if is_needed or any(_region(target) in read for target in graph.written(node)):
+            read.update(map(_region, node.all_input_nodes))
+        else:
+            node.meta.pop("value", None)
+            program.erase_node(node)
 
 
-def _without_repeats(trace: Trace) -> list[Step]:
-    """Drop a step whose result is there already: that of an equal step, or the operand that it only copies.
+def _with_parts(node: Node) -> list[Node]:
+    return [node, *(user for user in node.users if user.target is operator.getitem)]
+
+
+def _drop_repeats(program: Graph) -> None:
+    """Drop a node whose result is there already: that of an equal node, or the operand that it only copies.
 
     Only memory that is never written again stands in for other memory, and no result of the call is replaced.
     """
-    last_write = {_region(trace, window): at for at, step in enumerate(trace.steps) for window in step.writes}
-    pinned = {trace.owner(window) for window in trace.outputs}
-    pinned.update(value.owner for value in trace.values if value.origin is Origin.ALIAS)
-    replaced: dict[int, Window] = {}
-    earlier: dict[Hashable, Step] = {}
-    constants = _Constants(trace)
-
-    def current(value: Argument) -> Argument:
-        if not isinstance(value, Window) or value.value not in replaced:
-            return value
-        source = replaced[value.value]
-        return Window(source.value, source.offset + value.offset, value.shape, value.stride)
-
-    kept = []
-    for at, step in enumerate(trace.steps):
-        args, kwargs = mapped_call(current, step.args, step.kwargs)
-        step = replace(step, args=args, kwargs=kwargs)
-        is_pure = not (step.has_effect or step.writes or step.op in (Action.ALLOCATE, Action.SAVE_DRAWS))
-        is_settled = all(last_write.get(_region(trace, window), -1) < at for window in step.operands())
-        if is_pure and is_settled and not any(number in last_write or number in pinned for number in step.made()):
-            if (source := _copied(trace, step, constants)) is not None:
-                replaced[step.results] = source
+    nodes = list(program.nodes)
+    last_write = {_region(target): at for at, node in enumerate(nodes) for target in graph.written(node)}
+    returned = set(map(graph.owner, graph.outputs(program)))
+    earlier: dict[Hashable, Node] = {}
+    for at, node in enumerate(nodes):
+        is_pure = operators.is_operator(node.target) or node.target in (operator.getitem, graph.window)
+        if not is_pure or "has_effect" in node.meta or node.target is _aten.empty_strided.default:
+            continue
+        parts = [graph.owner(node)] if "is_view" in node.meta else _with_parts(node)
+        if returned.intersection(parts):
+            continue
+        if "is_view" not in node.meta:
+            is_settled = all(last_write.get(_region(operand), -1) < at for operand in node.all_input_nodes)
+            if not is_settled or any(part in last_write for part in parts):
                 continue
-            twin = earlier.setdefault(repr((id(step.op), step.args, step.kwargs)), step)
-            if twin is not step:
-                replaced.update(zip(step.made(), map(trace.whole, twin.made())))
-                continue
-        kept.append(step)
-    return kept
+        equal = _copied(node) or earlier.setdefault(repr((id(node.target), node.args, node.kwargs)), node)
+        if equal is not node:
+            node.replace_all_uses_with(equal)
 
 
-class _Constants:
-    def __init__(self, trace: Trace) -> None:
-        self.trace = trace
-        self.known: dict[tuple[int, float], bool] = {}
-
-    def is_all(self, operand: Argument, number: float) -> bool:
-        """Whether the operand is this number, or a constant that holds nothing else."""
-        if not isinstance(operand, Window):
-            return bool(operand == number)
-        if self.trace.values[operand.value].origin is not Origin.CONSTANT:
-            return False
-        if (operand.value, number) not in self.known:
-            self.known[operand.value, number] = bool((self.trace.tensors[operand.value] == number).all())
-        return self.known[operand.value, number]
+def _is_all(operand: Argument, number: float) -> bool:
+    """Whether the operand is this number, or a constant that holds nothing else."""
+    if not isinstance(operand, Node):
+        return bool(operand == number)
+    owner = graph.owner(operand)
+    if not graph.is_constant(owner) or geometry(operand).encoding != geometry(owner).encoding:
+        return False
+    if (key := f"is_all_{number}") not in owner.meta:
+        owner.meta[key] = bool((owner.meta["value"] == number).all())
+    return bool(owner.meta[key])
 
 
-def _copied(trace: Trace, step: Step, constants: _Constants) -> Window | None:
-    """The operand that the step's result equals, element by element and in the same layout."""
-    arithmetic = _ARITHMETIC.get(step.op)
-    candidates = []
-    if step.op in (_aten.clone.default, _aten._to_copy.default):  # noqa: SLF001
-        candidates = step.args[:1]
-    elif arithmetic is not None and len(step.args) == 2 and not step.kwargs:
+def _copied(node: Node) -> Node | None:
+    """The operand that the node's result equals, element by element and in the same layout."""
+    arithmetic = _ARITHMETIC.get(node.target)
+    candidates: list[Argument] = []
+    if graph.short_name(node) in ("clone", "_to_copy") and not node.kwargs.get("pin_memory"):
+        candidates.append(node.args[0])
+    elif arithmetic is not None and len(node.args) == 2 and not node.kwargs:
         neutral = 0 if arithmetic in (_aten.add.Tensor, _aten.sub.Tensor) else 1
-        if constants.is_all(step.args[1], neutral):
-            candidates.append(step.args[0])
-        if arithmetic in (_aten.add.Tensor, _aten.mul.Tensor) and constants.is_all(step.args[0], neutral):
-            candidates.append(step.args[1])
-    for source in candidates:
-        if isinstance(source, Window) and isinstance(step.results, int):
-            value, result = trace.values[source.value], trace.values[step.results]
-            same_type = (value.dtype, value.device) == (result.dtype, result.device) and not value.dtype.is_complex
-            is_plain = value.origin is not Origin.ALIAS and not step.kwargs.get("pin_memory")
-            if same_type and is_plain and source.shape == result.shape and _same_order(source, result.stride):
-                return source
-    return None
+        if _is_all(node.args[1], neutral):
+            candidates.append(node.args[0])
+        if arithmetic in (_aten.add.Tensor, _aten.mul.Tensor) and _is_all(node.args[0], neutral):
+            candidates.append(node.args[1])
+    return next((source for source in candidates if isinstance(source, Node) and _is_laid_out_as(source, node)), None)
 
 
-def _same_order(window: Window, stride: tuple[int, ...]) -> bool:
-    return all(size == 1 or ours == theirs for size, ours, theirs in zip(window.shape, window.stride, stride))
+def _is_laid_out_as(source: Node, node: Node) -> bool:
+    ours, theirs = geometry(source), geometry(node)
+    if (ours.shape, ours.encoding, ours.device) != (theirs.shape, theirs.encoding, theirs.device):
+        return False
+    # A kernel on an accelerator may count on the alignment that a copy has.
+    is_aligned = ours.device.type == "cpu" or not ("is_view" in source.meta or graph.is_input(source))
+    is_same_order = all(size == 1 or a == b for size, a, b in zip(ours.shape, ours.stride, theirs.stride))
+    return is_same_order and not ours.dtype.is_complex and (is_aligned or graph.short_name(node) != "clone")
 
 
-def _with_numbers_as_tensors(trace: Trace) -> list[Step]:
+def turn_numbers_into_tensors(program: Graph) -> None:
     """Torch wraps a Python number in a tensor and casts that on each call, which costs more than a small kernel."""
-    made: dict[tuple[str, torch.dtype], Window] = {}
-    steps = []
-    for step in trace.steps:
-        if step.op in _ARITHMETIC and len(step.args) == 2 and isinstance(step.args[0], Window):
-            tensor, number = step.args
-            dtype = trace.values[tensor.value].dtype
-            is_exact = dtype in (torch.float32, torch.float64) and type(number) in (int, float)
-            if is_exact and (abs(number) < torch.finfo(dtype).max or math.isinf(number)):
-                if (key := (repr(number), dtype)) not in made:
-                    constant = torch.tensor(number, dtype=dtype, device="cpu")
-                    made[key] = trace.whole(trace.add(constant, Origin.CONSTANT))
-                step = replace(step, op=_ARITHMETIC[step.op], args=[tensor, made[key]])
-        steps.append(step)
-    return steps
+    made: dict[tuple[str, torch.dtype], Node] = {}
+    for node in program.nodes:
+        if node.target not in _ARITHMETIC or len(node.args) != 2 or "geometry" not in getattr(node.args[0], "meta", ()):
+            continue
+        tensor, number = node.args
+        dtype = geometry(tensor).dtype
+        is_exact = dtype in (torch.float32, torch.float64) and type(number) in (int, float)
+        if is_exact and (abs(number) < torch.finfo(dtype).max or math.isinf(number)):
+            if (key := (repr(number), dtype)) not in made:
+                with program.inserting_before(node):
+                    made[key] = graph.add_constant(program, torch.tensor(number, dtype=dtype, device="cpu"))
+            node.target = _ARITHMETIC[node.target]
+            node.args = tensor, made[key]

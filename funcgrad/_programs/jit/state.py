@@ -59,9 +59,12 @@ class State(Walker):
         """By `id`, the names of holders that no table has a fitting key for."""
         self.seen[id(sys.modules)] = sys.modules
         self.follow([*roots, *replaying.global_hooks()], 0, True)
-        for key, namespace in consulted.namespaces.items():
-            if names := [name for name in consulted.names[key] if not _is_internal(namespace, name)]:
-                self.keep(NamesTable(namespace, names, False), 0)
+        self.opened = Consulted()
+        """The part of `consulted` that outlives a call. Generated code may have new globals each time."""
+        for namespace in consulted.namespaces.values():
+            module = sys.modules.get(str(namespace.get("__name__")))
+            if namespace is sys.modules or getattr(module, "__dict__", None) is namespace:
+                self.open_namespace(namespace)
         self.walk()
         # Reloading a file, as IPython's autoreload does, gives the old functions new code.
         own = [function for function in self.functions if not is_installed(function.__code__.co_filename)]
@@ -91,6 +94,13 @@ class State(Walker):
     def watch(self, label: str, read: Callable[[], Iterable[object]]) -> None:
         self.labels[id(read)] = label
         self.keep(_Computed(read, False), 0)
+
+    def open_namespace(self, namespace: Namespace) -> None:
+        if id(namespace) not in self.opened.names:
+            used = self.consulted.names.get(id(namespace), ())
+            self.opened.add(namespace, used)
+            if names := [name for name in sorted(used, key=str) if not _is_internal(namespace, name)]:
+                self.keep(NamesTable(namespace, names, False), 0)
 
     def open_instance(self, value: object) -> None:
         """The attributes and the class of a container that may be of a subclass."""
@@ -144,6 +154,7 @@ class State(Walker):
             self.functions.append(function)
             self.keep_cells(function, depth)
         if has_run and not is_torchs:
+            self.open_namespace(function.__globals__)
             self.follow([function.__defaults__, function.__kwdefaults__], depth, True)
         if not is_installed(function.__code__.co_filename):
             self.follow([vars(function)], depth, True)

@@ -23,7 +23,7 @@ import torch
 
 from funcgrad._runtime.interrupts import Undo
 from funcgrad._runtime.walker import is_installed
-from funcgrad._torch import listening
+from funcgrad._torch import listening, replaying
 from funcgrad._torch.locks import new_lock
 
 Namespace = dict[str, object]
@@ -78,7 +78,7 @@ def package_of(namespace: Namespace) -> str:
 
 def _when_watched(frame: types.FrameType) -> _Watched:
     package = package_of(frame.f_globals)
-    if package in ("torch", "funcgrad"):
+    if package in ("torch", "funcgrad") or replaying.is_of_device_backend(frame.f_code):
         return _Watched.NEVER
     is_shared = package in sys.stdlib_module_names or package in _DEPENDENCIES
     if (is_shared and is_installed(frame.f_code.co_filename)) or package.startswith("namedtuple_"):

@@ -1,0 +1,114 @@
+"""Hand a recorded graph to Inductor."""
+
+from collections.abc import Callable, Collection, Sequence
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, GraphModule, Node
+
+from funcgrad._programs import graph
+from funcgrad._programs.draws import seeded_generator
+from funcgrad._programs.graph import add_call, geometry
+from funcgrad._programs.jit import capture, checks, shorten
+from funcgrad._programs.operands import Argument
+from funcgrad._runtime.random import write_state
+from funcgrad._torch import inductor, opaque
+
+_aten = torch.ops.aten
+
+
+class NotCompilable(Exception):
+    """Its text says what Inductor cannot be given."""
+
+
+def compiled(
+    program: Graph, inputs: Sequence[Tensor], written: Collection[int]
+) -> tuple[Callable[..., list[Tensor]], bool]:
+    """The function, which takes inputs like these, and whether it has checks. It changes the graph."""
+    nodes = [node for node in program.nodes if graph.is_input(node)]
+    checks.move_to_device(program, for_compiler=True)
+    flags = _checks_as_outputs(program)
+    shorten.drop_dead_nodes(program)
+    _translate(program)
+    on_cuda = {geometry(node).device for node in program.nodes if "geometry" in node.meta} - {torch.device("cpu")}
+    uses_cuda_graphs = [device.type for device in on_cuda] == ["cuda"] and capture.obstacle_in(program) is None
+
+    # What is bound to the module keeps its address, so a CUDA graph reads it in place and need not copy it.
+    places = [place for place, node in enumerate(nodes) if node.op == "placeholder" or place in written]
+    module = _as_module(program, [nodes[place] for place in places])
+    function = inductor.compile_module(module, [inputs[place] for place in places], uses_cuda_graphs)
+
+    def flat(*given: Tensor) -> list[Tensor]:
+        results = list(function(*[given[place] for place in places]))
+        for _ in range(flags):
+            checks.confirm(results.pop())
+        # The next run of a CUDA graph writes to the same memory.
+        return [result.clone() for result in results] if uses_cuda_graphs else results
+
+    return flat, flags > 0
+
+
+def _checks_as_outputs(program: Graph) -> int:
+    """Append the boolean scalars that the caller is to confirm, and count them."""
+    flags = []
+    for node in list(program.nodes):
+        if node.target is checks.confirm:
+            flags.append(node.args[0])
+            program.erase_node(node)
+        elif node.target is graph.expect_shape and graph.is_of_other_library(node.all_input_nodes[0]):
+            # Inductor asserts that such a result has the size that its fake implementation gave.
+            program.erase_node(node)
+    program.output_node().args = ([*graph.outputs(program), *flags],)
+    return len(flags)
+
+
+def _translate(program: Graph) -> None:
+    """Inductor chooses layouts of its own, so whatever counts on the recorded ones must say so, or stop doing that."""
+    written = {graph.owner(target) for node in program.nodes for target in graph.written(node)}
+    for node in list(program.nodes):
+        args: Argument = node.args
+        if node.target in graph.CHECKS:
+            raise NotCompilable(f"the result of {graph.operator_behind(args[0])} has a size that depends on values")
+        if node.target in (write_state, seeded_generator) or isinstance(node.meta.get("value"), torch.Generator):
+            raise NotCompilable("it draws from a generator other than the default one, or sets a generator's state")
+        if node.target is graph.window:
+            _translate_window(node, written)
+        elif node.target in (_aten.view.default, _aten._unsafe_view.default, _aten._reshape_alias.default):  # noqa: SLF001
+            node.target = _aten.view.default if graph.owner(node) in written else _aten.reshape.default
+            node.args = args[0], list(geometry(node).shape)
+        elif opaque.is_call(node.target):
+            parts = {user.args[1]: geometry(user) for user in node.users if "geometry" in user.meta}
+            layouts = {index: (part.shape, part.stride, part.dtype, part.device) for index, part in parts.items()}
+            node.args = opaque.with_layouts(args, layouts)
+        elif graph.is_of_other_library(node) and not node.users and not graph.written(node):
+            raise NotCompilable(f"{node.target} is called only for its effects")
+
+
+def _translate_window(node: Node, written: set[Node]) -> None:
+    """The offset of `as_strided` counts from the start of the storage, where an input may not begin."""
+    base: Argument = node.args[0]
+    offset, shape, stride = node.args[1:]
+    if "is_view" in base.meta or geometry(base).offset or (graph.is_input(base) and base in written):
+        raise NotCompilable("it uses as_strided on a tensor whose place in memory the compiler does not keep")
+    if graph.is_input(base):
+        like = geometry(base)
+        with node.graph.inserting_before(node):
+            settings = {"dtype": like.dtype, "device": like.device}
+            empty = add_call(node.graph, _aten.empty_strided.default, [list(like.shape), list(like.stride)], settings)
+            base = add_call(node.graph, _aten.copy_.default, [empty, base])
+    node.target = _aten.as_strided.default
+    node.args = base, shape, stride, offset
+
+
+def _as_module(program: Graph, inputs: Sequence[Node]) -> GraphModule:
+    """With these inputs. Every other tensor from outside is an attribute."""
+    plain = Graph()
+    values = {node: graph.add_input(plain) for node in inputs}
+    attributes = {}
+    for node in program.nodes:
+        if node not in values:
+            values[node] = plain.node_copy(node, values.__getitem__)
+            values[node].meta = {}
+            if node.op == "get_attr":
+                attributes[node.target] = node.meta["value"]
+    return GraphModule(attributes, plain)

@@ -1,0 +1,95 @@
+"""Let a step that was recorded on one kind of device run on another.
+
+An accelerator's kernels take operands that the CPU's refuse: half precision with float32 statistics or sums. They also
+keep other things for their backward pass.
+"""
+
+import functools
+
+import torch
+from torch import Tensor
+
+from funcgrad._programs.operands import Argument, mapped_call, within
+from funcgrad._torch import operators, replaying
+from funcgrad._torch.replaying import Operator
+
+_HALF = (torch.float16, torch.bfloat16)
+_PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
+
+
+def without_vendor(name: str, args: list[Argument]) -> tuple[str, list[Argument]]:
+    """The step in operators that every device has."""
+    if name not in ("aten.cudnn_batch_norm_backward.default", "aten.miopen_batch_norm_backward.default"):
+        return name, args
+    input, cotangent, *statistics, eps = args[:8]
+    return "aten.native_batch_norm_backward.default", [cotangent, input, *statistics, True, eps, [True] * 3]
+
+
+def on_any_device(func: Operator) -> Operator:
+    facts = operators.facts(func)
+    if facts.short in _FORMULAS:
+        return _FORMULAS[facts.short]
+    if facts.is_view or facts.is_pointwise:
+        return replaying.bare(func)
+    if facts.short in _PRODUCTS and facts.name.endswith(".dtype"):
+        return functools.partial(_product_with_wide_sums, func)
+    return functools.partial(_widened_if_refused, func, replaying.bare(func))
+
+
+def _widened(value: Argument) -> Argument:
+    if isinstance(value, Tensor):
+        return value.float() if value.dtype in _HALF else value
+    return torch.float32 if isinstance(value, torch.dtype) and value in _HALF else value
+
+
+def _product_with_wide_sums(func: Argument, *args: Argument, **kwargs: Argument) -> Tensor:
+    """The product of two half-precision numbers is exact in float32, so widening first gives the same."""
+    *operands, dtype = args
+    if operands[0].device.type not in ("cpu", "mps"):
+        return func(*args, **kwargs)
+    return func.overloadpacket.default(*map(_widened, operands), **kwargs).to(dtype)
+
+
+def _widened_if_refused(func: Operator, call: Operator, /, *args: Argument, **kwargs: Argument) -> Argument:
+    try:
+        return call(*args, **kwargs)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:
+        dtypes = [t.dtype for t in within(args, Tensor) if t.is_floating_point()]
+        named = list(within([*args, *kwargs.values()], torch.dtype))
+        if not any(dtype in _HALF for dtype in dtypes + named):
+            raise
+    wide_args, wide_kwargs = mapped_call(_widened, args, kwargs)
+    results = call(*wide_args, **wide_kwargs)
+    first = (named or dtypes)[0]
+    if isinstance(results, Tensor):
+        return results.to(first)
+    # The backward pass of a layer gives the gradient of its input, and then those of its parameters.
+    weight = dict(zip(operators.argument_names(func), args)).get("weight")
+    wanted = [first, *[first if weight is None else weight.dtype] * len(results)]
+    return [None if result is None else result.to(dtype) for result, dtype in zip(results, wanted)]
+
+
+def _log_sigmoid_backward(cotangent: Tensor, input: Tensor, buffer: Tensor) -> Tensor:
+    """Only the CPU fills the buffer."""
+    return cotangent * torch.sigmoid(-input)
+
+
+def _rms_norm_backward(
+    cotangent: Tensor, input: Tensor, shape: list[int], rstd: Tensor, weight: Tensor | None, wanted: list[bool]
+) -> tuple[Tensor, Tensor | None]:
+    """With u = x rstd and h = g w, the gradient of x is rstd (h - u mean(u h)), and that of w the sum of g u."""
+    axes = list(range(-len(shape), 0))
+    rstd = rstd.reshape(*input.shape[: -len(shape)], *[1] * len(shape))
+    unit, wide = input * rstd, _widened(cotangent)
+    scaled = wide if weight is None else wide * weight
+    of_input = rstd * (scaled - unit * (unit * scaled).mean(axes, keepdim=True))
+    of_weight = (wide * unit).sum_to_size(shape).to(weight.dtype) if weight is not None and wanted[1] else None
+    return of_input.to(input.dtype), of_weight
+
+
+_FORMULAS: dict[str, Operator] = {
+    "log_sigmoid_backward": _log_sigmoid_backward,
+    "_fused_rms_norm_backward": _rms_norm_backward,
+}
