@@ -77,7 +77,7 @@ def test_inductor_compiles_a_private_training_step(monkeypatch):
 
 
 def masked(x):
-    return grad(lambda x: x[x > 0].square().sum() + x.nonzero().sum() + x.masked_select(x < 0).sum())(x)
+    return grad(lambda x: (x[x > 0] * x.sin()[x > 0]).sum() + x.nonzero().sum() + x.masked_select(x < 0).sum())(x)
 
 
 def checkpointed(x):

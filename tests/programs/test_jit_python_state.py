@@ -3,6 +3,7 @@
 import array
 import contextlib
 import contextvars
+import dataclasses
 import enum
 import functools
 import gc
@@ -165,6 +166,19 @@ def test_a_weakly_held_object_may_die():
     del holder
     gc.collect()
     assert step(torch.ones(1)) == 1
+
+
+def test_the_class_of_an_argument_is_followed():
+    @dataclasses.dataclass
+    class Options:
+        x: torch.Tensor
+        scale = 1
+
+    step = funcgrad.jit(lambda options: options.x * options.scale)
+    for _ in range(3):
+        step(Options(torch.ones(1)))
+    Options.scale = 2
+    assert step(Options(torch.ones(1))) == 2
 
 
 def test_other_globals_may_change_freely():

@@ -154,18 +154,18 @@ class _CheckMover:
             shape = geometry(args[1]).shape
             args[2] = self.clamped(args[2], 0, shape[len(shape) > 1], ignored=args[5])
         elif name in _WITH_INDEX_LISTS:
-            args[1] = self.guarded_list(args[1], shape)
+            args[1] = self.guarded_list(args[1], shape, is_read=name == "index")
         else:
             return
         node.args = tuple(args)
 
-    def guarded_list(self, indices: Sequence[Node | None], shape: tuple[int, ...]) -> list[Node | None]:
+    def guarded_list(self, indices: Sequence[Node | None], shape: tuple[int, ...], is_read: bool) -> list[Node | None]:
         found: list[Node | None] = []
         axis = 0
         for index in indices:
             if index is not None and geometry(index).dtype in (torch.bool, torch.uint8):
                 # The backward pass of `x[mask]` can do without a wait too.
-                found += self.derived.get(("indices", index), [index])
+                found += [index] if is_read else self.derived.get(("indices", index), [index])
                 axis += len(geometry(index).shape)
             else:
                 found.append(index and self.clamped(index, -shape[axis], shape[axis]))

@@ -33,12 +33,13 @@ class PythonRun:
     def watched(self, recording: AbstractContextManager[object]) -> Iterator[None]:
         random = RandomState()
         random.include(self.before.generators)
+        guard = StateGuard(self.before, [])
         with recording, self.watcher.watching():
             yield
         self.after = State(self.roots, self.watcher.consulted)
         if random.has_moved_outside_torch():
             self.obstacle = "it draws random numbers with Python or NumPy"
-        elif (name := self.before.changed()) is not None:
+        elif (name := guard.failure()) is not None:
             self.obstacle = f"it changes `{name}`"
         else:
             self.obstacle = self.watcher.obstacle or self.after.obstacle
@@ -70,5 +71,5 @@ class StateGuard:
                 return name
             self.sweep.take_as_seen()
         if list(map(layout_of, self.tensors)) != self.layouts:
-            return "the shape, dtype, device or requires_grad of a tensor"
+            return "a tensor's layout or requires_grad"
         return next(state.changes(self.sweep.others), None)

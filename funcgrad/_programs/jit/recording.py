@@ -21,7 +21,7 @@ from funcgrad._trees.tree import PyTree
 
 def roots_of(fn: Callable[..., PyTree], modules: Sequence[nn.Module], arguments: Arguments) -> list[object]:
     """Where the search for a call's state starts."""
-    return [*modules, fn, *arguments.objects, registry.FROM_USERS]
+    return [*modules, fn, *arguments.objects, *map(type, arguments.containers), registry.FROM_USERS]
 
 
 class Recording:

@@ -24,8 +24,8 @@ from funcgrad._programs.jit.arguments import SIMPLE, simple_key
 from funcgrad._programs.jit.watching import Consulted, Namespace, is_watched, package_of
 from funcgrad._runtime.memoised import MemoTable
 from funcgrad._runtime.random import Source, read_state
-from funcgrad._runtime.tables import MISSING, ClassTable, Contents, NamesTable, SetTable, Table, are_same
-from funcgrad._runtime.walker import Walker, is_installed, is_users_class, is_users_module
+from funcgrad._runtime.tables import MISSING, ClassTable, Contents, DictTable, NamesTable, SetTable, Table, are_same
+from funcgrad._runtime.walker import Walker, is_installed, is_users_module
 from funcgrad._torch import replaying
 
 _MOST_ITEMS = 300_000
@@ -156,7 +156,7 @@ class State(Walker):
         if has_run and not is_torchs:
             self.open_namespace(function.__globals__)
             self.follow([function.__defaults__, function.__kwdefaults__], depth, True)
-        if not is_installed(function.__code__.co_filename):
+        if (has_run and not is_torchs) or not is_installed(function.__code__.co_filename):
             self.follow([vars(function)], depth, True)
 
     def open_unwatched_function(self, function: Callable[..., object]) -> None:
@@ -188,11 +188,15 @@ class State(Walker):
             )
 
     def open_python_module(self, module: types.ModuleType, depth: int, is_owned: bool) -> None:
-        if not is_watched(module) and package_of(vars(module)) != "torch" and is_users_module(module):
-            self.follow([vars(module)], depth, True)
-            self.seen[id(vars(module).get("__builtins__"))] = vars(module).get("__builtins__")
-            if is_users_class(type(module)):
-                self.follow([type(module)], depth, True)
+        """One that no watcher reports on counts as a whole. A package's own, which loads lazily, is not searched."""
+        namespace = vars(module)
+        if is_watched(module) or package_of(namespace) == "torch":
+            return
+        if is_users_module(module):
+            self.seen[id(namespace.get("__builtins__"))] = namespace.get("__builtins__")
+            self.follow([namespace, type(module)], depth, True)
+        else:
+            self.tables.append(DictTable(namespace, False))
 
     def open_memoised(self, cache: Callable[..., object], depth: int, is_owned: bool) -> None:
         self.keep(MemoTable(cache, False), depth)

@@ -9,6 +9,7 @@ import dis
 import enum
 import functools
 import gc
+import random
 import sys
 import threading
 import types
@@ -153,8 +154,10 @@ class Watcher:
             return self
         if getattr(frame.f_back, "f_trace", None) is not self:
             return None
-        if code is threading.Thread.start.__code__:
-            self.obstacle = "it starts a thread, whose work jit cannot see"
+        if code in (threading.Thread.start.__code__, threading.Condition.wait.__code__):
+            self.obstacle = "it starts or waits for a thread, whose work jit cannot see"
+        elif code is random.Random.seed.__code__ and frame.f_locals["a"] is None:
+            self.obstacle = "it seeds a `random.Random` with fresh entropy"
         return self
 
     def __call__(self, frame: types.FrameType, event: str, argument: object) -> "Watcher":
