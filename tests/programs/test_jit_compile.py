@@ -13,6 +13,7 @@ from torch import nn
 from torch.func import grad
 
 import funcgrad
+from funcgrad._programs.jit import compiling
 from funcgrad._torch import inductor
 from tests import references as ref
 from tests.programs.replays import agrees, assert_same
@@ -145,6 +146,18 @@ def test_arguments_that_share_memory_take_the_recorded_program(compiler):
         step(torch.ones(2), torch.ones(2))
     x = torch.ones(2)
     assert step(x, x[:]).tolist() == [4, 4] and compiler.runs == 2
+
+
+def test_a_later_run_of_a_cuda_graph_overwrites_no_result(compiler, monkeypatch):
+    def with_one_output_buffer(module, inputs, cuda_graphs):
+        assert cuda_graphs
+        buffer = torch.empty(3)
+        return lambda *args: [buffer.copy_(module(*args)[0])]
+
+    monkeypatch.setattr(compiling, "_suits_cuda_graphs", lambda program: True)
+    compiler.compile_module = with_one_output_buffer
+    step, data = funcgrad.jit(torch.sin, compile=True), torch.randn(5, 3)
+    assert torch.equal(torch.stack([step(x) for x in data]), data.sin()) and compiler.runs == 4
 
 
 def fails(module, inputs, cuda_graphs):

@@ -412,7 +412,9 @@ OBSTACLES = {
     "`wait_stream`": lambda: lambda x: (torch.cpu.Stream().wait_stream(None), x + 0)[1],
     "fresh entropy": lambda: lambda x: x * (random.Random().random() < 2),
     "urandom": lambda: lambda x: x * (np.random.default_rng().random() < 2),
-    "requires_grad`": lambda: functools.partial(lambda w, x: (w.requires_grad_(not w.requires_grad), x + 0)[1], torch.ones(1)),
+    "requires_grad`": lambda: functools.partial(
+        lambda w, x: (w.requires_grad_(not w.requires_grad), x + 0)[1], torch.ones(1)
+    ),
     "thread": lambda: on_a_thread,
 }
 

@@ -1,6 +1,6 @@
 """Hand a recorded graph to Inductor."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from funcgrad._programs.graph import add_call, geometry
 from funcgrad._programs.jit import capture, checks, shorten
 from funcgrad._programs.operands import Argument
 from funcgrad._runtime.random import write_state
-from funcgrad._torch import inductor, opaque
+from funcgrad._torch import foreach, inductor, opaque
 
 _aten = torch.ops.aten
 
@@ -21,17 +21,19 @@ class NotCompilable(Exception):
     """Its text says what Inductor cannot be given."""
 
 
-def compiled(
-    program: Graph, inputs: Sequence[Tensor], written: Collection[int]
-) -> tuple[Callable[..., list[Tensor]], bool]:
-    """The function, which takes inputs like these, and whether it has checks. It changes the graph."""
+def compiled(program: Graph, inputs: Sequence[Tensor], written: Sequence[int]) -> Callable[..., list[Tensor]]:
+    """A function of inputs like these. It writes to those at the places `written` only after all its checks have held.
+
+    It changes the graph.
+    """
     nodes = [node for node in program.nodes if graph.is_input(node)]
+    count = len(graph.outputs(program))
+    _return_in_place_of_writing(program, [nodes[place] for place in written])
     checks.move_to_device(program, for_compiler=True)
-    flags = _checks_as_outputs(program)
+    _return_in_place_of_confirming(program)
     shorten.drop_dead_nodes(program)
     _translate(program)
-    on_cuda = {geometry(node).device for node in program.nodes if "geometry" in node.meta} - {torch.device("cpu")}
-    uses_cuda_graphs = [device.type for device in on_cuda] == ["cuda"] and capture.obstacle_in(program) is None
+    uses_cuda_graphs = _suits_cuda_graphs(program)
 
     # What is bound to the module keeps its address, so a CUDA graph reads it in place and need not copy it.
     places = [place for place, node in enumerate(nodes) if node.op == "placeholder" or place in written]
@@ -39,17 +41,51 @@ def compiled(
     function = inductor.compile_module(module, [inputs[place] for place in places], uses_cuda_graphs)
 
     def flat(*given: Tensor) -> list[Tensor]:
-        results = list(function(*[given[place] for place in places]))
-        for _ in range(flags):
-            checks.confirm(results.pop())
+        found = list(function(*[given[place] for place in places]))
+        results, contents, flags = found[:count], found[count : count + len(written)], found[count + len(written) :]
+        for holds in flags:
+            checks.confirm(holds)
+        if written:
+            foreach.copy([given[place] for place in written], contents)
+        if not (uses_cuda_graphs and results):
+            return results
         # The next run of a CUDA graph writes to the same memory.
-        return [result.clone() for result in results] if uses_cuda_graphs else results
+        foreach.copy(copies := list(map(torch.empty_like, results)), results)
+        return copies
 
-    return flat, flags > 0
+    return flat
 
 
-def _checks_as_outputs(program: Graph) -> int:
-    """Append the boolean scalars that the caller is to confirm, and count them."""
+def _suits_cuda_graphs(program: Graph) -> bool:
+    devices = {geometry(node).device for node in program.nodes if "geometry" in node.meta} - {torch.device("cpu")}
+    return [device.type for device in devices] == ["cuda"] and capture.obstacle_in(program) is None
+
+
+def _return_in_place_of_writing(program: Graph, written: Sequence[Node]) -> None:
+    """Work on copies of these inputs, and append their last contents to the outputs."""
+    copies = []
+    for node in written:
+        if any(size > 1 and stride == 0 for size, stride in zip(geometry(node).shape, geometry(node).stride)):
+            raise NotCompilable("it writes to an expanded tensor")
+        users = list(node.users)
+        with program.inserting_before(min(users)):
+            copies.append(_add_copy(node))
+        for user in users:
+            user.replace_input_with(node, copies[-1])
+    program.output_node().args = ([*graph.outputs(program), *copies],)
+
+
+def _add_copy(node: Node) -> Node:
+    """With the same strides, at the start of a storage of its own."""
+    like = geometry(node)
+    layout, settings = [list(like.shape), list(like.stride)], {"dtype": like.dtype, "device": like.device}
+    copy = add_call(node.graph, _aten.empty_strided.default, layout, settings, geometry=like)
+    add_call(node.graph, _aten.copy_.default, [copy, node])
+    return copy
+
+
+def _return_in_place_of_confirming(program: Graph) -> None:
+    """Append the boolean scalars that the caller is to confirm to the outputs."""
     flags = []
     for node in list(program.nodes):
         if node.target is checks.confirm:
@@ -59,7 +95,6 @@ def _checks_as_outputs(program: Graph) -> int:
             # Inductor asserts that such a result has the size that its fake implementation gave.
             program.erase_node(node)
     program.output_node().args = ([*graph.outputs(program), *flags],)
-    return len(flags)
 
 
 def _translate(program: Graph) -> None:
@@ -72,7 +107,7 @@ def _translate(program: Graph) -> None:
         if node.target in (write_state, seeded_generator) or isinstance(node.meta.get("value"), torch.Generator):
             raise NotCompilable("it draws from a generator other than the default one, or sets a generator's state")
         if node.target is graph.window:
-            _translate_window(node, written)
+            _translate_window(node)
         elif node.target in (_aten.view.default, _aten._unsafe_view.default, _aten._reshape_alias.default):  # noqa: SLF001
             node.target = _aten.view.default if graph.owner(node) in written else _aten.reshape.default
             node.args = args[0], list(geometry(node).shape)
@@ -84,18 +119,15 @@ def _translate(program: Graph) -> None:
             raise NotCompilable(f"{node.target} is called only for its effects")
 
 
-def _translate_window(node: Node, written: set[Node]) -> None:
+def _translate_window(node: Node) -> None:
     """The offset of `as_strided` counts from the start of the storage, where an input may not begin."""
     base: Argument = node.args[0]
     offset, shape, stride = node.args[1:]
-    if "is_view" in base.meta or geometry(base).offset or (graph.is_input(base) and base in written):
+    if "is_view" in base.meta or geometry(base).offset:
         raise NotCompilable("it uses as_strided on a tensor whose place in memory the compiler does not keep")
     if graph.is_input(base):
-        like = geometry(base)
         with node.graph.inserting_before(node):
-            settings = {"dtype": like.dtype, "device": like.device}
-            empty = add_call(node.graph, _aten.empty_strided.default, [list(like.shape), list(like.stride)], settings)
-            base = add_call(node.graph, _aten.copy_.default, [empty, base])
+            base = _add_copy(base)
     node.target = _aten.as_strided.default
     node.args = base, shape, stride, offset
 

@@ -16,7 +16,7 @@ from funcgrad._programs.graph import Stale
 from funcgrad._programs.jit import capture, checks, compiling, shorten
 from funcgrad._programs.jit.comparing import agree
 from funcgrad._programs.jit.redraws import reuse_draws
-from funcgrad._programs.operands import Geometry
+from funcgrad._programs.operands import Geometry, fills_storage
 from funcgrad._runtime.random import SourceState, note_draw, read_state, write_state
 from funcgrad._torch import operators, replaying
 
@@ -30,6 +30,8 @@ class _Runner(NamedTuple):
     flat: Flat
     written_early: list[int]
     """The places of the inputs that it writes to before all its checks are known to hold."""
+    can_be_undone: bool
+    """Whether no kernel can fail after a write to another input."""
 
 
 class Replay:
@@ -57,7 +59,8 @@ class Replay:
         last_check = max(
             (at for at, node in enumerate(nodes) if node.target in (*graph.CHECKS, checks.confirm)), default=0
         )
-        self.recorded = _Runner(self.executable.run, self.places_written(nodes[:last_check]))
+        written_early = self.places_written(nodes[:last_check])
+        self.recorded = _Runner(self.executable.run, written_early, can_be_undone=written_early == self.written)
         self.compiled: _Runner | None = None
         self.streams = draws.streams if any("draw" in node.meta for node in nodes) else []
         self.devices = {graph.geometry(node).device for node in nodes if "geometry" in node.meta}
@@ -97,7 +100,7 @@ class Replay:
         try:
             results = runner.flat(*given)
         except Exception as error:
-            if len(runner.written_early) < len(self.written) and not isinstance(error, Stale):
+            if not (runner.can_be_undone or isinstance(error, Stale)):
                 raise
             # The function itself may catch the error, and otherwise raises it from the line that is at fault.
             for stream, state in zip(self.streams, states):
@@ -144,7 +147,7 @@ class Replay:
             return "it writes to a tensor that shares its memory with another one that it uses"
         precision = graph.precision(program)
         try:
-            flat, has_checks = compiling.compiled(program, _with_own_memory(before, self.written), self.written)
+            flat = compiling.compiled(program, before, self.written)
             found = replaying.run_bare(self.trial, flat, before, draws)
         except compiling.NotCompilable as error:
             return str(error)
@@ -155,7 +158,7 @@ class Replay:
         expected = replaying.run_bare(self.trial, self.recorded.flat, before, draws)
         if not replaying.run_bare(agree, found, expected, precision):
             return "the compiled program gives other values than the recorded one"
-        self.compiled = _Runner(flat, self.written if has_checks else [])
+        self.compiled = _Runner(flat, [], can_be_undone=True)
         return None
 
 
@@ -205,6 +208,9 @@ def _with_own_memory(inputs: Sequence[Tensor], places: Collection[int]) -> list[
         sharing.get(id(tensor.untyped_storage()), []).append(place)
     found = list(inputs)
     for group in sharing.values():
+        if len(group) == 1 and fills_storage(inputs[group[0]]):
+            found[group[0]] = inputs[group[0]].detach().clone()
+            continue
         # Only the part that they cover is copied, since they may be slices of a whole data set.
         spans = [_span(inputs[place]) for place in group]
         start = min(start for start, _ in spans) // _ALIGNMENT * _ALIGNMENT
