@@ -42,7 +42,8 @@ def scan(
     if checkpoint_every is not None and not (isinstance(checkpoint_every, numbers.Integral) and checkpoint_every > 0):
         raise ValueError(f"checkpoint_every is {checkpoint_every!r}. Pass a positive number of steps, or None.")
     leaves, spec, length = scans.along(xs, 0)
-    run = functools.partial(scans.loop, fn, spec, reverse)
+    # A checkpoint's warning names the function that is wrapped.
+    run = functools.update_wrapper(functools.partial(scans.loop, fn, spec, reverse), fn, updated=())
     with composable():
         if checkpoint_every is None or not length:
             return run(init, leaves)

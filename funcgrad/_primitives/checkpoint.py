@@ -4,6 +4,7 @@ The first run is an ordinary one, under watch. If it can be repeated, its graph 
 a kernel that replays it. If not, the results keep their graph, so nothing is lost but the saving.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
@@ -23,6 +24,8 @@ from funcgrad._torch import calls, levels, saved
 from funcgrad._trees import tree
 
 Context = Callable[[], AbstractContextManager[Any]]
+Again = Callable[[dict[int, Tensor], Context], list[Tensor]]
+"""Runs the function again, with substitutes by the `id` of the first run's inputs."""
 
 _SAMPLED_VALUES = 64
 
@@ -56,7 +59,9 @@ def run_checkpointed(
     state = RandomState([*passed, *snapshot.tensors.values()])
     state.include(snapshot.generators)
     autocasts = autocast.as_now(state.devices)
-    with autocasts(), Rehearsal(passed, snapshot, state) as rehearsal:
+    # Each thread numbers its own nodes, so a backward pass inside the function stays on this one.
+    on_this_thread = torch.autograd.set_multithreading_enabled(False)
+    with on_this_thread, autocasts(), Rehearsal(passed, snapshot, state) as rehearsal:
         result = fn(*args, **kwargs)
     results, result_spec = tree.flatten(result)
     with calls.unobserved():
@@ -82,7 +87,11 @@ def run_checkpointed(
     with calls.unobserved():
         drew = state.has_moved()
         marker = _marker() if drew else None
-        replay = _Replay(again, list(rehearsal.inputs.values()), outputs, own_pullback)
+        inputs = list(rehearsal.inputs.values())
+        run_again: Again = again
+        if rehearsal.targets:
+            run_again = functools.partial(_with_own_graph, again, [id(t) for t in inputs if t.requires_grad])
+        replay = _Replay(run_again, inputs, outputs, own_pullback)
         kept = levels.without_history(outputs)
         attach = _Attach(replay, 1 + len(rehearsal.inputs), has_tangents=kept is not None)
         kept = kept or [t.detach() for t in outputs]
@@ -92,6 +101,15 @@ def run_checkpointed(
     for place, tensor in zip(places, attach(marker, *rehearsal.inputs.values(), *kept)):
         results[place] = tensor
     return result_spec.unflatten(results), None
+
+
+def _with_own_graph(again: Again, tracked: list[int], substitutes: dict[int, Tensor], context: Context) -> list[Tensor]:
+    """A replay in which `torch.autograd.grad` can follow the `tracked` inputs, whichever transform has started it."""
+
+    def run(values: dict[int, Tensor]) -> list[Tensor]:
+        return again(substitutes | values, context)
+
+    return torch.func.vjp(run, {key: substitutes[key] for key in tracked})[0]
 
 
 def _marker() -> Tensor:
@@ -142,7 +160,7 @@ class _Replay(Kernel):
 
     def __init__(
         self,
-        again: Callable[[dict[int, Tensor], Context], list[Tensor]],
+        again: Again,
         inputs: list[Tensor],
         outputs: Tensors,
         own_pullback: ReplayPullback | None,

@@ -1,19 +1,18 @@
 """Watch the first run of a checkpointed function: what it reads, and whether running it again would be the same."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
 from funcgrad._runtime.random import RandomState
 from funcgrad._runtime.snapshot import Snapshot
 from funcgrad._torch import calls, levels, saved
 from funcgrad._trees import tree
-
-_DERIVATIVES = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 
 
 def _written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -37,25 +36,43 @@ class Rehearsal(TorchFunctionMode):
         self.made: set[int] = set()
         self.hazard: str | None = None
         self.first_node = saved.next_node_number()
+        self.depth = levels.depth()
+        """Deeper transforms are the function's own."""
+        self.targets: set[int] = set()
+        """What it has passed to `torch.autograd.grad` as `inputs`, outside transforms of its own."""
 
     def __torch_function__(self, func: Any, kinds: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with calls.unobserved():
             self.inspect(func, args, kwargs)
         result = func(*args, **kwargs)
-        self.made.update(id(t) for t in tree.tensors(result) if id(t) not in self.inputs)
+        results = map(self.unwrapped, tree.tensors(result))
+        self.made.update(id(t) for t in results if id(t) not in self.inputs)
         return result
 
+    def unwrapped(self, tensor: Tensor) -> Tensor:
+        """Without the wrappers of the function's own transforms."""
+        return next(layer for layer in levels.layers(tensor) if levels.level_of(layer) <= self.depth)
+
     def inspect(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        for tensor in tree.tensors((args, kwargs)):
+        for argument in tree.tensors((args, kwargs)):
+            tensor = self.unwrapped(argument)
             if id(tensor) not in self.made and id(tensor) not in self.inputs:
                 self.meet(tensor)
+            # No mode sees a transform wrap its argument, so a replay could not put a substitute there.
+            is_fixed = tensor is not argument and id(tensor) in self.reachable and id(tensor) not in self.assignable
+            if is_fixed and (levels.is_wrapped(tensor) or tensor.requires_grad):
+                self.hazard = _OUT_OF_REACH
         if targets := tree.tensors(_written(func, args, kwargs)):
             outside = set(map(levels.storage_key, self.inputs.values())) - {0}
             if any(levels.storage_key(target) in outside for target in targets):
                 self.hazard = "changes its input or a buffer in place, as BatchNorm does in training mode"
-        if func in _DERIVATIVES:
-            self.hazard = "takes a gradient itself"
+        if func in (torch.autograd.backward, Tensor.backward):
+            self.hazard = "calls backward()"
+        if func is torch.autograd.grad and levels.depth() <= self.depth:
+            self.targets.update(map(id, args[1]))
+            if self.has_path_outside(args[1]):
+                self.hazard = "takes a gradient through operations that ran before it"
         if kwargs.get("generator") is not None:
             self.hazard = "draws from a random generator of its own"
 
@@ -71,6 +88,16 @@ class Rehearsal(TorchFunctionMode):
             if not any(saved.node_number(node) >= self.first_node for node in nodes):
                 self.hazard = _OUT_OF_REACH
 
+    def has_path_outside(self, targets: Sequence[Tensor | GradientEdge]) -> bool:
+        """Whether an input was computed from one of the targets. A replay would take the two to be independent."""
+        tensors = [target for target in targets if isinstance(target, Tensor)]
+        if len(tensors) < len(targets):
+            return True
+        edges = {get_gradient_edge(t)[:2] for t in tensors if id(t) in self.inputs and t.requires_grad}
+        oldest = min((saved.node_number(node) for node, _ in edges), default=self.first_node)
+        behind = saved.nodes_since(oldest, [t.grad_fn for t in self.inputs.values()])
+        return any(edge in edges for node in behind for edge in node.next_functions)
+
     def verdict(self, outputs: Iterable[Tensor]) -> str | None:
         """Why the function cannot be run again, or None."""
         if self.state.has_moved_outside_torch():
@@ -81,6 +108,7 @@ class Rehearsal(TorchFunctionMode):
         """Whether, at any level, the graph of the outputs leaves the function other than through a known input."""
         layers = [layer for tensor in self.inputs.values() for layer in levels.layers(tensor) if layer.requires_grad]
         edges, leaves = {(t.grad_fn, t.output_nr) for t in layers}, {id(t) for t in layers if t.is_leaf}
+        leaves |= self.targets & self.made
         roots = [layer.grad_fn for tensor in outputs for layer in levels.layers(tensor)]
         return any(
             saved.node_number(edge[0]) < self.first_node

@@ -3,10 +3,13 @@
 The stock one raises under `torch.func`, and after `functional_call` it replays with the module's own weights.
 """
 
+import functools
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from funcgrad._errors import LIBRARIES
 from funcgrad._primitives.checkpoint import ReplayPullback, run_checkpointed
 from funcgrad._rules import registry, scope
 from funcgrad._rules.mode import composable
@@ -22,8 +25,9 @@ def checkpoint(fn: Callable[..., T], /, *args: object, **kwargs: object) -> T:
     """`fn(*args, **kwargs)`, whose intermediate values are computed again in the backward pass instead of kept.
 
     Arguments and results may be nested containers. Parameters and other tensors that `fn` holds get their gradients,
-    also under `functional_call`. Dropout masks and autocast are the same in the replay. A function that cannot be run
-    again safely, such as one that changes its input, runs without the saving and gives a `FallbackWarning`.
+    also under `functional_call`. Dropout masks and autocast are the same in the replay. `fn` may take gradients, as a
+    training step does. A function that cannot be run again safely, such as one that changes its input, runs without the
+    saving and gives a `FallbackWarning`.
 
     Args:
         fn: A module or any function.
@@ -68,10 +72,13 @@ def checkpointed(
 
 
 def _name_of(fn: Callable[..., object]) -> str:
-    inner = getattr(fn, "func", fn)
+    inner = inspect.unwrap(fn)
+    if isinstance(inner, functools.partial):
+        return _name_of(inner.func)
     code = getattr(inner, "__code__", None)
-    if code is None:
-        return type(getattr(inner, "__self__", inner)).__name__
+    if code is None or code.co_filename.startswith(LIBRARIES):
+        owner = inner.__self__ if inspect.ismethod(inner) else inner
+        return getattr(owner, "__name__", type(owner).__name__)
     return f"{code.co_qualname} at {code.co_filename}:{code.co_firstlineno}"
 
 
@@ -98,6 +105,7 @@ def _stock_checkpoint(original: object, /, function: Callable[..., T], *args: ob
     if contexts is None or calls.is_dispatch_mode(contexts()[0]):
         return checkpoint(function, *args, **kwargs)
 
+    @functools.wraps(function, updated=())
     def in_context(*args: object, **kwargs: object) -> T:
         with contexts()[0]:
             return function(*args, **kwargs)

@@ -2,6 +2,7 @@ import copy
 import functools
 import itertools
 import random
+import warnings
 import weakref
 
 import pytest
@@ -9,11 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.func import functional_call, grad, jacfwd, jacrev, jvp, vjp, vmap
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils.checkpoint import checkpoint as imported_early
 from torch.utils.checkpoint import checkpoint_sequential
 
 import funcgrad
+from funcgrad._torch import levels
 from tests import references as ref
+from tests.compositions import compose
 
 
 def directly(fn, *args, **kwargs):
@@ -207,7 +211,7 @@ def hidden(w):
 HAZARDS = {
     "changes its input": lambda w: lambda h: h.mul_(w).sin(),
     "BatchNorm": lambda w: nn.BatchNorm1d(3),
-    "takes a gradient": lambda w: lambda h: torch.autograd.grad((h * w).sin().sum(), h, create_graph=True)[0],
+    "ran before it": lambda w: lambda h: torch.autograd.grad((h * w).sin().sum(), w, create_graph=True)[0],
     "generator of its own": lambda w: lambda h: h.sin() * torch.rand(3, generator=torch.Generator().manual_seed(0)),
     "Python or NumPy": lambda w: lambda h: h.sin() * (random.random() < 2),
     "neither among its arguments": hidden,
@@ -219,6 +223,74 @@ def test_what_cannot_be_replayed_runs_uncheckpointed(cause):
     x, w = torch.randn(4, 3), torch.randn(3, requires_grad=True)
     with pytest.warns(funcgrad.FallbackWarning, match=cause):
         same_with_and_without(lambda wrap: torch.autograd.grad(wrap(HAZARDS[cause](w), x * w).cos().sum(), w))
+
+
+def by_autograd(loss):
+    return lambda p: torch.autograd.grad(loss(p), p, create_graph=True)[0]
+
+
+def by_new_leaf(loss):
+    return lambda p: by_autograd(loss)(p.detach().requires_grad_()) * p
+
+
+@pytest.mark.parametrize("gradient", [grad, jacfwd, by_autograd, by_new_leaf])
+@pytest.mark.parametrize("outer", ["autograd", "grad", "jvp grad", "grad grad", "vmap grad", "grad jvp"])
+def test_a_step_that_takes_a_gradient(gradient, outer):
+    x, rates, start = torch.randn(8, 3), torch.rand(5), torch.randn(3)
+
+    def final(every, x, rates, start):
+        def step(p, rate):
+            return p - rate * gradient(lambda p: (x @ p).tanh().square().mean())(p), None
+
+        return funcgrad.scan(step, start.sin(), rates, checkpoint_every=every)[0].square().sum()
+
+    def derivative(every):
+        if outer == "autograd":
+            leaves = [t.clone().requires_grad_() for t in (x, rates, start)]
+            return torch.autograd.grad(final(every, *leaves), leaves)
+        return compose(functools.partial(final, every), [x, rates, start], outer.split()[::-1], [True, False, True])
+
+    if outer == "grad jvp" and gradient in (by_autograd, by_new_leaf):
+        # Autograd cannot follow a tensor directly under `jvp`, with or without a checkpoint.
+        outer = "grad jvp grad"
+    ref.assert_close(derivative(2), derivative(None), 1e-10)
+
+
+@pytest.mark.parametrize("gradient", [grad, by_autograd])
+def test_steps_that_take_gradients_keep_no_activations(gradient):
+    x, activations = torch.randn(8, 3), []
+
+    def loss(p):
+        hidden = (x @ p).tanh()
+        activations.append(StorageWeakRef(levels.physical(hidden).untyped_storage()))
+        return hidden.square().mean()
+
+    def kept(every):
+        activations.clear()
+        step = lambda p, rate: (p - rate * gradient(loss)(p), None)
+        final = funcgrad.scan(step, torch.ones(3, requires_grad=True), torch.rand(6), checkpoint_every=every)[0]
+        assert final.requires_grad
+        return sum(not storage.expired() for storage in activations)
+
+    assert (kept(None), kept(2)) == (6, 0)
+
+
+def test_an_inner_transform_of_a_tensor_that_cannot_be_swapped():
+    def outer(wrap, w):
+        holder = Holder(w * 2)
+        return wrap(lambda h: h * grad(lambda w: w.sin().sum())(holder.parts["w"][0]), w).sum()
+
+    with warnings.catch_warnings(action="ignore", category=funcgrad.FallbackWarning):
+        same_with_and_without(lambda wrap: grad(functools.partial(outer, wrap))(torch.randn(3)))
+
+
+def test_the_warning_of_a_scan_names_the_step():
+    def noisy_step(carry, x):
+        return carry * x * (random.random() < 2), None
+
+    with pytest.warns(funcgrad.FallbackWarning, match=r"noisy_step at .*test_checkpoint\.py") as caught:
+        funcgrad.scan(noisy_step, torch.ones(2, requires_grad=True), torch.rand(4), checkpoint_every=2)
+    assert caught[0].filename == __file__
 
 
 def test_a_replay_that_differs_is_refused():
