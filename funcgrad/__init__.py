@@ -21,6 +21,9 @@ Curvature
     logdet, solve                                     solvers for any Operator
     influence, self_influence, output_covariance      attribution and error bars
 
+Through training
+    optimizer_step                                    a torch.optim optimiser as a pure function
+
 Your own torch.func code
     composable, register_rule                         make stock torch calls work under transforms
     attention, checkpoint, scatter, scatter_softmax,
@@ -72,6 +75,7 @@ from funcgrad._samples.ntk import ntk
 from funcgrad._samples.rows import per_sample_grads, per_sample_grads_and_losses
 from funcgrad._samples.sketch import projected_grads
 from funcgrad._torch.compiled import exclude_from_compilation as _exclude_from_compilation
+from funcgrad._training.optimizer import OptimizerStep, optimizer_step
 from funcgrad._trees.layouts import ravel, unravel
 
 __all__ = [
@@ -85,6 +89,7 @@ __all__ = [
     "Moments",
     "Objective",
     "Operator",
+    "OptimizerStep",
     "Report",
     "Samples",
     "Solution",
@@ -116,6 +121,7 @@ __all__ = [
     "logdet",
     "ntk",
     "objective",
+    "optimizer_step",
     "output_covariance",
     "output_grads",
     "per_sample_grads",

@@ -1,0 +1,1 @@
+"""Derivatives through a training run."""
