@@ -26,7 +26,7 @@ _PIECE_BYTES_ELSEWHERE = 512 << 20
 def widened(param: Tensor) -> Tensor:
     """A tensor without memory of its own, like the parameter's rows in a reduction: real, and float32 or better."""
     real = torch.view_as_real(param) if param.is_complex() else param
-    return real.new_empty((), dtype=torch.promote_types(real.dtype, torch.float32)).expand(real.shape)
+    return real.new_empty_strided(real.shape, (0,) * real.ndim, dtype=torch.promote_types(real.dtype, torch.float32))
 
 
 @dataclass(frozen=True)

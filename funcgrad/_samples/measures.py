@@ -53,7 +53,7 @@ class Written:
         self.is_small = _written_bytes(first) <= _room(first).small
         if len(group) == 1:
             self.rows = first.dense().view(shape)
-        elif _is_small(first):
+        elif self.is_small and _factor_bytes(first) <= _room(first).small:
             self.rows = _as_more_samples(group).dense().view(shape)
         else:
             self.rows = allocate(shape, first.like)
@@ -203,10 +203,6 @@ def _factor_bytes(rows: ParameterRows) -> int:
     return sum([use.cotangent.nbytes + (0 if use.input is None else use.input.nbytes) for use in rows.uses])
 
 
-def _is_small(rows: ParameterRows) -> bool:
-    return max(_factor_bytes(rows), _written_bytes(rows)) <= _room(rows).small
-
-
 def _form(rows: ParameterRows) -> tuple[object, ...]:
     """Equal for parameters whose factors can be joined."""
     uses = [
@@ -240,12 +236,13 @@ def measure(parameters: Sequence[ParameterRows], for_sum: bool) -> tuple[list[Wr
     direct: list[Written | Streamed] = []
     factored = []
     free = _kept_bytes(parameters)
+    small = _room(parameters[0]).small
     for place, rows in enumerate(parameters):
         if not rows.uses:
             continue
         size = _written_bytes(rows)
-        is_small = _is_small(rows)
-        may_stay = size <= free and (for_sum or size <= _room(rows).small)
+        is_small = max(_factor_bytes(rows), size) <= small
+        may_stay = size <= free and (for_sum or size <= small)
         if not is_small and len(rows.uses) == 1 and isinstance(rows.uses[0], Dense) and _factor_bytes(rows) == size:
             # The rows are there already.
             direct.append(Written([place], [rows]))

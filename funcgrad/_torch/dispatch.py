@@ -64,7 +64,7 @@ def _in_modes(reverse: bool, forward: bool, fn: Callable[..., Operands], *args: 
 
 def _is_recorded(tensors: Operands) -> bool:
     """Whether reverse mode may follow a call on them, at the top level."""
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    return torch.is_grad_enabled() and True in [t.requires_grad for t in tensors if t is not None]
 
 
 def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Operands]:

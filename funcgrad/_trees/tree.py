@@ -133,6 +133,8 @@ def substitute_arguments(
 
 def without_compile_prefix(name: str) -> str:
     """A parameter's name without the parts that `torch.compile` adds, for the model or for any submodule."""
+    if "_orig_mod" not in name:
+        return name
     return ".".join(part for part in name.split(".") if part != "_orig_mod")
 
 
