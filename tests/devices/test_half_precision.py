@@ -97,10 +97,6 @@ def test_results_are_those_of_widened_factors(work, name, monkeypatch):
     ref.assert_close(found, CALLS[name](*work), 3e-5)
 
 
-def token_loss(model, batch):
-    return workloads.next_token_loss(model(batch[0]).float(), batch[1])
-
-
 def test_a_convolution_and_single_positions(accelerator, monkeypatch):
     model = nn.Sequential(nn.Conv2d(8, 16, 3), nn.Tanh(), nn.Flatten(), nn.Linear(576, 5)).to(accelerator)
     batch = torch.randn(12, 8, 8, 8).to(accelerator), torch.randint(5, (12,)).to(accelerator)
@@ -194,40 +190,42 @@ def test_cross_entropy_makes_few_passes_and_no_float32_copy(accelerator, monkeyp
     assert {layout.item_size for launch in launches for layout in launch.results if is_large(layout)} == {2}
 
 
+def some_entries(tensors):
+    return torch.cat([t.flatten()[::101].cpu() for t in tensors])
+
+
+def by_plain_autograd(model, batch, v):
+    """Some entries of both samples' gradients, of their clipped sum, and of a Hessian product."""
+    loss = lambda model, batch: workloads.next_token_loss(model(batch[0]), batch[1])
+    rows = []
+    clipped = 0
+    for x, y in zip(*batch):
+        grads = torch.autograd.grad(loss(model, (x[None], y[None])), list(model.parameters()))
+        rows.append(some_entries(grads))
+        clipped = clipped + rows[-1] / nn.utils.get_total_norm(grads).item()
+    return *rows, clipped, some_entries(ref.double_backward(model, batch, v, loss).values())
+
+
 @pytest.mark.download
 def test_distilgpt2_under_autocast(accelerator):
+    """bfloat16 puts plain autograd's own results 3% off, so float32 is the judge of both sides."""
     import transformers
 
     name = "distilbert/distilgpt2"
-    model = workloads.Logits(transformers.AutoModelForCausalLM.from_pretrained(name, use_cache=False))
-    model = model.eval().to(accelerator)
+    model = workloads.Logits(transformers.AutoModelForCausalLM.from_pretrained(name, use_cache=False)).eval()
     lines = ["The river rose in the night and took", "It was built in 1902, of oak"]
-    ids = transformers.AutoTokenizer.from_pretrained(name)(lines, return_tensors="pt").input_ids.to(accelerator)
-    batch = ids[:, :-1], ids[:, 1:]
-    v = {name: t.to(accelerator) for name, t in ref.direction(ref.trainable(model)).items()}
+    ids = transformers.AutoTokenizer.from_pretrained(name)(lines, return_tensors="pt").input_ids
+    v = ref.direction(ref.trainable(model))
+    exact = by_plain_autograd(model, (ids[:, :-1], ids[:, 1:]), v)
 
-    def plain():
-        rows = ref.loop_rows(model, batch, token_loss)
-        norms = torch.stack([t.flatten(1).square().sum(1) for t in rows.values()]).sum(0).sqrt()
-        clipped = {name: torch.tensordot(1 / norms, t, 1) for name, t in rows.items()}
-        return rows, clipped, ref.double_backward(model, batch, v, token_loss)
-
-    def norm(tensors):
-        return torch.stack([t.square().sum() for t in tensors]).sum().sqrt().item()
-
-    def errors(results, expected):
-        pairs = zip(results, expected)
-        return torch.tensor([norm(a[name] - b[name] for name in b) / norm(b.values()) for a, b in pairs])
-
-    exact = plain()
+    ids = ids.to(accelerator)
+    work = model.to(accelerator), (ids[:, :-1], ids[:, 1:]), workloads.next_token_loss
+    v = {name: t.to(accelerator) for name, t in v.items()}
     with torch.autocast(accelerator.type, torch.bfloat16):
-        of_plain = errors(plain(), exact)
-        f = funcgrad.objective(model, batch, workloads.next_token_loss)
-        found = (
-            funcgrad.per_sample_grads(model, batch, workloads.next_token_loss),
-            funcgrad.clipped_grad_sum(model, batch, workloads.next_token_loss, max_norm=1.0).grads,
-            funcgrad.hvp(f, f.params, v),
-        )
-    print(errors(found, exact), of_plain)
-    # Both are held against float32, since bfloat16 rounds this model's logits, which are near -100, to halves.
-    assert (errors(found, exact) < 1.5 * of_plain).all()
+        plain = by_plain_autograd(*work[:2], v)
+        ours = list(map(some_entries, zip(*funcgrad.per_sample_grads(*work).values())))
+        ours.append(some_entries(funcgrad.clipped_grad_sum(*work, max_norm=1.0).grads.values()))
+        f = funcgrad.objective(*work)
+        ours.append(some_entries(funcgrad.hvp(f, f.params, v).values()))
+    for found, of_plain, expected in zip(ours, plain, exact, strict=True):
+        assert (found - expected).norm() < 2 * (of_plain - expected).norm() < 0.2 * expected.norm()

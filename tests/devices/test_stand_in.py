@@ -21,7 +21,9 @@ def test_this_folder_passes_on_the_stand_in(request):
     if not shutil.which(os.environ.get("CXX", "c++")) and not os.environ.get("CI"):
         pytest.skip("the stand-in needs a C++ compiler")
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "--device", "standin"]
-    done = subprocess.run([*command, HERE], cwd=HERE.parents[1], capture_output=True, text=True, timeout=1500)
+    # Each of its kernels copies its operands, which is several times faster with huge pages.
+    env = {**os.environ, "THP_MEM_ALLOC_ENABLE": "1"}
+    done = subprocess.run([*command, HERE], cwd=HERE.parents[1], env=env, capture_output=True, text=True, timeout=1500)
     assert done.returncode == 0, done.stdout[-20_000:] + done.stderr[-5_000:]
 
 
