@@ -88,7 +88,8 @@ def require_whole_batch_used(model: nn.Module, value: PyTree, output: PyTree) ->
         raise ValueError(
             f"batch[{len(value) - 1}] was held back as the target, but the model gave a scalar or a loss without it, "
             f"and could take it as {slots[len(value) - 1]!r}. If it should, pass forward=lambda model, batch: "
-            f"model(*batch). If the output is a prediction, add loss=. Otherwise leave that entry out of the batch."
+            f"model(*batch). If the output is a prediction, it has no loss yet. Add loss=. Otherwise leave that entry "
+            f"out of the batch."
         )
 
 

@@ -223,6 +223,12 @@ def test_items_without_a_sample_axis_weigh_alike():
     forward = lambda m, b: -(m(b[0]) @ m(b[1]).T).log_softmax(1)[0, 0]
     f = objective(model, funcgrad.Samples(items), forward=forward)
     ref.assert_close(f(f.params), sum(forward(model, item) for item in items) / 3)
+    f = objective(
+        model, funcgrad.Samples(items), lambda z, _: -z.log_softmax(1)[0, 0], forward=lambda m, b: m(b[0]) @ m(b[1]).T
+    )
+    ref.assert_close(
+        funcgrad.diagonal_operator(f).to_dense().diagonal(), funcgrad.ggn_operator(f).to_dense().diagonal()
+    )
 
 
 def test_weights_follow_the_mode():
