@@ -45,6 +45,7 @@ from funcgrad._curvature.operators import empirical_fisher_operator, ggn_operato
 from funcgrad._diagnosis.check import check
 from funcgrad._diagnosis.report import Finding, Report
 from funcgrad._errors import ConvergenceError, FallbackWarning, TransformError
+from funcgrad._files import pickles as _pickles
 from funcgrad._influence.quadratic import output_covariance, self_influence
 from funcgrad._influence.ranking import TopInfluence
 from funcgrad._influence.scores import influence
@@ -145,3 +146,4 @@ __all__ = [
 ]
 
 _exclude_from_compilation(*(globals()[name] for name in __all__))
+_pickles.register({name: globals()[name] for name in __all__})

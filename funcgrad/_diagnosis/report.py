@@ -32,10 +32,6 @@ class Report:
     without_factors: dict[str, str] = field(default_factory=dict)
     """The parameters whose rows the reductions must write out, each with the reason."""
 
-    def __setstate__(self, state: dict[str, object]) -> None:
-        # A report that version 0.1 saved has only the first two fields.
-        vars(self).update({"plans": {}, "without_factors": {}, **state})
-
     @property
     def ok(self) -> bool:
         return all(finding.ok is not False for finding in self.findings)

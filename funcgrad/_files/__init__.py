@@ -1,0 +1,1 @@
+"""What users store: operator files, and results that they have pickled."""
