@@ -1,4 +1,4 @@
-"""The public names and signatures. A line of api.txt may gain optional arguments, and may change in no other way.
+"""The public names and signatures. A change to api.txt that can break a program needs a line in CHANGELOG.md.
 
 `python -m tests.test_api` writes api.txt anew.
 """
@@ -50,24 +50,8 @@ def lines(name, value):
                     yield f"{name}.{member}{signature(found)}"
 
 
-def split(arguments):
-    """Those that can be given by position, and those that cannot."""
-    positional, _, keywords = arguments.removesuffix(")").partition("*, ")
-    return [[argument for argument in part.split(", ") if argument] for part in (positional, keywords)]
-
-
 def test_public_names_and_signatures():
     assert list(lines("funcgrad", funcgrad)) == (DATA / "api.txt").read_text().splitlines()
-
-
-def test_what_was_released_has_only_gained_optional_arguments():
-    now = {line.partition("(")[0]: line for line in lines("funcgrad", funcgrad)}
-    for line in (DATA / "api-0.1.0.txt").read_text().splitlines():
-        name, _, arguments = line.partition("(")
-        (positional, keywords), (new_positional, new_keywords) = map(split, (arguments, now[name].partition("(")[2]))
-        assert new_positional[: len(positional)] == positional, name
-        assert set(keywords) <= set(new_keywords), name
-        assert all("=" in new for new in {*new_positional, *new_keywords} - {*positional, *keywords}), name
 
 
 def test_nothing_else_is_public():

@@ -44,7 +44,6 @@ def solve(
     max_iterations: int = 2000,
     preconditioner: Operator | PyTree | None = None,
     start: PyTree | None = None,
-    generator: torch.Generator | None = None,
     progress: bool = False,
     strict: bool = True,
     negative_curvature: Literal["solve", "stop"] = "solve",
@@ -66,7 +65,6 @@ def solve(
         max_iterations: The budget. Each iteration is one product for each vector.
         preconditioner: A positive definite `Operator` near the inverse, or a positive vector near the diagonal.
         start: A first guess, with as many vectors as `b`.
-        generator: Has no effect, since nothing is drawn.
         progress: Show a progress bar.
         strict: If False, a missed tolerance gives the last iterate, with `.converged` false.
         negative_curvature: With "stop", it ends at the first direction whose curvature is not positive, as truncated
@@ -89,7 +87,6 @@ def solve(
     """
     if negative_curvature not in ("solve", "stop"):
         raise ValueError(f'negative_curvature is {negative_curvature!r}. Pass "solve" or "stop".')
-    vectors.check_generator(generator)
     matrix = sum_of(op)
     space = matrix.space
     settings = Settings(tol, max_iterations, read_preconditioner(preconditioner, space), negative_curvature == "stop")

@@ -133,11 +133,6 @@ class Samples:
             )
         return GraphSamples(replace(read, allows_one_pass=True))
 
-    def batches(self, batch_dim: PyTree, root: str) -> list[Batch]:
-        """Each sample as it is to run."""
-        axis = batch_dim if isinstance(batch_dim, int) else None
-        return [replace(Batch.read(item, None, f"{root}.items[{i}]"), row_axis=axis) for i, item in enumerate(self)]
-
     def __len__(self) -> int:
         return len(self.items)
 
@@ -158,9 +153,6 @@ class _Unpadded(Samples):
     def items(self) -> list[PyTree]:  # type: ignore[override]
         return list(self.padded.items())
 
-    def batches(self, batch_dim: PyTree, root: str) -> list[Batch]:
-        return self.padded.samples()
-
     def __len__(self) -> int:
         return len(self.padded.spans)
 
@@ -174,9 +166,6 @@ class _Packed(Samples):
     @property
     def items(self) -> list[PyTree]:  # type: ignore[override]
         return [text.value() for text in self.texts]
-
-    def batches(self, batch_dim: PyTree, root: str) -> list[Batch]:
-        return self.texts
 
     def __len__(self) -> int:
         return len(self.texts)
@@ -194,6 +183,16 @@ class GraphSamples(Samples):
 
     def __len__(self) -> int:
         return self.batch.size or 0
+
+
+def _batches_of(samples: Samples, batch_dim: PyTree, root: str) -> list[Batch]:
+    """Each sample as it is to run."""
+    if isinstance(samples, _Unpadded):
+        return samples.padded.samples()
+    if isinstance(samples, _Packed):
+        return samples.texts
+    axis = batch_dim if isinstance(batch_dim, int) else None
+    return [replace(Batch.read(item, None, f"{root}.items[{i}]"), row_axis=axis) for i, item in enumerate(samples)]
 
 
 @dataclass(frozen=True)
@@ -277,7 +276,7 @@ def read_samples(batch: PyTree, batch_dim: PyTree, root: str = "batch", first: i
     if isinstance(batch, _Unpadded):
         packing.require_unpacked(batch.padded.batch, root)
     if isinstance(batch, Samples):
-        items = batch.batches(batch_dim, root)
+        items = _batches_of(batch, batch_dim, root)
     else:
         _require_one_batch(batch, root)
         read = batch if isinstance(batch, Batch) else Batch.read(batch, batch_dim, root)
@@ -348,7 +347,7 @@ def _batches_in(batch: PyTree, batch_dim: PyTree, root: str) -> Iterable[Batch]:
     if isinstance(batch, _Packed):
         return batch.texts
     if isinstance(batch, Samples):
-        return (with_rows(sample, batch_dim) for sample in batch.batches(batch_dim, root))
+        return (with_rows(sample, batch_dim) for sample in _batches_of(batch, batch_dim, root))
     return [Batch.read(batch, batch_dim, root)]
 
 
