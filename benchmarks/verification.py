@@ -18,6 +18,10 @@ def rows(model, work, verify):
     return funcgrad.per_sample_grads(model, work.batch, work.loss, verify=verify)
 
 
+def clipped(model, work, verify):
+    return funcgrad.clipped_grad_sum(model, work.batch, work.loss, max_norm=1.0, verify=verify)
+
+
 def product(model, work, verify):
     f = funcgrad.objective(model, work.batch, work.loss, verify=verify)
     return funcgrad.hvp(f, f.params, f.params)
@@ -33,15 +37,18 @@ def seconds(call, *args):
 
 def later_share(call):
     """The look-up is far below the noise between two calls, so it is timed inside one."""
-    flaw, spent = Verifier.flaw, []
+    spent = []
 
-    def timed(*args):
-        start = time.perf_counter()
-        found = flaw(*args)
-        spent.append(time.perf_counter() - start)
-        return found
+    def timed(look_up):
+        def run(*args):
+            start = time.perf_counter()
+            found = look_up(*args)
+            spent.append(time.perf_counter() - start)
+            return found
 
-    with mock.patch.object(Verifier, "flaw", timed):
+        return run
+
+    with mock.patch.multiple(Verifier, flaw=timed(Verifier.flaw), result_check=timed(Verifier.result_check)):
         whole = seconds(call)
     return sum(spent) / whole
 
@@ -51,7 +58,7 @@ def report(rounds):
     for name in ("tiny", "mlp", "cnn", "gpt"):
         torch.manual_seed(0)
         work = getattr(workloads, name)()
-        for label, call in (("per_sample_grads", rows), ("hvp", product)):
+        for label, call in (("per_sample_grads", rows), ("clipped_grad_sum", clipped), ("hvp", product)):
             call(work.model, work, None)
             without = min(seconds(call, work.model, work, False) for _ in range(REPEATS))
             first = min(seconds(call, copy.deepcopy(work.model), work, None) for _ in range(REPEATS))

@@ -54,8 +54,8 @@ _ARGUMENTS = {
     "tol": "The largest relative residual of a solve, where there is no closed form. By default that of `solve`.",
     "progress": "Show a progress bar.",
     "verify": (
-        "Hold a sample or two against the untouched model in plain autograd: None on the first call of this kind, True "
-        "on this call, False never."
+        "Hold part of the result against the untouched model in plain autograd: None on the first call of this kind, "
+        "True on this call, False never."
     ),
 }
 

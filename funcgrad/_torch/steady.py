@@ -1,4 +1,4 @@
-"""Take the noise out of a run without changing the mode of any module, and see which dtypes the run uses."""
+"""Take the noise out of a run without changing the mode of any module."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -14,17 +14,9 @@ _NOT_NOISE = ("aten.bernoulli_.float", "aten.bernoulli.p", "aten.randperm.defaul
 class WithoutDropout(operators.Listener):
     """Each mask is replaced by its mean. Routes lay their draws out differently, so masks cannot be compared."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.dtypes: set[torch.dtype] = set()
-        """Those of the floating results."""
-
     def hear(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with calls.unobserved():
-            result = _steadied(func, args, kwargs)
-            if isinstance(result, Tensor) and result.is_floating_point():
-                self.dtypes.add(result.dtype)
-            return result
+            return _steadied(func, args, kwargs)
 
 
 class PinnedNoise(WithoutDropout):

@@ -139,6 +139,11 @@ class Comparison:
         dtypes = [*self.survey.dtypes, *(p.dtype for p in self.params.values())]
         return Tolerance.of(dtypes, self.device, self.survey.has_convolutions)
 
+    @property
+    def second_order_bytes(self) -> int:
+        """What the forward pass produces with math attention, which keeps the scores, their softmax and a mask."""
+        return 0 if self.survey is None else self.survey.result_bytes + 3 * self.survey.attention_bytes
+
     def attempted(self, run: Callable[[], T]) -> T | None:
         """For a run that a sound model may fail in, such as one in float64."""
         try:
@@ -151,9 +156,7 @@ class Comparison:
 
     def double_backward(self, product: Product) -> Named | None:
         """None if it would take much more memory than the call does, or if stock torch has no second derivative."""
-        survey = self.survey
-        # Math attention keeps the scores, their softmax and its mask.
-        size = 0 if survey is None else survey.result_bytes + 3 * survey.attention_bytes
+        survey, size = self.survey, self.second_order_bytes
         if size > ALWAYS_FITS and size > min(3 * self.trial.room, free_bytes(self.device) / 8):
             return None
         has_attention = survey is None or survey.attention_bytes > 0
@@ -274,6 +277,12 @@ class Comparison:
         if Gaps.between(on_copies.__getitem__, plain, self.tolerance).too_large:
             raise NoReference
         del plain, on_copies
+        if self.second_order_bytes > ALWAYS_FITS and torch.float32 in self.wide_dtypes():
+            # float64 takes several times as long, and is needed only if this leaves a doubt.
+            narrow = Differences(self.reference, batch, torch.float32, FirstRun())
+            check = self.attempted(lambda: narrow.check_product(product, ours, self.tolerance))
+            if check is not None and check.is_smooth and check.is_derivative and not check.gaps.too_large:
+                return check.gaps
         check = self.check_product(product, ours)
         if check is None or not check.is_derivative or (check.gaps.too_large and not check.is_smooth):
             raise NoReference

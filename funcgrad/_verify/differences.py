@@ -14,7 +14,7 @@ from funcgrad._model.batch import Batch
 from funcgrad._torch import saved
 from funcgrad._verify.adjustments import FirstRun
 from funcgrad._verify.derivatives import Derivative, Gradient, Product, typical_entries
-from funcgrad._verify.reference import Named, PlainPass, Reference, Variant, gradient_of
+from funcgrad._verify.reference import Named, PlainPass, Reference, Variant
 from funcgrad._verify.tolerance import Found, Gaps, Tolerance, distances, dot, norms
 
 # Relative to each variable's entries. The second is for models with so many kinks that the first crosses one.
@@ -23,6 +23,22 @@ _STEPS = {torch.float64: (1e-6, 1e-9), torch.float32: (2e-3, 2e-4)}
 _SMOOTH = Tolerance((0.01 / 3) ** 2)
 # The rounding of a loss or a gradient, in machine epsilons.
 _ROUNDING = 30
+
+
+Function = Callable[[PlainPass], Sequence[Tensor]]
+
+
+class Start(NamedTuple):
+    """The point that differences are taken at."""
+
+    values: list[Tensor]
+    """Those of the function."""
+    entries: dict[str, float]
+    """The typical size of each variable's."""
+
+    @classmethod
+    def of(cls, function: Function, run: PlainPass) -> "Start":
+        return cls([t.detach() for t in function(run)], typical_entries(run.variables))
 
 
 class ProductCheck(NamedTuple):
@@ -49,21 +65,15 @@ class Differences:
         return derivative.running(self.reference, self.batch, Variant(self.dtype, shift, self.first_run))
 
     def quotients(
-        self,
-        derivative: Derivative,
-        function: Callable[[PlainPass], Sequence[Tensor]],
-        direction: Named,
+        self, derivative: Derivative, function: Function, start: Start, direction: Named
     ) -> Iterator[tuple[float, list[Tensor], list[Tensor]]]:
         """For each step, its size and the forward and backward difference quotients of a function of the pass."""
-        with self.running(derivative, {}) as run:
-            entries = typical_entries({name: run.variables[name] for name in direction})
-            here = [t.detach() for t in function(run)]
-        length = max(size / max(entries[name], 0.01) for name, size in typical_entries(direction).items())
+        length = max(size / max(start.entries[name], 0.01) for name, size in typical_entries(direction).items())
 
         def quotient(step: float) -> list[Tensor]:
             shift = {name: t.to(torch.promote_types(t.dtype, self.dtype)) * step for name, t in direction.items()}
             with self.running(derivative, shift) as run:
-                return [(moved.detach() - t) / step for moved, t in zip(function(run), here, strict=True)]
+                return [(moved.detach() - t) / step for moved, t in zip(function(run), start.values, strict=True)]
 
         for step in _STEPS[self.dtype]:
             yield step / length, quotient(step / length), quotient(-step / length)
@@ -74,26 +84,29 @@ class Differences:
         our_slope, plain_slope = dot(ours, direction), dot(plain, direction)
         if not math.isfinite(our_slope):
             return False
-        slopes = self.quotients(gradient, lambda run: [gradient.scalar(run)], direction)
+        function = lambda run: [gradient.scalar(run)]
+        with self.running(gradient, {}) as run:
+            start = Start.of(function, run)
+        slopes = self.quotients(gradient, function, start, direction)
         limit = 0.02 * abs(our_slope - plain_slope)
         return any(abs(float(ahead + behind) / 2 - our_slope) < limit for _, (ahead,), (behind,) in slopes)
 
     def check_product(self, product: Product, ours: Found, tolerance: Tolerance) -> ProductCheck:
         vector, eps = product.vector, torch.finfo(self.dtype).eps
         tolerance = max(tolerance, Tolerance(eps))
+        function = lambda run: [run.loss, *product.first_order(run)]
         with self.running(product, {}) as run:
             nodes = saved.nodes_since(0, [run.loss.grad_fn])
             has_functions = any(isinstance(node, BackwardCFunction) for node in nodes)
-            loss, gradient = abs(float(run.loss.detach())), gradient_of([run.loss], product.block(run))
+            start = Start.of(function, run)
+            loss, gradient = abs(float(start.values[0])), product.pulled_back(run, start.values[1:])
         has_custom_backward = has_functions or (self.first_run is not None and self.first_run.has_hooks)
         slope, size = dot(gradient, vector), math.hypot(*norms(gradient).values())
         # The size that the slope has by chance.
         typical = abs(slope) + math.hypot(*norms({name: gradient[name] * v for name, v in vector.items()}).values())
-        del gradient
         best: Gaps | None = None
         is_smooth = is_derivative = False
-        function = lambda run: [run.loss, *product.first_order(run)]
-        for step, (rise, *ahead), (fall, *behind) in self.quotients(product, function, vector):
+        for step, (rise, *ahead), (fall, *behind) in self.quotients(product, function, start, vector):
             noise = _ROUNDING * eps / step
             misses = [abs(float(estimate) - slope) for estimate in (rise, fall, (rise + fall) / 2)]
             is_derivative |= min(misses) <= tolerance.relative * typical + noise * loss

@@ -97,11 +97,13 @@ def attend(x):
     return F.scaled_dot_product_attention(h, h, h).flatten(1)
 
 
-@pytest.mark.parametrize("reference", ["double backward", "differences"])
+@pytest.mark.parametrize("reference", ["double backward", "differences", "differences in float32 first"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_a_large_problem(reference, dtype, monkeypatch):
     monkeypatch.setattr(trials, "_SMALL_PROBLEM", 0)
-    if reference == "differences":
+    if "float32" in reference:
+        monkeypatch.setattr(comparison, "ALWAYS_FITS", 0)
+    if "differences" in reference:
         monkeypatch.setattr(comparison.Comparison, "double_backward", lambda *_: None)
     sizes = []
     model, (x, y) = classifier(lambda x: sizes.append(len(x)) or attend(x))

@@ -18,12 +18,14 @@ from funcgrad._engine.tape import Tape
 from funcgrad._linalg.blocks import Block
 from funcgrad._model.bound import BoundModel
 from funcgrad._runtime.autocast import without_autocast
+from funcgrad._torch import levels
 from funcgrad._verify.derivatives import (
     GaussNewtonProduct,
     Gradient,
     pattern,
     random_direction,
     weighted_criterion_slopes,
+    weighted_sum,
 )
 from funcgrad._verify.isolation import outside_the_call
 from funcgrad._verify.reference import Named
@@ -67,9 +69,12 @@ class FisherCheck(WorkCheck):
         root = CriterionRoot(tape, self.criterion)
         if not root.edges:
             return Outcome([tape.loss], [])
-        flat = lambda noise: torch.cat([stack.reshape(-1).to(noise.dtype) for stack in root.times(noise)])
-        zeros = root.z[0].new_zeros(1, sum(root.sizes))
-        (noise,) = torch.func.vjp(flat, zeros)[1](pattern([zeros.numel()], zeros))
+        with levels.allow_requires_grad(True):
+            zeros = torch.zeros(1, sum(root.sizes), dtype=root.z[0].dtype, device=root.z[0].device).requires_grad_()
+        # S e is linear in e, so S' w is the gradient of w' S e.
+        form = weighted_sum(torch.cat([stack.reshape(-1).to(zeros.dtype) for stack in root.times(zeros)]))
+        (noise,) = tape.grad([form], [None], [zeros], retain_graph=True, create_graph=False)
+        assert noise is not None
         return Outcome([tape.loss], tape.pullback_each(root.edges, root.times(noise.detach().expand(2, -1))))
 
 
