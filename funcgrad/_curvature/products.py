@@ -17,6 +17,7 @@ from funcgrad._engine.outcome import Outcome, joined, through
 from funcgrad._engine.plan import Attempt, ModelNeeds, Plan
 from funcgrad._engine.tape import Differentiator, Evaluate, Root, Tape, Work
 from funcgrad._errors import TransformError
+from funcgrad._runtime.memory import is_out_of_memory
 from funcgrad._runtime.random import RandomState
 from funcgrad._torch import entering
 
@@ -127,7 +128,7 @@ class Products:
             try:
                 each = [outcome.map(lambda t: t[None]) for outcome in matrix.in_reverse_mode(plain, vectors)]
             except RuntimeError as error:
-                if isinstance(error, TransformError) or failures.is_out_of_memory(error) or not _has_gradient(plain):
+                if isinstance(error, TransformError) or is_out_of_memory(error) or not _has_gradient(plain):
                     raise
                 raise TransformError(
                     f"The gradient cannot be differentiated, in forward or in reverse mode. {failures.summary(error)}\n"

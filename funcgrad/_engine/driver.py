@@ -14,7 +14,7 @@ from funcgrad._errors import FallbackWarning, TransformError
 from funcgrad._model.stand_ins import WritesHeldTensor
 from funcgrad._rules import scope
 from funcgrad._runtime.interrupts import interrupt_behind
-from funcgrad._runtime.memory import WontFit
+from funcgrad._runtime.memory import WontFit, is_out_of_memory
 from funcgrad._runtime.random import RandomState
 
 T = TypeVar("T")
@@ -72,7 +72,7 @@ class Driver:
             except Exception as error:
                 if interrupt_behind(error) is not None:
                     raise
-                if attempt.wanted is None and failures.is_out_of_memory(error):
+                if attempt.wanted is None and is_out_of_memory(error):
                     # One item gets a second try, since the failed attempt has freed memory.
                     if ran_out and len(items) == 1:
                         raise

@@ -6,7 +6,6 @@ from torch import nn
 
 from funcgrad._errors import LIBRARIES, OURS, TransformError
 from funcgrad._rules.mode import call_stock
-from funcgrad._runtime.memory import is_out_of_memory as is_out_of_memory
 
 BACKWARD = "in the backward pass"
 _SLIPS = (AssertionError, AttributeError, KeyError, NameError, TypeError, ZeroDivisionError)

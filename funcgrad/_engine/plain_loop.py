@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from funcgrad._engine import failures, tape
+from funcgrad._engine import tape
 from funcgrad._engine.factors import Dense, write_rows
 from funcgrad._engine.outcome import Outcome
 from funcgrad._engine.plan import Attempt
@@ -24,7 +24,7 @@ from funcgrad._model.stand_ins import Borrowed, private_copy
 from funcgrad._rules import registry, scope
 from funcgrad._runtime import autocast
 from funcgrad._runtime.interrupts import interrupt_behind
-from funcgrad._runtime.memory import ALWAYS_FITS
+from funcgrad._runtime.memory import ALWAYS_FITS, is_out_of_memory
 from funcgrad._runtime.random import note_draw
 from funcgrad._runtime.sizes import norms_of
 from funcgrad._runtime.tables import Sweep
@@ -109,7 +109,7 @@ class PlainLoop:
             return self.run(samples)
         except Exception as error:
             # The rules mend the error, or raise it again.
-            if interrupt_behind(error) is not None or failures.is_out_of_memory(error):
+            if interrupt_behind(error) is not None or is_out_of_memory(error):
                 raise
             return None
 

@@ -20,6 +20,7 @@ from funcgrad._model.loss import UnknownLoss
 from funcgrad._rules import registry
 from funcgrad._runtime import autocast
 from funcgrad._runtime.interrupts import interrupt_behind
+from funcgrad._runtime.memory import is_out_of_memory
 from funcgrad._torch import levels
 from funcgrad._verify.comparison import Trial, Verdict, verdict
 from funcgrad._verify.derivatives import is_unsupported
@@ -109,7 +110,7 @@ class Verifier:
                         raise
                     if is_unsupported(error):
                         return Verdict(None, is_complete=True)
-                    failure, is_short_of_memory = failures.summary(error), failures.is_out_of_memory(error)
+                    failure, is_short_of_memory = failures.summary(error), is_out_of_memory(error)
                     if is_short_of_memory:
                         break
         if failure is not None and (is_short_of_memory or bound.verify):
@@ -139,7 +140,7 @@ class Verifier:
                 # A model may take only one sample at a time.
                 if interrupt_behind(error) or failures.is_our_fault(error):
                     raise
-                if failures.is_out_of_memory(error):
+                if is_out_of_memory(error):
                     return
         self.earlier[kind] = None
 
