@@ -5,6 +5,7 @@ from funcgrad._rules import (  # noqa: F401
     autocast,
     autograd,
     checkpoint,
+    complex_views,
     constants,
     control_flow,
     ctc,
@@ -34,6 +35,7 @@ from funcgrad._rules import (  # noqa: F401
     script,
     stateless,
     stop_gradients,
+    third_order,
     trl,
     wrappers,
 )

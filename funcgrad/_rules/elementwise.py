@@ -30,6 +30,19 @@ def _sinc(input: Tensor, **out: Tensor | None) -> Result:
     return torch.where(near, series, input.masked_fill(near, 1).sinc())
 
 
+@rule(torch.special.i1)
+def _bessel_i1(input: Tensor, **out: Tensor | None) -> Result:
+    """Its stock slope divides by x and is a constant at zero, which loses the third derivative there."""
+    if scope.first_order_only() or out or not input.is_floating_point():
+        return NotImplemented
+    near = input.abs() < 0.5
+    half = input.masked_fill(~near, 0) / 2
+    series = torch.ones_like(input)
+    for k in range(8, 0, -1):
+        series = 1 + half.square() * series / (k * (k + 1))
+    return torch.where(near, half * series, torch.special.i1(input.masked_fill(near, 1)))
+
+
 @rule(F.mish)
 @autocast_as("mish")
 def _mish(input: Tensor, inplace: bool = False) -> Result:

@@ -1,9 +1,9 @@
-"""Determinants and linear solves under transforms.
+"""Determinants, linear solves and eigendecompositions under transforms.
 
-Their stock derivatives reuse an LU factorisation as if it were a constant, which is wrong once a tangent is itself
-differentiated. They also pass it to `lu_solve`, which is wrong under nested `vmap`, and under any `vmap` they can take
-the factorisation of a sliced matrix for that of its transpose. Here they are written on `lu_factor` and triangular
-solves, whose derivatives are right at every order.
+The stock derivatives of determinants and solves reuse an LU factorisation as if it were a constant, which is wrong once
+a tangent is itself differentiated. They also pass it to `lu_solve`, which is wrong under nested `vmap`, and under any
+`vmap` they can take the factorisation of a sliced matrix for that of its transpose. Here they are written on
+`lu_factor` and triangular solves, whose derivatives are right at every order.
 """
 
 import functools
@@ -15,8 +15,10 @@ import torch
 from torch import Tensor
 
 from funcgrad._errors import TransformError
+from funcgrad._primitives.eigen import Eigen
+from funcgrad._rules import scope
 from funcgrad._rules.autocast import autocast_as
-from funcgrad._rules.operands import Result, count_temporaries, is_constant
+from funcgrad._rules.operands import Result, count_temporaries, is_constant, tangent_is_differentiated
 from funcgrad._rules.registry import rule
 from funcgrad._rules.scope import TorchFunction
 from funcgrad._torch import levels
@@ -135,3 +137,29 @@ def _tensorsolve(input: Tensor, B: Tensor, dims: Sequence[int] | None = None, **
         return NotImplemented
     solution = _solve(input.reshape(B.numel(), B.numel()), B.flatten())
     return solution if solution is NotImplemented else solution.reshape(shape)
+
+
+@rule(torch.linalg.eig)
+def _eig(input: Tensor, **out: object) -> tuple[Tensor, Tensor] | NotImplementedType:
+    """Its stock derivatives call `solve`, and so share its faults from the second order on."""
+    if out or scope.first_order_only() or not _needs_formula(input):
+        return NotImplemented
+    return torch.return_types.linalg_eig(Eigen(torch.linalg.eig, False)(input))  # type: ignore[attr-defined]
+
+
+@rule(torch.linalg.eigh)
+def _eigh(input: Tensor, UPLO: str = "L", **out: object) -> tuple[Tensor, Tensor] | NotImplementedType:
+    """Its stock tangent divides by zero on a diagonal that it then overwrites, so the gradient of that is NaN."""
+    if out or not (tangent_is_differentiated(input) and _needs_formula(input)):
+        return NotImplemented
+    decompose = functools.partial(torch.linalg.eigh, UPLO=UPLO)
+    return torch.return_types.linalg_eigh(Eigen(decompose, True)(input))  # type: ignore[attr-defined]
+
+
+def _values_of(decomposition: scope.Rule, /, *args: object, **kwargs: object) -> Result:
+    found = decomposition(*args, **kwargs)
+    return found if found is NotImplemented else found[0]
+
+
+rule(torch.linalg.eigvals)(functools.partial(_values_of, _eig))
+rule(torch.linalg.eigvalsh)(functools.partial(_values_of, _eigh))

@@ -1,4 +1,4 @@
-"""Calls whose stock forward-mode rule is wrong. Most are refused, and `hvp` then runs double backward."""
+"""Where a pass in forward mode differs from a plain one: the dtypes of tangents, and what code sees of the graph."""
 
 from types import NotImplementedType
 
@@ -8,12 +8,10 @@ from torch import Tensor
 from funcgrad._errors import TransformError
 from funcgrad._primitives.kernel import is_inexact
 from funcgrad._rules import scope
-from funcgrad._rules.operands import Result, in_forward_mode, tangent_is_differentiated
+from funcgrad._rules.operands import in_forward_mode
 from funcgrad._rules.registry import rule
 from funcgrad._torch import levels
 from funcgrad._torch.intercepted import has_tangent
-
-_REMEDY = "Take this derivative in reverse mode (grad, vjp or jacrev)."
 
 
 def with_tangent_dtype(scalar: Tensor, args: tuple[object, ...]) -> Tensor:
@@ -43,7 +41,7 @@ def _requires_grad(tensor: Tensor) -> bool | NotImplementedType:
 @rule(Tensor.grad_fn.__get__, Tensor.is_leaf.__get__, Tensor.retain_grad)  # type: ignore[union-attr, attr-defined]
 def _reads_graph(tensor: Tensor) -> NotImplementedType:
     if _tangent_replaces_graph(tensor):
-        raise TransformError(f"The code looks at a tensor's graph, and forward mode builds none. {_REMEDY}")
+        raise TransformError("The code looks at a tensor's graph, and forward mode builds none. Use reverse mode.")
     return NotImplemented
 
 
@@ -52,10 +50,3 @@ def _tangent_replaces_graph(tensor: Tensor) -> bool:
     if not scope.current().order or levels.transforms()[-1:] != ["jvp"]:
         return False
     return levels.level_of(tensor) == levels.depth() and has_tangent(tensor)
-
-
-@rule(torch.cumprod, Tensor.cumprod, Tensor.cumprod_)
-def _cumprod(input: Tensor, *args: object, **kwargs: object) -> Result:
-    if tangent_is_differentiated(input) and (levels.physical(input) == 0).any():
-        raise TransformError(f"torch differentiates the forward-mode derivative of cumprod wrongly at zeros. {_REMEDY}")
-    return NotImplemented

@@ -1,6 +1,7 @@
 """Picking entries under `vmap`, which has no rule where the values of a mask decide a shape."""
 
 import functools
+from collections.abc import Callable, Sequence
 from types import NotImplementedType
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from funcgrad._errors import TransformError
 from funcgrad._rules.in_place import through_copy
-from funcgrad._rules.operands import Result
+from funcgrad._rules.operands import Result, in_forward_mode
 from funcgrad._rules.registry import rule
 from funcgrad._torch import levels
 
@@ -104,9 +105,49 @@ def _where(condition: Tensor, *choices: object, **out: Tensor | None) -> Result 
 
 @rule(torch.masked_select, Tensor.masked_select)
 def _masked_select(input: Tensor, mask: Tensor, **out: Tensor | None) -> Result:
-    if out or not _is_varying_mask(mask):
+    """The vmap rule of its backward takes one vmapped axis for another."""
+    if out or not levels.depth() or mask.dtype != torch.bool:
         return NotImplemented
-    return _read(*torch.broadcast_tensors(input, mask))
+    input, mask = torch.broadcast_tensors(*torch.atleast_1d(input, mask))
+    return _read(input, mask) if _is_varying_mask(mask) else input[mask]
+
+
+def _index_put(
+    func: Callable[..., Tensor], /, input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False
+) -> Result:
+    places = _as_integers(input, tuple(indices)) if any(map(_is_varying_mask, indices)) else None
+    return NotImplemented if places is None else func(input, places, values, accumulate)
+
+
+for _func in (torch.index_put, Tensor.index_put, torch.index_put_, Tensor.index_put_):
+    rule(_func)(functools.partial(_index_put, _func))
+
+
+@rule(torch.index_fill, Tensor.index_fill)
+def _index_fill(input: Tensor, dim: int, index: Tensor, value: Tensor | complex) -> Result:
+    """Its tangent writes a vmapped value into zeros that are not."""
+    if not (isinstance(value, Tensor) and value.ndim == 0 and input.ndim and in_forward_mode()):
+        return NotImplemented
+    is_filled = torch.zeros(input.shape, dtype=torch.bool, device=input.device).index_fill(dim, index, True)
+    return torch.where(is_filled, value.to(input.dtype), input)
+
+
+@rule(torch.tensor_split, Tensor.tensor_split)
+def _tensor_split(input: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...] | NotImplementedType:
+    """It reads a tensor of places directly from memory, which a transform's wrapper does not have."""
+    if not (args and isinstance(args[0], Tensor) and levels.depth()):
+        return NotImplemented
+    if (places := levels.unanimous(args[0])) is None:
+        raise TransformError("tensor_split cuts each sample at other places, which vmap cannot. Use torch.where.")
+    with levels.outside_transforms():
+        numbers = places.tolist()
+    return input.tensor_split(numbers, *args[1:], **kwargs)
+
+
+@rule(torch.view_copy)
+def _view_copy(input: Tensor, *args: Any, **kwargs: Any) -> Result:
+    """Its tangent is a view, which not every layout allows."""
+    return torch.view_copy(input.contiguous(), *args, **kwargs) if in_forward_mode() else NotImplemented
 
 
 @rule(torch.masked_scatter, Tensor.masked_scatter)

@@ -135,7 +135,7 @@ def _cross_entropy(
     wide = torch.promote_types(losses.dtype, torch.float32)
     total = losses.sum(dtype=wide)
     if reduction == _MEAN:
-        shares = is_counted if weight is None else weight[labels] * is_counted
+        shares = is_counted if weight is None else _weights_of(labels, weight) * is_counted
         total = total / shares.sum(dtype=wide)
     return total.to(losses.dtype)
 
@@ -146,6 +146,11 @@ def _are_class_labels(input: Tensor, target: Tensor, weight: Tensor | None) -> b
     axis = min(1, input.ndim - 1)
     fits = target.shape == input.shape[:axis] + input.shape[axis + 1 :]
     return fits and (weight is None or weight.shape == (input.shape[axis],))
+
+
+def _weights_of(labels: Tensor, weight: Tensor) -> Tensor:
+    """An index without axes would be read as a number, which vmap cannot do."""
+    return weight[labels[None]][0]
 
 
 def _label_losses(
@@ -160,12 +165,12 @@ def _label_losses(
             logits = logits.to(dtype)
         count_temporaries(logits, 2)
         losses = CrossEntropy()(logits, labels.unsqueeze(-1)).squeeze(-1).to(dtype)
-        return losses if weight is None else losses * weight[labels]
+        return losses if weight is None else losses * _weights_of(labels, weight)
     scores = logits.to(dtype).log_softmax(axis)
     count_temporaries(scores, 2)
     gains = scores.gather(axis, labels.unsqueeze(axis)).squeeze(axis)
     if weight is not None:
-        gains = gains * weight[labels]
+        gains = gains * _weights_of(labels, weight)
     if smoothing:
         if weight is not None:
             scores = scores * weight.view(-1, *[1] * (logits.ndim - 1 - axis))

@@ -14,12 +14,14 @@ _CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
 
 
 def _in_plain_order(func: TorchFunction, tensor: Tensor, /, *args: object, **kwargs: object) -> Result | bool:
-    if kwargs.get("memory_format") not in _CHANNELS_LAST or not levels.is_batched(tensor):
+    formats = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.memory_format)]
+    if not formats or formats[0] not in _CHANNELS_LAST or "vmap" not in levels.transforms():
         return NotImplemented
     if func is Tensor.is_contiguous:
-        return False
-    return func(tensor, *args, **{**kwargs, "memory_format": torch.contiguous_format})
+        return False if levels.is_batched(tensor) else NotImplemented
+    others = [value for value in args if value is not formats[0]]
+    return func(tensor, *others, **{**kwargs, "memory_format": torch.contiguous_format})
 
 
-for _func in (Tensor.contiguous, Tensor.to, Tensor.is_contiguous):
-    rule(_func)(functools.partial(_in_plain_order, _func))
+for _name in ("contiguous", "is_contiguous", "to", "half", "bfloat16", "float", "double", "cfloat", "cdouble"):
+    rule(getattr(Tensor, _name))(functools.partial(_in_plain_order, getattr(Tensor, _name)))

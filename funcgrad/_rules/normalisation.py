@@ -85,9 +85,11 @@ def _group_norm(
     eps: float = 1e-5,
     cudnn_enabled: bool = True,
 ) -> Result:
-    if scope.first_order_only() and levels.is_batched(input) and not input.is_contiguous():
-        # Its backward would ask for channels-last memory, which vmap cannot give.
-        return built_in(torch.group_norm, input.contiguous(), num_groups, weight, bias, eps, cudnn_enabled)
+    is_contiguous = input.is_contiguous() and levels.physical(input).is_contiguous()
+    if scope.first_order_only() and levels.is_batched(input) and not is_contiguous:
+        # Its backward would ask for channels-last memory, which vmap cannot give, and allows no gaps between samples.
+        input = input.clone(memory_format=torch.contiguous_format)
+        return torch.group_norm(input, num_groups, weight, bias, eps, cudnn_enabled)
     if scope.first_order_only() or not _fits(input, input.shape[1:2], weight, bias) or input.shape[1] % num_groups:
         return NotImplemented
     return affine(_normalised(input, (len(input), num_groups), eps), weight, bias, input.ndim - 2)

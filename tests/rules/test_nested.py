@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.autograd import functional
-from torch.func import grad, hessian, jacfwd, jacrev, vmap
+from torch.func import grad, hessian, jacfwd, jacrev, jvp, vmap
 
 import funcgrad
 from tests import references as ref
@@ -15,6 +15,7 @@ from tests import references as ref
 pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop", "ignore:.*is deprecated")
 
 linalg = torch.linalg
+POINT = torch.tensor([[0.6, -1.1, 0.3], [-0.8, 0.4, 1.2]], dtype=torch.float64)
 
 
 def complex_from(a):
@@ -41,6 +42,14 @@ FUNCTIONS = {
     "tensorsolve": lambda a, b: linalg.tensorsolve(a[:, None, :], b[None], dims=(0,)),
     "lu_solve": lu_solve(),
     "lu_solve of the adjoint": lu_solve(adjoint=True),
+    "eig": lambda a, b: (linalg.eig(a).eigenvectors.abs().square() * b[:, None]).sum(0) * linalg.eigvals(a).abs(),
+    "eigh": lambda a, b: (b @ linalg.eigh(a + a.T).eigenvectors).square() * linalg.eigvalsh(a + a.T),
+    "masked_select": lambda a, b: b.masked_select(torch.ones(3, 3).tril().bool()),
+    "one label": lambda a, b: F.cross_entropy(a[0], (b[0] > 0).long(), b.detach().exp(), reduction="sum"),
+    "index_fill": lambda a, b: a.index_fill(1, (b[:1] > 0).long(), b[1]),
+    "tensor_split": lambda a, b: a.tensor_split(torch.tensor([1]), dim=1)[1],
+    "cumprod": lambda a, b: a.cumprod(1) + b[0].cumprod(0),
+    "lazy conjugates": lambda a, b: (complex_from(a).conj() * (1 + 2j)).conj().imag + complex_from(b).conj().real,
     "prelu": lambda a, b: F.prelu(a - 1, b) + F.prelu(a, b[:1]),
 }
 
@@ -87,9 +96,9 @@ def test_nested_transforms(name, samples, outputs):
     assert all(error < 1e-9 for error in errors(FUNCTIONS[name], samples, outputs, funcgrad.composable))
 
 
-@pytest.mark.parametrize("name", ["det", "slogdet", "solve", "lu_solve", "prelu"])
+@pytest.mark.parametrize("name", ["det", "slogdet", "solve", "lu_solve", "eig", "masked_select", "prelu"])
 def test_stock_torch_is_still_wrong(name):
-    if torch.__version__ >= "2.15" and name != "prelu":
+    if torch.__version__ >= "2.15" and name in ("det", "slogdet", "solve"):
         pytest.skip("the rule stays for older torch")
     with contextlib.suppress(RuntimeError):
         assert not all(error < 1e-4 for error in errors(FUNCTIONS[name], 3, 3, contextlib.nullcontext))
@@ -109,6 +118,13 @@ def test_rows_and_jacobians_of_a_model(name):
     ref.assert_close(found, torch.stack(expected).view(5, 2, 12))
 
 
+def test_jacobians_through_group_norm_of_a_slice():
+    model = ref.Lambda(lambda m, x: m.norm(x[:, 1:].view(-1, 2, 3)).flatten(1), norm=nn.GroupNorm(1, 2))
+    x, weight = torch.randn(3, 7), model.norm.weight
+    expected = torch.stack([torch.autograd.grad(z, weight, retain_graph=True)[0] for z in model(x).flatten()])
+    ref.assert_close(funcgrad.per_sample_jacobians(model, x)["norm.weight"], expected.view(3, 6, 2))
+
+
 def test_singular_matrices():
     matrices = torch.stack([torch.tensor([[1.0, 2.0], [2.0, 4.0]]), torch.eye(2)])
     with funcgrad.composable():
@@ -125,7 +141,12 @@ def test_singular_matrices():
     ref.assert_close(rows, ref.loop_rows(shifted, (matrices,)))
 
 
-NORMS = {
+def test_a_loss_that_depends_on_the_phase_of_an_eigenvector_raises():
+    with funcgrad.composable(), pytest.raises(RuntimeError, match="phase"):
+        grad(lambda a: linalg.eig(complex_from(a)).eigenvectors.imag.sum())(torch.randn(3, 3))
+
+
+THIRD_ORDER = {
     "norm": linalg.norm,
     "a norm with zeros": lambda h: (h * torch.tensor([[0.0], [1.0]])).norm(dim=1) ** 2 + h.norm(),
     "3-norm": lambda h: linalg.norm(h, 3, dim=1),
@@ -135,19 +156,28 @@ NORMS = {
     "pairwise_distance": lambda h: F.pairwise_distance(h, h.cos()),
     "cdist": lambda h: torch.cdist(h, h.cos()),
     "weight_norm": lambda h: torch._weight_norm(h, h[:, :1].cos()),
+    "renorm": lambda h: (h * torch.tensor([[0.1], [9]])).renorm(2, 0, 1.0),
+    "triplet_margin_loss": lambda h: F.triplet_margin_loss(h, h.cos(), h.sin(), margin=5, swap=True),
+    "std": lambda h: h.std(1) * torch.std_mean(h, correction=0)[0],
+    "glu": lambda h: F.glu(h, 0),
+    "copysign": lambda h: h.sin().copysign(h.flip(0)),
+    "sgn": lambda h: complex_from(h).sgn().imag,
+    "prod": lambda h: (h - POINT * torch.eye(2, 3)).prod(1),
+    "i1": lambda h: torch.special.i1(h - POINT * torch.eye(2, 3)),
+    "eigvalsh": lambda h: linalg.eigvalsh(h @ h.T),
+    "householder_product": lambda h: linalg.householder_product(h.T, h[0, :2].cos()),
 }
 
 
-@pytest.mark.parametrize("name", NORMS)
-def test_the_gradient_of_a_hessian_through_a_norm(name):
-    f = lambda x: NORMS[name](x).sin().sum()
-    x, v = torch.randn(2, 2, 3)
-    curvature = lambda x: (hessian(f)(x) * v * v[..., None, None]).sum()
+@pytest.mark.parametrize("name", THIRD_ORDER)
+def test_the_gradient_of_a_hessian(name):
+    f = lambda x: THIRD_ORDER[name](x).sin().sum()
+    x, v = POINT.clone(), torch.randn(2, 3)
+    curvature = lambda x: (jvp(grad(f), (x,), (v,))[1] * v).sum()
     ahead, here, behind = (functional.jacobian(f, x + step * v) for step in (1e-4, 0, -1e-4))
     expected = (ahead - 2 * here + behind) / 1e-8
     with funcgrad.composable():
-        ref.assert_close(grad(curvature)(x), expected, 1e-5)
+        ref.assert_close(vmap(grad(curvature))(x[None])[0], expected, 1e-5)
         ref.assert_close(functional.jacobian(curvature, x), expected, 1e-5)
-    if name == "norm":
-        with pytest.raises(RuntimeError, match="inplace"):
-            grad(curvature)(x)
+    with contextlib.suppress(RuntimeError):
+        assert not ref.relative_error(vmap(grad(curvature))(x[None])[0], expected) < 1e-4, "stock torch is right now"

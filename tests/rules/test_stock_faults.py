@@ -89,6 +89,7 @@ FAULTS = {
     "triangular_solve": (wavy(lambda x: x[0].triangular_solve(x[1] + 3 * torch.eye(3))[0]), fixed(2, 3, 3), [FR]),
     "complex_power": (wavy(lambda x: (x.exp() ** torch.tensor(0.5 + 2j)).imag), fixed(3), [FR]),
     "masked_scatter": (wavy(lambda x: fixed(3).masked_scatter(INDEX[:3] == 0, x.sin())), fixed(2), [FR]),
+    "cumprod": (lambda x: x.cumprod(1).sum().sin(), fixed(3, 3) * (1 - torch.eye(3)), [FF]),
     "mse_loss": (lambda x: F.mse_loss(x.sin(), torch.ones(5)), fixed(5), [FR]),
     "huber_loss": (lambda x: F.huber_loss(x.sin(), torch.ones(5), delta=0.8), fixed(5), [FR]),
 }
@@ -116,16 +117,6 @@ def test_stock_torch_is_still_wrong(name, route):
     except RuntimeError:
         error = math.inf
     assert not error < 1e-4
-
-
-def test_nested_forward_mode_of_cumprod_at_zeros_is_refused():
-    x, v = fixed(3, 3), torch.randn(3, 3)
-    f = lambda a: (a - x * torch.eye(3)).cumprod(1).sum().sin()
-    expected = function_differences(f, x, v)
-    assert not relative_error(FF(f, x, v), expected) < 1e-4, "stock torch is right now"
-    with funcgrad.composable(), pytest.raises(funcgrad.TransformError, match="cumprod"):
-        FF(f, x, v)
-    assert_close(funcgrad.hvp(f, x, v), expected, 1e-6)
 
 
 def test_a_symmetric_argument_has_a_symmetric_hessian():
@@ -158,6 +149,8 @@ NO_VMAP = {
     "equal": (lambda x: x * (1 + torch.equal(x, -x) + 2 * x.equal(x + 0) + 4 * x.equal(x[:1])), fixed(3, 2)),
     "allclose": (lambda x: x * (1 + torch.allclose(x, x + 1) + 2 * x.allclose(x + 1, atol=2)), fixed(3, 2)),
     "contains": (lambda x: x * (1 + (7 in x) + 2 * (x[0] in x) + 4 * x[0].is_nonzero()), fixed(3, 2)),
+    "index_put": (lambda mask: fixed(3).index_put((mask,), fixed(2)), MASKS),
+    "cast_to_channels_last": (lambda x: x.float(memory_format=torch.channels_last).double(), fixed(3, 1, 2, 2, 2)),
     "roll": (lambda x: x.roll(1), fixed(3)),
     "rrelu": (F.rrelu, fixed(3, 2)),
     "channels_last": (lambda x: x.contiguous(memory_format=torch.channels_last), fixed(3, 1, 2, 2, 2)),
