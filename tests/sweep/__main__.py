@@ -1,26 +1,38 @@
-"""Run the sweep and print its faults. A whole run without any rewrites the tables of docs/support.md."""
+"""Run the sweep and print its faults. A whole run of a part, without any, rewrites that part's tables."""
 
 import argparse
 import faulthandler
 import fnmatch
+import functools
 import logging
 import multiprocessing
 import os
 import sys
 import warnings
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from tests.sweep import families, libraries, operators
+from tests.sweep import families, libraries, nested, operators
 from tests.sweep.judge import FALLBACK, FAST, LOOP, RANKS, REJECTED, UNJUDGED, faults, judge, rank
 
-PAGE = Path(__file__).parents[2] / "docs" / "support.md"
+DOCS = Path(__file__).parents[2] / "docs"
 MARK = "<!-- The rest is written by the sweep. -->"
-COLUMNS = "Rows", "hvp", "Third order", "Saved operator"
+COLUMNS = "Rows", "hvp", "Third order", "Saved operator", *nested.COLUMNS
+
+
+class Part(NamedTuple):
+    judge: Callable
+    page: Path
+    cases: int
+    """For each name, by default."""
+
+
+PARTS = {"calls": Part(judge, DOCS / "support.md", 6), "nested": Part(nested.judge_nested, DOCS / "nested.md", 3)}
 
 
 class Cell(NamedTuple):
@@ -30,11 +42,12 @@ class Cell(NamedTuple):
     is_fault: bool
 
 
-def groups():
-    return {**families.groups(), **libraries.groups(), **operators.groups()}
+def groups(part):
+    models = {**families.groups(), **libraries.groups()} if part == "calls" else {}
+    return models | operators.groups()
 
 
-def run(key, options):
+def run(part, options, key):
     """A cell for each case and column."""
     faulthandler.enable()
     torch.set_num_threads(1)
@@ -42,8 +55,8 @@ def run(key, options):
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     cells = []
-    for case in groups()[key](options.cases, options.seed):
-        verdicts = judge(case)
+    for case in groups(part)[key](options.cases or PARTS[part].cases, options.seed):
+        verdicts = PARTS[part].judge(case)
         for column, text in verdicts.items():
             cells.append(Cell(case.variant, column, rank(text), column in faults(case, verdicts)))
             is_expected = text == FAST or (column, rank(text)) == (LOOP, FALLBACK)
@@ -92,28 +105,36 @@ def summary(results):
     )
 
 
-def write_page(results):
-    lines = [PAGE.read_text().partition(MARK)[0] + MARK, "", summary(results)]
+def write_page(page, results):
+    lines = [page.read_text().partition(MARK)[0] + MARK, "", summary(results)]
     for section in dict.fromkeys(section for section, _ in results):
         lines += table(section, {name: cells for (own, name), cells in results.items() if own == section})
-    PAGE.write_text("\n".join(lines) + "\n")
+    page.write_text("\n".join(lines) + "\n")
+
+
+def sweep(part, options):
+    """Whether it has found a fault."""
+    keys = [key for key in groups(part) if any(fnmatch.fnmatch("/".join(key), p) for p in options.patterns or ["*"])]
+    with ProcessPoolExecutor(options.workers, multiprocessing.get_context("fork")) as pool:
+        results = dict(zip(keys, pool.map(functools.partial(run, part, options), keys)))
+    print(summary(results))
+    wrong = any(cell.is_fault for cells in results.values() for cell in cells)
+    if not (wrong or options.patterns):
+        write_page(PARTS[part].page, results)
+    return wrong
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.sweep", description=__doc__)
     parser.add_argument("patterns", nargs="*", help='globs over "section/name", such as "torch.nn/Conv*"')
-    parser.add_argument("--cases", type=int, default=6, help="for each name")
+    parser.add_argument("--cases", type=int, help="for each name")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--verbose", action="store_true", help="also say why a case is not fast")
+    parser.add_argument("--part", choices=PARTS, help="only funcgrad's calls, or only nested transforms")
+    parser.add_argument("--workers", type=int, default=min(8, os.cpu_count()))
     options = parser.parse_args()
-    keys = [key for key in groups() if any(fnmatch.fnmatch("/".join(key), p) for p in options.patterns or ["*"])]
-    with ProcessPoolExecutor(min(8, os.cpu_count()), multiprocessing.get_context("fork")) as pool:
-        results = dict(zip(keys, pool.map(run, keys, [options] * len(keys))))
-    print(summary(results))
-    wrong = any(cell.is_fault for cells in results.values() for cell in cells)
-    if not (wrong or options.patterns):
-        write_page(results)
-    return wrong
+    faulty = [sweep(part, options) for part in PARTS if options.part in (None, part)]
+    return any(faulty)
 
 
 if __name__ == "__main__":

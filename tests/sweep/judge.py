@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 import funcgrad
 from tests import references as ref
 
-FAST, FALLBACK, REFUSED = RANKS = "fast", "fallback", "refused"
+FAST, FALLBACK, REFUSED, NO_RULE = RANKS = "fast", "fallback", "refused", "torch raises"
 UNJUDGED = "no reference"
 """The case has no finite derivative at this point, or none that differences can find."""
 REJECTED = "plain torch raises"
@@ -35,6 +35,8 @@ class Case(NamedTuple):
     may_be_invalid: bool = False
     stops_gradients: bool = False
     """Differences would see through a stop-gradient, so the reference for products is plain double backward."""
+    outputs: Callable | None = None
+    """`outputs(model, batch, count, is_plain)` gives `count` numbers for each sample, for the nested transforms."""
 
     def make(self, dtype=torch.float64):
         torch.manual_seed(0)
@@ -121,7 +123,7 @@ def once(reference):
     return result
 
 
-def verdict(call, reference, tolerance, verifies=(None, False)):
+def verdict(call, reference, tolerance, verifies=(False, None)):
     """A rank, `UNJUDGED`, or a description of the fault. `call(verify)` runs for each value, on one model."""
     try:
         expected = reference()

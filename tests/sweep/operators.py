@@ -1,7 +1,7 @@
 """Cases from torch's own lists of sample inputs for operators and layers.
 
-Each draws a dtype, memory layouts for inputs and cotangents, which arguments are parameters, which differ between
-samples, and whether the first has a batch of one. A complex argument is stored as pairs of reals.
+Each draws a dtype, memory layouts or slices for inputs and cotangents, which arguments are parameters, which differ
+between samples, and whether the first has a batch of one. A complex argument is stored as pairs of reals.
 """
 
 import copy
@@ -53,6 +53,15 @@ def laid_out(tensor, layout):
     return tensor.movedim(axis, -1).contiguous().movedim(-1, axis)
 
 
+def sliced(tensor, how):
+    """The same values in part of a larger tensor. Under vmap, even the "flat" one has gaps between its samples."""
+    if how is None or not tensor.ndim or not tensor.is_floating_point():
+        return tensor
+    if how == "flat":
+        return torch.cat([tensor.flatten(), tensor.flatten()[:1]])[:-1].view(tensor.shape)
+    return torch.cat([tensor[..., :1], tensor], -1)[..., 1:]
+
+
 def channels_last(tensor, is_permuted):
     """The entries in that order. The tensor's cotangent is then either permuted or contiguous."""
     if tensor.ndim < 2:
@@ -62,13 +71,15 @@ def channels_last(tensor, is_permuted):
     return tensor.reshape(-1)[torch.arange(tensor.numel()).view(tensor.shape).movedim(1, -1).reshape(-1)]
 
 
-def score(output, flatten=lambda t: t.reshape(-1)):
-    """A scalar with curvature, to which each entry matters differently."""
+def score(output, flatten=lambda t: t.reshape(-1), count=None):
+    """A scalar with curvature, to which each entry matters differently, or a vector of `count` such scalars."""
     parts = [t.data if isinstance(t, nn.utils.rnn.PackedSequence) else t for t in tree_leaves(output)]
     parts = [flatten(t) for t in parts if torch.is_tensor(t) and (t.is_floating_point() or t.is_complex())]
     flat = torch.cat([torch.view_as_real(t.resolve_conj()).flatten() if t.is_complex() else t for t in parts])
     phases = torch.arange(len(flat), dtype=flat.dtype)
-    return (torch.asinh(flat) + phases).sin().sum()
+    if count is not None:
+        phases = (1 + phases) * torch.arange(1, count + 1)[:, None]
+    return (torch.asinh(flat) + phases).sin().sum(-1)
 
 
 def case_of(name, number, call, arguments, seed, module=None):
@@ -94,9 +105,13 @@ def case_of(name, number, call, arguments, seed, module=None):
     labels = ("loss" in name.lower() and "ctc" not in name.lower()) or "entropy" in name
 
     is_permuted = draw.random() < 0.4
-    is_single = is_permuted and name.lower().rstrip("123d").endswith(ON_BATCHES) and leaves[tensors[0]].ndim > 2
+    # A layer for images also takes one without a batch axis.
+    fewest_axes = 2 + (int(name[-2]) if name.endswith(("1d", "2d", "3d")) else 1)
+    has_batch = name.lower().rstrip("123d").endswith(ON_BATCHES) and leaves[tensors[0]].ndim >= fewest_axes
+    is_single = is_permuted and has_batch
     if is_single:
         leaves[tensors[0]] = leaves[tensors[0]][:1]
+    slicing = draw.choice([None, None, "flat", "columns"]) if layout == "contiguous" else None
 
     def samples(tensor):
         if tensor.is_floating_point():
@@ -109,18 +124,21 @@ def case_of(name, number, call, arguments, seed, module=None):
             value = getattr(model, f"t{i}")
             if i in batched:
                 value = value * batch[f"t{i}"][row] if is_real(value) else batch[f"t{i}"][row]
-            values[i] = laid_out(value if i in learned else value.clone(), layout)
+            values[i] = sliced(laid_out(value if i in learned else value.clone(), layout), slicing)
         return values
 
-    def energy(model, batch, row, values, is_plain=True):
+    def energy(model, batch, row, values, is_plain=True, count=None):
         values = [torch.complex(*value.unbind(-1)) if i in complexes else value for i, value in enumerate(values)]
         output = call(model.inner, *tree_unflatten(values, spec))
         flatten = functools.partial(channels_last, is_permuted=not is_plain)
-        return (score(output, flatten) if is_permuted else score(output)) * batch["scale"][row]
+        return (score(output, flatten, count) if is_permuted else score(output, count=count)) * batch["scale"][row]
+
+    def outputs(model, batch, count, is_plain):
+        rows = range(len(batch["scale"]))
+        return torch.stack([energy(model, batch, i, arguments_of(model, batch, i), is_plain, count) for i in rows])
 
     def forward(model, batch, is_plain=False):
-        rows = range(len(batch["scale"]))
-        return torch.stack([energy(model, batch, i, arguments_of(model, batch, i), is_plain) for i in rows]).mean()
+        return outputs(model, batch, None, is_plain).mean()
 
     def force(model, batch):
         values = arguments_of(model, batch, 0)
@@ -142,9 +160,11 @@ def case_of(name, number, call, arguments, seed, module=None):
 
     variant = f"input {number}, {dtype}, {layout}, learned {learned}, batched {batched}"
     variant += ", complex" * bool(complexes) + ", permuted cotangent" * is_permuted + ", batch of one" * is_single
+    variant += f", sliced {slicing}" * bool(slicing)
     plain = functools.partial(forward, is_plain=True)
     # Scaling or rolling an argument can take it out of the operator's domain.
-    return Case(name, variant, build, dtype, 1e-5 if dtype == torch.float64 else 1e-2, force, plain, True)
+    tolerance = 1e-5 if dtype == torch.float64 else 1e-2
+    return Case(name, variant, build, dtype, tolerance, force, plain, may_be_invalid=True, outputs=outputs)
 
 
 def some(cases, count, seed):

@@ -6,9 +6,11 @@ import pytest
 import torch
 
 import funcgrad
+from funcgrad._rules import registry
 from tests.sweep import families, operators
 from tests.sweep.__main__ import Cell, table
 from tests.sweep.judge import FALLBACK, FAST, REFUSED, REJECTED, UNJUDGED, Case, faults, judge, rank
+from tests.sweep.nested import judge_nested
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -36,6 +38,38 @@ def test_operators_and_layers(part):
     verdicts = [judge(case) for case in cases]
     assert {case[:2]: found for case, own in zip(cases, verdicts) if (found := faults(case, own))} == {}
     assert sum(own["hvp"] == FAST for own in verdicts) > len(keys) / 2
+
+
+def assert_no_nested_faults(keys, seed):
+    cases = [case for key in keys for case in operators.groups()[key](1, seed)[:1]]
+    verdicts = [judge_nested(case) for case in cases]
+    assert {case[:2]: found for case, own in zip(cases, verdicts) if (found := faults(case, own))} == {}
+    assert sum(own["vmap(hessian)"] == FAST for own in verdicts) > len(keys) / 2
+
+
+def test_a_sample_of_operators_and_layers_under_nested_transforms():
+    assert_no_nested_faults(random.Random(0).sample(list(operators.groups()), 24), seed=1)
+
+
+def test_operators_that_were_wrong_under_nested_transforms():
+    names = {
+        "linalg.det",
+        "logdet",
+        "linalg.slogdet",
+        "linalg.solve",
+        "linalg.lu_solve",
+        "linalg.eig",
+        "prelu",
+        "PReLU",
+    }
+    assert_no_nested_faults([key for key in operators.groups() if key[1] in names], seed=2)
+
+
+def test_the_nested_judge_notices_a_stock_fault(monkeypatch):
+    monkeypatch.delitem(registry.BUILT_IN, torch.linalg.slogdet)
+    matrix = (torch.randn(3, 3) + 2 * torch.eye(3)).requires_grad_()
+    cases = [operators.case_of("slogdet", i, lambda _, a: torch.linalg.slogdet(a), (matrix,), 0) for i in range(3)]
+    assert any(judge_nested(case)["vmap(jacfwd)"].startswith("WRONG") for case in cases)
 
 
 def test_the_judge_notices_a_wrong_rule(monkeypatch):
