@@ -14,7 +14,7 @@ from funcgrad._engine import budget
 from funcgrad._torch import levels
 from tests import references as ref
 
-ROUTES = {"vmap": torch.tanh, "loop": lambda h: h.tanh() * h.equal(h)}
+ROUTES = {"vmap": torch.tanh, "loop": lambda h: h.tanh() * h.detach().unique().isfinite().all()}
 each_route = pytest.mark.parametrize("route", ROUTES)
 
 
