@@ -8,6 +8,7 @@ from torch.func import grad, hessian, jacfwd, jacrev, jvp, vjp, vmap
 
 import funcgrad
 from tests import references as ref
+from tests.architectures import NewStyle
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(is deprecated|To copy construct)")
 
@@ -19,27 +20,6 @@ def energy(h):
 def slope(h):
     h = h.detach().requires_grad_()
     return torch.autograd.grad(energy(h), h)[0]
-
-
-class Sine(torch.autograd.Function):
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(x):
-        return x.sin()
-
-    @staticmethod
-    def setup_context(ctx, inputs, output):
-        ctx.save_for_backward(*inputs)
-        ctx.save_for_forward(*inputs)
-
-    @staticmethod
-    def backward(ctx, cotangent):
-        return cotangent * ctx.saved_tensors[0].cos()
-
-    @staticmethod
-    def jvp(ctx, tangent):
-        return tangent * ctx.saved_tensors[0].cos()
 
 
 def sine(x):
@@ -81,7 +61,7 @@ CONSTANTS = {
     "inference_mode": (under_inference_mode, sine),
     "a write under no_grad": (written_under_no_grad, sine),
     "a view under no_grad": (no_grad(lambda h: h.flatten().view_as(h)), torch.clone),
-    "a Function under no_grad": (no_grad(lambda h: Sine.apply(h)), sine),
+    "a Function under no_grad": (no_grad(lambda h: NewStyle.apply(h)), sine),
     "TorchScript under no_grad": (no_grad(lambda h: torch.jit.script(sine)(h)), sine),
     "a checkpoint under no_grad": (no_grad(lambda h: funcgrad.checkpoint(sine, h)), sine),
     "vmap under no_grad": (no_grad(vmap(sine)), sine),
