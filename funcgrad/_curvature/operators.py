@@ -32,7 +32,7 @@ from funcgrad._runtime.progress import progress_bar
 from funcgrad._runtime.together import together
 from funcgrad._torch import levels
 from funcgrad._trees.layouts import real_leaves
-from funcgrad._trees.tree import PyTree, own_spelling
+from funcgrad._trees.tree import PyTree, respelled
 
 GAUSS_NEWTON_NAME = "Gauss-Newton"
 
@@ -218,7 +218,7 @@ class _Making:
         assert self.stream is not None
         source, bound = self.stream.source, copy.copy(self.stream.source.bound)
         named: PyTree = self.spec.unflatten(self.params)
-        given = {own_spelling(name, bound.values): value for name, value in named.items()}
+        given = respelled(named, bound.values)
         bound.values = {name: given[name] if name in given else self.rest[name] for name in bound.values}
         chosen = [list(bound.values).index(name) for name in given]
         with (

@@ -27,7 +27,7 @@ from funcgrad._runtime.ranks import Ranks
 from funcgrad._runtime.spool import Spool
 from funcgrad._runtime.together import together
 from funcgrad._torch.steady import PinnedNoise
-from funcgrad._trees.tree import PyTree, own_spelling
+from funcgrad._trees.tree import PyTree, own_spelling, respelled
 
 Penalty = Callable[[dict[str, Tensor]], Tensor]
 
@@ -138,7 +138,7 @@ class Stream:
                     f'params has "{name}", which f.params does not. Select it with objective(..., params=).'
                 )
             check_value(name, value, defaults[name])
-        self.params = {**defaults, **params}
+        self.params = defaults | respelled(params, defaults)
 
     @contextmanager
     def together(self, sums: Sequence[Tensor], same: Sequence[Tensor]) -> Iterator[None]:
@@ -157,7 +157,7 @@ class Stream:
         return 1.0 if self.total is None else self.total
 
     def completed(self, params: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        params = {own_spelling(name, self.defaults): value for name, value in params.items()}
+        params = respelled(params, self.defaults)
         return {
             name: params[name] if name in params else usable(p, self.attached).view_as(p)
             for name, p in self.defaults.items()

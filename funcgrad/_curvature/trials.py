@@ -32,7 +32,7 @@ from funcgrad._model.batch import Batch
 from funcgrad._model.bound import BoundModel, Evaluation
 from funcgrad._runtime.memory import ALWAYS_FITS
 from funcgrad._runtime.sizes import norms_of
-from funcgrad._trees.tree import PyTree
+from funcgrad._trees.tree import PyTree, respelled
 from funcgrad._verify.comparison import Trial
 from funcgrad._verify.derivatives import (
     Derivative,
@@ -150,7 +150,7 @@ class ProductResult:
         return self.as_params(self.chunk.params)
 
     def trials(self, bound: BoundModel, batch: Batch, has_drawn: bool) -> Iterator[Sequence[Trial]]:
-        name_of = {id(p): name for name, p in self.values().items()}
+        name_of = {id(p): name for name, p in respelled(self.values(), bound.values).items()}
         names = [name_of[id(p)] for p in self.chunk.params]
         for problem in _problems(bound, self.attempt.plan, batch, names, self.attempt.size):
             with outside_the_call():

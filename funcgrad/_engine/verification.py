@@ -22,6 +22,7 @@ from funcgrad._runtime import autocast
 from funcgrad._runtime.interrupts import interrupt_behind
 from funcgrad._runtime.memory import is_out_of_memory
 from funcgrad._torch import levels
+from funcgrad._trees.tree import respelled
 from funcgrad._verify.comparison import Trial, Verdict, verdict
 from funcgrad._verify.derivatives import is_unsupported
 from funcgrad._verify.isolation import apart, plain_batch, without_side_effects
@@ -97,7 +98,7 @@ class Verifier:
         if self.has_no_real_parameters():
             return Verdict(None, is_complete=False)
         attempt, bound = result.attempt, copy.copy(self.bound)
-        bound.values = {**bound.values, **result.values()}
+        bound.values = bound.values | respelled(result.values(), bound.values)
         has_drawn = attempt.random.has_moved()
         failure: str | None = None
         with attempt.random.replayed(), without_side_effects(bound) as random:

@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
 
-from funcgrad._trees.tree import as_tensor, own_spelling, without_compile_prefix
+from funcgrad._trees.tree import as_tensor, own_spelling, respelled, without_compile_prefix
 
 Selection = str | Iterable[str] | Mapping[str, Tensor] | None
 
@@ -29,7 +29,7 @@ def select(model: nn.Module, params: Selection) -> tuple[dict[str, Tensor], dict
         if nn.parameter.is_lazy(parameter):
             raise ValueError(f"{name} belongs to a lazy module that has not run yet. Call the model on a batch first.")
     if isinstance(params, Mapping):
-        given = {own_spelling(name, named): value for name, value in params.items()}
+        given = respelled(params, named)
         values = {name: _substitute(name, value, named) for name, value in given.items()}
     elif params is None:
         values = {name: p for name, p in named.items() if p.requires_grad}

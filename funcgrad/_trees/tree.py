@@ -145,6 +145,11 @@ def own_spelling(name: str, names: Collection[str]) -> str:
     return next((own for own in names if without_compile_prefix(own) == without_compile_prefix(name)), name)
 
 
+def respelled(values: Mapping[str, Tensor], names: Collection[str]) -> dict[str, Tensor]:
+    """The values, each under the `own_spelling` of its name."""
+    return {own_spelling(name, names): value for name, value in values.items()}
+
+
 def leaf_keys(spec: Spec) -> list[tuple[Hashable, ...]]:
     """The path of each leaf, for matching two trees. It is the same for a model's parameters once that is compiled."""
     paths = spec.paths()
