@@ -103,9 +103,12 @@ class _Functionaliser:
         return views[place]
 
     def can_view_again(self, node: Node) -> bool:
-        """Whether operators lead to this view from one whose present value is known."""
-        views = self.contents[graph.owner(node)].views
-        while _place(node) not in views:
+        """Whether operators lead to this view from one whose present value is known, or is a window on the storage."""
+        contents = self.contents[graph.owner(node)]
+        # No window changes the dtype or conjugates.
+        if "is_view" in node.meta and geometry(node).encoding != contents.first.encoding:
+            return node.target is not graph.window
+        while _place(node) not in contents.views:
             if "is_view" not in node.meta or node.target is graph.window:
                 return False
             node = graph.viewed(node)

@@ -231,3 +231,10 @@ def test_bad_input():
         funcgrad.empirical_fisher_operator(model)
     with pytest.raises(ValueError, match="bytes"):
         funcgrad.hessian_operator(penalised, max_memory="1GB")
+
+
+def test_a_complex_view_of_a_partly_written_tangent_is_linearised():
+    f, x = lambda x: torch.fft.hfft(x).sin().sum(), torch.randn(6)
+    op = funcgrad.hessian_operator(f, x)
+    assert isinstance(pieces(op)[0], Program)
+    ref.assert_close(op.to_dense(), torch.autograd.functional.hessian(f, x))
