@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from funcgrad._curvature.hessian import HESSIAN, HESSIAN_AND_GRADIENT
-from funcgrad._curvature.objective import Objective, check_function, model_of, stream_of
+from funcgrad._curvature.objective import Objective, check_function, model_of, require_values, stream_of
 from funcgrad._curvature.products import Products
 from funcgrad._curvature.terms import FunctionTerm, Term
 from funcgrad._curvature.trials import ProductResult
@@ -115,6 +115,7 @@ def _run(
     progress: bool,
     with_gradient: bool,
 ) -> PyTree:
+    require_values(params)
     check_chunk_size(chunk_size)
     check_function(f, args)
     leaves, spec = real_leaves(params, "params")

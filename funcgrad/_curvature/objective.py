@@ -1,7 +1,7 @@
 """`objective`: a model's loss on some data, as a function of the parameters alone."""
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, KeysView, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -120,6 +120,16 @@ def check_function(f: object, args: object) -> None:
         )
     if not isinstance(args, tuple | list) or (args and isinstance(f, Objective)):
         raise TypeError("args must be a tuple of further arguments for f, such as args=(x,). An Objective takes none.")
+
+
+def require_values(params: PyTree) -> None:
+    """`params=` selects parameters by name in `objective`, so names are an easy mistake where it means their values."""
+    entries = params if isinstance(params, list | tuple | set | KeysView) else [params]
+    if any(isinstance(entry, str) for entry in entries):
+        raise TypeError(
+            "params holds names, but here it means the values at which to take the matrix, such as f.params. To "
+            f"select parameters by name, pass f = funcgrad.objective(model, data, params={params!r})."
+        )
 
 
 def require_objective(f: object) -> None:

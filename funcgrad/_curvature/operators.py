@@ -14,7 +14,7 @@ from funcgrad._curvature.frozen import Frozen
 from funcgrad._curvature.gauss_newton import GAUSS_NEWTON
 from funcgrad._curvature.hessian import HESSIAN
 from funcgrad._curvature.linearised import Builder
-from funcgrad._curvature.objective import Objective, check_function, require_objective, stream_of
+from funcgrad._curvature.objective import Objective, check_function, require_objective, require_values, stream_of
 from funcgrad._curvature.products import Matrix, Products
 from funcgrad._curvature.saving import Saveable
 from funcgrad._curvature.stream import PenaltyTerm
@@ -53,7 +53,8 @@ def hessian_operator(
     It is one fixed matrix: that of the parameters, data and dropout masks as they are now.
 
     Args:
-        params: Where to take the matrix. By default `f.params`. With only some of its keys, it is their block.
+        params: The values at which to take the matrix, and not names as in `objective`. By default `f.params`. With
+            only some of its keys, it is their block.
         chunk_size: The most vectors that run at once. None chooses.
         max_memory: Bytes for the kept work, beyond one copy of the model. Batches that do not fit are computed again
             for each product, and so is a model with checkpoints. None takes a third of free memory.
@@ -88,7 +89,8 @@ def ggn_operator(
     For a convex loss it has no negative eigenvalues. An objective's penalty adds its own Hessian.
 
     Args:
-        params: Where to take the matrix. By default `objective.params`. With only some of its keys, it is their block.
+        params: The values at which to take the matrix, and not names as in `objective`. By default `objective.params`.
+            With only some of its keys, it is their block.
         chunk_size: The most vectors that run at once. None chooses.
         max_memory: Bytes for the kept work, beyond one copy of the model. Batches that do not fit are computed again
             for each product, and so is a model with checkpoints. None takes a third of free memory.
@@ -123,7 +125,8 @@ def empirical_fisher_operator(
     An objective's penalty has no part in it.
 
     Args:
-        params: Where to take the matrix. By default `objective.params`. With only some of its keys, it is their block.
+        params: The values at which to take the matrix, and not names as in `objective`. By default `objective.params`.
+            With only some of its keys, it is their block.
         chunk_size: The most samples that run at once. None chooses.
         max_memory: Bytes for the kept work, beyond one copy of the model. Batches that do not fit are computed again
             for each product, and so is a model with checkpoints. None takes a third of free memory.
@@ -152,6 +155,7 @@ class _Making:
         if levels.depth():
             raise ValueError("An operator is a fixed matrix, so it cannot be made inside a transform. Use hvp there.")
         params = f.params if params is None else params
+        require_values(params)
         leaves, self.spec = real_leaves(params, "params")
         self.f, self.chunk_size = f, chunk_size
         self.stream = stream_of(f, self.spec.unflatten(leaves), False) if isinstance(f, Objective) else None

@@ -238,3 +238,12 @@ def test_a_complex_view_of_a_partly_written_tangent_is_linearised():
     op = funcgrad.hessian_operator(f, x)
     assert isinstance(pieces(op)[0], Program)
     ref.assert_close(op.to_dense(), torch.autograd.functional.hessian(f, x))
+
+
+@pytest.mark.parametrize("names", ["w*", ["weight"], ("weight", "bias"), {"weight"}, {"weight": 0}.keys()], ids=repr)
+def test_names_in_place_of_values_are_sent_to_objective(names):
+    f = funcgrad.objective(torch.nn.Linear(3, 2), (torch.randn(4, 3), torch.randint(2, (4,))))
+    hvp = lambda f, params: funcgrad.hvp(f, params, f.params)
+    for call in (hvp, funcgrad.hessian_operator, funcgrad.ggn_operator, funcgrad.empirical_fisher_operator):
+        with pytest.raises(TypeError, match=r"means the values.*objective\(model, data, params="):
+            call(f, params=names)
