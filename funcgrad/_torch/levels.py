@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from funcgrad._torch.lazy import LazyTensor
 from funcgrad._torch.locks import new_lock
 from funcgrad._torch.probe import attribute, optional, required
 
@@ -163,6 +164,8 @@ def storage_key(tensor: Tensor) -> int:
     plain = physical(tensor)
     if plain.layout != torch.strided:
         return 0
+    if type(plain) is LazyTensor:
+        return id(plain.lazy_storage)
     try:
         return plain.untyped_storage().data_ptr()
     except RuntimeError:

@@ -11,6 +11,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from funcgrad._torch.lazy import LazyTensor
 from funcgrad._torch.probe import optional
 
 _linear = optional("torch:ops.mkldnn._linear_pointwise")
@@ -52,7 +53,7 @@ def is_faster(multiplications: int, *operands: Tensor) -> bool:
 
 
 def _is_plain_float32(tensor: Tensor) -> bool:
-    is_plain = type(tensor) in (Tensor, torch.nn.Parameter)
+    is_plain = type(tensor) in (Tensor, torch.nn.Parameter, LazyTensor)
     return is_plain and tensor.dtype == torch.float32 and tensor.device.type == "cpu"
 
 
