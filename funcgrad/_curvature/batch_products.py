@@ -102,10 +102,11 @@ class TermProduct(BatchProduct):
                 self.seen = []
             yield done.items, done.result.uses
 
-    def keep(self, spool: Spool) -> None:
+    def keep(self, spool: Spool, stacks: Sequence[Tensor] = ()) -> None:
+        """`stacks` are a vector to run it on, by default zero."""
         self.term.keep(spool)
         self.is_kept = True
-        for _ in self.multiply([torch.zeros_like(p)[None] for p in self.products.params]):
+        for _ in self.multiply(stacks or [torch.zeros_like(p)[None] for p in self.products.params]):
             pass
 
     def has_weight(self) -> bool:

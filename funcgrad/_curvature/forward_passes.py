@@ -24,6 +24,7 @@ from funcgrad._rules import scope
 from funcgrad._runtime import autocast
 from funcgrad._runtime.devices import rounding
 from funcgrad._torch import listening, operators
+from funcgrad._torch.lazy import lazily
 from funcgrad._torch.steady import PinnedNoise
 from funcgrad._verify.isolation import plain_tensor
 
@@ -70,7 +71,8 @@ class ForwardPasses:
 
     def run(self, batch: Batch, noise: PinnedNoise | None, nudge: int = 0) -> ForwardPass:
         """A `nudge` moves the parameters by some roundings, in a pattern of that number."""
-        params = [_nudged(p, min(32 * self.eps, 2**-7), nudge) for p in self.params] if nudge else self.params
+        nudged = functools.partial(_nudged, step=min(32 * self.eps, 2**-7), pattern=nudge)
+        params = [lazily(nudged, p) for p in self.params] if nudge else self.params
         route = Route("a forward pass", functools.partial(self.attempted, batch, params))
         with pinned(noise):
             (done,) = self.driver.chunks(1, [route])

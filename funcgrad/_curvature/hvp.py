@@ -8,8 +8,16 @@ import torch
 from torch import Tensor
 
 from funcgrad._curvature.hessian import HESSIAN, HESSIAN_AND_GRADIENT
-from funcgrad._curvature.objective import Objective, check_function, model_of, require_values, stream_of
+from funcgrad._curvature.objective import (
+    Objective,
+    ShardedObjective,
+    check_function,
+    model_of,
+    require_values,
+    stream_of,
+)
 from funcgrad._curvature.products import Products
+from funcgrad._curvature.sharded import ShardedSource
 from funcgrad._curvature.terms import FunctionTerm, Term
 from funcgrad._curvature.trials import ProductResult
 from funcgrad._engine.factors import dense_rows, write_rows
@@ -22,6 +30,8 @@ from funcgrad._runtime.progress import progress_bar
 from funcgrad._runtime.stacks import allocate_products
 from funcgrad._trees.layouts import Layout, Tangents, read_tangents, real_leaves
 from funcgrad._trees.tree import PyTree, Spec
+
+_NO_VECTORS = "V has no vectors. Pass at least one, or call torch.func.grad_and_value for the gradient."
 
 
 @dataclass(frozen=True, repr=False)
@@ -118,10 +128,12 @@ def _run(
     require_values(params)
     check_chunk_size(chunk_size)
     check_function(f, args)
+    if isinstance(f, ShardedObjective):
+        return _on_shards(f.sharded, params, V, layout, create_graph, progress, with_gradient)
     leaves, spec = real_leaves(params, "params")
     tangents = read_tangents(V, leaves, spec, layout)
     if with_gradient and not tangents.count:
-        raise ValueError("V has no vectors. Pass at least one, or call torch.func.grad_and_value for the gradient.")
+        raise ValueError(_NO_VECTORS)
     products = Products(leaves, chunk_size, create_graph, model_of(f))
     differentiator = products.differentiator
     stream = stream_of(f, spec.unflatten(leaves), differentiator.recording) if isinstance(f, Objective) else None
@@ -148,6 +160,28 @@ def _run(
                 total.end_batch(term.weight)
             total.end_data()
         return total.finish(stream.divisor() if stream else 1.0)
+
+
+def _on_shards(
+    source: ShardedSource,
+    params: PyTree,
+    V: PyTree,
+    layout: Layout,
+    create_graph: bool,
+    progress: bool,
+    with_gradient: bool,
+) -> PyTree:
+    if create_graph:
+        raise ValueError("hvp cannot keep its graph on a model under fully_shard (FSDP2). Leave out create_graph.")
+    with source.at(params) as sharded_pass:
+        tangents = sharded_pass.space.read(V, layout, "V")
+        if with_gradient and not tangents.count:
+            raise ValueError(_NO_VECTORS)
+        value, stacks = sharded_pass.hvp(tangents.stacks, with_gradient, progress)
+        product = tangents.mirror([stack[: tangents.count] for stack in stacks])
+        if not with_gradient:
+            return product
+        return GradAndHvp(value, sharded_pass.space.as_parameters([stack[-1] for stack in stacks]), product)
 
 
 class _Total:

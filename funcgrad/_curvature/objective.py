@@ -2,27 +2,23 @@
 
 import functools
 from collections.abc import Callable, Iterator, KeysView, Mapping
-from contextlib import ExitStack
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
+from funcgrad._curvature.losses import weighted_losses
+from funcgrad._curvature.sharded import ShardedSource
+from funcgrad._curvature.sharded_loss import sharded_loss
 from funcgrad._curvature.stream import Penalty, Source, Stream
-from funcgrad._curvature.terms import Term
-from funcgrad._curvature.trials import LossResult
-from funcgrad._engine.budget import Budget
-from funcgrad._engine.driver import Driver, Route
-from funcgrad._engine.plan import Attempt, Plan
-from funcgrad._engine.tape import Differentiator
 from funcgrad._model.batch import Batch, is_one_batch
 from funcgrad._model.bound import BoundModel
 from funcgrad._model.following import BindingCheck, rebound
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
-from funcgrad._model.stand_ins import usable
+from funcgrad._model.sharded import ShardedModel, is_sharded
+from funcgrad._model.sharding import sharded_objective_refusal
 from funcgrad._primitives.collectives import added_up, shared
-from funcgrad._rules import scope
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._runtime.ranks import Group, Ranks
@@ -70,21 +66,12 @@ class Objective:
     def __call__(self, params: Mapping[str, Tensor]) -> Tensor:
         stream = stream_of(self, params, attached=any(map(levels.is_tracked, tree.tensors(params))))
         ranks = self._source.ranks
-        losses: list[tuple[Tensor, float]] = []
         if ranks is not None:
             params = dict(zip(params, shared(ranks, list(params.values()))))
         first = next(iter({**params, **self.params}.values()))
         same = [levels.physical(p) for p in params.values()] if ranks else []
         with stream.together([], same or [levels.physical(first)]):
-            # The order is the caller's affair, so a derivative in the forward pass matters only if there is no graph.
-            has_graph = levels.depth() > 0 or (stream.attached and torch.is_grad_enabled())
-            plan = Plan(order=0, chunk_size=1, factoring="none", has_inner_derivative=has_graph)
-            driver = Driver(plan, Budget(first.device, 0, 0, is_automatic=False), [first], stream.model)
-            for term in stream:
-                run = functools.partial(_loss_of, term, params if has_graph else stream.completed(params))
-                flaw = functools.partial(_flaw_of, term, params)
-                (done,) = driver.chunks(1, [Route("a forward pass", run, flaw=flaw)])
-                losses.append((done.result, term.weight))
+            losses = list(weighted_losses(stream, params, first))
         divisor = stream.divisor()
         # A batch whose labels are all ignored has no weight, and a loss of NaN.
         parts = [loss * (weight / divisor) for loss, weight in losses if weight]
@@ -95,22 +82,32 @@ class Objective:
         return added_up(ranks, functools.reduce(torch.add, [*zeros, *parts]))
 
 
-def _loss_of(term: Term, params: Mapping[str, Tensor], attempt: Attempt, items: range) -> tuple[Tensor, int]:
-    needs_own_graph = attempt.plan.order > 0
-    with ExitStack() as stack:
-        if needs_own_graph:
-            stack.enter_context(Differentiator(1, create_graph=False).grad_mode())
-            stack.enter_context(torch.enable_grad())
-            params = {name: usable(p, False).detach().requires_grad_() for name, p in params.items()}
-        # The model gets views, since stand-ins take on the class and attributes of the parameters.
-        views = {name: p.view_as(p) for name, p in params.items()}
-        stack.enter_context(scope.changed(observers=scope.with_observer(attempt)))
-        loss = stack.enter_context(term.evaluated(attempt, views)).loss
-        return loss.detach() if needs_own_graph else loss, 1
+class ShardedObjective(Objective):
+    """That of a model under `fully_shard`. Calls that do not look for it are refused when they ask for its source."""
 
+    def __init__(self, source: ShardedSource) -> None:
+        self.sharded = source
 
-def _flaw_of(term: Term, params: Mapping[str, Tensor], attempt: Attempt, items: range, loss: Tensor) -> str | None:
-    return term.flaw(LossResult(attempt, params, loss))
+    def _follow_model(self) -> Source:
+        raise sharded_objective_refusal()
+
+    @property
+    def params(self) -> dict[str, Tensor]:
+        return self.sharded.params()
+
+    @params.setter
+    def params(self, values: dict[str, Tensor]) -> None:
+        self.sharded.given = dict(zip(self.sharded.check(values), values.values()))
+
+    def __repr__(self) -> str:
+        size = sum(p.numel() for p in self.params.values())
+        return (
+            f"Objective(sharded {type(self.sharded.model).__name__}, {size:,} parameters in {len(self.params)} tensors)"
+        )
+
+    @interrupts.safe
+    def __call__(self, params: Mapping[str, Tensor]) -> Tensor:
+        return sharded_loss(self.sharded, params)
 
 
 def check_function(f: object, args: object) -> None:
@@ -189,7 +186,9 @@ def objective(
     True
     """
 
-    def make() -> Source:
+    is_alone = group is None and not is_sharded(model)
+
+    def make(params: Selection = params) -> Source:
         bound = BoundModel(model, loss, forward, params, verify)
         if weight is not None and not callable(weight):
             raise TypeError(f"weight is {weight!r}. Pass a function of a batch, such as lambda batch: len(batch[0]).")
@@ -201,10 +200,13 @@ def objective(
                 f"used. Pass the DataLoader itself, or list(data)."
             )
         read = Batch.read(data, batch_dim) if is_one_batch(data) else data
-        if group is None and isinstance(read, Batch) and read.size == 0:
+        if is_alone and isinstance(read, Batch) and read.size == 0:
             raise ValueError("data has no samples, so it has no loss. Pass at least one.")
         return Source(bound, read, batch_dim, weight, penalty)
 
+    if is_sharded(model):
+        sharded = ShardedModel(model, params, group)
+        return ShardedObjective(ShardedSource(sharded, [loss, forward, penalty], make, group))
     if group is None:
         return Objective(make())
     ranks = Ranks(group, model)

@@ -14,9 +14,17 @@ from funcgrad._curvature.frozen import Frozen
 from funcgrad._curvature.gauss_newton import GAUSS_NEWTON
 from funcgrad._curvature.hessian import HESSIAN
 from funcgrad._curvature.linearised import Builder
-from funcgrad._curvature.objective import Objective, check_function, require_objective, require_values, stream_of
+from funcgrad._curvature.objective import (
+    Objective,
+    ShardedObjective,
+    check_function,
+    require_objective,
+    require_values,
+    stream_of,
+)
 from funcgrad._curvature.products import Matrix, Products
 from funcgrad._curvature.saving import Saveable
+from funcgrad._curvature.sharded_operator import ShardedMatrix
 from funcgrad._curvature.stream import PenaltyTerm
 from funcgrad._curvature.terms import FunctionTerm, Term
 from funcgrad._engine.samples import SampleProblem
@@ -71,6 +79,8 @@ def hessian_operator(
     tensor([ 6., 12.])
     """
     check_function(f, args)
+    if isinstance(f, ShardedObjective):
+        return _on_shards("Hessian", HESSIAN, f, params, chunk_size, max_memory, progress)
     return _Making("Hessian", f, params, chunk_size, max_memory).from_terms(HESSIAN, args, progress)
 
 
@@ -107,6 +117,8 @@ def ggn_operator(
     [[18.0, 6.0], [6.0, 2.0]]
     """
     require_objective(objective)
+    if isinstance(objective, ShardedObjective):
+        return _on_shards(GAUSS_NEWTON_NAME, GAUSS_NEWTON, objective, params, chunk_size, max_memory, progress)
     return _Making(GAUSS_NEWTON_NAME, objective, params, chunk_size, max_memory).from_terms(GAUSS_NEWTON, (), progress)
 
 
@@ -144,6 +156,23 @@ def empirical_fisher_operator(
     """
     require_objective(objective)
     return _Making("empirical Fisher", objective, params, chunk_size, max_memory).from_samples(progress)
+
+
+def _on_shards(
+    name: str,
+    matrix: Matrix,
+    f: ShardedObjective,
+    params: PyTree,
+    chunk_size: int | None,
+    max_memory: int | None,
+    progress: bool,
+) -> Operator:
+    """It takes one vector at a time and keeps no work, which is within any `chunk_size` and `max_memory`."""
+    check_chunk_size(chunk_size)
+    check_max_memory(max_memory)
+    require_values(params)
+    with f.sharded.at(f.params if params is None else params, copies=True) as sharded_pass:
+        return from_sum(Sum.of(ShardedMatrix(name, matrix, sharded_pass, progress)))
 
 
 class _Making:

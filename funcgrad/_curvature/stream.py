@@ -116,6 +116,17 @@ def slices(batch: Batch) -> Iterator[Batch]:
     return (batch.part(start, min(start + _SLICE, size)) for start in range(0, size, _SLICE))
 
 
+def check_params(params: PyTree, defaults: Mapping[str, Tensor]) -> None:
+    if not isinstance(params, Mapping):
+        raise TypeError(
+            f"params is a {type(params).__name__}. Pass a dict like f.params, or unravel(params, f.params)."
+        )
+    for given, value in params.items():
+        if (name := own_spelling(given, defaults)) not in defaults:
+            raise ValueError(f'params has "{name}", which f.params does not. Select it with objective(..., params=).')
+        check_value(name, value, defaults[name])
+
+
 class Stream:
     """The objective is the weighted sum of the terms, over `divisor()`. `defaults` completes `params`."""
 
@@ -128,16 +139,7 @@ class Stream:
         self.total: float | None = None
         """The sum of the weights, if the loss is a mean over several batches."""
         self.unmixed: Unmixed | None = None
-        if not isinstance(params, Mapping):
-            raise TypeError(
-                f"params is a {type(params).__name__}. Pass a dict like f.params, or unravel(params, f.params)."
-            )
-        for given, value in params.items():
-            if (name := own_spelling(given, defaults)) not in defaults:
-                raise ValueError(
-                    f'params has "{name}", which f.params does not. Select it with objective(..., params=).'
-                )
-            check_value(name, value, defaults[name])
+        check_params(params, defaults)
         self.params = defaults | respelled(params, defaults)
 
     @contextmanager

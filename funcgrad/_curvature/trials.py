@@ -44,6 +44,7 @@ from funcgrad._verify.derivatives import (
 )
 from funcgrad._verify.isolation import outside_the_call, plain_batch, plain_tensor
 from funcgrad._verify.reference import Named
+from funcgrad._verify.sharded import verified_names
 from funcgrad._verify.tolerance import LOSS, Found
 
 # In bytes that the forward pass produces.
@@ -117,6 +118,7 @@ def _problems(bound: BoundModel, plan: Plan, batch: Batch, names: Sequence[str],
     """The first few samples of a large batch, and for a model that rejects those, the whole."""
     # BatchNorm maps two samples to plus and minus one, and leaves the layers before it only rounding.
     few = 8 if any(module.training and hasattr(module, "running_mean") for module in bound.members) else 2
+    names = verified_names(bound, names)
     with outside_the_call():
         batch = plain_batch(batch)
         is_large = size > _SMALL_PROBLEM and (batch.size or 0) > few and not batch.undecided
@@ -163,8 +165,8 @@ class ProductResult:
         numbers = sorted({(self.count - 1) * i // (_MOST_VECTORS - 1) for i in range(_MOST_VECTORS)})
         point = {name: plain_tensor(problem.bound.values[name]) for name in problem.names}
         rows = [chunk.items[number] for number in numbers]
-        stacks = [plain_tensor(stack)[rows].to(p) for stack, p in zip(chunk.stacks, point.values())]
-        is_returned = problem.is_whole and self.scale != 0
+        is_returned = problem.is_whole and self.scale != 0 and len(point) == len(chunk.params)
+        stacks = [plain_tensor(stack)[rows].to(p) for stack, p in zip(chunk.stacks, point.values()) if is_returned]
         has_own_vectors = is_returned and _shows_everything(stacks)
         if not has_own_vectors:
             directions = [random_direction(point, seed) for seed in range(min(2, self.count))]

@@ -28,6 +28,7 @@ from funcgrad._verify.derivatives import is_unsupported
 from funcgrad._verify.isolation import apart, plain_batch, without_side_effects
 from funcgrad._verify.reductions import ResultCheck
 from funcgrad._verify.reference import Reference, needs_copies
+from funcgrad._verify.sharded import for_reference
 
 _verdicts: WeakIdKeyDictionary = WeakIdKeyDictionary()
 """For each model, what was found for each kind of call. The keys are hashes, so that nothing is kept alive."""
@@ -102,7 +103,8 @@ class Verifier:
         has_drawn = attempt.random.has_moved()
         failure: str | None = None
         with attempt.random.replayed(), without_side_effects(bound) as random:
-            reference = Reference(bound, attempt.plan.copies_parameters or needs_copies(bound), random)
+            verified = for_reference(bound, respelled(result.values(), bound.values) or bound.values)
+            reference = Reference(verified, attempt.plan.copies_parameters or needs_copies(bound), random)
             for trials in result.trials(bound, batch, has_drawn):
                 try:
                     return _joint_verdict(reference, trials)

@@ -7,17 +7,24 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from funcgrad._linalg.coefficients import Scalar
+from funcgrad._linalg.coefficients import Scalar, needs_derivative
 from funcgrad._linalg.parts import plain_arithmetic
 from funcgrad._linalg.space import Space
 from funcgrad._linalg.vectors import as_like
 from funcgrad._torch import levels
 from funcgrad._trees.layouts import Tangents, read_tangents
-from funcgrad._trees.tree import PyTree, own_spelling
+from funcgrad._trees.tree import PyTree, own_spelling, tensors
 
 
 def read_vectors(V: PyTree, space: Space, name: str) -> Tangents:
     """As in `hvp`, except that a square matrix is read as columns, as `@` does everywhere."""
+    if space.sharded is not None:
+        if levels.depth() or any(map(needs_derivative, tensors(V))):
+            raise ValueError(
+                f"An operator of a model under fully_shard (FSDP2) has no derivative in {name}. Detach {name}, and "
+                f"call this outside torch.func transforms."
+            )
+        return space.sharded.read(V, "auto", name)
     is_square = space.is_vector and tuple(getattr(V, "shape", ())) == (space.size, space.size)
     return read_tangents(V, space.likes, space.spec, "flat" if is_square else "auto", name)
 

@@ -64,8 +64,9 @@ def spectral_density(
     vectors.check_count("steps", steps)
     vectors.check_count("probes", probes)
     matrix = sum_of(op)
-    is_small = matrix.space.size <= min(steps * probes, 2048)
-    with vectors.multiplier(matrix, generator, progress, matrix.space.size if is_small else steps * probes) as A:
+    size = matrix.space.whole.size
+    is_small = size <= min(steps * probes, 2048)
+    with vectors.multiplier(matrix, generator, progress, size if is_small else steps * probes) as A:
         if is_small:
             nodes = as_like(torch.linalg.eigvalsh(vectors.dense(A)), A.like)
             return SpectralDensity(nodes, torch.full_like(nodes, 1 / len(nodes)))

@@ -36,7 +36,7 @@ class Eigenpairs(Result):
     values: Tensor
     """`(k,)`, most extreme first."""
     vectors: Tensor
-    """`(n, k)`, orthonormal columns."""
+    """`(n, k)`, orthonormal columns. For a sharded model, a dict of DTensors `(k, *shape)` by parameter name."""
     residuals: Tensor
     """`(k,)`: the norms of `A v - value v`. An eigenvalue lies within each of its value."""
     products: int
@@ -155,16 +155,19 @@ def _densely(A: Multiplier, k: int, which: Which) -> Eigenpairs:
     # The residuals are those of the rounded results.
     values = values[chosen].to(A.like.dtype)
     columns = columns[:, chosen].to(A.like.dtype)
-    residuals = norms((matrix @ columns.double() - columns.double() * values).T)
-    return Eigenpairs(as_like(values, A.like), as_like(columns, A.like), as_like(residuals, A.like), A.count)
+    with vectors.on_shards(A.space.whole):
+        residuals = norms((matrix @ columns.double() - columns.double() * values).T)
+    found = A.space.as_result(A.space.own_part(as_like(columns, A.like).T))
+    return Eigenpairs(as_like(values, A.like), found, as_like(residuals, A.like), A.count)
 
 
 class _Lanczos:
     """Keeps `A Q[:known]' = Q[:known + block]' T` for orthonormal rows Q. T is on the host, in units of `A.unit`."""
 
     def __init__(self, A: Multiplier, goal: _Goal, block: int, size: int, near: Tensor | None) -> None:
-        needed = (size + goal.k + 2) * A.size * A.like.element_size()
-        require_room([(needed, A.like.device)], f"{goal.k} eigenpairs", "Ask for fewer, or select fewer parameters.")
+        needed = (size + goal.k + 2) * A.space.size * A.like.element_size()
+        remedy = "Ask for fewer, or select fewer parameters."
+        A.on_all_ranks(lambda: require_room([(needed, A.like.device)], f"{goal.k} eigenpairs", remedy))
         self.A = A
         self.goal = goal
         self.block = block
@@ -177,7 +180,7 @@ class _Lanczos:
         if near is None:
             A.normal(self.Q[:block])
         else:
-            signs = A.normal(near.new_empty(block, len(near))).sign_()
+            signs = near.new_empty(block, len(near)).normal_(generator=A.seeded()).sign_()
             torch.mm(signs * vectors.ratio(1, norms(near)).to(near), near, out=self.Q[:block])
         vectors.orthonormalise(A, self.Q, 0, block)
 
@@ -309,7 +312,7 @@ class _Lanczos:
             miss.addmm_(as_like(seen.sum(1)[None], rows), self.Q[self.known : self.known + self.block], alpha=-1)
             rounding = float(norms(miss)) / k**0.5
         residuals = (seen.square().sum(0) + rounding**2).sqrt() * A.unit
-        result = Eigenpairs(as_like(values * A.unit, rows), rows.T, as_like(residuals, rows), A.count)
+        result = Eigenpairs(as_like(values * A.unit, rows), A.space.as_result(rows), as_like(residuals, rows), A.count)
         if not is_done:
             remedy = "Raise max_products, basis_size or tol."
         elif rounding > self.goal.rounding_tol * self.norm:

@@ -71,7 +71,7 @@ def trace(
     with vectors.multiplier(sum_of(op), generator, progress, budget.expected(op)) as A:
         if (value := A.matrix.trace()) is not None:
             return exact_estimate(A, value)
-        return _estimate(A, lambda entries: entries.sum().to(widest_float(entries.device)), budget)
+        return _estimate(A, lambda entries: vectors.total(entries).to(widest_float(entries.device)), budget)
 
 
 @interrupts.safe
@@ -110,7 +110,16 @@ def diagonal(
     with vectors.multiplier(sum_of(op), generator, progress, budget.expected(op)) as A:
         if (value := A.matrix.diagonal()) is not None:
             return exact_estimate(A, value)
-        return _estimate(A, lambda entries: entries, budget)
+        try:
+            return _as_vectors(A, _estimate(A, lambda entries: entries, budget))
+        except ConvergenceError as error:
+            if isinstance(error.result, Estimate):
+                error.result = _as_vectors(A, error.result)
+            raise
+
+
+def _as_vectors(A: Multiplier, found: Estimate) -> Estimate:
+    return Estimate(A.space.as_result(found.value), A.space.as_result(found.stderr), found.products)
 
 
 def exact_estimate(A: Multiplier, value: Tensor | float) -> Estimate:
@@ -155,17 +164,16 @@ class _RunningMean:
 
 
 def _norm(values: Tensor) -> float:
-    return float(vectors.norms(values.reshape(1, -1)))
+    return float(vectors.norms(values[None]) if values.ndim else values.abs())
 
 
 def _exactly(A: Multiplier, reduce: Reduce) -> Estimate:
-    entries = []
+    entries = A.empty(1)[0].zero_()
     step = max(1, A.room(256) // 2)
     for start in range(0, A.size, step):
-        units = A.empty(min(step, A.size - start)).zero_()
-        units.diagonal(start).fill_(1)
-        entries.append(A.product(units).diagonal(start).clone())
-    return exact_estimate(A, reduce(torch.cat(entries)))
+        units = A.units(start, min(step, A.size - start))
+        entries += A.product(units).mul_(units).sum(0)
+    return exact_estimate(A, reduce(entries))
 
 
 def _estimate(A: Multiplier, reduce: Reduce, budget: _Budget) -> Estimate:

@@ -76,7 +76,8 @@ class Operator:
 
     @property
     def shape(self) -> tuple[int, int]:
-        return self._sum.space.size, self._sum.space.size
+        size = self._sum.space.whole.size
+        return size, size
 
     @property
     def dtype(self) -> torch.dtype:
@@ -89,7 +90,7 @@ class Operator:
     @property
     def blocks(self) -> dict[str, slice]:
         """Where each parameter lies in a flat vector."""
-        return self._sum.space.blocks()
+        return self._sum.space.whole.blocks()
 
     @property
     def forms(self) -> dict[str, str]:
@@ -103,8 +104,9 @@ class Operator:
         return dict(zip(names, forms or ["general"] * len(names)))
 
     def unravel(self, flat: Tensor) -> PyTree:
-        """A flat vector, or columns, in the structure of the parameters."""
-        return unravel(flat, self._sum.space.tree())
+        """A flat vector, or columns, in the structure of the parameters. Sharded results have that already."""
+        space = self._sum.space
+        return flat if space.sharded and isinstance(flat, Mapping) else unravel(flat, space.whole.tree())
 
     @interrupts.safe
     def __matmul__(self, V: PyTree) -> PyTree:
@@ -117,6 +119,10 @@ class Operator:
                 matrix.require_fixed()
             return tangents.mirror(_Product(matrix)(*tangents.stacks))
         with levels.outside_inference_mode(), torch.no_grad():
+            if matrix.space.sharded is not None:
+                outs = [own.zeros(tangents.count) for own in matrix.space.sharded.shardings]
+                matrix.write(outs, tangents.stacks)
+                return tangents.mirror([out.to(like) for out, like in zip(outs, matrix.space.likes)])
             outs, result = allocate_products(tangents, matrix.space.likes)
             if tangents.count:
                 matrix.write(outs, [stack.detach() for stack in tangents.stacks])
@@ -129,7 +135,7 @@ class Operator:
             )
         a = self._sum.space
         b = other._sum.space
-        if a.size != b.size or not (a.matches(b) or a.is_vector or b.is_vector):
+        if a.size != b.size or bool(a.sharded) != bool(b.sharded) or not (a.matches(b) or a.is_vector or b.is_vector):
             raise ValueError(
                 f"Cannot add {self!r} and {other!r}: their parameters differ in names, order or shapes. Make both with "
                 f"the same params=."
@@ -215,7 +221,7 @@ class Operator:
             raise ValueError("An Operator is one fixed matrix, so it has no derivative in d. Detach d.")
         entries = flat_copy(given, matrix.space, "d")
         with plain_arithmetic(entries.device):
-            if not entries.isfinite().all():
+            if not matrix.space.holds_everywhere(entries.isfinite()):
                 raise ValueError("d holds NaN or infinity. Pass a finite vector.")
             return from_sum(scaled(matrix, entries))
 
@@ -267,7 +273,7 @@ class Operator:
         check_chunk_size(chunk_size)
         matrix = sum_of(self)
         space = matrix.space
-        n = space.size
+        n = space.whole.size
         row = n * space.widest.element_size()
         remedy = "Use eigenpairs, spectral_density or diagonal, or select fewer parameters with params=."
         require_room([(n * row, self.device)], f"{n:,} x {n:,} entries", remedy)
@@ -277,7 +283,10 @@ class Operator:
             for start in range(0, n, step):
                 units = torch.zeros_like(rows[start : start + step])
                 units.diagonal(start).fill_(1)
-                matrix.write(space.split(rows[start : start + step]), space.split(units))
+                if space.sharded is None:
+                    matrix.write(space.split(rows[start : start + step]), space.split(units))
+                else:
+                    rows[start : start + step] = (self @ units.T).T
                 advance(len(units))
         return rows.T
 
@@ -363,7 +372,7 @@ def read_preconditioner(given: Operator | PyTree | None, space: Space) -> Sum | 
     # The solution does not depend on it, so no derivative is lost.
     entries = flat_copy(read_vectors(given, space, "preconditioner"), space, "preconditioner")
     with plain_arithmetic(entries.device):
-        if not ((entries > 0) & entries.isfinite()).all():
+        if not space.holds_everywhere((entries > 0) & entries.isfinite()):
             raise ValueError(
                 "preconditioner has entries that are not positive, or NaN or infinite. Pass, say, diagonal.abs() + "
                 "damping."

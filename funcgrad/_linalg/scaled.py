@@ -1,6 +1,5 @@
 """A matrix between two copies of a diagonal one, as a preconditioned optimiser sees it."""
 
-import math
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -59,7 +58,7 @@ class Scaled(LinearMap):
         return None if value is None else value + 2 * float(wide_sum(self.d.abs().log()))
 
     def require_nonzero(self) -> None:
-        if not math.isfinite(self.d.reciprocal().abs().max()):
+        if not self.space.holds_everywhere(self.d.reciprocal().isfinite()):
             raise SpectrumError("The operator was scaled by a d with a zero, so it is singular. Use op.damped(amount).")
 
     def require_fixed(self) -> None:

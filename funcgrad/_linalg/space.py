@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from funcgrad._runtime.sharded_vectors import ShardedSpace
 from funcgrad._trees.layouts import split_rows
 from funcgrad._trees.tree import PyTree, Spec, leaf_keys
 
@@ -16,10 +17,41 @@ class Space:
     likes: list[Tensor]
     """One for each leaf, with no memory of its own."""
     spec: Spec
+    sharded: ShardedSpace | None = None
+    """If vectors are sharded over ranks. All else then describes this rank's shards."""
 
     @classmethod
     def of(cls, leaves: Sequence[Tensor], spec: Spec) -> "Space":
         return cls([torch.zeros((), dtype=t.dtype, device=t.device).expand(t.shape) for t in leaves], spec)
+
+    @classmethod
+    def of_shards(cls, sharded: ShardedSpace) -> "Space":
+        pairs = zip(sharded.whole_likes(), sharded.shardings)
+        return cls([like.new_zeros(()).expand(own.local_shape) for like, own in pairs], sharded.spec, sharded)
+
+    @property
+    def whole(self) -> "Space":
+        return self if self.sharded is None else Space(self.sharded.whole_likes(), self.spec)
+
+    def own_part(self, rows: Tensor) -> Tensor:
+        """This rank's part of whole rows `(k, n)`."""
+        return rows if self.sharded is None else self.sharded.own_part(rows)
+
+    def gathered(self, rows: Tensor) -> Tensor:
+        """The inverse of `own_part`."""
+        return rows if self.sharded is None else self.sharded.gathered(rows)
+
+    def as_result(self, rows: Tensor) -> PyTree:
+        """One vector or rows of them, as a solver returns them: flat columns, or else DTensors by parameter."""
+        return rows.t() if self.sharded is None else self.sharded.as_parameters(self.split(rows))
+
+    def holds_everywhere(self, condition: Tensor) -> bool:
+        """Whether all entries are true, in all shards."""
+        return (
+            bool(condition.all())
+            if self.sharded is None
+            else all(self.sharded.ranks.gather(lambda: bool(condition.all())))
+        )
 
     @property
     def size(self) -> int:

@@ -143,7 +143,7 @@ class Inverse(LinearMap):
 
     def write(self, outs: list[Tensor], stacks: Sequence[Tensor], scale: float) -> None:
         A = Multiplier(self.matrix)
-        with without_autocast(A.like.device):
+        with without_autocast(A.like.device), vectors.on_shards(self.space):
             outcome = solve_rows(A, finite_rows(A, stacks, "V"), None, self.settings)
         if outcome.failure:
             raise ConvergenceError(f"In a product with op.inverse(), {outcome.failure}")

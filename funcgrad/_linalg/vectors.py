@@ -2,49 +2,80 @@
 
 Inner products and norms stay on the device, in its widest dtype, so that asking for one does not wait. Small dense
 problems are solved on the host in float64.
+
+For a sharded model, a rank holds only its own columns of the rows. Inside `on_shards`, the reductions over columns in
+this file cover those of all ranks, so that the solvers need not know.
 """
 
 import math
 import numbers
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from funcgrad._linalg.parts import Sum, plain_arithmetic
+from funcgrad._linalg.space import Space
 from funcgrad._runtime.devices import rounding, widest_float
 from funcgrad._runtime.memory import allocate, free_bytes
 from funcgrad._runtime.progress import progress_bar
+from funcgrad._runtime.sharded_vectors import ShardedSpace
 from funcgrad._torch import levels
+
+T = TypeVar("T")
 
 _SPAN = {"cpu": 1 << 14}
 _SPAN_ELSEWHERE = 1 << 22
 # A matrix whose size is within this many powers of two from one is left as it is.
 _SAFE_EXPONENT = 16
 
+_sharded: ContextVar[ShardedSpace | None] = ContextVar("sharded", default=None)
+
+
+@contextmanager
+def on_shards(space: Space) -> Iterator[None]:
+    before = _sharded.set(space.sharded)
+    try:
+        yield
+    finally:
+        _sharded.reset(before)
+
+
+def _over_shards(own: Tensor, reduce: Callable[..., Tensor]) -> Tensor:
+    """All ranks reduce the same numbers in the same order, so that all go on to take the same steps."""
+    sharded = _sharded.get()
+    return own if sharded is None else reduce(sharded.ranks.mesh.stacked(own), dim=0)
+
+
+def total(entries: Tensor) -> Tensor:
+    return _over_shards(entries.sum(), torch.sum)
+
 
 def spans(rows: Tensor) -> Iterator[slice]:
     """Runs of columns that stay in cache, and that are short enough to be added up in float32."""
     step = _SPAN.get(rows.device.type, _SPAN_ELSEWHERE)
-    return (slice(start, start + step) for start in range(0, rows.shape[1], step))
+    return (slice(start, start + step) for start in range(0, max(1, rows.shape[1]), step))
 
 
 def inner(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b.T`"""
     partial = torch.stack([b[:, span] @ a[:, span].T for span in spans(a)])
-    return partial.sum(0, dtype=widest_float(a.device)).T
+    return _over_shards(partial.sum(0, dtype=widest_float(a.device)), torch.sum).T
 
 
 def dots(a: Tensor, b: Tensor) -> Tensor:
     """`(k,)`: each row of `a` with the same row of `b`."""
     partial = torch.stack([(a[:, span] * b[:, span]).sum(1) for span in spans(a)])
-    return partial.sum(0, dtype=widest_float(a.device))
+    return _over_shards(partial.sum(0, dtype=widest_float(a.device)), torch.sum)
 
 
 def peaks(rows: Tensor) -> Tensor:
     """`(k, 1)`: each row's largest magnitude, or one for a row of zeros."""
-    largest = torch.maximum(rows.amax(1, keepdim=True), -rows.amin(1, keepdim=True))
+    rows = rows if rows.shape[1] else rows.new_zeros(len(rows), 1)
+    largest = _over_shards(torch.maximum(rows.amax(1, keepdim=True), -rows.amin(1, keepdim=True)), torch.amax)
     return largest.masked_fill_(largest == 0, 1)
 
 
@@ -53,10 +84,10 @@ def norms(rows: Tensor) -> Tensor:
     wide = widest_float(rows.device)
     if wide != rows.dtype:
         partial = [torch.linalg.vector_norm(rows[:, span], dim=1, dtype=wide) for span in spans(rows)]
-        return torch.linalg.vector_norm(torch.stack(partial), dim=0)
+        return _over_shards(torch.linalg.vector_norm(torch.stack(partial), dim=0), torch.linalg.vector_norm)
     peak = peaks(rows)
     partial = [torch.linalg.vector_norm(rows[:, span] / peak, dim=1) for span in spans(rows)]
-    return torch.linalg.vector_norm(torch.stack(partial), dim=0) * peak[:, 0]
+    return _over_shards(torch.linalg.vector_norm(torch.stack(partial), dim=0), torch.linalg.vector_norm) * peak[:, 0]
 
 
 def on_host(values: Tensor) -> Tensor:
@@ -106,7 +137,8 @@ class Multiplier:
     ) -> None:
         check_generator(generator)
         self.matrix = matrix
-        self.size = matrix.space.size
+        self.space = matrix.space
+        self.size = matrix.space.whole.size
         self.like = matrix.space.solver_like()
         self.precision = matrix.precision
         self.worst_precision = max(self.precision, 2 * rounding(self.like.dtype, self.like.device))
@@ -118,17 +150,21 @@ class Multiplier:
         self._seed_source = generator
         self._generator: torch.Generator | None = None
 
+    def on_all_ranks(self, compute: Callable[[], T]) -> list[T]:
+        """If it raises on one rank, it raises on all."""
+        return self.matrix.ranks.gather(compute) if self.matrix.ranks else [compute()]
+
     def agreed(self, choose: Callable[[], int]) -> int:
         """The least of the ranks' choices, so that all take the same steps."""
-        return min(self.matrix.ranks.gather(choose)) if self.matrix.ranks else choose()
+        return min(self.on_all_ranks(choose))
 
     def room(self, wanted: int) -> int:
         """How many of the wanted vectors fit in half the free memory."""
-        each = self.size * self.like.element_size()
+        each = self.space.size * self.like.element_size()
         return self.agreed(lambda: int(min(wanted, free_bytes(self.like.device) / 2 / max(each, 1))))
 
     def empty(self, count: int) -> Tensor:
-        return allocate((count, self.size), self.like)
+        return allocate((count, self.space.size), self.like)
 
     def seeded(self) -> torch.Generator:
         if self._generator is None:
@@ -139,10 +175,25 @@ class Multiplier:
         return self._generator
 
     def normal(self, out: Tensor) -> Tensor:
-        return out.normal_(generator=self.seeded())
+        return self._drawn(out, Tensor.normal_)
 
     def signs(self, count: int) -> Tensor:
-        return self.empty(count).bernoulli_(generator=self.seeded()).mul_(2).sub_(1)
+        return self._drawn(self.empty(count), Tensor.bernoulli_).mul_(2).sub_(1)
+
+    def _drawn(self, rows: Tensor, draw: Callable[..., Tensor]) -> Tensor:
+        """Each rank draws every parameter's entries and keeps its shard, so the mesh has no part in the result."""
+        if self.space.sharded is None:
+            return draw(rows, generator=self.seeded())
+        for row in rows:
+            for sharding, own in zip(self.space.sharded.shardings, self.space.split(row)):
+                own.copy_(sharding.own_part(draw(row.new_empty(sharding.shape), generator=self.seeded())))
+        return rows
+
+    def units(self, start: int, count: int) -> Tensor:
+        """Some rows of the identity."""
+        rows = self.like.new_zeros(count, self.size)
+        rows.diagonal(start).fill_(1)
+        return self.space.own_part(rows)
 
     def product(self, rows: Tensor, out: Tensor | None = None) -> Tensor:
         """With the matrix itself. It waits for the device once."""
@@ -150,8 +201,8 @@ class Multiplier:
         if out is None:
             out = self.empty(len(rows))
         self.matrix.write(space.split(out), space.split(rows))
-        if not out.sum().isfinite() and not out.isfinite().all():
-            name = next(name for name, block in space.blocks().items() if not out[:, block].isfinite().all())
+        if not total(out).isfinite() and not space.holds_everywhere(out.isfinite()):
+            name = next((name for name, block in space.blocks().items() if not out[:, block].isfinite().all()), "")
             raise FloatingPointError(
                 f"A product with the operator is NaN or infinite{f' in {name!r}' if name else ''}. Check that the loss "
                 f"and its gradient are finite; funcgrad.check finds where a NaN arises."
@@ -188,7 +239,7 @@ class Multiplier:
 
 @contextmanager
 def multiplier(
-    matrix: Sum, generator: torch.Generator | None, progress: bool, total: int | None = None
+    matrix: Sum, generator: torch.Generator | None, progress: bool, expected: int | None = None
 ) -> Iterator[Multiplier]:
     """The setting of one run of a solver."""
     if levels.depth():
@@ -196,14 +247,17 @@ def multiplier(
             "Of the solvers only solve runs inside a torch.func transform. Call this one outside, and pass its "
             "result in."
         )
-    with plain_arithmetic(matrix.space.widest.device), progress_bar(progress, total, "product") as advance:
+    with (
+        plain_arithmetic(matrix.space.widest.device),
+        on_shards(matrix.space),
+        progress_bar(progress, expected, "product") as advance,
+    ):
         yield Multiplier(matrix, generator, advance)
 
 
 def dense(A: Multiplier) -> Tensor:
     """The whole of a small matrix, on the host."""
-    identity = torch.eye(A.size, dtype=A.like.dtype, device=A.like.device)
-    matrix = on_host(A.product(identity)).T
+    matrix = on_host(A.space.gathered(A.product(A.units(0, A.size)))).T
     A.require_symmetric(matrix, matrix.abs().max())
     return matrix
 

@@ -1,4 +1,7 @@
-"""Refuse a model that this process does not hold whole. Its hooks would undo the stand-ins, or wait for others."""
+"""Refuse a model that this process does not hold whole. Its hooks would undo the stand-ins, or wait for others.
+
+The calls that take a model under `fully_shard` have made it a plain one by the time that it comes here.
+"""
 
 from collections.abc import Iterable, Mapping
 
@@ -7,18 +10,23 @@ from torch import Tensor, nn
 
 from funcgrad._torch import parallel
 
-_WHOLE_MODEL = "Give each rank the whole model and a shard of the data, with group=."
+_WHOLE_MODEL = "each rank the whole model and a shard of the data, with group=."
 _GATHER = (
     "To get the whole model, load torch.distributed.checkpoint.state_dict.get_model_state_dict(model, "
     "options=StateDictOptions(full_state_dict=True)) into a new one."
 )
-_FSDP1 = "is sharded by FullyShardedDataParallel (FSDP1, which fully_shard replaces). funcgrad supports neither"
+_FSDP1 = "is sharded by FullyShardedDataParallel (FSDP1), which funcgrad does not support. Use fully_shard instead"
+_FSDP2_CALLS = (
+    "Only per_sample_norms, clipped_grad_sum, grad_moments, grad_dots, projected_grads and objective take such a "
+    "model, as their first argument, and only hvp, grad_and_hvp, hessian_operator and ggn_operator take its objective"
+)
 
 
 def require_no_pipeline(model: object) -> None:
     if parallel.is_pipeline(model):
         raise ValueError(
-            f"model is a {type(model).__name__}, but funcgrad does not support pipeline parallelism. {_WHOLE_MODEL}"
+            f"model is a {type(model).__name__}, but funcgrad does not support pipeline parallelism. "
+            f"Give {_WHOLE_MODEL}"
         )
 
 
@@ -28,7 +36,15 @@ def require_unsharded(modules: Iterable[tuple[str, nn.Module]]) -> None:
         return
     for name, module in modules:
         if (reason := _sharding_of(name, module)) is not None:
-            raise ValueError(f"{reason}. {_WHOLE_MODEL} {_GATHER}")
+            raise _refusal(reason)
+
+
+def sharded_objective_refusal() -> ValueError:
+    return _refusal(f"The objective's model is sharded by fully_shard (FSDP2). {_FSDP2_CALLS}")
+
+
+def _refusal(reason: str) -> ValueError:
+    return ValueError(f"{reason}. Otherwise, give {_WHOLE_MODEL} {_GATHER}")
 
 
 def _sharding_of(name: str, module: nn.Module) -> str | None:
@@ -36,13 +52,16 @@ def _sharding_of(name: str, module: nn.Module) -> str | None:
     if parallel.is_fsdp1(module):
         return f"{label} {_FSDP1}"
     if parallel.is_fsdp2(module):
-        return f"{label} is sharded by fully_shard (FSDP2), which funcgrad does not support"
+        return f"{label} is sharded by fully_shard (FSDP2). {_FSDP2_CALLS}"
     prefix = name or type(module).__name__
     for own, parameter in nn.Module.named_parameters(module, prefix, recurse=False):
         if parallel.belongs_to_fsdp1(parameter):
             return f"{own} {_FSDP1}"
         if parallel.is_dtensor(parameter):
-            return f"{own} is a DTensor, as under tensor parallelism or FSDP, which funcgrad does not support"
+            return (
+                f"{own} is a DTensor, as under tensor parallelism, which funcgrad does not support. With fully_shard "
+                f"(FSDP2), pass the module that it was applied to"
+            )
     return None
 
 

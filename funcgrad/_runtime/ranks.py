@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from funcgrad._runtime import host
 from funcgrad._runtime.devices import widest_float
 from funcgrad._torch import levels
+from funcgrad._torch.lazy import LazyTensor
 
 T = TypeVar("T")
 
@@ -30,8 +31,8 @@ def checksum(tensors: Iterable[Tensor]) -> int:
     """Equal for tensors with equal bits, and almost never otherwise. It waits once for each device."""
     words_by_device = defaultdict(list)
     for tensor in tensors:
-        # An offloaded tensor has no bits here.
-        if not tensor.is_meta:
+        # An offloaded or a sharded tensor has no bits here.
+        if not (tensor.is_meta or isinstance(tensor, LazyTensor)):
             words_by_device[tensor.device].append(_words(tensor))
     total = 0
     for device, words in words_by_device.items():

@@ -20,14 +20,18 @@ from funcgrad._runtime.display import Result
 from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._runtime.memory import allocate
 from funcgrad._runtime.ranks import Group
+from funcgrad._runtime.sharded_ranks import ShardedRanks, ShardedSums
 from funcgrad._samples.norms import Norms, joint
 from funcgrad._samples.per_sample import PerSample
 from funcgrad._samples.reduction import Reduction
+from funcgrad._samples.sharded import accepts_sharded_model
 from funcgrad._trees.tree import PyTree
+from funcgrad._verify.reductions import ResultCheck
 
 
 @shared_arguments
 @interrupts.safe
+@accepts_sharded_model
 def per_sample_norms(
     model: nn.Module,
     data: PyTree,
@@ -86,6 +90,7 @@ class ClippedSum(Result):
 
 @shared_arguments
 @interrupts.safe
+@accepts_sharded_model
 def clipped_grad_sum(
     model: nn.Module,
     data: PyTree,
@@ -123,6 +128,8 @@ def clipped_grad_sum(
     """
     job = Reduction(model, loss, forward, params, batch_dim, chunk_size, randomness, group, progress, verify)
     with job.running():
+        if job.sharded is not None:
+            return _sharded_sum(job, job.sharded, data, max_norm)
         totals = [allocate(like.shape, like) for like in job.likes]
         with job.together(totals):
             clipper = _Clipper(job, max_norm, totals)
@@ -130,6 +137,19 @@ def clipped_grad_sum(
                 clipper.add(chunk, rows)
             clipper.finish()
         return ClippedSum(job.named(totals), clipper.norms.result(job.empty(0)), clipper.losses.result(job.empty(0)))
+
+
+def _sharded_sum(
+    job: Reduction, ranks: ShardedRanks, data: PyTree, max_norm: float | Mapping[str, float]
+) -> ClippedSum:
+    shardings = list(ranks.shardings.values())
+    sums = ShardedSums(ranks, shardings, [sharding.zeros(1) for sharding in shardings])
+    with job.together():
+        clipper = _ShardedClipper(job, max_norm, sums)
+        for chunk, rows in job.chunks(data):
+            clipper.add(chunk, rows)
+    grads = {name: own.as_parameter(total[0]) for (name, own), total in zip(ranks.shardings.items(), sums.finish())}
+    return ClippedSum(grads, clipper.norms.result(job.empty(0)), clipper.losses.result(job.empty(0)))
 
 
 class _Clipper:
@@ -162,8 +182,11 @@ class _Clipper:
         self.losses.add(chunk.places, chunk.losses)
         if check := self.job.result_check("clipped_grad_sum"):
             with check.running():
-                bounds = measured.bounds if self.is_per_parameter else joint(measured.bounds)
-                check.clipped_sum(rows, self.norms.values[-1], bounds, self.limits, self.totals)
+                self.verify(check, rows, measured)
+
+    def verify(self, check: ResultCheck, rows: list[ParameterRows], measured: Norms) -> None:
+        bounds = measured.bounds if self.is_per_parameter else joint(measured.bounds)
+        check.clipped_sum(rows, self.norms.values[-1], bounds, self.limits, self.totals)
 
     def settle(self, measured: Norms, chunk: Chunk) -> bool:
         """Says whether any norm was doubtful, as all are that are not finite."""
@@ -175,12 +198,31 @@ class _Clipper:
     def add_samples(self, measured: Norms, is_chosen: Tensor, add: bool) -> None:
         bounds = measured.bounds if self.is_per_parameter else joint(measured.bounds)
         weights = (self.limits.to(bounds.device) / bounds).clamp(max=1)
-        measured.add_to(self.totals, weights.where(is_chosen, 0), add)
+        self.add_weighted(measured, weights.where(is_chosen, 0), add)
+
+    def add_weighted(self, measured: Norms, weights: Tensor, add: bool) -> None:
+        measured.add_to(self.totals, weights, add)
 
     def finish(self) -> None:
         if not self.norms.values:
             for total in self.totals:
                 total.zero_()
+
+
+class _ShardedClipper(_Clipper):
+    """No rank holds the totals. Each parameter's sum over a chunk is reduce-scattered as soon as it is made."""
+
+    def __init__(self, job: Reduction, max_norm: float | Mapping[str, float], sums: ShardedSums) -> None:
+        super().__init__(job, max_norm, job.likes)
+        self.sums = sums
+
+    def add_weighted(self, measured: Norms, weights: Tensor, add: bool) -> None:
+        for place, total in measured.each_sum(weights, self.sums.ranks.mesh.pool):
+            self.sums.add(place, total)
+            del total
+
+    def verify(self, check: ResultCheck, rows: list[ParameterRows], measured: Norms) -> None:
+        check.norms(rows, self.norms.values[-1])
 
 
 def _limits(max_norm: float | Mapping[str, float], names: list[str]) -> list[float]:

@@ -26,9 +26,12 @@ from funcgrad._rules import scope
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._runtime.ranks import Group
+from funcgrad._runtime.sharded_ranks import ShardedRanks
+from funcgrad._runtime.sharded_vectors import ShardedSpace
 from funcgrad._samples.jacobians import pullback_claim
 from funcgrad._samples.per_sample import PerSample
 from funcgrad._samples.reduction import Reduction
+from funcgrad._samples.sharded import accepts_sharded_model
 from funcgrad._torch import levels
 from funcgrad._trees import tree
 from funcgrad._trees.layouts import Layout, read_tangents
@@ -41,6 +44,7 @@ FORWARD_MODE = "forward mode"
 
 @shared_arguments
 @interrupts.safe
+@accepts_sharded_model
 def grad_dots(
     model: nn.Module,
     data: PyTree,
@@ -84,8 +88,10 @@ def grad_dots(
     job = Reduction(model, loss, forward, params, batch_dim, chunk_size, randomness, group, progress, verify)
     found = PerSample()
     with job.running():
+        leaves, spec = tree.flatten(job.values)
+        if job.sharded is not None:
+            direction, layout = _lazy_direction(job.sharded, spec, direction, layout), "auto"
         with job.together():
-            leaves, spec = tree.flatten(job.values)
             if any(p.is_complex() for p in leaves):
                 raise TypeError("grad_dots needs real parameters. Leave the complex ones out with params=.")
             tangents = read_tangents(direction, leaves, spec, layout, "direction")
@@ -93,6 +99,15 @@ def grad_dots(
                 found.add(chunk.places, dots)
         dots = found.result(job.empty(0, tangents.count))
         return dots if tangents.has_axis else dots[..., 0]
+
+
+def _lazy_direction(ranks: ShardedRanks, spec: tree.Spec, direction: PyTree, layout: Layout) -> PyTree:
+    """With whole tensors, which are gathered when they are read."""
+    shardings = list(ranks.shardings.values())
+    given = ShardedSpace(ranks, shardings, spec).read(direction, layout, "direction")
+    shards = given.stacks if given.has_axis else [stack[0] for stack in given.stacks]
+    # The slopes are taken from factors in float32 or better, whatever the model computes in.
+    return spec.unflatten([ranks.lazy(own, shard, own.sum_dtype) for own, shard in zip(shardings, shards)])
 
 
 class Dots(WorkCheck):
@@ -179,6 +194,9 @@ class Dots(WorkCheck):
         # In half precision, forward mode would add up the slope in half precision too.
         problem = self.problem
         is_precise = all(p.element_size() >= 4 for p in problem.params) and not problem.is_autocast
+        # Its verification needs whole gradients of all parameters.
+        if self.job.sharded is not None:
+            return False
         return is_precise and len(self.stacks[0]) > 0 and not problem.hooks and problem.randomness != "error"
 
     def route(self, problem: SampleProblem, group: SampleGroup) -> Route[Outcome] | None:

@@ -1,5 +1,6 @@
 """`grad_moments`: the mean and variance of the samples' gradients."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,8 +14,10 @@ from funcgrad._model.samples import Randomness
 from funcgrad._runtime import interrupts, tensor_cores
 from funcgrad._runtime.display import Result
 from funcgrad._runtime.docstrings import shared_arguments
-from funcgrad._runtime.ranks import Group
+from funcgrad._runtime.ranks import Group, Ranks
+from funcgrad._runtime.sharded_ranks import ShardedRanks
 from funcgrad._samples.reduction import Reduction
+from funcgrad._samples.sharded import accepts_sharded_model
 from funcgrad._trees.tree import PyTree
 
 # Subtracting the squared mean from the mean square may lose this factor in precision, and no more.
@@ -72,6 +75,7 @@ class _Running:
 
 @shared_arguments
 @interrupts.safe
+@accepts_sharded_model
 def grad_moments(
     model: nn.Module,
     data: PyTree,
@@ -104,6 +108,8 @@ def grad_moments(
     """
     job = Reduction(model, loss, forward, params, batch_dim, chunk_size, randomness, group, progress, verify)
     with job.running():
+        if job.sharded is not None:
+            return _sharded_moments(job, job.sharded, data)
         running = [_Running(like) for like in job.likes]
         with job.together():
             for _, rows in job.chunks(data, numbered=False):
@@ -112,33 +118,79 @@ def grad_moments(
                 if check := job.result_check("grad_moments"):
                     with check.running():
                         check.moments(rows, [own.mean for own in running], [own.deviations for own in running])
-        count = running[0].count if job.ranks is None else _join_ranks(job, running)
-        if count < 2:
-            raise ValueError(f"data has {count} sample(s), but a variance needs two or more.")
+        count = _count_of_all(job.ranks, running)
         means = [moments.mean.view(like.shape) for moments, like in zip(running, job.likes)]
         variances = [moments.deviations.div_(count - 1).view(like.shape) for moments, like in zip(running, job.likes)]
-        noise, signal = (
-            torch.stack([total.to(job.widest) for total in totals]).sum()
-            for totals in ([t.sum() for t in variances], [t.square().sum() for t in means])
-        )
         variance = {name: t.sum(-1) if p.is_complex() else t for (name, p), t in zip(job.values.items(), variances)}
-        # The mean of `count` samples still holds noise / count.
-        signal = (signal - noise / count).clamp(min=0)
-        return Moments(job.named(means), variance, count, noise / signal)
+        return Moments(job.named(means), variance, count, _noise_scale(_totals(job, means, variances), count))
 
 
-def _join_ranks(job: Reduction, running: list[_Running]) -> int:
-    assert job.ranks is not None
-    count = sum(job.ranks.gather(lambda: running[0].count))
-    means = [moments.mean * (moments.count / max(count, 1)) for moments in running]
-    _add_up(job, means)
-    for moments, mean in zip(running, means):
-        shift, moments.mean = moments.mean - mean, mean
-        moments.deviations.addcmul_(shift, shift, value=moments.count)
-    _add_up(job, [moments.deviations for moments in running])
+def _sharded_moments(job: Reduction, ranks: ShardedRanks, data: PyTree) -> Moments:
+    """The moments of one parameter over the ranks' chunks are made at a time, and joined to those of each shard."""
+    mesh, shardings = ranks.mesh, list(ranks.shardings.values())
+    running = [_Running(sharding.zeros()) for sharding in shardings]
+
+    def join(index: int, tensors: Sequence[Tensor]) -> None:
+        sharding, like = shardings[index], job.likes[index]
+        count, mean, deviations = tensors or (
+            like.new_zeros(()),
+            like.new_zeros(like.shape),
+            like.new_zeros(like.shape),
+        )
+        total = int(mesh.stacked(count).sum())
+        joint_mean = sharding.summed(mean * (count / total))
+        shift = mean.sub_(sharding.gathered(joint_mean))
+        joint_deviations = sharding.summed(deviations.addcmul_(shift, shift * count))
+        running[index].join(total, joint_mean.to(running[index].mean).flatten(), joint_deviations.flatten())
+
+    ranks.reducer = join
+    with job.together():
+        for _, rows in job.chunks(data, numbered=False):
+            for index, like in enumerate(job.likes):
+                own = _Running(like)
+                own.add(rows[index])
+                ranks.reduce(
+                    index, like.new_tensor(own.count), own.mean.view(like.shape), own.deviations.view(like.shape)
+                )
+    count = _count_of_all(
+        None if mesh.replica_group is None else Ranks(mesh.replica_group, job.problem.bound.model), running
+    )
+    means = [moments.mean.view(own.local_shape) for moments, own in zip(running, shardings)]
+    variances = [moments.deviations.div_(count - 1).view(own.local_shape) for moments, own in zip(running, shardings)]
+    noise_scale = _noise_scale(mesh.stacked(_totals(job, means, variances)).sum(0), count)
+    mean, variance = (
+        {name: own.as_parameter(shard) for (name, own), shard in zip(ranks.shardings.items(), shards)}
+        for shards in (means, variances)
+    )
+    return Moments(mean, variance, count, noise_scale)
+
+
+def _totals(job: Reduction, means: list[Tensor], variances: list[Tensor]) -> Tensor:
+    """The sum of the variances, and the squared norm of the mean."""
+    sums = [t.sum() for t in variances] + [t.square().sum() for t in means]
+    return torch.stack([total.to(job.widest) for total in sums]).view(2, -1).sum(1)
+
+
+def _noise_scale(totals: Tensor, count: int) -> Tensor:
+    noise, signal = totals
+    # The mean of `count` samples still holds noise / count.
+    return noise / (signal - noise / count).clamp(min=0)
+
+
+def _count_of_all(ranks: Ranks | None, running: list[_Running]) -> int:
+    """In a group, the moments become those of all ranks too."""
+    count = running[0].count if ranks is None else _join_ranks(ranks, running)
+    if count < 2:
+        raise ValueError(f"data has {count} sample(s), but a variance needs two or more.")
     return count
 
 
-def _add_up(job: Reduction, sums: list[Tensor]) -> None:
-    with job.together(sums):
-        pass
+def _join_ranks(ranks: Ranks, running: list[_Running]) -> int:
+    count = sum(ranks.gather(lambda: running[0].count))
+    means = [moments.mean * (moments.count / max(count, 1)) for moments in running]
+    ranks.add_up(lambda: None, means, "", [])
+    for moments, mean in zip(running, means):
+        shift, moments.mean = moments.mean - mean, mean
+        moments.deviations.addcmul_(shift, shift, value=moments.count)
+    ranks.add_up(lambda: None, [moments.deviations for moments in running], "", [])
+    return count

@@ -6,13 +6,14 @@ row out, scales it into range and measures it again.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from funcgrad._engine.parameter_rows import ParameterRows
 from funcgrad._runtime import devices, tensor_cores
+from funcgrad._runtime.buffers import BufferPool
 from funcgrad._samples.measures import Factored, Streamed, Written, measure, squares_of
 
 _CANCELLATION = 8
@@ -110,22 +111,40 @@ class Norms:
 
     def add_to(self, totals: Sequence[Tensor], weights: Tensor, add: bool) -> None:
         """Put each parameter's sum of rows in its total, or add it. `weights` are like `norms`."""
-        usual = weights.clone()
-        for place, samples in self.settled.items():
-            usual[place, samples] = 0
-        usual = usual.to(max(totals, key=Tensor.element_size).dtype).to(self.device)[self.order]
-        for part, own in zip(self.parts, usual.split_with_sizes([len(part.places) for part in self.parts])):
+        for part, own in zip(self.parts, self.usual_weights(weights, max(totals, key=Tensor.element_size).dtype)):
             own_totals = [totals[place] for place in part.places]
             part.add_to(own_totals, own.to(own_totals[0]), add)
-        for place, samples in self.settled.items():
-            total = totals[place]
-            # The weight of a huge row may be too small for the dtype, but its root is not.
-            roots = weights[place, samples].sqrt().to(total)
-            for piece, values in self.parameters[place].part(samples.to(total.device)).pieces():
-                total.view(-1).addmv_(values.mul_(roots[piece, None]).T, roots[piece])
+        for place in self.settled:
+            self.add_settled(place, totals[place], weights)
         for rows, total in zip(self.parameters, totals):
             if not (rows.uses or add):
                 total.zero_()
+
+    def each_sum(self, weights: Tensor, pool: BufferPool) -> Iterator[tuple[int, Tensor]]:
+        """The sums of `add_to` with their parameters' places, a few in memory at a time."""
+        usual = self.usual_weights(weights, self.dtype)
+        for part, own in sorted(zip(self.parts, usual), key=lambda pair: pair[0].places):
+            likes = [self.parameters[place].like for place in part.places]
+            totals = [pool.empty(like.shape, like.dtype) for like in likes]
+            part.add_to(totals, own.to(likes[0]), False)
+            for place in part.places:
+                if place in self.settled:
+                    self.add_settled(place, totals[0], weights)
+                yield place, totals.pop(0)
+
+    def usual_weights(self, weights: Tensor, dtype: torch.dtype) -> Sequence[Tensor]:
+        """For each part, with zeros for the rows that were measured again."""
+        usual = weights.clone()
+        for place, samples in self.settled.items():
+            usual[place, samples] = 0
+        return usual.to(dtype).to(self.device)[self.order].split_with_sizes([len(part.places) for part in self.parts])
+
+    def add_settled(self, place: int, total: Tensor, weights: Tensor) -> None:
+        samples = self.settled[place]
+        # The weight of a huge row may be too small for the dtype, but its root is not.
+        roots = weights[place, samples].sqrt().to(total)
+        for piece, values in self.parameters[place].part(samples.to(total.device)).pieces():
+            total.view(-1).addmv_(values.mul_(roots[piece, None]).T, roots[piece])
 
 
 def _may_be_nonzero(rows: ParameterRows) -> Tensor:

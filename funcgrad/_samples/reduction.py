@@ -24,6 +24,7 @@ from funcgrad._model.samples import Randomness, SampleGroup, expected_count, str
 from funcgrad._runtime import autocast
 from funcgrad._runtime.progress import progress_bar
 from funcgrad._runtime.ranks import Ranks
+from funcgrad._runtime.sharded_ranks import ShardedRanks
 from funcgrad._runtime.spool import Spool
 from funcgrad._runtime.together import together
 from funcgrad._torch import levels
@@ -54,8 +55,12 @@ class Reduction:
             bound = BoundModel(model, loss, forward, params, verify)
             return SampleProblem(bound, chunk_size, randomness, work=work, factoring=factoring)
 
-        self.ranks = None if group is None else Ranks(group, model)
+        self.sharded = group if isinstance(group, ShardedRanks) else None
+        self.ranks = self.sharded or (None if group is None else Ranks(group, model))
         self.problem = make() if self.ranks is None else self.ranks.made_alike(make, lambda made: made.bound.identity())
+        if self.sharded is not None:
+            # Whole gradients would not fit for even one sample, so the chunks are sized for factors.
+            self.problem.driver.budget.fixed = self.sharded.cache_bytes
         self.batch_dim = batch_dim
         self.chunk_size = chunk_size
         self.progress = progress

@@ -25,6 +25,7 @@ from funcgrad._runtime.memory import require_room
 from funcgrad._runtime.ranks import Group
 from funcgrad._samples.per_sample import PerSample
 from funcgrad._samples.reduction import Reduction
+from funcgrad._samples.sharded import accepts_sharded_model
 from funcgrad._torch import kernels
 from funcgrad._trees.tree import PyTree
 
@@ -96,6 +97,7 @@ class _Sketch:
 
 @shared_arguments
 @interrupts.safe
+@accepts_sharded_model
 def projected_grads(
     model: nn.Module,
     data: PyTree,

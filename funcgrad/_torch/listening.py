@@ -21,6 +21,10 @@ def listeners() -> list[object]:
     return list(_stack()) if is_heard() else []
 
 
+def has_own_listener() -> bool:
+    return any(type(mode).__module__.startswith("funcgrad.") for mode in listeners())
+
+
 def unrecorded() -> AbstractContextManager[object]:
     """A context for checks and bookkeeping that no recording is to repeat. No tensor made in it may reach a result."""
     return _suspended() if is_heard() else nullcontext()

@@ -1,8 +1,12 @@
 """The marks that torch's ways of spreading a model over processes leave on it. None of them is imported."""
 
 import sys
+from typing import TYPE_CHECKING, TypeGuard
 
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 
 def _is_instance(value: object, package: str, name: str) -> bool:
@@ -24,7 +28,7 @@ def is_fsdp2(module: object) -> bool:
     return _is_instance(module, "fsdp", "FSDPModule")
 
 
-def is_dtensor(tensor: Tensor) -> bool:
+def is_dtensor(tensor: Tensor) -> TypeGuard["DTensor"]:
     return _is_instance(tensor, "tensor", "DTensor")
 
 

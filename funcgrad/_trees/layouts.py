@@ -9,6 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from funcgrad._torch.parallel import is_dtensor
 from funcgrad._trees.tree import PyTree, Spec, as_tensor, flatten, leaf_keys, leaf_name
 
 Layout = Literal["auto", "single", "stack", "flat"]
@@ -33,6 +34,11 @@ def real_leaves(tree: PyTree, root: str) -> tuple[list[Tensor], Spec]:
     """Flatten the parameters of a Hessian."""
     leaves, spec = tensor_leaves(tree, root)
     for i, leaf in enumerate(leaves):
+        if is_dtensor(leaf):
+            raise ValueError(
+                f"{leaf_name(root, spec, i)} is a DTensor, which only the funcgrad.objective of a model under "
+                f"fully_shard (FSDP2) takes. Pass that objective itself, with any further term as its penalty=."
+            )
         if not leaf.is_floating_point():
             raise TypeError(
                 f"{leaf_name(root, spec, i)} is {leaf.dtype}, but a Hessian needs real floating-point "

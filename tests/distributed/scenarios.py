@@ -237,11 +237,11 @@ def buffers_that_differ_are_refused(p):
     assert p.call(funcgrad.grad_moments).count == 7
 
 
-def assert_refused_and_unharmed(p, words, also=()):
+def assert_refused_and_unharmed(p, words, also=(), functions=(funcgrad.objective,)):
     """Before and after an evaluation, which leaves FSDP2's root with whole parameters."""
     for _ in range(2):
         for model in (p.model, *also):
-            for function in (funcgrad.objective, funcgrad.per_sample_grads, funcgrad.check):
+            for function in (*functions, funcgrad.per_sample_grads, funcgrad.check):
                 with pytest.raises(ValueError, match=words):
                     function(model, p.whole, p.loss)
         with pytest.raises(ValueError, match=words):
@@ -253,9 +253,9 @@ def assert_refused_and_unharmed(p, words, also=()):
 
 
 @scenario()
-def fsdp2_is_refused(p):
+def fsdp2_is_refused_by_other_calls(p):
     fsdp.fully_shard(p.model, mesh=init_device_mesh("cpu", (2,)))
-    assert_refused_and_unharmed(p, "FSDP2")
+    assert_refused_and_unharmed(p, "FSDP2", functions=[funcgrad.grad_gram])
 
 
 @scenario()

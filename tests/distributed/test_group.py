@@ -1,4 +1,4 @@
-"""`group=`, with two real gloo processes on loopback."""
+"""`group=` and `fully_shard`, with real gloo processes on loopback."""
 
 import json
 import os
@@ -30,12 +30,24 @@ def test_scenarios(tmp_path):
     assert codes == [0, 0] and list(outcomes[0]) == list(outcomes[1]) == list(SCENARIOS)
 
 
-def test_the_example_gives_the_same_under_torchrun():
-    def top_value(*launcher):
-        command = [sys.executable, *launcher, "-m", "examples.spectrum", "-k", "1", "--max-tokens", "12"]
+@pytest.mark.skipif(sys.platform != "linux", reason="the ranks are forked")
+def test_sharded_scenarios(tmp_path):
+    command = [sys.executable, "-m", "tests.distributed.sharded", str(tmp_path)]
+    names = subprocess.run(
+        command, cwd=ROOT, env=LOOPBACK, stdout=subprocess.PIPE, text=True, check=True
+    ).stdout.split()
+    outcomes = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in range(4)]
+    failures = [f"{name}, rank {i}:\n{text}" for i, own in enumerate(outcomes) for name, text in own.items() if text]
+    assert not failures, "\n".join(failures)
+    assert names and list(outcomes[0]) == list(outcomes[1]) == names
+
+
+def test_the_example_gives_the_same_when_sharded():
+    def top_value(launcher=(), options=()):
+        command = [sys.executable, *launcher, "-m", "examples.spectrum", "-k", "1", "--max-tokens", "12", *options]
         done = subprocess.run(command, cwd=ROOT, env=LOOPBACK, capture_output=True, text=True, timeout=600)
         assert done.returncode == 0, done.stderr
         return float(done.stdout.split()[-2])
 
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
-    assert top_value(*torchrun) == pytest.approx(top_value(), rel=1e-3)
+    assert top_value(torchrun, ["--shard"]) == pytest.approx(top_value(), rel=1e-3)
