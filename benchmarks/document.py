@@ -34,7 +34,7 @@ class Task(NamedTuple):
 
     @property
     def needs_both_cores(self):
-        return self.threads > 1 or self.name == "ranks"
+        return self.threads > 1 or self.name in ("ranks", "sharded")
 
 
 def tasks_of(marker):
