@@ -22,6 +22,7 @@ Curvature
     influence, self_influence, output_covariance      attribution and error bars
 
 Through training
+    training_influence                                exact attribution, by the derivative of a training run
     optimizer_step                                    a torch.optim optimiser as a pure function
 
 Your own torch.func code
@@ -76,6 +77,7 @@ from funcgrad._samples.ntk import ntk
 from funcgrad._samples.rows import per_sample_grads, per_sample_grads_and_losses
 from funcgrad._samples.sketch import projected_grads
 from funcgrad._torch.compiled import exclude_from_compilation as _exclude_from_compilation
+from funcgrad._training.influence import TrainingInfluence, training_influence
 from funcgrad._training.optimizer import OptimizerStep, optimizer_step
 from funcgrad._trees.layouts import ravel, unravel
 
@@ -96,6 +98,7 @@ __all__ = [
     "Solution",
     "SpectralDensity",
     "TopInfluence",
+    "TrainingInfluence",
     "TransformError",
     "associative_scan",
     "attention",
@@ -141,6 +144,7 @@ __all__ = [
     "solve",
     "spectral_density",
     "trace",
+    "training_influence",
     "unravel",
     "use_triton",
 ]

@@ -115,7 +115,7 @@ def influence(
             if not (is_one_pass or is_in_memory):
                 spooled = list(job.groups(data, Spool(min(room, ALWAYS_FITS))))
         found = [PerSample(), PerSample()]
-        for places, rows in _query_rows(asked, queries, min(capacity, count or capacity)):
+        for places, rows in query_rows(asked, queries, min(capacity, count or capacity)):
             for piece in rows.split(step):
                 piece.copy_((inverse @ piece.T).T)
             with job.together():
@@ -143,7 +143,7 @@ def _check(job: Reduction, queries: int | None, samples: int | None, top_k: int 
         require_room([(size, job.widest.device)], f"{queries:,} x {samples:,} scores", "Pass top_k=.")
 
 
-def _query_rows(job: Reduction, queries: PyTree, capacity: int) -> Iterator[tuple[list[int], Tensor]]:
+def query_rows(job: Reduction, queries: PyTree, capacity: int) -> Iterator[tuple[list[int], Tensor]]:
     """The gradients of up to `capacity` queries at a time, flat, in one buffer."""
     buffer = allocate((capacity, sum(like.numel() for like in job.likes)), job.widest)
     columns = buffer.split([like.numel() for like in job.likes], 1)

@@ -1,0 +1,219 @@
+"""The model's passes on one training batch: its gradient, and the derivative of that in the parameters and weights."""
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from funcgrad._curvature.hessian import HESSIAN
+from funcgrad._curvature.products import DOUBLE_BACKWARD, ProductChunk, as_dense
+from funcgrad._curvature.trials import LossResult, ProductResult
+from funcgrad._engine import tape
+from funcgrad._engine.budget import Budget
+from funcgrad._engine.driver import Done, Driver, Route
+from funcgrad._engine.mixing import Unmixed
+from funcgrad._engine.outcome import Outcome
+from funcgrad._engine.parameter_rows import widened
+from funcgrad._engine.plan import Attempt, Plan
+from funcgrad._engine.tape import Tape
+from funcgrad._engine.verification import Verifier
+from funcgrad._model.batch import Batch
+from funcgrad._model.bound import BoundModel, Evaluation
+from funcgrad._rules import scope
+from funcgrad._runtime.autocast import without_autocast
+from funcgrad._runtime.random import RandomState
+from funcgrad._runtime.sizes import norms_of
+from funcgrad._training import sample_cut
+from funcgrad._training.model_state import ModelStateCheck
+from funcgrad._training.sample_cut import CutEdge, Outline
+from funcgrad._verify.reference import Named
+
+T = TypeVar("T")
+Weighting = Callable[[Tensor], AbstractContextManager[None]]
+"""Makes a context in which a backward pass gives the samples these weights."""
+
+
+class BatchGradient(NamedTuple):
+    loss: Tensor
+    grads: Named
+    """Without the parameters that the pass did not use, which an optimiser skips."""
+    random: RandomState
+    """The generators that the pass has drawn from, as they were before it."""
+
+
+class BatchProducts(NamedTuple):
+    """For each vector v: the derivatives of `v . gradient`."""
+
+    loss: Tensor
+    products: list[Named]
+    """In the parameters: the Hessian times v."""
+    slopes: Tensor | None
+    """In the samples' weights, `(vectors, samples)`. None if the graph has no cut."""
+
+
+class BatchPasses:
+    """In plain autograd under funcgrad's rules, so that dropout draws what it does in the user's own loop."""
+
+    def __init__(self, bound: BoundModel) -> None:
+        self.bound = bound
+        self.unmixed = Unmixed(bound, "a sample has no part of the loss that could be given a weight")
+        self.verifier = Verifier(bound)
+        self.state_check: ModelStateCheck | None = ModelStateCheck(bound.model)
+        self.cuts: dict[tuple[object, ...], list[CutEdge] | None] = {}
+        params = list(bound.values.values())
+        self.like = max((widened(p.detach()) for p in params), key=Tensor.element_size)
+        """It has the dtype and device of weights and scores."""
+        budget = Budget(self.like.device, 0, 0, is_automatic=False)
+        self.drivers = {order: Driver(Plan(order, 1, "none"), budget, params, bound.model) for order in (1, 2)}
+
+    def gradient(self, params: Named, batch: Batch) -> BatchGradient:
+        def flaw(attempt: Attempt, result: tuple[Tensor, Named]) -> str | None:
+            return self.verifier.flaw(LossResult(attempt, params, result[0]), batch)
+
+        done = self.run(1, params, batch, functools.partial(_loss_and_gradient, list(params)), flaw)
+        done.random.forget_unused()
+        return BatchGradient(*done.result, done.random)
+
+    def weighted_gradient(self, params: Named, batch: Batch, weights: Tensor) -> Named | None:
+        """None if the graph has no cut."""
+
+        def work(recorded: Tape, weighted: Weighting | None) -> Named | None:
+            if weighted is None:
+                return None
+            with weighted(weights):
+                return _loss_and_gradient(list(params), recorded)[1]
+
+        return self.run_with_cut(1, params, batch, work)
+
+    def products(self, params: Named, batch: Batch, vectors: Sequence[Named], verifies: bool = True) -> BatchProducts:
+        """All vectors share one forward and one backward pass."""
+
+        def work(recorded: Tape, weighted: Weighting | None) -> BatchProducts:
+            weights = self.like.new_ones(batch.size or 0).requires_grad_()
+            with nullcontext() if weighted is None else weighted(weights):
+                grads = recorded.grad([recorded.loss], [None], recorded.leaves, retain_graph=True)
+            used = {name: grad.to_dense() for name, grad in zip(params, grads) if grad is not None}
+            products = []
+            slopes = self.like.new_zeros(len(vectors), len(weights))
+            for number, vector in enumerate(vectors):
+                names = [name for name in vector if name in used]
+                scale = _scale_for(vector)
+                *product, slope = recorded.grad(
+                    [used[name] for name in names],
+                    [(vector[name] * scale).to(used[name].dtype) for name in names],
+                    [*recorded.leaves, weights],
+                    retain_graph=number < len(vectors) - 1,
+                    create_graph=False,
+                )
+                products.append({name: wide(t.to_dense()) / scale for name, t in zip(params, product) if t is not None})
+                if slope is not None:
+                    slopes[number] = slope / scale
+            return BatchProducts(recorded.loss.detach(), products, None if weighted is None else slopes)
+
+        def flaw(attempt: Attempt, result: BatchProducts) -> str | None:
+            outcome = as_dense(result.loss, [result.products[0].get(name) for name in params]).map(lambda t: t[None])
+            stacks = [vectors[0].get(name, p.new_zeros(()).expand_as(p))[None] for name, p in params.items()]
+            chunk = ProductChunk(attempt, HESSIAN, list(params.values()), stacks, range(1), outcome)
+            return self.verifier.flaw(ProductResult(chunk, lambda leaves: dict(zip(params, leaves))), batch)
+
+        return self.run_with_cut(2, params, batch, work, flaw if verifies else None)
+
+    def run_with_cut(
+        self,
+        order: int,
+        params: Named,
+        batch: Batch,
+        work: Callable[[Tape, Weighting | None], T],
+        flaw: Callable[[Attempt, T], str | None] | None = None,
+    ) -> T:
+        """`work` also gets a context that gives the samples weights. A new kind of graph first needs its cut found."""
+        size = batch.size or 0
+
+        def work_if_known(recorded: Tape) -> T | _NewGraph:
+            graph = sample_cut.nodes_in_order(recorded.loss)
+            outline = sample_cut.outline_of(graph)
+            kind = sample_cut.kind_of_graph(outline, size)
+            if kind not in self.cuts:
+                return _NewGraph(kind, outline)
+            cut = self.cuts[kind]
+            return work(recorded, None if cut is None else functools.partial(sample_cut.weighted, graph, cut))
+
+        def flaw_if_known(attempt: Attempt, result: T | _NewGraph) -> str | None:
+            return None if flaw is None or isinstance(result, _NewGraph) else flaw(attempt, result)
+
+        while True:
+            done = self.run(order, params, batch, work_if_known, flaw_if_known)
+            if not isinstance(done.result, _NewGraph):
+                return done.result
+            done.random.rewind()
+            outline_of = lambda recorded: sample_cut.outline_of(sample_cut.nodes_in_order(recorded.loss))
+            larger = self.run(order, params, batch.joined(batch.part(0, 1)), outline_of)
+            larger.random.rewind()
+            self.cuts[done.result.kind] = sample_cut.find_cut(done.result.outline, larger.result, size)
+
+    def run(
+        self,
+        order: int,
+        params: Named,
+        batch: Batch,
+        work: Callable[[Tape], T],
+        flaw: Callable[[Attempt, T], str | None] | None = None,
+    ) -> Done[T]:
+        def attempted(attempt: Attempt, items: range) -> tuple[T, int]:
+            results = []
+
+            def keep_result(recorded: Tape) -> Outcome:
+                # A training loop leaves autocast before its backward pass.
+                with without_autocast(self.like.device):
+                    results.append(work(recorded))
+                return Outcome([], [])
+
+            evaluate = functools.partial(self.evaluated, attempt, params, batch)
+            tape.record(evaluate, list(params.values()), attempt, keep_result, functional=False)
+            return results.pop(), 1
+
+        verified = None if flaw is None else lambda attempt, items, result: flaw(attempt, result)
+        name = DOUBLE_BACKWARD if order == 2 else "a backward pass"
+        (done,) = self.drivers[order].chunks(1, [Route(name, attempted, flaw=verified)])
+        return done
+
+    @contextmanager
+    def evaluated(
+        self, attempt: Attempt, params: Named, batch: Batch, leaves: Sequence[Tensor]
+    ) -> Iterator[Evaluation]:
+        bound = self.bound
+        copies = attempt.plan.copies_parameters
+        with (
+            scope.changed(rules=self.unmixed.rules(attempt, batch)),
+            bound.borrowed([batch]) as state,
+            bound.evaluated(state, dict(zip(params, leaves)), batch, attached=False, copies=copies) as evaluation,
+        ):
+            if self.state_check is not None:
+                self.state_check.require_unchanged(params if copies else None)
+                self.state_check = None
+            yield evaluation
+
+
+class _NewGraph(NamedTuple):
+    kind: tuple[object, ...]
+    outline: Outline
+
+
+def _loss_and_gradient(names: Sequence[str], recorded: Tape) -> tuple[Tensor, Named]:
+    uses = recorded.pullback([recorded.loss], [None], retain_graph=False, create_graph=False)
+    return recorded.loss.detach(), {names[index]: factors.cotangent for index, factors in uses}
+
+
+def wide(tensor: Tensor) -> Tensor:
+    """In float32 or better."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _scale_for(vector: Named) -> float:
+    """A power of two that brings its norm near one. A learning rate times a gradient would underflow in float16."""
+    norm = math.hypot(*norms_of(vector.values()))
+    return 2.0 ** -max(math.frexp(norm)[1], -100)
