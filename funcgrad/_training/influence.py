@@ -100,7 +100,7 @@ def training_influence(
         group: A `torch.distributed` group. Each step trains on the next batch of every rank as on one batch, and each
             rank gets the scores of its own samples.
         verify: Hold one step against the untouched model, and the scores against one more run with slightly other
-            weights. False skips both.
+            weights: None on the first call of this kind and of this run, True on this call, False never.
 
     Returns:
         A `TrainingInfluence` with `.scores` `(Q, N)` and the trained `.params`.

@@ -105,7 +105,7 @@ class OutOfPlace(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> object:
         name = calls.name_of(func)
-        if func == Tensor.grad.__get__:  # type: ignore[attr-defined]
+        if func == Tensor.grad.__get__:  # type: ignore[union-attr]
             return self.grads.get(id(args[0]))
         # The code skips a term whose setting is zero, but that term has a derivative in the setting.
         if name in ("ne", "gt") and id(args[0]) in self.settings:

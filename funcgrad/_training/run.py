@@ -160,7 +160,6 @@ class TrainingRun:
         derivatives = self.passes.like.new_zeros(len(adjoints), self.sample_count)
         for step, state, grads in self.in_reverse():
             vectors = self.through_update(adjoints, state, grads, step.groups)
-            del grads
             compute = functools.partial(self.through_gradient, state[0], step, vectors, derivatives)
             for adjoint, product in zip(adjoints, self.added_up(state[0], len(vectors), compute)):
                 for name, tensor in product.items():
@@ -178,9 +177,9 @@ class TrainingRun:
                 self.store.put(("replay", number), (state, grads))
                 if number + 1 < stop:
                     state = self.updated(state, grads, self.steps[number].groups)
-            del state, grads
             for number in reversed(range(start, stop)):
-                yield self.steps[number], *self.store.pop(("replay", number))
+                state, grads = self.store.pop(("replay", number))
+                yield self.steps[number], state, grads
 
     def through_update(
         self, adjoints: list[Adjoint], state: TrainingState, grads: Named, groups: list[Settings]

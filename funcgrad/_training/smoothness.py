@@ -9,8 +9,10 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from funcgrad._errors import warn
+from funcgrad._runtime.ranks import checksum
 from funcgrad._runtime.together import together
 from funcgrad._training.passes import wide
 from funcgrad._training.run import Advance, TrainingRun
@@ -25,6 +27,9 @@ _LARGEST_RATIO = 4
 _REMEDY = (
     "Lower the learning rate, raise the optimiser's eps to 1e-4 or so, train fewer steps, or use smooth activations."
 )
+
+_smooth_runs: WeakIdKeyDictionary = WeakIdKeyDictionary()
+"""For each model, the runs that have passed, by a checksum of the trained parameters."""
 
 
 class SmoothnessCheck:
@@ -57,13 +62,18 @@ class SmoothnessCheck:
         if not self.is_finite:
             warn(f"Some scores overflow or are NaN: training has diverged, or is chaotic. {_REMEDY}", UserWarning)
             return
+        bound = self.run.passes.bound
+        passed = _smooth_runs.setdefault(bound.model, set())
+        key = checksum(self.trained.values())
         (slope,) = self.norms(self.in_weights[None])
-        if not slope:
+        if not slope or (key in passed and bound.verify is None):
             return
         moved = self.run.retrained(1 + _CHANGE * self.in_weights / slope, advance)
         change = dot(self.in_params, {name: wide(moved[name]) - wide(p) for name, p in self.trained.items()})
         ratio = change / (_CHANGE * slope)
-        if not 1 / _LARGEST_RATIO <= ratio <= _LARGEST_RATIO:
+        if 1 / _LARGEST_RATIO <= ratio <= _LARGEST_RATIO:
+            passed.add(key)
+        else:
             warn(
                 f"This training run is chaotic: its scores are exact derivatives, but say little about a real change "
                 f"of the data. Training again with weights within {_CHANGE:.0%} of one changed the measures by "

@@ -272,6 +272,24 @@ def tensor_parallelism_is_refused(p):
     assert_refused_and_unharmed(p, r"\.weight.*tensor parallelism")
 
 
+@scenario(("uneven", "mean"), ("one_empty", "mean"), ("uneven", "sum"))
+def training(p):
+    """A step trains on the next batch of each rank as on one batch."""
+    shards = on_all_ranks(p.shard)
+    steps = [[shard[i] for shard in shards if i < len(shard)] for i in range(max(map(len, shards)))]
+    whole = [tuple(map(torch.cat, zip(*batches))) for batches in steps]
+    owners = [r for i in range(len(steps)) for r, shard in enumerate(shards) if i < len(shard) for _ in shard[i][0]]
+    arguments = p.model, torch.optim.Adam(p.model.parameters(), 0.01, eps=1e-3)
+    expected = funcgrad.training_influence(*arguments, whole, p.whole, p.loss, max_grad_norm=0.5)
+    group = dist.group.WORLD
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        found = funcgrad.training_influence(
+            *arguments, p.shard, p.whole, p.loss, max_grad_norm=0.5, group=group, verify=True
+        )
+    ref.assert_close(found.params, expected.params)
+    torch.testing.assert_close(found.scores, expected.scores[:, torch.tensor(owners) == dist.get_rank()])
+
+
 @scenario()
 def pipeline_parallelism_is_refused(p):
     stage = PipelineStage(p.model, dist.get_rank(), 2, torch.device("cpu"))
