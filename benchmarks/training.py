@@ -1,6 +1,7 @@
 """`training_influence`: how well it predicts retraining, and its time and memory beside plain training and peers."""
 
 import copy
+import functools
 import tempfile
 import time
 
@@ -16,7 +17,7 @@ from benchmarks import workloads
 from benchmarks.attribution import lost_margin, margins
 from benchmarks.measure import in_fresh_process, peak_mib, relative_error, require_device
 
-STEPS, QUERIES, SUBSETS = 100, 20, 50
+STEPS, QUERIES, SUBSETS = 100, 10, 30
 LR, EPS = 1e-3, 1e-4
 
 
@@ -81,7 +82,9 @@ def ours(work, batches, query, **options):
 
 
 def weighted_token_loss(logits, targets, weights):
-    return (F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none").view(targets.shape).T * weights).mean()
+    return (
+        F.cross_entropy(logits.flatten(0, 1), targets.flatten(), reduction="none").view(targets.shape).T * weights
+    ).mean()
 
 
 def unrolled(work, batches, query):
@@ -172,9 +175,10 @@ def cost(rounds, steps=STEPS):
         print(f"| {name} | {seconds:.1f} | {seconds / unit:.2f} | {relative_error(result, scores):.0e} |", flush=True)
 
 
-def small_batch_gpt():
+def small_mlp():
     """The training state is nearly all of its memory."""
-    return workloads.gpt(samples=1, length=16)
+    model = nn.Sequential(nn.Linear(784, 512), nn.GELU(), nn.Linear(512, 10))
+    return workloads.workload(model, (torch.randn(4, 784), torch.randint(10, (4,))), F.cross_entropy)
 
 
 def peak_of(method, build, steps):
@@ -187,14 +191,20 @@ def peak_of(method, build, steps):
 def memory(rounds):
     print("| Workload | Steps | Method | Peak MiB |\n|---|--:|---|--:|")
     runs = [
-        ("`gpt`, one text of 16 tokens", small_batch_gpt, 100, ours),
-        ("`gpt`, one text of 16 tokens", small_batch_gpt, 400, ours),
+        ("784-512-10 network", small_mlp, 100, ours),
+        ("784-512-10 network", small_mlp, 400, ours),
         ("`gpt_long`", workloads.gpt_long, 10, ours),
-        ("`gpt_long`", workloads.gpt_long, 10, unrolled),
+        # It takes over a gigabyte for each step.
+        ("`gpt_long`", workloads.gpt_long, 2, unrolled),
     ]
     for name, build, steps, method in runs:
         label = "funcgrad" if method is ours else "unrolled, with math attention"
         print(f"| {name} | {steps} | {label} | {in_fresh_process(peak_of, method, build, steps):.0f} |", flush=True)
 
 
-REPORTS = {"training-retraining": retraining, "training-cost": cost, "training-memory": memory}
+REPORTS = {
+    "training-retraining": retraining,
+    "training-cost": cost,
+    "training-cost-short": functools.partial(cost, steps=16),
+    "training-memory": memory,
+}
