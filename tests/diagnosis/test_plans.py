@@ -17,9 +17,14 @@ def test_the_plan_of_each_call():
     assert report.plans["hvp"].startswith("forward-over-reverse, derivatives of order 2")
     assert not report.without_factors
     assert "forward-over-reverse" in repr(report)
-    assert report_of("old_style_function").plans["hvp"].startswith(("double backward", "forward-over-reverse"))
     assert report_of("branch").plans["per_sample_grads"].startswith("a loop over the samples")
     assert "on copies of the parameters" in report_of("clamps_its_weight").plans["hvp"]
+
+
+def test_the_plan_after_a_fallback_is_the_route_that_ran():
+    report = report_of("old_style_function")
+    assert "Used double backward instead" in report.routes["hvp"]
+    assert report.plans["hvp"].startswith("double backward")
 
 
 @pytest.mark.parametrize(

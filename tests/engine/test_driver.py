@@ -98,20 +98,30 @@ def test_disturbances_change_nothing(name, faults, chunk_size):
 UNDISTURBED = {}
 
 
-def test_running_out_of_memory_shrinks_the_chunk_and_keeps_the_route():
+@pytest.mark.parametrize("most_samples", [1, 2, 4])
+def test_running_out_of_memory_shrinks_the_chunk_and_keeps_the_route(most_samples):
     model, batch = ref.sandwich(nn.Tanh())
-    run, tried = driver._run, []
+    run, failures = driver._run, []
 
     def short_of_memory(route, attempt, items):
-        tried.append((route.name, len(items)))
-        if len(items) > 2:
+        # Only a batched route fails, so leaving it for the loop would also give the right result, with a warning.
+        if route.is_batched and len(items) > most_samples:
+            failures.append(len(items))
             raise torch.OutOfMemoryError
         return run(route, attempt, items)
 
-    with mock.patch.object(driver, "_run", short_of_memory):
-        rows = funcgrad.per_sample_grads(model, batch, forward=ref.bowl, verify=False)
-    assert tried == [("vmap", 5), ("vmap", 2), ("vmap", 2), ("vmap", 1)]
-    ref.assert_close(rows, ref.loop_rows(model, batch))
+    with mock.patch.object(driver, "_run", short_of_memory), warnings.catch_warnings():
+        warnings.simplefilter("error", funcgrad.FallbackWarning)
+        grads = funcgrad.per_sample_grads(model, batch, forward=ref.bowl, verify=False)
+    assert failures
+    assert len(set(failures)) == len(failures), "a chunk size that did not fit was tried again"
+    ref.assert_close(grads, ref.loop_rows(model, batch))
+
+
+def test_running_out_of_memory_on_one_sample_raises():
+    model, batch = ref.sandwich(nn.Tanh())
+    with mock.patch.object(driver, "_run", side_effect=torch.OutOfMemoryError), pytest.raises(torch.OutOfMemoryError):
+        funcgrad.per_sample_grads(model, batch, forward=ref.bowl, verify=False)
 
 
 def test_a_fault_of_ours_is_not_covered_by_a_fallback(monkeypatch):
