@@ -19,9 +19,9 @@ if TYPE_CHECKING:
 
 __all__ = ["eigenvalues", "hessian", "per_sample_norms", "spectral_density"]
 
-_MARK = "tab:red"
-_MOST_ROWS = 8192
-_MOST_LABELS = 40
+_HIGHLIGHT_COLOR = "tab:red"
+_MAX_ROWS = 8192
+_MAX_LABELS = 40
 
 
 def _axes(ax: "Axes | None", size: tuple[float, float] = (6, 3.5)) -> "Axes":
@@ -32,7 +32,7 @@ def _axes(ax: "Axes | None", size: tuple[float, float] = (6, 3.5)) -> "Axes":
     return plt.subplots(layout="constrained", figsize=size)[1]
 
 
-def _numbers(values: object, name: str, axes: int, source: str) -> np.ndarray:
+def _as_finite_array(values: object, name: str, axes: int, source: str) -> np.ndarray:
     try:
         array = torch.as_tensor(values).detach().cpu().double().numpy()
     except (TypeError, ValueError, RuntimeError):
@@ -45,7 +45,7 @@ def _numbers(values: object, name: str, axes: int, source: str) -> np.ndarray:
 
 
 def _values(values: object, name: str) -> np.ndarray:
-    return _numbers(values.values if isinstance(values, Eigenpairs) else values, name, 1, "eigenpairs")
+    return _as_finite_array(values.values if isinstance(values, Eigenpairs) else values, name, 1, "eigenpairs")
 
 
 def spectral_density(
@@ -88,7 +88,7 @@ def spectral_density(
     ax = _axes(ax)
     ax.semilogy(grid, curve.clip(min=lowest / 10))
     if len(marks):
-        ax.vlines(marks, 0, 0.08, transform=ax.get_xaxis_transform(), color=_MARK, label="top eigenvalues")
+        ax.vlines(marks, 0, 0.08, transform=ax.get_xaxis_transform(), color=_HIGHLIGHT_COLOR, label="top eigenvalues")
         ax.legend(loc="upper right")
     ax.set(xlabel="eigenvalue", ylabel="density", ylim=(lowest, 3 * curve.max()))
     return ax
@@ -143,15 +143,15 @@ def hessian(
     ['weight', 'bias']
     """
     if isinstance(matrix, Operator):
-        if matrix.shape[0] > _MOST_ROWS:
+        if matrix.shape[0] > _MAX_ROWS:
             raise ValueError(
-                f"The operator has {matrix.shape[0]:,} rows, and a heat map takes at most {_MOST_ROWS:,}. Select fewer "
+                f"The operator has {matrix.shape[0]:,} rows, and a heat map takes at most {_MAX_ROWS:,}. Select fewer "
                 f"parameters with params=, or plot its spectral_density."
             )
         if blocks is None:
             blocks = matrix.blocks
         matrix = matrix.to_dense()
-    entries = _numbers(matrix, "matrix", 2, "hessian_operator")
+    entries = _as_finite_array(matrix, "matrix", 2, "hessian_operator")
     sizes = {name: b.stop - b.start if isinstance(b, slice) else b.numel() for name, b in (blocks or {}).items()}
     if entries.shape[0] != entries.shape[1] or sum(sizes.values()) not in (0, len(entries)):
         raise ValueError(
@@ -178,7 +178,7 @@ def _label_blocks(ax: "Axes", sizes: dict[str, int], total: int) -> None:
     # Where labels would overlap, the larger block keeps its own.
     labels: dict[float, str] = {}
     for (name, size), end in sorted(zip(sizes.items(), ends), key=lambda block: -block[0][1]):
-        if all(abs(end - size / 2 - other) >= total / _MOST_LABELS for other in labels):
+        if all(abs(end - size / 2 - other) >= total / _MAX_LABELS for other in labels):
             labels[end - size / 2] = name
     places = sorted(labels)
     # Names come from the model, so neither mathtext nor TeX may read them.
@@ -207,7 +207,7 @@ def per_sample_norms(
     >>> per_sample_norms([0.2, 0.5, 0.9, 4.0], max_norm=1).get_legend().texts[0].get_text()
     'max_norm = 1: 25% clipped'
     """
-    numbers = _numbers(norms.norms if isinstance(norms, ClippedSum) else norms, "norms", 1, "per_sample_norms")
+    numbers = _as_finite_array(norms.norms if isinstance(norms, ClippedSum) else norms, "norms", 1, "per_sample_norms")
     positive = numbers[numbers > 0]
     is_wide = len(positive) > 0 and positive.max() > 100 * positive.min()
     count = min(50, max(5, int(2 * len(numbers) ** 0.5)))
@@ -219,7 +219,11 @@ def per_sample_norms(
     else:
         ax.hist(numbers, count)
     if max_norm is not None:
-        ax.axvline(max_norm, color=_MARK, label=f"max_norm = {max_norm:g}: {(numbers > max_norm).mean():.0%} clipped")
+        ax.axvline(
+            max_norm,
+            color=_HIGHLIGHT_COLOR,
+            label=f"max_norm = {max_norm:g}: {(numbers > max_norm).mean():.0%} clipped",
+        )
         ax.margins(y=0.2)
         ax.legend()
     ax.set(xlabel="gradient norm", ylabel="samples")

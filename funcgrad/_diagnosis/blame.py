@@ -1,7 +1,6 @@
-"""Find the module at fault, by making the failed comparison on each one alone."""
+"""Find the module that causes a failure, by repeating the failed comparison on each module in isolation."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +13,7 @@ from funcgrad._trees import tree
 from funcgrad._verify.tracing import Call, reals, trace
 
 
-class _Alone(nn.Module):
+class _IsolatedCall(nn.Module):
     """One call as a model. Its inputs are parameters, and its loss has curvature in every output."""
 
     def __init__(self, call: Call) -> None:
@@ -45,17 +44,21 @@ def blame(subject: Subject, batch: Batch, fails: Callable[[Subject, Batch], bool
     """The innermost call that fails by itself. None if no module does, which leaves the loss."""
     ones = Batch.read(torch.ones(2, device=subject.device), 0)
 
-    def is_guilty(call: Call) -> bool:
+    def fails_in_isolation(call: Call) -> bool:
         try:
-            alone = Subject(BoundModel(_Alone(call), None, None, None), subject.state, ones)
-            first, second = alone.plain.gradient(ones), alone.plain.gradient(ones)
+            isolated = Subject(BoundModel(_IsolatedCall(call), None, None, None), subject.state, ones)
+            first, second = isolated.plain.gradient(ones), isolated.plain.gradient(ones)
             # A call that fills a cache, say, cannot be run alone.
-            return is_finite(first) and alone.distance(first[1], second[1]) < alone.tolerance and fails(alone, ones)
+            return (
+                is_finite(first)
+                and isolated.distance(first[1], second[1]) < isolated.tolerance
+                and fails(isolated, ones)
+            )
         except Exception:
             return False
 
-    ended: list[Any] = trace(subject.plain, batch)
+    ended = trace(subject.plain, batch)
     culprit = None
-    while inner := next((call for call in ended if call.parent is culprit and is_guilty(call)), None):
+    while inner := next((call for call in ended if call.parent is culprit and fails_in_isolation(call)), None):
         culprit = inner
     return culprit

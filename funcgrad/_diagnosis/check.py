@@ -1,9 +1,8 @@
-"""`check`: hold both headline calls on a model against plain autograd."""
+"""`check`: compare `per_sample_grads` and `hvp` on a model with plain autograd."""
 
 import contextlib
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from torch import nn
 
@@ -20,9 +19,10 @@ from funcgrad._runtime import interrupts, sharing
 from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._runtime.random import RandomState
 from funcgrad._trees.tree import PyTree
+from funcgrad._verify.reference import Named
 from funcgrad._verify.tolerance import dot, norms
 
-_NAMES = "finite", "repeatable", "independence", "rows", "hvp", "symmetry"
+_FINDING_NAMES = "finite", "repeatable", "independence", "rows", "hvp", "symmetry"
 
 
 @shared_arguments
@@ -59,7 +59,7 @@ def check(
 
     Raises:
         TransformError: Never. A refusal is a finding.
-        ValueError: If the batch has no samples, or the loss cannot be told.
+        ValueError: If the batch has no samples, or the loss cannot be inferred.
 
     >>> import torch
     >>> check(nn.Linear(3, 2), (torch.randn(5, 3), torch.randint(2, (5,)))).ok
@@ -71,16 +71,17 @@ def check(
     if any(p.is_complex() for p in bound.values.values()):
         raise TypeError("check needs real parameters. Leave the complex ones out with params=.")
     state = RandomState(bound.values.values())
-    with sharing.held(bound.members), state.replayed(), _modes_kept(model):
-        examination = _Examination(bound, state, batch, batch_dim, max_samples)
-        found = {finding.name: finding for finding in examination.findings()}
+    with sharing.held(bound.members), state.replayed(), _restoring_train_modes(model):
+        checks = _Checks(bound, state, batch, batch_dim, max_samples)
+        found = {finding.name: finding for finding in checks.findings()}
     findings = (
-        found.get(name) or Finding(name, None, "An earlier failure leaves nothing to compare.") for name in _NAMES
+        found.get(name) or Finding(name, None, "An earlier failure leaves nothing to compare.")
+        for name in _FINDING_NAMES
     )
-    return Report(tuple(findings), examination.routes, examination.plans, examination.without_factors)
+    return Report(tuple(findings), checks.routes, checks.plans, checks.without_factors)
 
 
-class _Examination:
+class _Checks:
     def __init__(
         self, bound: BoundModel, state: RandomState, batch: PyTree, batch_dim: PyTree, max_samples: int
     ) -> None:
@@ -88,8 +89,8 @@ class _Examination:
         self.routes: dict[str, str] = {}
         self.plans: dict[str, str] = {}
         self.without_factors: dict[str, str] = {}
-        sets = read_samples(batch, batch_dim)
-        placed = {at: rows.part(i, i + 1).batches[0] for rows in sets for i, at in enumerate(rows.places)}
+        groups = read_samples(batch, batch_dim)
+        placed = {at: group.sample(i) for group in groups for i, at in enumerate(group.places)}
         if not placed:
             raise ValueError("batch has no samples, so there is nothing to check. Pass at least one.")
         self.samples, count = [placed[at] for at in sorted(placed)], min(max_samples, len(placed))
@@ -112,7 +113,7 @@ class _Examination:
         }
         attempts = run()
         self.routes = {call: attempt.route for call, attempt in attempts.items()}
-        self.note_plans(attempts)
+        self.record_plans(attempts)
         yield (repeatable := self.repeatable(attempts, run()))
         if not repeatable.ok:
             return
@@ -123,18 +124,22 @@ class _Examination:
             yield Finding("independence", None, "No two samples share a batch.")
         else:
             yield self.independence()
-        rows, product = attempts.values()
-        yield self.judged("rows", rows, lambda rows: subject.compare_rows(rows, self.compared), blame.rows_fail)
-        yield self.judged("hvp", product, lambda Hv: subject.compare_product(Hv, self.head, v), blame.product_fails)
+        grads, product = attempts.values()
+        yield self.comparison_finding(
+            "rows", grads, lambda grads: subject.compare_rows(grads, self.compared), blame.rows_fail
+        )
+        yield self.comparison_finding(
+            "hvp", product, lambda Hv: subject.compare_product(Hv, self.head, v), blame.product_fails
+        )
         if (Hv := product.result) is not None and (Hu := subject.product(self.head, u).result) is not None:
-            # Of the size that either side has by chance.
+            # The typical size of either side, which its terms may have cancelled.
             typical = math.hypot(
                 *(size for a, b in ((u, Hv), (v, Hu)) for size in norms({n: a[n] * b[n] for n in a}).values())
             )
             gap = abs(dot(u, Hv) - dot(v, Hu)) / max(typical, 1e-30)
             yield Finding("symmetry", gap < subject.tolerance, f"u' H v and v' H u are {gap:.1e} apart.")
 
-    def note_plans(self, attempts: dict[str, Attempt]) -> None:
+    def record_plans(self, attempts: dict[str, Attempt]) -> None:
         bound = self.subject.bound
         if attempts["per_sample_grads"].result is not None:
             plan, self.without_factors = plans.plan_of_rows(bound, read_samples(self.given, self.batch_dim))
@@ -182,8 +187,12 @@ class _Examination:
         except (RuntimeError, ValueError, IndexError) as error:
             return Finding("independence", None, f"The model does not run on two samples: {error}")
 
-    def judged(
-        self, name: str, attempt: Attempt, compare: Callable[[Any], Judgement], fails: Callable[[Subject, Batch], bool]
+    def comparison_finding(
+        self,
+        name: str,
+        attempt: Attempt,
+        compare: Callable[[Named], Judgement],
+        fails: Callable[[Subject, Batch], bool],
     ) -> Finding:
         ok, detail = (False, "It is refused.") if attempt.result is None else compare(attempt.result)
         if ok is not False:
@@ -194,7 +203,7 @@ class _Examination:
 
 
 @contextlib.contextmanager
-def _modes_kept(model: nn.Module) -> Iterator[None]:
+def _restoring_train_modes(model: nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     try:
         yield
@@ -204,7 +213,7 @@ def _modes_kept(model: nn.Module) -> Iterator[None]:
 
 
 def _turn_dropout_off(model: nn.Module) -> None:
-    """Its masks depend on the batch's shape. Layers with running statistics keep their mode."""
+    """Dropout masks depend on the batch's shape. Layers with running statistics keep their mode."""
     for module in model.modules():
         if not hasattr(module, "running_mean"):
             module.training = False

@@ -1,4 +1,4 @@
-"""funcgrad's two headline calls beside their references, on a model or on one of its modules."""
+"""Compare `per_sample_grads` and `hvp` with their references, on a model or on one of its modules."""
 
 import math
 import warnings
@@ -67,15 +67,15 @@ class Subject:
         return Attempt(result, f"fallback: {' '.join(reasons)}" if reasons else "fast")
 
     def rows(self, batch: PyTree, batch_dim: PyTree) -> Attempt:
-        """The losses come first."""
+        """The per-sample losses, followed by the per-sample gradients."""
         bound = self.bound
         options: dict[str, Any] = {"forward": bound.forward, "params": bound.values, "batch_dim": batch_dim}
 
         def call() -> Named:
-            rows, losses = per_sample_grads_and_losses(
+            grads, losses = per_sample_grads_and_losses(
                 bound.model, batch, bound.loss, randomness="same", verify=False, **options
             )
-            return {LOSS: losses, **rows}
+            return {LOSS: losses, **grads}
 
         return self.attempt(call)
 
@@ -83,11 +83,11 @@ class Subject:
         f = Objective(Source(self.bound, batch, None, None))
         return self.attempt(lambda: hvp(f, f.params, v, layout="single"))
 
-    def compare_rows(self, rows: Named, samples: list[Batch]) -> Judgement:
+    def compare_rows(self, grads: Named, samples: list[Batch]) -> Judgement:
         found = []
         for i, sample in enumerate(samples):
-            row = {name: t[i] for name, t in rows.items()}
-            found.append(Comparison(self.plain, Trial(sample, Gradient(), row.__getitem__, None)).gaps())
+            sample_grad = {name: t[i] for name, t in grads.items()}
+            found.append(Comparison(self.plain, Trial(sample, Gradient(), sample_grad.__getitem__, None)).gaps())
         worst = max(gaps.largest for gaps in found)
         detail = f"Relative error {worst:.1e} against a plain loop over {len(samples)} samples."
         return Judgement(not any(gaps.too_large for gaps in found), detail)
@@ -121,7 +121,7 @@ def _reference(bound: BoundModel, state: RandomState, batch: Batch) -> Reference
 
 
 def _writes_parameters(bound: BoundModel, state: RandomState, batch: Batch) -> bool:
-    """Whether the real parameters would not be safe. It runs on stand-ins, which are guarded."""
+    """Whether the model may write to its parameters. It runs on substitutes, which raise on a write."""
     params = {name: usable(p, False).detach().requires_grad_() for name, p in bound.values.items()}
     try:
         with (

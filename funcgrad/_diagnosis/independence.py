@@ -1,6 +1,6 @@
 """Whether the samples of a batch influence each other, and whether a model does the same thing twice."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -12,7 +12,9 @@ from funcgrad._trees.tree import PyTree
 from funcgrad._verify.tolerance import dot
 from funcgrad._verify.tracing import Call, reals, trace
 
-_CONSEQUENCE = "Rows are still those of each sample alone, but they do not add up to the batch's gradient."
+_CONSEQUENCE = (
+    "Per-sample gradients are still those of each sample alone, but they do not add up to the batch's gradient."
+)
 
 
 def _changes(first: PyTree, second: PyTree, tolerance: float) -> list[Tensor | None]:
@@ -51,11 +53,11 @@ def independence(subject: Subject, a: Batch, b: Batch, is_random: bool) -> Findi
     # Inside a model, entries may be sorted across samples, as they are for experts. Its last outputs decide.
     last = [next((c.output for c in reversed(run) if any(t.numel() > 1 for t in reals(c.output))), ()) for run in runs]
     if is_mixed(*last):
-        calls: Any = next(
+        calls: Sequence[Call] = next(
             (calls for calls in zip(*runs) if is_mixed(*(c.output for c in calls))), [r[-1] for r in runs]
         )
         while all(call.parent for call in calls) and is_mixed(*(call.inputs for call in calls)):
-            calls = [call.parent for call in calls]
+            calls = [call.parent for call in calls if call.parent]
         detail = f"Samples influence each other in {calls[0]}. {_CONSEQUENCE}"
         return Finding("independence", False, detail, calls[0].name)
     if not is_random and _residual(subject, batches[0], [a, b, batches[1]]) > subject.tolerance:

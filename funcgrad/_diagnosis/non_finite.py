@@ -1,5 +1,6 @@
 """Where in a plain pass a NaN first appears."""
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -49,16 +50,17 @@ def _in_forward(ended: list[Call]) -> tuple[str, Call | None]:
 
 
 def _in_backward(loss: Tensor, params: list[Tensor], ended: list[Call]) -> tuple[str, Call | None]:
-    culprits: list[tuple[str, int]] = []
+    failing_nodes: list[tuple[str, int]] = []
 
-    def watch(name: str, number: int) -> Callable[..., None]:
-        return lambda given, taken: culprits.extend([(name, number)] * (is_finite(taken) and not is_finite(given)))
+    def check_node(name: str, number: int, grad_inputs: PyTree, grad_outputs: PyTree) -> None:
+        if is_finite(grad_outputs) and not is_finite(grad_inputs):
+            failing_nodes.append((name, number))
 
     for node in saved.nodes_since(0, [loss.grad_fn]):
-        node.register_hook(watch(node.name(), saved.node_number(node)))
+        node.register_hook(functools.partial(check_node, node.name(), saved.node_number(node)))
     torch.autograd.grad(loss, params, allow_unused=True)
-    if not culprits:
+    if not failing_nodes:
         return "The gradient is not finite, though that of every operation is", None
-    name, number = culprits[0]
+    name, number = failing_nodes[0]
     call = next((call for call in ended if number in call.nodes), None)
     return f"The loss is finite, but {name} in {call or 'the loss'} gives a gradient that is not", call

@@ -24,7 +24,7 @@ _VIEWS = {"T", "Transpose", "Permute", "View", "UnsafeView", "Reshape", "Expand"
 
 
 def plan_of_rows(bound: BoundModel, groups: Sequence[SampleGroup]) -> tuple[Plan, dict[str, str]]:
-    """The plan of `per_sample_grads`, and the reason for each parameter whose rows are written out."""
+    """The plan of `per_sample_grads`, and the reason for each parameter whose gradients are materialised."""
     plan, dense, _ = _dense_parameters(bound, groups, "lean")
     if plan.factoring == "none":
         return plan, dict.fromkeys(dense, plan.why_no_factors or "")
@@ -32,7 +32,7 @@ def plan_of_rows(bound: BoundModel, groups: Sequence[SampleGroup]) -> tuple[Plan
     reasons = {}
     for name in dense:
         if name not in always_dense:
-            reasons[name] = "its rows are smaller or faster than its factors"
+            reasons[name] = "its per-sample gradients are smaller or faster than its factors"
         elif users[name]:
             reasons[name] = f"it is used in {' and '.join(sorted(users[name]))}, in a way that has no factors"
         else:
@@ -54,7 +54,7 @@ def plan_of_products(bound: BoundModel, batch: Batch) -> Plan:
 def _dense_parameters(
     bound: BoundModel, groups: Sequence[SampleGroup], factoring: Factoring
 ) -> tuple[Plan, list[str], Mapping[str, set[str]]]:
-    """The plan, the parameters with a dense gradient, and the operations that use each outside any site."""
+    """The plan, the parameters with a dense gradient, and the operations that use each in an unfactored way."""
     names = list(bound.values)
     users: defaultdict[str, set[str]] = defaultdict(set)
     dense: set[int] = set()

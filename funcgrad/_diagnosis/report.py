@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from funcgrad._runtime.display import html_table
 
-_NAMED = 4
+_MAX_NAMES_SHOWN = 4
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,9 @@ class Report:
     routes: dict[str, str]
     """For "per_sample_grads" and "hvp": "fast", or "fallback" or "refused" with the reason."""
     plans: dict[str, str] = field(default_factory=dict)
-    """For each of the two calls that runs: how it does."""
+    """How each of the two calls runs, unless it is refused."""
     without_factors: dict[str, str] = field(default_factory=dict)
-    """The parameters whose rows the reductions must write out, each with the reason."""
+    """The parameters whose per-sample gradients the reductions must materialise, each with the reason."""
 
     @property
     def ok(self) -> bool:
@@ -53,8 +53,8 @@ class Report:
         rows += [(call, "plan", plan) for call, plan in self.plans.items()]
         for reason in dict.fromkeys(self.without_factors.values()):
             names = [name for name, own in self.without_factors.items() if own == reason]
-            more = f" and {len(names) - _NAMED} more" if len(names) > _NAMED else ""
-            rows.append(("no factors", "plan", f"{', '.join(names[:_NAMED])}{more}: {reason}."))
+            more = f" and {len(names) - _MAX_NAMES_SHOWN} more" if len(names) > _MAX_NAMES_SHOWN else ""
+            rows.append(("no factors", "plan", f"{', '.join(names[:_MAX_NAMES_SHOWN])}{more}: {reason}."))
         return rows
 
     def __repr__(self) -> str:

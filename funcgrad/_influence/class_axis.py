@@ -11,11 +11,11 @@ from funcgrad._torch import nodes
 from funcgrad._torch.nodes import Edge
 
 LOST = 0
-"""In the place of an axis, which is counted from the end: one that cannot be followed."""
+"""Marks an axis that cannot be traced through the graph. Real axes are negative, counted from the end."""
 
 
 def class_axes(loss: Tensor, prediction: Edge) -> set[int]:
-    """One for each way that the loss takes classes from the prediction. Empty if it treats all entries alike."""
+    """The axes of the prediction that the loss treats as classes. Empty if it treats all entries alike."""
     pending: list[tuple[Edge, int | None]] = [] if loss.grad_fn is None else [((loss.grad_fn, loss.output_nr), None)]
     seen = set()
     found = set()
@@ -30,7 +30,7 @@ def class_axes(loss: Tensor, prediction: Edge) -> set[int]:
         for operand in nodes.operands(edge[0]):
             before = nodes.shape(operand)
             own = _class_axis(edge[0], len(before), is_known=axis is not None)
-            pending.append((operand, own or (axis and _followed(edge[0], axis, nodes.shape(edge), before))))
+            pending.append((operand, own or (axis and _operand_axis(edge[0], axis, nodes.shape(edge), before))))
     return found
 
 
@@ -45,7 +45,7 @@ def _class_axis(node: Node, ndim: int, is_known: bool) -> int | None:
     return -1 if isinstance(smooth_of(node), CrossEntropy) else None
 
 
-def _followed(node: Node, axis: int, after: list[int], before: list[int]) -> int:
+def _operand_axis(node: Node, axis: int, after: list[int], before: list[int]) -> int:
     """The axis of the operand that became this axis of the result."""
     operation, ndim = nodes.operation(node), len(before)
     if operation in nodes.RESHAPES:

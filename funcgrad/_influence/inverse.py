@@ -26,10 +26,10 @@ def require_same_parameters(op: Operator, job: Reduction, name: str) -> None:
     is_flat = space.is_vector and space.size == sum(map(math.prod, shapes.values()))
     theirs, ours = (list(map(without_compile_prefix, names)) for names in (space.names(), shapes))
     if not is_flat and (theirs, space.shapes) != (ours, list(shapes.values())):
-        odd = [own for own in (*ours, *theirs) if own not in ours or own not in theirs]
-        such = f', such as "{odd[0]}"' if odd and odd[0] else ""
+        unmatched = [own for own in (*ours, *theirs) if own not in ours or own not in theirs]
+        example = f', such as "{unmatched[0]}"' if unmatched and unmatched[0] else ""
         raise ValueError(
-            f"{name} and this call differ in their parameters' names, order or shapes{such}. Pass the same params= "
+            f"{name} and this call differ in their parameters' names, order or shapes{example}. Pass the same params= "
             f"to both."
         )
     if op.device != job.widest.device:
@@ -49,27 +49,27 @@ def damped_inverse(
     if curvature is None:
         curvature = _ekfac(job, data)
     require_same_parameters(curvature, job, "curvature")
-    matrix, nearby = sum_of(curvature), None
+    matrix, approximation = sum_of(curvature), None
     scale, part = matrix.sole_part() or (0.0, None)
     if getattr(part, "name", None) == GAUSS_NEWTON_NAME and not isinstance(part, BlockDiagonal) and scale > 0:
-        nearby = (scale * _ekfac(job, data)).damped(dict(zip(job.values, matrix.total_shifts())))
+        approximation = (scale * _ekfac(job, data)).damped(dict(zip(job.values, matrix.total_shifts())))
     if damping is None:
-        mean = float(trace(nearby or curvature, generator=_fixed()).value) / curvature.shape[0]
+        mean = float(trace(approximation or curvature, generator=_seeded_generator()).value) / curvature.shape[0]
         if not mean > 0:
             raise ValueError(
                 f"The curvature's mean eigenvalue is {mean:.3g}, which suggests no damping. Pass damping=."
             )
         damping = RELATIVE_DAMPING * mean
     damped, preconditioner = curvature.damped(damping), None
-    if nearby is not None:
+    if approximation is not None:
         # It must be positive definite even where the damping is zero.
-        floor = 1e-4 * float(trace(nearby).value) / nearby.shape[0]
-        preconditioner = nearby.damped(damping or floor).inverse()
+        floor = 1e-4 * float(trace(approximation).value) / approximation.shape[0]
+        preconditioner = approximation.damped(damping or floor).inverse()
     return damped.inverse(tol=tol, preconditioner=preconditioner)
 
 
-def _fixed() -> torch.Generator:
-    """Two calls agree with each other, and draw nothing from the user's streams."""
+def _seeded_generator() -> torch.Generator:
+    """A fixed seed makes results repeatable, and leaves the user's generators untouched."""
     return torch.Generator().manual_seed(0)
 
 
@@ -79,4 +79,4 @@ def _ekfac(job: Reduction, data: PyTree) -> Operator:
         options = {"forward": bound.forward, "params": bound.values, "batch_dim": job.batch_dim, "verify": bound.verify}
         f = objective(bound.model, data, bound.loss, group=group, **options)
         source_of(f).bound.allows_terms = True
-        return kfac_operator(f, generator=_fixed(), chunk_size=job.chunk_size, progress=job.progress)
+        return kfac_operator(f, generator=_seeded_generator(), chunk_size=job.chunk_size, progress=job.progress)

@@ -61,14 +61,14 @@ def self_influence(
     job = Reduction(model, loss, forward, params, batch_dim, chunk_size, randomness, group, progress, verify)
     job.problem.bound.allows_terms = True
     job.limit_chunks()
-    found = PerSample()
+    results = PerSample()
     with eval_mode(model), job.running():
         form = _QuadraticForm("self_influence", job, damped_inverse(job, data, curvature, damping, tol))
         with job.together():
             for chunk in job.run(job.groups(data)):
                 uses = [(index, use.with_tensors(use.input, use.cotangent[:, None])) for index, use in chunk.uses]
-                found.add(chunk.places, form.of(uses, len(chunk.places), 1).flatten())
-        return found.result(job.empty(0))
+                results.add(chunk.places, form.of(uses, len(chunk.places), 1).flatten())
+        return results.result(job.empty(0))
 
 
 @shared_arguments
@@ -108,7 +108,7 @@ def output_covariance(
     torch.Size([4, 2, 2])
     """
     job = Reduction(model, projection, forward, params, batch_dim, chunk_size, randomness, group, progress, verify)
-    found = PerSample()
+    results = PerSample()
 
     def require(size: int) -> None:
         needed = (expected_count(data, batch_dim) or 1) * size**2 * job.widest.element_size()
@@ -116,14 +116,14 @@ def output_covariance(
 
     work = JacobianWork(batch_dim, require)
     work.install(job.problem)
-    # Every output meets every other, so a sample's factors are needed at once.
+    # The covariance pairs every output with every other, so all of a sample's factors are needed at once.
     job.problem.driver.budget.splits_cotangents = False
     with eval_mode(model), job.running(), job.together():
         require_same_parameters(covariance, job, "covariance")
         form = _QuadraticForm("output_covariance", job, covariance)
         for chunk in job.run(job.groups(data)):
-            found.add(chunk.places, form.of(chunk.uses, len(chunk.places), work.size))
-        return found.result(job.empty(0, 0, 0))
+            results.add(chunk.places, form.of(chunk.uses, len(chunk.places), work.size))
+        return results.result(job.empty(0, 0, 0))
 
 
 class _QuadraticForm:
@@ -144,8 +144,8 @@ class _QuadraticForm:
         result = job.empty(count, k, k).zero_()
         if self.blocks is not None:
             for block in self.blocks:
-                for samples, rows in eigenrows.rotated(block, each, job.likes, count, k):
-                    result[samples] += eigenrows.weighted_products(eigenrows.in_layout(block), rows, k).to(result)
+                for samples, grads in eigenrows.rotated(block, each, job.likes, count, k):
+                    result[samples] += eigenrows.weighted_products(eigenrows.in_layout(block), grads, k).to(result)
             if k and (check := job.result_check(self.call)):
                 with check.running():
                     last = job.rows(pullbacks.of_one(uses, k - 1), count)
@@ -160,16 +160,19 @@ class _QuadraticForm:
 
 
 def _blocks_of(op: Operator, job: Reduction) -> list[Block] | None:
-    """With its scale and damping in their eigenvalues. None unless the matrix is diagonal in known bases."""
+    """The operator's blocks, with its scale and damping in their eigenvalues.
+
+    None unless it is diagonal in known bases.
+    """
     matrix = sum_of(op)
     scale, part = matrix.sole_part() or (0.0, None)
     if not isinstance(part, BlockDiagonal) or part.space.shapes != [like.shape for like in job.likes]:
         return None
     blocks = [block.shifted(scale, matrix.total_shifts()) for block in part.blocks]
-    fitting = [
+    supported = [
         block
         for block in blocks
         if isinstance(block, KroneckerBlock | DiagonalBlock)
         and block.eigenvalues.dtype == job.likes[block.parameters()[0]].dtype
     ]
-    return list(fitting) if len(fitting) == len(blocks) else None
+    return list(supported) if len(supported) == len(blocks) else None

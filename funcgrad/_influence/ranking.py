@@ -16,9 +16,9 @@ class TopInfluence(Result):
     """The result of `influence` with `top_k`: for each query, the training samples with the largest scores."""
 
     scores: Tensor
-    """`(Q, k)` in falling order, or with `per_token` `(Q, k, T)` in the order of their sums. NaN comes last."""
+    """`(Q, k)` in descending order, or with `per_token` `(Q, k, T)` in the order of their sums. NaN comes last."""
     indices: Tensor
-    """`(Q, k)`: the samples' places in the data."""
+    """`(Q, k)`: the samples' indices in the data."""
 
 
 class AllScores:
@@ -46,7 +46,7 @@ class TopScores:
         numbers = torch.tensor(places, device=scores.device)[:, None].expand(-1, scores.shape[2])
         scores = padded_cat([self.scores, scores], [len(self.scores), len(scores)])
         totals = scores.sum(1)
-        # A rising sort of the negated totals puts NaN last. Ties go by sample number, whatever the chunks were.
+        # An ascending sort of the negated totals puts NaN last. Ties go by sample number, whatever the chunks were.
         order = torch.cat([self.indices, numbers]).argsort(dim=0)
         order = order.gather(0, totals.gather(0, order).neg().argsort(dim=0, stable=True))
         best = order[: self.k]

@@ -1,4 +1,4 @@
-"""A scalar loss's slope, split over the positions of the prediction."""
+"""The directional derivative of a scalar loss, split over the tokens of the prediction."""
 
 import functools
 
@@ -25,7 +25,7 @@ class TokenDots(Dots):
     """
 
     def claim(self, plan: Plan, outcome: Outcome) -> Claim:
-        """The sum over the tokens is held against the loss."""
+        """The sum over the tokens is compared with the derivative of the loss."""
         if plan.route == FORWARD_MODE:
             read = lambda params, own, name: own.values[1].flatten(0, -2).sum(0)
             return Claim(Slopes(the_loss, self.stacks), read)

@@ -26,7 +26,7 @@ _PACKED_REMEDY = "This batch is packed, with several texts in one row. Pass func
 
 
 class Cut(NamedTuple):
-    """What was cut off a padded sample. A model may bear one kind of cut and not another, so each is verified."""
+    """What was cut off a padded sample. A model may tolerate one kind of cut and not another, so each is verified."""
 
     before: bool
     after: bool
@@ -45,14 +45,14 @@ class Batch:
     columns: tuple[int, ...] = ()
     """The leaves that are lists with one entry for each sample."""
     undecided: tuple[int, ...] = ()
-    """The leaves that may belong to single samples or to all, so that no part of the batch can have them."""
+    """The leaves that may be per-sample or shared. A part of the batch gets a placeholder that raises when read."""
     row_axis: int | None = None
     """Where the whole batch is one sample: the axis of its rows."""
     uncut: "Batch | None" = None
     """For a sample whose padding was cut off: the sample as it was."""
     cut: Cut | None = None
     allows_one_pass: bool = False
-    """Whether the caller has said, with `Samples.graphs`, that the model keeps the graphs apart."""
+    """Whether the caller has said, with `Samples.graphs`, that the model does not mix the graphs."""
 
     @classmethod
     def read(cls, batch: PyTree, batch_dim: PyTree, root: str = "batch") -> "Batch":
@@ -296,7 +296,7 @@ def is_one_batch(data: object) -> bool:
 
 @contextmanager
 def taken_for_one(batch: PyTree, has_forward: bool) -> Iterator[None]:
-    """Around a call that takes one batch. A list of like parts can be one, so only a failure shows that it is not."""
+    """Around a call that takes one batch. A list of similar items may be one, so only a failure shows otherwise."""
     try:
         yield
     except (TypeError, ValueError, AttributeError, RuntimeError, IndexError) as error:

@@ -66,7 +66,7 @@ class BoundModel:
             sharding.require_in_memory(model, self.originals, self.values)
 
     def at_own_values(self) -> "BoundModel":
-        """The same with the model's own parameters, for a trial that needs no verification itself."""
+        """A copy at the model's own parameter values, for a trial that needs no verification itself."""
         own = copy.copy(self)
         own.values = self.originals
         own.verify = False
@@ -74,7 +74,7 @@ class BoundModel:
         return own
 
     def borrowed(self, batches: Iterable[Batch] = ()) -> AbstractContextManager[Borrowed]:
-        """The model, the loss and the objects in these batches, for one or several forward passes."""
+        """Lock and snapshot the model, the loss and the objects in these batches, for one or several forward passes."""
         objects = [leaf for batch in batches for leaf in batch.leaves if not isinstance(leaf, Tensor)]
         # Graphs are copied with the batch.
         return borrowed([self.model, self.loss, self.forward, *(o for o in objects if not graphs.is_graph(o))])
@@ -109,7 +109,7 @@ class BoundModel:
             yield Evaluation(loss, prediction, terms=terms if terms.ndim else None, target=target_of(value))
 
     def identity(self) -> dict[str, object]:
-        """What the ranks of a group must agree on, by the words for it."""
+        """What the ranks of a group must agree on, keyed by its description in the error message."""
         layout = [(name, p.shape, p.dtype) for name, p in self.values.items()]
         return {
             "The parameters": (layout, checksum([*self.values.values(), *self.model.parameters()])),

@@ -57,7 +57,7 @@ def common_entry(column: Column, name: str) -> Column:
 
 
 def undecided(value: object, name: str) -> "NeedsBatchDim":
-    """For a part that may or may not belong to single samples. It is no obstacle unless the code reads it."""
+    """A placeholder for a part that may be per-sample or shared. It raises only if the code reads it."""
     if isinstance(value, NeedsBatchDim):
         return value
     if isinstance(value, list | tuple):
@@ -79,15 +79,15 @@ class NeedsBatchDim:
     def __init__(self, message: str) -> None:
         self._message = message
 
-    def _refuse(self, *args: object, **kwargs: object) -> NoReturn:
+    def _raise(self, *args: object, **kwargs: object) -> NoReturn:
         raise TransformError(self._message)
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
             raise AttributeError(name)
-        self._refuse()
+        self._raise()
 
-    __iter__ = __getitem__ = __len__ = __contains__ = __eq__ = __array__ = __add__ = __radd__ = _refuse
+    __iter__ = __getitem__ = __len__ = __contains__ = __eq__ = __array__ = __add__ = __radd__ = _raise
 
 
 class UnreadableText(NeedsBatchDim):

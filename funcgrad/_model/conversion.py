@@ -31,7 +31,7 @@ def convert(
     if not now.substitutes:
         return original(module, fn, recurse)
     for table, name in changing:
-        # Plain torch converts in place, so the untouched model has to run on copies.
+        # Plain torch converts in place, so the reference has to run on copies.
         for observer in now.observers:
             observer.writes(table[name])
         table[name] = fn(table[name])

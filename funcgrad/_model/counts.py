@@ -25,7 +25,7 @@ Number = Tensor | float
 class Key(NamedTuple):
     kind: str
     place: int
-    """How many calls of that kind follow. The loss comes last, so a model that varies its path keeps the keys."""
+    """How many calls of that kind follow. The loss comes last, so its keys stay the same if the model's path varies."""
 
 
 SAMPLES = Key("samples", 0)
@@ -50,15 +50,19 @@ def _axes(input: Tensor, dim: int | Sequence[int] | None) -> Sequence[int]:
     return [dim] if isinstance(dim, int) else dim or range(input.ndim)
 
 
-def _entries(input: Tensor, dim: int | Sequence[int] | None = None, *args: object, **kwargs: object) -> Number | None:
+def _count_entries(
+    input: Tensor, dim: int | Sequence[int] | None = None, *args: object, **kwargs: object
+) -> Number | None:
     return math.prod(input.size(axis) for axis in _axes(input, dim)) if input.ndim and not input.is_nested else None
 
 
-def _not_nan(input: Tensor, dim: int | Sequence[int] | None = None, *args: object, **kwargs: object) -> Number | None:
+def _count_not_nan(
+    input: Tensor, dim: int | Sequence[int] | None = None, *args: object, **kwargs: object
+) -> Number | None:
     return input.isnan().logical_not().sum() if len(_axes(input, dim)) == input.ndim else None
 
 
-def _total(input: Tensor, dim: int | Sequence[int] | None = None, *args: object, **kwargs: object) -> Number | None:
+def _mask_sum(input: Tensor, dim: int | Sequence[int] | None = None, *args: object, **kwargs: object) -> Number | None:
     is_mask = input.layout == torch.strided and not (input.is_nested or input.is_complex())
     if not is_mask or len(_axes(input, dim)) != input.ndim:
         return None
@@ -70,7 +74,7 @@ def _divisor(input: Tensor, other: Number, **kwargs: object) -> Number | None:
     return other if is_real and (not isinstance(other, Tensor) or other.numel() == 1) else None
 
 
-def _labels(
+def _count_labels(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, ignore_index: int, **kwargs: object
 ) -> Number | None:
     if target.is_floating_point():
@@ -79,7 +83,7 @@ def _labels(
     return counted.sum() if weight is None else (weight[target.long() * counted] * counted).sum()
 
 
-def _elements(input: Tensor, *args: object, reduction: str = "mean", **kwargs: object) -> Number | None:
+def _count_loss_elements(input: Tensor, *args: object, reduction: str = "mean", **kwargs: object) -> Number | None:
     return {"mean": input.numel(), "batchmean": input.shape[0] if input.ndim else 1}.get(reduction)
 
 
@@ -88,19 +92,19 @@ _ELEMENTWISE_LOSSES = (
     *(F.binary_cross_entropy, F.binary_cross_entropy_with_logits, F.soft_margin_loss),
 )
 _KINDS: dict[str, tuple[Counter, Sequence[scope.TorchFunction]]] = {
-    "mean": (_entries, (torch.mean, Tensor.mean)),
-    "nanmean": (_not_nan, (torch.nanmean, Tensor.nanmean)),
+    "mean": (_count_entries, (torch.mean, Tensor.mean)),
+    "nanmean": (_count_not_nan, (torch.nanmean, Tensor.nanmean)),
     "division": (_divisor, (torch.div, torch.divide, torch.true_divide, Tensor.div, Tensor.div_, Tensor.divide)),
-    "labels": (_labels, (F.cross_entropy, F.nll_loss)),
-    "elements": (_elements, _ELEMENTWISE_LOSSES),
-    "sum": (_total, (torch.sum, Tensor.sum, torch.count_nonzero, Tensor.count_nonzero)),
+    "labels": (_count_labels, (F.cross_entropy, F.nll_loss)),
+    "elements": (_count_loss_elements, _ELEMENTWISE_LOSSES),
+    "sum": (_mask_sum, (torch.sum, Tensor.sum, torch.count_nonzero, Tensor.count_nonzero)),
     # As in `mask / mask.mean()`, which turns a later mean over all entries into one over the mask.
-    "share": (_total, (torch.mean, Tensor.mean)),
+    "share": (_mask_sum, (torch.mean, Tensor.mean)),
 }
 
 
 class Tally:
-    """The counts of one forward pass. With `kinds`, only those."""
+    """Collects the counts of one forward pass. With `kinds`, only the counts of those kinds."""
 
     def __init__(self, samples: int, kinds: set[str] | None = None) -> None:
         self.kinds = _KINDS.keys() if kinds is None else kinds & _KINDS.keys()

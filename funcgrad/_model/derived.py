@@ -2,7 +2,7 @@
 
 In plain torch a gradient flows through such a tensor into the parameter. A view, such as a transposed weight that a
 decoder keeps, is taken again from the stand-in. Anything else cannot be computed again, so a loss that depends on it is
-refused. One that merely lies around, such as the last output, does no harm.
+refused. One that the loss does not use, such as the last output, is harmless.
 """
 
 from collections.abc import Mapping
@@ -27,7 +27,7 @@ class Derived:
                 continue
             base = saved.base_of(tensor)
             if id(base) in parameters and base.dtype == tensor.dtype:
-                self.stand_ins[key] = _same_view(tensor, base, stand_ins[id(base)])
+                self.stand_ins[key] = _replay_view(tensor, base, stand_ins[id(base)])
             elif not modules.leaves_of(tensor) & parameters.keys():
                 continue
             elif levels.transforms()[-1:] not in ([], ["grad"]):
@@ -47,7 +47,7 @@ class Derived:
             )
 
 
-def _same_view(view: Tensor, base: Tensor, stand_in: Tensor) -> Tensor:
+def _replay_view(view: Tensor, base: Tensor, stand_in: Tensor) -> Tensor:
     """The entries of the stand-in that the view shows of its base."""
     with levels.outside_transforms():
         length = base.untyped_storage().nbytes() // base.element_size()

@@ -1,4 +1,4 @@
-"""Keep a binding in step with its model, in which parameters, their memory or submodules may be replaced."""
+"""Update a `BoundModel` after its model's parameters, their memory or its submodules have been replaced."""
 
 import copy
 import itertools
@@ -26,7 +26,7 @@ class BindingCheck(Unwatched):
         return list(itertools.chain.from_iterable(map(dict.values, self.tables)))
 
     def present_memory(self) -> list[object]:
-        """Assigning to a parameter's `data` changes this, and leaves its detached copies behind."""
+        """The addresses and strides. Assigning to `.data` changes them, and makes earlier detached tensors stale."""
         try:
             return [*map(Tensor.data_ptr, self.parameters), *map(Tensor.stride, self.parameters)]
         except RuntimeError:

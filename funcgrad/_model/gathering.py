@@ -1,4 +1,4 @@
-"""Join runs of tiny batches, whose passes would each cost more in Python than in arithmetic."""
+"""Merge consecutive tiny batches, whose passes would each cost more in Python than in arithmetic."""
 
 from collections.abc import Iterable, Iterator
 
@@ -10,21 +10,21 @@ _MOST_BYTES = 1 << 20
 
 def gathered(groups: Iterable[SampleGroup]) -> Iterator[SampleGroup]:
     """The same samples in the same order."""
-    waiting: SampleGroup | None = None
+    pending: SampleGroup | None = None
     for group in groups:
-        if waiting is not None and _can_join(waiting, group):
-            waiting = SampleGroup([*waiting.places, *group.places], [waiting.batches[0].joined(group.batches[0])])
+        if pending is not None and _can_join(pending, group):
+            pending = SampleGroup([*pending.places, *group.places], [pending.batches[0].joined(group.batches[0])])
             continue
-        if waiting is not None:
-            yield waiting
+        if pending is not None:
+            yield pending
         if _is_tiny(group):
             # The loader may write the next batch into the same memory.
-            waiting = SampleGroup(group.places, [group.batches[0].cloned()])
+            pending = SampleGroup(group.places, [group.batches[0].cloned()])
         else:
-            waiting = None
+            pending = None
             yield group
-    if waiting is not None:
-        yield waiting
+    if pending is not None:
+        yield pending
 
 
 def _is_tiny(*groups: SampleGroup) -> bool:

@@ -39,7 +39,7 @@ class _StockCall(NamedTuple):
 
 
 class GraphLosses:
-    """It stands in for `loss`. Afterwards `each` holds the losses."""
+    """A replacement for `loss`. After a call, `each` holds the loss of each graph."""
 
     each: Tensor
 
@@ -49,7 +49,7 @@ class GraphLosses:
         self.count = batch.size or 0
         starts = getattr(batch.leaves[batch.graphs[0]], "ptr", None)
         self.nodes: list[int] = starts.diff().tolist() if isinstance(starts, Tensor) else []
-        """How many each graph has. Empty for graphs with several kinds of node."""
+        """The number of nodes of each graph. Empty for heterogeneous graphs."""
         self.last_call: _StockCall | None = None
 
     def rules(self) -> dict[scope.TorchFunction, scope.Rule]:

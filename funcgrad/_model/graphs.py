@@ -1,4 +1,4 @@
-"""Batches of graphs, as PyTorch Geometric and MACE make them. They are known by their methods, and never imported."""
+"""Batches of graphs, as PyTorch Geometric and MACE make them. They are duck-typed, so neither is imported."""
 
 import copy
 from collections.abc import Iterator, Sequence
@@ -41,7 +41,7 @@ def count(batch: Graph, name: str = "batch") -> int:
         return int(batch.num_graphs)
     sizes = {len(value) for value in contents(batch).values()}
     if len(sizes) != 1:
-        raise _inseparable(name, "It was not collated from a list, and its attributes differ on their first axis")
+        raise _inseparable_error(name, "It was not collated from a list, and its attributes differ on their first axis")
     return sizes.pop()
 
 
@@ -89,29 +89,31 @@ def separated(batch: Graph, name: str) -> list[Graph]:
     adjacencies = {
         key: value for (store, key), value in contents(batch).items() if not store and _is_adjacency(key, value)
     }
-    rest = copy.copy(_buildable(batch))
+    rest = copy.copy(_with_plain_data_class(batch))
     for key in adjacencies:
         del rest[key]
     try:
         graphs = rest.to_data_list()
     except (RuntimeError, IndexError, TypeError) as error:
-        raise _inseparable(
+        raise _inseparable_error(
             name, f"An attribute was changed after the graphs were collated, or cannot be cut ({error})"
         ) from error
     for key, value in adjacencies.items():
         for graph, block in zip(graphs, _diagonal_blocks(batch, value, name, key)):
             graph[key] = block
-    own, again = contents(batch), contents(collated(batch, graphs))
+    own, recollated = contents(batch), contents(collated(batch, graphs))
     for (store, key), value in own.items():
-        if (store, key) not in again and store == 0:
-            _share_out(batch, graphs, key, value, name)
-        elif (store, key) not in again or (isinstance(value, Tensor) and not _is_same(value, again[store, key])):
-            raise _edited(name, key)
+        if (store, key) not in recollated and store == 0:
+            _distribute_attribute(batch, graphs, key, value, name)
+        elif (store, key) not in recollated or (
+            isinstance(value, Tensor) and not _is_same(value, recollated[store, key])
+        ):
+            raise _edited_error(name, key)
     is_homogeneous = (0, "edge_index") in own and (0, "batch") in own
     if is_homogeneous and isinstance(edges := batch.edge_index, Tensor):
         sizes = torch.tensor([graph.edge_index.shape[1] for graph in graphs], device=edges.device)
         if not batch.batch[edges].eq(torch.repeat_interleave(sizes)).all():
-            raise _edited(name, "edge_index")
+            raise _edited_error(name, "edge_index")
     return graphs
 
 
@@ -129,11 +131,11 @@ def _is_adjacency(key: str, value: object) -> bool:
 
 def _diagonal_blocks(batch: Graph, matrix: Tensor, name: str, key: str) -> list[Tensor]:
     if (0, "ptr") not in contents(batch) or matrix.shape[:2] != (len(batch.batch),) * 2:
-        raise _inseparable(name, f"Its sparse {key} does not have a row and a column for each node")
+        raise _inseparable_error(name, f"Its sparse {key} does not have a row and a column for each node")
     entries = matrix.to_sparse_coo().coalesce()
     owners = batch.batch[entries.indices()]
     if not torch.equal(owners[0], owners[1]):
-        raise _edited(name, key)
+        raise _edited_error(name, key)
     counts = owners[0].bincount(minlength=count(batch)).tolist()
     indices = (entries.indices() - batch.ptr[owners]).split(counts, 1)
     blocks = []
@@ -144,16 +146,16 @@ def _diagonal_blocks(batch: Graph, matrix: Tensor, name: str, key: str) -> list[
 
 
 def alone(batch: Graph, place: int) -> Graph | None:
-    """One graph as a batch of one, with no look for edits. None if that takes `separated`."""
+    """One graph as a batch of one, without checking for edits. None if only `separated` can extract it."""
     if is_stacked(batch) or any(_is_adjacency(key, value) for (_, key), value in contents(batch).items()):
         return None
-    one = collated(batch, [_buildable(batch).get_example(place)])
+    one = collated(batch, [_with_plain_data_class(batch).get_example(place)])
     return one if contents(one).keys() == contents(batch).keys() else None
 
 
-def _buildable(batch: Graph) -> Graph:
+def _with_plain_data_class(batch: Graph) -> Graph:
     if hasattr(batch, "__data_class__"):
-        # In the first PyG, which MACE carries along, a subclass of Data is built with no arguments. MACE's needs some.
+        # In PyG 1, which MACE vendors, a subclass of Data is built with no arguments. MACE's needs some.
         batch = copy.copy(batch)
         batch.__data_class__ = next(kind for kind in batch.__data_class__.__mro__ if kind.__name__ == "Data")
     return batch
@@ -166,30 +168,30 @@ def _is_same(value: Tensor, other: object) -> bool:
     return value.is_floating_point() or value.layout != torch.strided or torch.equal(value, other)
 
 
-def _share_out(batch: Graph, graphs: Sequence[Graph], key: str, value: object, name: str) -> None:
+def _distribute_attribute(batch: Graph, graphs: Sequence[Graph], key: str, value: object, name: str) -> None:
     """Give each graph its part of an attribute that was added after collation."""
     parts: Sequence[object] = [value] * len(graphs)
     if isinstance(value, list | tuple) and len(value) == len(graphs):
         parts = value
     elif isinstance(value, Tensor) and value.ndim:
-        ways = {tuple(g.num_nodes for g in graphs), tuple(g.num_edges or 0 for g in graphs), (1,) * len(graphs)}
-        fitting = [sizes for sizes in ways if sum(sizes) == len(value)]
+        splits = {tuple(g.num_nodes for g in graphs), tuple(g.num_edges or 0 for g in graphs), (1,) * len(graphs)}
+        fitting = [sizes for sizes in splits if sum(sizes) == len(value)]
         # Collation shifts an attribute with such a name, and joins it along another axis.
         if len(fitting) != 1 or "index" in key or "batch" in key:
-            raise _edited(name, key)
+            raise _edited_error(name, key)
         parts = value.split(list(fitting[0]))
     for graph, part in zip(graphs, parts):
         graph[key] = part
 
 
-def _edited(name: str, key: str) -> ValueError:
+def _edited_error(name: str, key: str) -> ValueError:
     return ValueError(
         f"{name}.{key} was changed after the graphs were collated, so it cannot be cut into them. Make the change on "
         f"each graph before collating, or list the samples with funcgrad.Samples."
     )
 
 
-def _inseparable(name: str, reason: str) -> ValueError:
+def _inseparable_error(name: str, reason: str) -> ValueError:
     return ValueError(
         f"{name} cannot be cut into its graphs. {reason}. List them as batches of one: "
         f"funcgrad.Samples(Batch.from_data_list([graph]) for graph in graphs)."

@@ -1,4 +1,4 @@
-"""What can be known of an iterable of batches: how many samples it has, their order, and whether it has run dry."""
+"""What can be known of an iterable of batches: how many samples it has, their order, and whether it is exhausted."""
 
 import copy
 import itertools
@@ -21,12 +21,12 @@ from funcgrad._trees.tree import PyTree
 
 _RANDOM_SAMPLERS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 
-_gave_batches: WeakIdKeyDictionary = WeakIdKeyDictionary()
+_nonempty_streams: WeakIdKeyDictionary = WeakIdKeyDictionary()
 """The streams that have been seen to give a batch."""
 
 
 def sample_count(loader: DataLoader[PyTree]) -> int | None:
-    """How many items of its data set one reading takes, if its sampler says."""
+    """How many samples one epoch has, if the sampler tells."""
     batches = loader.batch_sampler
     if not isinstance(batches, BatchSampler):
         return None
@@ -39,18 +39,18 @@ def sample_count(loader: DataLoader[PyTree]) -> int | None:
 
 
 def batches_of(data: Iterable[PyTree], name: str) -> Iterator[PyTree]:
-    """One reading. A stream that has run dry must not pass for empty data."""
+    """Iterate over the data once. Raise if it is an exhausted stream, which would otherwise look like empty data."""
     stream = data.dataset if isinstance(data, DataLoader) else data
-    can_run_dry = isinstance(stream, IterableDataset) or not isinstance(data, DataLoader | Collection)
+    can_be_exhausted = isinstance(stream, IterableDataset) or not isinstance(data, DataLoader | Collection)
     is_empty = True
     for batch in data:
-        if is_empty and can_run_dry:
+        if is_empty and can_be_exhausted:
             # Some built-in iterators have no weak references.
             with suppress(TypeError):
-                _gave_batches[stream] = True
+                _nonempty_streams[stream] = True
         is_empty = False
         yield batch
-    if is_empty and can_run_dry and stream in _gave_batches:
+    if is_empty and can_be_exhausted and stream in _nonempty_streams:
         raise ValueError(
             f"{name} has no samples left, though it gave some before: this {type(stream).__name__} can be read "
             f"only once. Pass list({name}), or let its __iter__ start from the beginning each time."
@@ -95,14 +95,14 @@ def _shuffles(sampler: Iterable[object]) -> bool:
     inner = (getattr(sampler, name, None) for name in ("sampler", "batch_sampler"))
     if any(isinstance(own, Iterable) and _shuffles(own) for own in inner):
         return True
-    # The copy keeps a count of readings from advancing.
-    twin = copy.copy(sampler)
+    # Iterate over a copy, so that the sampler's own epoch counter does not advance.
+    sampler_copy = copy.copy(sampler)
     with RandomState().replayed():
-        return _indices(twin) != _indices(twin)
+        return _indices(sampler_copy) != _indices(sampler_copy)
 
 
 def _indices(sampler: Iterable[object]) -> list[list[int]]:
-    """One reading of a sampler, or of a sampler of batches."""
+    """The indices of one epoch of a sampler or a batch sampler."""
     entries = itertools.islice(sampler, len(sampler)) if isinstance(sampler, Sized) else sampler
     return [_hashes(entry) for entry in entries]
 

@@ -24,7 +24,7 @@ def the_tensor(output: PyTree) -> Tensor:
 
 
 def projection(output: PyTree, target: PyTree) -> Tensor:
-    """A loss that every entry of the output has a part in. Verification compares its gradient."""
+    """A loss that depends on every entry of the output. Verification compares its gradient."""
     tensor = the_tensor(output)
     pattern = torch.arange(tensor.numel(), device=tensor.device, dtype=torch.float32).cos().to(tensor.dtype)
     return (tensor.reshape(-1) * pattern).sum()

@@ -16,8 +16,8 @@ from funcgrad._torch import levels
 from funcgrad._trees import tree
 from funcgrad._trees.tree import Leaf, PyTree
 
-_OFFSETS = ("cu_seq_lens_q", "cu_seq_lens_k", "cu_seqlens")
-_LONGEST = ("max_length_q", "max_length_k", "max_seqlen")
+_OFFSET_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "cu_seqlens")
+_MAX_LENGTH_KEYS = ("max_length_q", "max_length_k", "max_seqlen")
 
 
 class Text(NamedTuple):
@@ -26,7 +26,7 @@ class Text(NamedTuple):
     stop: int
 
 
-class _Entries:
+class _KeyedLeaves:
     """The leaves of a batch, each with the key that it has in its own container."""
 
     def __init__(self, batch: PyTree) -> None:
@@ -61,7 +61,7 @@ class _Entries:
         return mask.to(like.device) != 0
 
 
-def _text_starts(entries: _Entries, axis: int = 0) -> Tensor | None:
+def _text_starts(entries: _KeyedLeaves, axis: int = 0) -> Tensor | None:
     """`(rows, length - 1)`: whether a token begins a new text right after the token before it."""
     if (positions := entries.positions()) is not None:
         marks = positions
@@ -78,10 +78,10 @@ def _text_starts(entries: _Entries, axis: int = 0) -> Tensor | None:
 def require_unpacked(batch: Batch, root: str) -> None:
     """Raise if a row, which is about to be taken for one sample, holds several texts."""
     keys = [path[-1] if path else None for path in batch.spec.paths()]
-    if not {"position_ids", "seq_idx", *_OFFSETS}.intersection(keys):
+    if not {"position_ids", "seq_idx", *_OFFSET_KEYS}.intersection(keys):
         return
-    entries = _Entries(batch.value())
-    offsets = entries.tensor(*_OFFSETS)
+    entries = _KeyedLeaves(batch.value())
+    offsets = entries.tensor(*_OFFSET_KEYS)
     is_packed = offsets is not None and offsets.ndim == 1 and len(offsets) - 1 > (batch.size or 0)
     axes = [
         axis for i, axis in batch.axes.items() if keys[i] in ("position_ids", "seq_idx") and batch.leaves[i].ndim == 2
@@ -89,8 +89,8 @@ def require_unpacked(batch: Batch, root: str) -> None:
     starts = _text_starts(entries, axes[0] if axes else 0)
     if not is_packed and starts is not None:
         # A run of one-token texts at the end of a row is how padding looks without a mask.
-        goes_on = (~starts).flip(1).cumsum(1).flip(1) > 0
-        is_packed = bool(levels.physical((starts & goes_on).any()).any())
+        has_later_token = (~starts).flip(1).cumsum(1).flip(1) > 0
+        is_packed = bool(levels.physical((starts & has_later_token).any()).any())
     if is_packed:
         raise ValueError(
             f"{root} is packed: its position_ids, seq_idx or cu_seq_lens_q show several texts in one row, which would "
@@ -101,7 +101,7 @@ def require_unpacked(batch: Batch, root: str) -> None:
 
 def unpacked(batch: PyTree, shared: Collection[Hashable]) -> list[Batch]:
     """Each text as a batch of one, in reading order."""
-    entries = _Entries(batch)
+    entries = _KeyedLeaves(batch)
     entries.leaves = [tree.as_tensor(leaf) for leaf in entries.leaves]
     if unknown := [key for key in shared if not any(key in path for path in entries.paths)]:
         raise ValueError(f"shared has {unknown[0]!r}, but batch has no such entry. Pass a list of its keys.")
@@ -122,9 +122,9 @@ def unpacked(batch: PyTree, shared: Collection[Hashable]) -> list[Batch]:
     return [Batch(list(leaves), entries.spec, axes, columns=listed) for leaves in zip(*parts)]
 
 
-def _find_texts(entries: _Entries) -> tuple[tuple[int, int], list[Text]]:
+def _find_texts(entries: _KeyedLeaves) -> tuple[tuple[int, int], list[Text]]:
     """The number of rows and their length, and the texts."""
-    offsets, starts = entries.tensor(*_OFFSETS), _text_starts(entries)
+    offsets, starts = entries.tensor(*_OFFSET_KEYS), _text_starts(entries)
     candidates = entries.positions(), entries.tensor("seq_idx"), entries.tensor("input_ids", "inputs_embeds")
     like = next((t for t in candidates if t is not None and t.ndim >= 2), None)
     if like is None or (offsets is None and starts is None):
@@ -169,7 +169,7 @@ def _texts_between(offsets: list[int], rows: int, length: int) -> list[Text]:
     return texts
 
 
-def _require_own_targets(entries: _Entries, shape: tuple[int, int], texts: list[Text]) -> None:
+def _require_own_targets(entries: _KeyedLeaves, shape: tuple[int, int], texts: list[Text]) -> None:
     """A model shifts `labels` within each text. `shift_labels` were shifted before, perhaps across texts."""
     targets, tokens = entries.tensor("shift_labels"), entries.tensor("input_ids")
     if targets is None or tokens is None or not targets.shape == tokens.shape == shape:
@@ -184,17 +184,17 @@ def _require_own_targets(entries: _Entries, shape: tuple[int, int], texts: list[
 
 
 def _parts_of(
-    entries: _Entries, place: int, shape: tuple[int, int], texts: list[Text]
+    entries: _KeyedLeaves, place: int, shape: tuple[int, int], texts: list[Text]
 ) -> tuple[list[Leaf], int | None]:
     """A leaf's part for each text, and the sample axis of those parts."""
     leaf, key = entries.leaves[place], entries.keys[place]
     rows, length = shape
-    if key in _LONGEST:
+    if key in _MAX_LENGTH_KEYS:
         sizes = [stop - start for _, start, stop in texts]
         return [leaf.new_full(leaf.shape, size) if isinstance(leaf, Tensor) else size for size in sizes], None
     if columns.is_text(leaf) and len(leaf) == len(texts):
         return [columns.taken(leaf, [number]) for number in range(len(texts))], None
-    if key in _OFFSETS and isinstance(leaf, Tensor):
+    if key in _OFFSET_KEYS and isinstance(leaf, Tensor):
         pairs = leaf.new_tensor([[0, stop - start] for _, start, stop in texts])
         return [pair.view(*leaf.shape[:-1], 2) for pair in pairs], None
     if isinstance(leaf, Tensor) and leaf.ndim:

@@ -14,7 +14,7 @@ from funcgrad._trees.tree import PyTree
 
 _MASK = "attention_mask"
 _INPUTS = ("input_ids", "inputs_embeds")
-_ABOUT_THE_INPUTS = ("position_ids", "token_type_ids", "special_tokens_mask", "offset_mapping")
+_INPUT_METADATA = ("position_ids", "token_type_ids", "special_tokens_mask", "offset_mapping")
 
 
 class Span(NamedTuple):
@@ -25,7 +25,7 @@ class Span(NamedTuple):
 class Padded:
     """A batch with its mask. Each tensor whose first two axes are those of the mask has positions.
 
-    The mask speaks only for the input that it belongs to. A second text or the labels may go on beyond it, so a
+    The mask describes only the input that it belongs to. A second text or the labels may go on beyond it, so a
     position is cut off only if it is padding in every tensor.
     """
 
@@ -88,10 +88,10 @@ class Padded:
         if mask_place is not None and str(paths[mask_place][-1]).endswith(_MASK):
             *container, key = paths[mask_place]
             prefix = str(key).removesuffix(_MASK)
-            named = {(*container, prefix + name) for name in (*_INPUTS, *_ABOUT_THE_INPUTS)}
+            named = {(*container, prefix + name) for name in (*_INPUTS, *_INPUT_METADATA)}
             if any((*container, prefix + name) in paths for name in _INPUTS):
                 return [i for i in inputs if paths[i] in named]
-        described = [i for i in inputs if paths[i] and paths[i][-1] in _ABOUT_THE_INPUTS]
+        described = [i for i in inputs if paths[i] and paths[i][-1] in _INPUT_METADATA]
         return inputs if len(inputs) - len(described) == 1 else []
 
     def sample(self, row: int, span: Span, most: int) -> Batch:
@@ -105,7 +105,7 @@ class Padded:
         return replace(whole.with_leaves(self.positions, parts), uncut=whole, cut=cut)
 
     def samples(self) -> list[Batch]:
-        """Those of like length keep as much padding as makes them equal, so that they can run together."""
+        """The samples. Those of similar length are padded to the same length, so that they can run together."""
         sizes = [stop - start for start, stop in self.spans]
         longest: dict[int, int] = defaultdict(int)
         for size in sizes:

@@ -51,7 +51,7 @@ def select(model: nn.Module, params: Selection) -> tuple[dict[str, Tensor], dict
     return {name: named[name] for name in first_names.values()}, {name: values[name] for name in first_names.values()}
 
 
-def _unknown(name: str, named: Mapping[str, Tensor]) -> ValueError:
+def _unknown_name_error(name: str, named: Mapping[str, Tensor]) -> ValueError:
     close = difflib.get_close_matches(str(name), named) or list(named)[:3]
     return ValueError(
         f'params names "{name}", which matches no parameter of the model. Use names from model.named_parameters(), '
@@ -72,14 +72,14 @@ def _match(pattern: object, named: Mapping[str, Tensor]) -> list[str]:
         plain = without_compile_prefix(pattern)
         matches = [name for name in named if fnmatchcase(without_compile_prefix(name), plain)]
     if not matches:
-        raise _unknown(pattern, named)
-    # A pattern passes over frozen parameters, unless they are all that it can mean.
+        raise _unknown_name_error(pattern, named)
+    # A pattern skips frozen parameters, unless it matches no others.
     return [name for name in matches if named[name].requires_grad] or matches
 
 
 def _substitute(name: str, value: object, named: Mapping[str, Tensor]) -> Tensor:
     if name not in named:
-        raise _unknown(name, named)
+        raise _unknown_name_error(name, named)
     return check_value(name, as_tensor(value), named[name])
 
 

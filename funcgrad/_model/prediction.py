@@ -1,6 +1,6 @@
 """Where a forward pass divides into a prediction and a criterion, also if the model computes its own loss.
 
-The criterion is the part of autograd's graph between the loss and the first outputs of the model that lie behind it.
+The criterion is the part of autograd's graph between the loss and the nearest outputs of the model that it depends on.
 A cast or a `log_softmax` at the end of the model belongs to the criterion too.
 """
 
@@ -39,10 +39,10 @@ class Output(NamedTuple):
 
 
 class Walk(NamedTuple):
-    """Back through the graph, up to some edges."""
+    """The result of a backward traversal of the autograd graph that stops at given edges."""
 
     stops: list[Edge]
-    """Those that were met."""
+    """The stopping edges that were reached."""
     passed: list[Edge]
 
     @property
@@ -68,11 +68,11 @@ class Prediction:
     def inputs_of(self, loss: Tensor) -> list[Output]:
         """The outputs that the loss is a function of. It raises if the loss has another way to the parameters."""
         if self.inputs is None:
-            found = [_before_log_softmax(output) for output in self._first_behind(loss)]
+            found = [_before_log_softmax(output) for output in self._nearest_outputs(loss)]
             self.inputs = list({output.key: output for outputs in found for output in outputs}.values())
         return self.inputs
 
-    def _first_behind(self, loss: Tensor) -> list[Output]:
+    def _nearest_outputs(self, loss: Tensor) -> list[Output]:
         root = [] if loss.grad_fn is None else [(loss.grad_fn, loss.output_nr)]
         # The model may have cast or reshaped an output after computing its loss from it.
         origins = {edge: output for key, output in self.outputs.items() for edge in _same_entries(key)} | self.outputs
@@ -82,13 +82,13 @@ class Prediction:
             origins = self._without_terms(loss, origins)
             walk = walk_back(root, origins)
             if not walk.reaches_a_leaf:
-                self._require_one_place(walk, origins)
+                self._require_clear_boundary(walk, origins)
         if walk.reaches_a_leaf:
             raise ValueError(
                 f"The loss depends on the parameters other than through the model's output, so it has no Gauss-Newton "
                 f"matrix. {_REMEDY} Pass a penalty as objective(..., penalty=), or add .damped(amount)."
             )
-        return [_at(edge, origins[edge].tensor) for edge in walk.stops]
+        return [_output_at(edge, origins[edge].tensor) for edge in walk.stops]
 
     def _without_terms(self, loss: Tensor, origins: dict[Edge, Output]) -> dict[Edge, Output]:
         """A model that computes its loss may also return terms of it, for logging. Those belong to the criterion."""
@@ -105,8 +105,8 @@ class Prediction:
                     kept[edge] = output
         return kept
 
-    def _require_one_place(self, walk: Walk, origins: dict[Edge, Output]) -> None:
-        """Behind a frozen head, a hidden state would pass for the prediction if the true one is not in the graph."""
+    def _require_clear_boundary(self, walk: Walk, origins: dict[Edge, Output]) -> None:
+        """With a frozen head, a hidden state may be mistaken for the prediction if the logits are not in the graph."""
         logits = _logits_field(self.output)
         if isinstance(logits, Tensor):
             is_clear = not walk.stops or any(origins[edge].tensor is logits for edge in walk.stops)
@@ -146,8 +146,8 @@ def _same_entries(edge: Edge) -> list[Edge]:
     return chain
 
 
-def _at(edge: Edge, tensor: Tensor) -> Output:
-    """From a tensor with the edge's entries."""
+def _output_at(edge: Edge, tensor: Tensor) -> Output:
+    """The `Output` at this edge, from a tensor with the same entries."""
     if not tensor.is_nested and list(tensor.shape) != nodes.shape(edge):
         tensor = tensor.reshape(nodes.shape(edge))
     return Output(tensor.to(nodes.dtype(edge)), GradientEdge(*edge))
@@ -173,16 +173,16 @@ def _before_log_softmax(output: Output) -> list[Output]:
 
 
 def _logits_of(node: Node) -> Output | None:
-    """If the node is a `log_softmax`, in one of its spellings. `Categorical` subtracts a `logsumexp`."""
+    """The logits, if the node is a `log_softmax` or equivalent. `Categorical` subtracts a `logsumexp`."""
     operation, operands = nodes.operation(node), nodes.operands(node)
     if operation == "LogSoftmax":
-        return _at(operands[0], nodes.tensor_argument(node, "result"))
+        return _output_at(operands[0], nodes.tensor_argument(node, "result"))
     if operation == "Log" and nodes.operation(softmax := _same_entries(operands[0])[-1][0]) == "Softmax":
-        return _at(nodes.operands(softmax)[0], nodes.tensor_argument(softmax, "result").log())
+        return _output_at(nodes.operands(softmax)[0], nodes.tensor_argument(softmax, "result").log())
     if operation == "Sub" and len(operands) == 2:
         logits, total = _same_entries(operands[0])[-1], _same_entries(operands[1])[-1][0]
         if nodes.operation(total) == "Logsumexp" and _same_entries(nodes.operands(total)[0])[-1] == logits:
-            return _at(logits, nodes.tensor_argument(total, "self"))
+            return _output_at(logits, nodes.tensor_argument(total, "self"))
     return None
 
 
@@ -213,7 +213,7 @@ def walk_back(start: Iterable[Edge], stops: Collection[Edge]) -> Walk:
 
 @contextmanager
 def as_independent(outputs: Sequence[Output]) -> Iterator[None]:
-    """Inside, a backward pass ends at these outputs, so one that lies behind another gets its partial derivative."""
+    """Inside, a backward pass ends at these outputs, so one that another depends on gets its partial derivative."""
 
     def without(number: int, cotangents: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
         return tuple(None if i == number else cotangent for i, cotangent in enumerate(cotangents))

@@ -69,8 +69,8 @@ class Samples:
         """The samples of a padded batch, each cut to its own length, so that padding costs next to nothing.
 
         Every tensor whose first two axes are those of the mask is cut, on either side, but never where one of them
-        holds a label or other data. Samples of like length run together. The results are those of the padded batch:
-        verification holds the sample that was cut most against the padded one. Where they differ, as with absolute
+        holds a label or other data. Samples of similar length run together. The results are those of the padded batch:
+        verification compares the sample that was cut most with the padded one. Where they differ, as with absolute
         positions and padding on the left, the padded samples run, with a warning.
 
         Args:
@@ -112,7 +112,7 @@ class Samples:
 
     @staticmethod
     def graphs(batch: PyTree, batch_dim: PyTree = 0) -> "Samples":
-        """The graphs of a batch, with your word that the model keeps them apart. They then run in one pass.
+        """The graphs of a batch, for a model that you know does not mix them. They then run in one pass.
 
         That is several times faster than the default, which runs each graph alone. Each call looks for mixing, and runs
         the graphs alone if it finds some. It cannot find all: see docs/reductions.md before using this for privacy.
@@ -144,7 +144,7 @@ class Samples:
 
 
 class _Unpadded(Samples):
-    """Its items are for looking at. What runs is cut from the padded batch."""
+    """`items` is only for inspection. What runs is cut from the padded batch."""
 
     def __init__(self, padded: Padded) -> None:
         self.padded = padded
@@ -172,7 +172,7 @@ class _Packed(Samples):
 
 
 class GraphSamples(Samples):
-    """Its items are for looking at. What runs is the whole batch."""
+    """`items` is only for inspection. What runs is the whole batch."""
 
     def __init__(self, batch: Batch) -> None:
         self.batch = batch
@@ -243,12 +243,12 @@ class ListedGroup(SampleGroup):
         return torch.vmap(lambda *sample: fn(first.with_tensors(sample)), randomness=randomness)(*stacks)
 
 
-def _kind(batch: Batch) -> Hashable:
+def _stacking_key(batch: Batch) -> Hashable:
     """Equal for samples that can be stacked."""
-    return (batch.spec, batch.cut, *map(_leaf_kind, batch.leaves)) if batch.tensors else id(batch)
+    return (batch.spec, batch.cut, *map(_leaf_stacking_key, batch.leaves)) if batch.tensors else id(batch)
 
 
-def _leaf_kind(leaf: Leaf) -> object:
+def _leaf_stacking_key(leaf: Leaf) -> object:
     if isinstance(leaf, Tensor) and cuts.is_strided(leaf):
         return leaf.shape, leaf.dtype, leaf.device
     if isinstance(leaf, str | int | float):
@@ -257,7 +257,7 @@ def _leaf_kind(leaf: Leaf) -> object:
 
 
 def _entries(sample: Batch) -> int:
-    """Unpadded samples run in this order, since it is the first that is verified, and that should be the most cut."""
+    """The sort key of unpadded samples. Only the first is verified, so it should be the one that was cut most."""
     return sum(tensor.numel() for tensor in sample.samples)
 
 
@@ -292,14 +292,14 @@ def read_samples(batch: PyTree, batch_dim: PyTree, root: str = "batch", first: i
         items = [read.part(i, i + 1) for i in range(read.size)]
     alike: dict[Hashable, list[int]] = {}
     for i, item in enumerate(items):
-        alike.setdefault(_kind(item), []).append(i)
+        alike.setdefault(_stacking_key(item), []).append(i)
     if isinstance(batch, _Unpadded):
         by_length = sorted(alike.values(), key=lambda places: _entries(items[places[0]]))
         groups = [(places, len(places) > 1) for places in by_length]
     else:
         groups = [(places, True) for places in alike.values() if len(places) > 1]
-        if lone := [places[0] for places in alike.values() if len(places) == 1]:
-            groups.append((lone, False))
+        if singletons := [places[0] for places in alike.values() if len(places) == 1]:
+            groups.append((singletons, False))
     return [ListedGroup([first + i for i in places], [items[i] for i in places], same) for places, same in groups]
 
 

@@ -47,11 +47,11 @@ def scan(
     with composable():
         if checkpoint_every is None or not length:
             return run(init, leaves)
-        stretches = list(zip(*(leaf.split(int(checkpoint_every)) for leaf in leaves)))
+        segments = list(zip(*(leaf.split(int(checkpoint_every)) for leaf in leaves)))
         carry = init
         parts = []
-        for stretch in reversed(stretches) if reverse else stretches:
-            carry, ys = checkpoint(run, carry, stretch)
+        for segment in reversed(segments) if reverse else segments:
+            carry, ys = checkpoint(run, carry, segment)
             parts.append(ys)
         return carry, scans.joined(parts[::-1] if reverse else parts, torch.cat)
 

@@ -1,4 +1,4 @@
-"""Signs, gathered from the forward passes of one call, that what it takes for the loss is none."""
+"""Detect, over the forward passes of one call, that the value used as the loss is not a differentiable loss."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ from funcgrad._rules import scope
 from funcgrad._runtime.snapshot import Unwatched
 from funcgrad._torch import calls
 
-_READ_OUTS = (Tensor.item, Tensor.__float__, Tensor.tolist)
+_TO_PYTHON_OPS = (Tensor.item, Tensor.__float__, Tensor.tolist)
 
 
 class Signs(Unwatched):
@@ -32,11 +32,11 @@ class Signs(Unwatched):
     def watching(self, batch: Batch, has_loss: bool) -> Iterator[set[int]]:
         """Around a forward pass. It gives the `id`s of the batch's tensors that the pass has not used so far."""
         unused = set() if has_loss or (batch.size or 1) > 1 else set(map(id, _inputs_and_targets(batch)))
-        rules = {} if self.has_graph else dict.fromkeys(_READ_OUTS, self.note_read_out)
+        rules = {} if self.has_graph else dict.fromkeys(_TO_PYTHON_OPS, self.note_python_read)
         with scope.changed(rules=scope.with_rules(rules), unused=unused):
             yield unused
 
-    def note_read_out(self, tensor: Tensor) -> object:
+    def note_python_read(self, tensor: Tensor) -> object:
         with calls.unobserved():
             self.reads_numbers |= tensor.requires_grad
         return NotImplemented
@@ -48,7 +48,7 @@ class Signs(Unwatched):
                     self.has_graph = loss.grad_fn is not None
 
     def conclude(self) -> None:
-        """At the end of the data. A single loss may be a constant by design, as for a sample without labels."""
+        """Warn or raise after the last batch. One loss may be constant by design, as for a sample without labels."""
         if self.has_graph is not False:
             return
         if self.reads_numbers:

@@ -1,4 +1,4 @@
-"""Run a user's code with other tensors in the places of its own, and leave all that it can reach as it was."""
+"""Run the user's code with substitutes for its tensors, and restore all the state that it can reach."""
 
 import functools
 from collections import defaultdict
@@ -36,7 +36,7 @@ def usable(tensor: Tensor, attached: bool) -> Tensor:
 
 @contextmanager
 def borrowed(roots: Iterable[object]) -> Iterator["Borrowed"]:
-    """What the roots can reach, for this thread alone."""
+    """Snapshot all that the roots can reach, and lock its modules for this thread."""
     roots = list(roots)
     with sharing.claimed(lambda: Snapshot(roots), lambda snapshot: snapshot.modules) as snapshot:
         yield Borrowed(snapshot)
@@ -86,16 +86,16 @@ class Borrowed:
                 if key not in stand_ins:
                     stand_ins[key] = usable(parameter, attached)
             stand_ins = {key: t for key, t in stand_ins.items() if key in tensors}
-        guard = _Guard([] if copies else [*tensors.values(), *given.values()])
+        guard = _WriteGuard([] if copies else [*tensors.values(), *given.values()])
         with self.swapped(stand_ins):
             yield Run(stand_ins, given.keys() & stand_ins.keys(), self.snapshot, guard, derived)
 
 
 class Run:
-    """The model has its stand-ins in place."""
+    """One run of the model, while the substitutes are in place."""
 
     def __init__(
-        self, stand_ins: dict[int, Tensor], given: set[int], snapshot: Snapshot, guard: "_Guard", derived: Derived
+        self, stand_ins: dict[int, Tensor], given: set[int], snapshot: Snapshot, guard: "_WriteGuard", derived: Derived
     ) -> None:
         self.stand_ins = stand_ins
         self.snapshot = snapshot
@@ -121,7 +121,9 @@ class Run:
             (Tensor.is_leaf, self.leaves, True),
             (Tensor.grad_fn, self.leaves, None),
         ]
-        rules: dict[scope.TorchFunction, scope.Rule] = dict.fromkeys(scope.SETTERS_OF_REQUIRES_GRAD, self.switch)
+        rules: dict[scope.TorchFunction, scope.Rule] = dict.fromkeys(
+            scope.SETTERS_OF_REQUIRES_GRAD, self.set_requires_grad
+        )
         rules |= {flag.__get__: functools.partial(_as_original, ids, value) for flag, ids, value in flags if ids}
         grad: Any = Tensor.grad
         rules |= {grad.__get__: self.read_grad, grad.__set__: self.write_grad}
@@ -136,7 +138,7 @@ class Run:
             composable(),
         ):
             yield
-        if self.guard.has_objected:
+        if self.guard.has_seen_write:
             raise WritesHeldTensor
 
     def read_grad(self, tensor: Tensor) -> Tensor:
@@ -160,7 +162,7 @@ class Run:
         held = self.snapshot.tensors
         return {id(t): held[key] for key, t in self.stand_ins.items() if isinstance(held[key], nn.Parameter)}
 
-    def switch(self, tensor: Tensor, requires_grad: bool = True) -> Tensor:
+    def set_requires_grad(self, tensor: Tensor, requires_grad: bool = True) -> Tensor:
         """Code may freeze parameters for a part of its pass, as a GAN's does. They are constants meanwhile."""
         if (key := self.given.get(id(tensor))) is None:
             return NotImplemented
@@ -179,19 +181,19 @@ def _as_original(ids: set[int], value: object, tensor: Tensor) -> object:
     return value if id(tensor) in ids else NotImplemented
 
 
-class _Guard(scope.Observer):
-    """Stops a write to the memory of one of these tensors."""
+class _WriteGuard(scope.Observer):
+    """Raises on an in-place write to the memory of one of these tensors."""
 
     def __init__(self, tensors: list[Tensor]) -> None:
         self.tensors = tensors
         self.storages: set[int] | None = None
-        self.has_objected = False
+        self.has_seen_write = False
 
     def writes(self, target: Tensor) -> None:
         if self.storages is None:
             self.storages = set(map(levels.storage_key, self.tensors)) - {0}
         if levels.storage_key(target) in self.storages:
-            self.has_objected = True
+            self.has_seen_write = True
             raise WritesHeldTensor
 
     def sets_requires_grad(self, target: Tensor) -> None:

@@ -53,7 +53,7 @@ class Summand:
     """The operations that gave the divisors, and then the one that ends the path."""
     divisors: tuple[Divisor, ...] = ()
     entries: int = 0
-    """Of all tensors on its path. They grow with the batch if the samples are reduced linearly."""
+    """The number of entries of all tensors on its path. It grows with the batch if samples are reduced linearly."""
     entries_behind: int = 0
     """A measure of the graph behind it, which grows with the batch if the summand depends on the data."""
     is_opaque: bool = False
@@ -69,8 +69,8 @@ class _Step(NamedTuple):
     divisor: Divisor | None = None
 
 
-def _squares(tensor: Tensor) -> tuple[int, float]:
-    """It tells tensors apart, and survives views, casts and the removal of NaN."""
+def _fingerprint(tensor: Tensor) -> tuple[int, float]:
+    """The size and sum of squares. They identify a tensor across views, casts and the removal of NaN."""
     return tensor.numel(), float(tensor.nan_to_num(0, 0, 0).float().square().sum())
 
 
@@ -113,7 +113,7 @@ class SummandReader:
                 continue
             if isinstance(values, Tensor) and _is_real_constant(values):
                 scaled = values / number if divides else values * number
-                self.normalised.append((_squares(scaled), self.divisor(number, divides)))
+                self.normalised.append((_fingerprint(scaled), self.divisor(number, divides)))
         return NotImplemented
 
     def divisor(self, number: Tensor | float, divides: bool) -> Divisor:
@@ -127,7 +127,7 @@ class SummandReader:
             # The graph saves a Python number as a tensor too.
             return Divisor(value, "tensor" if any(number is noted for noted in self.tensor_divisors) else "number", eps)
         if self.normalised and not divides and _is_real_constant(number):
-            size, squares = _squares(number)
+            size, squares = _fingerprint(number)
             for (its_size, its_squares), divisor in reversed(self.normalised):
                 if size == its_size and math.isclose(squares, its_squares, rel_tol=max(2 * eps, 1e-6)):
                     return divisor
@@ -148,19 +148,19 @@ class SummandReader:
                 summand = replace(summand, scalar=next(numbers), value=scale * float(self.scalars[edge].real))
             steps = list(self.linear_steps(edge))
             if not steps:
-                summand = _ended(summand, edge)
+                summand = _with_last_operation(summand, edge)
                 found.append(replace(summand, entries_behind=behind[edge[0]], is_blank=_is_blank(summand, edge, loss)))
             elif nodes.operation(edge[0]) in ("Sum", "Mean") and nodes.operation(steps[0].operand[0]) != "Stack":
                 # What lies below is a scalar only by chance, as in a squeezed batch of one.
                 scale = None
             for step in reversed(steps):
                 if step.scale != 0:
-                    longer = summand if step.divisor is None else _divided(summand, edge[0], step.divisor)
+                    longer = summand if step.divisor is None else _with_divisor(summand, edge[0], step.divisor)
                     pending.append((step.operand, longer, scale and step.scale and scale * step.scale))
         return found
 
     def linear_steps(self, edge: Edge) -> Iterator[_Step]:
-        """None if the operation is not linear."""
+        """The steps to the operands. Nothing is yielded if the operation is not linear."""
         node = edge[0]
         operation, operands = nodes.operation(node), nodes.operands(node)
         if operation in _KEEPS_ENTRIES or operation in _PICKS_ENTRIES:
@@ -196,43 +196,43 @@ def _scaled_operand(node: Node) -> int | None:
     children = [child for child, _ in node.next_functions]
     is_scale = [child is None for child in children]
     if len(children) > 1 and not any(is_scale):
-        is_scale = [not _has_matrices(child) for child in children]
+        is_scale = [not _depends_on_matrices(child) for child in children]
     places = [place for place, scales in enumerate(is_scale) if not scales]
     return places[0] if places == [0] or (places == [1] and nodes.operation(node) != "Div") else None
 
 
-def _has_matrices(root: Node | None) -> bool:
-    """A model's output has some behind it. A learnt variance, or the weights of several tasks, have none."""
+def _depends_on_matrices(root: Node | None) -> bool:
+    """A model's output depends on matrices. A learnt variance, or the weights of several tasks, do not."""
     return any(len(nodes.shape(edge)) > 1 for node in saved.nodes_since(-1, [root]) for edge in nodes.operands(node))
 
 
-def _divided(summand: Summand, node: Node, divisor: Divisor) -> Summand:
+def _with_divisor(summand: Summand, node: Node, divisor: Divisor) -> Summand:
     return replace(summand, path=(*summand.path, nodes.operation(node)), divisors=(*summand.divisors, divisor))
 
 
-def _ended(summand: Summand, edge: Edge) -> Summand:
+def _with_last_operation(summand: Summand, edge: Edge) -> Summand:
     """With what the path's last operation does. Some of those end in a sum or a mean themselves."""
     node = edge[0]
     operation, operands = nodes.operation(node), nodes.operands(node)
     summed: Sequence[Edge] = ()
     if operation in _CONTRACTIONS:
         summed = operands
-    elif operation == "Pow" and _undoes_the_root_of_a_norm(node):
+    elif operation == "Pow" and _is_norm_to_its_order(node):
         summed = nodes.operands(operands[0][0])
     elif operation != nodes.FUNCTION and (reduction := nodes.argument(node, "reduction")) is not None:
         summed = operands[:1]
         if reduction == _MEAN:
-            summand = _divided(summand, node, Divisor(nodes.entries(operands[0]), "shape"))
+            summand = _with_divisor(summand, node, Divisor(nodes.entries(operands[0]), "shape"))
     elif operation in ("Topk", "Sort"):
         sizes = nodes.shape(operands[0]) or [1]
-        summand = _divided(summand, node, Divisor(sizes[nodes.axes(node, "dim", len(sizes))[0]], "fixed"))
+        summand = _with_divisor(summand, node, Divisor(sizes[nodes.axes(node, "dim", len(sizes))[0]], "fixed"))
     # A large product may run as a Function of ours where a small one does not.
     name = "" if operation in _CONTRACTIONS or operation in _OPAQUE else operation
     entries = summand.entries + sum(map(nodes.entries, summed))
     return replace(summand, path=(*summand.path, name), entries=entries, is_opaque=operation in _OPAQUE)
 
 
-def _undoes_the_root_of_a_norm(power: Node) -> bool:
+def _is_norm_to_its_order(power: Node) -> bool:
     norm, exponent = nodes.operands(power)[0][0], nodes.argument(power, "exponent")
     order = {"LinalgVectorNorm": "ord", "Norm": "p"}.get(nodes.operation(norm))
     return order is not None and not isinstance(exponent, Tensor) and nodes.argument(norm, order) == exponent

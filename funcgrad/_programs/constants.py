@@ -1,4 +1,4 @@
-"""The values that a linearised product keeps: all that its tangents meet, such as activations and weights."""
+"""The constants that a linearised product keeps: all that is combined with a tangent, such as activations."""
 
 from collections.abc import Hashable, Iterable, Sequence
 
@@ -20,7 +20,10 @@ def _holds_only_zeros(tensor: Tensor) -> bool:
 
 
 def _is_worth_reading(tensor: Tensor) -> bool:
-    """Each read waits for an accelerator. There, only a broadcast number is read, which is what a zero tangent is."""
+    """Reading a tensor synchronises an accelerator.
+
+    There, only a broadcast scalar is read, as a zero tangent is one.
+    """
     if not (tensor.is_floating_point() or tensor.is_complex()):
         return False
     return tensor.is_cpu or (tensor.layout == torch.strided and tensor.numel() > 1 and not any(tensor.stride()))
@@ -94,7 +97,7 @@ class FrozenValues:
         return self.all_nodes[-1]
 
     def release(self) -> None:
-        """Let the tensors go. A graph is full of cycles, and would keep them until the next garbage collection."""
+        """Free the tensors. A graph has reference cycles, and would keep them until the next garbage collection."""
         for node in self.all_nodes:
             del node.meta["value"]
         self.all_nodes.clear()
@@ -114,14 +117,14 @@ class FrozenValues:
     def run(
         self, func: Operator, args: tuple[Argument, ...], kwargs: dict[str, Argument], tensors: list[Tensor]
     ) -> Argument:
-        """An operator that reads no tangent."""
+        """Run an operator that reads no tangent."""
         facts = operators.facts(func)
         if not facts.reshapes_in_place:
             for target in within(operands.written(func, args, kwargs), Tensor):
                 self.rescue(target)
         result = func(*args, **kwargs)
         self.note_made(result, tensors)
-        # Unset memory must not end up in a file.
+        # Uninitialised memory must not end up in a file.
         return result.zero_() if facts.short in operands.UNSET else result
 
     def note_made(self, result: Argument, tensors: Sequence[Tensor]) -> None:

@@ -1,4 +1,4 @@
-"""Follow the random generators through a recording, so that a replay draws afresh but rewinds where the call did."""
+"""Track the random generators in a recording, so that a replay draws new numbers but rewinds where the call did."""
 
 from collections.abc import Iterable
 
@@ -12,7 +12,7 @@ from funcgrad._torch import listening, replaying
 Stream = torch.Generator | torch.device
 """A generator, or the default one of a device."""
 Labels = tuple[int, ...]
-"""One for the state of each stream."""
+"""A label for the state of each stream."""
 
 
 def _state_of(stream: Stream) -> bytes:
@@ -21,7 +21,7 @@ def _state_of(stream: Stream) -> bytes:
 
 
 def seeded_generator(device: torch.device, state: bytes) -> torch.Generator:
-    """One that the call has made for itself, as it was before a draw."""
+    """Recreate a generator that the recorded call made for itself, in its state before a draw."""
     return torch.Generator(device).set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
 

@@ -19,14 +19,14 @@ from funcgrad._torch.replaying import Operator
 _LARGE = 1 << 20
 
 _entry_points: dict[Hashable, Operator] = {}
-"""For each operator and kinds of arguments."""
+"""The fastest entry point, cached by operator and argument types."""
 
 new_empty = Tensor.new_empty_strided
 
 
 def new_large_empty(like: Tensor, shape: Sequence[int], stride: Sequence[int]) -> Tensor:
-    reach = 1 + sum((size - 1) * step for size, step in zip(shape, stride))
-    return allocate([reach], like).as_strided(shape, stride)
+    length = 1 + sum((size - 1) * step for size, step in zip(shape, stride))
+    return allocate([length], like).as_strided(shape, stride)
 
 
 class Executable:
@@ -42,7 +42,10 @@ class Executable:
                 lowering.values[node] = lowering.call(node)
         lowering.graph.output(mapped(lowering.value, outputs))
         code = lowering.graph.python_code(root_module="self")
-        self.names = {name: value.call if isinstance(value, _Name) else value for name, value in code.globals.items()}
+        self.names = {
+            name: value.call if isinstance(value, _CallablePlaceholder) else value
+            for name, value in code.globals.items()
+        }
         self.names["__name__"] = __name__
         # Unlike a GraphModule, this keeps no copy of the source for the life of the process.
         found: dict[str, types.FunctionType] = {}
@@ -52,7 +55,7 @@ class Executable:
         self.run = self.replacing({})
 
     def replacing(self, calls: Mapping[Operator, Operator]) -> Callable[..., list[Tensor]]:
-        """The same function, with others in place of some that it calls."""
+        """The same function, with the callables in `calls` replaced."""
         names = {name: calls.get(value, value) if callable(value) else value for name, value in self.names.items()}
         return types.MethodType(types.FunctionType(self.code, names), self.constants)
 
@@ -65,7 +68,7 @@ def _is_part_of_view(node: Node) -> bool:
     return node.target is operator.getitem and "is_view" in node.meta
 
 
-class _Name:
+class _CallablePlaceholder:
     """Stands for a callable in the source. `torch.fx` would look torch's own up by a dotted path in each call."""
 
     def __init__(self, call: Operator, number: int) -> None:
@@ -82,7 +85,7 @@ class _Lowering:
     def __init__(self, inputs: Sequence[Node]) -> None:
         self.graph = Graph()
         self.values = {node: graph.add_input(self.graph) for node in inputs}
-        self.names: dict[int, _Name] = {}
+        self.names: dict[int, _CallablePlaceholder] = {}
         self.constants: dict[str, object] = {}
         self.settings: dict[Hashable, Node] = {}
 
@@ -104,7 +107,7 @@ class _Lowering:
 
     def add(self, call: Operator, *args: Argument, **kwargs: Argument) -> Node:
         if call is not operator.getitem:
-            call = self.names.setdefault(id(call), _Name(call, len(self.names)))
+            call = self.names.setdefault(id(call), _CallablePlaceholder(call, len(self.names)))
         return add_call(self.graph, call, args, kwargs)
 
     def call(self, node: Node) -> Node:

@@ -26,17 +26,17 @@ KNOWN_LIBRARIES = "aten", "prims", "mkldnn", opaque.NAMESPACE
 
 
 class Stale(Exception):
-    """A check has failed, so the rest of the program does not apply to these inputs."""
+    """A guard has failed, so the rest of the program does not apply to these inputs."""
 
 
 def expect_values(tensor: Tensor, values: object) -> None:
-    """Python has read these from the tensor."""
+    """Guard: Python read these values from the tensor during the recording."""
     if tensor.tolist() != values:
         raise Stale
 
 
 def expect_result(result: object, expected: object) -> None:
-    """An operator has given Python this number."""
+    """Guard: an operator returned this number to Python during the recording."""
     if result != expected:
         raise Stale
 
@@ -109,18 +109,18 @@ def is_constant(node: Node) -> bool:
 
 
 def short_name(node: Node) -> str:
-    """As in "add". A node that is no operator has none."""
+    """The operator's name, such as "add". Empty for a node that calls no operator."""
     return operators.facts(node.target).short if operators.is_operator(node.target) else ""
 
 
 def operator_behind(node: Node) -> Argument:
-    """What is called to give it, also where it is one of several results."""
+    """The call target that produces the node, also where the node is one of several results."""
     call: Argument = node.args[0] if node.target is operator.getitem else node
     return call.target
 
 
 def is_of_other_library(node: Node) -> bool:
-    """Whether an operator gives it whose effects are not known."""
+    """Whether it comes from a third-party operator, whose side effects are unknown."""
     return operators.is_operator(func := operator_behind(node)) and func.namespace not in KNOWN_LIBRARIES
 
 

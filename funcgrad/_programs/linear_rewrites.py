@@ -23,11 +23,11 @@ _MUL = "aten.mul.Tensor"
 _ADD = "aten.add.Tensor"
 _SUB = "aten.sub.Tensor"
 _RESHAPES = {"view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze"}
-_COSTLY_SLOPES = {"gelu_backward", "silu_backward", "elu_backward", "softplus_backward", "mish_backward"}
+_COSTLY_BACKWARDS = {"gelu_backward", "silu_backward", "elu_backward", "softplus_backward", "mish_backward"}
 
 
 def simplify(product: Graph) -> None:
-    rewrites: list[Rewrite] = [_tidy, _Slopes(), _fold_factors, _fuse_sums]
+    rewrites: list[Rewrite] = [_remove_redundancy, _CacheActivationDerivatives(), _fold_factors, _fuse_sums]
     for rewrite in rewrites:
         drop_unused(product)
         for node in list(product.nodes):
@@ -56,13 +56,13 @@ def _short_name(node: Node) -> str:
     return name.split(".")[1] if name.startswith("aten.") else name
 
 
-def _become(node: Node, name: str, *args: Argument, **kwargs: Argument) -> None:
+def _replace_call(node: Node, name: str, *args: Argument, **kwargs: Argument) -> None:
     node.target = operation(name)
     node.args = args
     node.kwargs = kwargs
 
 
-def _varies(value: Argument) -> bool:
+def _depends_on_tangent(value: Argument) -> bool:
     return isinstance(value, Node) and not graph.is_constant(value)
 
 
@@ -78,8 +78,8 @@ def _tensor(value: Argument) -> Argument:
     return value.meta["value"] if isinstance(value, Node) else value
 
 
-def _alike(operand: Argument, node: Node) -> bool:
-    return _varies(operand) and (_shape(operand), _dtype(operand)) == (_shape(node), _dtype(node))
+def _is_tangent_like(operand: Argument, node: Node) -> bool:
+    return _depends_on_tangent(operand) and (_shape(operand), _dtype(operand)) == (_shape(node), _dtype(node))
 
 
 def _is_used_once(node: Node) -> bool:
@@ -95,7 +95,7 @@ def _orders_of_sum(node: Node) -> list[tuple[Argument, ...]]:
     return [node.args, node.args[::-1]] if _name(node) == _ADD else [node.args]
 
 
-def _tidy(node: Node) -> Node | None:
+def _remove_redundancy(node: Node) -> Node | None:
     """These share a pass, since a sum that is dropped can bring two reshapes together."""
     _use_linear(node)
     return _drop_copies(node) or _drop_zero_terms(node)
@@ -110,12 +110,12 @@ def _drop_copies(node: Node) -> Node | None:
     if name in _RESHAPES and _dtype(source) == _dtype(node):
         if _name(source) == "reshape":
             source = source.args[0]
-        _become(node, "reshape", source, list(_shape(node)))
-        return source if _alike(source, node) else None
+        _replace_call(node, "reshape", source, list(_shape(node)))
+        return source if _is_tangent_like(source, node) else None
     if name == "clone" and node.kwargs.get("memory_format") == torch.contiguous_format:
-        _become(node, "contiguous", source)
+        _replace_call(node, "contiguous", source)
         return None
-    if name in ("clone", "detach", "alias") or (name in ("expand", "slice", "cast") and _alike(source, node)):
+    if name in ("clone", "detach", "alias") or (name in ("expand", "slice", "cast") and _is_tangent_like(source, node)):
         return source
     return None
 
@@ -123,7 +123,7 @@ def _drop_copies(node: Node) -> Node | None:
 def _drop_zero_terms(node: Node) -> Node | None:
     """x + 0 = x."""
     for kept, term in _orders_of_sum(node):
-        if _alike(kept, node) and is_zero(term):
+        if _is_tangent_like(kept, node) and is_zero(term):
             return kept
     return None
 
@@ -134,29 +134,29 @@ def _use_linear(node: Node) -> None:
         return
     left, right = within(node.args, Node)
     if graph.is_constant(right) and _tensor(right).layout == torch.strided:
-        _become(node, "linear", left, add_constant(node.graph, _tensor(right).T))
+        _replace_call(node, "linear", left, add_constant(node.graph, _tensor(right).T))
     elif _name(right) == "aten.t.default":
-        _become(node, "linear", left, right.args[0])
+        _replace_call(node, "linear", left, right.args[0])
 
 
-class _Slopes:
-    """The derivative of an activation at a constant point is worked out once, and is then a product."""
+class _CacheActivationDerivatives:
+    """Compute an activation's derivative at a constant point once, and replace its backward by a multiplication."""
 
     def __init__(self) -> None:
         self.known: dict[str, Node] = {}
 
     def __call__(self, node: Node) -> None:
-        if _short_name(node) not in _COSTLY_SLOPES:
+        if _short_name(node) not in _COSTLY_BACKWARDS:
             return
         cotangent, *point = node.args
-        if not _alike(cotangent, node) or any(map(_varies, point)):
+        if not _is_tangent_like(cotangent, node) or any(map(_depends_on_tangent, point)):
             return
         key = repr((_short_name(node), point, node.kwargs))
         if key not in self.known:
             values = list(map(_tensor, point))
             ones = torch.ones_like(next(within(values, Tensor)))
             self.known[key] = add_constant(node.graph, operation(_name(node))(ones, *values, **node.kwargs))
-        _become(node, _MUL, cotangent, self.known[key])
+        _replace_call(node, _MUL, cotangent, self.known[key])
 
 
 def _as_product(node: Node) -> tuple[Node, Factor] | None:
@@ -168,7 +168,7 @@ def _as_product(node: Node) -> tuple[Node, Factor] | None:
         return args[0], -1
     if _short_name(node) == "mul":
         for other, factor in (args, args[::-1]):
-            if _varies(other) and _dtype(other) == _dtype(node) and not _varies(factor):
+            if _depends_on_tangent(other) and _dtype(other) == _dtype(node) and not _depends_on_tangent(factor):
                 return other, factor
     return None
 
@@ -188,7 +188,7 @@ def _fold_factors(node: Node) -> None:
         return
     first, second = (_tensor(factor).to(_dtype(node)) if isinstance(factor, Node) else factor for factor in (a, b))
     product = first * second
-    _become(node, _MUL, x, add_constant(node.graph, product) if isinstance(product, Tensor) else product)
+    _replace_call(node, _MUL, x, add_constant(node.graph, product) if isinstance(product, Tensor) else product)
     scaled.meta.clear()
     node.graph.erase_node(scaled)
 
@@ -197,14 +197,14 @@ def _fuse_sums(node: Node) -> None:
     """x + y c in one pass."""
     sign = 1 if _name(node) == _ADD else -1
     for x, term in _orders_of_sum(node):
-        if not (_alike(x, node) and _alike(term, node) and _is_used_once(term)):
+        if not (_is_tangent_like(x, node) and _is_tangent_like(term, node) and _is_used_once(term)):
             continue
         product = _as_product(term)
         if product is None:
             continue
         y, c = product
         if isinstance(c, Node):
-            _become(node, "aten.addcmul.default", x, y, c, value=sign)
+            _replace_call(node, "aten.addcmul.default", x, y, c, value=sign)
         else:
-            _become(node, _ADD, x, y, alpha=sign * c)
+            _replace_call(node, _ADD, x, y, alpha=sign * c)
         return

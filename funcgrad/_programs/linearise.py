@@ -17,7 +17,7 @@ from funcgrad._torch import operators
 
 
 class NotLinear(Exception):
-    """Its text says what a program cannot follow."""
+    """The message says which operation a program cannot represent."""
 
 
 def without_writes(recorded: Graph, results: Sequence[Node]) -> Graph:
@@ -30,12 +30,12 @@ def without_writes(recorded: Graph, results: Sequence[Node]) -> Graph:
     return rewriter.graph
 
 
-def _place(node: Node) -> Geometry:
+def _absolute_geometry(node: Node) -> Geometry:
     """Its geometry, with the offset counted from the start of the storage."""
     own = geometry(node)
     if "is_view" not in node.meta:
         return own
-    base = _place(graph.viewed(node))
+    base = _absolute_geometry(graph.viewed(node))
     return own._replace(offset=own.offset + base.offset * base.dtype.itemsize // own.dtype.itemsize)
 
 
@@ -72,7 +72,7 @@ class _Functionaliser:
         if node.op == "placeholder":
             self.contents[node] = _Contents(geometry(node), self.graph.node_copy(node))
         elif node.target in graph.CHECKS:
-            _require_harmless(node)
+            _require_no_tangent_read(node)
         elif "draw" in node.meta:
             raise NotLinear(f"{node.target} draws random numbers from a tangent")
         elif targets := graph.written(node):
@@ -94,7 +94,7 @@ class _Functionaliser:
             return self.others[node]
         if "geometry" not in node.meta:
             return self.copy(node)
-        views, place = self.contents[graph.owner(node)].views, _place(node)
+        views, place = self.contents[graph.owner(node)].views, _absolute_geometry(node)
         if place not in views:
             if self.can_view_again(node):
                 views[place] = self.copy(node)
@@ -108,7 +108,7 @@ class _Functionaliser:
         # No window changes the dtype or conjugates.
         if "is_view" in node.meta and geometry(node).encoding != contents.first.encoding:
             return node.target is not graph.window
-        while _place(node) not in contents.views:
+        while _absolute_geometry(node) not in contents.views:
             if "is_view" not in node.meta or node.target is graph.window:
                 return False
             node = graph.viewed(node)
@@ -116,7 +116,7 @@ class _Functionaliser:
 
     def flat(self, node: Node) -> Node:
         """The node's whole storage, as a vector."""
-        owner, place = graph.owner(node), _place(node)
+        owner, place = graph.owner(node), _absolute_geometry(node)
         contents = self.contents[owner]
         if place.is_lazy or contents.first.is_lazy or contents.first.dtype != place.dtype:
             raise NotLinear("a view that changes the dtype or conjugates is written to")
@@ -131,7 +131,7 @@ class _Functionaliser:
     def write(self, node: Node, targets: list[Node]) -> None:
         if len(targets) > 1:
             raise NotLinear(f"{node.target} writes a tangent in a way that cannot be followed")
-        target, owner, place = targets[0], graph.owner(targets[0]), _place(targets[0])
+        target, owner, place = targets[0], graph.owner(targets[0]), _absolute_geometry(targets[0])
         value = self.written_value(node, target)
         # A write to a part of a storage keeps the rest of it.
         flat = None
@@ -142,18 +142,18 @@ class _Functionaliser:
 
     def written_value(self, node: Node, target: Node) -> Node:
         """What the target holds after an operation that casts and broadcasts to fit it."""
-        place, short = _place(target), graph.short_name(node)
+        place, short = _absolute_geometry(target), graph.short_name(node)
         if short == "zero_":
             return add_constant(self.graph, torch.zeros((), dtype=place.dtype, device=place.device).expand(place.shape))
         if short == "copy_":
             value: Node = self.value(node.args[1])
         else:
-            twin, keywords = operators.functional_twin(node.target)
-            if twin is None:
-                raise NotLinear(f"{node.target} has no twin that leaves its argument alone")
+            out_of_place, keywords = operators.functional_twin(node.target)
+            if out_of_place is None:
+                raise NotLinear(f"{node.target} has no out-of-place variant")
             args = node.args[:4] if "index_put" in short else node.args
             kwargs = {key: value for key, value in node.kwargs.items() if key in keywords}
-            value = self.add(operators.facts(twin).name, *mapped_call(self.value, args, kwargs), place)
+            value = self.add(operators.facts(out_of_place).name, *mapped_call(self.value, args, kwargs), place)
         sources = [geometry(operand) for operand in within(node.args, Node)]
         if any(
             source.dtype != place.dtype for source in sources if source.dtype.is_floating_point or source is sources[-1]
@@ -168,8 +168,8 @@ def _gives_views(node: Node) -> bool:
     return operators.is_operator(node.target) and operators.facts(node.target).is_view
 
 
-def _require_harmless(check: Node) -> None:
-    """A test of a random tangent has the outcome that it has for almost every tangent. So has a size."""
+def _require_no_tangent_read(check: Node) -> None:
+    """A boolean test of a random tangent has the same outcome for almost every tangent, and so has a shape check."""
     checked: Argument = check.args[0]
     if check.target is graph.expect_values and geometry(checked).dtype != torch.bool:
         raise NotLinear("aten._local_scalar_dense.default takes a tangent out of torch")

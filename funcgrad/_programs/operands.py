@@ -15,7 +15,7 @@ Argument = Any
 """What an operator takes: a tensor or what stands for one, a number, a setting such as a dtype, or a list of these."""
 
 UNSET = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
-"""Operators whose result holds whatever was in its memory."""
+"""Operators whose result is uninitialised."""
 FILLED = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
 FILLED |= {"_new_zeros_with_same_feature_meta"}
 """Operators that take only a shape, a dtype and a device from their arguments."""
@@ -87,7 +87,7 @@ def mapped_call(
 
 
 def with_memory(value: Argument) -> Argument:
-    """Below a listener, nothing stands in for a symbolic zero any more, and a kernel that reads one crashes."""
+    """Materialise symbolic zeros. Below a dispatch mode nothing else does, and a kernel that reads one crashes."""
     if isinstance(value, list):
         return list(map(with_memory, value))
     if isinstance(value, Tensor) and operators.is_symbolic_zero(value):

@@ -18,7 +18,7 @@ _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
 
 
 def without_vendor(name: str, args: list[Argument]) -> tuple[str, list[Argument]]:
-    """The step in operators that every device has."""
+    """Replace a cuDNN or MIOpen operator by the native one, which every device has."""
     if name not in ("aten.cudnn_batch_norm_backward.default", "aten.miopen_batch_norm_backward.default"):
         return name, args
     input, cotangent, *statistics, eps = args[:8]
@@ -32,8 +32,8 @@ def on_any_device(func: Operator) -> Operator:
     if facts.is_view or facts.is_pointwise:
         return replaying.bare(func)
     if facts.short in _PRODUCTS and facts.name.endswith(".dtype"):
-        return functools.partial(_product_with_wide_sums, func)
-    return functools.partial(_widened_if_refused, func, replaying.bare(func))
+        return functools.partial(_product_with_float32_sums, func)
+    return functools.partial(_retry_in_float32, func, replaying.bare(func))
 
 
 def _widened(value: Argument) -> Argument:
@@ -42,7 +42,7 @@ def _widened(value: Argument) -> Argument:
     return torch.float32 if isinstance(value, torch.dtype) and value in _HALF else value
 
 
-def _product_with_wide_sums(func: Argument, *args: Argument, **kwargs: Argument) -> Tensor:
+def _product_with_float32_sums(func: Argument, *args: Argument, **kwargs: Argument) -> Tensor:
     """The product of two half-precision numbers is exact in float32, so widening first gives the same."""
     *operands, dtype = args
     if operands[0].device.type not in ("cpu", "mps"):
@@ -50,7 +50,7 @@ def _product_with_wide_sums(func: Argument, *args: Argument, **kwargs: Argument)
     return func.overloadpacket.default(*map(_widened, operands), **kwargs).to(dtype)
 
 
-def _widened_if_refused(func: Operator, call: Operator, /, *args: Argument, **kwargs: Argument) -> Argument:
+def _retry_in_float32(func: Operator, call: Operator, /, *args: Argument, **kwargs: Argument) -> Argument:
     try:
         return call(*args, **kwargs)
     except torch.OutOfMemoryError:
@@ -82,11 +82,11 @@ def _rms_norm_backward(
     """With u = x rstd and h = g w, the gradient of x is rstd (h - u mean(u h)), and that of w the sum of g u."""
     axes = list(range(-len(shape), 0))
     rstd = rstd.reshape(*input.shape[: -len(shape)], *[1] * len(shape))
-    unit, wide = input * rstd, _widened(cotangent)
+    normalised, wide = input * rstd, _widened(cotangent)
     scaled = wide if weight is None else wide * weight
-    of_input = rstd * (scaled - unit * (unit * scaled).mean(axes, keepdim=True))
-    of_weight = (wide * unit).sum_to_size(shape).to(weight.dtype) if weight is not None and wanted[1] else None
-    return of_input.to(input.dtype), of_weight
+    grad_input = rstd * (scaled - normalised * (normalised * scaled).mean(axes, keepdim=True))
+    grad_weight = (wide * normalised).sum_to_size(shape).to(weight.dtype) if weight is not None and wanted[1] else None
+    return grad_input.to(input.dtype), grad_weight
 
 
 _FORMULAS: dict[str, Operator] = {

@@ -36,7 +36,7 @@ def operation_of(step: Node) -> Operation:
 
 @dataclass(frozen=True)
 class Code(Unwatched):
-    """What the programs of batches with equal shapes have in common."""
+    """The graph of a program, without its constants. Batches of equal shapes share it."""
 
     graph: Graph
     """Its inputs are the tangents and then the constants."""
@@ -109,7 +109,7 @@ def _overwriting(operation: Operation) -> Operator:
     in_place: Argument = operation.in_place
     if operation.name == "with_window":
         return in_place
-    return lambda *args, **kwargs: (in_place if _holds_result(args) else operation.call)(*args, **kwargs)
+    return lambda *args, **kwargs: (in_place if _can_store_result(args) else operation.call)(*args, **kwargs)
 
 
 class _Lifetimes:
@@ -161,12 +161,12 @@ class _Lifetimes:
 
 
 def nodes_of(uses: Uses) -> list[Node]:
-    """What stands in the places of the factors' tensors."""
+    """The nodes that replace the factors' tensors."""
     nodes: list[Argument] = tensors_of(uses)
     return nodes
 
 
-def _holds_result(args: Sequence[Argument]) -> bool:
+def _can_store_result(args: Sequence[Argument]) -> bool:
     """Whether the first argument of an elementwise operation has the shape and dtype of its result."""
     first = args[0]
     if not first.is_floating_point():
@@ -180,7 +180,7 @@ def _holds_result(args: Sequence[Argument]) -> bool:
 
 
 class Program:
-    """A code with the constants of one batch. `likes` have the shapes and dtypes of its inputs."""
+    """A code with the constants of one batch. The tensors in `likes` have the shapes and dtypes of its inputs."""
 
     def __init__(self, code: Code, constants: list[Tensor], likes: list[Tensor]) -> None:
         self.code = code
@@ -226,23 +226,23 @@ class Program:
             inputs = [stack[start : start + size].to(like).contiguous() for stack, like in zip(stacks, self.likes)]
             targets = [out[start : start + size] for out in outs]
             count = len(inputs[0])
-            if count > 1 and self.try_together(inputs, constants, targets, add):
+            if count > 1 and self.try_vmapped(inputs, constants, targets, add):
                 continue
             for i in range(count):
-                self.run_alone([t[i] for t in inputs], constants, [t[i : i + 1] for t in targets], add)
+                self.run_single([t[i] for t in inputs], constants, [t[i : i + 1] for t in targets], add)
 
     def vectors_at_once(self, chunk_size: int | None) -> int:
         if not (self.shares_calls and self.code.can_vmap):
             return 1
         return chunk_size or max(1, ALWAYS_FITS // max(1, self.code.traffic))
 
-    def run_alone(self, inputs: list[Tensor], constants: list[Tensor], outs: list[Tensor], add: bool) -> None:
+    def run_single(self, inputs: list[Tensor], constants: list[Tensor], outs: list[Tensor], add: bool) -> None:
         def emit(index: int, uses: Uses) -> None:
             write_rows(uses, [outs[index]], add)
 
         self.code.run([*inputs, *constants], emit, overwrite=True)
 
-    def try_together(self, inputs: list[Tensor], constants: list[Tensor], outs: list[Tensor], add: bool) -> bool:
+    def try_vmapped(self, inputs: list[Tensor], constants: list[Tensor], outs: list[Tensor], add: bool) -> bool:
         """Run several vectors under `vmap`. False, with nothing written, if that cannot be done."""
         found: Uses = []
 

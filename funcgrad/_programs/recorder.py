@@ -1,4 +1,4 @@
-"""Watch operators run, and write them down as a graph. The computation runs as it always does, whatever is found."""
+"""Record the operators that run as a graph. The computation runs unchanged, even if it cannot be recorded."""
 
 import operator
 from collections.abc import Hashable, Iterator, Sequence
@@ -43,9 +43,9 @@ class Memory:
 
 
 class Recorder(operators.Listener):
-    """Afterwards `obstacle` says why the graph is of no use, or is None.
+    """Afterwards `obstacle` says why the graph cannot be used, or is None.
 
-    With `frozen`, the graph is a function of the inputs alone: all else that they meet is kept there as a constant.
+    With `frozen`, the graph is a function of the inputs alone: every other operand is stored there as a constant.
     Otherwise a tensor from outside is captured, and the graph reads it anew in each run.
 
     Memory that the computation allocates is known by its storage. Tensors from outside may share a storage in this run
@@ -156,14 +156,14 @@ class Recorder(operators.Listener):
             if self.frozen is not None and (ignores_values or not self.is_followed(tensors)):
                 return self.frozen.run(func, given, kwargs, tensors)
             if facts.short in operands.UNSET:
-                return self.note_allocation(func(*given, **kwargs))
+                return self.record_allocation(func(*given, **kwargs))
             if facts.reshapes_in_place or facts.short in ("resize_", "resize_as_", "set_"):
                 return self.run_reshape(func, given, kwargs)
             if facts.is_view or facts.short in _UNDECLARED_VIEWS:
-                return self.note_views(func, args, kwargs, func(*given, **kwargs))
+                return self.record_views(func, args, kwargs, func(*given, **kwargs))
             return self.run_operator(func, args, given, kwargs, tensors)
 
-    def note_allocation(self, tensor: Tensor) -> Tensor:
+    def record_allocation(self, tensor: Tensor) -> Tensor:
         if operators.is_dense(tensor):
             settings = {"dtype": tensor.dtype, "device": tensor.device}
             layout = list(tensor.shape), list(tensor.stride())
@@ -172,12 +172,12 @@ class Recorder(operators.Listener):
             node.meta["geometry"] = graph.geometry(node)._replace(offset=0)
         return tensor
 
-    def note_constant(self, tensor: Tensor) -> None:
-        """Its node is a copy of a constant, since it may yet be written to or returned."""
+    def record_constant(self, tensor: Tensor) -> None:
+        """Record a clone of a constant, since the tensor may still be written to or returned."""
         constant = add_constant(self.graph, tensor.detach().clone())
         self.add_result(add_call(self.graph, _aten.clone.default, [constant]), tensor).is_constant = True
 
-    def note_views(
+    def record_views(
         self, func: Operator, args: Sequence[Argument], kwargs: dict[str, Argument], result: Argument
     ) -> Argument:
         """A view that has been seen before needs no node."""
@@ -212,7 +212,7 @@ class Recorder(operators.Listener):
         if not operators.is_dense(target):
             return func(*args, **kwargs)
         if (view := _VIEW_FOR_RESHAPE.get(func)) is not None:
-            self.note_views(view, args, kwargs, view(*args, **kwargs))
+            self.record_views(view, args, kwargs, view(*args, **kwargs))
         elif self.frozen is None:
             self.memory(target)
         key, size = memory_of(target), target.untyped_storage().nbytes()
@@ -221,12 +221,12 @@ class Recorder(operators.Listener):
             if memory_of(target) not in self.inside:
                 self.stop("it points a tensor at other memory with set_")
         elif target.untyped_storage().nbytes() != size:
-            self.note_growth(target, was_empty=size == 0)
+            self.record_resize(target, was_empty=size == 0)
         return result
 
-    def note_growth(self, tensor: Tensor, was_empty: bool) -> None:
+    def record_resize(self, tensor: Tensor, was_empty: bool) -> None:
         if was_empty and memory_of(tensor) in self.inside:
-            self.note_allocation(tensor)
+            self.record_allocation(tensor)
         else:
             self.stop("it resizes a tensor")
 
@@ -257,11 +257,13 @@ class Recorder(operators.Listener):
             raise
 
         if facts.short.startswith(("_foreach", "_fused")):
-            # These count their writes in the kernel, where a listener has turned the counting off.
+            # These bump the version counter inside the kernel, where a dispatch mode has disabled it.
             torch.autograd.graph.increment_version(targets)
         for target, shape in zip(targets, shapes):
             if target.shape != shape:
-                self.note_growth(target, was_empty=shape.numel() == 0 and not replaying.traits(func).is_sized_by_values)
+                self.record_resize(
+                    target, was_empty=shape.numel() == 0 and not replaying.traits(func).is_sized_by_values
+                )
                 node_kwargs = {key: mapped(self.operand, value) for key, value in kwargs.items()}
         if facts.short == "_local_scalar_dense":
             self.note_read(tensors[0])
@@ -274,7 +276,7 @@ class Recorder(operators.Listener):
             node.meta["draw"] = before, after
         if "draw" in node.meta or is_foreign or (result is None and not targets):
             node.meta["has_effect"] = True
-        self.note_results(node, facts, tensors, targets, result)
+        self.record_results(node, facts, tensors, targets, result)
         return result
 
     def before_write(self, target: Tensor) -> None:
@@ -289,7 +291,7 @@ class Recorder(operators.Listener):
         else:
             self.memory(target).is_constant = False
 
-    def note_results(
+    def record_results(
         self, node: Node, facts: Facts, tensors: list[Tensor], targets: list[Tensor], result: Argument
     ) -> None:
         is_constant = self.frozen is None and not (targets or "has_effect" in node.meta)
@@ -301,26 +303,26 @@ class Recorder(operators.Listener):
         if is_constant and isinstance(result, Tensor) and operators.is_dense(result):
             is_upload = facts.short == "_to_copy" and tensors[0].device != result.device
             if (is_upload or result.nbytes <= _LARGEST_CONSTANT) and operands.fills_storage(result):
-                self.note_constant(result)
+                self.record_constant(result)
                 return
         if facts.short == "_new_zeros_with_same_feature_meta":
-            # Its storage is as large as that of its model, which may be a slice of a whole data set.
-            add_call(self.graph, _aten.zero_.default, [self.operand(self.note_allocation(result))])
+            # Its storage is as large as that of its argument, which may be a slice of a whole data set.
+            add_call(self.graph, _aten.zero_.default, [self.operand(self.record_allocation(result))])
             return
         if self.frozen is not None and self.frozen.takes_over(node, facts, targets, result):
             for target in targets:
                 del self.inside[memory_of(target)]
             return
         has_mask = facts.short != "index" or any(t.dtype in (torch.bool, torch.uint8) for t in tensors[1:])
-        for part in self.note_tensors(node, facts.name, tensors, result):
+        for part in self.record_tensors(node, facts.name, tensors, result):
             if graph.is_of_other_library(node) or (replaying.traits(node.target).is_sized_by_values and has_mask):
                 add_call(self.graph, graph.expect_shape, [part, list(graph.geometry(part).shape)], has_effect=True)
 
-    def note_tensors(self, node: Node, name: str, tensors: list[Tensor], result: Argument) -> list[Node]:
+    def record_tensors(self, node: Node, name: str, tensors: list[Tensor], result: Argument) -> list[Node]:
         """The nodes of those results that have memory of their own."""
         if isinstance(result, list | tuple):
             parts = [(add_call(self.graph, operator.getitem, [node, i]), part) for i, part in enumerate(result)]
-            return [found for item, part in parts for found in self.note_tensors(item, name, tensors, part)]
+            return [found for item, part in parts for found in self.record_tensors(item, name, tensors, part)]
         if result is None or (isinstance(result, Tensor) and operators.is_symbolic_zero(result)):
             return []
         if not (isinstance(result, Tensor) and operators.is_dense(result)):
@@ -342,7 +344,7 @@ class Recorder(operators.Listener):
         return operators.is_symbolic_zero(tensor) or self.memory(tensor).is_constant
 
     def note_read(self, tensor: Tensor) -> None:
-        """Python has read the tensor's values."""
+        """Add a guard on the values that Python has read from the tensor."""
         node = self.operand(tensor)
         if not (self.has_stopped or self.is_constant(tensor)):
             add_call(
@@ -364,5 +366,5 @@ class Recorder(operators.Listener):
                 node = add_call(self.graph, steps.operation(name), mapped(self.operand, inputs), settings)
                 result = results[0] if name == "linear" else results
                 if not (self.frozen is not None and self.frozen.vanishes(node, result)):
-                    self.note_tensors(node, name, tensors, result)
+                    self.record_tensors(node, name, tensors, result)
             return results

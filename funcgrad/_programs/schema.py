@@ -148,7 +148,7 @@ def _read_output(kind: Json, written: Json, known: Known) -> factors.Factors:
 
 def _write_output(use: factors.Factors, numbers: Mapping[Node, int]) -> tuple[str, Json]:
     """The kind and the fields. They must read back as the same factors, so that nothing is lost unnoticed."""
-    refusal = f"This operator cannot be saved, since a file has no form for a product that ends in {use!r:.300}"
+    message = f"This operator cannot be saved, since a file has no form for a product that ends in {use!r:.300}"
     for kind, (factor_class, fields) in _OUTPUT_KINDS.items():
         if type(use) is not factor_class:
             continue
@@ -156,9 +156,9 @@ def _write_output(use: factors.Factors, numbers: Mapping[Node, int]) -> tuple[st
         try:
             require(_read_output(kind, written, list(numbers)) == use, "it has further settings")
         except ValueError as error:
-            raise TransformError(f"{refusal}: {error}.") from None
+            raise TransformError(f"{message}: {error}.") from None
         return kind, written
-    raise TransformError(f"{refusal}.")
+    raise TransformError(f"{message}.")
 
 
 def can_write(use: factors.Factors) -> bool:
@@ -174,10 +174,10 @@ def can_write(use: factors.Factors) -> bool:
 
 def write_code(code: Code) -> Json:
     names = [operation_of(step).name for step in code.steps]
-    if odd := sorted({name for name in names if not steps.is_allowed(name)}):
+    if forbidden := sorted({name for name in names if not steps.is_allowed(name)}):
         raise TransformError(
-            f"This operator cannot be saved, since a file may not name {', '.join(odd)}. Give the call behind that a "
-            f"formula in basic torch operations with funcgrad.register_rule."
+            f"This operator cannot be saved, since a file may not name {', '.join(forbidden)}. Give the call behind "
+            f"that a formula in basic torch operations with funcgrad.register_rule."
         )
     numbers = {node: number for number, node in enumerate([*code.given, *code.steps])}
     return {
@@ -232,6 +232,6 @@ def read_constant(written: Json, blocks: Sequence[Tensor]) -> Tensor:
     block = blocks[whole(index, len(blocks))]
     shape = [whole(size) for size in shape]
     stride = [whole(step) for step in stride]
-    reach = whole(offset) + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
-    require(0 in shape or reach < len(block), "a constant reaches beyond its tensor")
+    last_index = whole(offset) + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
+    require(0 in shape or last_index < len(block), "a constant reaches beyond its tensor")
     return block.as_strided(shape, stride, block.storage_offset() + offset)

@@ -104,7 +104,7 @@ def _with_window(flat: Tensor, *window: Argument) -> Tensor:
     return _fill_window(flat.clone(), *window)
 
 
-_OURS = {
+_CUSTOM_OPERATIONS = {
     step.name: step
     for step in (
         Operation("item", operator.getitem, may_alias=True),
@@ -123,15 +123,15 @@ _IN_PLACE = ("add", "sub", "mul", "div", "neg", "addcmul", "masked_fill")
 
 @functools.cache
 def operation(name: str) -> Operation:
-    if name in _OURS:
-        return _OURS[name]
+    if name in _CUSTOM_OPERATIONS:
+        return _CUSTOM_OPERATIONS[name]
     if name == "aten.view_as_real.default":
-        # The copy that settled a pending conjugation is not among the steps.
+        # The copy that resolved a lazy conjugation is not among the steps.
         return Operation(name, lambda tensor: torch.view_as_real(tensor.resolve_conj()), may_alias=True)
     func = operators.find(name)
     facts = operators.facts(func)
     in_place = operators.find(name.replace(facts.short, f"{facts.short}_", 1)) if facts.short in _IN_PLACE else None
-    # Only these are trusted never to hand back an argument that their schema does not admit to.
+    # Only the allowed operators are trusted never to return an alias that their schema does not declare.
     fresh = not facts.is_view and is_allowed(name)
     call = portable.on_any_device(func)
     return Operation(name, call, not fresh, operators.has_vmap_rule(func), in_place and replaying.bare(in_place))
@@ -148,7 +148,7 @@ def as_step(target: Argument, args: list[Argument]) -> tuple[str, list[Argument]
 
 def is_allowed(name: str) -> bool:
     """Whether a file may name it."""
-    if name in _OURS:
+    if name in _CUSTOM_OPERATIONS:
         return True
     func = operators.find(name) if name.startswith("aten.") else None
     if func is None:

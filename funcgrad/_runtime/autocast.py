@@ -14,7 +14,7 @@ def is_on(device: torch.device) -> bool:
 
 @functools.cache
 def _kind_with_autocast(device: torch.device) -> str | None:
-    """Many rules ask, and torch's answer takes longer than a small operation."""
+    """Cached, since many rules call this and torch's query takes longer than a small operation."""
     return device.type if torch.amp.is_autocast_available(device.type) else None
 
 
@@ -49,7 +49,10 @@ def without_cast_cache() -> Iterator[None]:
 
 
 def as_now(devices: Iterable[torch.device]) -> Callable[[], AbstractContextManager[object]]:
-    """Makes contexts with the present settings. Their cache is off, as a cached cast belongs to another graph."""
+    """A factory of contexts with the present settings.
+
+    Their cache is off, as a cached cast belongs to another graph.
+    """
     settings = [
         (kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
         for kind in {"cpu", *(device.type for device in devices)}

@@ -39,7 +39,7 @@ def rounding(dtype: torch.dtype, device: torch.device) -> float:
 
 
 def matmul_rounding(dtype: torch.dtype, device: torch.device) -> float:
-    """As `rounding`, for matrix products alone."""
+    """Like `rounding`, for matrix products alone."""
     return _rounding(dtype, _libraries(device)[:1])
 
 

@@ -32,7 +32,7 @@ def html_table(title: str, rows: Iterable[Sequence[str]]) -> str:
 
 
 class Result:
-    """For dataclasses."""
+    """A mixin that gives a dataclass a short text and HTML representation."""
 
     def _fields(self: Any) -> list[tuple[str, str]]:
         return [(field.name, describe(getattr(self, field.name))) for field in dataclasses.fields(self) if field.repr]

@@ -54,7 +54,7 @@ _ARGUMENTS = {
     "tol": "The largest relative residual of a solve, where there is no closed form. By default that of `solve`.",
     "progress": "Show a progress bar.",
     "verify": (
-        "Hold part of the result against the untouched model in plain autograd: None on the first call of this kind, "
+        "Compare part of the result with the unmodified model in plain autograd: None on the first call of this kind, "
         "True on this call, False never."
     ),
 }

@@ -14,7 +14,7 @@ _CGROUP_ROOT = Path("/sys/fs/cgroup")
 # Set by torchrun, Open MPI, MPICH and Slurm's srun. The innermost launcher comes first.
 _RANK_VARIABLES = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_STEP_TASKS_PER_NODE")
 
-_ranks_met = 1
+_known_local_ranks = 1
 
 
 class _CgroupFiles(NamedTuple):
@@ -22,7 +22,7 @@ class _CgroupFiles(NamedTuple):
     limit: str
     usage: str
     reclaimable: tuple[str, str]
-    """The fields of memory.stat that count cached files, which give way to new allocations."""
+    """The fields of memory.stat that count cached files, which the kernel reclaims for new allocations."""
 
 
 _VERSION_1 = _CgroupFiles(
@@ -33,7 +33,7 @@ _VERSION_2 = _CgroupFiles("", "memory.max", "memory.current", ("inactive_file", 
 
 def free_bytes() -> int:
     """This rank's share of what the host, and every cgroup around the process, has left."""
-    free = min([psutil.virtual_memory().available, *_room_in_cgroups()])
+    free = min([psutil.virtual_memory().available, *_free_bytes_in_cgroups()])
     return max(free, 0) // ranks_here()
 
 
@@ -43,17 +43,17 @@ def ranks_here() -> int:
         # Slurm writes "4(x2),3" for two hosts with four tasks and one with three.
         counts = re.findall(r"(?:^|,)(\d+)", os.environ.get(name, ""))
         if counts:
-            return max(_ranks_met, *map(int, counts))
-    return _ranks_met
+            return max(_known_local_ranks, *map(int, counts))
+    return _known_local_ranks
 
 
 def note_ranks_here(count: int) -> None:
     """Count ranks that a process group has shown to be on this host, as no variable tells of spawned ones."""
-    global _ranks_met
-    _ranks_met = max(_ranks_met, count)
+    global _known_local_ranks
+    _known_local_ranks = max(_known_local_ranks, count)
 
 
-def _room_in_cgroups() -> Iterator[int]:
+def _free_bytes_in_cgroups() -> Iterator[int]:
     for folder, files in _enclosing_cgroups():
         try:
             limit = int((folder / files.limit).read_text())

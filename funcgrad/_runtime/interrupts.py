@@ -1,4 +1,4 @@
-"""Leave no damage when Ctrl-C comes at a bad moment.
+"""Restore all state after a KeyboardInterrupt, wherever it is raised.
 
 An interrupt can land between any two instructions, also inside a `finally` block or just after a context has been
 entered, so `with` alone does not put everything back. Each public call therefore notes the thread's state, and after
@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.undone: list[Undo] = []
+        self.pending: list[Undo] = []
 
 
 _thread = _Thread()
@@ -34,37 +34,40 @@ class Undo:
         self.action = action
 
     def __enter__(self) -> None:
-        _thread.undone.append(self)
+        _thread.pending.append(self)
 
     def __exit__(self, kind: object = None, error: BaseException | None = None, trace: object = None) -> None:
-        undone = _thread.undone
-        if self not in undone:
+        pending = _thread.pending
+        if self not in pending:
             return
         if error is not None and interrupt_behind(error):
             # An inner action that was cut short would, if it ran later, bring back what this one removes.
-            while undone[-1] is not self:
-                undone[-1].__exit__()
+            while pending[-1] is not self:
+                pending[-1].__exit__()
         self.action()
-        undone.remove(self)
+        pending.remove(self)
 
 
 def protect(variables: threading.local) -> None:
-    """Have these thread-local variables put back after an interrupt."""
+    """Restore these thread-local variables after an interrupt."""
     _locals.append(variables)
 
 
 def interrupt_behind(error: BaseException) -> BaseException | None:
-    """The interrupt that this error is, or that was on its way out when a context, cut short by it, raised this."""
+    """The interrupt that caused this error, or None.
+
+    A context manager that an interrupt cut short may raise another error while the interrupt propagates.
+    """
     cause: BaseException | None = error
     while isinstance(cause, Exception | GeneratorExit):
-        if type(cause) is RuntimeError and _stands_for_interrupt(str(cause)):
+        if type(cause) is RuntimeError and _is_wrapped_interrupt(str(cause)):
             return KeyboardInterrupt()
         cause = cause.__context__
     return cause
 
 
-def _stands_for_interrupt(message: str) -> bool:
-    """In two places torch catches one, and raises an error of its own."""
+def _is_wrapped_interrupt(message: str) -> bool:
+    """In two places torch catches a KeyboardInterrupt and raises a RuntimeError instead."""
     # TorchScript, which some of torch's own derivatives are written in, keeps only the text of an exception.
     if "TorchScript" in message and "KeyboardInterrupt" in message:
         return True
@@ -78,7 +81,7 @@ def safe(function: Callable[P, T]) -> Callable[P, T]:
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         state = ThreadState()
-        undone = len(_thread.undone)
+        pending = len(_thread.pending)
         variables = [vars(local).copy() for local in _locals]
         try:
             return function(*args, **kwargs)
@@ -88,7 +91,7 @@ def safe(function: Callable[P, T]) -> Callable[P, T]:
                 raise
             _finalise_contexts(error)
             state.restore()
-            for undo in _thread.undone[undone:][::-1]:
+            for undo in _thread.pending[pending:][::-1]:
                 undo.__exit__()
             for local, values in zip(_locals, variables):
                 vars(local).clear()

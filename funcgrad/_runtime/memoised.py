@@ -14,7 +14,7 @@ MEMOISED = type(functools.cache(len))
 
 
 class MemoTable(Table):
-    """The results, by the cache's own keys. The garbage collector is told of both."""
+    """The cached results, by the cache's own keys. `gc.get_referents` exposes both."""
 
     __slots__ = ()
 
@@ -57,10 +57,10 @@ class MemoTable(Table):
         with redirect.redirected([(redirect.of_function(function), lambda *args, **kwargs: next(results))]):
             self.holder.cache_clear()
             for key in contents:
-                args, kwargs = self.call_behind(key)
+                args, kwargs = self.arguments_of(key)
                 self.holder(*args, **kwargs)
 
-    def call_behind(self, key: Any) -> tuple[list[object], dict[str, object]]:
+    def arguments_of(self, key: Any) -> tuple[list[object], dict[str, object]]:
         """A key is a lone number or string, or: the arguments, a mark, keywords and values in turn, and any types."""
         if type(key) is not tuple:
             return [key], {}

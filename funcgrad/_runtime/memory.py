@@ -16,7 +16,7 @@ from funcgrad._runtime import host
 from funcgrad._torch import listening
 
 ALWAYS_FITS = 64 << 20
-"""Work of this many bytes starts without asking the system, which would cost more than a small job."""
+"""Work up to this size starts without a query of free memory, which would cost more than a small job."""
 
 _HUGE_PAGE = 2 << 20
 _TRIM_AFTER = 48 << 20
@@ -59,7 +59,7 @@ def free_bytes(device: torch.device) -> int:
 
 
 class WontFit(MemoryError):
-    """A result is too large. Unlike memory that runs out, that is no reason to try a smaller chunk."""
+    """A result is too large to allocate. Unlike an out-of-memory error, a smaller chunk would not help."""
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -116,7 +116,7 @@ release_free_pages = _Trimmer()
 
 
 def allocate(shape: Sequence[int], like: Tensor) -> Tensor:
-    """An unset contiguous tensor with the dtype and device of `like`.
+    """An uninitialised contiguous tensor with the dtype and device of `like`.
 
     Filling a large fresh `torch.empty` is bound by page faults. NumPy asks the kernel for huge pages, which makes
     them 512 times fewer, but only whole aligned ones count. The slack is never touched, so it costs no memory.

@@ -29,7 +29,7 @@ _thread = _Thread()
 
 
 def note_draw() -> None:
-    """Say that this thread makes a call that may draw from torch's default generators."""
+    """Record that this thread makes a call that may draw from torch's default generators."""
     _thread.draws += 1
 
 
@@ -79,7 +79,7 @@ def _has_changed(source: Source, state: SourceState) -> bool:
 class RandomState:
     """The shared generators, with those of the devices that hold these tensors, as they are now.
 
-    Other threads draw from the same generators, and must not see them go back for nothing. So torch's count as moved
+    Other threads draw from the same generators, and must not see them rewound needlessly. So torch's count as moved
     only if this thread has made a call that may draw, or is the only one.
     """
 

@@ -1,4 +1,4 @@
-"""Threads take turns with a module, since a call puts stand-ins for its parameters into the module itself."""
+"""Lock modules against other threads, since a call swaps substitutes for their parameters into them."""
 
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -19,7 +19,7 @@ _claims: dict[object, tuple[int, set[int]]] = {}
 
 
 @contextmanager
-def claimed(look: Callable[[], T], modules_of: Callable[[T], Iterable[nn.Module]]) -> Iterator[T]:
+def claimed(inspect: Callable[[], T], modules_of: Callable[[T], Iterable[nn.Module]]) -> Iterator[T]:
     """The result of `look()`, taken while no other thread holds any of its modules, which are then this thread's."""
     claim, thread = object(), threading.get_ident()
 
@@ -31,7 +31,7 @@ def claimed(look: Callable[[], T], modules_of: Callable[[T], Iterable[nn.Module]
     with Undo(release):
         with _changed:
             while True:
-                found = look()
+                found = inspect()
                 wanted = set(map(id, modules_of(found)))
                 if all(holder == thread or wanted.isdisjoint(own) for holder, own in _claims.values()):
                     break

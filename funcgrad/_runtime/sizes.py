@@ -9,7 +9,7 @@ from funcgrad._runtime.devices import widest_float
 
 
 def norms_of(tensors: Iterable[Tensor]) -> list[float]:
-    """The host reads them all in one wait."""
+    """The norm of each tensor, with a single device synchronisation."""
     norms = []
     for tensor in tensors:
         real = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor

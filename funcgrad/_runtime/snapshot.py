@@ -1,14 +1,14 @@
 """Everything that some code can reach, as it is now, so that it can be put back or visited again.
 
 Every change to what is owned is undone. A change to the program around the model, such as a list that counts calls, is
-undone only if it involves a tensor. Where another thread may have made a change, only the call's own tensors go.
+undone only if it involves a tensor. Where another thread may have made a change, only the call's tensors are removed.
 """
 
 import functools
 import operator
 import types
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -36,7 +36,7 @@ _MOST_VALUES_OF_LONG_CONTAINERS = 20_000
 _LOWEST_ADDRESS = 1 << 20
 
 # Objects that other threads change while a call runs, or that exist to count calls.
-_MACHINERY = frozenset(
+_SKIPPED_PACKAGES = frozenset(
     "_thread threading queue logging multiprocessing concurrent asyncio weakref unittest _pytest tqdm IPython "  # noqa: SIM905
     "ipykernel ipywidgets".split()
 )
@@ -88,7 +88,7 @@ class Snapshot(Walker):
             self.long_values_left -= len(found)
             self.follow(found, depth, is_owned)
 
-    def open_tuple(self, values: Any, depth: int, is_owned: bool) -> None:
+    def open_tuple(self, values: Collection[object], depth: int, is_owned: bool) -> None:
         if len(values) <= _LONGEST_SEARCHED:
             self.follow(values, depth, is_owned)
         elif len(values) <= _LONGEST_KEPT:
@@ -106,7 +106,7 @@ class Snapshot(Walker):
 
     def open_object(self, value: object, depth: int, is_owned: bool) -> None:
         kind = type(value)
-        if (kind.__module__ or "").partition(".")[0] in _MACHINERY:
+        if (kind.__module__ or "").partition(".")[0] in _SKIPPED_PACKAGES:
             return
         if depth >= _NESTED_OBJECTS:
             if not self.deep_objects_left:
@@ -116,7 +116,9 @@ class Snapshot(Walker):
         if callable(value) or is_users_class(kind):
             self.follow([kind], depth + 1, False)
 
-    def open_method(self, method: Any, depth: int, is_owned: bool) -> None:
+    def open_method(
+        self, method: types.MethodType | types.BuiltinMethodType | types.MethodWrapperType, depth: int, is_owned: bool
+    ) -> None:
         # The list behind `record = log.append` is the program's.
         if isinstance(method, types.MethodType):
             super().open_method(method, depth, is_owned)
@@ -151,7 +153,7 @@ class Snapshot(Walker):
         table = tables.NamesTable(namespace, names, False)
         for name, value in table.saved.items():
             # The functions of other libraries are not searched.
-            if type(value) is types.FunctionType and not _is_beside(value, namespace):
+            if type(value) is types.FunctionType and not _is_same_file_or_users(value, namespace):
                 continue
             if issubclass(type(value), Tensor):
                 self.places.setdefault(table, []).append(name)
@@ -179,17 +181,17 @@ class Snapshot(Walker):
 
     def restore(self, sweep: tables.Sweep | None = None) -> None:
         """Undo what has changed since the snapshot. A sweep of its tables, made at once, speeds up many restores."""
-        suspects = sweep.others if sweep is not None and sweep.is_identical() else self.tables
-        sharing = _Sharing(self, self.other_frames)
-        for table in suspects:
+        candidates = sweep.others if sweep is not None and sweep.is_identical() else self.tables
+        writer = _ThreadAwareWriter(self, self.other_frames)
+        for table in candidates:
             if not table.has_changed():
                 continue
             if table.is_owned or table in self.keyed or _differ_in_tensors(table.read(), table.saved):
-                sharing.write(table, table.saved)
+                writer.write(table, table.saved)
         for holder in filter(None, self.empty):
             table = self.table_of(holder, True)
             table.saved = {}
-            sharing.write(table, {})
+            writer.write(table, {})
         _set_classes(self.objects, self.classes)
         self.originals.clear()
 
@@ -214,11 +216,11 @@ class Snapshot(Walker):
         frames = threads.other_frames()
         originals = self.originals.copy()
 
-        def come_back() -> None:
-            sharing = _Sharing(self, frames)
+        def restore_present() -> None:
+            writer = _ThreadAwareWriter(self, frames)
             for table in [*filled, *self.tables]:
                 if table in present or table.has_changed():
-                    sharing.write(table, present.get(table, table.saved))
+                    writer.write(table, present.get(table, table.saved))
             refilled = {id(table.holder) for table in filled}
             for holder in filter(None, self.empty):
                 if id(holder) not in refilled:
@@ -226,7 +228,7 @@ class Snapshot(Walker):
             _set_classes(self.objects, classes)
             self.originals = originals
 
-        with Undo(come_back):
+        with Undo(restore_present):
             for table in present:
                 table.write(table.saved)
             _set_classes(self.objects, self.classes)
@@ -234,7 +236,7 @@ class Snapshot(Walker):
             yield
 
 
-class _Sharing:
+class _ThreadAwareWriter:
     """Writes old contents back, but keeps what another thread may have put there since the snapshot's were in place.
 
     Python does not say which thread wrote. A write counts as another thread's only if that thread's code reaches the
@@ -272,12 +274,14 @@ class _Sharing:
             is_extended = len(new) >= len(old) and all(map(operator.is_, new, old))
             start, rest = (list(contents.values()), new[len(old) :]) if is_extended else ([], new)
             known = set(map(id, old))
-            return dict(enumerate(start + [value for value in rest if id(value) in known or not self.is_ours(value)]))
+            return dict(
+                enumerate(start + [value for value in rest if id(value) in known or not self.holds_call_tensor(value)])
+            )
         merged = dict(contents)
         for key in filter(may_be_foreign, {**saved, **now}):
             if key not in now:
                 merged.pop(key, None)
-            elif now[key] is not saved.get(key, MISSING) and not self.is_ours(now[key]):
+            elif now[key] is not saved.get(key, MISSING) and not self.holds_call_tensor(now[key]):
                 merged[key] = now[key]
         return merged
 
@@ -293,10 +297,10 @@ class _Sharing:
         labels = {key for each in self.snapshot.tables for key, value in each.saved.items() if value is table.holder}
         if not labels:
             return lambda key: key in others.assigned and key not in own_names
-        is_at_hand = any(value is table.holder for value in others.values) or bool(labels & others.names)
-        return lambda key: is_at_hand and not labels & own_names
+        is_referenced = any(value is table.holder for value in others.values) or bool(labels & others.names)
+        return lambda key: is_referenced and not labels & own_names
 
-    def is_ours(self, value: object) -> bool:
+    def holds_call_tensor(self, value: object) -> bool:
         """Whether it holds a tensor that belongs to a transform, or was computed from the call's parameters."""
         own = [*self.snapshot.tensors.values(), *(substitute for substitute, _ in self.snapshot.originals.values())]
         leaves = {leaf for tensor in own if tensor.requires_grad for leaf in modules.leaves_of(tensor) or [id(tensor)]}
@@ -327,7 +331,7 @@ def _differ_in_tensors(now: Contents, saved: Contents) -> bool:
     return bool(_tensors_in(list(changed)))
 
 
-def _is_beside(function: types.FunctionType, namespace: dict[str, object]) -> bool:
+def _is_same_file_or_users(function: types.FunctionType, namespace: dict[str, object]) -> bool:
     """Whether it is from the same file, or from another of the user's own."""
     return function.__globals__ is namespace or not is_installed(function.__code__.co_filename)
 

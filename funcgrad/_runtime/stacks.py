@@ -10,7 +10,7 @@ from funcgrad._trees.tree import PyTree
 
 
 def allocate_products(tangents: Tangents, params: Sequence[Tensor]) -> tuple[list[Tensor], PyTree]:
-    """Unset stacks `(count, *param.shape)`, and that same memory laid out as the tangents are."""
+    """Uninitialised stacks `(count, *param.shape)`, and that same memory laid out as the tangents are."""
     count = tangents.count
     remedy = "Pass fewer columns of V at a time."
     require_room([(count * p.nbytes, p.device) for p in params], f"{count} products", remedy)

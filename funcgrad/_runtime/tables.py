@@ -44,7 +44,7 @@ class Table:
 
 
 class DictTable(Table):
-    """It goes around the methods of a subclass, which may compute entries or have side effects."""
+    """It bypasses the methods of a subclass, which may compute entries or have side effects."""
 
     __slots__ = ()
 
@@ -184,7 +184,7 @@ class NamesTable(Table):
 
     __slots__ = ("names",)
 
-    def __init__(self, holder: Any, names: Iterable[str], is_owned: bool) -> None:
+    def __init__(self, holder: object, names: Iterable[str], is_owned: bool) -> None:
         self.names = list(names)
         super().__init__(holder, is_owned)
 
@@ -277,5 +277,5 @@ class Sweep:
         self.items = list(self.present())
 
     def is_identical(self) -> bool:
-        # Each container ends in a mark, so one of another length shows.
+        # Each container ends in a sentinel, so a change of length is detected.
         return all(map(operator.is_, self.present(), self.items))

@@ -50,7 +50,7 @@ def _significant_bits(tensor: Tensor) -> int:
 
 
 def speedup(tensor: Tensor) -> int:
-    """About how many times as fast its products are as full float32 ones. The figures are an H100's."""
+    """About how many times as fast its products are as full float32 ones. The figures are those of an H100."""
     if is_half(tensor):
         return _HALF_SPEEDUP
     return _TF32_SPEEDUP if is_tf32(tensor) else 1

@@ -1,4 +1,4 @@
-"""What the other threads of the process have at hand, so that a snapshot can tell their writes from the call's own."""
+"""What the other threads refer to, so that a snapshot can tell their writes from those of the call."""
 
 import dis
 import sys

@@ -1,4 +1,4 @@
-"""Work that the ranks of a group finish together."""
+"""Sum results over the ranks of a group, and raise on every rank if one has failed."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

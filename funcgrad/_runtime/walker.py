@@ -3,7 +3,7 @@
 `Snapshot` uses the tables to put state back, and `jit`'s guard to see that it has not changed. They differ only in how
 far they search, and in how they learn which globals matter.
 
-What hangs on a module or on a root, through attributes and containers, is *owned*. What is reached only through a
+What a module or a root holds, through attributes and containers, is *owned*. What is reached only through a
 closure, a global or a weak reference belongs to the program around the model.
 """
 
@@ -16,8 +16,8 @@ import threading
 import types
 import weakref
 from collections import deque
-from collections.abc import Hashable, Iterable
-from typing import Any
+from collections.abc import Collection, Hashable, Iterable
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -31,6 +31,8 @@ from funcgrad._runtime.random import Source
 from funcgrad._runtime.tables import Table
 from funcgrad._torch import modules
 
+Descriptor: TypeAlias = "property | staticmethod[..., object] | classmethod[object, ..., object]"
+
 INERT = frozenset({str, bytes, int, float, bool, complex, types.NoneType, torch.dtype, torch.device, torch.Size})
 """Types that hold nothing to search."""
 
@@ -38,7 +40,7 @@ _INSTALLED = (*LIBRARIES, "<frozen", *(sysconfig.get_path(name) + os.sep for nam
 
 
 class Unwatched:
-    """For objects whose state means nothing to the code that reaches them."""
+    """A base class for objects that the search skips, since the user's code does not depend on their state."""
 
 
 _OPENERS: list[tuple[Any, str]] = [
@@ -65,7 +67,7 @@ _OPENERS: list[tuple[Any, str]] = [
 
 @functools.lru_cache(maxsize=1024)
 def _opener(kind: type) -> str:
-    """The method for objects of this type. `isinstance` would run their own code, and proxies lie to it."""
+    """The method for objects of this type. `isinstance` would run their own code, and proxies fake their class."""
     return next((name for kinds, name in _OPENERS if issubclass(kind, kinds)), "open_object")
 
 
@@ -87,7 +89,7 @@ class Walker:
         self.scripted: set[int] = set()
         """The tensors of TorchScript modules, whose uses no rule sees."""
         self.seen: dict[int, object] = {}
-        self.pending: deque[tuple[Any, int, bool]] = deque()
+        self.pending: deque[tuple[object, int, bool]] = deque()
 
     def walk(self) -> None:
         """Open all that is pending, and what that leads to."""
@@ -170,7 +172,12 @@ class Walker:
     def open_partial(self, partial: functools.partial[object], depth: int, is_owned: bool) -> None:
         self.follow([partial.func, partial.args, partial.keywords], depth, is_owned)
 
-    def open_descriptor(self, descriptor: Any, depth: int, is_owned: bool) -> None:
+    def open_descriptor(
+        self,
+        descriptor: Descriptor,
+        depth: int,
+        is_owned: bool,
+    ) -> None:
         self.follow([descriptor.fget if isinstance(descriptor, property) else descriptor.__func__], depth, False)
 
     @staticmethod
@@ -210,7 +217,7 @@ class Walker:
     def open_container(self, container: Any, depth: int, is_owned: bool) -> None:
         raise NotImplementedError
 
-    def open_tuple(self, values: Any, depth: int, is_owned: bool) -> None:
+    def open_tuple(self, values: Collection[object], depth: int, is_owned: bool) -> None:
         raise NotImplementedError
 
     def open_function(self, function: types.FunctionType, depth: int, is_owned: bool) -> None:

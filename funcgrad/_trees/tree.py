@@ -65,7 +65,7 @@ class _Template:
         return hash((self.kind, self.keys))
 
 
-def _open(container: PyTree) -> tuple[list[PyTree], _Template, tuple[Hashable, ...]]:
+def _flatten_record(container: PyTree) -> tuple[list[PyTree], _Template, tuple[Hashable, ...]]:
     if isinstance(container, Mapping):
         items = dict(container.items())
     else:
@@ -74,7 +74,7 @@ def _open(container: PyTree) -> tuple[list[PyTree], _Template, tuple[Hashable, .
     return list(items.values()), _Template(container, tuple(items)), tuple(items)
 
 
-def _build(template: Any, children: Iterable[PyTree]) -> PyTree:
+def _unflatten_record(template: Any, children: Iterable[PyTree]) -> PyTree:
     return template.build(children)
 
 
@@ -94,7 +94,9 @@ def flatten(tree: PyTree, is_leaf: Callable[[object], bool] | None = None) -> tu
             for kind in unknown:
                 if optree.register_pytree_node.get(kind, namespace=_NAMESPACE) is None:
                     entry = optree.MappingEntry if issubclass(kind, Mapping) else optree.GetAttrEntry
-                    optree.register_pytree_node(kind, _open, _build, path_entry_type=entry, namespace=_NAMESPACE)
+                    optree.register_pytree_node(
+                        kind, _flatten_record, _unflatten_record, path_entry_type=entry, namespace=_NAMESPACE
+                    )
 
 
 def tensors(tree: PyTree) -> list[Tensor]:
@@ -165,6 +167,6 @@ def leaf_name(root: str, spec: Spec, index: int) -> str:
 def as_tensor(leaf: Leaf) -> Leaf:
     """A numeric NumPy array as a tensor; anything else as it is."""
     if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biufc":
-        # The copy mends what torch cannot share: negative strides, read-only memory and foreign byte order.
+        # The copy removes what torch cannot share: negative strides, read-only memory and foreign byte order.
         return torch.from_numpy(np.array(leaf, dtype=leaf.dtype.newbyteorder("="), order="C"))
     return leaf

@@ -1,1 +1,1 @@
-"""The untouched model and the comparisons with it, for the engine and for `check`."""
+"""Compare results with the unmodified model in plain autograd, for the engine and for `check`."""

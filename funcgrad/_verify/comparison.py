@@ -38,12 +38,12 @@ _COPIES_FOR_DIFFERENCES = 8
 
 
 class Trial(NamedTuple):
-    """A part of a call's result, and what it is by definition."""
+    """A part of a call's result, with the derivative that it should equal."""
 
     batch: Batch
     derivative: Derivative
     result: Found | None
-    """From the very chunk that is returned. None if that cannot be compared."""
+    """Taken from the chunk that the call returns. None if that chunk cannot be compared."""
     rerun: Callable[[], Found] | None
     """Computes it again, on the same route."""
     fallback: "Trial | None" = None
@@ -54,9 +54,9 @@ class Trial(NamedTuple):
 
 class Verdict(NamedTuple):
     error: str | None
-    """How the result departs from the untouched model, if it does."""
+    """How the result differs from that of the unmodified model. None if they agree."""
     is_complete: bool
-    """Whether it may be remembered."""
+    """Whether the verdict is final, so that it may be cached."""
 
 
 class NoReference(Exception):
@@ -64,7 +64,7 @@ class NoReference(Exception):
 
 
 class Comparison:
-    """One trial. Only a disagreement costs more than one plain derivative."""
+    """Compares one trial with the reference. It costs one plain derivative, and more only if the two disagree."""
 
     def __init__(self, reference: Reference, trial: Trial) -> None:
         assert reference.random is not None
@@ -74,17 +74,17 @@ class Comparison:
         self.params = reference.bound.originals
         self.device = next(iter(self.params.values())).device
         self.losses = (math.nan, math.nan)
-        """Ours, and the plain one."""
+        """funcgrad's loss and the reference's."""
         self.ran_out_of_memory = False
         self.plain_is_wrong = False
-        """Whether differences have sided with ours against plain autograd."""
+        """Whether finite differences agree with funcgrad's result and not with plain autograd's."""
         self.has_dropout = True
 
     def gaps(self) -> Gaps:
-        """Ours is wrong if any is too large."""
+        """The errors against the reference. The result is wrong if any is too large."""
         gaps = self.compare(self.trial.result or self.rerun())
         if gaps.too_large and self.can_drop_dropout():
-            # Routes lay their draws out differently, so their masks need not be those of plain torch.
+            # Each route consumes random numbers in its own order, so its dropout masks may differ from plain torch's.
             with self.without_dropout():
                 gaps = self.compare(self.rerun())
         return gaps
@@ -115,7 +115,9 @@ class Comparison:
                 if len(plain) == 1 and self.trial.fallback is not None:
                     raise NoReference
             gaps = self.between(ours, plain)
-            return self.second_look(ours, plain, gaps) if gaps.too_large and not self.can_drop_dropout() else gaps
+            return (
+                self.recheck_with_slack(ours, plain, gaps) if gaps.too_large and not self.can_drop_dropout() else gaps
+            )
 
     def between(self, ours: Found, plain: Named) -> Gaps:
         """With the tolerance of the parameters' dtype, or if that is exceeded, of the arithmetic that really ran."""
@@ -125,11 +127,11 @@ class Comparison:
 
     @functools.cached_property
     def survey(self) -> Survey | None:
-        def surveyed() -> Survey:
+        def run_survey() -> Survey:
             with Survey() as survey, self.trial.derivative.running(self.reference, self.trial.batch):
                 return survey
 
-        return self.attempted(surveyed) if operators.CAN_LISTEN else None
+        return self.try_run(run_survey) if operators.CAN_LISTEN else None
 
     @functools.cached_property
     def tolerance(self) -> Tolerance:
@@ -144,8 +146,8 @@ class Comparison:
         """What the forward pass produces with math attention, which keeps the scores, their softmax and a mask."""
         return 0 if self.survey is None else self.survey.result_bytes + 3 * self.survey.attention_bytes
 
-    def attempted(self, run: Callable[[], T]) -> T | None:
-        """For a run that a sound model may fail in, such as one in float64."""
+    def try_run(self, run: Callable[[], T]) -> T | None:
+        """The result, or None if the run raises. A correct model may fail in some runs, such as one in float64."""
         try:
             return run()
         except Exception as error:
@@ -163,7 +165,7 @@ class Comparison:
         reference = replace(
             self.reference, checkpoints=False, math_attention=has_attention, compiled_control_flow=False
         )
-        plain = self.attempted(lambda: product.values(reference, self.trial.batch))
+        plain = self.try_run(lambda: product.values(reference, self.trial.batch))
         if plain is None or len(plain) == 1:
             return None
         if plain[LOSS].isfinite() and not torch.stack([t.isfinite().all().cpu() for t in plain.values()]).all():
@@ -171,10 +173,13 @@ class Comparison:
         self.reference = reference
         return plain
 
-    def second_look(self, ours: Found, plain: Named, gaps: Gaps) -> Gaps:
-        """With room for all that varies in the plain model too. Differences then say which side is right."""
+    def recheck_with_slack(self, ours: Found, plain: Named, gaps: Gaps) -> Gaps:
+        """Widen the tolerance by the reference's own variation.
+
+        If the gap remains, finite differences decide which side is right.
+        """
         derivative = self.trial.derivative
-        on_copies = self.attempted(lambda: derivative.values(self.reference, self.trial.batch, Variant()))
+        on_copies = self.try_run(lambda: derivative.values(self.reference, self.trial.batch, Variant()))
         if on_copies is None:
             return gaps
         # Copies run without checkpoints, so autograd may refuse a write in place that a checkpoint silently gets wrong.
@@ -183,17 +188,18 @@ class Comparison:
             gaps = gaps.with_slack({name: _MARGIN * size for name, size in variation.items()})
             if not gaps.too_large:
                 return gaps
-        # Code that acts on how it is run may be another function on copies, whose differences then show nothing.
+        # Code that inspects how it is run may compute another function on copies. Finite differences, which run on
+        # copies, then prove nothing.
         copies_differ = Gaps.between(on_copies.__getitem__, shared, gaps.tolerance).with_slack(gaps.slack).too_large
         if LOSS in gaps.too_large or copies_differ:
             return gaps
         self.plain_is_wrong = self.differences_confirm(ours, plain, gaps)
         return gaps.with_slack(gaps.differences) if self.plain_is_wrong else gaps
 
-    def variations(self, derivative: Derivative, usual: Named) -> Iterator[dict[str, float]]:
-        """How far the plain values move for no reason: in a wider dtype, under another rounding, and with other draws.
+    def variations(self, derivative: Derivative, baseline: Named) -> Iterator[dict[str, float]]:
+        """The noise of the reference: how much it changes with a wider dtype, other rounding or other random numbers.
 
-        That is far where a ReLU is at its kink, where the loss is badly conditioned, and over a large vocabulary.
+        It is large where a ReLU is at its kink, where the loss is badly conditioned, and over a large vocabulary.
         """
         variants = [Variant(draws_anew=True)] * (_REPEATS if self.random.has_moved() else 0)
         variants += [Variant(dtype) for dtype in self.wide_dtypes()[:1]]
@@ -202,12 +208,12 @@ class Comparison:
             shift = {name: step * p.detach() * pattern(p.shape, p) for name, p in run.variables.items()}
         variants += [Variant(shift=shift), Variant(shift={name: -t for name, t in shift.items()})]
         for variant in variants:
-            moved = self.attempted(functools.partial(derivative.values, self.reference, self.trial.batch, variant))
-            if moved is not None and moved.keys() == usual.keys():
-                yield distances(moved.__getitem__, usual)
+            moved = self.try_run(functools.partial(derivative.values, self.reference, self.trial.batch, variant))
+            if moved is not None and moved.keys() == baseline.keys():
+                yield distances(moved.__getitem__, baseline)
 
     def wide_dtypes(self) -> list[torch.dtype]:
-        """Those in which differences fit in memory, the better one first."""
+        """The dtypes in which finite differences fit in memory, the widest first."""
         bound, survey = self.reference.bound, self.survey
         entries = sum(p.numel() for p in bound.model.parameters())
         entries += _COPIES_FOR_DIFFERENCES * sum(p.numel() for p in self.params.values())
@@ -223,11 +229,11 @@ class Comparison:
                 found.append(dtype)
         return found
 
-    def by_differences(self, question: Callable[[Differences], T], holds_constants: bool = True) -> T | None:
-        """The answer in the widest dtype in which the model runs."""
+    def by_differences(self, query: Callable[[Differences], T], holds_constants: bool = True) -> T | None:
+        """The result of `query` on finite differences, in the widest dtype in which the model runs."""
         for dtype in self.wide_dtypes():
             differences = Differences(self.reference, self.trial.batch, dtype, FirstRun() if holds_constants else None)
-            if (answer := self.attempted(functools.partial(question, differences))) is not None:
+            if (answer := self.try_run(functools.partial(query, differences))) is not None:
                 return answer
         return None
 
@@ -235,16 +241,16 @@ class Comparison:
         derivative = self.trial.derivative
         if isinstance(derivative, Product):
             check = self.check_product(derivative, ours)
-            # A stop-gradient that differences see through would confirm a product that ignores it too.
+            # If finite differences ignore a stop-gradient, they would confirm a product that ignores it too.
             if check is None or check.gaps.too_large or not (check.is_derivative or check.has_custom_backward):
                 return False
             return all(check.gaps.differences[name] < gaps.differences[name] / 2 for name in gaps.too_large)
         if not isinstance(derivative, Gradient):
             return False
         disputed = {name: ours(name)[tuple(map(slice, plain[name].shape))] for name in gaps.too_large}
-        question = lambda own: own.confirm_gradient(derivative, disputed, plain)
+        query = lambda own: own.confirm_gradient(derivative, disputed, plain)
         # A user's rule may replace code that has a stop-gradient in it by that code's true derivative.
-        return bool(self.by_differences(question) or (registry.FROM_USERS and self.by_differences(question, False)))
+        return bool(self.by_differences(query) or (registry.FROM_USERS and self.by_differences(query, False)))
 
     def check_product(self, product: Product, ours: Found) -> ProductCheck | None:
         """Against differences of plain gradients. None if the model runs in no dtype that is wide enough."""
@@ -252,15 +258,15 @@ class Comparison:
         return check and check._replace(gaps=self.with_rounding(check.gaps))
 
     def with_rounding(self, gaps: Gaps) -> Gaps:
-        """With room for the rounding of a product in the model's own precision, which differences do not have."""
+        """Widen the tolerance by the product's rounding error in the model's dtype, which finite differences lack."""
         if not gaps.too_large:
             return gaps
         gradient = Gradient()
-        usual = self.attempted(lambda: gradient.values(self.reference, self.trial.batch, Variant()))
-        if usual is None:
+        baseline = self.try_run(lambda: gradient.values(self.reference, self.trial.batch, Variant()))
+        if baseline is None:
             return gaps
-        for variation in self.variations(gradient, usual):
-            share = _SECOND_ORDER_MARGIN * Gaps(variation, norms(usual), self.tolerance).largest
+        for variation in self.variations(gradient, baseline):
+            share = _SECOND_ORDER_MARGIN * Gaps(variation, norms(baseline), self.tolerance).largest
             gaps = gaps.with_slack({name: share * scale for name, scale in gaps.scales.items()})
         return gaps
 
@@ -271,7 +277,7 @@ class Comparison:
         gaps = self.between(ours, {LOSS: plain[LOSS]})
         if not math.isfinite(self.losses[1]):
             return gaps
-        on_copies = self.attempted(lambda: gradient.values(self.reference, batch, Variant()))
+        on_copies = self.try_run(lambda: gradient.values(self.reference, batch, Variant()))
         if gaps.too_large or on_copies is None or len(plain) == 1 or on_copies.keys() != plain.keys():
             raise NoReference
         if Gaps.between(on_copies.__getitem__, plain, self.tolerance).too_large:
@@ -280,7 +286,7 @@ class Comparison:
         if self.second_order_bytes > ALWAYS_FITS and torch.float32 in self.wide_dtypes():
             # float64 takes several times as long, and is needed only if this leaves a doubt.
             narrow = Differences(self.reference, batch, torch.float32, FirstRun())
-            check = self.attempted(lambda: narrow.check_product(product, ours, self.tolerance))
+            check = self.try_run(lambda: narrow.check_product(product, ours, self.tolerance))
             if check is not None and check.is_smooth and check.is_derivative and not check.gaps.too_large:
                 return check.gaps
         check = self.check_product(product, ours)
@@ -290,7 +296,7 @@ class Comparison:
 
     def verdict(self, gaps: Gaps) -> Verdict:
         if gaps.too_large:
-            # The run that memory did not allow might have explained the difference.
+            # A run that ran out of memory might have explained the difference.
             return Verdict(self.describe(gaps), is_complete=not self.ran_out_of_memory)
         return Verdict(None, is_complete=math.isfinite(self.losses[1]))
 
@@ -302,7 +308,7 @@ class Comparison:
             name = gaps.too_large[-1]
             share = gaps.differences[name] / gaps.sizes[name] if gaps.sizes[name] else math.inf
             what = f'{self.trial.derivative.noun} "{name}" differs from plain autograd\'s by {share:.2g} of its size'
-        call = self.attempted(self.first_call_to_differ)
+        call = self.try_run(self.first_call_to_differ)
         where = f"The first output to differ is that of {call}." if call else "All modules give the same outputs."
         return f"The model computes something else under funcgrad: {what}. {where}"
 

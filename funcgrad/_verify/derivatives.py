@@ -32,7 +32,7 @@ def pattern(shape: Sequence[int], like: Tensor, start: int = 0) -> Tensor:
 
 
 def random_direction(params: Mapping[str, Tensor], seed: int) -> Named:
-    """Each parameter's part is about as large as its entries."""
+    """A random direction, scaled for each parameter to the typical size of its entries."""
     generator = torch.Generator().manual_seed(seed)
     sizes = typical_entries(params)
     return {
@@ -42,12 +42,12 @@ def random_direction(params: Mapping[str, Tensor], seed: int) -> Named:
 
 
 def typical_entries(tensors: Mapping[str, Tensor]) -> dict[str, float]:
-    """The root mean square of each."""
+    """The root mean square of each tensor."""
     return {name: size / math.sqrt(max(tensors[name].numel(), 1)) for name, size in norms(tensors).items()}
 
 
 class Derivative:
-    """By itself it is of order zero: the loss alone."""
+    """The base class is the derivative of order zero: the loss alone."""
 
     needs_second_derivative = False
     noun = "the gradient of"
@@ -77,12 +77,12 @@ def the_loss(run: PlainPass) -> Tensor:
 
 
 def weighted_sum(tensor: Tensor, count: int | None = None) -> Tensor:
-    """Of its first `count` entries, with `pattern` as weights. Its gradient is a pullback of that cotangent."""
+    """The sum of the first `count` entries, weighted by `pattern`. Its gradient is the VJP with that cotangent."""
     entries = tensor.reshape(-1)[:count]
     return (entries * pattern(entries.shape, entries)).sum()
 
 
-def criterion_slopes(run: PlainPass, create_graph: bool) -> Sequence[Tensor | None]:
+def criterion_grads(run: PlainPass, create_graph: bool) -> Sequence[Tensor | None]:
     """The gradient of the criterion at each tensor of the prediction."""
     outputs = run.prediction.inputs_of(run.loss)
     with as_independent(outputs):
@@ -92,17 +92,17 @@ def criterion_slopes(run: PlainPass, create_graph: bool) -> Sequence[Tensor | No
 
 def weighted_criterion_slopes(run: PlainPass) -> Tensor:
     """Its gradient is J' H w, for the criterion's Hessian H and a `pattern` w over the prediction."""
-    slopes = [slope.reshape(-1) for slope in criterion_slopes(run, create_graph=True) if slope is not None]
+    slopes = [slope.reshape(-1) for slope in criterion_grads(run, create_graph=True) if slope is not None]
     return weighted_sum(torch.cat(slopes)) if slopes else run.loss.new_zeros(())
 
 
 @dataclass(frozen=True)
 class Gradient(Derivative):
-    """Of a scalar that a pass gives."""
+    """The gradient of a scalar that is computed from a forward pass."""
 
     scalar: Callable[[PlainPass], Tensor] = the_loss
     names: Sequence[str] | None = None
-    """Of the parameters, if not all are differentiated."""
+    """The parameters to differentiate. None means all."""
     needs_second_derivative: bool = False
 
     def by_autograd(self, run: PlainPass) -> Named:
@@ -110,7 +110,7 @@ class Gradient(Derivative):
 
 
 class InputGradient(Gradient):
-    """Of the loss at the batch's floating-point tensors, which are named by their numbers."""
+    """The gradient of the loss with respect to the batch's floating-point tensors, named by their indices."""
 
     noun = "the gradient at floating-point input"
 
@@ -124,7 +124,7 @@ class InputGradient(Gradient):
 
 @dataclass(frozen=True, kw_only=True)
 class ModuleGradient(Gradient):
-    """Of the loss at a module's output: at a zero that is added to it."""
+    """The gradient of the loss with respect to a module's output, taken at a zero that is added to that output."""
 
     name: str
     module: nn.Module
@@ -155,7 +155,7 @@ class ModuleGradient(Gradient):
 
 
 def _without_shift(variant: Variant | None) -> tuple[Mapping[str, Tensor], Variant | None]:
-    """The shift is for other variables than the parameters."""
+    """Separate the shift from the variant, where it applies to inputs or activations and not to parameters."""
     return (variant.shift, variant._replace(shift={})) if variant else ({}, None)
 
 
@@ -168,7 +168,7 @@ def _leaf(tensor: Tensor, shift: Tensor | None, variant: Variant | None) -> Tens
 
 @dataclass(frozen=True)
 class Slopes(Derivative):
-    """The gradient of a scalar times some directions, which are stacked for each parameter."""
+    """Directional derivatives of a scalar. `stacks` holds the directions, stacked for each parameter."""
 
     scalar: Callable[[PlainPass], Tensor]
     stacks: Sequence[Tensor]
@@ -227,17 +227,17 @@ class GaussNewtonProduct(Product):
     def by_autograd(self, run: PlainPass) -> Named:
         outputs = run.prediction.inputs_of(run.loss)
         edges = [output.edge for output in outputs]
-        slopes = criterion_slopes(run, create_graph=True)
+        slopes = criterion_grads(run, create_graph=True)
         # J' u is linear in u, so its gradient in u, along v, is J v.
         u = [torch.zeros_like(output.tensor).requires_grad_() for output in outputs]
         transposed = backward(edges, list(self.block(run).values()), u, create_graph=True)
         tangents = backward(self.times_vector(transposed), u)
         with as_independent(outputs):
-            curved = backward(slopes, edges, tangents)
-        return gradient_of(edges, self.block(run), curved)
+            hessian_products = backward(slopes, edges, tangents)
+        return gradient_of(edges, self.block(run), hessian_products)
 
     def first_order(self, run: PlainPass) -> list[Tensor]:
-        pairs = zip(criterion_slopes(run, create_graph=False), run.prediction.inputs_of(run.loss))
+        pairs = zip(criterion_grads(run, create_graph=False), run.prediction.inputs_of(run.loss))
         return [torch.zeros_like(output.tensor) if slope is None else slope for slope, output in pairs]
 
     def pulled_back(self, run: PlainPass, tangents: Sequence[Tensor]) -> Named:

@@ -28,24 +28,24 @@ _ROUNDING = 30
 Function = Callable[[PlainPass], Sequence[Tensor]]
 
 
-class Start(NamedTuple):
+class BasePoint(NamedTuple):
     """The point that differences are taken at."""
 
     values: list[Tensor]
-    """Those of the function."""
+    """The function's values there."""
     entries: dict[str, float]
-    """The typical size of each variable's."""
+    """The root mean square of each variable."""
 
     @classmethod
-    def of(cls, function: Function, run: PlainPass) -> "Start":
+    def of(cls, function: Function, run: PlainPass) -> "BasePoint":
         return cls([t.detach() for t in function(run)], typical_entries(run.variables))
 
 
 class ProductCheck(NamedTuple):
-    """What differences say about a product."""
+    """The result of checking a product against finite differences."""
 
     gaps: Gaps
-    """From the nearest estimate."""
+    """The errors against the closest finite-difference estimate."""
     is_smooth: bool
     """Whether the gradient is continuous here. If not, a large gap shows nothing."""
     is_derivative: bool
@@ -65,7 +65,7 @@ class Differences:
         return derivative.running(self.reference, self.batch, Variant(self.dtype, shift, self.first_run))
 
     def quotients(
-        self, derivative: Derivative, function: Function, start: Start, direction: Named
+        self, derivative: Derivative, function: Function, start: BasePoint, direction: Named
     ) -> Iterator[tuple[float, list[Tensor], list[Tensor]]]:
         """For each step, its size and the forward and backward difference quotients of a function of the pass."""
         length = max(size / max(start.entries[name], 0.01) for name, size in typical_entries(direction).items())
@@ -79,17 +79,17 @@ class Differences:
             yield step / length, quotient(step / length), quotient(-step / length)
 
     def confirm_gradient(self, gradient: Gradient, ours: Named, plain: Named) -> bool:
-        """Whether the slope from plain autograd's gradient towards ours is the one that ours gives."""
+        """Whether finite differences along `ours - plain` give the directional derivative that `ours` predicts."""
         direction = {name: ours[name] - plain[name] for name in ours}
         our_slope, plain_slope = dot(ours, direction), dot(plain, direction)
         if not math.isfinite(our_slope):
             return False
         function = lambda run: [gradient.scalar(run)]
         with self.running(gradient, {}) as run:
-            start = Start.of(function, run)
+            start = BasePoint.of(function, run)
         slopes = self.quotients(gradient, function, start, direction)
         limit = 0.02 * abs(our_slope - plain_slope)
-        return any(abs(float(ahead + behind) / 2 - our_slope) < limit for _, (ahead,), (behind,) in slopes)
+        return any(abs(float(forward + backward) / 2 - our_slope) < limit for _, (forward,), (backward,) in slopes)
 
     def check_product(self, product: Product, ours: Found, tolerance: Tolerance) -> ProductCheck:
         vector, eps = product.vector, torch.finfo(self.dtype).eps
@@ -98,20 +98,25 @@ class Differences:
         with self.running(product, {}) as run:
             nodes = saved.nodes_since(0, [run.loss.grad_fn])
             has_functions = any(isinstance(node, BackwardCFunction) for node in nodes)
-            start = Start.of(function, run)
+            start = BasePoint.of(function, run)
             loss, gradient = abs(float(start.values[0])), product.pulled_back(run, start.values[1:])
         has_custom_backward = has_functions or (self.first_run is not None and self.first_run.has_hooks)
         slope, size = dot(gradient, vector), math.hypot(*norms(gradient).values())
-        # The size that the slope has by chance.
+        # The typical size of the slope, which its terms may have cancelled.
         typical = abs(slope) + math.hypot(*norms({name: gradient[name] * v for name, v in vector.items()}).values())
         best: Gaps | None = None
         is_smooth = is_derivative = False
-        for step, (rise, *ahead), (fall, *behind) in self.quotients(product, function, start, vector):
+        for step, (forward_slope, *forward), (backward_slope, *backward) in self.quotients(
+            product, function, start, vector
+        ):
             noise = _ROUNDING * eps / step
-            misses = [abs(float(estimate) - slope) for estimate in (rise, fall, (rise + fall) / 2)]
-            is_derivative |= min(misses) <= tolerance.relative * typical + noise * loss
+            errors = [
+                abs(float(estimate) - slope)
+                for estimate in (forward_slope, backward_slope, (forward_slope + backward_slope) / 2)
+            ]
+            is_derivative |= min(errors) <= tolerance.relative * typical + noise * loss
             with self.running(product, {}) as run:
-                right, left = product.pulled_back(run, ahead), product.pulled_back(run, behind)
+                right, left = product.pulled_back(run, forward), product.pulled_back(run, backward)
             slack = dict.fromkeys(vector, noise * size)
             if not Gaps.between(right.__getitem__, left, _SMOOTH).with_slack(slack).too_large:
                 is_smooth = True

@@ -54,7 +54,7 @@ def outside_the_call() -> Iterator[None]:
 
 @contextmanager
 def apart(bound: BoundModel) -> Iterator[RandomState]:
-    """Both of the above."""
+    """`without_side_effects` and `outside_the_call` together."""
     with without_side_effects(bound) as random, outside_the_call():
         yield random
 
@@ -75,7 +75,7 @@ def without_gradient_hooks(params: Sequence[Tensor]) -> Iterator[None]:
 
 
 def plain_tensor(tensor: Tensor) -> Tensor:
-    """Its value without a history, at entry 0 of each `vmap` that the call is in."""
+    """The detached value, at index 0 of each enclosing `vmap`."""
     with levels.outside_transforms():
         return levels.first_sample(tensor).detach()
 

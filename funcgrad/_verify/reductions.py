@@ -1,7 +1,7 @@
-"""Entries of a reduction's result, computed a second time from dense rows and by their definition.
+"""Entries of a reduction's result, computed a second time by their definition from dense per-sample gradients.
 
-The chunk's rows have been held against plain autograd, so this checks what a call makes of them. It needs no further
-pass of the model, and holds under dropout too.
+The chunk's per-sample gradients have been compared with plain autograd, so this checks only their reduction. It needs
+no further pass of the model, and holds under dropout too.
 """
 
 import math
@@ -26,7 +26,7 @@ class Use(Protocol):
     def cotangent(self) -> Tensor: ...
 
 
-class Rows(Protocol):
+class FactoredGrads(Protocol):
     """One parameter's gradients for some samples, as factors."""
 
     @property
@@ -41,7 +41,7 @@ class Rows(Protocol):
 
 
 class Entry(NamedTuple):
-    """A number of the result."""
+    """One scalar entry of the result."""
 
     found: Tensor
     expected: float
@@ -54,7 +54,7 @@ Hash = tuple[Tensor, Tensor]
 
 
 class ResultCheck:
-    """For the first chunk of one call. Each comparison takes that chunk's rows, with an entry for each parameter."""
+    """Checks the first chunk of one call. In each method, `grads` has that chunk's gradients for each parameter."""
 
     def __init__(self, call: str, device: torch.device, on_pass: Callable[[], None]) -> None:
         self.call = call
@@ -75,9 +75,9 @@ class ResultCheck:
             if self.has_compared:
                 self.on_pass()
 
-    def require(self, rows: Sequence[Rows], entries: Sequence[Entry]) -> None:
-        """Raise if any of these entries, which have one unit, is off."""
-        dtypes = [t.dtype for own in rows for t in (own.like, *(use.cotangent for use in own.uses))]
+    def require(self, grads: Sequence[FactoredGrads], entries: Sequence[Entry]) -> None:
+        """Raise if any entry is outside the tolerance. The entries must be of one kind, such as norms."""
+        dtypes = [t.dtype for factors in grads for t in (factors.like, *(use.cotangent for use in factors.uses))]
         # An entry that is out of its dtype's range has no reference.
         entries = [entry for entry in entries if entry.scale < torch.finfo(entry.found.dtype).max / 2]
         tolerance = Tolerance.of([*dtypes, *(entry.found.dtype for entry in entries)], self.device)
@@ -92,56 +92,62 @@ class ResultCheck:
             )
         self.has_compared |= any(entry.scale for entry in entries)
 
-    def dense_rows(self, rows: Sequence[Rows], results: Sequence[Tensor], place: int) -> None:
-        """The last row has been written to this place of the results."""
+    def dense_rows(self, grads: Sequence[FactoredGrads], results: Sequence[Tensor], position: int) -> None:
+        """The last sample's gradient has been written to this position of the results."""
         entries = []
-        for own, result in zip(rows, results):
-            written = torch.view_as_real(result[place]) if result.is_complex() else result[place]
-            row = _row(own, -1)
-            gap = _norm(written.reshape(-1).to(row) - row)
-            entries.append(Entry(written.new_tensor(_norm(row) + gap), _norm(row), _norm(row)))
-        self.require(rows, entries)
+        for factors, result in zip(grads, results):
+            written = torch.view_as_real(result[position]) if result.is_complex() else result[position]
+            grad = _sample_grad(factors, -1)
+            gap = _norm(written.reshape(-1).to(grad) - grad)
+            entries.append(Entry(written.new_tensor(_norm(grad) + gap), _norm(grad), _norm(grad)))
+        self.require(grads, entries)
 
-    def norms(self, rows: Sequence[Rows], norms: Tensor) -> None:
+    def norms(self, grads: Sequence[FactoredGrads], norms: Tensor) -> None:
         """`(samples,)`, or `(samples, parameters)`."""
-        self.require(rows, _norm_entries(rows, norms))
+        self.require(grads, _norm_entries(grads, norms))
 
     def clipped_sum(
-        self, rows: Sequence[Rows], norms: Tensor, bounds: Tensor, limits: Tensor, totals: Sequence[Tensor]
+        self, grads: Sequence[FactoredGrads], norms: Tensor, bounds: Tensor, limits: Tensor, totals: Sequence[Tensor]
     ) -> None:
-        """Rows are clipped by `bounds` on their norms. Those and `limits` have one row, or one for each parameter."""
-        self.require(rows, _norm_entries(rows, norms))
-        weights = (limits.cpu().double() / bounds.cpu().double()).clamp(max=1).expand(len(rows), -1)
-        self.require(rows, _sum_entries(rows, weights, totals))
+        """Gradients are clipped by `bounds` on their norms.
 
-    def moments(self, rows: Sequence[Rows], means: Sequence[Tensor], deviations: Sequence[Tensor]) -> None:
+        `bounds` and `limits` have one row, or one for each parameter.
+        """
+        self.require(grads, _norm_entries(grads, norms))
+        weights = (limits.cpu().double() / bounds.cpu().double()).clamp(max=1).expand(len(grads), -1)
+        self.require(grads, _sum_entries(grads, weights, totals))
+
+    def moments(self, grads: Sequence[FactoredGrads], means: Sequence[Tensor], deviations: Sequence[Tensor]) -> None:
         """`deviations` are the sums of the squared distances from the means."""
         of_means, of_deviations = [], []
-        for own, mean, deviation in zip(rows, means, deviations):
-            if own.like.numel():
-                place, values = _column(own)
-                of_means.append(Entry(mean[place], float(values.mean()), float(values.abs().mean())))
+        for factors, mean, deviation in zip(grads, means, deviations):
+            if factors.like.numel():
+                position, values = _largest_entry(factors)
+                of_means.append(Entry(mean[position], float(values.mean()), float(values.abs().mean())))
                 squares = (values - values.mean()).square().sum()
-                of_deviations.append(Entry(deviation[place], float(squares), float(values.square().sum())))
-        self.require(rows, of_means)
-        self.require(rows, of_deviations)
+                of_deviations.append(Entry(deviation[position], float(squares), float(values.square().sum())))
+        self.require(grads, of_means)
+        self.require(grads, of_deviations)
 
-    def dots(self, rows: Sequence[Rows], stacks: Sequence[Tensor], dots: Tensor) -> None:
+    def dots(self, grads: Sequence[FactoredGrads], stacks: Sequence[Tensor], dots: Tensor) -> None:
         """`(samples, k)`, for k directions."""
         if dots.numel():
-            self.require(rows, [_dot_entry(rows, (stack[-1] for stack in stacks), dots[-1, -1])])
+            self.require(grads, [_dot_entry(grads, (stack[-1] for stack in stacks), dots[-1, -1])])
 
-    def gram(self, rows: Sequence[Rows], others: Sequence[Rows], last_row: Tensor) -> None:
+    def gram(self, grads: Sequence[FactoredGrads], others: Sequence[FactoredGrads], last_row: Tensor) -> None:
         """The products of the last sample with some others, which begin with `others`."""
-        for place in dict.fromkeys([0, others[0].count - 1]):
-            self.require(rows, [_dot_entry(rows, (_row(own, place) for own in others), last_row[place], is_pair=True)])
+        for position in dict.fromkeys([0, others[0].count - 1]):
+            other = (_sample_grad(factors, position) for factors in others)
+            self.require(grads, [_dot_entry(grads, other, last_row[position], is_pair=True)])
 
-    def quadratic_form(self, rows: Sequence[Rows], times: Callable[[Tensor], Tensor], found: Tensor) -> None:
-        """Of the last row, under the matrix that `times` multiplies a flat vector by."""
-        flat = torch.cat([_row(own, -1).to(found) for own in rows])
-        self.require(rows, [_dot_entry(rows, times(flat).split([own.like.numel() for own in rows]), found)])
+    def quadratic_form(self, grads: Sequence[FactoredGrads], times: Callable[[Tensor], Tensor], found: Tensor) -> None:
+        """g' A g for the last sample's gradient g, and the matrix A that `times` multiplies a flat vector by."""
+        flat = torch.cat([_sample_grad(factors, -1).to(found) for factors in grads])
+        self.require(grads, [_dot_entry(grads, times(flat).split([factors.like.numel() for factors in grads]), found)])
 
-    def sketch(self, rows: Sequence[Rows], hashes: Sequence[tuple[Hash, Hash] | None], sketches: Tensor) -> None:
+    def sketch(
+        self, grads: Sequence[FactoredGrads], hashes: Sequence[tuple[Hash, Hash] | None], sketches: Tensor
+    ) -> None:
         """A Fourier coefficient of a tensor sketch is a bilinear form of the gradient, read as a matrix."""
         dim = sketches.shape[1]
 
@@ -150,83 +156,95 @@ class ResultCheck:
             return torch.stack([angles.cos(), angles.sin()]) * (signs.cpu() if isinstance(signs, Tensor) else signs)
 
         expected = size = 0.0
-        for own, pair in zip(rows, hashes):
+        for factors, pair in zip(grads, hashes):
             if pair is not None:
-                row = _row(own, -1)
-                left, right = (wave(*side).to(row) for side in pair)
-                forms = left @ row.view(left.shape[1], -1) @ right.T
+                grad = _sample_grad(factors, -1)
+                left, right = (wave(*side).to(grad) for side in pair)
+                forms = left @ grad.view(left.shape[1], -1) @ right.T
                 expected += float(forms[0, 0] - forms[1, 1])
-                size = math.hypot(size, _norm(row))
+                size = math.hypot(size, _norm(grad))
         found = wave(torch.arange(dim, device="cpu"), 1.0)[0] @ sketches[-1].cpu().double()
-        self.require(rows, [Entry(found.to(sketches.dtype), expected, size)])
+        self.require(grads, [Entry(found.to(sketches.dtype), expected, size)])
 
-    def outer_product_sum(self, rows: Sequence[Rows], vector: Sequence[Tensor], products: Sequence[Rows]) -> None:
-        """The sum of g g' v over the rows g."""
-        slopes = _slopes(rows, vector)
-        self.require(rows, [_dot_entry(rows, vector, slopes[-1].to(rows[0].like.dtype))])
-        self.require(rows, _sum_entries(rows, slopes.expand(len(rows), -1), [own.dense() for own in products]))
+    def outer_product_sum(
+        self, grads: Sequence[FactoredGrads], vector: Sequence[Tensor], products: Sequence[FactoredGrads]
+    ) -> None:
+        """The sum of g g' v over the per-sample gradients g."""
+        slopes = _dot_products(grads, vector)
+        self.require(grads, [_dot_entry(grads, vector, slopes[-1].to(grads[0].like.dtype))])
+        totals = [factors.dense() for factors in products]
+        self.require(grads, _sum_entries(grads, slopes.expand(len(grads), -1), totals))
 
     def eigenvalues(
-        self, rows: Sequence[Rows], pairs: Iterable[tuple[Tensor, dict[int, Tensor]]], scale: float
+        self, grads: Sequence[FactoredGrads], pairs: Iterable[tuple[Tensor, dict[int, Tensor]]], scale: float
     ) -> None:
-        """Each is `scale` times the sum of the rows' squared parts along its vector, which some parameters have."""
+        """Each eigenvalue is `scale` times the sum of the gradients' squared projections on its eigenvector.
+
+        An eigenvector has parts for only some parameters.
+        """
         entries = []
         for value, vector in pairs:
             if length := math.hypot(*map(_norm, vector.values())):
-                slopes = _slopes([rows[index] for index in vector], [part / length for part in vector.values()])
+                slopes = _dot_products([grads[index] for index in vector], [part / length for part in vector.values()])
                 expected = scale * float(slopes.square().sum())
                 entries.append(Entry(value, expected, expected))
-        self.require(rows, entries)
+        self.require(grads, entries)
 
 
-def _row(rows: Rows, sample: int) -> Tensor:
-    sample %= rows.count
-    return rows.part(slice(sample, sample + 1)).dense()[0].to(widest_float(rows.like.device))
+def _sample_grad(grads: FactoredGrads, sample: int) -> Tensor:
+    sample %= grads.count
+    return grads.part(slice(sample, sample + 1)).dense()[0].to(widest_float(grads.like.device))
 
 
 def _norm(tensor: Tensor) -> float:
     return float(torch.linalg.vector_norm(tensor, dtype=widest_float(tensor.device)))
 
 
-def _slopes(rows: Sequence[Rows], vector: Sequence[Tensor]) -> Tensor:
-    """Of each sample along the vector, in float64 on the host."""
-    return torch.stack([own.dots(part[None])[:, 0].cpu().double() for own, part in zip(rows, vector)]).sum(0)
+def _dot_products(grads: Sequence[FactoredGrads], vector: Sequence[Tensor]) -> Tensor:
+    """Each sample's gradient times the vector, in float64 on the host."""
+    return torch.stack([factors.dots(part[None])[:, 0].cpu().double() for factors, part in zip(grads, vector)]).sum(0)
 
 
-def _column(rows: Rows) -> tuple[int, Tensor]:
-    """The place of the last row's largest entry, and what each row has there. No other row is written out."""
-    place = int(_row(rows, -1).abs().argmax())
-    unit = rows.like.new_zeros(rows.like.numel())
-    unit[place] = 1
-    return place, _slopes([rows], [unit])
+def _largest_entry(grads: FactoredGrads) -> tuple[int, Tensor]:
+    """The index of the largest entry of the last sample's gradient, and each sample's value there.
+
+    No other sample's gradient is materialised.
+    """
+    position = int(_sample_grad(grads, -1).abs().argmax())
+    unit = grads.like.new_zeros(grads.like.numel())
+    unit[position] = 1
+    return position, _dot_products([grads], [unit])
 
 
-def _norm_entries(rows: Sequence[Rows], norms: Tensor) -> list[Entry]:
-    sizes = [_norm(_row(own, -1)) for own in rows]
+def _norm_entries(grads: Sequence[FactoredGrads], norms: Tensor) -> list[Entry]:
+    sizes = [_norm(_sample_grad(factors, -1)) for factors in grads]
     if norms.ndim == 1:
         return [Entry(norms[-1], math.hypot(*sizes), math.hypot(*sizes))]
     return [Entry(found, size, size) for found, size in zip(norms[-1], sizes)]
 
 
-def _sum_entries(rows: Sequence[Rows], weights: Tensor, totals: Sequence[Tensor]) -> list[Entry]:
+def _sum_entries(grads: Sequence[FactoredGrads], weights: Tensor, totals: Sequence[Tensor]) -> list[Entry]:
     entries = []
-    for own, own_weights, total in zip(rows, weights, totals):
-        if own.like.numel():
-            place, values = _column(own)
+    for factors, own_weights, total in zip(grads, weights, totals):
+        if factors.like.numel():
+            position, values = _largest_entry(factors)
             terms = own_weights * values
-            entries.append(Entry(total.reshape(-1)[place], float(terms.sum()), float(terms.abs().sum())))
+            entries.append(Entry(total.reshape(-1)[position], float(terms.sum()), float(terms.abs().sum())))
     return entries
 
 
-def _dot_entry(rows: Sequence[Rows], vector: Iterable[Tensor], found: Tensor, is_pair: bool = False) -> Entry:
-    """The last row times a vector. The product of a pair of rows rounds in proportion to their norms."""
-    expected = by_chance = row_norm = vector_norm = 0.0
-    for own, part in zip(rows, vector):
-        row = _row(own, -1)
-        terms = row * part.reshape(-1).to(row)
+def _dot_entry(grads: Sequence[FactoredGrads], vector: Iterable[Tensor], found: Tensor, is_pair: bool = False) -> Entry:
+    """The last sample's gradient times a vector.
+
+    The rounding error of a product of two gradients is proportional to their norms.
+    """
+    expected = terms_norm = grad_norm = vector_norm = 0.0
+    for factors, part in zip(grads, vector):
+        grad = _sample_grad(factors, -1)
+        terms = grad * part.reshape(-1).to(grad)
         expected += float(terms.sum())
-        by_chance = math.hypot(by_chance, _norm(terms))
-        row_norm = math.hypot(row_norm, _norm(row))
+        terms_norm = math.hypot(terms_norm, _norm(terms))
+        grad_norm = math.hypot(grad_norm, _norm(grad))
         vector_norm = math.hypot(vector_norm, _norm(part))
-    size = 1 if is_pair else max(1, sum(own.like.numel() for own in rows))
-    return Entry(found, expected, abs(expected) + by_chance + row_norm * vector_norm / math.sqrt(size))
+    size = 1 if is_pair else max(1, sum(factors.like.numel() for factors in grads))
+    return Entry(found, expected, abs(expected) + terms_norm + grad_norm * vector_norm / math.sqrt(size))

@@ -38,7 +38,7 @@ _attention_lock = locks.new_lock()
 
 
 class Variant(NamedTuple):
-    """How a run departs from the untouched model, to measure rounding or to take differences. It runs on copies."""
+    """How a run differs from the unmodified model, to measure rounding or take finite differences. It uses copies."""
 
     dtype: torch.dtype | None = None
     """Everything is computed in this dtype, without autocast."""
@@ -79,7 +79,7 @@ class Reference:
 
     @functools.cached_property
     def other_values(self) -> Named:
-        """Those that are not the model's own."""
+        """The parameter values that differ from the model's own."""
         own = self.bound.originals
         given = {name: plain_tensor(p) for name, p in self.bound.values.items() if p is not own[name]}
         return {name: usable(p, False) for name, p in given.items() if not torch.equal(p, own[name])}
@@ -219,7 +219,7 @@ def gradient_of(
 
 
 def _copies_of_constants(tensors: Iterable[Tensor]) -> dict[int, Tensor]:
-    """What has a graph may lead to a parameter, and so stays itself."""
+    """A tensor with a graph may depend on a parameter, so it is not copied."""
     return private_copies([t for t in tensors if t.grad_fn is None], False)
 
 
@@ -229,7 +229,7 @@ def _widened(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
 
 @contextmanager
 def _trainable(params: Named, originals: Named) -> Iterator[None]:
-    """For a while they require grad, and have a copy of the user's `.grad`, which the model may read or change."""
+    """Make the parameters require grad, with a copy of the user's `.grad`, which the model may read or change."""
     before = [(p, p.requires_grad, p.grad, set(modules.gradient_hook_table(p) or ())) for p in params.values()]
 
     def restore() -> None:
@@ -249,7 +249,7 @@ def _trainable(params: Named, originals: Named) -> Iterator[None]:
 
 @contextmanager
 def _with_values(params: Named, values: Named) -> Iterator[None]:
-    """The real parameters point to other memory for a while. Their own is not written to."""
+    """Temporarily point the parameters' `.data` at these values. Their own memory is not written to."""
     before = {name: params[name].data for name in values}
 
     def point_to(memory: Named) -> None:
@@ -263,9 +263,12 @@ def _with_values(params: Named, values: Named) -> Iterator[None]:
 
 @contextmanager
 def _without_any_cast_cache() -> Iterator[None]:
-    """Also in the model's own autocast. Under torch 2.9, a cast that was kept under `no_grad` has no gradient."""
+    """Disable the cache in the model's own autocast too.
 
-    def enter(original: Callable[..., Any], /, context: torch.autocast) -> Any:
+    In torch 2.9, a cast cached under `no_grad` has no gradient.
+    """
+
+    def enter(original: Callable[[torch.autocast], object], /, context: torch.autocast) -> object:
         result = original(context)
         torch.set_autocast_cache_enabled(False)
         return result
@@ -275,7 +278,7 @@ def _without_any_cast_cache() -> Iterator[None]:
         yield
 
 
-def _not_reentrant(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _non_reentrant_checkpoint(original: Callable[..., object], /, *args: object, **kwargs: object) -> object:
     """The reentrant checkpoint refuses `autograd.grad`, and `backward` would run the user's hooks for training."""
     return original(*args, **{**kwargs, "use_reentrant": False})
 
@@ -286,5 +289,5 @@ def only_wrappers_redirected() -> Iterator[None]:
     stock_checkpoint = redirect.of_function(calls.checkpoint_function())
     with Undo(lambda: redirect.activate(before)):
         handlers = dict([*registry.handlers_of(wrappers), *flex_attention.for_reference()])
-        redirect.activate({**handlers, stock_checkpoint: _not_reentrant})
+        redirect.activate({**handlers, stock_checkpoint: _non_reentrant_checkpoint})
         yield

@@ -16,12 +16,12 @@ LOSS = ""
 """The name of the loss, which comes first, among tensors that are named after parameters."""
 
 Found = Callable[[str], Tensor]
-"""Gives one tensor of funcgrad's result by its name, so that a whole gradient need not be written out at once."""
+"""Gives one tensor of funcgrad's result by its name, so that a whole gradient need not be materialised."""
 
 
 class Tolerance(NamedTuple):
     eps: float
-    """Of the coarsest arithmetic."""
+    """The machine epsilon of the least precise arithmetic."""
 
     @classmethod
     def of(cls, dtypes: Iterable[torch.dtype], device: torch.device, has_convolutions: bool = False) -> "Tolerance":
@@ -43,12 +43,12 @@ class Tolerance(NamedTuple):
         return [size + min(10 * self.eps, 1e-6) / self.relative for size in (loss, *(part + floor for part in parts))]
 
     def allowed(self, sizes: Sequence[float]) -> list[float]:
-        """The largest difference for each."""
+        """The largest allowed difference for each of these norms."""
         return [self.relative * scale for scale in self.scales(sizes)]
 
 
 def exceeding(differences: Sequence[float], allowed: Sequence[float]) -> list[int]:
-    """The places that differ too much. One where the plain tensor is not finite has no reference."""
+    """The indices of the differences that are too large. Those whose reference is not finite are skipped."""
     return [place for place, limit in enumerate(allowed) if math.isfinite(limit) and not differences[place] <= limit]
 
 
@@ -63,7 +63,7 @@ def norms(tensors: Mapping[str, Tensor]) -> dict[str, float]:
 
 
 def dot(a: Mapping[str, Tensor], b: Mapping[str, Tensor]) -> float:
-    """Over the names of `b`."""
+    """The inner product, summed over the names in `b`."""
     total = 0.0
     for name, right in b.items():
         wide = torch.promote_types(torch.promote_types(a[name].dtype, right.dtype), torch.float32)
@@ -86,7 +86,7 @@ class Gaps:
         return cls(distances(found, expected), norms(expected), tolerance)
 
     def with_slack(self, more: Mapping[str, float]) -> "Gaps":
-        """With the larger of the two for each name."""
+        """A copy whose slack for each name is the larger of its own and that in `more`."""
         finite = {name: size for name, size in more.items() if math.isfinite(size)}
         return replace(self, slack={name: max(self.slack.get(name, 0), finite.get(name, 0)) for name in self.sizes})
 

@@ -14,7 +14,7 @@ def system(tmp_path, monkeypatch):
     monkeypatch.setattr(host.psutil, "virtual_memory", lambda: types.SimpleNamespace(available=9000))
     monkeypatch.setattr(host, "_MEMBERSHIP", tmp_path / "membership")
     monkeypatch.setattr(host, "_CGROUP_ROOT", tmp_path)
-    monkeypatch.setattr(host, "_ranks_met", 1)
+    monkeypatch.setattr(host, "_known_local_ranks", 1)
     for name in host._RANK_VARIABLES:
         monkeypatch.delenv(name, raising=False)
 

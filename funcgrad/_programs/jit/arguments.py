@@ -102,7 +102,7 @@ def _attributes(container: object) -> dict[str, object]:
 class StandIns:
     """A copy of the arguments in which each tensor is a new object on the same memory.
 
-    The function may also reach an argument by itself, in this call but not the next. Only so can the two be told apart.
+    The function may also reach an argument through a closure, in this call but not the next. The copy tells them apart.
     """
 
     def __init__(self, arguments: Arguments) -> None:
@@ -120,9 +120,9 @@ class StandIns:
         return self.originals.get(id(value), value)
 
     def hand_back(self) -> bool:
-        """Do to the real arguments what the function has done to these, other than writes. Whether there was any."""
+        """Apply the function's changes, other than in-place writes, to the real arguments. True if there were any."""
         for tensor, stand_in in zip(self.arguments.tensors, self.tensors):
-            # Asking for a gradient by an argument is no change worth running the function for.
+            # Setting requires_grad on an argument does not count as a change that prevents a replay.
             if stand_in.is_leaf and stand_in.grad is None:
                 stand_in.requires_grad_(False)
             if not stand_in.is_set_to(tensor) or stand_in.dtype != tensor.dtype:

@@ -1,4 +1,4 @@
-"""Record one whole call: besides its operators, what Python reads from tensors and what the call leaves behind."""
+"""Record one whole call: besides its operators, what Python reads from tensors and the call's side effects."""
 
 import gc
 import sys
@@ -21,7 +21,7 @@ from funcgrad._torch.operators import Facts, memory_of
 from funcgrad._torch.replaying import Operator
 
 # A building block on fewer elements is left to the compiler, which fuses its few small operators with their neighbours.
-_FEWEST_IN_WHOLE_KERNEL = 1 << 13
+_MIN_ELEMENTS_FOR_OPAQUE_KERNEL = 1 << 13
 # Later versions prepare every running function anew when the trace function changes.
 _CAN_PAUSE_TRACING = sys.version_info < (3, 12)
 
@@ -37,7 +37,7 @@ class CallRecorder(Recorder, reads.Reader):
         super().__init__(arguments, draws)
         self.keeps_kernels_whole = keeps_kernels_whole
         self.overwritten: dict[Node, Tensor] = {}
-        """The first contents of those that the call writes to."""
+        """The original contents of the roots that the call writes to."""
         self.kernel_settings = replaying.kernel_settings()
         self.arrays: dict[Memory, tuple[Tensor, Tensor]] = {}
         """The tensors that share memory with NumPy, and what they held."""
@@ -51,7 +51,7 @@ class CallRecorder(Recorder, reads.Reader):
 
         seeders: list[Argument] = [torch.manual_seed, torch.cuda.manual_seed, torch.cuda.manual_seed_all]
         seeding = [(redirect.of_function(seeder), seed) for seeder in seeders]
-        # A cast that autocast has kept would hide the weight that it came from.
+        # A cast from autocast's cache would hide the weight that it came from.
         with redirect.redirected(seeding), without_cast_cache(), Undo(self.stop_announcing):
             self.start_announcing()
             with super().recording():
@@ -64,7 +64,7 @@ class CallRecorder(Recorder, reads.Reader):
     def hear(self, func: Argument, args: tuple[Argument, ...], kwargs: dict[str, Argument]) -> Argument:
         if func is torch.ops.aten.lift_fresh.default:
             with calls.unobserved():
-                return self.note_literal(args[0])
+                return self.record_literal(args[0])
         trace = sys.gettrace()
         if not _CAN_PAUSE_TRACING or trace is None:
             return super().hear(func, args, kwargs)
@@ -75,13 +75,13 @@ class CallRecorder(Recorder, reads.Reader):
         finally:
             sys.settrace(trace)
 
-    def note_literal(self, tensor: Tensor) -> Tensor:
-        """`torch.tensor` or `torch.from_numpy` has made it."""
+    def record_literal(self, tensor: Tensor) -> Tensor:
+        """Record a tensor that `torch.tensor` or `torch.from_numpy` has made."""
         is_known = memory_of(tensor) in self.inside or id(tensor) in self.outside
         if self.has_stopped or is_known or tensor.is_meta or not operators.is_dense(tensor):
             return tensor
         if tensor.untyped_storage().resizable():
-            self.note_constant(tensor)
+            self.record_constant(tensor)
             return tensor
         constant = operators.window(tensor.untyped_storage().clone(), tensor, *Geometry.of(tensor).window)
         self.arrays[self.add_result(graph.add_constant(self.graph, constant), tensor)] = tensor, constant
@@ -97,21 +97,21 @@ class CallRecorder(Recorder, reads.Reader):
         if memory.owner in self.roots and memory.owner not in self.overwritten:
             self.overwritten[memory.owner] = self.roots[memory.owner][0].detach().clone()
 
-    def note_results(
+    def record_results(
         self, node: Node, facts: Facts, tensors: list[Tensor], targets: list[Tensor], result: Argument
     ) -> None:
         if not facts.is_pointwise and replaying.kernel_settings() != self.kernel_settings:
             self.stop("it changes a setting of torch.backends")
         if "draw" in node.meta and any(t.device not in self.draws.devices for t in within([result], Tensor)):
             self.stop("it draws random numbers on a device that holds none of its arguments or modules")
-        super().note_results(node, facts, tensors, targets, result)
+        super().record_results(node, facts, tensors, targets, result)
         if facts.short == "_pack_padded_sequence":
             # Recurrent layers read the batch sizes straight from memory.
             self.note_read(result[1])
 
     def run_kernel(self, block: kernel.Kernel, inputs: kernel.Tensors) -> tuple[kernel.Operand, ...]:
         step = block.as_step() if self.keeps_kernels_whole else None
-        if step is None or step[0] == "linear" or inputs[0].numel() < _FEWEST_IN_WHOLE_KERNEL:
+        if step is None or step[0] == "linear" or inputs[0].numel() < _MIN_ELEMENTS_FOR_OPAQUE_KERNEL:
             return block.run(*inputs)
         return tuple(opaque.call(_run_step, *step, [operands.with_memory(tensor) for tensor in inputs]))
 

@@ -27,7 +27,7 @@ def concerns(devices: Iterable[torch.device]) -> bool:
 
 
 def host_work_in(program: Graph) -> str | None:
-    """What it does on the host that may come out otherwise in the next call."""
+    """Describe any work on the host whose result may differ in the next call."""
     for node in program.nodes:
         if "draw" in node.meta:
             drawn = [part for part in (node, *graph.written(node), *node.users) if "geometry" in part.meta]

@@ -21,7 +21,7 @@ _WITH_INDEX_LISTS = {"index", "index_put", "_index_put_impl"}
 
 
 def confirm(holds: Tensor) -> None:
-    """The one wait."""
+    """Raise `Stale` unless all checks hold. This is the program's only device synchronisation."""
     if not holds.item():
         raise Stale
 
@@ -43,7 +43,7 @@ class _CheckMover:
         """The boolean scalars that must all be true."""
         self.written = {graph.owner(target) for node in program.nodes for target in graph.written(node)}
         self.derived: dict[tuple[object, ...], Argument] = {}
-        """What has been worked out from a tensor that nothing writes to."""
+        """Nodes computed from tensors that nothing writes to, cached for reuse."""
 
     def call(self, target: Operator, *args: Argument, **kwargs: Argument) -> Node:
         return add_call(self.program, target, args, kwargs)
@@ -56,7 +56,7 @@ class _CheckMover:
         self.pending.setdefault(geometry(like).device, []).append(self.call(_aten.all.default, holds))
 
     def add_confirmations(self, before: Node) -> None:
-        """As late as can be: at the end, or ahead of the first write to an input that follows the last check."""
+        """Confirm as late as possible: at the end, or before the first write to an input after the last check."""
         for flags in self.pending.values():
             place = flags[-1]
             while place is not before and not any(graph.is_input(graph.owner(t)) for t in graph.written(place)):
@@ -111,7 +111,7 @@ class _CheckMover:
         with self.program.inserting_before(result):
             if name == "nonzero":
                 # Later views count on the strides that `nonzero` gave.
-                found = self.places_of(args[0], shape[0])
+                found = self.static_nonzero(args[0], shape[0])
                 is_by_rows = geometry(result).stride[1] == 1 or 1 in shape
                 columns = found if is_by_rows else self.call(_aten.t.default, found)
                 dense = self.call(_aten.clone.default, columns, memory_format=torch.contiguous_format)
@@ -125,12 +125,12 @@ class _CheckMover:
                 return
         self.program.erase_node(check)
 
-    def places_of(self, mask: Node, count: int) -> Node:
+    def static_nonzero(self, mask: Node, count: int) -> Node:
         self.require(self.call(_aten.eq.Scalar, self.call(_aten.count_nonzero.default, mask), count), mask)
         return self.call(_aten.nonzero_static.default, mask, size=count, fill_value=0)
 
     def indices_of(self, mask: Node, count: int) -> list[Node]:
-        places = self.places_of(mask, count)
+        places = self.static_nonzero(mask, count)
         indices = [self.call(_aten.select.int, places, 1, axis) for axis in range(len(geometry(mask).shape))]
         if graph.owner(mask) not in self.written:
             self.derived["indices", mask] = indices

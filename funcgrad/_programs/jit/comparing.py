@@ -47,7 +47,7 @@ def _same_bytes(a: Tensor, b: Tensor) -> bool:
 def agree(found: Sequence[Tensor], expected: Sequence[Tensor], precision: float = 0.0) -> bool:
     """Up to the rounding of sums in another order, in each tensor's own dtype or at a coarser `precision`.
 
-    A tensor may be all rounding, as the gradient of a key's bias is. So each is also allowed that of the largest.
+    A tensor may be pure rounding error, as the gradient of a key's bias is. So each may also have that of the largest.
     """
     if [(t.shape, t.dtype) for t in found] != [(t.shape, t.dtype) for t in expected]:
         return False

@@ -18,7 +18,7 @@ _aten = torch.ops.aten
 
 
 class NotCompilable(Exception):
-    """Its text says what Inductor cannot be given."""
+    """The message says why Inductor cannot compile the program."""
 
 
 def compiled(program: Graph, inputs: Sequence[Tensor], written: Sequence[int]) -> Callable[..., list[Tensor]]:
@@ -28,9 +28,9 @@ def compiled(program: Graph, inputs: Sequence[Tensor], written: Sequence[int]) -
     """
     nodes = [node for node in program.nodes if graph.is_input(node)]
     count = len(graph.outputs(program))
-    _return_in_place_of_writing(program, [nodes[place] for place in written])
+    _replace_writes_by_outputs(program, [nodes[place] for place in written])
     checks.move_to_device(program, for_compiler=True)
-    _return_in_place_of_confirming(program)
+    _replace_confirmations_by_outputs(program)
     shorten.drop_dead_nodes(program)
     _translate(program)
     uses_cuda_graphs = _suits_cuda_graphs(program)
@@ -61,7 +61,7 @@ def _suits_cuda_graphs(program: Graph) -> bool:
     return [device.type for device in devices] == ["cuda"] and capture.obstacle_in(program) is None
 
 
-def _return_in_place_of_writing(program: Graph, written: Sequence[Node]) -> None:
+def _replace_writes_by_outputs(program: Graph, written: Sequence[Node]) -> None:
     """Work on copies of these inputs, and append their last contents to the outputs."""
     copies = []
     for node in written:
@@ -84,7 +84,7 @@ def _add_copy(node: Node) -> Node:
     return copy
 
 
-def _return_in_place_of_confirming(program: Graph) -> None:
+def _replace_confirmations_by_outputs(program: Graph) -> None:
     """Append the boolean scalars that the caller is to confirm to the outputs."""
     flags = []
     for node in list(program.nodes):
@@ -98,7 +98,7 @@ def _return_in_place_of_confirming(program: Graph) -> None:
 
 
 def _translate(program: Graph) -> None:
-    """Inductor chooses layouts of its own, so whatever counts on the recorded ones must say so, or stop doing that."""
+    """Inductor chooses its own layouts, so nodes that rely on the recorded ones must declare them or be rewritten."""
     written = {graph.owner(target) for node in program.nodes for target in graph.written(node)}
     for node in list(program.nodes):
         args: Argument = node.args

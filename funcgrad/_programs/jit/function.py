@@ -29,10 +29,10 @@ R = TypeVar("R")
 
 MOST_KEYS = 32
 MOST_PROGRAMS = 4
-"""For one key: the ways through the function's branches, and the states of its modules."""
-_PATIENCE = 8
-"""After this many more recordings than replays have paid for, it warns and records less and less often."""
-_PAID_BY_REPLAY = 0.125
+"""The limit for one key, over the function's branches and the states of its modules."""
+_MAX_MISSES = 8
+"""Beyond this many misses, `jit` warns and records less and less often."""
+_MISSES_CANCELLED_PER_REPLAY = 0.125
 _NOT_SEEN_YET = "jit has not seen such a call yet. Make it twice before the capture"
 
 
@@ -98,9 +98,9 @@ class _Entry:
     """Kept alive, since the key holds their ids."""
     programs: list[Program] = field(default_factory=list)
     recordings: list[Recording] = field(default_factory=list)
-    """Those that no other has confirmed yet."""
-    debt: float = 0
-    """The calls that were not replayed, less what replays have paid off."""
+    """The recordings that no second one has confirmed yet."""
+    misses: float = 0
+    """The number of calls that were not replayed. Each replay lowers it a little."""
     obstacles: int = 0
     """How many recordings in a row were of no use."""
     cause: str = "its calls differ"
@@ -126,8 +126,8 @@ class _Cache(Unwatched):
     def __init__(self, compiles: bool) -> None:
         self.compiles = compiles
         self.entries: OrderedDict[Hashable, _Entry] = OrderedDict()
-        self.debt = 0.0
-        """The new keys, less what replays have paid off."""
+        self.misses = 0.0
+        """The number of new keys. Each replay lowers it a little."""
         self.warned_of: set[str] = set()
         self.consulted = Consulted()
 
@@ -156,16 +156,16 @@ class _Cache(Unwatched):
                 return program.result(outputs)
         if is_captured:
             return self.run_in_capture(entry, fn, modules, arguments)
-        entry.debt += 1
-        if is_new and self.debt > 2 * _PATIENCE:
+        entry.misses += 1
+        if is_new and self.misses > 2 * _MAX_MISSES:
             self.warn(
                 "jit keeps recording, since the arguments keep changing in more than their tensors' values. Pad to a "
                 "few shapes, and pass changing numbers and objects as tensors that do not require grad."
             )
             return fn(*args, **kwargs)
-        if entry.debt > _PATIENCE:
+        if entry.misses > _MAX_MISSES:
             self.warn(f"jit keeps recording, since {entry.cause}. Pass what changes as a tensor argument.")
-        if (entry.debt > _PATIENCE or entry.obstacles > 1) and not _is_time_to_retry(entry.debt):
+        if (entry.misses > _MAX_MISSES or entry.obstacles > 1) and not _is_time_to_retry(entry.misses):
             return fn(*args, **kwargs)
         return self.record(entry, Recording(fn, modules, arguments, self.consulted, self.compiles))
 
@@ -173,7 +173,10 @@ class _Cache(Unwatched):
     def run_in_capture(
         self, entry: _Entry, fn: Callable[..., PyTree], modules: Sequence[nn.Module], arguments: Arguments
     ) -> PyTree:
-        """Without a program. A recording would wait for the device, so only Python is watched."""
+        """Run the function during a CUDA graph capture.
+
+        Recording would synchronise the device, so only Python is watched.
+        """
         capture.refuse(entry.capture_obstacle)
         python = PythonRun(roots_of(fn, modules, arguments), self.consulted)
         args, kwargs = arguments.values
@@ -194,7 +197,7 @@ class _Cache(Unwatched):
                 obstacle = "some of its work is done where torch's dispatcher does not see it"
             else:
                 entry.programs = [program, *entry.programs][:MOST_PROGRAMS]
-                entry.debt -= 1  # Every program takes two recordings, which count as one.
+                entry.misses -= 1  # Every program takes two recordings, which count as one.
                 if program.compile_obstacle is not None:
                     self.warn(
                         f"jit cannot compile this function, since {program.compile_obstacle}.",
@@ -210,15 +213,15 @@ class _Cache(Unwatched):
         with _lock:
             entry = self.entries.pop(key, None)
             is_new = entry is None
-            self.debt += is_new
+            self.misses += is_new
             self.entries[key] = entry = entry or _Entry(arguments.objects)
             if len(self.entries) > MOST_KEYS:
                 self.entries.popitem(last=False)
         return entry, is_new
 
     def note_replay(self, entry: _Entry, program: Program) -> None:
-        entry.debt = max(0, min(entry.debt, _PATIENCE) - _PAID_BY_REPLAY)
-        self.debt = max(0, min(self.debt, 2 * _PATIENCE) - _PAID_BY_REPLAY)
+        entry.misses = max(0, min(entry.misses, _MAX_MISSES) - _MISSES_CANCELLED_PER_REPLAY)
+        self.misses = max(0, min(self.misses, 2 * _MAX_MISSES) - _MISSES_CANCELLED_PER_REPLAY)
         if program is not entry.programs[0]:
             entry.programs = [program, *(other for other in entry.programs if other is not program)]
 
@@ -228,7 +231,7 @@ class _Cache(Unwatched):
             warn(f"{message}\n{instead}, which is right but slower.")
 
 
-def _is_time_to_retry(debt: float) -> bool:
+def _is_time_to_retry(misses: float) -> bool:
     """Two calls in a row at each power of two from 16 on."""
-    calls = int(debt) // 2
+    calls = int(misses) // 2
     return calls >= 8 and calls.bit_count() == 1

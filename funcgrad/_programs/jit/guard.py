@@ -26,7 +26,7 @@ class PythonRun:
         self.watcher = Watcher()
         self.before = State(roots, known)
         self.after = self.before
-        """Only what this call could read."""
+        """The state after the call, limited to what the call could read."""
         self.obstacle: str | None = None
 
     @contextmanager

@@ -25,7 +25,7 @@ def roots_of(fn: Callable[..., PyTree], modules: Sequence[nn.Module], arguments:
 
 
 class Recording:
-    """What one call did. `known` is what earlier calls have consulted, and so what can be held up against the call."""
+    """What one call did. `known` is what earlier calls have consulted, which is the state that can be compared."""
 
     def __init__(
         self,

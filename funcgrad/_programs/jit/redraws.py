@@ -78,8 +78,8 @@ def _reuse(node: Node, first: Node) -> None:
     elif graph.short_name(node) in _NEW:
         node.target, node.args = _aten.clone.default, (kept,)
     else:
-        input, chance = node.args[:2]
-        scale = 0.0 if chance == 1 else 1 / (1 - chance)  # type: ignore[operator]
+        input, probability = node.args[:2]
+        scale = 0.0 if probability == 1 else 1 / (1 - probability)  # type: ignore[operator]
         for part in list(node.users):
             if part.args[1] == 0:
                 part.target, part.args = _aten.native_dropout_backward.default, (input, kept, scale)

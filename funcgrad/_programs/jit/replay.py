@@ -1,4 +1,4 @@
-"""Run a recorded graph: all of it, or else in effect none of it."""
+"""Run a recorded graph atomically: if a check fails, nothing has changed."""
 
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -55,18 +55,18 @@ class Replay:
         shorten.turn_numbers_into_tensors(program)
         nodes = list(program.nodes)
         self.executable = Executable(nodes, self.inputs, graph.outputs(program))
-        self.written = self.places_written(nodes)
+        self.written = self.written_positions(nodes)
         last_check = max(
             (at for at, node in enumerate(nodes) if node.target in (*graph.CHECKS, checks.confirm)), default=0
         )
-        written_early = self.places_written(nodes[:last_check])
+        written_early = self.written_positions(nodes[:last_check])
         self.recorded = _Runner(self.executable.run, written_early, can_be_undone=written_early == self.written)
         self.compiled: _Runner | None = None
         self.streams = draws.streams if any("draw" in node.meta for node in nodes) else []
         self.devices = {graph.geometry(node).device for node in nodes if "geometry" in node.meta}
         self.capture_obstacle = capture.obstacle_in(program)
 
-    def places_written(self, nodes: Sequence[Node]) -> list[int]:
+    def written_positions(self, nodes: Sequence[Node]) -> list[int]:
         owners = {graph.owner(target) for node in nodes for target in graph.written(node)}
         return [place for place, node in enumerate(self.inputs) if node in owners]
 
@@ -77,9 +77,9 @@ class Replay:
             capture.admit(self, self.capture_obstacle)
             results = replaying.run_bare(self.executable.replacing({checks.confirm: capture.assert_later}), *inputs)
         else:
-            # The compiler takes it that no input shares the memory that another's write changes.
+            # The compiler assumes that no input shares the memory that another's write changes.
             is_compiled = self.compiled is not None and not _overlap(inputs, self.written)
-            results = replaying.run_bare(self.run_or_undo, self.compiled if is_compiled else self.recorded, inputs)
+            results = replaying.run_bare(self.run_or_roll_back, self.compiled if is_compiled else self.recorded, inputs)
         if self.streams:
             note_draw()
         if results is None:
@@ -94,8 +94,8 @@ class Replay:
         own, views = iter(results), iter(replaying.run_bare(self.views, *inputs))
         return [next(views if is_on_input else own) for is_on_input in self.is_on_input]
 
-    def run_or_undo(self, runner: _Runner, inputs: list[Tensor]) -> list[Tensor] | None:
-        given = _with_own_memory(inputs, runner.written_early) if runner.written_early else inputs
+    def run_or_roll_back(self, runner: _Runner, inputs: list[Tensor]) -> list[Tensor] | None:
+        given = _with_copies(inputs, runner.written_early) if runner.written_early else inputs
         states = [read_state(stream) for stream in self.streams]
         try:
             results = runner.flat(*given)
@@ -113,13 +113,13 @@ class Replay:
 
     def trial(self, flat: Flat, inputs: list[Tensor], draws: Draws) -> list[Tensor]:
         """The results and the written inputs of a run on copies, with the random numbers of the recorded call."""
-        given = _with_own_memory(inputs, self.written)
-        with _drawing_from(draws, draws.start):
+        given = _with_copies(inputs, self.written)
+        with _with_generator_states(draws, draws.start):
             return [*self.with_views(flat(*given), given), *(given[place] for place in self.written)]
 
     def as_before(self, arguments: Sequence[Tensor], overwritten: Mapping[Node, Tensor]) -> list[Tensor]:
         """The inputs of the call that has just been recorded, with the contents that they had at its start."""
-        inputs = _with_own_memory([*arguments, *self.captured], self.written)
+        inputs = _with_copies([*arguments, *self.captured], self.written)
         for node in reversed(list(overwritten)):
             if node in self.inputs:
                 _without_overlap(inputs[self.inputs.index(node)]).copy_(_without_overlap(overwritten[node]))
@@ -130,7 +130,7 @@ class Replay:
     ) -> bool:
         """Whether it gives what the recorded call gave. Work that no operator showed is missing from it."""
         allocators = execution.new_empty, execution.new_large_empty
-        flat = self.executable.replacing({each: functools.partial(_poisoned, each) for each in allocators})
+        flat = self.executable.replacing({each: functools.partial(_filled_with_nan, each) for each in allocators})
         try:
             found = self.trial(flat, before, draws)
         except (Stale, RuntimeError, TypeError, ValueError, IndexError):
@@ -163,7 +163,7 @@ class Replay:
 
 
 @contextmanager
-def _drawing_from(draws: Draws, states: Sequence[SourceState]) -> Iterator[None]:
+def _with_generator_states(draws: Draws, states: Sequence[SourceState]) -> Iterator[None]:
     now = [read_state(stream) for stream in draws.streams]
     try:
         for stream, state in zip(draws.streams, states):
@@ -174,8 +174,8 @@ def _drawing_from(draws: Draws, states: Sequence[SourceState]) -> Iterator[None]
             write_state(stream, state)
 
 
-def _poisoned(allocate: Callable[..., Tensor], *args: object) -> Tensor:
-    """Unset memory that reads as NaN."""
+def _filled_with_nan(allocate: Callable[..., Tensor], *args: object) -> Tensor:
+    """Allocate memory and fill it with NaN, so that a read of uninitialised entries shows."""
     tensor = allocate(*args)
     _as_bytes(tensor).fill_(255)
     return tensor
@@ -201,7 +201,7 @@ def _overlap(inputs: Sequence[Tensor], places: Collection[int]) -> bool:
     return sum(storage in written for storage in storages) > len(written)
 
 
-def _with_own_memory(inputs: Sequence[Tensor], places: Collection[int]) -> list[Tensor]:
+def _with_copies(inputs: Sequence[Tensor], places: Collection[int]) -> list[Tensor]:
     """With copies of those at these places, and of all that share their memory. The copies share it as they do."""
     sharing: dict[int, list[int]] = {id(inputs[place].untyped_storage()): [] for place in places}
     for place, tensor in enumerate(inputs):
@@ -212,7 +212,7 @@ def _with_own_memory(inputs: Sequence[Tensor], places: Collection[int]) -> list[
             found[group[0]] = inputs[group[0]].detach().clone()
             continue
         # Only the part that they cover is copied, since they may be slices of a whole data set.
-        spans = [_span(inputs[place]) for place in group]
+        spans = [_byte_range(inputs[place]) for place in group]
         start = min(start for start, _ in spans) // _ALIGNMENT * _ALIGNMENT
         copy = _as_bytes(inputs[group[0]])[start : max(stop for _, stop in spans)].clone().untyped_storage()
         for place in group:
@@ -223,7 +223,7 @@ def _with_own_memory(inputs: Sequence[Tensor], places: Collection[int]) -> list[
     return found
 
 
-def _span(tensor: Tensor) -> tuple[int, int]:
+def _byte_range(tensor: Tensor) -> tuple[int, int]:
     """The first byte of its storage that it uses, and the end of the last."""
     reach = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride())) if tensor.numel() else 0
     first = int(tensor.storage_offset())

@@ -23,7 +23,7 @@ _ARITHMETIC: dict[object, Operator] = {
 
 def shorten(program: Graph) -> None:
     drop_dead_nodes(program)
-    _drop_repeats(program)
+    _eliminate_common_subexpressions(program)
     drop_dead_nodes(program)
 
 
@@ -49,7 +49,7 @@ def _with_parts(node: Node) -> list[Node]:
     return [node, *(user for user in node.users if user.target is operator.getitem)]
 
 
-def _drop_repeats(program: Graph) -> None:
+def _eliminate_common_subexpressions(program: Graph) -> None:
     """Drop a node whose result is there already: that of an equal node, or the operand that it only copies.
 
     Only memory that is never written again stands in for other memory, and no result of the call is replaced.
@@ -69,7 +69,7 @@ def _drop_repeats(program: Graph) -> None:
             is_settled = all(last_write.get(_region(operand), -1) < at for operand in node.all_input_nodes)
             if not is_settled or any(part in last_write for part in parts):
                 continue
-        equal = _copied(node) or earlier.setdefault(repr((id(node.target), node.args, node.kwargs)), node)
+        equal = _equal_operand(node) or earlier.setdefault(repr((id(node.target), node.args, node.kwargs)), node)
         if equal is not node:
             node.replace_all_uses_with(equal)
 
@@ -86,7 +86,7 @@ def _is_all(operand: Argument, number: float) -> bool:
     return bool(owner.meta[key])
 
 
-def _copied(node: Node) -> Node | None:
+def _equal_operand(node: Node) -> Node | None:
     """The operand that the node's result equals, element by element and in the same layout."""
     arithmetic = _ARITHMETIC.get(node.target)
     candidates: list[Argument] = []

@@ -25,7 +25,7 @@ from funcgrad._programs.jit.watching import Consulted, Namespace, is_watched, pa
 from funcgrad._runtime.memoised import MemoTable
 from funcgrad._runtime.random import Source, read_state
 from funcgrad._runtime.tables import MISSING, ClassTable, Contents, DictTable, NamesTable, SetTable, Table, are_same
-from funcgrad._runtime.walker import Walker, is_installed, is_users_module
+from funcgrad._runtime.walker import Descriptor, Walker, is_installed, is_users_module
 from funcgrad._torch import replaying
 
 _MOST_ITEMS = 300_000
@@ -35,7 +35,7 @@ _TORCH_GETTERS = torch.initial_seed, torch.get_num_threads, torch.cuda.initial_s
 _DEFINITION = operator.attrgetter("__code__", "__defaults__", "__kwdefaults__")
 
 
-class _Computed(Table):
+class _ComputedTable(Table):
     """State that no container holds. The holder is a function that lists it."""
 
     __slots__ = ()
@@ -52,7 +52,7 @@ class State(Walker):
         self.consulted = consulted
         self.size = 0
         self.functions: list[types.FunctionType] = []
-        """Those that have run."""
+        """The functions that have run."""
         self.unreadable: list[object] = []
         self.weakly_held: set[int] = set()
         self.labels: dict[int, str] = {}
@@ -93,7 +93,7 @@ class State(Walker):
 
     def watch(self, label: str, read: Callable[[], Iterable[object]]) -> None:
         self.labels[id(read)] = label
-        self.keep(_Computed(read, False), 0)
+        self.keep(_ComputedTable(read, False), 0)
 
     def open_namespace(self, namespace: Namespace) -> None:
         if id(namespace) not in self.opened.names:
@@ -171,7 +171,7 @@ class State(Walker):
         else:
             super().open_method(method, depth, is_owned)
 
-    def open_descriptor(self, descriptor: object, depth: int, is_owned: bool) -> None:
+    def open_descriptor(self, descriptor: Descriptor, depth: int, is_owned: bool) -> None:
         super().open_descriptor(descriptor, depth, is_owned)
         if isinstance(descriptor, property):
             self.follow([descriptor.fset, descriptor.fdel], depth, True)
@@ -188,7 +188,10 @@ class State(Walker):
             )
 
     def open_python_module(self, module: types.ModuleType, depth: int, is_owned: bool) -> None:
-        """One that no watcher reports on counts as a whole. A package's own, which loads lazily, is not searched."""
+        """A module that no watcher reports on is compared as a whole.
+
+        An installed one may load lazily, and is not searched.
+        """
         namespace = vars(module)
         if is_watched(module) or package_of(namespace) == "torch":
             return
@@ -255,7 +258,7 @@ class State(Walker):
             now = table.read()
             if are_same(now, table.saved) and list(now) == list(table.saved):
                 continue
-            keys = [key for key in {**table.saved, **now} if not _same(table.saved, now, key)]
+            keys = [key for key in {**table.saved, **now} if not _is_same_entry(table.saved, now, key)]
             if not keys and not isinstance(table, SetTable):
                 keys = [new for old, new in zip(table.saved, now) if old != new]
             yield from (self.name_of_entry(table, key) for key in keys)
@@ -294,7 +297,7 @@ def _is_internal(namespace: Namespace, name: str) -> bool:
     return name == "__builtins__" or (is_standard and is_cache)
 
 
-def _same(old: Contents, new: Contents, key: Hashable) -> bool:
+def _is_same_entry(old: Contents, new: Contents, key: Hashable) -> bool:
     a = old.get(key, MISSING)
     b = new.get(key, MISSING)
     return a is b or (type(a) in SIMPLE and type(b) in SIMPLE and simple_key(a) == simple_key(b))

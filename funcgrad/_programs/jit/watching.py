@@ -231,7 +231,7 @@ class _Modules:
                     module.__class__ = _WatchedModule
 
     def release(self, watcher: Watcher) -> None:
-        """It is safe to repeat."""
+        """Undo `acquire`. It is safe to repeat."""
         with self.lock:
             self.watchers.discard(watcher)
             if self.watchers:
