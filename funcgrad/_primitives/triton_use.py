@@ -85,6 +85,13 @@ def can_run_on(first: Tensor, *others: tree.PyTree) -> bool:
     return opaque.is_possible() and all(type(t) in _PLAIN and t.device == first.device for t in tensors)
 
 
+def require_close(found: Tensor, expected: Tensor, scale: Tensor, dtype: torch.dtype, reference: str) -> None:
+    """Raise unless a kernel's result in `dtype` matches the float64 one on the CPU, relative to `scale`."""
+    error = ((found.cpu().double() - expected).norm() / scale).item()
+    if not error < TOLERANCES[dtype]:
+        raise ArithmeticError(f"It differs from {reference} by {error:.1e} on a trial input.")
+
+
 def can_wait_for(device: torch.device) -> bool:
     """Trials and timings do so, which is forbidden while a CUDA graph is captured."""
     return not (device.type == "cuda" and torch.cuda.is_current_stream_capturing())

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
-from funcgrad._torch import examples
+from funcgrad._torch import examples, nodes
 from funcgrad._torch.probe import has_attribute
 
 _SHOWS_FUNCTIONS = has_attribute(examples.FUNCTION_NODE, "_forward_cls")
@@ -26,8 +26,9 @@ SAME_IN_BOTH_MODES = frozenset(
     """.split()  # noqa: SIM905
 )
 
-_verdicts: dict[type, bool] = {}
+_same_by_type: dict[type, bool] = {}
 _SUFFIX = re.compile(r"Backward\d*$")
+"""Unlike `nodes.operation`, this takes off one suffix only: "GeluBackwardBackward0" must not count as "Gelu"."""
 
 
 def _is_users_function(node: Node) -> bool:
@@ -36,23 +37,18 @@ def _is_users_function(node: Node) -> bool:
     return not (_SHOWS_FUNCTIONS and node._forward_cls.__module__.startswith("funcgrad"))
 
 
+def _is_same_in_both_modes(node: Node) -> bool:
+    if type(node) in _same_by_type:
+        return _same_by_type[type(node)]
+    if _is_users_function(node):
+        return False
+    is_same = _SUFFIX.sub("", node.name()) in SAME_IN_BOTH_MODES
+    # Nodes without a Python type of their own share one, so their answer cannot be cached by type.
+    if type(node).__name__ == node.name():
+        _same_by_type[type(node)] = is_same
+    return is_same
+
+
 def ignores_grad_mode(outputs: Iterable[Tensor]) -> bool:
     """Whether the backward pass from these tensors computes the same way with and without `create_graph`."""
-    pending = [t.grad_fn for t in outputs if t.grad_fn is not None]
-    seen = set(pending)
-    while pending:
-        node = pending.pop()
-        if (known := _verdicts.get(type(node))) is None:
-            name = _SUFFIX.sub("", node.name())
-            ours = not _is_users_function(node)
-            known = ours and name in SAME_IN_BOTH_MODES
-            # Nodes without a Python type of their own share one, and a user's Function may be a passing one.
-            if type(node).__name__ == node.name() and ours:
-                _verdicts[type(node)] = known
-        if not known:
-            return False
-        for child, _ in node.next_functions:
-            if child is not None and child not in seen:
-                seen.add(child)
-                pending.append(child)
-    return True
+    return all(map(_is_same_in_both_modes, nodes.walk(output.grad_fn for output in outputs)))

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from funcgrad._torch import levels
+from funcgrad._torch import levels, nodes
 from funcgrad._torch.probe import attribute, optional
 
 _parameters = attribute(nn.Module(), "_parameters")
@@ -62,13 +62,7 @@ def has_escaped(tensor: Tensor) -> bool:
 
 def leaves_of(tensor: Tensor) -> set[int]:
     """The `id`s of the leaves that a gradient of the tensor reaches."""
-    pending = [tensor.grad_fn] if tensor.grad_fn else []
-    seen = set(pending)
-    while pending:
-        children = {child for child, _ in pending.pop().next_functions if child is not None} - seen
-        seen |= children
-        pending += children
-    return {id(node.variable) for node in seen if hasattr(node, "variable")}
+    return {id(node.variable) for node in nodes.walk([tensor.grad_fn]) if hasattr(node, "variable")}
 
 
 def buffers_of(modules: Iterable[nn.Module]) -> list[Tensor]:

@@ -3,6 +3,7 @@
 import functools
 import math
 import re
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeAlias
 
 import torch
@@ -22,6 +23,18 @@ FUNCTION = "Function"
 RESHAPES = {"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze"}
 
 _metadata = attribute(examples.BUILT_IN_NODE, "_input_metadata")
+
+
+def walk(roots: Iterable[Node | None], enters: Callable[[Node], bool] = lambda node: True) -> Iterator[Node]:
+    """Each node that can be reached from the roots, once. It skips, and does not pass, those that `enters` rejects."""
+    pending = list(roots)
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if node is not None and node not in seen and enters(node):
+            seen.add(node)
+            yield node
+            pending += [child for child, _ in node.next_functions]
 
 
 def operation(node: Node) -> str:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcgrad._torch import examples, levels
+from funcgrad._torch import examples, levels, nodes
 from funcgrad._torch.probe import attribute, has_attribute, optional, required
 
 next_node_number = required("torch._C._autograd._get_sequence_nr")
@@ -39,13 +39,7 @@ def node_number(node: Any) -> int:
 
 def nodes_since(number: int, roots: Iterable[Any]) -> Iterator[Any]:
     """The nodes from this number on that can be reached from the roots."""
-    pending, seen = list(roots), set()
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in seen and node_number(node) >= number:
-            seen.add(node)
-            yield node
-            pending += [child for child, _ in node.next_functions]
+    return nodes.walk(roots, lambda node: node_number(node) >= number)
 
 
 def give_own_copies(node: Any, storage: int) -> None:

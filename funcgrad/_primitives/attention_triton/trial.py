@@ -10,7 +10,7 @@ from torch import Tensor
 from funcgrad._primitives.attention_blocks import ROWS, BlockAttention
 from funcgrad._primitives.attention_triton.launch import ALIGNMENT, Tiling, TritonAttention, padded_size
 from funcgrad._primitives.kernel import Tensors
-from funcgrad._primitives.triton_use import TOLERANCES
+from funcgrad._primitives.triton_use import require_close
 from funcgrad._trees import tree
 
 
@@ -63,9 +63,7 @@ def hold_trial(stage: str, configuration: Configuration, tiling: Tiling) -> None
         # A query that sees one key has no gradient, so some results are zero but for rounding.
         sizes = [torch.stack(sizes).max().clamp(min=1)] * len(sizes)
     for ours, reference, size in zip(tree.tensors(actual), tree.tensors(expected), sizes, strict=True):
-        error = ((ours.cpu().double() - reference).norm() / size).item()
-        if not error < TOLERANCES[configuration.dtype]:
-            raise ArithmeticError(f"It differs from the blocks by {error:.1e} on a trial input.")
+        require_close(ours, reference, size, configuration.dtype, "the blocks")
 
 
 def trial_arguments(stage: str, configuration: Configuration) -> Tensors:

@@ -88,9 +88,7 @@ def _passes_trial(
             x, g, dg, dx = (t.to(device) for t in drawn)
             [found] = launch(x, smooth.forward([x])[1:], g, None if lacks_dg else dg, dx)
             # Over a width of one or two, a normalisation's curvature is zero or next to it.
-            error = ((found.cpu().double() - expected).norm() / expected.norm().clamp(min=1)).item()
-        if not error < triton_use.TOLERANCES[dtype]:
-            raise ArithmeticError(f"It differs from torch's operations by {error:.1e} on a trial input.")
+            triton_use.require_close(found, expected, expected.norm().clamp(min=1), dtype, "torch's operations")
     except torch.OutOfMemoryError:
         raise
     except Exception as failure:  # Triton's compiler, its assembler and the C compiler each raise types of their own.
