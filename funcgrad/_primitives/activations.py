@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from funcgrad._primitives.kernel import Tensors
+from funcgrad._primitives.kernel import Operand, Tensors
 from funcgrad._primitives.row_triton.launch import fused_by, gelu_curvature
 from funcgrad._primitives.smooth import Smooth
 
@@ -16,10 +15,10 @@ _PDF_AT_ZERO = 1 / math.sqrt(2 * math.pi)
 
 
 class _Entrywise(Smooth):
-    """A function of each entry alone. Its Jacobian is diagonal, so `pushforward` serves both modes."""
+    """A function of each entry alone. Its Jacobian is diagonal, so `pushforward` is also the pullback."""
 
     def second_derivative(self, x: Tensor, y: Tensor) -> Tensor:
-        """As a new tensor."""
+        """The second derivative at x, as a new tensor. y is the output at x."""
         raise NotImplementedError
 
     def pullback(self, inputs: Tensors, cache: Tensors, cotangent: Tensor, wanted: Sequence[bool]) -> Tensors:
@@ -43,7 +42,7 @@ class _Entrywise(Smooth):
 class Silu(_Entrywise):
     """y = x s, with s = sigmoid(x). Then y' = s + x s (1 - s), and y'' = s (1 - s) (2 - x tanh(x / 2))."""
 
-    def formula(self, *inputs: Any) -> Tensor:
+    def formula(self, *inputs: Operand) -> Tensor:
         return inputs[0] * inputs[0].sigmoid()
 
     def forward(self, inputs: Tensors) -> tuple[Tensor, ...]:
@@ -61,7 +60,7 @@ class Silu(_Entrywise):
 class Gelu(_Entrywise):
     """y = x cdf(x) for the standard normal distribution. Then y'' = (2 - x^2) pdf(x)."""
 
-    def formula(self, *inputs: Any) -> Tensor:
+    def formula(self, *inputs: Operand) -> Tensor:
         return inputs[0] * (1 + torch.erf(inputs[0] / math.sqrt(2))) / 2
 
     def forward(self, inputs: Tensors) -> tuple[Tensor, ...]:

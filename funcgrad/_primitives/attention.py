@@ -1,4 +1,4 @@
-"""`attention`: its arguments, and the choice of a route for each of its stages."""
+"""`attention`: its arguments, and the choice of an implementation for each of its stages."""
 
 import dataclasses
 import math
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from torch.nn.attention.bias import CausalBias
 
 _MASK = 3
-"""Its place among the inputs. Only the blocks take derivatives with respect to it."""
+"""The mask's index among the inputs. Only `BlockAttention` takes derivatives with respect to it."""
 
 
 def attention(
@@ -39,7 +39,7 @@ def attention(
 
     It computes `dropout(softmax(scale * query @ key' + mask)) @ value`. A query that sees no key gives zeros.
 
-    First order runs torch's fused kernel where that can serve. Second order runs Triton kernels on NVIDIA GPUs, and
+    First order runs torch's fused kernel where that applies. Second order runs Triton kernels on NVIDIA GPUs, and
     elsewhere works on blocks of queries. Either way its memory is linear in the length.
 
     Args:
@@ -84,7 +84,7 @@ def attention(
     if 0 in query.shape[:-1] or 0 in value.shape:
         return query @ key.mT @ value
     seeds: tuple[Tensor | None, ...] = (None, None)
-    # Drawn here, in the open, so that vmap's `randomness` applies to them.
+    # Drawn here, outside the autograd Function, so that vmap's `randomness` applies to them.
     if dropout_p > 0 and rows <= ROWS:
         seeds = torch.dropout(query.new_ones(*lead, rows, columns), dropout_p, True) != 0, None
     elif dropout_p > 0:
@@ -96,7 +96,7 @@ def attention(
 
 
 def is_causal_bias(mask: Tensor) -> TypeGuard["CausalBias"]:
-    """Whether it is one of those, which mean nothing by their shape or values, and lose their meaning in a copy."""
+    """Whether it is a `CausalBias`. Its shape and values are meaningless, and a copy of it is no longer a mask."""
     # Importing that module takes seconds, and there is no CausalBias before it is imported.
     module = sys.modules.get("torch.nn.attention.bias")
     return module is not None and isinstance(mask, module.CausalBias)
@@ -126,7 +126,7 @@ def scale_of(query: Tensor, scale: float | None) -> float:
 
 
 def with_equal_heads(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """The three, checked and with the same leading axes."""
+    """Query, key and value, checked and with the same leading axes."""
     _check(query, key, value)
     if enable_gqa:
         key, value = _repeat_heads(key, query, "key"), _repeat_heads(value, query, "value")
@@ -189,10 +189,10 @@ def attention_stage(stage: str, scale: float, causal: bool, dropout: float, cach
 
 
 class _Attention(BlockAttention):
-    """Each stage takes the first route that serves: the device's fused kernel, the Triton kernels, the blocks.
+    """Each stage runs the first implementation that applies: torch's fused kernel, Triton, or `BlockAttention`.
 
-    The cache is the output and each query's log-sum-exp, which is None after a route that does not give it out. Any
-    route can go on from the cache of any other.
+    The cache is the output and each query's log-sum-exp, or None if the implementation does not return that. Each
+    implementation can continue from the cache of any other.
     """
 
     def as_step(self) -> tuple[str, dict[str, object]]:

@@ -37,7 +37,7 @@ def dropout_boost(probability: float) -> float:
 
 
 def fold(tensor: Tensor, lead: Sequence[int], ndim: int) -> Tensor:
-    """With `ndim` axes, for a kernel that takes no other number. The first stands for all that are too many."""
+    """Reshape to exactly `ndim` axes, as a kernel requires. Surplus leading axes are flattened into the first."""
     if tensor.ndim == ndim:
         return tensor
     if tensor.ndim < ndim:
@@ -111,7 +111,7 @@ class BlockAttention(BlockDerivatives):
         return torch.where(mask, torch.zeros((), dtype=dtype, device=mask.device), -math.inf)
 
     def spans(self, query: Tensor, key: Tensor) -> Iterator[tuple[slice, slice]]:
-        """Runs of queries, each with the keys that it can see."""
+        """Slices of queries, each with the keys that it can see."""
         rows, columns = query.shape[-2], key.shape[-2]
         step = block_size(query.device).rows
         for start in range(0, rows, step):
@@ -127,8 +127,8 @@ class BlockAttention(BlockDerivatives):
         bias = self.additive(mask, scores.dtype)
         if self.causal:
             bias = torch.where(self.future(rows, columns, bias.device), -math.inf, bias)
-        blind = bias.isneginf().all(-1, keepdim=True)
-        return (scores + bias.masked_fill(blind, 0)).softmax(-1) * ~blind
+        sees_no_key = bias.isneginf().all(-1, keepdim=True)
+        return (scores + bias.masked_fill(sees_no_key, 0)).softmax(-1) * ~sees_no_key
 
     def kept(self, row_seeds: Tensor, column_seeds: Tensor | None, rows: slice, columns: slice, like: Tensor) -> Tensor:
         """M, from a hash of each pair of seeds, so that any block of it can be made again with no generator.

@@ -40,7 +40,7 @@ class Block:
 
 
 class Weights:
-    """A block's P and M, and the derivatives of its f. Here they are the identity's, which also serve a constant mask.
+    """A block's P and M, and the derivatives of its f. Here they are the identity's, as for a constant mask.
 
     A subclass adds to the gradients of the other inputs of f. It may overwrite dZ.
     """
@@ -84,7 +84,7 @@ class Operands(NamedTuple):
 
 
 def wide_dtype(dtype: torch.dtype) -> torch.dtype:
-    """That of scores and sums: float32 or better."""
+    """The dtype of scores and sums: float32 or wider."""
     return torch.promote_types(dtype, torch.float32)
 
 
@@ -93,12 +93,12 @@ def _as_operand(tensor: Tensor) -> Tensor:
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
-    """`left @ right` with wide sums."""
+    """`left @ right` accumulated in float32 or wider."""
     return _product_of_parts(_parts(left, right.dtype), right)
 
 
 def _parts(weights: Tensor, dtype: torch.dtype) -> list[Tensor]:
-    """Weights that meet a half-precision operand keep 16 bits, since rounding them to it would add to the error."""
+    """Split weights into two bfloat16 terms for a half-precision operand, since a plain cast would add to the error."""
     return [weights] if weights.dtype == dtype else tensor_cores.bfloat16_parts(weights, 2)
 
 
@@ -119,7 +119,7 @@ class BlockDerivatives(Smooth):
     scale: float
 
     def weights(self, operands: Operands, inputs: Tensors, tangents: Tensors, sums: Tensors) -> Iterator[Weights]:
-        """Each block's. `tangents` and `sums`, the gradients to add to, have a tensor or None for each input."""
+        """The weights of each block. `tangents` and `sums`, the gradient buffers, have a tensor or None per input."""
         raise NotImplementedError
 
     def has_statistics(self) -> bool:
@@ -133,7 +133,7 @@ class BlockDerivatives(Smooth):
         return Operands(q * self.scale, k, v, 1.0)
 
     def tangent_operands(self, primal: Operands, tangent: Operands) -> Operands:
-        """Those whose scores are dZ = scale (dQ K' + Q dK'), in one product."""
+        """The operands whose scores are dZ = scale (dQ K' + Q dK'), in one product."""
         return primal._replace(q=torch.cat([tangent.q, primal.q], -1), k=torch.cat([primal.k, tangent.k], -1))
 
     def empty_output(self, operands: Operands) -> Tensor:

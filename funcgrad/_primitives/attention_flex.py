@@ -27,11 +27,11 @@ _KEPT_PER_QUERY = 1024
 """A block's mask is kept for later stages if it has at most this many entries for each query of each sample."""
 
 Mod = Callable[..., Tensor]
-"""A function of the scalars (score, b, h, q_idx, kv_idx), and then of the tensors that it holds."""
+"""A function of the scalars (score, b, h, q_idx, kv_idx), and then of the tensors that it captures."""
 
 
 def apply_mod(mod: Mod, scores: Tensor, positions: Sequence[Tensor], held: Sequence[Tensor]) -> Tensor:
-    """The mod at each entry of `scores`, `(samples, heads, queries, keys)`. Each held tensor has an axis of samples.
+    """The mod at each entry of `scores`, `(samples, heads, queries, keys)`. Each of `held` has a sample axis.
 
     `positions` are b and h for each head, q_idx and kv_idx.
     """
@@ -45,7 +45,7 @@ def apply_mod(mod: Mod, scores: Tensor, positions: Sequence[Tensor], held: Seque
 
 @dataclass(frozen=True)
 class TileKinds(Foldable):
-    """(keys' indices, the tensors that `mask_mod` holds) -> the kinds that it gives, a row of tiles at a time.
+    """(keys' indices, the tensors that `mask_mod` captures) -> the kinds that it gives, a row of tiles at a time.
 
     As in stock torch, a tile that reaches beyond an edge is not full.
     """
@@ -76,7 +76,7 @@ class TileKinds(Foldable):
 
 @dataclass(frozen=True)
 class FlexAttention(BlockDerivatives):
-    """A function of (query, key, value, kinds of tiles, the tensors that `mask_mod` holds, those of `score_mod`).
+    """A function of (query, key, value, kinds of tiles, the tensors that `mask_mod` captures, those of `score_mod`).
 
     The first three are `(B, H, length, features)`, and the kinds broadcast to `(B, H, tiles down, tiles across)`.
     """
@@ -106,13 +106,13 @@ class FlexAttention(BlockDerivatives):
                 s = layout.modified(region, s.masked_fill(hidden, 0), layout.of_score_mod(inputs, region))
             s = s.masked_fill(hidden, -math.inf)
             largest = s.detach().amax(-1, keepdim=True)
-            blind = largest.isneginf()
-            shift = largest.masked_fill(blind, 0)
+            sees_no_key = largest.isneginf()
+            shift = largest.masked_fill(sees_no_key, 0)
             weights = (s - shift).exp()
-            total = weights.sum(-1, keepdim=True) + blind
+            total = weights.sum(-1, keepdim=True) + sees_no_key
             output = weights @ v[block.keys] / total
             if self.statistics:
-                output = torch.cat([output, (total.log() + shift).masked_fill(blind, -math.inf), largest], -1)
+                output = torch.cat([output, (total.log() + shift).masked_fill(sees_no_key, -math.inf), largest], -1)
             outputs.append(output)
         output = torch.cat(outputs, 1).reshape(*query.shape[:-1], -1)
         return output if self.statistics else output.to(value.dtype)
@@ -121,7 +121,7 @@ class FlexAttention(BlockDerivatives):
         layout = _Layout(self, inputs)
         differentiates = any(t is not None for t in (*tangents, *sums))
         rows, scores = _block_size(operands.q.device)
-        # Each block makes a whole gradient of what the mod holds, so a bias with an entry for each score needs few.
+        # Each block makes a whole gradient of what the mod captures, so a bias with an entry for each score needs few.
         largest = max((t.numel() // layout.samples for t in inputs[layout.first_of_score_mod :]), default=0)
         scores = max(scores, largest // 8)
         rows = max(rows, largest // 8 // (layout.heads * operands.k.shape[1]))
@@ -163,11 +163,11 @@ class _Region(NamedTuple):
     block: Block
     samples: slice
     heads: slice
-    """Among those of one sample."""
+    """Indices among the heads of one sample."""
     queries: Tensor
     keys: Tensor
     masked: slice
-    """The run of its keys outside which all tiles are full."""
+    """The slice of its keys outside which all tiles are full."""
 
 
 class _Layout:
@@ -227,7 +227,7 @@ class _Layout:
         return [None if t is None else t[region.samples] for t in shaped]
 
     def of_score_mod(self, tensors: Tensors, region: _Region) -> Tensors:
-        """From one tensor or None for each input, those that belong to what `score_mod` holds."""
+        """From one tensor or None for each input, those that belong to what `score_mod` captures."""
         return self.for_samples(tensors[self.first_of_score_mod :], region)
 
     def modified(self, region: _Region, z: Tensor, held: Tensors) -> Tensor:
@@ -275,7 +275,7 @@ def _filled(scores: Tensor, masked: slice, hidden: Tensor, value: float) -> Tens
 
 
 class _Graph(NamedTuple):
-    """S in plain autograd, as a function of `leaves`: Z, then the tensors that `score_mod` holds."""
+    """S in plain autograd, as a function of `leaves`: Z, then the tensors that `score_mod` captures."""
 
     s: Tensor
     leaves: Tensors
@@ -310,7 +310,7 @@ class _ModifiedWeights(Weights):
         return self.visible(grads[0]), tangent
 
     def accumulate(self, grads: Tensors) -> Tensor:
-        """Add up the gradients of the held tensors, and give that of Z."""
+        """Add up the gradients of the captured tensors, and give that of Z."""
         for total, grad in zip(self.graph.held_sums, grads[1:]):
             if total is not None and grad is not None:
                 total.add_(grad)

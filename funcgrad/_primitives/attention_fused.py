@@ -1,6 +1,6 @@
-"""First-order attention by the device's own fused kernels. Each function gives None where they cannot serve.
+"""First-order attention by the device's own fused kernels. Each function returns None where they do not apply.
 
-They never serve dropout, since no other route could make their masks again for a second derivative.
+They are never used with dropout, since no other implementation could reproduce their masks for a second derivative.
 """
 
 import math
@@ -22,9 +22,9 @@ def forward(settings: BlockAttention, inputs: Tensors) -> tuple[Tensor, Tensor |
     rows = inputs[0].shape[:-1]
     if kernel := _kernel(operands):
         output, log_sum_exp = kernel.forward(operands)
-        return _unfolded(output, (*rows, output.shape[-1])), _unfolded(log_sum_exp, rows)
+        return _from_4d(output, (*rows, output.shape[-1])), _from_4d(log_sum_exp, rows)
     if _has_only_public_kernel(operands):
-        return _unfolded(_stock(operands, operands[:3]), (*rows, -1)), None
+        return _from_4d(_public_attention(operands, operands[:3]), (*rows, -1)), None
     return None
 
 
@@ -33,19 +33,19 @@ def pullback(
 ) -> Tensors | None:
     """The wanted gradients among those of query, key and value."""
     output, log_sum_exp = cache
-    if (operands := _operands(settings, inputs)) is None or _swamped(inputs[3], log_sum_exp):
+    if (operands := _operands(settings, inputs)) is None or _has_saturated_row(inputs[3], log_sum_exp):
         return None
     lead = output.shape[:-2]
-    cotangent = _folded(cotangent, lead)
+    cotangent = _to_4d(cotangent, lead)
     if log_sum_exp is not None and (kernel := _kernel(operands)):
-        grads = kernel.backward(operands, cotangent, _folded(output, lead), fold(log_sum_exp, lead, 3))
+        grads = kernel.backward(operands, cotangent, _to_4d(output, lead), fold(log_sum_exp, lead, 3))
     elif _has_only_public_kernel(operands):
         with torch.enable_grad():
             leaves = [t.detach().requires_grad_() for t in operands[:3]]
-            grads = torch.autograd.grad(_stock(operands, leaves), leaves, cotangent)
+            grads = torch.autograd.grad(_public_attention(operands, leaves), leaves, cotangent)
     else:
         return None
-    return [_unfolded(grad, t.shape) for grad, t, want in zip(grads, inputs, wanted) if want]
+    return [_from_4d(grad, t.shape) for grad, t, want in zip(grads, inputs, wanted) if want]
 
 
 def _operands(settings: BlockAttention, inputs: Tensors) -> kernels.Operands | None:
@@ -55,18 +55,18 @@ def _operands(settings: BlockAttention, inputs: Tensors) -> kernels.Operands | N
     # Fused kernels scale after they have masked with minus infinity, and after they have found the largest score.
     if not settings.scale >= torch.finfo(torch.float32).tiny:
         return None
-    # An additive mask may swamp a row, and to find that out would mean waiting for the device.
+    # An additive mask may saturate a row (see `_has_saturated_row`), and checking would synchronise the device.
     if mask is not None and mask.is_floating_point() and not (query.is_cpu and kernels.cpu_attention()):
         return None
     lead = query.shape[:-2]
     bias = None if mask is None else fold(settings.additive(mask, query.dtype), lead, 4)
     if bias is not None and bias.stride(-1) != 1:
         bias = bias.contiguous()
-    query, key, value = [_folded(t, lead) for t in (query, key, value)]
+    query, key, value = [_to_4d(t, lead) for t in (query, key, value)]
     return kernels.Operands(query, key, value, bias, settings.causal, settings.scale)
 
 
-def _folded(tensor: Tensor, lead: Sequence[int]) -> Tensor:
+def _to_4d(tensor: Tensor, lead: Sequence[int]) -> Tensor:
     """As `(batch, heads, rows, columns)`, which is all that fused kernels take. Vmapped axes join the batch."""
     tensor = fold(tensor, lead, 4)
     # CUDA's kernels load 16 bytes at a time.
@@ -76,7 +76,7 @@ def _folded(tensor: Tensor, lead: Sequence[int]) -> Tensor:
     return tensor
 
 
-def _unfolded(tensor: Tensor, shape: Sequence[int]) -> Tensor:
+def _from_4d(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """Forward mode cannot give a tangent to a Function's output that is a view, hence `detach`."""
     return (tensor if tensor.shape == shape else tensor.reshape(shape)).detach()
 
@@ -92,18 +92,18 @@ def _kernel(operands: kernels.Operands) -> kernels.FusedAttention | None:
 
 
 def _has_only_public_kernel(operands: kernels.Operands) -> bool:
-    """As on AMD's and Intel's GPUs. It keeps its log-sum-exp to itself, so a backward pass repeats the forward one."""
+    """As on AMD's and Intel's GPUs. It does not return the log-sum-exp, so backward repeats the forward pass."""
     if _is_nvidia(operands.query) or _kernel(operands):
         return False
     return operands.bias is None or not operands.causal
 
 
-def _stock(operands: kernels.Operands, tensors: Tensors) -> Tensor:
+def _public_attention(operands: kernels.Operands, tensors: Tensors) -> Tensor:
     query, key, value = tensors
     return F.scaled_dot_product_attention(query, key, value, operands.bias, 0.0, operands.causal, scale=operands.scale)
 
 
-def _swamped(mask: Tensor | None, log_sum_exp: Tensor | None) -> bool:
+def _has_saturated_row(mask: Tensor | None, log_sum_exp: Tensor | None) -> bool:
     """Whether a row is masked throughout by a huge finite number, such as `finfo.min`.
 
     Its log-sum-exp then rounds to that number, and the fused backward takes each weight to be 1, not 1 / S.

@@ -1,7 +1,7 @@
 """Trade memory for time: keep a function's inputs, and run it again for each derivative.
 
-The first run is an ordinary one, under watch. If it can be repeated, its graph is dropped and its results are tied to
-a kernel that replays it. If not, the results keep their graph, so nothing is lost but the saving.
+The first run is an ordinary one, but inspected. If it can be repeated, its graph is dropped and its results come from
+a kernel that replays it. If not, the results keep their graph, which is correct but saves no memory.
 """
 
 import functools
@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from funcgrad._errors import TransformError
-from funcgrad._primitives.kernel import Kernel, Tensors, Vmapped, in_front, pull_back, spread
+from funcgrad._primitives.kernel import Kernel, Operand, Tensors, VmapInfo, Vmapped, in_front, pull_back, spread
 from funcgrad._primitives.rehearsal import Rehearsal
 from funcgrad._runtime import autocast
 from funcgrad._runtime.memory import release_free_pages
@@ -23,8 +23,8 @@ from funcgrad._runtime.snapshot import Snapshot
 from funcgrad._torch import calls, levels, saved
 from funcgrad._trees import tree
 
-Context = Callable[[], AbstractContextManager[Any]]
-Again = Callable[[dict[int, Tensor], Context], list[Tensor]]
+Context = Callable[[], AbstractContextManager[object]]
+RunAgain = Callable[[dict[int, Tensor], Context], list[Tensor]]
 """Runs the function again, with substitutes by the `id` of the first run's inputs."""
 
 _SAMPLED_VALUES = 64
@@ -67,9 +67,9 @@ def run_checkpointed(
     with calls.unobserved():
         places = [i for i, t in enumerate(results) if isinstance(t, Tensor) and _is_new(t, rehearsal.first_node)]
         outputs = [results[i] for i in places]
-        hazard = rehearsal.verdict(outputs) if places else None
-    if hazard or not places:
-        return result, hazard
+        obstacle = rehearsal.verdict(outputs) if places else None
+    if obstacle or not places:
+        return result, obstacle
 
     assignable = rehearsal.assignable
 
@@ -86,9 +86,9 @@ def run_checkpointed(
     # Batched along exactly those vmaps that gave their samples different random numbers.
     with calls.unobserved():
         drew = state.has_moved()
-        marker = _marker() if drew else None
+        marker = _randomness_marker() if drew else None
         inputs = list(rehearsal.inputs.values())
-        run_again: Again = again
+        run_again: RunAgain = again
         if rehearsal.targets:
             run_again = functools.partial(_with_own_graph, again, [id(t) for t in inputs if t.requires_grad])
         replay = _Replay(run_again, inputs, outputs, own_pullback)
@@ -103,8 +103,10 @@ def run_checkpointed(
     return result_spec.unflatten(results), None
 
 
-def _with_own_graph(again: Again, tracked: list[int], substitutes: dict[int, Tensor], context: Context) -> list[Tensor]:
-    """A replay in which `torch.autograd.grad` can follow the `tracked` inputs, whichever transform has started it."""
+def _with_own_graph(
+    again: RunAgain, tracked: list[int], substitutes: dict[int, Tensor], context: Context
+) -> list[Tensor]:
+    """A replay in which `torch.autograd.grad` works on the `tracked` inputs, whichever transform started it."""
 
     def run(values: dict[int, Tensor]) -> list[Tensor]:
         return again(substitutes | values, context)
@@ -112,7 +114,7 @@ def _with_own_graph(again: Again, tracked: list[int], substitutes: dict[int, Ten
     return torch.func.vjp(run, {key: substitutes[key] for key in tracked})[0]
 
 
-def _marker() -> Tensor:
+def _randomness_marker() -> Tensor:
     return torch.rand((), generator=torch.Generator(), device="cpu")
 
 
@@ -121,19 +123,21 @@ def _is_new(tensor: Tensor, first_node: int) -> bool:
 
 
 class Substituting(TorchFunctionMode):
-    """Reaches the tensors that cannot be swapped where they are held."""
+    """Replaces tensors in the arguments of torch calls, for those that cannot be swapped where they are stored."""
 
     def __init__(self, substitutes: dict[int, Tensor]) -> None:
         super().__init__()
         self.substitutes = substitutes
 
-    def __torch_function__(self, func: Any, kinds: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Any], kinds: object, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
         args, kwargs = tree.substitute_arguments(args, kwargs or {}, self.substitutes)
         return func(*args, **kwargs)
 
 
-def _sample(tensor: Tensor) -> Tensor:
-    """A few of the values, each weighted by its place, in an order that does not depend on how vmap lays them out."""
+def _fingerprint(tensor: Tensor) -> Tensor:
+    """A few of the values, each weighted by its index, in an order that does not depend on how vmap lays them out."""
     with calls.unobserved():
         picked = tensor.detach().flatten()[:: (tensor.numel() // _SAMPLED_VALUES) | 1]
         picked = picked.abs() if picked.is_complex() else picked
@@ -160,7 +164,7 @@ class _Replay(Kernel):
 
     def __init__(
         self,
-        again: Again,
+        again: RunAgain,
         inputs: list[Tensor],
         outputs: Tensors,
         own_pullback: ReplayPullback | None,
@@ -168,26 +172,26 @@ class _Replay(Kernel):
         self.again = again
         self.originals = inputs
         self.own_pullback = own_pullback
-        self.samples = list(map(_sample, outputs))
+        self.fingerprints = list(map(_fingerprint, outputs))
         self.transforms = levels.transforms()
 
-    def formula(self, *inputs: Any) -> tuple[Tensor, ...]:
+    def formula(self, *inputs: Operand) -> tuple[Tensor, ...]:
         return self.rerun(inputs)
 
     def rerun(self, inputs: Tensors, context: Context = nullcontext) -> tuple[Tensor, ...]:
         outputs = self.again({id(original): t for original, t in zip(self.originals, inputs[1:])}, context)
-        for first, output in zip(self.samples, outputs):
-            _require_same(first, _sample(output))
+        for first, output in zip(self.fingerprints, outputs):
+            _require_same(first, _fingerprint(output))
         return tuple(outputs)
 
-    def randomness(self, info: Any, in_dims: Sequence[int | None]) -> str:
+    def randomness(self, info: VmapInfo, in_dims: Sequence[int | None]) -> str:
         # A vmap that came later, such as jacrev's, must see the masks of the first run in all of its entries.
         return "same" if in_dims[0] is None else "different"
 
     def backward(self, saved: Tensors, cotangents: Tensors, wanted: Sequence[bool]) -> Tensors:
         if torch.is_grad_enabled() or levels.transforms() != self.transforms:
             return super().backward(saved, cotangents, wanted)
-        # Nothing records this pass, so it can run here, and forward mode follows it without a second replay.
+        # Nothing records this pass, so it can run here, and forward mode differentiates it without a second replay.
         if self.own_pullback is not None:
             return self.own_pullback(self.rerun, [None, *self.originals], saved, cotangents, wanted)
         return spread(pull_back(self.formula, saved, cotangents, wanted), wanted)
@@ -201,7 +205,7 @@ class _Attach(Kernel):
         self.count = count
         self.has_tangents = has_tangents
 
-    def run(self, *inputs: Any) -> tuple[Any, ...]:
+    def run(self, *inputs: Operand) -> tuple[Operand, ...]:
         return inputs[self.count :]
 
     def save(self, inputs: Tensors, outputs: Tensors) -> Tensors:
@@ -216,7 +220,7 @@ class _Attach(Kernel):
             return _Identity()(*given)
         return self.replay.jvp(saved, tangents[: self.count])
 
-    def vmap(self, info: Any, in_dims: Sequence[int | None], inputs: Tensors) -> Tensors:
+    def vmap(self, info: VmapInfo, in_dims: Sequence[int | None], inputs: Tensors) -> Tensors:
         replay = Vmapped(self.replay, info, in_dims[: self.count])
         outputs = [
             in_front(t, axis, info.batch_size).contiguous()
@@ -226,5 +230,5 @@ class _Attach(Kernel):
 
 
 class _Identity(Kernel):
-    def formula(self, *inputs: Any) -> tuple[Tensor, ...]:
+    def formula(self, *inputs: Operand) -> tuple[Tensor, ...]:
         return tuple(t.clone() for t in inputs)

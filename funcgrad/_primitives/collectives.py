@@ -1,4 +1,4 @@
-"""A sum over the ranks of a group, and its transpose, as blocks that every transform can follow."""
+"""A sum over the ranks of a group, and its transpose, as kernels that work under every transform."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -19,9 +19,9 @@ class CrossEntropy(Smooth):
 
     With p = softmax(x) and e the label's unit vector, the gradient is p - e and the Hessian is diag(p) - p p'.
 
-    Over a vocabulary, the computed p adds up to some hundred roundings from one, so its sum is kept and divided by.
+    Over a vocabulary, the computed p misses a sum of one by some hundred roundings, so it is divided by its sum.
     Otherwise the Hessian would not cancel what the tangents of all logits have in common, which in a language model is
-    most of them. The label's entry is computed apart, since it cancels where the model is sure.
+    most of them. The label's entry is computed separately, since it cancels where the model is confident.
     """
 
     reads_output_tangent = True
@@ -37,7 +37,7 @@ class CrossEntropy(Smooth):
             loss = -scores.gather(-1, labels)
             p = scores.exp_()
         else:
-            loss, p = _in_runs_of_rows(logits, labels)
+            loss, p = _forward_in_chunks(logits, labels)
         return loss, p, p.sum(-1, keepdim=True, dtype=loss.dtype)
 
     def pullback(self, inputs: Tensors, cache: Tensors, cotangent: Tensor, wanted: Sequence[bool]) -> Tensors:
@@ -82,20 +82,20 @@ def _wide(logits: Tensor) -> torch.dtype:
     return torch.promote_types(logits.dtype, torch.float32)
 
 
-def _in_runs_of_rows(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+def _forward_in_chunks(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """The loss in float32, and p in the logits' dtype."""
     classes = logits.shape[-1]
     step = max(1, _WIDENED_ENTRIES // classes)
     rows = logits.reshape(-1, classes)
     row_labels = labels.reshape(-1, 1)
     p = torch.empty_like(logits, memory_format=torch.contiguous_format)
-    gains = []
+    log_likelihoods = []
     for start in range(0, len(rows), step):
         run = slice(start, start + step)
         scores = rows[run].log_softmax(-1, dtype=torch.float32)
-        gains.append(scores.gather(-1, row_labels[run]))
+        log_likelihoods.append(scores.gather(-1, row_labels[run]))
         torch.exp(scores, out=p.view(-1, classes)[run])
-    return -torch.cat(gains).view(labels.shape), p
+    return -torch.cat(log_likelihoods).view(labels.shape), p
 
 
 def _row_dots(p: Tensor, dx: Tensor) -> Tensor:

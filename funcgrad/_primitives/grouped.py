@@ -6,12 +6,11 @@ Both kernels are bilinear, and each one's gradients are written with the two of 
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from funcgrad._primitives.kernel import Kernel, Tensors, in_front
+from funcgrad._primitives.kernel import Kernel, Operand, Tensors, VmapInfo, in_front
 from funcgrad._torch import intercepted
 
 # What torch's fused kernel demands.
@@ -30,7 +29,7 @@ def _split(rows: Tensor, ends: list[int]) -> Sequence[Tensor]:
     return rows.split([end - start for start, end in zip([0, *ends], ends)])
 
 
-def _apart(groups: Tensor, count: int) -> Tensor:
+def _offset_by_sample(groups: Tensor, count: int) -> Tensor:
     """`(samples, rows)` of group numbers as one list, in which each sample has `count` groups of its own."""
     first = count * torch.arange(len(groups), device=groups.device)
     return (groups + first[:, None]).flatten()
@@ -49,7 +48,7 @@ class _Tangent(Kernel):
 
     product: _Bilinear
 
-    def formula(self, *inputs: Any) -> tuple[Tensor, ...]:
+    def formula(self, *inputs: Operand) -> tuple[Tensor, ...]:
         left, right, groups, left_tangent, right_tangent = inputs
         if right_tangent is None:
             return self.product(left_tangent, right, groups)
@@ -62,7 +61,7 @@ class _Tangent(Kernel):
 class GroupedProduct(_Bilinear):
     """(x, W, groups) -> y, with y[i] = x[i] W[groups[i]]. The shapes are (rows, k), (count, k, n) and (rows,)."""
 
-    def run(self, *inputs: Any) -> tuple[Tensor, ...]:
+    def run(self, *inputs: Operand) -> tuple[Tensor, ...]:
         x, matrices, groups = inputs
         order, ends = _sorted(groups, len(matrices))
         rows = x.index_select(0, order)
@@ -78,19 +77,19 @@ class GroupedProduct(_Bilinear):
         of_matrices = GroupedOuter(len(matrices))(x, cotangents[0], groups)[0] if wanted[1] else None
         return of_x, of_matrices, None
 
-    def vmap(self, info: Any, in_dims: Sequence[int | None], inputs: Tensors) -> Tensors:
+    def vmap(self, info: VmapInfo, in_dims: Sequence[int | None], inputs: Tensors) -> Tensors:
         x = in_front(inputs[0], in_dims[0], info.batch_size)
         matrices = inputs[1]
         groups = in_front(inputs[2], in_dims[2], info.batch_size)
         if in_dims[1] is not None:
             matrices = matrices.movedim(in_dims[1], 0)
-            groups = _apart(groups, matrices.shape[1])
+            groups = _offset_by_sample(groups, matrices.shape[1])
             matrices = matrices.flatten(0, 1)
         return [self(x.flatten(0, 1), matrices, groups.flatten())[0].unflatten(0, x.shape[:2])]
 
 
 def _can_fuse(matrices: Tensor) -> bool:
-    """On accelerators, the fused kernel spares a wait for the sizes of the groups. It exists for bfloat16."""
+    """On accelerators, the fused kernel avoids a synchronisation to read the group sizes. It exists for bfloat16."""
     if intercepted.grouped_mm is None or matrices.dtype != torch.bfloat16 or len(matrices) > _MOST_GROUPS:
         return False
     lengths = *matrices.shape[1:], matrices.storage_offset()
@@ -104,7 +103,7 @@ class GroupedOuter(_Bilinear):
 
     count: int
 
-    def run(self, *inputs: Any) -> tuple[Tensor, ...]:
+    def run(self, *inputs: Operand) -> tuple[Tensor, ...]:
         x, y, groups = inputs
         order, ends = _sorted(groups, self.count)
         bounds = ends.tolist()
@@ -117,8 +116,8 @@ class GroupedOuter(_Bilinear):
         of_y = GroupedProduct()(x, cotangents[0], groups)[0] if wanted[1] else None
         return of_x, of_y, None
 
-    def vmap(self, info: Any, in_dims: Sequence[int | None], inputs: Tensors) -> Tensors:
+    def vmap(self, info: VmapInfo, in_dims: Sequence[int | None], inputs: Tensors) -> Tensors:
         x, y, groups = (in_front(tensor, axis, info.batch_size) for tensor, axis in zip(inputs, in_dims))
         all_groups = GroupedOuter(info.batch_size * self.count)
-        result = all_groups(x.flatten(0, 1), y.flatten(0, 1), _apart(groups, self.count))[0]
+        result = all_groups(x.flatten(0, 1), y.flatten(0, 1), _offset_by_sample(groups, self.count))[0]
         return [result.unflatten(0, (info.batch_size, self.count))]

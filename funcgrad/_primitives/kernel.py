@@ -66,7 +66,7 @@ class Kernel:
         """How the formula draws random numbers along a vmapped axis. `in_dims` starts with this kernel's inputs."""
         return "error"
 
-    def as_step(self) -> tuple[str, dict[str, Any]] | None:
+    def as_step(self) -> tuple[str, dict[str, object]] | None:
         """The name and settings under which a linearised program calls `run`. None if it sees the operations inside."""
         return None
 
@@ -95,7 +95,7 @@ _thread = _Thread()
 
 @contextmanager
 def watched(watcher: Callable[[Kernel, Tensors], tuple[Operand, ...]]) -> Iterator[None]:
-    """Let `watcher(kernel, inputs)` stand in for each `kernel.run(*inputs)`."""
+    """Call `watcher(kernel, inputs)` instead of each `kernel.run(*inputs)`."""
     before = _thread.watcher
     try:
         _thread.watcher = watcher
@@ -177,7 +177,7 @@ def dense(tensor: Tensor) -> Tensor:
     return tensor if tensor.layout == torch.strided else tensor.to_dense()
 
 
-def _of(formula: Formula, inputs: Tensors, places: Sequence[int]) -> Formula:
+def _as_function_of(formula: Formula, inputs: Tensors, places: Sequence[int]) -> Formula:
     """The formula as a function of the inputs at these places."""
 
     def partial(*values: Tensor) -> Sequence[Tensor]:
@@ -191,7 +191,7 @@ def pull_back(formula: Formula, inputs: Tensors, cotangents: Tensors, wanted: Se
     """The gradients of the wanted inputs."""
     places = [i for i, want in enumerate(wanted) if want]
     live = [i for i, c in enumerate(cotangents) if c is not None]
-    partial = _of(formula, inputs, places)
+    partial = _as_function_of(formula, inputs, places)
     primals = [inputs[i] for i in places]
     in_forward_mode = "jvp" in levels.derivatives()
     create_graph = any(map(levels.is_tracked, [*primals, *(cotangents[i] for i in live)])) and torch.is_grad_enabled()
@@ -232,9 +232,11 @@ def push_forward(formula: Formula, inputs: Tensors, tangents: Tensors) -> tuple[
     """The tangents of all outputs."""
     places = [i for i, t in enumerate(tangents) if t is not None and is_inexact(inputs[i])]
     primals = tuple(inputs[i] for i in places)
-    # With grad mode off, some tangents use a fused kernel that a second level of forward mode cannot see through.
+    # With grad mode off, some tangents use a fused kernel that a second level of forward mode cannot differentiate.
     with torch.enable_grad():
-        return tuple(levels.jvp(_of(formula, inputs, places), primals, tuple(tangents[i] for i in places))[1])
+        return tuple(
+            levels.jvp(_as_function_of(formula, inputs, places), primals, tuple(tangents[i] for i in places))[1]
+        )
 
 
 def spread(values: Tensors, wanted: Sequence[bool]) -> list[Operand]:

@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from funcgrad._primitives.kernel import Tensors
+from funcgrad._primitives.kernel import Operand, Tensors
 from funcgrad._primitives.row_triton.launch import fused_by, normalise_curvature
 from funcgrad._primitives.smooth import Smooth
 
@@ -16,16 +15,16 @@ from funcgrad._primitives.smooth import Smooth
 class Normalise(Smooth):
     """n = r (x - mean x), with r = (var x + eps)^(-1/2).
 
-    Its Jacobian J v = r (v - mean v - n mean(n v)) is symmetric, so torch's fused backward serves both modes.
+    Its Jacobian J v = r (v - mean v - n mean(n v)) is symmetric, so torch's fused backward also computes J v.
     """
 
     eps: float
 
-    def formula(self, *inputs: Any) -> Tensor:
+    def formula(self, *inputs: Operand) -> Tensor:
         centred = inputs[0] - inputs[0].mean(-1, keepdim=True)
         return centred * (centred.square().mean(-1, keepdim=True) + self.eps).rsqrt()
 
-    def forward(self, inputs: Tensors) -> tuple[Any, ...]:
+    def forward(self, inputs: Tensors) -> tuple[Operand, ...]:
         return tuple(torch.native_layer_norm(inputs[0], inputs[0].shape[-1:], None, None, self.eps))
 
     def pullback(self, inputs: Tensors, cache: Tensors, cotangent: Tensor, wanted: Sequence[bool]) -> Tensors:

@@ -1,12 +1,11 @@
 """The mean of each 2 x 2 block of an image, and its transpose. Each is linear, and the other is its gradient."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from funcgrad._primitives.kernel import Foldable, Tensors
+from funcgrad._primitives.kernel import Foldable, Operand, Tensors
 
 
 class _LinearMap(Foldable):
@@ -20,7 +19,7 @@ class _LinearMap(Foldable):
 class MeanOfBlocks(_LinearMap):
     """(..., 2 h, 2 w) -> (..., h, w)"""
 
-    def run(self, *inputs: Any) -> tuple[Tensor, ...]:
+    def run(self, *inputs: Operand) -> tuple[Tensor, ...]:
         rows = inputs[0][..., 0::2, :] + inputs[0][..., 1::2, :]
         return ((rows[..., 0::2] + rows[..., 1::2]).mul_(0.25),)
 
@@ -29,7 +28,7 @@ class MeanOfBlocks(_LinearMap):
 
 
 class _SpreadOverBlocks(_LinearMap):
-    def run(self, *inputs: Any) -> tuple[Tensor, ...]:
+    def run(self, *inputs: Operand) -> tuple[Tensor, ...]:
         share = (inputs[0] * 0.25).contiguous()
         # `complex` is torch's one quick way to interleave two tensors.
         rows = torch.view_as_real(torch.complex(share, share)).flatten(-2)

@@ -2,23 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.grad import conv1d_input, conv2d_input, conv3d_input
 
-from funcgrad._primitives.kernel import Foldable, Kernel, Tensors
+from funcgrad._primitives.kernel import Foldable, Kernel, Operand, Tensors, VmapInfo
 from funcgrad._torch import matmul
 
 
 class MultiplyByConstant(Kernel):
     """(x, W, b) -> x W' + b. The matrix and the optional bias are constants, and the same in all vmapped samples."""
 
-    def as_step(self) -> tuple[str, dict[str, Any]]:
+    def as_step(self) -> tuple[str, dict[str, object]]:
         return "linear", {}
 
-    def run(self, *inputs: Any) -> tuple[Tensor, ...]:
+    def run(self, *inputs: Operand) -> tuple[Tensor, ...]:
         x, weight, bias = inputs
         linear = matmul.linear if matmul.is_faster(x.numel() * len(weight), x, weight) else F.linear
         # The result may be a view of a flat product, and autograd forbids writes to a view that a Function returns.
@@ -33,7 +32,7 @@ class MultiplyByConstant(Kernel):
     def jvp(self, saved: Tensors, tangents: Tensors) -> Tensors:
         return self(tangents[0], saved[0], None)
 
-    def vmap(self, info: Any, in_dims: Sequence[int | None], inputs: Tensors) -> Tensors:
+    def vmap(self, info: VmapInfo, in_dims: Sequence[int | None], inputs: Tensors) -> Tensors:
         return self(inputs[0].movedim(in_dims[0], 0), *inputs[1:])
 
 
@@ -56,7 +55,7 @@ class ConvolveByConstant(MultiplyByConstant):
     def as_step(self) -> None:  # type: ignore[override]
         return None
 
-    def run(self, *inputs: Any) -> tuple[Tensor, ...]:
+    def run(self, *inputs: Operand) -> tuple[Tensor, ...]:
         x, weight, bias = inputs
         space = weight.ndim - 2
         images = x.flatten(0, -space - 2)
@@ -78,7 +77,7 @@ class ScaleByConstant(Foldable):
 
     number: float | None = None
 
-    def run(self, *inputs: Any) -> tuple[Tensor, ...]:
+    def run(self, *inputs: Operand) -> tuple[Tensor, ...]:
         factor = inputs[1] if self.number is None else self.number
         return (inputs[0] * factor,)
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcgrad._primitives.kernel import Foldable, Tensors
+from funcgrad._primitives.kernel import Foldable, Operand, Tensors
 
 # A step over this many entries already outweighs the cost of calling it.
 _WIDE_STEP = {"cpu": 1 << 13}
@@ -83,10 +83,10 @@ class _AlongTime(Foldable):
 class Recurrence(_AlongTime):
     """(a, b, initial) -> h. `initial` keeps the time axis, with one entry."""
 
-    def as_step(self) -> tuple[str, dict[str, Any]]:
+    def as_step(self) -> tuple[str, dict[str, object]]:
         return "recurrence", {"dim": self.dim, "reverse": self.reverse}
 
-    def run(self, *inputs: Any) -> tuple[Any, ...]:
+    def run(self, *inputs: Operand) -> tuple[Operand, ...]:
         h = torch.empty_like(inputs[1], memory_format=torch.contiguous_format)
         a, b, initial, out = (t.movedim(self.dim, 0) for t in (*inputs, h))
         _by_chunks(a, b, initial[0], out, self.reverse)
@@ -113,7 +113,7 @@ class Recurrence(_AlongTime):
 class _Tangent(_AlongTime):
     """dh[t] = a[t] dh[t-1] + (da[t] h[t-1] + db[t])"""
 
-    def formula(self, *inputs: Any) -> tuple[Tensor, ...]:
+    def formula(self, *inputs: Operand) -> tuple[Tensor, ...]:
         a, h, initial, da, db, dinitial = inputs
         source = torch.zeros_like(h) if db is None else db
         source = source if da is None else source + da * self.delayed(h, initial)

@@ -1,6 +1,6 @@
-"""Watch the first run of a checkpointed function: what it reads, and whether running it again would be the same."""
+"""Inspect the first run of a checkpointed function: what it reads, and whether running it again would be the same."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from funcgrad._torch import calls, levels, saved
 from funcgrad._trees import tree
 
 
-def _written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+def _modified_arguments(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[object]:
     if calls.writes_values(func) or kwargs.get("inplace") or (func is F.embedding and kwargs.get("max_norm")):
         return [args[1] if func is F.embedding else args[:1]]
     if func in (F.batch_norm, F.instance_norm) and (kwargs.get("training") or kwargs.get("use_input_stats")):
@@ -24,7 +24,7 @@ def _written(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[A
 
 
 class Rehearsal(TorchFunctionMode):
-    """The run itself is an ordinary one, so its results stand whatever is found."""
+    """The mode only observes, so the results of the run are valid whatever it finds."""
 
     def __init__(self, passed: Iterable[Tensor], snapshot: Snapshot, state: RandomState) -> None:
         super().__init__()
@@ -34,14 +34,16 @@ class Rehearsal(TorchFunctionMode):
         self.inputs = {id(t): t for t in passed} | {key: snapshot.tensors[key] for key in snapshot.scripted}
         """The tensors from outside that it uses."""
         self.made: set[int] = set()
-        self.hazard: str | None = None
+        self.obstacle: str | None = None
         self.first_node = saved.next_node_number()
         self.depth = levels.depth()
         """Deeper transforms are the function's own."""
         self.targets: set[int] = set()
-        """What it has passed to `torch.autograd.grad` as `inputs`, outside transforms of its own."""
+        """The `id`s of what it passed to `torch.autograd.grad` as `inputs`, outside transforms of its own."""
 
-    def __torch_function__(self, func: Any, kinds: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Callable[..., Any], kinds: object, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         with calls.unobserved():
             self.inspect(func, args, kwargs)
@@ -54,39 +56,39 @@ class Rehearsal(TorchFunctionMode):
         """Without the wrappers of the function's own transforms."""
         return next(layer for layer in levels.layers(tensor) if levels.level_of(layer) <= self.depth)
 
-    def inspect(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def inspect(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         for argument in tree.tensors((args, kwargs)):
             tensor = self.unwrapped(argument)
             if id(tensor) not in self.made and id(tensor) not in self.inputs:
-                self.meet(tensor)
+                self.note_outside_tensor(tensor)
             # No mode sees a transform wrap its argument, so a replay could not put a substitute there.
             is_fixed = tensor is not argument and id(tensor) in self.reachable and id(tensor) not in self.assignable
             if is_fixed and (levels.is_wrapped(tensor) or tensor.requires_grad):
-                self.hazard = _OUT_OF_REACH
-        if targets := tree.tensors(_written(func, args, kwargs)):
+                self.obstacle = _UNKNOWN_TENSOR
+        if targets := tree.tensors(_modified_arguments(func, args, kwargs)):
             outside = set(map(levels.storage_key, self.inputs.values())) - {0}
             if any(levels.storage_key(target) in outside for target in targets):
-                self.hazard = "changes its input or a buffer in place, as BatchNorm does in training mode"
+                self.obstacle = "changes its input or a buffer in place, as BatchNorm does in training mode"
         if func in (torch.autograd.backward, Tensor.backward):
-            self.hazard = "calls backward()"
+            self.obstacle = "calls backward()"
         if func is torch.autograd.grad and levels.depth() <= self.depth:
             self.targets.update(map(id, args[1]))
             if self.has_path_outside(args[1]):
-                self.hazard = "takes a gradient through operations that ran before it"
+                self.obstacle = "takes a gradient through operations that ran before it"
         if kwargs.get("generator") is not None:
-            self.hazard = "draws from a random generator of its own"
+            self.obstacle = "draws from a random generator of its own"
 
-    def meet(self, tensor: Tensor) -> None:
+    def note_outside_tensor(self, tensor: Tensor) -> None:
         if id(tensor) in self.reachable:
             self.inputs[id(tensor)] = tensor
             # Inside a Function's forward, where grad mode is off, a substitute would not be tied to the Function.
             if not torch.is_grad_enabled() and id(tensor) not in self.assignable and levels.is_tracked(tensor):
-                self.hazard = _OUT_OF_REACH
+                self.obstacle = _UNKNOWN_TENSOR
         elif levels.is_wrapped(tensor) or tensor.requires_grad:
             # The result of a call that no mode sees, such as TorchScript, has a new node.
             nodes = [layer.grad_fn for layer in levels.layers(tensor) if layer.grad_fn]
             if not any(saved.node_number(node) >= self.first_node for node in nodes):
-                self.hazard = _OUT_OF_REACH
+                self.obstacle = _UNKNOWN_TENSOR
 
     def has_path_outside(self, targets: Sequence[Tensor | GradientEdge]) -> bool:
         """Whether an input was computed from one of the targets. A replay would take the two to be independent."""
@@ -95,16 +97,16 @@ class Rehearsal(TorchFunctionMode):
             return True
         edges = {get_gradient_edge(t)[:2] for t in tensors if id(t) in self.inputs and t.requires_grad}
         oldest = min((saved.node_number(node) for node, _ in edges), default=self.first_node)
-        behind = saved.nodes_since(oldest, [t.grad_fn for t in self.inputs.values()])
-        return any(edge in edges for node in behind for edge in node.next_functions)
+        ancestors = saved.nodes_since(oldest, [t.grad_fn for t in self.inputs.values()])
+        return any(edge in edges for node in ancestors for edge in node.next_functions)
 
     def verdict(self, outputs: Iterable[Tensor]) -> str | None:
         """Why the function cannot be run again, or None."""
         if self.state.has_moved_outside_torch():
             return "draws random numbers from Python or NumPy"
-        return self.hazard or (_OUT_OF_REACH if self.leaks(outputs) else None)
+        return self.obstacle or (_UNKNOWN_TENSOR if self.has_unknown_input(outputs) else None)
 
-    def leaks(self, outputs: Iterable[Tensor]) -> bool:
+    def has_unknown_input(self, outputs: Iterable[Tensor]) -> bool:
         """Whether, at any level, the graph of the outputs leaves the function other than through a known input."""
         layers = [layer for tensor in self.inputs.values() for layer in levels.layers(tensor) if layer.requires_grad]
         edges, leaves = {(t.grad_fn, t.output_nr) for t in layers}, {id(t) for t in layers if t.is_leaf}
@@ -120,4 +122,4 @@ class Rehearsal(TorchFunctionMode):
         )
 
 
-_OUT_OF_REACH = "uses a tensor that is neither among its arguments nor held by it or its modules"
+_UNKNOWN_TENSOR = "uses a tensor that is neither among its arguments nor held by it or its modules"

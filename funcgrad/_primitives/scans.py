@@ -1,4 +1,4 @@
-"""Scans of a user's function. They only slice, call and join, so every transform sees through them."""
+"""Scans of a user's function. They only slice, call and join, so they work under every transform."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from funcgrad._trees import tree
 from funcgrad._trees.layouts import tensor_leaves
 
 
-def along(xs: Any, dim: int) -> tuple[list[Tensor], tree.Spec, int]:
+def along(xs: tree.PyTree, dim: int) -> tuple[list[Tensor], tree.Spec, int]:
     """The tensors of `xs`, its structure, and the length that they share on `dim`."""
     leaves, spec = tensor_leaves(xs, "xs")
     for i, leaf in enumerate(leaves):
@@ -26,7 +26,7 @@ def along(xs: Any, dim: int) -> tuple[list[Tensor], tree.Spec, int]:
     return leaves, spec, leaves[0].shape[dim]
 
 
-def _matched(value: Any, spec: tree.Spec, what: str) -> list[Tensor]:
+def _matched(value: tree.PyTree, spec: tree.Spec, what: str) -> list[Tensor]:
     """The tensors of `value`, in the order of `spec`. Dicts are matched by key."""
     leaves, found = tree.flatten(value)
     if found.paths() != spec.paths():
@@ -40,7 +40,7 @@ def _matched(value: Any, spec: tree.Spec, what: str) -> list[Tensor]:
     return leaves
 
 
-def joined(parts: Sequence[Any], join: Callable[[list[Tensor]], Tensor]) -> Any:
+def joined(parts: Sequence[tree.PyTree], join: Callable[[list[Tensor]], Tensor]) -> tree.PyTree:
     """One tree from many, leaf by leaf."""
     spec = tree.flatten(parts[0])[1]
     columns = list(zip(*(_matched(part, spec, "y") for part in parts)))
@@ -93,8 +93,8 @@ def by_pairs(op: Callable[[Any, Any], Any], spec: tree.Spec, dim: int, leaves: l
 
     def interleave(even: Tensor, odd: Tensor) -> Tensor:
         axis, pairs = dim % even.ndim, odd.shape[dim]
-        woven = torch.stack([even.narrow(axis, 0, pairs), odd], axis + 1).flatten(axis, axis + 1)
-        return woven if even.shape[axis] == pairs else torch.cat([woven, even.narrow(axis, pairs, 1)], axis)
+        interleaved = torch.stack([even.narrow(axis, 0, pairs), odd], axis + 1).flatten(axis, axis + 1)
+        return interleaved if even.shape[axis] == pairs else torch.cat([interleaved, even.narrow(axis, pairs, 1)], axis)
 
     length = leaves[0].shape[dim]
     if length < 2:

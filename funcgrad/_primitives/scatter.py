@@ -169,7 +169,7 @@ def _size(index: Tensor, dim_size: int | None) -> int:
 
 @contextmanager
 def _in_range(index: Tensor, size: int) -> Iterator[None]:
-    """Name an index out of range. CPU kernels notice one for free; on an accelerator it would end the process."""
+    """Raise for an index out of range. CPU kernels check that anyway; on an accelerator it would end the process."""
 
     def check() -> None:
         values = levels.physical(index)

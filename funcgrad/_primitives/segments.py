@@ -6,12 +6,11 @@ only adds a leading axis. Indices are never offset by sample, so one out of rang
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from funcgrad._primitives.kernel import Foldable, Tensors
+from funcgrad._primitives.kernel import Foldable, Operand, Tensors
 from funcgrad._torch import levels
 
 
@@ -36,7 +35,7 @@ class Sum(Foldable):
     dim: int
     size: int
 
-    def run(self, *inputs: Any) -> tuple[Any, ...]:
+    def run(self, *inputs: Operand) -> tuple[Operand, ...]:
         values, index = inputs
         out = values.new_zeros(_resized(values.shape, self.dim, self.size))
         if (vector := _shared(index, self.dim)) is not None and _moves_slices(values, self.dim):
@@ -61,7 +60,7 @@ def _moves_slices(values: Tensor, dim: int) -> bool:
 class Gather(Sum):
     """Each entry reads the value of its group."""
 
-    def run(self, *inputs: Any) -> tuple[Any, ...]:
+    def run(self, *inputs: Operand) -> tuple[Operand, ...]:
         groups, index = inputs
         if (vector := _shared(index, self.dim)) is not None:
             return (groups.index_select(self.dim, vector),)
@@ -79,7 +78,7 @@ class _Reduction(Foldable):
     size: int
     reduce: str
 
-    def run(self, *inputs: Any) -> tuple[Any, ...]:
+    def run(self, *inputs: Operand) -> tuple[Operand, ...]:
         values, index = inputs
         out = values.new_full(_resized(values.shape, self.dim, self.size), int(self.reduce == "prod"))
         return (out.scatter_reduce_(self.dim, index.expand(values.shape), values, self.reduce, include_self=False),)
@@ -91,7 +90,7 @@ class _Reduction(Foldable):
 class Extreme(_Reduction):
     """`reduce` is "amin" or "amax". Its derivative is that of the mean of the entries that attain it."""
 
-    def formula(self, *inputs: Any) -> tuple[Tensor, ...]:
+    def formula(self, *inputs: Operand) -> tuple[Tensor, ...]:
         values, index = inputs
         best = Gather(self.dim, self.size)(self(values.detach(), index)[0], index)[0]
         attains = (values == best) | values.isnan()
@@ -102,7 +101,7 @@ class Extreme(_Reduction):
 class Product(_Reduction):
     """Its formula only multiplies, so derivatives of every order are exact with any number of zeros."""
 
-    def formula(self, *inputs: Any) -> tuple[Tensor, ...]:
+    def formula(self, *inputs: Operand) -> tuple[Tensor, ...]:
         values, index = inputs
         dim, count = self.dim, inputs[0].shape[self.dim]
         index, order = index.sort(dim=dim, stable=True)

@@ -11,13 +11,12 @@ derived from `formula`.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from funcgrad._primitives.kernel import Foldable, Tensors, pull_back, push_forward, spread
+from funcgrad._primitives.kernel import Foldable, Operand, Tensors, pull_back, push_forward, spread
 
 
 class Smooth:
@@ -30,10 +29,10 @@ class Smooth:
     reads_output_tangent = False
     """Whether `curvature` gets one more tangent, the output's, or None where that has not been computed."""
 
-    def formula(self, *inputs: Any) -> Tensor:
+    def formula(self, *inputs: Operand) -> Tensor:
         raise NotImplementedError
 
-    def forward(self, inputs: Tensors) -> tuple[Any, ...]:
+    def forward(self, inputs: Tensors) -> tuple[Operand, ...]:
         raise NotImplementedError
 
     def pullback(self, inputs: Tensors, cache: Tensors, cotangent: Tensor, wanted: Sequence[bool]) -> Tensors:
@@ -53,11 +52,11 @@ class Smooth:
     ) -> Tensors:
         raise NotImplementedError
 
-    def as_step(self) -> tuple[str, dict[str, Any]] | None:
+    def as_step(self) -> tuple[str, dict[str, object]] | None:
         """As for a Kernel. The settings of the stage are added."""
         return None
 
-    def __call__(self, *inputs: Any) -> Tensor:
+    def __call__(self, *inputs: Operand) -> Tensor:
         return _Value(self, len(inputs), 0)(*inputs)[0]
 
 
@@ -70,7 +69,7 @@ class _Stage(Foldable):
         self.known = inputs + cached
         self.wanted = wanted
 
-    def as_step(self) -> tuple[str, dict[str, Any]] | None:
+    def as_step(self) -> tuple[str, dict[str, object]] | None:
         if (own := self.smooth.as_step()) is None:
             return None
         stage = next(name for name, kind in STAGES.items() if kind is type(self))
@@ -79,13 +78,15 @@ class _Stage(Foldable):
     def split(self, tensors: Tensors) -> tuple[Tensors, Tensors, Tensors]:
         return tensors[: self.inputs], tensors[self.inputs : self.known], tensors[self.known :]
 
-    def stage(self, kind: type["_Stage"], known: Tensors, *rest: Any, wanted: Sequence[bool] = ()) -> Tensors:
+    def stage(self, kind: type["_Stage"], known: Tensors, *rest: Operand, wanted: Sequence[bool] = ()) -> Tensors:
         return kind(self.smooth, self.inputs, len(known) - self.inputs, wanted)(*known, *rest)
 
-    def outputs(self, *inputs: Any) -> tuple[Tensor]:
+    def outputs(self, *inputs: Operand) -> tuple[Tensor]:
         return (self.smooth.formula(*inputs),)
 
-    def second_order(self, known: Tensors, cotangent: Tensor, tangents: Tensors, wanted: Sequence[bool]) -> list[Any]:
+    def second_order(
+        self, known: Tensors, cotangent: Tensor, tangents: Tensors, wanted: Sequence[bool]
+    ) -> list[Operand]:
         """H(cotangent) tangents for each wanted input, then None for the cache."""
         wanted = wanted[: self.inputs]
         if self.smooth.reads_output_tangent:
@@ -95,10 +96,10 @@ class _Stage(Foldable):
 
 
 class _Value(_Stage):
-    def formula(self, *inputs: Any) -> tuple[Tensor, ...]:
+    def formula(self, *inputs: Operand) -> tuple[Tensor, ...]:
         return self.outputs(*inputs)
 
-    def run(self, *inputs: Any) -> tuple[Any, ...]:
+    def run(self, *inputs: Operand) -> tuple[Operand, ...]:
         return self.smooth.forward(inputs)
 
     def count_results(self, outputs: Tensors) -> int:
@@ -108,12 +109,12 @@ class _Value(_Stage):
         return (*inputs, *outputs)
 
     def backward(self, saved: Tensors, cotangents: Tensors, wanted: Sequence[bool]) -> Tensors:
-        return spread(self.stage(_Gradient, self.cut(saved), cotangents[0], wanted=wanted), wanted)
+        return spread(self.stage(_Gradient, self.detach_output(saved), cotangents[0], wanted=wanted), wanted)
 
     def jvp(self, saved: Tensors, tangents: Tensors) -> Tensors:
-        return self.stage(_Tangent, self.cut(saved), *tangents)
+        return self.stage(_Tangent, self.detach_output(saved), *tangents)
 
-    def cut(self, saved: Tensors) -> Tensors:
+    def detach_output(self, saved: Tensors) -> Tensors:
         if self.smooth.reads_output_tangent:
             return saved
         return (*saved[: self.inputs], saved[self.inputs].detach(), *saved[self.inputs + 1 :])
@@ -122,11 +123,11 @@ class _Value(_Stage):
 class _Gradient(_Stage):
     """rest = (cotangent,)"""
 
-    def formula(self, *tensors: Any) -> tuple[Tensor, ...]:
+    def formula(self, *tensors: Operand) -> tuple[Tensor, ...]:
         inputs, _, cotangents = self.split(tensors)
         return pull_back(self.outputs, inputs, cotangents, self.wanted)
 
-    def run(self, *tensors: Any) -> tuple[Any, ...]:
+    def run(self, *tensors: Operand) -> tuple[Operand, ...]:
         inputs, cache, (cotangent,) = self.split(tensors)
         return tuple(self.smooth.pullback(inputs, cache, cotangent, self.wanted))
 
@@ -143,11 +144,11 @@ class _Gradient(_Stage):
 class _Tangent(_Stage):
     """rest = a tangent for each input"""
 
-    def formula(self, *tensors: Any) -> tuple[Tensor, ...]:
+    def formula(self, *tensors: Operand) -> tuple[Tensor, ...]:
         inputs, _, tangents = self.split(tensors)
         return push_forward(self.outputs, inputs, tangents)
 
-    def run(self, *tensors: Any) -> tuple[Any, ...]:
+    def run(self, *tensors: Operand) -> tuple[Operand, ...]:
         return (self.smooth.pushforward(*self.split(tensors)),)
 
     def backward(self, saved: Tensors, cotangents: Tensors, wanted: Sequence[bool]) -> Tensors:
@@ -159,15 +160,15 @@ class _Tangent(_Stage):
 class _Curvature(_Stage):
     """rest = (cotangent, its tangent, a tangent for each input, and perhaps the output's)"""
 
-    def formula(self, *tensors: Any) -> tuple[Tensor, ...]:
+    def formula(self, *tensors: Operand) -> tuple[Tensor, ...]:
         inputs, _, (cotangent, cotangent_tangent, *tangents) = self.split(tensors)
 
-        def gradient(cotangent: Tensor, *inputs: Any) -> tuple[Tensor, ...]:
+        def gradient(cotangent: Tensor, *inputs: Operand) -> tuple[Tensor, ...]:
             return pull_back(self.outputs, inputs, [cotangent], self.wanted)
 
         return push_forward(gradient, [cotangent, *inputs], [cotangent_tangent, *tangents[: self.inputs]])
 
-    def run(self, *tensors: Any) -> tuple[Any, ...]:
+    def run(self, *tensors: Operand) -> tuple[Operand, ...]:
         inputs, cache, (cotangent, cotangent_tangent, *tangents) = self.split(tensors)
         if any(t is not None for t in tangents[: self.inputs]):
             return tuple(self.smooth.curvature(inputs, cache, cotangent, cotangent_tangent, tangents, self.wanted))

@@ -13,7 +13,7 @@ from funcgrad._torch import opaque
 from funcgrad._trees import tree
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
-"""The dtypes that the kernels take, and the relative error that a trial allows."""
+"""The dtypes that the kernels take, and the relative error that a self-test allows."""
 
 _PLAIN = Tensor, torch.nn.Parameter
 
@@ -21,11 +21,11 @@ _chosen: bool | None = None
 
 
 def use_triton(enabled: bool) -> AbstractContextManager[object]:
-    """Switch funcgrad's Triton kernels on or off, for good or for the length of a `with` block.
+    """Switch funcgrad's Triton kernels on or off, permanently or for the duration of a `with` block.
 
     With them off, ordinary torch operations give the same derivatives and dropout masks, more slowly. They
     start on, unless the environment has `FUNCGRAD_TRITON=0`. The switch holds for all threads, since a backward pass
-    runs on the device's own.
+    runs on the device's own thread.
 
     Args:
         enabled: Whether the kernels may run. Where there is no Triton or no NVIDIA GPU, they never do.
@@ -80,7 +80,7 @@ def can_run_on(first: Tensor, *others: tree.PyTree) -> bool:
     """Whether a kernel may read these tensors, and compute in the dtype of the first."""
     if not is_offered(first):
         return False
-    # Tensor subclasses follow torch's operators, and would not see what a kernel reads or writes.
+    # Tensor subclasses intercept torch's operators, and would not see what a kernel reads or writes.
     tensors = tree.tensors([first, *others])
     return opaque.is_possible() and all(type(t) in _PLAIN and t.device == first.device for t in tensors)
 
@@ -93,7 +93,7 @@ def require_close(found: Tensor, expected: Tensor, scale: Tensor, dtype: torch.d
 
 
 def can_wait_for(device: torch.device) -> bool:
-    """Trials and timings do so, which is forbidden while a CUDA graph is captured."""
+    """Whether the host may synchronise, as self-tests and autotuning do. It may not during CUDA graph capture."""
     return not (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
 
 

@@ -26,7 +26,7 @@ def _cast(arguments: tree.PyTree, dtype: torch.dtype) -> tree.PyTree:
 
 
 def autocast_as(operator: str) -> Callable[[Rule], Rule]:
-    """Give a formula the precision that autocast gives the aten operator that it stands for.
+    """Give a formula the precision that autocast gives the aten operator that it replaces.
 
     That is float32 if the operator is on the device's list, and else that of its arguments. The lists differ: CUDA's
     has `layer_norm`, and the CPU's does not.

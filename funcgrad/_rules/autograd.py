@@ -1,6 +1,6 @@
 """Autograd's own entry points, called from a forward pass.
 
-Under `torch.func`, autograd works on the wrappers of the innermost level. It cannot follow a tensor that this level
+Under `torch.func`, autograd works on the wrappers of the innermost level. It cannot track a tensor that this level
 does not wrap, nor anything under `vmap`, and would report such a tensor as unused. That is refused.
 """
 
@@ -96,7 +96,7 @@ def _backward(*args: object, **kwargs: object) -> NotImplementedType:
 
 @rule(Tensor.requires_grad_)
 def _requires_grad(tensor: Tensor, requires_grad: bool = True) -> Result:
-    """Transforms forbid it, though a level can follow a new leaf of its own as well as plain autograd does."""
+    """Transforms forbid it, though a level can track a new leaf of its own as well as plain autograd does."""
     if not levels.depth():
         return NotImplemented
     if requires_grad:
@@ -121,7 +121,7 @@ def _set_requires_grad(tensor: Tensor, requires_grad: bool) -> NotImplementedTyp
 def _functional_inputs(
     original: Callable[..., tuple[Tensor, ...]], /, inputs: tuple[Tensor, ...], create_graph: bool, need_graph: bool
 ) -> tuple[Tensor, ...]:
-    """`torch.autograd.functional` detaches an input that only an outer level follows, and then finds zeros.
+    """`torch.autograd.functional` detaches an input that only an outer level tracks, and then finds zeros.
 
     A copy belongs to the innermost level, and keeps the tangents and graphs of the others.
     """

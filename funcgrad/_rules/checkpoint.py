@@ -26,8 +26,8 @@ def checkpoint(fn: Callable[..., T], /, *args: object, **kwargs: object) -> T:
 
     Arguments and results may be nested containers. Parameters and other tensors that `fn` holds get their gradients,
     also under `functional_call`. Dropout masks and autocast are the same in the replay. `fn` may take gradients, as a
-    training step does. A function that cannot be run again safely, such as one that changes its input, runs without the
-    saving and gives a `FallbackWarning`.
+    training step does. A function that cannot be run again safely, such as one that changes its input, runs without
+    checkpointing and gives a `FallbackWarning`.
 
     Args:
         fn: A module or any function.
@@ -54,7 +54,7 @@ def checkpoint(fn: Callable[..., T], /, *args: object, **kwargs: object) -> T:
 def checkpointed(
     fn: Callable[..., T], args: tuple[object, ...], kwargs: dict[str, object], pull_back: ReplayPullback | None = None
 ) -> T:
-    """`checkpoint` itself. `pull_back` takes the gradient of the replay, for a caller that wants to watch that."""
+    """`checkpoint` itself. `pull_back` takes the gradient of the replay, for a caller that needs to intercept it."""
     order = scope.current().order
     inside = scope.current().inside | {scope.CHECKPOINT}
 
@@ -64,9 +64,9 @@ def checkpointed(
             yield
 
     with composable(), scope.within(scope.CHECKPOINT):
-        result, hazard = run_checkpointed(fn, args, kwargs, as_now, pull_back)
-    if hazard:
-        message = f"The checkpointed function {_name_of(fn)} {hazard}."
+        result, obstacle = run_checkpointed(fn, args, kwargs, as_now, pull_back)
+    if obstacle:
+        message = f"The checkpointed function {_name_of(fn)} {obstacle}."
         scope.warn("checkpoint", f"{message}\nIt ran uncheckpointed, which is right but saves no memory.")
     return result
 

@@ -23,5 +23,5 @@ def _imag(input: Tensor) -> Result:
 
 @rule(torch.view_as_real)
 def _view_as_real(input: Tensor) -> Result:
-    """Its backward needs an even distance between vmapped samples. That of a slice makes a new tensor, which has."""
+    """Its backward needs an even stride along the vmapped axis. A slice's backward makes a new tensor that has one."""
     return torch.view_as_real(input).narrow(-1, 0, 2) if levels.depth() else NotImplemented

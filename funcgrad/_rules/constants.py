@@ -27,7 +27,7 @@ FEWEST_ENTRIES = 1 << 15
 
 
 def are_alike(first: Tensor, *others: Tensor | None) -> bool:
-    """Whether a kernel can take these operands. For any others, torch promotes them or words the error."""
+    """Whether a kernel can take these operands. For any others, torch promotes them or raises its own error."""
     if not is_ordinary(first) or autocast.is_on(first.device):
         return False
     return all(t is None or (is_ordinary(t) and t.dtype == first.dtype and t.device == first.device) for t in others)
@@ -56,9 +56,10 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, **out: Te
         if bias is None or _is_shared_constant(bias):
             return MultiplyByConstant()(input, weight, bias)[0]
         return MultiplyByConstant()(input, weight, None)[0] + bias
-    # A funcgrad call does not ask for the gradient of a tapped weight, but a kernel could not know, and would form it.
-    may_be_tapped = bool(scope.current().order) and levels.is_tracked(weight)
-    if may_be_tapped or not _is_shared_constant(input):
+    # If per-sample gradients come from a layer's inputs and output gradients, nobody asks autograd for the weight's
+    # gradient. A kernel could not know that, and would compute it.
+    may_use_layer_rule = bool(scope.current().order) and levels.is_tracked(weight)
+    if may_use_layer_rule or not _is_shared_constant(input):
         return NotImplemented
     transposed = MultiplyByConstant()(weight, input.reshape(-1, input.shape[-1]), None)[0]
     output = transposed.mT.contiguous().view(*input.shape[:-1], -1)

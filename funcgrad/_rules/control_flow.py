@@ -15,7 +15,7 @@ from funcgrad._torch import levels, redirect
 
 
 def _read_out(method: Callable[[Tensor], object], tensor: Tensor) -> object:
-    """What is the same in every sample, such as an assertion's outcome or a padded length, needs no loop."""
+    """A value that is the same in every sample, such as an assertion's outcome or a padded length, can be read."""
     stock_raises = method is Tensor.tolist and levels.depth() and torch.__version__ < "2.11"
     if not (levels.is_batched(tensor) or stock_raises):
         return NotImplemented

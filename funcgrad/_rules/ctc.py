@@ -13,7 +13,7 @@ from funcgrad._rules.registry import rule
 from funcgrad._torch import levels
 
 # Stands for the logarithm of zero, at which derivatives would be NaN.
-_NEVER = -1e30
+_LOG_ZERO = -1e30
 # Autograd keeps about this many tensors of the size of `alpha` for each step.
 _KEPT_PER_STEP = 7
 
@@ -50,7 +50,7 @@ def _ctc_loss(
     is_live = torch.arange(len(scores), device=steps.device)[:, None] < steps
     total = (scores.exp().sum(2) * is_live).sum(0)
     losses = losses + (total - total.detach())
-    is_impossible = losses > -_NEVER / 2
+    is_impossible = losses > -_LOG_ZERO / 2
     losses = losses.masked_fill(is_impossible, 0.0 if zero_infinity else torch.inf)
 
     if reduction == "mean":
@@ -75,16 +75,16 @@ def _log_likelihood(scores: Tensor, labels: Tensor, steps: Tensor, lengths: Tens
     blank_then_label = torch.stack([torch.full_like(labels, blank), labels], -1).flatten(1)
     path = F.pad(blank_then_label, (0, 1), value=blank)
     cannot_skip = path == F.pad(path, (2, 0), value=blank)[:, :-2]
-    emissions = scores.gather(2, path.expand(len(scores), -1, -1)).clamp(min=_NEVER)
+    emissions = scores.gather(2, path.expand(len(scores), -1, -1)).clamp(min=_LOG_ZERO)
     count_temporaries(emissions, _KEPT_PER_STEP)
 
-    alpha = F.pad(scores.new_zeros(len(path), 1), (0, path.shape[1] - 1), value=_NEVER)
+    alpha = F.pad(scores.new_zeros(len(path), 1), (0, path.shape[1] - 1), value=_LOG_ZERO)
     for t, emitted in enumerate(emissions.unbind()):
-        shifted = F.pad(alpha, (2, 0), value=_NEVER)
+        shifted = F.pad(alpha, (2, 0), value=_LOG_ZERO)
         moved = shifted[:, 1:-1]
-        skipped = shifted[:, :-2].masked_fill(cannot_skip, _NEVER)
+        skipped = shifted[:, :-2].masked_fill(cannot_skip, _LOG_ZERO)
         updated = torch.stack([alpha, moved, skipped]).logsumexp(0) + emitted
-        alpha = torch.where((t < steps)[:, None], updated.clamp(min=_NEVER), alpha)
+        alpha = torch.where((t < steps)[:, None], updated.clamp(min=_LOG_ZERO), alpha)
     # A path ends on the last label, or on the blank after it.
     ends = 2 * lengths[:, None] + torch.arange(2, device=lengths.device)
-    return F.pad(alpha, (1, 0), value=_NEVER).gather(1, ends).logsumexp(1)
+    return F.pad(alpha, (1, 0), value=_LOG_ZERO).gather(1, ends).logsumexp(1)

@@ -32,7 +32,7 @@ _FEW_POINTS = 25
 _MADE_PER_DIFFERENCE = 3
 
 
-class _Smoothed(NamedTuple):
+class _NormWithZeros(NamedTuple):
     square: Tensor
     flat: Tensor
     """The norm, constant where it is zero."""
@@ -121,7 +121,7 @@ def _vector_norm(
     count_temporaries(x, 4)
     norm = _flat_at_zero(_AtKink()(x, zero)[0], zero, dim, keepdim)
     square = x.square().sum(dim, keepdim)
-    _norms_with_zeros[norm] = _Smoothed(square, _flat_at_zero(x, zero, dim, keepdim), levels.version(norm))
+    _norms_with_zeros[norm] = _NormWithZeros(square, _flat_at_zero(x, zero, dim, keepdim), levels.version(norm))
     return norm
 
 
@@ -176,7 +176,7 @@ def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = "use_mm_f
     count_temporaries(square, 4)
     zero = square <= 0
     norm = square.masked_fill(zero, 1).sqrt().masked_fill(zero, 0)
-    _norms_with_zeros[norm] = _Smoothed(square, norm.clone(), levels.version(norm))
+    _norms_with_zeros[norm] = _NormWithZeros(square, norm.clone(), levels.version(norm))
     return norm
 
 
@@ -220,8 +220,8 @@ def _normalize(input: Tensor, p: float = 2.0, dim: Dims = 1, eps: float = 1e-12,
     return input / _flat_at_zero(input, zero, dim, True).clamp_min(eps)
 
 
-def _smoothed(norm: object) -> _Smoothed | None:
-    """What is remembered of this norm, unless it has been written to since."""
+def _recorded_norm(norm: object) -> _NormWithZeros | None:
+    """What was recorded for this norm, unless it has been written to since."""
     if not (_norms_with_zeros and isinstance(norm, Tensor)):
         return None
     known = _norms_with_zeros.get(norm)
@@ -230,7 +230,7 @@ def _smoothed(norm: object) -> _Smoothed | None:
 
 @rule(torch.pow, Tensor.pow, Tensor.__pow__, torch.square, Tensor.square)
 def _power(input: Tensor | float, exponent: Tensor | float = 2, **out: Tensor | None) -> Result:
-    known = _smoothed(input)
+    known = _recorded_norm(input)
     if known is None or out or not isinstance(exponent, int | float) or exponent < 2:
         return NotImplemented
     if exponent % 2 == 0:
@@ -246,7 +246,7 @@ def _product(input: Tensor | float, other: Tensor | float, **out: Tensor | None)
 
 @rule(torch.clamp, Tensor.clamp, torch.clamp_min, Tensor.clamp_min, torch.clip, Tensor.clip)
 def _clamped(input: Tensor, min: object = None, max: Any = None, **out: Tensor | None) -> Result:
-    known = _smoothed(input)
+    known = _recorded_norm(input)
     if known is None or out or not isinstance(min, int | float) or min <= 0:
         return NotImplemented
     return known.flat.clamp(min, max)

@@ -1,6 +1,6 @@
-"""One dropout mask on every route.
+"""Draw the same dropout mask however a derivative is computed.
 
-The layout of the draws depends on who makes them. Plain dropout on the CPU follows memory order, and a transform index
+The order of the draws differs. Plain dropout on the CPU follows memory order, and under a transform it follows index
 order. CUDA has a fused kernel, which `vmap(randomness="same")` replaces by `bernoulli_`. A replay, a fallback or a
 chunk of one vector would then see another mask than the first pass did. So the plain kernel draws a shared mask.
 """

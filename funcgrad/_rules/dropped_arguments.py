@@ -1,4 +1,4 @@
-"""Python functions of torch's that leave an argument out when they hand themselves to a mode.
+"""Python functions of torch's that leave an argument out when they dispatch to a mode.
 
 Under a mode, `l1_loss(weight=...)` would be the unweighted loss. These functions therefore run their own body, and the
 mode sees the calls inside. A test reads the installed torch's source, and fails if there are others.

@@ -56,7 +56,7 @@ def _mish(input: Tensor, inplace: bool = False) -> Result:
 
 @rule(F.silu)
 def _silu(input: Tensor, inplace: bool = False) -> Result:
-    """Forward mode can follow its stock backward only with `create_graph`, which doubles the memory of the model."""
+    """Forward mode can differentiate its stock backward only with `create_graph`, which doubles the model's memory."""
     if not (in_forward_mode() and is_ordinary(input)) or scope.known_order() > 2:
         return NotImplemented
     if inplace:
@@ -64,7 +64,7 @@ def _silu(input: Tensor, inplace: bool = False) -> Result:
     return Silu()(input)
 
 
-# An estimate, not timed on a GPU, of the size below which the spared passes cost less than the rule's Python.
+# An estimate, not timed on a GPU, of the size below which the saved passes cost less than the rule's overhead.
 FEWEST_FOR_GELU = 1 << 22
 
 

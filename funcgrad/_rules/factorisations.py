@@ -25,7 +25,7 @@ from funcgrad._torch import levels
 
 
 def _needs_formula(matrix: Tensor, *others: Tensor) -> bool:
-    """Whether a transform differentiates the call. Stock torch words the errors for operands that do not fit."""
+    """Whether a transform differentiates the call. Invalid operands are left to stock torch's errors."""
     if not (levels.depth() or levels.in_plain_forward_mode()):
         return False
     if matrix.ndim < 2 or matrix.shape[-1] != matrix.shape[-2] or not matrix.numel():

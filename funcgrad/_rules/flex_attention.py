@@ -1,6 +1,6 @@
 """`flex_attention` has no second derivative, no vmap rule and, on a CPU, no backward pass.
 
-It also needs the compiler to find the tensors that `score_mod` holds, and without it gives them no gradient.
+It also needs the compiler to find the tensors that `score_mod` captures, and without it gives them no gradient.
 """
 
 import math
@@ -26,11 +26,11 @@ _MOST_SHORT_KEYS = 256
 _Result = Tensor | tuple[Tensor, object]
 
 
-def _place() -> redirect.Redirect:
+def _redirect() -> redirect.Redirect:
     return redirect.of_function(stock.flex_attention)  # type: ignore[arg-type]
 
 
-@registry.redirects(_place)
+@registry.redirects(_redirect)
 def _routed(original: Callable[..., _Result], /, *args: object, **kwargs: object) -> _Result:
     return _flex_attention(False, *args, **kwargs)  # type: ignore[arg-type]
 
@@ -38,7 +38,7 @@ def _routed(original: Callable[..., _Result], /, *args: object, **kwargs: object
 def for_reference() -> list[tuple[redirect.Redirect, redirect.Handler]]:
     """Redirects under which `flex_attention` is its formula in plain autograd, with the user's own mods."""
     plain = lambda original, /, *args, **kwargs: _flex_attention(True, *args, **kwargs)
-    return [(_place(), plain), *registry.handlers_of(flex_block_masks)]
+    return [(_redirect(), plain), *registry.handlers_of(flex_block_masks)]
 
 
 def _flex_attention(

@@ -124,7 +124,7 @@ def create_block_mask(
 
 @redirects(once_imported("transformers.masking_utils", "flex_attention_mask"))
 def _hugging_face_mask(original: Callable[..., stock.BlockMask], /, *args: object, **kwargs: object) -> stock.BlockMask:
-    """It asks if there is any padding. With a padded key beyond the last, all samples of a vmap say yes."""
+    """It branches on whether there is padding. One extra padded key makes that true for all samples of a vmap."""
     padding = kwargs.get("attention_mask")
     if isinstance(padding, Tensor) and levels.is_batched(padding):
         kwargs["attention_mask"] = F.pad(padding, (0, 1))

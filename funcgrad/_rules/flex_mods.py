@@ -2,7 +2,7 @@
 
 The Python function itself would not do: by the backward pass a module holds other parameters, and a loop has rebound
 the variables that it closes over. Calls that read none of its scalar arguments are not recorded. They run once, as part
-of the model, and their results are among the tensors that the mod holds.
+of the model, and their results are among the tensors that the mod captures.
 """
 
 from collections.abc import Callable, Sequence
@@ -21,7 +21,7 @@ from funcgrad._torch import calls, draws, levels
 from funcgrad._trees import tree
 
 SCORE, BATCH, HEAD, QUERY, KEY = range(5)
-"""The places of a mod's arguments."""
+"""The positions of a mod's arguments."""
 
 _METADATA = {"__get__", "size", "dim", "ndimension", "numel", "is_floating_point", "is_complex", "element_size"}
 _FACTORIES = {"new_zeros", "new_ones", "new_full", "new_tensor"}
@@ -32,7 +32,7 @@ class TracedMod(NamedTuple):
     tensors: list[Tensor]
     """What `function` takes after the five scalars."""
     reads: set[int]
-    """The places of the scalars that it may depend on."""
+    """The positions of the scalars that it may depend on."""
     obstacle: str | None
     """Why it could not be recorded. `function` is then the user's own, which must not outlive the forward pass."""
 
@@ -55,7 +55,7 @@ def trace(mod: Mod, score: Tensor) -> TracedMod:
         recorder.finish(result)
         return score
 
-    # Under vmap, whatever is computed from the scalars shows that, even if no mode has seen how.
+    # Under vmap, whatever is computed from the scalars is batched, even if no mode saw the call.
     indices = [torch.zeros(1, dtype=torch.int64, device=score.device) for _ in range(4)]
     try:
         with torch.enable_grad():
@@ -64,7 +64,7 @@ def trace(mod: Mod, score: Tensor) -> TracedMod:
         return untraced(mod, str(error))
     held = sorted(recorder.held)
     program = _Program(recorder.steps, held, recorder.result)
-    # A scalar on the CPU may meet tensors on any device, but a kernel gives it an axis.
+    # A scalar on the CPU may be combined with tensors on any device, but a kernel gives it an axis.
     tensors = [recorder.values[place].to(score.device) for place in held]
     return TracedMod(program, tensors, recorder.reads, None)
 
@@ -74,7 +74,7 @@ class _Untraceable(Exception):
 
 
 @dataclass(frozen=True)
-class _Value:
+class _TensorRef:
     """Stands for a tensor among the arguments of a step."""
 
     place: int
@@ -100,7 +100,7 @@ class _Program:
         values = dict(zip([SCORE, BATCH, HEAD, QUERY, KEY, *self.held], inputs, strict=True))
         with scope.fresh(), composable():
             for step in self.steps:
-                leaves = [values[leaf.place] if isinstance(leaf, _Value) else leaf for leaf in step.leaves]
+                leaves = [values[leaf.place] if isinstance(leaf, _TensorRef) else leaf for leaf in step.leaves]
                 call: tree.PyTree = step.spec.unflatten(leaves)
                 results = tree.tensors(step.func(*call[0], **call[1]))
                 values.update(zip(step.results, map(Tensor.detach, results) if step.is_constant else results))
@@ -111,7 +111,7 @@ class _Recorder(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.values: list[Tensor] = []
-        """Every tensor that a step takes or gives. Keeping them keeps their `id`s apart."""
+        """Every tensor that a step takes or gives. Keeping them alive keeps their `id`s unique."""
         self.places: dict[int, int] = {}
         self.held: set[int] = set()
         self.reads: set[int] = set()
@@ -190,9 +190,9 @@ class _Recorder(TorchFunctionMode):
         if name == "__getitem__" and args[0].dtype in (torch.float16, torch.bfloat16):
             func = _index_with_float32_gradient
         leaves, spec = tree.flatten((args, kwargs))
-        leaves = [_Value(self.place_of(leaf)) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        leaves = [_TensorRef(self.place_of(leaf)) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         call: tree.PyTree = spec.unflatten(
-            self.values[v.place].detach() if isinstance(v, _Value) else v for v in leaves
+            self.values[v.place].detach() if isinstance(v, _TensorRef) else v for v in leaves
         )
         result = func(*call[0], **call[1])
         if not (tensors := tree.tensors(result)):
@@ -202,12 +202,12 @@ class _Recorder(TorchFunctionMode):
 
 
 def _out_of_place(name: str) -> Callable[..., Tensor]:
-    twin = getattr(Tensor, "__" + name[3:] if name.startswith("__i") else name.removesuffix("_"), None)
-    if twin is None or name == "requires_grad_":
+    method = getattr(Tensor, "__" + name[3:] if name.startswith("__i") else name.removesuffix("_"), None)
+    if method is None or name == "requires_grad_":
         raise _Untraceable(f"changes a tensor by {name}")
-    return lambda target, *args, **kwargs: twin(target, *args, **kwargs).to(target.dtype)
+    return lambda target, *args, **kwargs: method(target, *args, **kwargs).to(target.dtype)
 
 
 def _index_with_float32_gradient(table: Tensor, index: tree.PyTree) -> Tensor:
-    """Thousands of scores add to the gradient of one entry, which half precision would stop counting."""
+    """Thousands of scores add to the gradient of one entry, and a sum in half precision would lose them to rounding."""
     return table.float()[index].to(table.dtype) if torch.is_grad_enabled() else table[index]

@@ -46,7 +46,7 @@ def _reads_graph(tensor: Tensor) -> NotImplementedType:
 
 
 def _tangent_replaces_graph(tensor: Tensor) -> bool:
-    """Whether a funcgrad call follows the tensor in forward mode alone, where a plain pass would give it a graph."""
+    """Whether a funcgrad call tracks the tensor in forward mode only, where a plain pass would give it a graph."""
     if not scope.current().order or levels.transforms()[-1:] != ["jvp"]:
         return False
     return levels.level_of(tensor) == levels.depth() and has_tangent(tensor)

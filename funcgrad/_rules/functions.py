@@ -1,4 +1,4 @@
-"""Calls of hand-written `autograd.Function`s: they take their rule if they have one, and are else put on trial."""
+"""Calls of hand-written `autograd.Function`s: use their rule if they have one, or else check their backward."""
 
 import functools
 import inspect
@@ -36,9 +36,9 @@ def _apply(original: scope.TorchFunction, function: Any, /, *args: Any, **kwargs
     return result
 
 
-def _under_transforms(original: scope.TorchFunction, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _under_transforms(original: scope.TorchFunction, operator: object, /, *args: Any, **kwargs: Any) -> Any:
     def stock(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-        # An old-style Function came here in disguise. Its own `apply` words the refusal.
+        # An old-style Function got here with a fake `setup_context`. Its own `apply` raises the error.
         if old_style.is_old_style(function):
             return function.apply(*args, **kwargs)
         return original(operator, function, *args, **kwargs)
@@ -49,7 +49,7 @@ def _under_transforms(original: scope.TorchFunction, operator: Any, /, *args: An
 def _attribute(original: scope.TorchFunction, function: Any, name: str, /) -> Any:
     """Outside transforms, the look-up of `forward` is the one sign of a call through an earlier `f = F.apply`.
 
-    Under them, such a call refuses an old-style Function before `_under_transforms` sees it, unless it is disguised.
+    Under them, such a call raises for an old-style Function before `_under_transforms`, so `setup_context` is faked.
     """
     value = original(function, name)
     now = scope.current()
@@ -57,9 +57,9 @@ def _attribute(original: scope.TorchFunction, function: Any, name: str, /) -> An
         return value
     if issubclass(function, Apply) or not issubclass(function, torch.autograd.Function):
         return value
-    is_disguised = levels.depth() > 0 and old_style.is_old_style(function)
+    fakes_setup_context = levels.depth() > 0 and old_style.is_old_style(function)
     if name == "setup_context":
-        return functools.partial(value) if is_disguised else value
+        return functools.partial(value) if fakes_setup_context else value
 
     @functools.wraps(value)
     def forward(*args: Any, **kwargs: Any) -> Any:
@@ -72,7 +72,7 @@ def _attribute(original: scope.TorchFunction, function: Any, name: str, /) -> An
                 require_second_order(function.__name__, functools.partial(function.apply, **kwargs), inputs)
             return value(*args, **kwargs)
 
-    if is_disguised:
+    if fakes_setup_context:
         # `apply` binds its arguments to this signature, and they have no `ctx`.
         forward.__signature__ = inspect.signature(lambda *args, **kwargs: None)  # type: ignore[attr-defined]
     return forward

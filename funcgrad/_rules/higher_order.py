@@ -1,7 +1,7 @@
 """`torch.cond`, `while_loop`, `scan`, `map` and `associative_scan`, as Python branches and loops.
 
-Stock torch has the compiler trace their bodies, to find the tensors that those hold. No rule would reach inside, and
-with the compiler off the held tensors would get no gradient.
+Stock torch has the compiler trace their bodies, to find the tensors that those capture. No rule would reach inside, and
+with the compiler off the captured tensors would get no gradient.
 """
 
 import functools
@@ -18,7 +18,7 @@ from funcgrad._trees.tree import PyTree
 _Body = Callable[..., PyTree]
 
 
-def _holds(condition: Tensor | bool, name: str) -> bool:
+def _is_true(condition: Tensor | bool, name: str) -> bool:
     if isinstance(condition, Tensor) and levels.is_batched(condition) and levels.unanimous(condition.bool()) is None:
         raise TransformError(
             f"The condition of {name} differs between samples, which vmap cannot follow. Compute both outcomes, and "
@@ -34,7 +34,7 @@ def _stacked(steps: Sequence[Sequence[Tensor | None]]) -> list[Tensor | None]:
 def _cond(
     original: _Body, /, pred: Tensor | bool, true_fn: _Body, false_fn: _Body, operands: Sequence[PyTree] = ()
 ) -> PyTree:
-    branch = true_fn if _holds(pred, "torch.cond") else false_fn
+    branch = true_fn if _is_true(pred, "torch.cond") else false_fn
     return branch(*operands)
 
 
@@ -47,7 +47,7 @@ def _while_loop(
     additional_inputs: Sequence[Tensor] = (),
 ) -> PyTree:
     carried = carried_inputs
-    while _holds(cond_fn(*carried, *additional_inputs), "torch.while_loop"):
+    while _is_true(cond_fn(*carried, *additional_inputs), "torch.while_loop"):
         carried = body_fn(*carried, *additional_inputs)
         if isinstance(carried, Tensor):
             carried = (carried,)

@@ -1,4 +1,4 @@
-"""Backward hooks. Forward mode ignores them, and a module's hang on a Function that has no rule for any transform."""
+"""Backward hooks. Forward mode ignores them, and module hooks use a Function that no transform supports."""
 
 from collections.abc import Callable, Sequence
 from types import NotImplementedType
@@ -43,7 +43,7 @@ _apply = dispatch.quick_apply(BackwardHookFunction)
 
 @rule(calls.hook_function)
 def _hook_point(*tensors: Tensor) -> Tensors | NotImplementedType:
-    """The hooks land on the innermost reverse level alone, so they act once, on the gradient."""
+    """The hooks attach to the innermost reverse level only, so they act once, on the gradient."""
     if levels.transforms()[-1:] != ["grad"] or not dispatch.AVAILABLE:
         return NotImplemented
     with calls.unobserved():

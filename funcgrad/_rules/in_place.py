@@ -19,12 +19,12 @@ from funcgrad._trees import tree
 # Their backward needs no values, so on part of a tensor they can run as they are.
 _SAVE_NOTHING = {"__setitem__", "copy_", "add_", "sub_", "fill_", "zero_", "masked_fill_", "index_add_", "scatter_add_"}
 # Attributes of tensors: the depth of transforms where one was made, and the node number at its last write.
-_BORN_AT = "_funcgrad_depth"
+_CREATED_AT_DEPTH = "_funcgrad_depth"
 _SAFE_BEFORE = "_funcgrad_safe_before"
 
 
 class History:
-    """Weak references to the results of torch calls. Every node that is still alive lies behind one of them."""
+    """Weak references to the results of torch calls. Every live node is reachable from one of them."""
 
     def __init__(self) -> None:
         self.results: list[tuple[int, weakref.ref[Tensor]]] = []
@@ -41,9 +41,9 @@ class History:
         base = saved.base_of(target)
         storage = levels.storage_key(target)
         # Nodes older than the last write, or than the tensor, were dealt with then or cannot have saved it.
-        makers = [saved.base_of(layer).grad_fn for layer in levels.layers(base)]
-        oldest = min((saved.node_number(node) for node in makers if node), default=vars(base).get(_SAFE_BEFORE, 0))
-        roots = list(makers)
+        grad_fns = [saved.base_of(layer).grad_fn for layer in levels.layers(base)]
+        oldest = min((saved.node_number(node) for node in grad_fns if node), default=vars(base).get(_SAFE_BEFORE, 0))
+        roots = list(grad_fns)
         for number, reference in reversed(self.results):
             if number <= oldest:
                 break
@@ -52,7 +52,7 @@ class History:
         if storage:
             for node in saved.nodes_since(oldest, roots):
                 saved.give_own_copies(node, storage)
-        if not any(makers) and levels.is_wrapped(base):
+        if not any(grad_fns) and levels.is_wrapped(base):
             vars(base)[_SAFE_BEFORE] = saved.next_node_number()
 
     def write(
@@ -76,14 +76,14 @@ class History:
         is_part = any(layer.numel() < saved.base_of(layer).numel() for layer in levels.layers(target))
         on_copy = recording and calls.name_of(func) not in _SAVE_NOTHING and is_part
         if on_copy and any(map(levels.is_tracked, tree.tensors((args, kwargs)))):
-            # What an operation on a view saves is out of reach inside a CopySlices node.
+            # What an operation on a view saves is inaccessible inside a CopySlices node.
             copy = target.clone()
             self.note(call((copy, *args[1:])))
             return self.write(Tensor.copy_, (target, copy), {}, lambda args: args[0].copy_(args[1]))
         if recording:
             self.protect(target)
         if levels.depth():
-            _widen(target, tree.tensors((args[1:], kwargs)))
+            _add_vmapped_axes(target, tree.tensors((args[1:], kwargs)))
         result = call(args)
         self.note(saved.base_of(target))
         return result
@@ -104,11 +104,11 @@ def _updates_captured_state(target: Tensor, operands: tree.PyTree) -> bool:
     return not (levels.is_forward_grad_enabled() and any(map(intercepted.has_tangent, tensors)))
 
 
-def _widen(target: Tensor, operands: list[Tensor]) -> None:
+def _add_vmapped_axes(target: Tensor, operands: list[Tensor]) -> None:
     """Give a tensor that was made inside a vmap, such as `zeros(...)`, the vmapped axes of what is written to it."""
     missing = set().union(*map(levels.vmaps_of, operands)) - levels.vmaps_of(target)
-    born_at = max(vars(target).get(_BORN_AT, 0), levels.level_of(target))
-    if missing and born_at >= max(missing) and not saved.has_aliases(target):
+    created_at = max(vars(target).get(_CREATED_AT_DEPTH, 0), levels.level_of(target))
+    if missing and created_at >= max(missing) and not saved.has_aliases(target):
         widened = target
         # It is the same tensor to autograd, also if the write comes under no_grad.
         with torch.enable_grad(), levels.forward_grad_enabled(True):
@@ -124,7 +124,7 @@ def _factory(func: scope.TorchFunction) -> scope.Rule:
         if not levels.depth() or kwargs.get("out") is not None:
             return NotImplemented
         tensor: Tensor = func(*args, **kwargs)
-        vars(tensor)[_BORN_AT] = levels.depth()
+        vars(tensor)[_CREATED_AT_DEPTH] = levels.depth()
         return tensor
 
     return make

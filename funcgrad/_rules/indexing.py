@@ -19,12 +19,12 @@ Index = Any
 """What may stand between brackets: a number, a slice, a tensor, a list, None, `...`, or a tuple of those."""
 
 
-def _is_varying_mask(index: object) -> bool:
+def _is_batched_mask(index: object) -> bool:
     return isinstance(index, Tensor) and index.dtype == torch.bool and index.ndim > 0 and levels.is_batched(index)
 
 
-def _places(mask: Tensor) -> tuple[Tensor, ...]:
-    """`nonzero(as_tuple=True)`, if all samples have as many."""
+def _true_indices(mask: Tensor) -> tuple[Tensor, ...]:
+    """`nonzero(as_tuple=True)`, if all samples have the same number of True entries."""
     count = levels.unanimous(mask.sum())
     if count is None:
         raise TransformError(
@@ -47,15 +47,15 @@ def _axes_taken(part: Index) -> int:
 
 
 def _as_integers(tensor: Tensor, index: tuple[Index, ...]) -> tuple[Index, ...] | None:
-    """The index with places instead of masks. None if a mask does not fit, which stock torch words."""
+    """The index with integer tensors instead of masks. None if a mask does not fit, so that stock torch raises."""
     in_ellipsis = tensor.ndim - sum(map(_axes_taken, index))
     result: list[Index] = []
     axis = 0
     for part in index:
-        if not _is_varying_mask(part):
+        if not _is_batched_mask(part):
             result.append(part)
         elif tensor.shape[axis : axis + part.ndim] == part.shape:
-            result.extend(_places(part))
+            result.extend(_true_indices(part))
         else:
             return None
         axis += in_ellipsis if part is ... else _axes_taken(part)
@@ -65,7 +65,7 @@ def _as_integers(tensor: Tensor, index: tuple[Index, ...]) -> tuple[Index, ...] 
 @rule(Tensor.__getitem__)
 def _read(tensor: Tensor, index: Index) -> Result:
     parts = index if type(index) is tuple else (index,)
-    if not any(map(_is_varying_mask, parts)):
+    if not any(map(_is_batched_mask, parts)):
         return NotImplemented
     places = _as_integers(tensor, parts)
     return NotImplemented if places is None else tensor[places]
@@ -74,12 +74,12 @@ def _read(tensor: Tensor, index: Index) -> Result:
 @rule(Tensor.__setitem__)
 def _write(tensor: Tensor, index: Index, value: Tensor | complex) -> NotImplementedType | None:
     parts = index if type(index) is tuple else (index,)
-    if not any(map(_is_varying_mask, parts)):
+    if not any(map(_is_batched_mask, parts)):
         return NotImplemented
     value = torch.as_tensor(value, dtype=tensor.dtype, device=tensor.device)
     mask = parts[0]
     if len(parts) == 1 and tensor.shape[: mask.ndim] == mask.shape and value.ndim <= tensor.ndim - mask.ndim:
-        # Each chosen place gets the same value, so their number does not matter.
+        # Each selected entry gets the same value, so their number does not matter.
         spread = mask.reshape(*mask.shape, *[1] * (tensor.ndim - mask.ndim))
         tensor.copy_(torch.where(spread, value, tensor))
         return None
@@ -94,7 +94,7 @@ def _write(tensor: Tensor, index: Index, value: Tensor | complex) -> NotImplemen
 def _nonzero(input: Tensor, *, as_tuple: bool = False, out: Tensor | None = None) -> Result | tuple[Tensor, ...]:
     if out is not None or input.ndim == 0 or not levels.is_batched(input):
         return NotImplemented
-    places = _places(input != 0)
+    places = _true_indices(input != 0)
     return places if as_tuple else torch.stack(places, 1)
 
 
@@ -109,13 +109,13 @@ def _masked_select(input: Tensor, mask: Tensor, **out: Tensor | None) -> Result:
     if out or not levels.depth() or mask.dtype != torch.bool:
         return NotImplemented
     input, mask = torch.broadcast_tensors(*torch.atleast_1d(input, mask))
-    return _read(input, mask) if _is_varying_mask(mask) else input[mask]
+    return _read(input, mask) if _is_batched_mask(mask) else input[mask]
 
 
 def _index_put(
     func: Callable[..., Tensor], /, input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False
 ) -> Result:
-    places = _as_integers(input, tuple(indices)) if any(map(_is_varying_mask, indices)) else None
+    places = _as_integers(input, tuple(indices)) if any(map(_is_batched_mask, indices)) else None
     return NotImplemented if places is None else func(input, places, values, accumulate)
 
 
@@ -134,7 +134,7 @@ def _index_fill(input: Tensor, dim: int, index: Tensor, value: Tensor | complex)
 
 @rule(torch.tensor_split, Tensor.tensor_split)
 def _tensor_split(input: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...] | NotImplementedType:
-    """It reads a tensor of places directly from memory, which a transform's wrapper does not have."""
+    """It reads a tensor of indices directly from memory, which a transform's wrapper does not have."""
     if not (args and isinstance(args[0], Tensor) and levels.depth()):
         return NotImplemented
     if (places := levels.unanimous(args[0])) is None:
@@ -156,7 +156,7 @@ def _masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Result:
     if not levels.depth() or mask.dtype != torch.bool or input.dtype != source.dtype or not source.numel():
         return NotImplemented
     input, mask = torch.broadcast_tensors(input, mask)
-    # The k-th chosen place takes entry k. If the source is too short, the look-up raises as the stock kernel does.
+    # The k-th True position takes entry k. If the source is too short, the look-up raises as the stock kernel does.
     entries = (mask.flatten().cumsum(0) - 1).clamp(min=0).view(mask.shape)
     try:
         values = source.reshape(-1).gather(0, entries.flatten()).view(mask.shape)

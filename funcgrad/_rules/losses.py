@@ -59,7 +59,7 @@ def _soft_margin_loss(input: Tensor, target: Tensor, *, reduction: str = "mean",
 
 
 def _margin_needs_formula(input: Tensor, target: Tensor, reduction: str, options: dict[str, object]) -> bool:
-    """Stock torch words the errors, for targets out of range too."""
+    """Invalid arguments, including targets out of range, are left to stock torch's errors."""
     if scope.plain_first_order() or not _has_usual_options(reduction, options) or input.ndim > 2 or not input.numel():
         return False
     classes = input.shape[-1] if input.ndim else 1
@@ -100,7 +100,7 @@ def _multilabel_margin_loss(input: Tensor, target: Tensor, *, reduction: str, **
 
 # How torch's kernels number the reductions.
 _NONE, _MEAN, _SUM = range(3)
-# With fewer logits, the passes that the kernel spares cost less than its call. In forward mode it always pays:
+# With fewer logits, the passes that the kernel saves cost less than its call. In forward mode it always pays:
 # stock torch multiplies by a symbolic zero there, and works out the shape of that product in Python.
 FEWEST_LOGITS = 1 << 17
 
@@ -135,8 +135,8 @@ def _cross_entropy(
     wide = torch.promote_types(losses.dtype, torch.float32)
     total = losses.sum(dtype=wide)
     if reduction == _MEAN:
-        shares = is_counted if weight is None else _weights_of(labels, weight) * is_counted
-        total = total / shares.sum(dtype=wide)
+        label_weights = is_counted if weight is None else _weights_of(labels, weight) * is_counted
+        total = total / label_weights.sum(dtype=wide)
     return total.to(losses.dtype)
 
 
@@ -168,11 +168,11 @@ def _label_losses(
         return losses if weight is None else losses * _weights_of(labels, weight)
     scores = logits.to(dtype).log_softmax(axis)
     count_temporaries(scores, 2)
-    gains = scores.gather(axis, labels.unsqueeze(axis)).squeeze(axis)
+    log_likelihoods = scores.gather(axis, labels.unsqueeze(axis)).squeeze(axis)
     if weight is not None:
-        gains = gains * _weights_of(labels, weight)
+        log_likelihoods = log_likelihoods * _weights_of(labels, weight)
     if smoothing:
         if weight is not None:
             scores = scores * weight.view(-1, *[1] * (logits.ndim - 1 - axis))
-        gains = gains.lerp(scores.mean(axis), smoothing)
-    return -gains
+        log_likelihoods = log_likelihoods.lerp(scores.mean(axis), smoothing)
+    return -log_likelihoods

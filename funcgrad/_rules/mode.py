@@ -1,4 +1,4 @@
-"""`composable()`: the torch function mode that takes each call to its rule."""
+"""`composable()`: the torch function mode that dispatches each call to its rule."""
 
 import enum
 import functools
@@ -65,7 +65,7 @@ def _traits_of(func: TorchFunction) -> _Traits:
     return _TRAITS.setdefault(func, _Traits(kind, may_draw, computes, passes_through))
 
 
-class _Router(TorchFunctionMode):
+class _RuleMode(TorchFunctionMode):
     """Every torch call of a model comes here, and a GPU waits meanwhile. So the common path makes few Python calls."""
 
     def __init__(self) -> None:
@@ -91,7 +91,7 @@ class _Router(TorchFunctionMode):
             note_draw()
             scope.note_generators([kwargs["generator"]] if kwargs.get("generator") else [])
         if now.observers and (traits.kind is _Kind.WRITES or "out" in kwargs):
-            _announce_writes(now, func, [args[:1] if traits.kind is _Kind.WRITES else None, kwargs.get("out")])
+            _notify_writes(now, func, [args[:1] if traits.kind is _Kind.WRITES else None, kwargs.get("out")])
         if not torch.is_grad_enabled():
             return self.run_without_grad(func, traits.kind, classes, args, kwargs, now)
         if now.copies_inference_tensors and traits.kind is _Kind.PLAIN:
@@ -127,14 +127,16 @@ class _Router(TorchFunctionMode):
         now: scope.Scope,
     ) -> Any:
         if kind is _Kind.WRITES:
-            return self.history.write(func, args, kwargs, lambda args: self.route(func, kind, classes, args, kwargs))
-        result = self.route(func, kind, classes, args, kwargs)
+            return self.history.write(
+                func, args, kwargs, lambda args: self.call_with_rules(func, kind, classes, args, kwargs)
+            )
+        result = self.call_with_rules(func, kind, classes, args, kwargs)
         if kind is _Kind.CALLS_OTHERS and func not in registry.BUILT_IN:
             return result  # The calls inside it have been tracked.
         return self.track(result, args, now)
 
-    def track(self, result: Any, args: tuple[Any, ...], now: scope.Scope) -> Any:
-        """Record the tensors that a call has made, and give back its result."""
+    def track(self, result: object, args: tuple[object, ...], now: scope.Scope) -> object:
+        """Record the tensors that a call has made, and return its result."""
         if type(result) is not Tensor:
             for part in result if isinstance(result, tuple) else ():
                 if type(part) is Tensor:
@@ -149,7 +151,7 @@ class _Router(TorchFunctionMode):
                 observer.produced(size)
         return result
 
-    def route(
+    def call_with_rules(
         self, func: TorchFunction, kind: _Kind, classes: Sequence[type], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         if (result := registry.dispatch(func, args, kwargs, self)) is not NotImplemented:
@@ -167,7 +169,7 @@ def call_stock(func: TorchFunction, args: tuple[Any, ...], kwargs: dict[str, Any
     return func(*args, **kwargs)
 
 
-def _announce_writes(now: scope.Scope, func: TorchFunction, targets: tree.PyTree) -> None:
+def _notify_writes(now: scope.Scope, func: TorchFunction, targets: tree.PyTree) -> None:
     for target in tree.tensors(targets):
         for observer in now.observers:
             if func in scope.SETTERS_OF_REQUIRES_GRAD:
@@ -188,7 +190,7 @@ def _refuse_in_forward_mode(operator: TorchFunction, arguments: tree.PyTree) -> 
 
 def is_listening() -> bool:
     """Whether torch calls made here reach the rules. They do not inside a built-in rule or a backward pass."""
-    return any(isinstance(mode, _Router) for mode in calls.mode_stack())
+    return any(isinstance(mode, _RuleMode) for mode in calls.mode_stack())
 
 
 def respecting_no_grad(function: TorchFunction, /, *args: Any, **kwargs: Any) -> Any:
@@ -228,5 +230,5 @@ def _rules_active() -> Iterator[None]:
         stack.enter_context(scope.changed(stops_tangents={**running, **known}))
         if not is_listening():
             stack.enter_context(redirect.redirected(registry.handlers()))
-            stack.enter_context(_Router())
+            stack.enter_context(_RuleMode())
         yield

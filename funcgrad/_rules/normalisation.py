@@ -26,7 +26,7 @@ def affine(normalised: Tensor, weight: Tensor | None, bias: Tensor | None, trail
     if weight is not None:
         result = result * _before_axes(weight, trailing)
     if bias is not None:
-        # In place spares an allocation, but only a first-order call is sure that the bias is not vmapped.
+        # In place saves an allocation, but only a first-order call is sure that the bias is not vmapped.
         if weight is not None and scope.first_order_only() and not levels.is_batched(bias):
             result = result.add_(_before_axes(bias, trailing))
         else:
@@ -46,8 +46,8 @@ def _normalised(x: Tensor, kept: Sequence[int], eps: float) -> Tensor:
     return Normalise(eps)(x.reshape(*kept, -1)).view(x.shape)
 
 
-def _fits(input: Tensor, shape: Sequence[int], *per_feature: Tensor | None) -> bool:
-    """Stock torch words the errors for shapes that do not fit."""
+def _has_valid_shapes(input: Tensor, shape: Sequence[int], *per_feature: Tensor | None) -> bool:
+    """If not, the call is left to stock torch, which raises its own error."""
     for tensor in per_feature:
         if tensor is not None and tensor.shape != tuple(shape):
             return False
@@ -68,7 +68,7 @@ def _layer_norm(
     eps: float = 1e-5,
     cudnn_enable: bool = True,
 ) -> Result:
-    if scope.first_order_only() or not _fits(input, normalized_shape, weight, bias):
+    if scope.first_order_only() or not _has_valid_shapes(input, normalized_shape, weight, bias):
         return NotImplemented
     if not _ends_in(input, normalized_shape):
         return NotImplemented
@@ -90,12 +90,16 @@ def _group_norm(
         # Its backward would ask for channels-last memory, which vmap cannot give, and allows no gaps between samples.
         input = input.clone(memory_format=torch.contiguous_format)
         return torch.group_norm(input, num_groups, weight, bias, eps, cudnn_enabled)
-    if scope.first_order_only() or not _fits(input, input.shape[1:2], weight, bias) or input.shape[1] % num_groups:
+    if (
+        scope.first_order_only()
+        or not _has_valid_shapes(input, input.shape[1:2], weight, bias)
+        or input.shape[1] % num_groups
+    ):
         return NotImplemented
     return affine(_normalised(input, (len(input), num_groups), eps), weight, bias, input.ndim - 2)
 
 
-def _is_kernel_sound(stock: Callable[..., Tensor], input: Tensor) -> bool:
+def _is_stock_gradient_correct(stock: Callable[..., Tensor], input: Tensor) -> bool:
     """Whether the first derivative of batch normalisation's kernel, which instance normalisation shares, is right."""
     if levels.depth() and input.element_size() < 4:
         # Vmap and forward mode split it into parts that do not take float32 statistics beside a half-precision input.
@@ -120,9 +124,9 @@ def _with_statistics(
     if from_input and running_mean is not None and scope.current().order and levels.is_batched(input):
         # vmap cannot update shared statistics, and a funcgrad call would throw the update away.
         return built_in(stock, input, weight, bias, None, None, True, momentum, eps, cudnn_enabled)
-    if scope.first_order_only() and _is_kernel_sound(stock, input):
+    if scope.first_order_only() and _is_stock_gradient_correct(stock, input):
         return NotImplemented
-    if input.ndim < 2 or not _fits(input, input.shape[1:2], weight, bias, running_mean, running_var):
+    if input.ndim < 2 or not _has_valid_shapes(input, input.shape[1:2], weight, bias, running_mean, running_var):
         return NotImplemented
     trailing = input.ndim - 2
     if not from_input:
@@ -167,7 +171,7 @@ def _rms_norm(
     """Accelerators have a fused backward, with the same fault and no vmap rule. The CPU runs this formula anyway."""
     if input.is_cpu or scope.plain_first_order():
         return NotImplemented
-    if not (_fits(input, normalized_shape, weight) and _ends_in(input, normalized_shape)):
+    if not (_has_valid_shapes(input, normalized_shape, weight) and _ends_in(input, normalized_shape)):
         return NotImplemented
     wide = input.to(torch.promote_types(input.dtype, torch.float32))
     if eps is None:

@@ -1,7 +1,7 @@
 """Run a Function that has no `setup_context` under `torch.func`, which stock torch refuses.
 
-Its `forward` runs once, with a stand-in for `ctx`. The tensors that it stores there leave as further outputs, and come
-back on another stand-in for its own `backward`. Code that a transform cannot follow raises, as it would anywhere.
+Its `forward` runs once, with a fake `ctx`. The tensors that it stores there are returned as extra outputs, and are
+put on another fake `ctx` for its `backward`. Code that a transform does not support raises, as it would anywhere.
 """
 
 import enum
@@ -28,7 +28,7 @@ def is_old_style(function: type[torch.autograd.Function]) -> bool:
 
 
 def can_adapt(function: type[torch.autograd.Function], args: Sequence[object]) -> bool:
-    """Whether it is old-style, and all that will differentiate the call is known and can be served."""
+    """Whether it is old-style, and every derivative that will be taken of the call is known and supported."""
     if not levels.depth() or not is_old_style(function):
         return False
     # An object among the arguments, such as a module, may hold tensors that the transforms would lose track of.
@@ -41,7 +41,7 @@ def can_adapt(function: type[torch.autograd.Function], args: Sequence[object]) -
         return False
     if any(isinstance(arg, Tensor) and arg.is_complex() for arg in args):
         return False
-    # Tangents come from the transpose of `backward`, which the trial of second order shows to be linear.
+    # Tangents come from the transpose of `backward`, which `require_second_order` has shown to be linear.
     return "jvp" not in derivatives or (derivatives == ["jvp", "grad"] and order == 2)
 
 
@@ -53,8 +53,8 @@ def adapted(function: type[torch.autograd.Function], args: Sequence[object]) -> 
     return results if call.returns_tuple else results[0]
 
 
-class _StandIn:
-    """For `ctx`. It takes any attribute."""
+class _FakeContext:
+    """Replaces `ctx`. It takes any attribute."""
 
     def __init__(self, needs_input_grad: tuple[bool, ...]) -> None:
         self.needs_input_grad = needs_input_grad
@@ -78,12 +78,12 @@ class _StandIn:
         raise TransformError("A Function without setup_context changes its input in place.")
 
 
-class _Place(int):
-    """Stands for a tensor: its place among the adapter's inputs, followed by its outputs."""
+class _TensorIndex(int):
+    """Replaces a tensor by its index among the adapter's inputs, followed by its outputs."""
 
 
 class _Call:
-    """All of one call that is not a tensor."""
+    """The non-tensor state of one call."""
 
     def __init__(self, function: type[torch.autograd.Function], args: Sequence[object]) -> None:
         self.function = function
@@ -91,7 +91,7 @@ class _Call:
         self.needs_input_grad = tuple(isinstance(arg, Tensor) and levels.is_tracked(arg) for arg in args)
 
     def forward(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
-        ctx = _StandIn(self.needs_input_grad)
+        ctx = _FakeContext(self.needs_input_grad)
         remaining = iter(inputs)
         result = self.function.forward(ctx, *(next(remaining) if arg is Tensor else arg for arg in self.args))
         self.returns_tuple = isinstance(result, tuple)
@@ -112,14 +112,14 @@ class _Call:
                 known.append(leaf)
             elif not isinstance(leaf, (Tensor, *_SIMPLE)):
                 raise TransformError(f"A Function without setup_context keeps a {type(leaf).__name__} on its ctx.")
-        self.stored = [_Place(places[id(leaf)]) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        self.stored = [_TensorIndex(places[id(leaf)]) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         # Copies, since a Function with rules for transforms may not return an input or a view of one.
         return tuple(tensor.clone() for tensor in known[len(inputs) :])
 
     def backward(self, tensors: Sequence[Tensor], cotangents: Sequence[Operand]) -> list[Operand]:
         """From the adapter's inputs and outputs, the gradient of each input."""
-        ctx = _StandIn(self.needs_input_grad)
-        vars(ctx).update(self.spec.unflatten([tensors[s] if isinstance(s, _Place) else s for s in self.stored]))
+        ctx = _FakeContext(self.needs_input_grad)
+        vars(ctx).update(self.spec.unflatten([tensors[s] if isinstance(s, _TensorIndex) else s for s in self.stored]))
         outputs = tensors[self.args.count(Tensor) :]
         given = [
             torch.zeros_like(output) if cotangent is None and ctx.materialize_grads else cotangent

@@ -19,7 +19,7 @@ def in_forward_mode() -> bool:
 
 
 def tangent_is_differentiated(tensor: Tensor) -> bool:
-    """Whether a transform or a graph outside forward mode may follow what forward mode does with the tensor."""
+    """Whether a transform or a graph outside forward mode may differentiate the tensor's tangent."""
     kinds = levels.derivatives()
     if "jvp" not in kinds or not levels.is_wrapped(tensor):
         return False
@@ -27,7 +27,7 @@ def tangent_is_differentiated(tensor: Tensor) -> bool:
 
 
 def is_constant(tensor: Tensor) -> bool:
-    """Whether no derivative follows the tensor, in either mode and at any level."""
+    """Whether the tensor neither requires grad nor has a tangent, at any level."""
     return not (levels.is_tracked(tensor) or intercepted.has_tangent(tensor))
 
 
@@ -39,7 +39,7 @@ def is_ordinary(tensor: object) -> bool:
 
 
 def count_temporaries(like: Tensor, count: int = 1) -> None:
-    """No mode sees inside a rule. Tell the choice of chunks that it makes `count` tensors of this size."""
+    """No mode sees inside a rule. Report, for automatic chunk sizes, that it makes `count` tensors of this size."""
     scope.count_bytes(count * like.numel() * like.element_size())
 
 

@@ -11,7 +11,7 @@ from funcgrad._rules.operands import Result, is_ordinary, physical_size
 from funcgrad._rules.registry import rule
 from funcgrad._torch import levels
 
-# With fewer entries, what the kernel spares costs less than its call.
+# With fewer entries, the kernel saves less time than calling it costs.
 FEWEST_ENTRIES = 1 << 17
 
 

@@ -126,14 +126,14 @@ def _one_direction(
 
 def _all_layers(cell: Cell, data: Tensor, sizes: list[int], stack: _Stack) -> tuple[Tensor, ...]:
     """The packed outputs of the last layer, and the final states of all."""
-    ways = 1 + stack.bidirectional
+    directions_per_layer = 1 + stack.bidirectional
     final_states = []
     for layer in range(stack.num_layers):
         if layer and stack.dropout:
             data = routed(torch.dropout, data, stack.dropout, stack.train)
         outputs = []
-        for way in range(ways):
-            direction = layer * ways + way
+        for way in range(directions_per_layer):
+            direction = layer * directions_per_layer + way
             initial = tuple(part[direction] for part in _as_state(stack.hx))
             output, state = _one_direction(cell, data, sizes, initial, stack.weights(direction), backwards=way == 1)
             outputs.append(output)
@@ -209,6 +209,6 @@ def _pad(data: Tensor, batch_sizes: Tensor, batch_first: bool, padding_value: fl
 
 @redirects(lambda: redirect.of_function(nn.RNNBase.flatten_parameters))  # type: ignore[arg-type]
 def _flatten_parameters(original: Callable[..., None], /, module: nn.Module) -> None:
-    """For cuDNN it would move the memory of the weights, which are stand-ins or a transform's."""
+    """For cuDNN it would move the memory of the weights, which are substitutes or a transform's wrappers."""
     if not (levels.depth() or scope.current().substitutes):
         original(module)

@@ -1,4 +1,4 @@
-"""Which rule stands in for which torch call."""
+"""Which rule replaces which torch call."""
 
 import sys
 import types
@@ -15,13 +15,13 @@ from funcgrad._torch import redirect, spelling
 R = TypeVar("R", bound=Callable[..., Any])
 Context = AbstractContextManager[object]
 
-_NOT_LISTENING = nullcontext()
+_NO_MODE = nullcontext()
 
 BUILT_IN: dict[TorchFunction, tuple[Rule, ...]] = {}
 FROM_USERS: dict[TorchFunction, Rule] = {}
-_UNFOUND: set[tuple[Callable[[], redirect.Redirect | None], redirect.Handler]] = set()
-_UNFOUND_RULES: set[tuple[Callable[[], TorchFunction | None], Rule]] = set()
-_FOUND: dict[redirect.Redirect, redirect.Handler] = {}
+_PENDING_REDIRECTS: set[tuple[Callable[[], redirect.Redirect | None], redirect.Handler]] = set()
+_PENDING_RULES: set[tuple[Callable[[], TorchFunction | None], Rule]] = set()
+_REDIRECTS: dict[redirect.Redirect, redirect.Handler] = {}
 
 
 def rule(*funcs: TorchFunction | None) -> Callable[[R], R]:
@@ -37,20 +37,20 @@ def rule(*funcs: TorchFunction | None) -> Callable[[R], R]:
 
 
 def rule_once_found(find: Callable[[], TorchFunction | None]) -> Callable[[R], R]:
-    """Add a built-in rule for a Function of a library that may load later. `find` runs until it finds."""
+    """Add a built-in rule for a Function of a library that may load later. `find` is retried until it succeeds."""
 
     def add(replacement: R) -> R:
-        _UNFOUND_RULES.add((find, replacement))
+        _PENDING_RULES.add((find, replacement))
         return replacement
 
     return add
 
 
 def redirects(find: Callable[[], redirect.Redirect | None]) -> Callable[[R], R]:
-    """Add a built-in rule for calls that no mode sees. `find` runs until it finds, as a library may load later."""
+    """Add a built-in rule for calls that no mode sees. `find` is retried, as a library may load later."""
 
     def add(handler: R) -> R:
-        _UNFOUND.add((find, handler))
+        _PENDING_REDIRECTS.add((find, handler))
         return handler
 
     return add
@@ -68,16 +68,14 @@ def once_imported(module: str, *path: str) -> Callable[[], redirect.Redirect | N
     return find
 
 
-def dispatch(
-    func: TorchFunction, args: tuple[object, ...], kwargs: dict[str, object], listening: Context = _NOT_LISTENING
-) -> Any:
+def dispatch(func: TorchFunction, args: tuple[object, ...], kwargs: dict[str, object], mode: Context = _NO_MODE) -> Any:
     """The result of the first rule that takes this call, or NotImplemented.
 
-    The user's rule comes first, and runs in `listening`. Those of the call in progress follow, then the built-in ones.
+    The user's rule comes first, and runs under `mode`. Those of the call in progress follow, then the built-in ones.
     """
     now = scope.thread.scope
     if func in FROM_USERS and func not in now.inside:
-        with listening, scope.within(func):
+        with mode, scope.within(func):
             result = FROM_USERS[func](*args, **kwargs)
         if result is not NotImplemented:
             return result
@@ -104,7 +102,7 @@ def built_in(func: TorchFunction, *args: object, **kwargs: object) -> Any:
 
 
 def routed(func: TorchFunction, *args: object) -> Any:
-    """Call a torch function from within a rule as if the model had, so that it can be a site and is counted."""
+    """Call a torch function from within a rule as the model would: all rules apply, and its result is counted."""
     result = dispatch(func, args, {})
     if result is NotImplemented:
         result = func(*args)
@@ -120,15 +118,15 @@ def handlers_of(family: types.ModuleType) -> list[tuple[redirect.Redirect, redir
 
 def handlers() -> list[tuple[redirect.Redirect, redirect.Handler]]:
     """All redirects that `composable()` turns on."""
-    for find_function, replacement in list(_UNFOUND_RULES):
+    for find_function, replacement in list(_PENDING_RULES):
         if (function := find_function()) is not None:
             rule(function)(replacement)
-            _UNFOUND_RULES.discard((find_function, replacement))
-    for find, handler in list(_UNFOUND):
+            _PENDING_RULES.discard((find_function, replacement))
+    for find, handler in list(_PENDING_REDIRECTS):
         if (place := find()) is not None:
-            _FOUND[place] = handler
-            _UNFOUND.discard((find, handler))
-    found = dict(_FOUND)
+            _REDIRECTS[place] = handler
+            _PENDING_REDIRECTS.discard((find, handler))
+    found = dict(_REDIRECTS)
     for func in list(FROM_USERS):
         if isinstance(func, types.FunctionType) and "handle_torch_function" not in func.__code__.co_names:
             place = redirect.of_function(func)

@@ -33,7 +33,7 @@ def _padded(x: Tensor, size: int, padding: int, align_corners: bool) -> Tensor:
 
 
 def _neighbours(x: Tensor, size: int, mode: int, padding: int, align_corners: bool) -> list[tuple[Tensor, Tensor]]:
-    """Along one axis: the index and weight of each pixel that a coordinate draws on."""
+    """Along one axis: the index and weight of each pixel that a coordinate interpolates."""
     if align_corners:
         x = (x + 1) / 2 * (size - 1)
     else:
@@ -60,7 +60,7 @@ def _neighbours(x: Tensor, size: int, mode: int, padding: int, align_corners: bo
     return neighbours
 
 
-def _stock_serves(input: Tensor) -> bool:
+def _stock_kernel_suffices(input: Tensor) -> bool:
     # In older torch, the backward's vmap rule raises unless the input's gradient is wanted too.
     if torch.__version__ < "2.13" and levels.depth() and not levels.is_tracked(input):
         return False
@@ -71,7 +71,7 @@ def _stock_serves(input: Tensor) -> bool:
 def _grid_sample(input: Tensor, grid: Tensor, mode: int, padding: int, align_corners: bool) -> Result:
     space = input.ndim - 2
     fits = space in (2, 3) and grid.ndim == input.ndim and (len(grid), grid.shape[-1]) == (len(input), space)
-    if not fits or not input.numel() or _stock_serves(input):
+    if not fits or not input.numel() or _stock_kernel_suffices(input):
         return NotImplemented
     sizes = input.shape[2:]
     points = grid.to(torch.promote_types(grid.dtype, torch.float32)).flatten(1, -2)
@@ -82,9 +82,9 @@ def _grid_sample(input: Tensor, grid: Tensor, mode: int, padding: int, align_cor
     total = points.new_zeros(())
     for corner in itertools.product(*axes):
         index, weight = corner[0]
-        for (place, share), size in zip(corner[1:], sizes[1:]):
+        for (place, axis_weight), size in zip(corner[1:], sizes[1:]):
             index = index * size + place
-            weight = weight * share
+            weight = weight * axis_weight
         values = pixels.gather(2, index[:, None].expand(-1, input.shape[1], -1))
         count_temporaries(values)
         total = total + values * weight[:, None]

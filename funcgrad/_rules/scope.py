@@ -11,7 +11,7 @@ from funcgrad._runtime import interrupts
 from funcgrad._torch import levels
 
 TorchFunction = Callable[..., Any]
-"""What a rule stands in for: a function or a method, an operator, or the class of an `autograd.Function`."""
+"""What a rule replaces: a function or a method, an operator, or the class of an `autograd.Function`."""
 Rule = Callable[..., Any]
 """Takes the arguments of a torch function. Returns its result, or NotImplemented to leave the call to the next rule."""
 
@@ -29,7 +29,7 @@ Trial = Callable[[bool], None]
 
 
 class Observer:
-    """Is told what a forward pass does. Each event comes before its effect, so an observer can stop it by raising."""
+    """Callbacks for events in a forward pass. Each runs before its event, which it can prevent by raising."""
 
     def produced(self, size: int) -> None:
         """An operation has made a result of this many bytes, for each entry of any vmap."""
@@ -50,11 +50,11 @@ class Observer:
         """A hook will see the last node of a module's graph, which must then be the one that plain torch makes."""
 
     def postpones_trial(self, results: list[Tensor], trial: Trial) -> bool:
-        """Whether it will run the trial of the Function that gave these results itself, as far as that is needed."""
+        """Whether it takes over checking the backward of the Function that gave these results."""
         return False
 
     def needs_criterion(self) -> bool:
-        """Whether the criterion will be differentiated apart from the model."""
+        """Whether the criterion will be differentiated separately from the model."""
         return False
 
     def reaches(self, generators: Iterable[object]) -> None:
@@ -66,7 +66,7 @@ class Observer:
 
 
 class Silent(Observer):
-    """For a trial run, whose warnings the real one will give."""
+    """Suppresses the warnings of a dry run, since the real run will give them."""
 
     def postpones_warning(self, topic: str, message: str) -> bool:
         return True
@@ -99,7 +99,7 @@ thread = _Thread()
 interrupts.protect(thread)
 
 
-class _Entered:
+class _ScopeContext:
     """A context with another scope. It is no generator, which would cost more than a small torch call."""
 
     def __init__(self, scope: Scope) -> None:
@@ -122,17 +122,17 @@ def update(**changes: Any) -> None:
     thread.scope = thread.scope._replace(**changes)
 
 
-def changed(**changes: Any) -> _Entered:
+def changed(**changes: Any) -> _ScopeContext:
     """The current scope with these changes. Enter it at once."""
-    return _Entered(thread.scope._replace(**changes))
+    return _ScopeContext(thread.scope._replace(**changes))
 
 
-def fresh(**fields: Any) -> _Entered:
+def fresh(**fields: Any) -> _ScopeContext:
     """A scope that takes nothing from the enclosing call."""
-    return _Entered(Scope(**fields))
+    return _ScopeContext(Scope(**fields))
 
 
-def within(what: object) -> _Entered:
+def within(what: object) -> _ScopeContext:
     return changed(inside=thread.scope.inside | {what})
 
 

@@ -19,7 +19,7 @@ _WRONG_FROM_ORDER = {"_weight_norm": 2, "layer_norm": 3, "batch_norm": 3, "insta
 _WRONG_NESTED_FORWARD = {"det", "linalg_det", "logdet", "slogdet", "linalg_slogdet", "linalg_solve", "cumprod"}
 
 
-def _faults(operators: set[str]) -> set[str]:
+def _wrong_operators(operators: set[str]) -> set[str]:
     kinds = levels.derivatives()
     order = scope.known_order()
     if "aten::grad" in operators:
@@ -33,13 +33,13 @@ def _faults(operators: set[str]) -> set[str]:
     return custom | (operators & {f"aten::{name}" for name in names | _WRONG_FORWARD})
 
 
-def _call(original: Callable[..., Any], scripted: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call(original: Callable[..., Any], scripted: Any, /, *args: object, **kwargs: object) -> Any:
     operators = script.operators(scripted)
     if operators & {"aten::grad", "aten::backward"} and scope.current().order == 1:
         scope.note_inner_derivative()
-    if faults := _faults(operators):
+    if wrong := _wrong_operators(operators):
         raise TransformError(
-            f"The TorchScript function {scripted.name} calls {', '.join(sorted(faults))}, which torch differentiates "
+            f"The TorchScript function {scripted.name} calls {', '.join(sorted(wrong))}, which torch differentiates "
             f"wrongly here and no rule can reach inside scripted code. Use the unscripted model, or set PYTORCH_JIT=0."
         )
     note_draw()

@@ -1,7 +1,7 @@
 """Refuse a hand-written backward that is right to first order only.
 
 `once_differentiable`, a saved intermediate, or a backward in NumPy or C++ all make second derivatives silently wrong.
-Nothing in a Function says which kind it is, so each call is tried: on copies of its inputs, the derivative that
+Nothing in a Function says which kind it is, so each call is checked: on copies of its inputs, the derivative that
 autograd takes of its backward must match finite differences of that backward.
 """
 
@@ -17,7 +17,7 @@ from funcgrad._torch import levels
 from funcgrad._trees import tree
 
 # (dtype, relative step, tolerance). The second is for code that cannot run in float64, or rounds inside.
-_TRIALS = ((torch.float64, 1e-7, 1e-5), (torch.float32, 3e-3, 1e-2))
+_PRECISIONS = ((torch.float64, 1e-7, 1e-5), (torch.float32, 3e-3, 1e-2))
 
 
 def require_second_order(
@@ -26,9 +26,9 @@ def require_second_order(
     """Without `in_inputs`, the backward is differentiated only in its cotangent, for a product with the Jacobian."""
     state = RandomState(a for a in args if isinstance(a, Tensor))
     with levels.outside_transforms(), state.replayed(), torch.enable_grad(), scope.changed(observers=()):
-        for dtype, step, tolerance in _TRIALS:
+        for dtype, step, tolerance in _PRECISIONS:
             try:
-                verdict = _Trial(apply, args, dtype, state).verdict(step, tolerance, in_inputs)
+                verdict = _BackwardCheck(apply, args, dtype, state).verdict(step, tolerance, in_inputs)
             except Exception:
                 continue
             if verdict:
@@ -42,7 +42,7 @@ def require_second_order(
     )
 
 
-class _Trial:
+class _BackwardCheck:
     """A Function's backward, g(x, u), around the point x where it was called."""
 
     def __init__(
@@ -84,7 +84,7 @@ class _Trial:
         if not in_inputs:
             return True
         # dg/dx is a Hessian, so by symmetry the slope of <g, move> is the derivative of g along the move.
-        claimed = _join(slopes[: len(point)])
+        from_autograd = _join(slopes[: len(point)])
 
         def difference(h: float) -> Tensor:
             moved = [(x + h * move).detach().requires_grad_() for x, move in zip(point, moves)]
@@ -93,9 +93,9 @@ class _Trial:
         ahead = difference(step)
         behind = difference(-step)
         # A kink or jump spoils the difference on one side only.
-        error = (torch.stack([ahead, behind, (ahead + behind) / 2]) - claimed).abs().amin(0).norm()
+        error = (torch.stack([ahead, behind, (ahead + behind) / 2]) - from_autograd).abs().amin(0).norm()
         rounding = 10 * torch.finfo(gradient.dtype).eps / step * gradient.norm()
-        if error <= tolerance * claimed.norm() + rounding:
+        if error <= tolerance * from_autograd.norm() + rounding:
             return True
         return False if (ahead - behind).norm() < 1e-2 * ahead.norm() else None
 

@@ -1,7 +1,6 @@
-"""Stop-gradients that stock forward mode, or an outer transform, goes through."""
+"""Stop-gradients that stock forward mode, or an outer transform, ignores."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,13 +23,13 @@ def no_grad_stops_tangents() -> bool:
     return "grad" in kinds[depth:] or scope.current().stops_tangents.get(depth, False)
 
 
-def without_tangents(function: Callable[..., tree.PyTree], /, *args: Any, **kwargs: Any) -> tree.PyTree:
+def without_tangents(function: Callable[..., tree.PyTree], /, *args: object, **kwargs: object) -> tree.PyTree:
     """Call the function as a constant of all the active transforms."""
     with levels.forward_grad_enabled(False):
         result = function(*args, **kwargs)
     if not (isinstance(result, Tensor | tuple | list | dict) and tree.tensors(result)):
         return result
-    # A view would still find its base's tangent. An argument that is handed back stays itself.
+    # A view would still find its base's tangent. An argument that is returned stays the same object.
     given = {id(tensor) for tensor in tree.tensors((args, kwargs))}
     return tree.map_tensors(lambda t: t if id(t) in given else t.detach(), result)
 

@@ -31,7 +31,7 @@ def _fused_head() -> Any:
 
 
 @rule_once_found(_fused_head)
-def _chunked_log_probs(*args: Any) -> Any:
+def _chunked_log_probs(*args: Any) -> tuple[Tensor | None, ...] | types.NotImplementedType:
     """It writes tiles of logits into one buffer, and has a first derivative only."""
     if scope.plain_first_order():
         return NotImplemented
@@ -58,7 +58,7 @@ def _log_probs(
     support_ids: Tensor | None = None,
     score_ids: Tensor | None = None,
     vocab_size: int | None = None,
-) -> Any:
+) -> tuple[Tensor | None, ...] | types.NotImplementedType:
     if support_ids is not None or score_ids is not None:
         return NotImplemented
     logits = F.linear(hidden, weight.to(hidden.dtype), None if bias is None else bias.to(hidden.dtype))

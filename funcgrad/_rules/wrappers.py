@@ -19,7 +19,7 @@ def _replicated(
     *args: object,
     **kwargs: object,
 ) -> object:
-    """On a funcgrad call's stand-ins, replicas and gradient buckets would wait for a backward that never comes."""
+    """With a funcgrad call's substitute parameters, replicas and gradient buckets would wait forever for a backward."""
     if not scope.current().substitutes:
         return original(wrapper, *args, **kwargs)
     if wrapper.device_ids:

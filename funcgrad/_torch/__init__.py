@@ -1,1 +1,1 @@
-"""The fence: the only package that touches private torch APIs. Each is looked up through `probe`."""
+"""The only package that uses private torch APIs. Each is looked up through `probe`."""

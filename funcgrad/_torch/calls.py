@@ -56,10 +56,10 @@ def has_own_mode() -> bool:
 
 @contextmanager
 def without_function_modes() -> Iterator[None]:
-    """Without the modes that funcgrad has entered. Unlike in `unobserved`, new ones work, and so do subclasses."""
+    """Without the modes that funcgrad has entered. Unlike in `unobserved`, new modes and subclasses work."""
     before = mode_stack()
 
-    def install(modes: list[Any]) -> None:
+    def install(modes: list[object]) -> None:
         for _ in mode_stack():
             _pop_mode()
         for mode in modes:
@@ -72,23 +72,23 @@ def without_function_modes() -> Iterator[None]:
         install(before)
 
 
-def name_of(func: Any) -> str:
+def name_of(func: object) -> str:
     """The name of a function, method or operator, without the operator's overload."""
     return getattr(func, "__name__", "").partition(".")[0]
 
 
-def writes(func: Any) -> bool:
+def writes(func: object) -> bool:
     """Whether a torch function changes its first argument."""
     name = name_of(func)
     return name in _WRITING_METHODS or (name.endswith("_") and not name.endswith("__")) or func is torch.Tensor.__ipow__
 
 
-def writes_values(func: Any) -> bool:
+def writes_values(func: object) -> bool:
     """Whether it changes the values, and not just the shape or flags."""
     return writes(func) and name_of(func) not in _LEAVE_VALUES
 
 
-def is_dispatch_mode(value: Any) -> bool:
+def is_dispatch_mode(value: object) -> bool:
     return _DispatchMode is not None and isinstance(value, _DispatchMode)
 
 
@@ -125,4 +125,4 @@ def checkpoint_function() -> Any:
 function_apply = getattr(vars(torch.autograd.Function)["apply"], "__func__", None)
 """The Python function behind `torch.autograd.Function.apply`. From torch 2.14 on there is none."""
 function_under_transforms = optional("torch._functorch.autograd_function:CustomFunctionHigherOrderOperator.__call__")
-"""What `apply` hands a Function to, if a transform is active."""
+"""The function that `apply` calls if a transform is active."""

@@ -3,7 +3,7 @@
 The compiler must not see a torch function mode of ours: it compiles `__torch_function__` without a guard on the
 function that was called, and so runs the code for `a + b` when it meets `a - b`.
 
-The public switches do not serve. `set_stance` is the whole process's, and `torch.compiler.disable` imports the
+The public switches do not help. `set_stance` affects the whole process, and `torch.compiler.disable` imports the
 compiler, which takes seconds, and cannot cover the body of a `with` block.
 """
 
@@ -92,25 +92,25 @@ never_compiled(EagerContext.__enter__, recursive=False)
 
 
 @functools.cache
-def _probed(name: str) -> Any:
+def _eval_frame_attribute(name: str) -> Any:
     return optional(f"{_FRAMES}:{name}")
 
 
 def eager_switch() -> Any:
     """The function that a compiled wrapper asks how to run. None if there can be no such wrapper."""
     # Nothing can be compiled before that module is imported, and importing it takes seconds.
-    return _probed("_callback_from_stance") if _FRAMES in sys.modules else None
+    return _eval_frame_attribute("_callback_from_stance") if _FRAMES in sys.modules else None
 
 
 def serves_control_flow() -> bool:
-    """Whether an operator such as `torch.cond` has called the compiler, to find the tensors that its body holds."""
+    """Whether an operator such as `torch.cond` has called the compiler, to find the tensors that its body captures."""
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
     return any(name.startswith("torch._higher_order_ops") for name in modules)
 
 
 def stay_eager() -> None:
-    """What that function answers to run the wrapped code as it is."""
+    """Replaces `eager_switch()`. Its result, None, makes the wrapper run the original code."""
     # With fullgraph=True, a newer torch counts the frames that were compiled, and raises if there are none.
-    count = _probed("set_fullgraph_compiled_frame_count")
+    count = _eval_frame_attribute("set_fullgraph_compiled_frame_count")
     if count is not None and count(-1) >= 0:
         count(1)

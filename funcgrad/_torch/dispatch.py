@@ -46,12 +46,12 @@ AVAILABLE = all(
 Operands = tuple[Tensor | None, ...]
 
 
-def _each(fn: Callable[..., Any], tensors: Iterable[Tensor | None], *args: object) -> tuple[Any, ...]:
+def _map_tensors(fn: Callable[..., Any], tensors: Iterable[Tensor | None], *args: object) -> tuple[Any, ...]:
     return tuple([None if t is None else fn(t, *args) for t in tensors])
 
 
-def _in_modes(reverse: bool, forward: bool, fn: Callable[..., Operands], *args: object) -> Operands:
-    """Call `fn` with the two modes on or off. Torch's contexts for that take longer than a small kernel."""
+def _with_grad_modes(reverse: bool, forward: bool, fn: Callable[..., Operands], *args: object) -> Operands:
+    """Call `fn` with reverse and forward AD on or off. Torch's context managers cost more than a small kernel."""
     before = torch.is_grad_enabled(), levels.is_forward_grad_enabled()
     try:
         _set_reverse_mode(reverse)
@@ -62,8 +62,8 @@ def _in_modes(reverse: bool, forward: bool, fn: Callable[..., Operands], *args: 
         _set_forward_mode(before[1])
 
 
-def _is_recorded(tensors: Operands) -> bool:
-    """Whether reverse mode may follow a call on them, at the top level."""
+def _needs_graph(tensors: Operands) -> bool:
+    """Whether autograd may record a call on these tensors at the top level."""
     return torch.is_grad_enabled() and True in [t.requires_grad for t in tensors if t is not None]
 
 
@@ -73,35 +73,35 @@ def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Operan
     def apply(constant: object, *tensors: Tensor | None) -> Operands:
         if not AVAILABLE:
             return function.apply(constant, *tensors)
-        tensors = _each(_unwrap_if_dead, tensors)
+        tensors = _map_tensors(_unwrap_if_dead, tensors)
         top = _peek()
         if top is None:
-            if _is_recorded(tensors) or levels.plain_tensors_may_have_tangents():
+            if _needs_graph(tensors) or levels.plain_tensors_may_have_tangents():
                 return one_level.apply(constant, *tensors)
-            return unrecorded(constant, tensors)
+            return apply_without_graph(constant, tensors)
         kind = top.key()
         if kind == _VMAP:
             return under_vmap(_interpreter(top), constant, tensors)
         if kind not in (_GRAD, _JVP):
             return function.apply(constant, *tensors)
         # In a backward pass or a jvp rule, the top level mostly has nothing to record.
-        if not (_is_recorded(tensors) if kind == _GRAD else levels.is_forward_grad_enabled()):
+        if not (_needs_graph(tensors) if kind == _GRAD else levels.is_forward_grad_enabled()):
             return forward(constant, *tensors)
         level = _GradLevel(top) if kind == _GRAD else _JvpLevel(top)
         allowed = _is_allowed()
         try:
             _allow(True)
-            return one_level.apply(constant, *_each(level.lift, tensors))
+            return one_level.apply(constant, *_map_tensors(level.lift, tensors))
         finally:
             _allow(allowed)
 
-    def unrecorded(constant: object, tensors: Operands) -> Operands:
+    def apply_without_graph(constant: object, tensors: Operands) -> Operands:
         """As `apply` runs the forward pass, but with no node. Tensors that it captures may still give it a graph."""
-        outputs = _in_modes(False, False, function.forward, constant, *tensors)
+        outputs = _with_grad_modes(False, False, function.forward, constant, *tensors)
         return tuple([t.detach() if t is not None and t.requires_grad else t for t in outputs])
 
     def under_vmap(level: Any, constant: object, tensors: Operands) -> Operands:
-        plain, axes = zip(*(pair or (None, None) for pair in _each(_unbatch, tensors, level.level())))
+        plain, axes = zip(*(pair or (None, None) for pair in _map_tensors(_unbatch, tensors, level.level())))
         info = _VmapInfo(level.batch_size(), level.randomness())
         layer = _pop()
         try:
@@ -110,7 +110,7 @@ def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Operan
             outputs = function.vmap(info, (None, *axes), constant, *plain)[0]
         finally:
             _push(layer)
-        return _each(_batch, outputs, 0, level.level())
+        return _map_tensors(_batch, outputs, 0, level.level())
 
     def forward(constant: object, *tensors: Tensor | None) -> Operands:
         """The Function at the top level only: its forward pass is the same Function at the level below."""
@@ -118,17 +118,17 @@ def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Operan
         if top is None:
             return function.forward(constant, *tensors)
         level = top.level()
-        inner = _each(_unwrap, tensors, level)
+        inner = _map_tensors(_unwrap, tensors, level)
         # Autograd turned both modes off for this level. Those below need them, unless they were off when it began.
         is_reverse = top.key() == _GRAD
         records = _GradLevel(top).prevGradMode() if is_reverse else True
         has_tangents = True if is_reverse else _JvpLevel(top).prevFwdGradMode()
         layer = _pop()
         try:
-            outputs = _in_modes(records, has_tangents, apply, constant, *inner)
+            outputs = _with_grad_modes(records, has_tangents, apply, constant, *inner)
         finally:
             _push(layer)
-        return _each(_wrap, outputs, level)
+        return _map_tensors(_wrap, outputs, level)
 
     if not AVAILABLE:
         return function.apply

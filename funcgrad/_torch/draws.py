@@ -17,7 +17,7 @@ def can_draw(func: Callable[..., object]) -> bool:
 
 
 def is_switched_off(func: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
-    """Whether this call has a dropout that is off, and so draws nothing."""
+    """Whether this call has a dropout that is off, and so uses no random numbers."""
     args, kwargs = spelling.canonical(func, args, kwargs)
     if func is F.scaled_dot_product_attention:
         return not _argument(args, kwargs, 4, "dropout_p")

@@ -1,7 +1,7 @@
 """Enter a level of `torch.func` with flat lists of tensors.
 
 The public transforms walk a pytree of all parameters several times, which is a sixth of a call on a small model. These
-take the same steps without. A torch that lacks one of the APIs gets the public transform.
+take the same steps without pytrees. A torch that lacks one of the APIs gets the public transform.
 """
 
 from collections.abc import Callable, Sequence

@@ -1,4 +1,4 @@
-"""Objects of the kinds whose private attributes are probed, as their classes alone do not show them."""
+"""Example instances on which to probe private attributes that their classes do not expose."""
 
 import torch
 from torch import Tensor

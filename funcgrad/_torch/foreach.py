@@ -1,4 +1,4 @@
-"""One launch for a list of tensors."""
+"""In-place operations on a list of tensors, in one kernel launch where torch has `_foreach` functions."""
 
 from collections.abc import Sequence
 

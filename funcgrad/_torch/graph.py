@@ -1,7 +1,7 @@
 """Whether a backward pass under forward mode can skip `create_graph`, which about doubles its memory.
 
 With grad mode off, some backward formulas switch to fused kernels or cached factorisations that forward mode cannot
-see through: SiLU raises, and `det` is silently wrong. So the graph is skipped only if every node is known not to.
+differentiate: SiLU raises, and `det` is silently wrong. So the graph is skipped only if every node is known not to.
 """
 
 import re

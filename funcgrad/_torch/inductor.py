@@ -10,7 +10,7 @@ from torch.fx import GraphModule
 from funcgrad._torch.probe import required
 
 _OPTIONS = {
-    # Draw what eager torch draws, and round half precision where it rounds. A norm and a clipped sum then see the same
+    # Match eager torch's random numbers and half-precision rounding. A norm and a clipped sum then see the same
     # numbers, even if they are computed twice.
     "fallback_random": True,
     "emulate_precision_casts": True,
@@ -22,7 +22,7 @@ def compile_module(module: GraphModule, inputs: list[Tensor], cuda_graphs: bool)
     compile_graph = required("torch._inductor.compile")
     options = {**_OPTIONS, "triton.cudagraphs": cuda_graphs}
     with torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast(), warnings.catch_warnings():
-        # What the compiler says of its own modules is not about the user's code.
+        # The compiler's warnings about its own modules do not concern the user's code.
         warnings.simplefilter("ignore", DeprecationWarning)
         compiled: Callable[..., Sequence[Tensor]] = compile_graph(module, inputs, options=options)
     return compiled

@@ -29,7 +29,7 @@ _backend_key = required("torch._C._dispatch_key_for_device")
 
 
 def has_tangent(tensor: Tensor) -> bool:
-    """Whether forward mode follows the tensor at any level. Being wrapped says nothing: every result is."""
+    """Whether the tensor has a tangent at any level. Being wrapped does not imply one: every result is wrapped."""
     if not (levels.is_wrapped(tensor) or levels.in_plain_forward_mode()):
         return False
     popped = []

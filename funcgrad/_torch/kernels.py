@@ -1,4 +1,4 @@
-"""Fused kernels that have no public entry. Callers have a slower route for a torch that lacks one."""
+"""Fused kernels that have no public API. Callers have a slower fallback for a torch that lacks one."""
 
 import math
 from typing import NamedTuple, Protocol
@@ -25,7 +25,7 @@ _LONGEST_GRID_AXIS = 65535
 
 
 class Operands(NamedTuple):
-    """Of a fused attention kernel. Tensors are `(batch, heads, length, features)`, and `bias` broadcasts."""
+    """The inputs of a fused attention kernel. Tensors are `(batch, heads, length, features)`, and `bias` broadcasts."""
 
     query: Tensor
     key: Tensor
@@ -86,7 +86,7 @@ class CudaEfficient:
         self, operands: Operands, cotangent: Tensor, output: Tensor, log_sum_exp: Tensor
     ) -> tuple[Tensor, ...]:
         query, key, value, _, causal, scale = operands
-        # The kernel reads these as its own forward lays them out, whichever route made them.
+        # The kernel reads these as its own forward lays them out, whichever implementation made them.
         output = output.transpose(1, 2).contiguous().transpose(1, 2)
         log_sum_exp = F.pad(log_sum_exp, (0, -query.shape[2] % 32), value=math.inf).contiguous()
         seed = torch.empty((), dtype=torch.int64, device="cpu")  # Read only for dropout.
@@ -98,7 +98,7 @@ class CudaEfficient:
 
     @staticmethod
     def bias(operands: Operands) -> Tensor | None:
-        """With all four axes at full size, and rows that start on a multiple of 16."""
+        """The bias with all four axes at full size, and with rows aligned to a multiple of 16."""
         if (bias := operands.bias) is None:
             return None
         columns = operands.key.shape[2]
@@ -128,7 +128,7 @@ def cuda_attention(operands: Operands) -> FusedAttention | None:
 
 
 def is_traced() -> bool:
-    """Whether anything follows the operators that run now: a tracer, a dispatch mode or the compiler."""
+    """Whether anything intercepts the operators that run now: a tracer, a dispatch mode or the compiler."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return True
     if not (_count_dispatch_modes and _is_excluded and _python_key):

@@ -1,4 +1,4 @@
-"""The process's locks, listed so that a thread can give back any that an interrupt has left it holding."""
+"""The process's locks, listed so that a thread can release any that an interrupt has left it holding."""
 
 import threading
 
@@ -13,7 +13,7 @@ def new_lock() -> "threading.RLock":
 
 
 def held() -> list["threading.RLock"]:
-    """Those that this thread holds."""
+    """The locks that this thread holds."""
     return [lock for lock in _locks if lock._is_owned()]  # type: ignore[attr-defined]
 
 

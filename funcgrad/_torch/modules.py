@@ -1,4 +1,4 @@
-"""The tables in which modules keep their tensors and hooks."""
+"""The private dicts in which modules keep their tensors and hooks."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
@@ -15,12 +15,12 @@ _children = attribute(nn.Module(), "_modules")
 _gradient_hooks = attribute(Tensor, "_backward_hooks")
 
 convert = optional("torch.nn:Module._apply")
-"""What `to`, `float` and `cuda` of a module come down to."""
+"""The method behind a module's `to`, `float` and `cuda`."""
 set_original = optional("torch.nn.utils.parametrize._maybe_set")
 """How `parametrize` moves a tensor into its `original`."""
 
 TABLE_TYPES = frozenset({dict, OrderedDict, set})
-"""The types of the tables that every module has, most of them empty."""
+"""The types of the private containers that every module has, most of them empty."""
 
 
 def scripted_tables(module: nn.Module) -> list[tuple[Any, list[str]]]:
@@ -33,7 +33,7 @@ def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
 
 
 def parameters_of(modules: Iterable[nn.Module]) -> list[Tensor]:
-    """What these modules hold directly as parameters. One that they share comes up more than once."""
+    """The direct parameters of these modules. A shared parameter is listed more than once."""
     return [p for module in modules for p in _parameters(module).values() if p is not None]
 
 
@@ -53,7 +53,7 @@ def is_parametrized_class(kind: type) -> bool:
 
 
 def has_escaped(tensor: Tensor) -> bool:
-    """Whether a `vmap` that has ended left it behind. Any use of such a tensor raises."""
+    """Whether the tensor has escaped from a `vmap` that has ended. Any use of such a tensor raises."""
     if not levels.is_wrapped(tensor):
         return False
     kinds = levels.transforms()
@@ -66,13 +66,13 @@ def leaves_of(tensor: Tensor) -> set[int]:
 
 
 def buffers_of(modules: Iterable[nn.Module]) -> list[Tensor]:
-    """What these modules hold directly as buffers, or as plain attributes."""
+    """The direct buffers and plain tensor attributes of these modules."""
     tables = [table for module in modules for table in (_buffers(module), vars(module))]
     return [value for table in tables for value in table.values() if issubclass(type(value), Tensor)]
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
-    """The module that `torch.compile`, `DataParallel` or `DistributedDataParallel` hands its arguments to."""
+    """The module that `torch.compile`, `DataParallel` or `DistributedDataParallel` wraps."""
     replicated = isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel)
     children = _children(module)
     inner = children.get("module" if replicated else "_orig_mod") if isinstance(children, dict) else None
@@ -80,7 +80,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 
 def gradient_hook_table(tensor: Tensor) -> dict[int, Any] | None:
-    """Autograd reads this very table when it computes the tensor's gradient."""
+    """The dict of hooks, not a copy, that autograd reads when it computes the tensor's gradient."""
     return _gradient_hooks(tensor)
 
 

@@ -15,7 +15,7 @@ from funcgrad._torch import examples
 from funcgrad._torch.probe import attribute
 
 Edge: TypeAlias = tuple[Node, int]
-"""A tensor in the graph: the node that made it, and its place among that node's results."""
+"""A tensor in the graph: the node that made it, and its index among that node's outputs."""
 
 FUNCTION = "Function"
 """The operation of any `autograd.Function`."""
@@ -38,7 +38,7 @@ def walk(roots: Iterable[Node | None], enters: Callable[[Node], bool] = lambda n
 
 
 def operation(node: Node) -> str:
-    """As "Mean" for a `MeanBackward0`."""
+    """The name of the forward operation, such as "Mean" for a `MeanBackward0`."""
     return FUNCTION if isinstance(node, BackwardCFunction) else _without_suffix(node.name())
 
 
@@ -48,7 +48,7 @@ def _without_suffix(name: str) -> str:
 
 
 def operands(node: Node) -> list[Edge]:
-    """Those that have a gradient."""
+    """The inputs of the operation that require grad."""
     return [(child, number) for child, number in node.next_functions if child is not None]
 
 
@@ -68,7 +68,7 @@ def argument(node: Node, name: str) -> Tensor | float | None:
 
 
 def tensor_argument(node: Node, name: str) -> Tensor:
-    """One that the node is known to save. Its own result is "result"."""
+    """A tensor argument that the node is known to save. The operation's output is named "result"."""
     tensor = argument(node, name)
     assert isinstance(tensor, Tensor), f"{node.name()} saves {name}"
     return tensor

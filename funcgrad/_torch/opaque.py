@@ -1,4 +1,4 @@
-"""Work that torch's dispatcher does not see, such as a Triton kernel, as one operator to replay and compile."""
+"""Wrap code that bypasses the dispatcher, such as a Triton kernel, in an operator that can be replayed or compiled."""
 
 import functools
 import json
@@ -28,16 +28,16 @@ class _Call(NamedTuple):
     function: Callable[..., Results]
     spec: optree.PyTreeSpec
     leaves: tuple[Hashable, ...]
-    """Of the arguments, with the class Tensor in place of each tensor."""
+    """The leaves of the arguments, with the class Tensor in place of each tensor."""
 
 
 _lock = new_lock()
 _calls: list[_Call] = []
-"""An operator cannot take a Python function, so it takes a place in this list."""
+"""An operator cannot take a Python function, so it takes an index into this list."""
 
 
 def is_possible() -> bool:
-    """Unless a tracer listens that is not ours: it might differentiate the operator, batch it or export it."""
+    """False under any tracer but funcgrad's own, since that might differentiate, batch or export the operator."""
     return not kernels.is_traced() or _is_recorded()
 
 
@@ -46,8 +46,8 @@ def _is_recorded() -> bool:
     return len(listeners) == 1 and isinstance(listeners[0], reads.Reader) and not torch.compiler.is_compiling()
 
 
-def call(function: Callable[..., Results], *arguments: Any) -> Results:
-    """`function(*arguments)`. It must change nothing, and give tensors whose layout follows that of its own."""
+def call(function: Callable[..., Results], *arguments: object) -> Results:
+    """`function(*arguments)`. It must have no side effects, and its input layouts must fix its output layouts."""
     if not _is_recorded():
         return function(*arguments)
     leaves, spec = optree.tree_flatten(arguments)  # type: ignore[arg-type, var-annotated]
@@ -66,7 +66,7 @@ def is_call(target: object) -> bool:
 
 
 def with_layouts(arguments: Sequence[object], layouts: Mapping[Any, Layout]) -> tuple[Any, ...]:
-    """The operator's arguments, with the layouts that a recording found for the results at these places.
+    """The operator's arguments, with the layouts that a recording found for the results at these indices.
 
     A compiler needs those beforehand. As an argument, they are also part of the key of its cache.
     """

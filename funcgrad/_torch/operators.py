@@ -1,7 +1,7 @@
-"""Torch's dispatcher: the plain operators that everything comes down to, and the memory that they use."""
+"""Torch's dispatcher: dispatch modes, the schemas of operators, and the storages of tensors."""
 
 import functools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -17,25 +17,25 @@ _Mode = optional("torch.utils._python_dispatch.TorchDispatchMode")
 _has_kernel = required("torch._C._dispatch_has_kernel_for_dispatch_key")
 
 no_dispatch_mode = optional("torch._C._DisableTorchDispatch")
-"""A context in which no listener hears operators."""
+"""A context in which no dispatch mode sees operators."""
 
 CAN_LISTEN = bool(_Mode and no_dispatch_mode)
 
 
 class Listener(_Mode or object):  # type: ignore[misc]
-    """As a context, it hears every operator below autograd and `torch.func`."""
+    """A `TorchDispatchMode`. It sees every operator, below autograd and `torch.func`."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         # Otherwise the first use imports the compiler, which takes seconds.
         return False
 
-    def __torch_dispatch__(self, func: Any, kinds: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
-        # Torch stops following lazy conjugates here, though kernels such as that of `pinv` make them inside.
+    def __torch_dispatch__(self, func: Any, kinds: object, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        # Torch stops resolving lazy conjugates here, though kernels such as that of `pinv` make them inside.
         with _set_excluded(_KEYS.Conjugate, False), _set_excluded(_KEYS.Negative, False):
             return self.hear(func, args, kwargs or {})
 
-    def hear(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def hear(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
 
@@ -72,7 +72,7 @@ def is_operator(func: object) -> bool:
 
 @functools.cache
 def functional_twin(func: Any) -> tuple[Any, list[str]]:
-    """The operator that returns what this one writes, or None, and the names of its arguments."""
+    """The out-of-place version of this operator, or None, and the names of its arguments."""
     name, short = facts(func).name, facts(func).short
     if short in ("_index_put_impl_", "index_put_"):
         return torch.ops.aten.index_put.default, []
@@ -82,8 +82,8 @@ def functional_twin(func: Any) -> tuple[Any, list[str]]:
         return find(name.replace(short, short[:-1], 1)) if is_first_only else None, names
     types = [argument.type for argument in func._schema.arguments if not argument.is_out]
     overloads = [getattr(func.overloadpacket, overload) for overload in func.overloadpacket.overloads()]
-    twins = [op for op in overloads if [a.type for a in op._schema.arguments] == types and not facts(op).written]
-    return next(iter(twins), None), names
+    matches = [op for op in overloads if [a.type for a in op._schema.arguments] == types and not facts(op).written]
+    return next(iter(matches), None), names
 
 
 def argument_names(func: Any) -> list[str]:
@@ -104,7 +104,7 @@ def has_vmap_rule(func: Any) -> bool:
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Whether it is an ordinary window on a storage."""
+    """Whether it is a plain strided tensor with a storage."""
     ordinary = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
     return ordinary and not (tensor.is_nested or tensor.is_quantized or is_symbolic_zero(tensor))
 
@@ -120,18 +120,18 @@ def in_memory(tensor: Tensor) -> Tensor:
     return tensor.resolve_neg()
 
 
-class _Memory(StorageWeakRef):
+class _StorageKey(StorageWeakRef):
     __hash__ = StorageWeakRef.__hash__
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Memory) and self.cdata == other.cdata
+        return isinstance(other, _StorageKey) and self.cdata == other.cdata
 
 
 def memory_of(tensor: Tensor) -> Hashable:
     """Equal for tensors on one storage, and never reused for another. It does not keep the storage alive."""
-    return _Memory(tensor.untyped_storage()) if is_dense(tensor) else None
+    return _StorageKey(tensor.untyped_storage()) if is_dense(tensor) else None
 
 
-def window(storage: Any, like: Tensor, *geometry: Any) -> Tensor:
+def window(storage: torch.UntypedStorage, like: Tensor, *geometry: Any) -> Tensor:
     """A tensor with no history on a storage: at (offset, shape, stride), or else all of it as a vector."""
     return torch.empty(0, dtype=like.dtype, device=storage.device).set_(storage, *geometry)

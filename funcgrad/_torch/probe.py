@@ -17,7 +17,7 @@ PROBED: dict[str, bool] = {}
 
 
 def optional(path: str) -> Any:
-    """The object at a dotted path, or None. The caller has a slower route for None."""
+    """The object at a dotted path, or None. The caller has a slower fallback for None."""
     try:
         found = pkgutil.resolve_name(path)
     except (AttributeError, ImportError):
@@ -33,7 +33,7 @@ def required(path: str) -> Any:
 
 
 def has_attribute(example: object, name: str) -> bool:
-    """Whether objects like `example` have a private attribute. The caller has a slower route if not."""
+    """Whether objects like `example` have a private attribute. The caller has a slower fallback if not."""
     path = _path_of(example, name)
     PROBED[path] = hasattr(example, name)
     return PROBED[path]

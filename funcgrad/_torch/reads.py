@@ -1,7 +1,7 @@
-"""Tell a listener of the ways in which Python looks into a tensor with no operator that it could hear.
+"""Tell a dispatch mode when Python reads a tensor without dispatching an operator, as `tolist()` does.
 
-A torch function mode would miss those in a backward pass, and those inside `torch.tensor([...])`. So while some thread
-listens, these attributes are replaced by stand-ins, which pass every call on unchanged.
+A torch function mode would miss reads in a backward pass and inside `torch.tensor([...])`. So while any thread
+has a `Reader` active, these attributes are replaced by wrappers, which pass every call on unchanged.
 """
 
 import functools
@@ -23,39 +23,39 @@ _EXEMPT: dict[Kind, tuple[str, ...]] = {"address": (OURS,), "grad": (OURS,), "ve
 
 _lock = new_lock()
 _readers: set[int] = set()
-_stock: dict[tuple[object, str], object] = {}
+_originals: dict[tuple[object, str], object] = {}
 """The attributes that are replaced now. None for one that is inherited."""
 
 
 class Reader(operators.Listener):
-    """A listener that is also told of reads, between `start_announcing` and `stop_announcing`."""
+    """A dispatch mode that is also notified of reads, between `start_announcing` and `stop_announcing`."""
 
     def start_announcing(self) -> None:
         with _lock:
             _readers.add(id(self))
-            for (owner, name), stand_in in _stand_ins().items():
-                if (owner, name) not in _stock:
-                    _stock[owner, name] = vars(owner).get(name)
-                    setattr(owner, name, stand_in)
+            for (owner, name), wrapper in _wrappers().items():
+                if (owner, name) not in _originals:
+                    _originals[owner, name] = vars(owner).get(name)
+                    setattr(owner, name, wrapper)
 
     def stop_announcing(self) -> None:
-        """It is safe to repeat."""
+        """Calling it twice is safe."""
         with _lock:
             _readers.discard(id(self))
             if _readers:
                 return
-            for (owner, name), stock in _stock.items():
+            for (owner, name), stock in _originals.items():
                 if stock is not None:
                     setattr(owner, name, stock)
                 elif name in vars(owner):
                     delattr(owner, name)
-            _stock.clear()
+            _originals.clear()
 
     def hear_read(self, kind: Kind, tensor: Tensor) -> None:
         raise NotImplementedError
 
 
-def _announce(kind: Kind, tensor: object) -> None:
+def _report_read(kind: Kind, tensor: object) -> None:
     if not isinstance(tensor, Tensor):
         return
     for reader in listening.listeners():
@@ -64,8 +64,8 @@ def _announce(kind: Kind, tensor: object) -> None:
                 reader.hear_read(kind, levels.physical(tensor))
 
 
-class _Announcing:
-    """A function or method that announces one argument. It equals the original, so tables of rules still find it."""
+class _ReportingWrapper:
+    """A function or method that reports a read of one argument. It equals the original, so rules still match it."""
 
     def __init__(self, original: Callable[..., Any], kind: Kind, position: int = 0, keyword: str = "self") -> None:
         functools.update_wrapper(self, original)
@@ -79,7 +79,7 @@ class _Announcing:
         # funcgrad's own code uses an address only to tell tensors apart, and leaves `grad` as it finds it.
         # It and torch use a version only to raise an error.
         if not sys._getframe(1).f_code.co_filename.startswith(_EXEMPT.get(self.kind, ())):
-            _announce(self.kind, args[self.position] if self.position < len(args) else kwargs.get(self.keyword))
+            _report_read(self.kind, args[self.position] if self.position < len(args) else kwargs.get(self.keyword))
         return result
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Any]:
@@ -93,12 +93,12 @@ class _Announcing:
 
 
 def grad_of(tensor: Tensor) -> Tensor | None:
-    """`tensor.grad`, read for the user's code, so that it is announced."""
-    _announce("grad", tensor)
+    """`tensor.grad`, read for the user's code, so that the read is reported."""
+    _report_read("grad", tensor)
     return tensor.grad
 
 
-def _stand_ins() -> dict[tuple[object, str], object]:
+def _wrappers() -> dict[tuple[object, str], object]:
     found: dict[tuple[object, str], object] = {}
     names: dict[Kind, list[str]] = {
         "values": ["tolist", "item", "__bool__", "__int__", "__index__", "__float__", "__complex__", "__repr__"],
@@ -107,13 +107,15 @@ def _stand_ins() -> dict[tuple[object, str], object]:
     }
     for kind, methods in names.items():
         for name in methods:
-            found[Tensor, name] = _Announcing(getattr(Tensor, name), kind)
+            found[Tensor, name] = _ReportingWrapper(getattr(Tensor, name), kind)
     for owner in (torch, Tensor):
-        found[owner, "tensor_split"] = _Announcing(owner.tensor_split, "values", 1, "tensor_indices_or_sections")
+        found[owner, "tensor_split"] = _ReportingWrapper(owner.tensor_split, "values", 1, "tensor_indices_or_sections")
     grad: Any = Tensor.grad
     found[Tensor, "grad"] = property(
-        _Announcing(grad.__get__, "grad"), _Announcing(grad.__set__, "grad"), _Announcing(grad.__delete__, "grad")
+        _ReportingWrapper(grad.__get__, "grad"),
+        _ReportingWrapper(grad.__set__, "grad"),
+        _ReportingWrapper(grad.__delete__, "grad"),
     )
     version: Any = Tensor._version
-    found[Tensor, "_version"] = property(_Announcing(version.__get__, "version"))
+    found[Tensor, "_version"] = property(_ReportingWrapper(version.__get__, "version"))
     return found

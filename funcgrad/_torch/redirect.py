@@ -1,4 +1,4 @@
-"""Send calls of a function elsewhere, for one thread and for a while.
+"""Temporarily redirect the calls of a function to a handler, on one thread.
 
 Libraries bind functions by name at import, so replacing a module attribute misses most callers. A redirect swaps
 the function's code object instead. Threads that have not asked for the redirect reach the original through it.
@@ -27,7 +27,7 @@ _thread = _Thread()
 
 
 class Redirect:
-    """One place that can be redirected. It is changed only while some thread uses it."""
+    """A function or method that can be redirected. It is patched only while some thread uses it."""
 
     original: Callable[..., Any]
 

@@ -1,6 +1,6 @@
 """Run the body of a torch function that is written in Python, so that a mode sees the calls inside it.
 
-Such a function starts by handing itself to the active mode. `torch.overrides.redispatch_function` skips that step.
+Such a function starts by dispatching to the active mode. `torch.overrides.redispatch_function` skips that step.
 A torch without it (2.11 and older) gets a copy of the function that sees no mode.
 """
 
@@ -17,8 +17,10 @@ _stock = optional("torch.overrides.redispatch_function")
 _CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function_variadic")
 
 
-def redispatch(func: Callable[..., Any], kinds: Sequence[type], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-    """Call `func` without handing it to the mode again."""
+def redispatch(
+    func: Callable[..., Any], kinds: Sequence[type], args: Sequence[object], kwargs: Mapping[str, object]
+) -> Any:
+    """Call `func` without dispatching to the mode again."""
     if _stock is not None:
         return _stock(func, kinds, args, kwargs)
     return _without_check(func)(*args, **kwargs)
@@ -29,7 +31,7 @@ def _no_override(*arguments: object) -> bool:
 
 
 class _Torch:
-    """For code that spells the check as `torch.overrides.has_torch_function_variadic`."""
+    """Replaces `torch` for code that writes the check as `torch.overrides.has_torch_function_variadic`."""
 
     overrides = types.SimpleNamespace(**dict.fromkeys(_CHECKS, _no_override))
 
@@ -55,7 +57,7 @@ class _Globals(dict[str, object]):
 def _without_check(func: Any) -> Any:
     if not isinstance(func, types.FunctionType):
         return func
-    # `max_pool2d` and its like choose between two functions that they hold in their closure.
+    # `max_pool2d` and similar functions choose between two functions that they hold in their closure.
     cells = tuple(types.CellType(_without_check(cell.cell_contents)) for cell in func.__closure__ or ())
     copy = types.FunctionType(func.__code__, _Globals(func.__globals__), func.__name__, func.__defaults__, cells)
     copy.__kwdefaults__ = func.__kwdefaults__

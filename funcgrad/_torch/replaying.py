@@ -59,7 +59,7 @@ _SIZED_BY_VALUES = ("unique", "_pack_padded_sequence", "ctc_loss", "embedding_ba
 
 class Traits(NamedTuple):
     is_composite: bool
-    """Whether it is only other operators. Autograd takes those apart, so they are heard where it is off."""
+    """Whether it only calls other operators. Autograd decomposes those, so a dispatch mode sees them if it is off."""
     is_sized_by_values: bool
     statistics: tuple[int, ...]
     """The positions of running statistics, which batch norms write to though their schemas do not say so."""
@@ -93,7 +93,7 @@ def take_apart(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def generator_key(generator: torch.Generator) -> int:
-    """Equal for the Python objects that stand for one generator."""
+    """Equal for the Python objects that wrap the same generator."""
     return int(generator._cdata)  # type: ignore[attr-defined]
 
 
@@ -105,7 +105,7 @@ def is_of_device_backend(code: types.CodeType) -> bool:
 
 
 def global_hooks() -> list[object]:
-    """The tables of hooks that all modules run."""
+    """The dicts of hooks that all modules run."""
     return _global_hooks
 
 
@@ -128,7 +128,7 @@ class _Intercepted(Exception):
 
 
 class _Interceptor(operators.Listener):
-    def hear(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def hear(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise _Intercepted(func, args, kwargs)
 
 
@@ -152,8 +152,8 @@ def entry_point(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ope
             with _Interceptor():
                 binding(*args, **kwargs)
         except _Intercepted as intercepted:
-            heard, heard_args, heard_kwargs = intercepted.args
-            if heard is func and _same(heard_args, args) and _same(list(heard_kwargs.items()), list(kwargs.items())):
+            seen, seen_args, seen_kwargs = intercepted.args
+            if seen is func and _same(seen_args, args) and _same(list(seen_kwargs.items()), list(kwargs.items())):
                 return binding
         except (TypeError, RuntimeError):
             continue
@@ -173,7 +173,7 @@ def run_bare(fn: Callable[..., Any], *args: Any) -> Any:
 
 
 def settings() -> Hashable:
-    """The settings that decide which operators a call comes down to. None where something else watches the calls."""
+    """The settings that decide which operators a call dispatches. None if a transform, mode or tracer is active."""
     in_forward_mode = getattr(_dual_state, "_current_level", -1) >= 0
     if levels.depth() or listening.is_heard() or in_forward_mode or torch.is_anomaly_enabled():
         return None

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from funcgrad._torch import examples, levels, nodes
 from funcgrad._torch.probe import attribute, has_attribute, optional, required
@@ -20,7 +21,7 @@ _saved_entry = attribute(examples.BUILT_IN_NODE, "_raw_saved_self")
 
 _CAN_COUNT_ALIASES = all([_swap, _storage_users, has_attribute(torch.UntypedStorage, "_cdata")])
 _SHOWS_SAVED_DATA = optional("torch._C._autograd.SavedTensor.data") is not None
-"""Without, as on torch 2.9, a saved tensor has to be unpacked to see whose memory it has."""
+"""If False, as on torch 2.9, a saved tensor has to be unpacked to find its storage."""
 _LEAF_NUMBER = 2**64 - 1
 _saved_names: dict[type, list[str]] = {}
 
@@ -31,18 +32,18 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if base is None else base
 
 
-def node_number(node: Any) -> int:
+def node_number(node: Node) -> int:
     """Nodes are numbered in the order that a thread makes them. A leaf counts as older than all."""
     number = _node_number(node)()
     return -1 if number == _LEAF_NUMBER else number
 
 
-def nodes_since(number: int, roots: Iterable[Any]) -> Iterator[Any]:
+def nodes_since(number: int, roots: Iterable[Node | None]) -> Iterator[Node]:
     """The nodes from this number on that can be reached from the roots."""
     return nodes.walk(roots, lambda node: node_number(node) >= number)
 
 
-def give_own_copies(node: Any, storage: int) -> None:
+def give_own_copies(node: Node, storage: int) -> None:
     """Make the node keep copies of what it has saved from this storage, so that a write there does not reach it."""
     if type(node) not in _saved_names:
         # This raises on a torch whose nodes name their saved tensors otherwise, where none would be found.
@@ -60,11 +61,11 @@ def give_own_copies(node: Any, storage: int) -> None:
                 if isinstance(data, Tensor) and levels.storage_key(data) == storage:
                     _pack(entry, _copy_within_level(_unpacked(node, name, i)))
         except RuntimeError:
-            # Freed by a backward pass, or overwritten unseen. Autograd reports it if it is ever needed.
+            # Freed by a backward pass, or modified in place earlier. Autograd reports it if it is ever needed.
             continue
 
 
-def _unpacked(node: Any, raw_name: str, place: int) -> Tensor:
+def _unpacked(node: Node, raw_name: str, place: int) -> Tensor:
     """Only the node can unpack its own output."""
     value = getattr(node, "saved_tensors" if raw_name == "_raw_saved_tensors" else raw_name.removeprefix("_raw"))
     return value[place] if isinstance(value, tuple) else value
@@ -75,7 +76,7 @@ def _pack(entry: Any, copy: Tensor) -> None:
 
 
 def _copy_within_level(tensor: Tensor) -> Tensor:
-    """A copy that lower levels follow. Its own level must not: the node gives it back its history on unpacking."""
+    """A copy that lower levels track. Its own level must not: the node restores its `grad_fn` on unpacking."""
     level = levels.level_of(tensor)
     with torch.enable_grad():
         copy = tensor.clone()
@@ -96,5 +97,5 @@ def has_aliases(tensor: Tensor) -> bool:
 
 
 def become(tensor: Tensor, other: Tensor) -> None:
-    """Make the Python object `tensor` stand for `other` from now on. Only for one without aliases."""
+    """Make the Python object `tensor` refer to the tensor `other` from now on. `tensor` must have no aliases."""
     _swap(tensor, other)

@@ -28,7 +28,7 @@ def operators(scripted: Any) -> set[str]:
 def run_unoptimised(scripted: Any, call: Callable[[], Any]) -> Any:
     """Run `call` with `scripted` interpreted operator by operator, then let it optimise itself again.
 
-    An executor keeps the first plan that it settles on, so its cache is flushed on both sides.
+    An executor caches its first execution plan, so its cache is flushed on both sides.
     """
     if not _CAN_FLUSH:
         raise TransformError(

@@ -1,6 +1,6 @@
-"""One spelling for each call of a function that torch binds in C++.
+"""Normalise the arguments of a call to a function that torch binds in C++.
 
-Its parser takes any argument by keyword, and NumPy's names beside its own, and hands them to a mode as they were given.
+Its parser takes any argument by keyword, and NumPy's names beside its own, and passes them to a mode unchanged.
 """
 
 import functools

@@ -1,6 +1,6 @@
-"""Take the noise out of a run without changing the mode of any module."""
+"""Dispatch modes that remove the randomness from a run without putting any module in eval mode."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -12,11 +12,11 @@ _NOT_NOISE = ("aten.bernoulli_.float", "aten.bernoulli.p", "aten.randperm.defaul
 
 
 class WithoutDropout(operators.Listener):
-    """Each mask is replaced by its mean. Routes lay their draws out differently, so masks cannot be compared."""
+    """Replaces each dropout mask by its mean. Batched and looped runs draw in different orders, so masks differ."""
 
-    def hear(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def hear(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with calls.unobserved():
-            return _steadied(func, args, kwargs)
+            return _call_without_dropout(func, args, kwargs)
 
 
 class PinnedNoise(WithoutDropout):
@@ -26,7 +26,7 @@ class PinnedNoise(WithoutDropout):
         super().__init__()
         self.rows: dict[Hashable, Tensor] = {}
 
-    def hear(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def hear(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result, facts = super().hear(func, args, kwargs), operators.facts(func)
         if not (facts.is_random and isinstance(result, Tensor) and result.numel()) or facts.name in _NOT_NOISE:
             return result
@@ -41,7 +41,7 @@ class PinnedNoise(WithoutDropout):
             return result.copy_(self.rows[key] if result.ndim else self.rows[key][0])
 
 
-def _steadied(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _call_without_dropout(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     name = operators.facts(func).name
     if name in ("aten.bernoulli_.float", "aten.bernoulli.p"):
         target = args[0] if name == "aten.bernoulli_.float" else torch.empty_like(args[0])

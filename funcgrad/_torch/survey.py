@@ -1,5 +1,6 @@
-"""What a forward pass is made of, as torch's dispatcher sees it."""
+"""Collect statistics on the operators that a forward pass dispatches."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,14 +16,14 @@ class Survey(operators.Listener):
     def __init__(self) -> None:
         super().__init__()
         self.dtypes: set[torch.dtype] = set()
-        """Those in which something is computed."""
+        """The dtypes of the results, other than views and copies."""
         self.has_convolutions = False
         """Recurrent layers count too."""
         self.result_bytes = 0
         self.attention_bytes = 0
-        """Those of the score matrices that fused attention does not write out, in float32 or better."""
+        """The size of the score matrices that fused attention does not materialise, in float32 or wider."""
 
-    def hear(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def hear(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with calls.unobserved():
             result, facts = func(*args, **kwargs), operators.facts(func)
             first = result[0] if isinstance(result, tuple) and result else result

@@ -1,4 +1,4 @@
-"""Read a tangent from inside the reverse-mode level that lies on top of a forward-mode one."""
+"""Read a tangent from inside the reverse-mode level that is nested inside a forward-mode one."""
 
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual

@@ -1,4 +1,4 @@
-"""The stacks and switches that torch keeps for each thread, and how to set them back by force."""
+"""Save and restore torch's thread-local mode stacks and flags."""
 
 import torch
 
@@ -38,7 +38,7 @@ _SWITCHES = [
 
 
 class ThreadState:
-    """This thread's state as it is now."""
+    """A snapshot of this thread's state."""
 
     def __init__(self) -> None:
         self.switches = [get() for get, _ in _SWITCHES]

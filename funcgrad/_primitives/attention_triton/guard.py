@@ -1,4 +1,4 @@
-"""When attention's kernels run: what they cover, and the trial that each configuration must pass."""
+"""When attention's kernels run: what they cover, and the self-test that each configuration must pass."""
 
 import torch
 from torch import Tensor
@@ -27,13 +27,13 @@ def run_stage(stage: str, blocks: BlockAttention, inputs: Tensors, *arguments: T
     if configuration in _failed:
         return None
     if stage != "forward" and arguments[0][1] is None:
-        # The blocks leave no log-sum-exp in their cache.
+        # The blockwise implementation does not cache the log-sum-exp.
         cache = run_stage("forward", blocks, inputs)
         return cache and run_stage(stage, blocks, inputs, cache, *arguments[1:])
 
     def run(tiling: Tiling) -> Tensors:
-        route = TritonAttention(blocks.scale, blocks.causal, blocks.dropout, tiling)
-        return opaque.call(_results, route, stage, inputs, *arguments)
+        implementation = TritonAttention(blocks.scale, blocks.causal, blocks.dropout, tiling)
+        return opaque.call(_results, implementation, stage, inputs, *arguments)
 
     tunes = tuning.is_worth_tuning(inputs)
     case = stage, configuration, tunes
@@ -54,8 +54,8 @@ def run_stage(stage: str, blocks: BlockAttention, inputs: Tensors, *arguments: T
         return None
 
 
-def _results(route: TritonAttention, stage: str, *arguments: Tensors | Operand) -> list[Tensor]:
-    return tree.tensors(getattr(route, stage)(*arguments))
+def _results(implementation: TritonAttention, stage: str, *arguments: Tensors | Operand) -> list[Tensor]:
+    return tree.tensors(getattr(implementation, stage)(*arguments))
 
 
 def _covers(inputs: Tensors, arguments: Tensors) -> bool:

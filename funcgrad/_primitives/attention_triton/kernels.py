@@ -1,5 +1,5 @@
 # mypy: ignore-errors
-"""The kernels. Each program holds one tile of queries, or of keys, and walks over the tiles of the other.
+"""The kernels. Each program holds one tile of queries, or of keys, and loops over the tiles of the other.
 
 In the notation of `attention_derivatives`, with G the cotangent, a leading d for a tangent, and sums over a row:
 
@@ -10,7 +10,7 @@ In the notation of `attention_derivatives`, with G the cotangent, a leading d fo
 N is 1 but for rounding. That rounding matters with an additive mask: where it puts a number like -1e30 on a whole
 row, the log-sum-exp is that same number, and N is 1 / the number of keys.
 
-The sums come from a first walk over the keys. One walk could subtract them afterwards, but by then P * dS has been
+The sums come from a first pass over the keys. One pass could subtract them afterwards, but by then P * dS has been
 rounded to 16 bits, and where one key takes nearly all the weight the difference would be mostly rounding.
 """
 
@@ -140,7 +140,7 @@ def query_gradient(
     elif problem.additive:
         n, _, d, _ = _row_sums(problem, None, place, rows, visible, shift, q, None, g, None, COLUMNS)
     else:
-        # D is also sum(G * O), which saves the first walk.
+        # D is also sum(G * O), which saves the first pass.
         d = tl.sum(g.to(tl.float32) * load(output, place, rows, problem.rows).to(tl.float32), 1)
     store_per_query(problem, sums, 4 * head + 2, rows, d)
     if problem.additive:

@@ -19,13 +19,13 @@ ALIGNMENT = 16
 
 
 class Tiling(NamedTuple):
-    """A program holds one tile of queries and walks over tiles of keys, or the reverse."""
+    """A program holds one tile of queries and loops over tiles of keys, or the reverse."""
 
     held: int
     walked: int
     warps: int
     stages: int
-    """How many of the walked tiles are in shared memory at a time."""
+    """How many of the tiles in that loop are in shared memory at a time."""
 
 
 class Strided(NamedTuple):
@@ -38,13 +38,13 @@ class Strided(NamedTuple):
     row: int
     column: int
     size: object = 1
-    """How many features it has, as a constant of the compiler."""
+    """How many features it has, as a `tl.constexpr`."""
     width: object = 1
-    """The power of two that holds them, likewise."""
+    """`size` rounded up to a power of two, also as a `tl.constexpr`."""
 
 
 class Problem(NamedTuple):
-    """What defines the function. Kernels leave out the code for what is None."""
+    """The inputs and settings of one attention call. Kernels leave out the code for what is None."""
 
     query: Strided
     key: Strided

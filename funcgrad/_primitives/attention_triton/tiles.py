@@ -2,7 +2,7 @@
 """What the kernels share: reading, writing and scoring one tile.
 
 `problem` is a `launch.Problem`, and a tensor is a `launch.Strided`. `place` is one head's index on the three leading
-axes. `rows` are indices of queries and `columns` of keys. A tile of scores may lie either way round: its functions
+axes. `rows` are indices of queries and `columns` of keys. A tile of scores may be transposed: its functions
 take `rows` and `columns` as a column and a row vector, or the reverse, and their factors in the matching order.
 """
 

@@ -1,4 +1,4 @@
-"""The trial that a kernel must pass on a device before it sees the user's tensors."""
+"""The self-test that a kernel must pass on a device before it sees the user's tensors."""
 
 import math
 from typing import NamedTuple
@@ -52,7 +52,7 @@ class Configuration(NamedTuple):
 
 
 def hold_trial(stage: str, configuration: Configuration, tiling: Tiling) -> None:
-    """Raise unless the kernels agree, on a small input, with the blocks in float64 on the CPU."""
+    """Raise unless the kernels agree, on a small input, with `BlockAttention` in float64 on the CPU."""
     blocks = _blocks(configuration)
     arguments = trial_arguments(stage, configuration)
     kernels = TritonAttention(blocks.scale, blocks.causal, blocks.dropout, tiling)

@@ -1,4 +1,4 @@
-"""The choice of a stage's tiling: one that fits on the chip, has passed its trial, and is the fastest of a few."""
+"""The choice of a stage's tiling: one that fits on the chip, passes its self-test, and is the fastest of a few."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -9,7 +9,7 @@ from funcgrad._primitives.attention_triton.launch import Tiling
 from funcgrad._primitives.attention_triton.trial import Configuration, hold_trial
 from funcgrad._primitives.kernel import Tensors
 
-_CONTENDERS = 3
+_TILINGS_TO_TIME = 3
 _REPEATS = 4
 _SCORES_WORTH_TUNING = 1 << 27
 """With fewer, a kernel takes about as long as its launch, which is then what a timing would measure."""
@@ -33,14 +33,14 @@ def candidates(stage: str, configuration: Configuration) -> list[Tiling]:
 
 
 def is_worth_tuning(inputs: Tensors) -> bool:
-    """Tilings round differently, so a user who asks for the same bits on every run gets no choice made by a clock."""
+    """Tilings round differently, so there is no autotuning when deterministic algorithms are requested."""
     query, key = inputs[:2]
     is_large = query.shape[:-1].numel() * key.shape[-2] >= _SCORES_WORTH_TUNING
     return is_large and query.is_cuda and not torch.are_deterministic_algorithms_enabled()
 
 
 def proven(stage: str, configuration: Configuration) -> Iterator[Tiling]:
-    """Each candidate that fits on the device, once it has passed its trial. Raises if none fits, or one is wrong."""
+    """Each candidate that fits on the device, after its self-test. Raises if none fits, or one is wrong."""
     from triton.runtime.errors import OutOfResources
 
     *preferred, smallest = candidates(stage, configuration)
@@ -55,8 +55,10 @@ def proven(stage: str, configuration: Configuration) -> Iterator[Tiling]:
 
 
 def fastest(tilings: Iterator[Tiling], run: Callable[[Tiling], object], device: torch.device) -> Tiling:
-    """Of the first few."""
-    return min(itertools.islice(tilings, _CONTENDERS), key=lambda tiling: milliseconds(lambda: run(tiling), device))
+    """The fastest of the first few tilings."""
+    return min(
+        itertools.islice(tilings, _TILINGS_TO_TIME), key=lambda tiling: milliseconds(lambda: run(tiling), device)
+    )
 
 
 def milliseconds(call: Callable[[], object], device: torch.device) -> float:

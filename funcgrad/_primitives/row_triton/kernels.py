@@ -16,7 +16,7 @@ def _load(tensor, places, inside):
 
 @triton.jit
 def normalise_curvature(x, mean, scale, g, dg, dx, result, width, BLOCK: tl.constexpr):
-    """The formula of `Normalise.curvature`, on one row. A first walk takes the means, and a second writes."""
+    """The formula of `Normalise.curvature`, on one row. A first pass takes the means, and a second writes."""
     row = tl.program_id(0).to(tl.int64)
     centre = tl.load(mean + row).to(tl.float32)
     r = tl.load(scale + row).to(tl.float32)
