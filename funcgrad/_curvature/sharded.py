@@ -97,7 +97,7 @@ class ShardedPass:
 
     def scalar(self) -> Tensor:
         """A zero for adding up losses."""
-        return max((own.zeros(0) for own in self.space.shardings), key=Tensor.element_size).new_zeros(())
+        return max((own.empty(0) for own in self.space.shardings), key=Tensor.element_size).new_zeros(())
 
     def lazy_vectors(self, stacks: Sequence[Tensor]) -> list[list[Tensor]]:
         """For each vector, a stack of one for each parameter. Torch would copy a tangent that is part of more."""
@@ -130,7 +130,7 @@ class ShardedPass:
         products = self.products()
         value = self.scalar()
         shardings = self.space.shardings
-        sums = ShardedSums(self.space.ranks, shardings, [own.zeros(count + with_gradient) for own in shardings])
+        sums = ShardedSums(self.space.ranks, shardings, [own.empty(count + with_gradient) for own in shardings])
         batches = stream.source.batch_count()
         with (
             products.differentiator.grad_mode(),

@@ -77,7 +77,7 @@ class ShardedMatrix(LinearMap):
         ranks = sharded_pass.space.ranks
         with ranks.temporarily():
             vectors = sharded_pass.lazy_vectors(stacks)
-            sums = ShardedSums(ranks, sharded_pass.space.shardings, [out.zero_() for out in outs])
+            sums = ShardedSums(ranks, sharded_pass.space.shardings, outs)
             with together(ranks, [], "", [sharded_pass.scalar()]):
                 for product, random in self.batches:
                     for row, vector in enumerate(vectors):

@@ -120,7 +120,7 @@ class Operator:
             return tangents.mirror(_Product(matrix)(*tangents.stacks))
         with levels.outside_inference_mode(), torch.no_grad():
             if matrix.space.sharded is not None:
-                outs = [own.zeros(tangents.count) for own in matrix.space.sharded.shardings]
+                outs = [own.empty(tangents.count) for own in matrix.space.sharded.shardings]
                 matrix.write(outs, tangents.stacks)
                 return tangents.mirror([out.to(like) for out, like in zip(outs, matrix.space.likes)])
             outs, result = allocate_products(tangents, matrix.space.likes)

@@ -148,12 +148,16 @@ class ShardedRanks(Ranks, Unwatched):
 
 
 class ShardedSums:
-    """Sums over all ranks, which are added to each parameter's stack of shards. All ranks make it alike."""
+    """Sums over all ranks, which overwrite each parameter's stack of shards. All ranks make it alike.
+
+    A shard is first written when its first term arrives. On a CPU it takes no memory until then.
+    """
 
     def __init__(self, ranks: ShardedRanks, shardings: Sequence[Sharding], stacks: list[Tensor]) -> None:
         self.ranks = ranks
         self.shardings = shardings
         self.stacks = stacks
+        self.unset = {(row, index) for row in range(len(stacks[0])) for index in range(len(stacks))}
         ranks.reducer = self._reduce
 
     def empty(self, index: int) -> Tensor:
@@ -167,10 +171,15 @@ class ShardedSums:
 
     def _reduce(self, slot: int, tensors: Sequence[Tensor]) -> None:
         row, index = divmod(slot, len(self.shardings))
-        self.stacks[index][row] += self.shardings[index].summed(tensors[0] if tensors else None)
+        total = self.stacks[index][row]
+        add = total.copy_ if (row, index) in self.unset else total.add_
+        add(self.shardings[index].summed(tensors[0] if tensors else None))
+        self.unset.discard((row, index))
 
     def finish(self) -> list[Tensor]:
         """The shards `(count, ...)`, once all ranks have finished without an error."""
+        for row, index in self.unset:
+            self.stacks[index][row].zero_()
         self.ranks.mesh.add_up_replicas(self.stacks)
         self.ranks.reducer = None
         return self.stacks

@@ -176,7 +176,7 @@ class Sharding:
         own = self.mesh.reduce_scatter(rows.contiguous().unflatten(0, (self.mesh.shards, self._step)))
         return own[: len(self._own)].movedim(0, self.axis or 0)
 
-    def zeros(self, *lead: int) -> Tensor:
-        """A shard to add to, in float32 or better."""
+    def empty(self, *lead: int) -> Tensor:
+        """An unset shard for a sum, in float32 or better."""
         dtype = torch.promote_types(self.dtype, torch.float32)
-        return torch.zeros((*lead, *self.local_shape), dtype=dtype, device=self.mesh.device)
+        return torch.empty((*lead, *self.local_shape), dtype=dtype, device=self.mesh.device)

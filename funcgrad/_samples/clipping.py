@@ -143,7 +143,7 @@ def _sharded_sum(
     job: Reduction, ranks: ShardedRanks, data: PyTree, max_norm: float | Mapping[str, float]
 ) -> ClippedSum:
     shardings = list(ranks.shardings.values())
-    sums = ShardedSums(ranks, shardings, [sharding.zeros(1) for sharding in shardings])
+    sums = ShardedSums(ranks, shardings, [sharding.empty(1) for sharding in shardings])
     with job.together():
         clipper = _ShardedClipper(job, max_norm, sums)
         for chunk, rows in job.chunks(data):

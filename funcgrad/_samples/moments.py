@@ -128,7 +128,7 @@ def grad_moments(
 def _sharded_moments(job: Reduction, ranks: ShardedRanks, data: PyTree) -> Moments:
     """The moments of one parameter over the ranks' chunks are made at a time, and joined to those of each shard."""
     mesh, shardings = ranks.mesh, list(ranks.shardings.values())
-    running = [_Running(sharding.zeros()) for sharding in shardings]
+    running = [_Running(sharding.empty()) for sharding in shardings]
 
     def join(index: int, tensors: Sequence[Tensor]) -> None:
         sharding, like = shardings[index], job.likes[index]
