@@ -143,10 +143,14 @@ def gpt(mesh, edit=lambda model: None, **options):
     return Problem(mesh, model, tokens(), workloads.next_token_loss, lambda model: model.layers, **options)
 
 
+def llama_config(**options):
+    sizes = {"hidden_size": 8, "intermediate_size": 10, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return LlamaConfig(vocab_size=11, use_cache=False, initializer_range=0.5, **sizes, **options)
+
+
 def llama(mesh, checkpoints=False):
     torch.manual_seed(0)
-    sizes = {"hidden_size": 8, "intermediate_size": 10, "num_hidden_layers": 1, "num_attention_heads": 2}
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=11, use_cache=False, initializer_range=0.5, **sizes))
+    model = LlamaForCausalLM(llama_config())
     if checkpoints:
         model.gradient_checkpointing_enable()
     forward = lambda model, batch: model(batch[0]).logits
@@ -205,6 +209,25 @@ def every_call_with_hybrid_sharding(mesh):
         funcgrad.hvp(f, f.params, {name: v * (1 + dist.get_rank()) for name, v in p.sharded_v.items()})
     expected = funcgrad.hessian_operator(p.alone(funcgrad.objective)).to_dense()
     torch.testing.assert_close(funcgrad.trace(funcgrad.hessian_operator(f)).value, expected.trace())
+
+
+@scenario((2,))
+def a_model_with_its_own_loss_grouped_units_and_an_offloaded_part(mesh):
+    torch.manual_seed(0)
+    model = LlamaForCausalLM(llama_config(tie_word_embeddings=True))
+    model.model.layers.requires_grad_(False)
+    plain, ids = copy.deepcopy(model), tokens()[0]
+    fully_shard(model.model.layers[0], mesh=mesh, offload_policy=CPUOffloadPolicy(pin_memory=False))
+    fully_shard([model.model.embed_tokens, model.lm_head], mesh=mesh)
+    fully_shard(model, mesh=mesh)
+    mask = (torch.arange(4) <= 1 + torch.arange(7)[:, None] % 3).long()
+    batch = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
+    own = {key: value[dist.get_rank() :: 2] for key, value in batch.items()}
+    ours, alone = (funcgrad.clipped_grad_sum(*pair, max_norm=1.0) for pair in ((model, own), (plain, batch)))
+    ref.assert_close(whole(ours.grads), alone.grads, 1e-5)
+    f, g = funcgrad.objective(model, own), funcgrad.objective(plain, batch)
+    ref.assert_close(whole(funcgrad.hvp(f, f.params, ours.grads)), funcgrad.hvp(g, g.params, alone.grads), 1e-5)
+    assert not any(whole(t).any() for t in funcgrad.clipped_grad_sum(model, [], max_norm=1.0).grads.values())
 
 
 @scenario((2,))
