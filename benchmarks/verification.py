@@ -48,7 +48,9 @@ def later_share(call):
 
         return run
 
-    with mock.patch.multiple(Verifier, flaw=timed(Verifier.flaw), result_check=timed(Verifier.result_check)):
+    with mock.patch.multiple(
+        Verifier, verification_error=timed(Verifier.verification_error), result_check=timed(Verifier.result_check)
+    ):
         whole = seconds(call)
     return sum(spent) / whole
 

@@ -40,13 +40,14 @@ Diagnosis
 from funcgrad import plot
 from funcgrad._curvature.fisher.operators import diagonal_operator, kfac_operator
 from funcgrad._curvature.hvp import GradAndHvp, grad_and_hvp, hvp
-from funcgrad._curvature.loading import load
 from funcgrad._curvature.objective import Objective, objective
 from funcgrad._curvature.operators import empirical_fisher_operator, ggn_operator, hessian_operator
+from funcgrad._data.samples import Samples
 from funcgrad._diagnosis.check import check
 from funcgrad._diagnosis.report import Finding, Report
 from funcgrad._errors import ConvergenceError, FallbackWarning, TransformError
 from funcgrad._files import pickles as _pickles
+from funcgrad._files.loading import load
 from funcgrad._influence.quadratic import output_covariance, self_influence
 from funcgrad._influence.ranking import TopInfluence
 from funcgrad._influence.scores import influence
@@ -56,9 +57,6 @@ from funcgrad._linalg.estimates import Estimate, diagonal, trace
 from funcgrad._linalg.logdet import logdet
 from funcgrad._linalg.operator import Operator
 from funcgrad._linalg.solve import Solution, solve
-from funcgrad._model.output_grads import output_grads
-from funcgrad._model.samples import Samples
-from funcgrad._model.scans import associative_scan, scan
 from funcgrad._primitives.attention import attention
 from funcgrad._primitives.recurrence import linear_recurrence
 from funcgrad._primitives.scatter import scatter, scatter_softmax
@@ -66,15 +64,17 @@ from funcgrad._primitives.triton_use import use_triton
 from funcgrad._programs.jit.function import jit
 from funcgrad._rules.checkpoint import checkpoint
 from funcgrad._rules.mode import composable
+from funcgrad._rules.output_grads import output_grads
 from funcgrad._rules.registry import register_rule
+from funcgrad._rules.scans import associative_scan, scan
 from funcgrad._samples.clipping import ClippedSum, clipped_grad_sum, per_sample_norms
 from funcgrad._samples.dots import grad_dots
+from funcgrad._samples.grads import per_sample_grads, per_sample_grads_and_losses
 from funcgrad._samples.gram import grad_gram
 from funcgrad._samples.inputs import per_sample_input_grads
 from funcgrad._samples.jacobians import per_sample_jacobians
 from funcgrad._samples.moments import Moments, grad_moments
 from funcgrad._samples.ntk import ntk
-from funcgrad._samples.rows import per_sample_grads, per_sample_grads_and_losses
 from funcgrad._samples.sketch import projected_grads
 from funcgrad._torch.compiled import exclude_from_compilation as _exclude_from_compilation
 from funcgrad._training.influence import TrainingInfluence, training_influence

@@ -9,8 +9,12 @@ from typing import Any
 
 import torch
 
-OURS = os.path.dirname(__file__) + os.sep
-LIBRARIES = (OURS, os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.__file__) + os.sep + "contextlib")
+PACKAGE_DIR = os.path.dirname(__file__) + os.sep
+LIBRARIES = (
+    PACKAGE_DIR,
+    os.path.dirname(torch.__file__) + os.sep,
+    os.path.dirname(os.__file__) + os.sep + "contextlib",
+)
 """Files that start like this are not the user's code."""
 
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import funcgrad
-from funcgrad._engine import early_rows
+from funcgrad._factors import early_grads
 from tests import references as ref
 from tests.architectures import ARCHITECTURES
 from tests.samples.reductions import check_reductions
@@ -47,7 +47,7 @@ def test_rows(name, create_graph):
 
 @pytest.mark.parametrize("name", [name for name, case in ARCHITECTURES.items() if case.rows != "refused"])
 def test_rows_that_are_written_as_cotangents_arrive(name, monkeypatch):
-    monkeypatch.setattr(early_rows, "saves_memory", lambda factors, shapes: True)
+    monkeypatch.setattr(early_grads, "saves_memory", lambda factors, shapes: True)
     case = ARCHITECTURES[name]
     model, batch, forward = case.make()
     with outcome(case.rows):

@@ -7,19 +7,19 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from funcgrad._curvature.products import Matrix, Products
+from funcgrad._curvature.products import CurvatureKind, Products
 from funcgrad._curvature.terms import Term
-from funcgrad._curvature.trials import ProductResult
-from funcgrad._engine.factors import Uses
-from funcgrad._engine.parameter_rows import ParameterRows, widened
+from funcgrad._curvature.verification import ProductResult
 from funcgrad._engine.plan import Attempt
-from funcgrad._engine.samples import Chunk, SampleProblem
+from funcgrad._engine.sample_routes import Chunk, SampleProblem
+from funcgrad._factors.factors import Uses
+from funcgrad._factors.parameter_grads import ParameterGrads, widened
 from funcgrad._model.bound import Evaluation
 from funcgrad._runtime.autocast import without_autocast
 from funcgrad._runtime.sizes import norms_of
 from funcgrad._runtime.spool import Spool
 from funcgrad._torch import calls, levels
-from funcgrad._torch.listening import unrecorded
+from funcgrad._torch.dispatch_modes import unrecorded
 from funcgrad._trees.tree import PyTree
 
 
@@ -64,7 +64,7 @@ class TermProduct(BatchProduct):
 
     def __init__(
         self,
-        matrix: Matrix,
+        matrix: CurvatureKind,
         term: Term,
         products: Products,
         as_params: Callable[[Sequence[Tensor]], PyTree],
@@ -85,16 +85,20 @@ class TermProduct(BatchProduct):
             self.precision = max(self.precision, torch.finfo(evaluation.loss.dtype).eps)
             if self.is_kept:
                 outputs = evaluation.prediction.outputs.values() if evaluation.prediction else ()
-                with levels.outside_transforms(), calls.unobserved():
+                with levels.outside_transforms(), calls.disable_torch_function():
                     tensors = [evaluation.loss, *(output.tensor for output in outputs)]
                     self.seen = [levels.first_sample(t).detach() for t in tensors if t.layout == torch.strided]
             yield evaluation._replace(scale=self.scale(self.term.weight))
 
     def multiply(self, stacks: Sequence[Tensor]) -> Iterator[tuple[range, Uses]]:
         function = lambda attempt: lambda leaves: self.evaluated(attempt, leaves)
-        flaw = lambda chunk: self.term.flaw(ProductResult(chunk, self.as_params, self.scale(self.term.weight)))
+        verification_error = lambda chunk: self.term.verification_error(
+            ProductResult(chunk, self.as_params, self.scale(self.term.weight))
+        )
         # A later run has the copies of a frozen model, which are not the real parameters.
-        for done in self.products.chunks(self.matrix, function, stacks, None if self.first_route else flaw):
+        for done in self.products.chunks(
+            self.matrix, function, stacks, None if self.first_route else verification_error
+        ):
             if self.is_kept:
                 self.first_route = self.first_route or done.plan.route
                 with unrecorded():
@@ -121,17 +125,17 @@ class FisherProduct(BatchProduct):
         self.chunk = chunk
         self.chosen = chosen
         self.likes = [widened(p) for p in params]
-        self.rows: list[ParameterRows] | None = self.read(chunk.uses)
+        self.rows: list[ParameterGrads] | None = self.read(chunk.uses)
         for _, factors in chunk.uses:
             self.precision = max(self.precision, torch.finfo(factors.cotangent.dtype).eps)
 
-    def read(self, uses: Uses) -> list[ParameterRows]:
+    def read(self, uses: Uses) -> list[ParameterGrads]:
         places = {index: place for place, index in enumerate(self.chosen)}
         uses = [(places[index], factors) for index, factors in uses if index in places]
         with without_autocast(self.likes[0].device):
-            return [rows.compact() for rows in ParameterRows.each(uses, self.likes, len(self.chunk.places))]
+            return [rows.compact() for rows in ParameterGrads.each(uses, self.likes, len(self.chunk.places))]
 
-    def confirm_rows(self, rows: list[ParameterRows]) -> None:
+    def confirm_rows(self, rows: list[ParameterGrads]) -> None:
         """By their products with a fixed vector, which do not depend on the form that the factors have."""
         with without_autocast(self.likes[0].device), unrecorded():
             slopes = [own.dots(own.like.new_ones(1, *own.like.shape).cumsum(-1).cos()) for own in rows]
@@ -150,7 +154,7 @@ class FisherProduct(BatchProduct):
                 uses = [(i, use) for i, own in enumerate(rows) for use in own.merged(weights)]
             if check := self.problem.verifier.result_check("empirical_fisher_operator"):
                 with check.running():
-                    check.outer_product_sum(rows, [s[at] for s in stacks], ParameterRows.each(uses, self.likes, 1))
+                    check.outer_product_sum(rows, [s[at] for s in stacks], ParameterGrads.each(uses, self.likes, 1))
             yield range(at, at + 1), uses
 
     def keep(self, spool: Spool) -> None:

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from funcgrad._linalg.parts import LinearMap
+from funcgrad._linalg.linear_maps import LinearMap
 from funcgrad._linalg.space import Space
 from funcgrad._programs.program import Program
 from funcgrad._runtime import autocast

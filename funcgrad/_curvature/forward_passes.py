@@ -9,23 +9,23 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from funcgrad._data.batch import Batch
 from funcgrad._engine import tape
+from funcgrad._engine.batch_statistics import BatchNormCheck
 from funcgrad._engine.budget import Budget
 from funcgrad._engine.driver import Driver, Route
-from funcgrad._engine.mixing import Unmixed
 from funcgrad._engine.outcome import Outcome
 from funcgrad._engine.plan import Attempt, Plan
-from funcgrad._model.batch import Batch
 from funcgrad._model.bound import BoundModel, Evaluation
-from funcgrad._model.counts import Count, Key, Tally
-from funcgrad._model.stand_ins import usable
+from funcgrad._model.counts import Count, CountKey, CountRecorder
+from funcgrad._model.model_state import as_autograd_input
 from funcgrad._model.summands import Summand, SummandReader
 from funcgrad._rules import scope
 from funcgrad._runtime import autocast
 from funcgrad._runtime.devices import rounding
-from funcgrad._torch import listening, operators
+from funcgrad._torch import dispatch_modes, operators
 from funcgrad._torch.lazy import lazily
-from funcgrad._torch.steady import PinnedNoise
+from funcgrad._torch.noise_modes import PinnedNoise
 from funcgrad._verify.isolation import plain_tensor
 
 _COMPARISONS = [
@@ -39,7 +39,7 @@ _COMPARISONS = [
 class ForwardPass(NamedTuple):
     loss: float
     summands: list[Summand]
-    counts: dict[Key, Count]
+    counts: dict[CountKey, Count]
     thresholds: set[float]
     """The numbers that floats were compared with, and the lengths of the axes that they were ranked along."""
     eps: float
@@ -50,7 +50,7 @@ class ForwardPass(NamedTuple):
 def pinned(noise: PinnedNoise | None) -> Iterator[None]:
     """Inside, each sample gets the same noise wherever it stands in a batch."""
     with ExitStack() as stack:
-        if noise is not None and operators.CAN_LISTEN:
+        if noise is not None and operators.HAS_DISPATCH_MODES:
             stack.enter_context(noise)
             stack.enter_context(scope.within(scope.WITHOUT_DROPOUT))
         yield
@@ -59,10 +59,10 @@ def pinned(noise: PinnedNoise | None) -> Iterator[None]:
 class ForwardPasses:
     """At one point. Make it and run it outside the transforms of the call in progress."""
 
-    def __init__(self, bound: BoundModel, params: Mapping[str, Tensor], unmixed: Unmixed) -> None:
+    def __init__(self, bound: BoundModel, params: Mapping[str, Tensor], batch_norm_check: BatchNormCheck) -> None:
         self.bound = bound
-        self.unmixed = unmixed
-        self.params = [usable(plain_tensor(params[name]), False) for name in bound.values]
+        self.batch_norm_check = batch_norm_check
+        self.params = [as_autograd_input(plain_tensor(params[name]), False) for name in bound.values]
         self.device = self.params[0].device
         dtypes = autocast.dtypes_used(bound.model.parameters(), self.device)
         self.eps = 2 * max(rounding(dtype, self.device) for dtype in dtypes)
@@ -80,7 +80,7 @@ class ForwardPasses:
 
     def attempted(self, batch: Batch, params: list[Tensor], attempt: Attempt, items: range) -> tuple[ForwardPass, int]:
         bound = self.bound
-        tally = Tally(batch.size or 0)
+        tally = CountRecorder(batch.size or 0)
         reader = SummandReader()
         thresholds: set[float] = set()
         found: list[ForwardPass] = []
@@ -89,9 +89,9 @@ class ForwardPasses:
         def evaluate(leaves: Sequence[Tensor]) -> Iterator[Evaluation]:
             values, copies = dict(zip(bound.values, leaves)), attempt.plan.copies_parameters
             with (
-                scope.changed(rules=self.unmixed.rules(attempt, batch)),
+                scope.changed(rules=self.batch_norm_check.rules(attempt, batch)),
                 scope.changed(rules=scope.with_rules(reader.rules() | _threshold_rules(thresholds))),
-                bound.borrowed([batch]) as state,
+                bound.saved_state([batch]) as state,
                 tally.listening(),
                 bound.evaluated(state, values, batch, attached=False, copies=copies) as evaluation,
             ):
@@ -101,7 +101,7 @@ class ForwardPasses:
             loss = recorded.loss
             eps = max(self.eps, torch.finfo(loss.dtype).eps)
             # A dispatch mode cannot take the Python numbers that the graph has saved as tensors.
-            with listening.unrecorded():
+            with dispatch_modes.unrecorded():
                 counts = {key: count._replace(number=float(count)) for key, count in tally.counts().items()}
                 found.append(ForwardPass(float(loss.detach()), reader.summands(loss), counts, thresholds, eps))
             return Outcome([], [])

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from funcgrad._curvature.products import Matrix, as_dense, second_backward
+from funcgrad._curvature.products import CurvatureKind, as_dense, second_backward
 from funcgrad._engine.criterion import criterion_inputs
 from funcgrad._engine.outcome import Outcome
 from funcgrad._engine.tape import Tape, Work
@@ -58,4 +58,4 @@ def _in_forward_mode(record: Callable[[Work], Outcome]) -> Outcome:
         return record(_with_tangents)
 
 
-GAUSS_NEWTON = Matrix(_in_forward_mode, _in_reverse_mode, model_needs="jvp and vjp")
+GAUSS_NEWTON = CurvatureKind(_in_forward_mode, _in_reverse_mode, model_needs="jvp and vjp")

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-from funcgrad._curvature.products import Matrix, as_dense, second_backward
+from funcgrad._curvature.products import CurvatureKind, as_dense, second_backward
 from funcgrad._engine import tape
-from funcgrad._engine.factors import Uses
 from funcgrad._engine.outcome import Outcome
 from funcgrad._engine.tape import Tape, Work
+from funcgrad._factors.factors import Uses
 
 
 def _in_forward_mode(with_gradient: bool, record: Callable[[Work], Outcome]) -> Outcome:
@@ -37,6 +37,8 @@ def _in_reverse_mode(with_gradient: bool, plain: Tape, vectors: Sequence[Sequenc
     return outcomes
 
 
-HESSIAN = Matrix(functools.partial(_in_forward_mode, False), functools.partial(_in_reverse_mode, False))
-HESSIAN_AND_GRADIENT = Matrix(functools.partial(_in_forward_mode, True), functools.partial(_in_reverse_mode, True))
+HESSIAN = CurvatureKind(functools.partial(_in_forward_mode, False), functools.partial(_in_reverse_mode, False))
+HESSIAN_AND_GRADIENT = CurvatureKind(
+    functools.partial(_in_forward_mode, True), functools.partial(_in_reverse_mode, True)
+)
 """The first vector's outcome also has the factors of the gradient, those of parameter i under the number `~i`."""

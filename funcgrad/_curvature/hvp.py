@@ -19,9 +19,9 @@ from funcgrad._curvature.objective import (
 from funcgrad._curvature.products import Products
 from funcgrad._curvature.sharded import ShardedSource
 from funcgrad._curvature.terms import FunctionTerm, Term
-from funcgrad._curvature.trials import ProductResult
-from funcgrad._engine.factors import dense_rows, write_rows
+from funcgrad._curvature.verification import ProductResult
 from funcgrad._engine.outcome import Outcome
+from funcgrad._factors.factors import dense_rows, write_rows
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.arguments import check_chunk_size
 from funcgrad._runtime.display import Result
@@ -148,13 +148,15 @@ def _run(
         of_products = _Total(tangents, products.params, differentiator.functional)
         total = _WithGradient(of_products, spec) if with_gradient else of_products
         terms: Iterable[Term] = stream or [FunctionTerm(f, args, differentiator)]
-        with stream.together(total.sums, [*leaves, *tangents.stacks]) if stream else nullcontext():
+        with stream.all_reduce_on_exit(total.sums, [*leaves, *tangents.stacks]) if stream else nullcontext():
             if not tangents.count:
                 terms = []
             for term in terms:
                 function = lambda attempt, term=term: lambda leaves: term.evaluated(attempt, spec.unflatten(leaves))
-                flaw = lambda chunk, term=term: term.flaw(ProductResult(chunk, spec.unflatten))
-                for done in products.chunks(total.matrix, function, tangents.stacks, flaw):
+                verification_error = lambda chunk, term=term: term.verification_error(
+                    ProductResult(chunk, spec.unflatten)
+                )
+                for done in products.chunks(total.matrix, function, tangents.stacks, verification_error):
                     total.add(done.items, done.result, term.weight)
                     advance(len(done.items))
                 total.end_batch(term.weight)

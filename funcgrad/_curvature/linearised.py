@@ -12,8 +12,8 @@ from torch.fx import Graph
 from funcgrad._curvature.batch_products import BatchProduct
 from funcgrad._curvature.batch_sum import BatchSum
 from funcgrad._curvature.frozen import Frozen
-from funcgrad._engine.factors import Uses, tensors_of, with_tensors, write_rows
 from funcgrad._errors import TransformError, warn
+from funcgrad._factors.factors import Uses, tensors_of, with_tensors, write_rows
 from funcgrad._linalg.space import Space
 from funcgrad._programs import graph
 from funcgrad._programs.constants import Copies, FrozenValues
@@ -25,9 +25,9 @@ from funcgrad._rules.checkpoint import checkpoint, without_checkpoints
 from funcgrad._rules.flex_attention import long_flex_attention
 from funcgrad._runtime import autocast
 from funcgrad._runtime.memory import ALWAYS_FITS, allocate
-from funcgrad._runtime.random import RandomState
 from funcgrad._runtime.sizes import norms_of
 from funcgrad._runtime.spool import Spool
+from funcgrad._state.random import RandomState
 from funcgrad._torch import operators
 
 # A recording holds more than its program will, until it is simplified.
@@ -59,7 +59,7 @@ class Lineariser:
         self.tangents = [torch.randn(p.shape, generator=generator, device="cpu").to(p) for p in params]
 
     def __call__(self, product: BatchProduct, room: float) -> Program | NoProgram:
-        if not operators.CAN_LISTEN:
+        if not operators.HAS_DISPATCH_MODES:
             return NoProgram(f"torch {torch.__version__} has no dispatch modes")
         recorded = self.record(product, room)
         if isinstance(recorded, NoProgram):
@@ -72,7 +72,7 @@ class Lineariser:
             program = Program.assemble(recorded_graph, outputs, self.likes)
             key = program.code.key()
             if key not in self.codes and product.has_weight():
-                if obstacle := self.flaw(program, expected, product.precision):
+                if obstacle := self.verification_error(program, expected, product.precision):
                     return NoProgram(obstacle)
                 self.codes[key] = program.code
         program.code = self.codes.get(key, program.code)
@@ -111,7 +111,7 @@ class Lineariser:
     def rows(self) -> list[Tensor]:
         return [allocate((1, *like.shape), like) for like in self.likes]
 
-    def flaw(self, program: Program, expected: list[Tensor], precision: float) -> str | None:
+    def verification_error(self, program: Program, expected: list[Tensor], precision: float) -> str | None:
         """A tangent that went by where no operator shows it has been taken for a constant, and will not scale."""
         try:
             program.write(actual := self.rows(), [-2 * tangent[None] for tangent in self.tangents], False, 1)
@@ -137,7 +137,7 @@ class Recomputed:
         self.random.include(frozen.snapshot.generators)
         with frozen.restored():
             product.keep(spool)
-            frozen.snapshot.forget_counters()
+            frozen.snapshot.ignore_counters()
         self.random.forget_unused()
 
     def as_program(self) -> Program:

@@ -7,19 +7,19 @@ from contextlib import ExitStack
 import torch
 from torch import Tensor
 
-from funcgrad._curvature.stream import Stream
+from funcgrad._curvature.stream import TermStream
 from funcgrad._curvature.terms import Term
-from funcgrad._curvature.trials import LossResult
+from funcgrad._curvature.verification import LossResult
 from funcgrad._engine.budget import Budget
 from funcgrad._engine.driver import Driver, Route
 from funcgrad._engine.plan import Attempt, Plan
 from funcgrad._engine.tape import Differentiator
-from funcgrad._model.stand_ins import usable
+from funcgrad._model.model_state import as_autograd_input
 from funcgrad._rules import scope
 from funcgrad._torch import levels
 
 
-def weighted_losses(stream: Stream, params: Mapping[str, Tensor], like: Tensor) -> Iterator[tuple[Tensor, float]]:
+def weighted_losses(stream: TermStream, params: Mapping[str, Tensor], like: Tensor) -> Iterator[tuple[Tensor, float]]:
     """Each loss with its weight. `like` is on the model's device."""
     # The order is the caller's affair, so a derivative in the forward pass matters only if there is no graph.
     has_graph = levels.depth() > 0 or (stream.attached and torch.is_grad_enabled())
@@ -27,8 +27,8 @@ def weighted_losses(stream: Stream, params: Mapping[str, Tensor], like: Tensor) 
     driver = Driver(plan, Budget(like.device, 0, 0, is_automatic=False), [like], stream.model)
     for term in stream:
         run = functools.partial(_loss_of, term, params if has_graph else stream.completed(params))
-        flaw = functools.partial(_flaw_of, term, params)
-        (done,) = driver.chunks(1, [Route("a forward pass", run, flaw=flaw)])
+        verification_error = functools.partial(_verification_error_of, term, params)
+        (done,) = driver.chunks(1, [Route("a forward pass", run, verification_error=verification_error)])
         yield done.result, term.weight
 
 
@@ -38,7 +38,7 @@ def _loss_of(term: Term, params: Mapping[str, Tensor], attempt: Attempt, items: 
         if needs_own_graph:
             stack.enter_context(Differentiator(1, create_graph=False).grad_mode())
             stack.enter_context(torch.enable_grad())
-            params = {name: usable(p, False).detach().requires_grad_() for name, p in params.items()}
+            params = {name: as_autograd_input(p, False).detach().requires_grad_() for name, p in params.items()}
         # The model gets views, since stand-ins take on the class and attributes of the parameters.
         views = {name: p.view_as(p) for name, p in params.items()}
         stack.enter_context(scope.changed(observers=scope.with_observer(attempt)))
@@ -46,5 +46,7 @@ def _loss_of(term: Term, params: Mapping[str, Tensor], attempt: Attempt, items: 
         return loss.detach() if needs_own_graph else loss, 1
 
 
-def _flaw_of(term: Term, params: Mapping[str, Tensor], attempt: Attempt, items: range, loss: Tensor) -> str | None:
-    return term.flaw(LossResult(attempt, params, loss))
+def _verification_error_of(
+    term: Term, params: Mapping[str, Tensor], attempt: Attempt, items: range, loss: Tensor
+) -> str | None:
+    return term.verification_error(LossResult(attempt, params, loss))

@@ -10,15 +10,15 @@ from torch import Tensor, nn
 from funcgrad._curvature.losses import weighted_losses
 from funcgrad._curvature.sharded import ShardedSource
 from funcgrad._curvature.sharded_loss import sharded_loss
-from funcgrad._curvature.stream import Penalty, Source, Stream
-from funcgrad._model.batch import Batch, is_one_batch
+from funcgrad._curvature.stream import ObjectiveSource, Penalty, TermStream
+from funcgrad._data.batch import Batch, is_one_batch
 from funcgrad._model.bound import BoundModel
-from funcgrad._model.following import BindingCheck, rebound
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
+from funcgrad._model.rebinding import BindingCheck, rebound
 from funcgrad._model.sharded import ShardedModel, is_sharded
 from funcgrad._model.sharding import sharded_objective_refusal
-from funcgrad._primitives.collectives import added_up, shared
+from funcgrad._primitives.collectives import all_reduce_sum, shared
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._runtime.ranks import Group, Ranks
@@ -30,16 +30,16 @@ from funcgrad._trees.tree import PyTree
 class Objective:
     """A pure function `f(params) -> scalar`, made by `objective`. `f.params` holds the model's own values."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: ObjectiveSource) -> None:
         self._bind(source, BindingCheck(source.bound))
 
-    def _bind(self, source: Source, check: BindingCheck) -> None:
+    def _bind(self, source: ObjectiveSource, check: BindingCheck) -> None:
         own = source.bound.originals
         self._params = {name: p.detach() if p is own[name] else p for name, p in source.bound.values.items()}
         self._source = source
         self._check = check
 
-    def _follow_model(self) -> Source:
+    def _follow_model(self) -> ObjectiveSource:
         """The source, bound to the model's present parameters. Operators keep the one that they were made from."""
         if (found := rebound(self._source.bound, self._check)) is not None:
             bound, check = found
@@ -70,7 +70,7 @@ class Objective:
             params = dict(zip(params, shared(ranks, list(params.values()))))
         first = next(iter({**params, **self.params}.values()))
         same = [levels.physical(p) for p in params.values()] if ranks else []
-        with stream.together([], same or [levels.physical(first)]):
+        with stream.all_reduce_on_exit([], same or [levels.physical(first)]):
             losses = list(weighted_losses(stream, params, first))
         divisor = stream.divisor()
         # A batch whose labels are all ignored has no weight, and a loss of NaN.
@@ -79,7 +79,7 @@ class Objective:
             return torch.stack(parts).sum()
         # A rank without samples must take part in the collectives of every derivative too.
         zeros = [p.flatten()[:0].exp().sum() for p in (first, *params.values())]
-        return added_up(ranks, functools.reduce(torch.add, [*zeros, *parts]))
+        return all_reduce_sum(ranks, functools.reduce(torch.add, [*zeros, *parts]))
 
 
 class ShardedObjective(Objective):
@@ -88,7 +88,7 @@ class ShardedObjective(Objective):
     def __init__(self, source: ShardedSource) -> None:
         self.sharded = source
 
-    def _follow_model(self) -> Source:
+    def _follow_model(self) -> ObjectiveSource:
         raise sharded_objective_refusal()
 
     @property
@@ -138,12 +138,12 @@ def model_of(f: object) -> nn.Module | None:
     return source_of(f).bound.model if isinstance(f, Objective) else None
 
 
-def source_of(f: Objective) -> Source:
+def source_of(f: Objective) -> ObjectiveSource:
     return f._follow_model()  # noqa: SLF001
 
 
-def stream_of(f: Objective, params: PyTree, attached: bool) -> Stream:
-    return Stream(source_of(f), f.params, params, attached)
+def stream_of(f: Objective, params: PyTree, attached: bool) -> TermStream:
+    return TermStream(source_of(f), f.params, params, attached)
 
 
 @shared_arguments
@@ -188,7 +188,7 @@ def objective(
 
     is_alone = group is None and not is_sharded(model)
 
-    def make(params: Selection = params) -> Source:
+    def make(params: Selection = params) -> ObjectiveSource:
         bound = BoundModel(model, loss, forward, params, verify)
         if weight is not None and not callable(weight):
             raise TypeError(f"weight is {weight!r}. Pass a function of a batch, such as lambda batch: len(batch[0]).")
@@ -202,7 +202,7 @@ def objective(
         read = Batch.read(data, batch_dim) if is_one_batch(data) else data
         if is_alone and isinstance(read, Batch) and read.size == 0:
             raise ValueError("data has no samples, so it has no loss. Pass at least one.")
-        return Source(bound, read, batch_dim, weight, penalty)
+        return ObjectiveSource(bound, read, batch_dim, weight, penalty)
 
     if is_sharded(model):
         sharded = ShardedModel(model, params, group)

@@ -22,25 +22,25 @@ from funcgrad._curvature.objective import (
     require_values,
     stream_of,
 )
-from funcgrad._curvature.products import Matrix, Products
+from funcgrad._curvature.products import CurvatureKind, Products
 from funcgrad._curvature.saving import Saveable
 from funcgrad._curvature.sharded_operator import ShardedMatrix
 from funcgrad._curvature.stream import PenaltyTerm
 from funcgrad._curvature.terms import FunctionTerm, Term
-from funcgrad._engine.samples import SampleProblem
+from funcgrad._data.samples import expected_count, stream_samples
+from funcgrad._engine.sample_routes import SampleProblem
+from funcgrad._linalg.linear_maps import LinearCombination
 from funcgrad._linalg.operator import Operator, from_sum
-from funcgrad._linalg.parts import Sum
 from funcgrad._linalg.space import Space
-from funcgrad._model.samples import expected_count, stream_samples
 from funcgrad._runtime import autocast, interrupts
+from funcgrad._runtime.all_reduce import all_reduce_on_exit
 from funcgrad._runtime.arguments import check_chunk_size, check_max_memory
 from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._runtime.memory import free_bytes
 from funcgrad._runtime.progress import progress_bar
-from funcgrad._runtime.together import together
 from funcgrad._torch import levels
 from funcgrad._trees.layouts import real_leaves
-from funcgrad._trees.tree import PyTree, respelled
+from funcgrad._trees.tree import PyTree, with_matching_names
 
 GAUSS_NEWTON_NAME = "Gauss-Newton"
 
@@ -81,7 +81,7 @@ def hessian_operator(
     check_function(f, args)
     if isinstance(f, ShardedObjective):
         return _on_shards("Hessian", HESSIAN, f, params, chunk_size, max_memory, progress)
-    return _Making("Hessian", f, params, chunk_size, max_memory).from_terms(HESSIAN, args, progress)
+    return _OperatorBuilder("Hessian", f, params, chunk_size, max_memory).from_terms(HESSIAN, args, progress)
 
 
 @shared_arguments
@@ -119,7 +119,9 @@ def ggn_operator(
     require_objective(objective)
     if isinstance(objective, ShardedObjective):
         return _on_shards(GAUSS_NEWTON_NAME, GAUSS_NEWTON, objective, params, chunk_size, max_memory, progress)
-    return _Making(GAUSS_NEWTON_NAME, objective, params, chunk_size, max_memory).from_terms(GAUSS_NEWTON, (), progress)
+    return _OperatorBuilder(GAUSS_NEWTON_NAME, objective, params, chunk_size, max_memory).from_terms(
+        GAUSS_NEWTON, (), progress
+    )
 
 
 @shared_arguments
@@ -155,12 +157,12 @@ def empirical_fisher_operator(
     (8, 8)
     """
     require_objective(objective)
-    return _Making("empirical Fisher", objective, params, chunk_size, max_memory).from_samples(progress)
+    return _OperatorBuilder("empirical Fisher", objective, params, chunk_size, max_memory).from_samples(progress)
 
 
 def _on_shards(
     name: str,
-    matrix: Matrix,
+    matrix: CurvatureKind,
     f: ShardedObjective,
     params: PyTree,
     chunk_size: int | None,
@@ -172,10 +174,10 @@ def _on_shards(
     check_max_memory(max_memory)
     require_values(params)
     with f.sharded.at(f.params if params is None else params, copies=True) as sharded_pass:
-        return from_sum(Sum.of(ShardedMatrix(name, matrix, sharded_pass, progress)))
+        return from_sum(LinearCombination.of(ShardedMatrix(name, matrix, sharded_pass, progress)))
 
 
-class _Making:
+class _OperatorBuilder:
     def __init__(self, name: str, f: Any, params: PyTree, chunk_size: int | None, max_memory: int | None) -> None:
         check_chunk_size(chunk_size)
         check_max_memory(max_memory)
@@ -213,9 +215,9 @@ class _Making:
     def operator(self) -> Operator:
         if self.pieces.ranks is not None:
             self.pieces.precision = max(self.pieces.ranks.gather(lambda: self.pieces.precision))
-        return from_sum(Sum(self.pieces.space, ((1.0, self.pieces),)))
+        return from_sum(LinearCombination(self.pieces.space, ((1.0, self.pieces),)))
 
-    def from_terms(self, matrix: Matrix, args: Sequence[PyTree], progress: bool) -> Operator:
+    def from_terms(self, matrix: CurvatureKind, args: Sequence[PyTree], progress: bool) -> Operator:
         stream = self.stream
         spec = self.spec
         rest = self.rest
@@ -236,7 +238,7 @@ class _Making:
             self.building() as builder,
             products.differentiator.grad_mode(),
             progress_bar(progress, stream.source.batch_count() if stream else 1, "batch") as advance,
-            stream.together([], self.params) if stream else contextlib.nullcontext(),
+            stream.all_reduce_on_exit([], self.params) if stream else contextlib.nullcontext(),
         ):
             for term in terms:
                 # A penalty has no prediction, and adds its own Hessian to either matrix.
@@ -251,13 +253,13 @@ class _Making:
         assert self.stream is not None
         source, bound = self.stream.source, copy.copy(self.stream.source.bound)
         named: PyTree = self.spec.unflatten(self.params)
-        given = respelled(named, bound.values)
+        given = with_matching_names(named, bound.values)
         bound.values = {name: given[name] if name in given else self.rest[name] for name in bound.values}
         chosen = [list(bound.values).index(name) for name in given]
         with (
             self.building() as builder,
             progress_bar(progress, expected_count(source.data), "sample") as advance,
-            together(source.ranks, [], "The parameters", self.params) as count,
+            all_reduce_on_exit(source.ranks, [], "The parameters", self.params) as count,
         ):
             problem = SampleProblem(bound, self.chunk_size, "different")
             groups = stream_samples(source.data, source.batch_dim)

@@ -11,15 +11,15 @@ from torch import Tensor, nn
 
 from funcgrad._engine import failures, tape
 from funcgrad._engine.budget import Budget
-from funcgrad._engine.driver import Done, Driver, Route
-from funcgrad._engine.factors import Dense
-from funcgrad._engine.outcome import Outcome, joined, through
+from funcgrad._engine.driver import Driver, FinishedChunk, Route
+from funcgrad._engine.outcome import Outcome, apply_transform, joined
 from funcgrad._engine.plan import Attempt, ModelNeeds, Plan
 from funcgrad._engine.tape import Differentiator, Evaluate, Root, Tape, Work
 from funcgrad._errors import TransformError
+from funcgrad._factors.factors import Dense
 from funcgrad._runtime.memory import is_out_of_memory
-from funcgrad._runtime.random import RandomState
-from funcgrad._torch import entering
+from funcgrad._state.random import RandomState
+from funcgrad._torch import flat_transforms
 
 FORWARD_OVER_REVERSE = "forward-over-reverse"
 DOUBLE_BACKWARD = "double backward"
@@ -31,7 +31,7 @@ Function = Callable[[Attempt], Evaluate]
 """Gives the forward pass for an attempt."""
 
 
-class Matrix(NamedTuple):
+class CurvatureKind(NamedTuple):
     """How the product with one kind of matrix is computed on each route."""
 
     in_forward_mode: Callable[[Callable[[Work], Outcome]], Outcome]
@@ -45,7 +45,7 @@ class ProductChunk(NamedTuple):
     """The products at `params` with the vectors `items` of the stacks, as a route has given them."""
 
     attempt: Attempt
-    matrix: Matrix
+    matrix: CurvatureKind
     params: Sequence[Tensor]
     stacks: Sequence[Tensor]
     items: range
@@ -71,25 +71,29 @@ class Products:
 
     def chunks(
         self,
-        matrix: Matrix,
+        matrix: CurvatureKind,
         function: Function,
         stacks: Sequence[Tensor],
-        flaw: Callable[[ProductChunk], str | None] | None = None,
-    ) -> Iterator[Done[Outcome]]:
+        verification_error: Callable[[ProductChunk], str | None] | None = None,
+    ) -> Iterator[FinishedChunk[Outcome]]:
         """Outcomes with one "sample" for each vector of the stacks. All see the same random numbers.
 
-        The factors of each are emptied when the next is asked for. `flaw` verifies a chunk.
+        The factors of each are emptied when the next is asked for. `verification_error` verifies a chunk.
         """
         self.driver.plan = replace(self.driver.plan, model_needs=matrix.model_needs)
         forward = functools.partial(self.forward_over_reverse, matrix, function, stacks)
         reverse = functools.partial(self.double_backward, matrix, function, stacks)
 
         def verified(attempt: Attempt, items: range, outcome: Outcome) -> str | None:
-            return None if flaw is None else flaw(ProductChunk(attempt, matrix, self.params, stacks, items, outcome))
+            return (
+                None
+                if verification_error is None
+                else verification_error(ProductChunk(attempt, matrix, self.params, stacks, items, outcome))
+            )
 
         routes = [
-            Route(FORWARD_OVER_REVERSE, forward, flaw=verified),
-            Route(DOUBLE_BACKWARD, reverse, is_batched=False, flaw=verified),
+            Route(FORWARD_OVER_REVERSE, forward, verification_error=verified),
+            Route(DOUBLE_BACKWARD, reverse, is_batched=False, verification_error=verified),
         ]
         for done in self.driver.chunks(len(stacks[0]), routes, RandomState(self.params)):
             yield done
@@ -100,7 +104,7 @@ class Products:
         return [prepared(stack[items.start : items.stop]).to(p) for stack, p in zip(stacks, self.params)]
 
     def forward_over_reverse(
-        self, matrix: Matrix, function: Function, stacks: Sequence[Tensor], attempt: Attempt, items: range
+        self, matrix: CurvatureKind, function: Function, stacks: Sequence[Tensor], attempt: Attempt, items: range
     ) -> tuple[Outcome, int]:
         options = {"functional": self.differentiator.functional, "for_products": True}
 
@@ -111,15 +115,15 @@ class Products:
             return Outcome(values, [(index, factors.basic()) for index, factors in uses])
 
         def of_vector(*tangents: Tensor) -> Outcome:
-            return through(lambda flat: entering.with_tangents(flat, self.params, tangents), product)
+            return apply_transform(lambda flat: flat_transforms.with_tangents(flat, self.params, tangents), product)
 
         vectors = self.vectors(stacks, items)
         if len(items) == 1:
             return of_vector(*(stack[0] for stack in vectors)).map(lambda t: t[None]), 1
-        return through(lambda flat: torch.vmap(flat, randomness="same")(*vectors), of_vector), len(items)
+        return apply_transform(lambda flat: torch.vmap(flat, randomness="same")(*vectors), of_vector), len(items)
 
     def double_backward(
-        self, matrix: Matrix, function: Function, stacks: Sequence[Tensor], attempt: Attempt, items: range
+        self, matrix: CurvatureKind, function: Function, stacks: Sequence[Tensor], attempt: Attempt, items: range
     ) -> tuple[Outcome, int]:
         """The vectors share one forward pass and gradient."""
         vectors = list(zip(*self.vectors(stacks, items)))

@@ -17,30 +17,34 @@ from torch import Tensor
 from funcgrad._curvature.hessian import HESSIAN, HESSIAN_AND_GRADIENT
 from funcgrad._curvature.losses import weighted_losses
 from funcgrad._curvature.products import Products
-from funcgrad._curvature.stream import Source, Stream, check_params
-from funcgrad._curvature.trials import ProductResult
-from funcgrad._engine.factors import Uses, write_rows
+from funcgrad._curvature.stream import ObjectiveSource, TermStream, check_params
+from funcgrad._curvature.verification import ProductResult
+from funcgrad._factors.factors import Uses, write_rows
 from funcgrad._model.parameters import Selection
 from funcgrad._model.sharded import ShardedModel
 from funcgrad._rules import scope
 from funcgrad._rules.checkpoint import without_checkpoints
 from funcgrad._runtime.autocast import without_autocast
 from funcgrad._runtime.progress import progress_bar
-from funcgrad._runtime.random import RandomState
 from funcgrad._runtime.ranks import Group
 from funcgrad._runtime.sharded_ranks import ShardedSums
 from funcgrad._runtime.sharded_vectors import ShardedSpace
-from funcgrad._runtime.walker import Unwatched
+from funcgrad._runtime.unwatched import Unwatched
+from funcgrad._state.random import RandomState
 from funcgrad._torch import levels
 from funcgrad._trees import tree
-from funcgrad._trees.tree import PyTree, own_spelling
+from funcgrad._trees.tree import PyTree, matching_name
 
 
 class ShardedSource(Unwatched):
     """What an objective is made of. `make(params)` gives it for the model as a plain one."""
 
     def __init__(
-        self, sharded: ShardedModel, holders: Sequence[object], make: Callable[[Selection], Source], group: Group
+        self,
+        sharded: ShardedModel,
+        holders: Sequence[object],
+        make: Callable[[Selection], ObjectiveSource],
+        group: Group,
     ) -> None:
         self.model = sharded.model
         self.holders = holders
@@ -64,7 +68,7 @@ class ShardedSource(Unwatched):
     def check(self, params: PyTree) -> list[str]:
         """The names of the parameters that `params` gives."""
         check_params(params, self.plain.bound.values)
-        return [own_spelling(name, self.names) for name in params]
+        return [matching_name(name, self.names) for name in params]
 
     @contextmanager
     def at(self, params: PyTree, copies: bool = False) -> Iterator["ShardedPass"]:
@@ -76,7 +80,7 @@ class ShardedSource(Unwatched):
             bound.originals = bound.values = lazy
             point = {name: lazy[name].detach() for name in names}
             defaults = {name: p.detach() for name, p in lazy.items()}
-            stream = Stream(replace(self.plain, bound=bound, ranks=ranks), defaults, point, attached=False)
+            stream = TermStream(replace(self.plain, bound=bound, ranks=ranks), defaults, point, attached=False)
             spec = tree.flatten(dict(params))[1]
             yield ShardedPass(stream, point, ShardedSpace(ranks, [sharded.shardings[name] for name in names], spec))
 
@@ -85,15 +89,15 @@ class ShardedSource(Unwatched):
 class ShardedPass:
     """One pass over the data at the lazy parameters `point`."""
 
-    stream: Stream
+    stream: TermStream
     point: dict[str, Tensor]
     space: ShardedSpace
 
     def as_params(self, leaves: Sequence[Tensor]) -> dict[str, Tensor]:
         return dict(zip(self.point, leaves))
 
-    def together(self, sums: Sequence[Tensor] = ()) -> AbstractContextManager[None]:
-        return self.stream.together(sums, [self.scalar()])
+    def all_reduce_on_exit(self, sums: Sequence[Tensor] = ()) -> AbstractContextManager[None]:
+        return self.stream.all_reduce_on_exit(sums, [self.scalar()])
 
     def scalar(self) -> Tensor:
         """A zero for adding up losses."""
@@ -118,7 +122,7 @@ class ShardedPass:
 
     def value(self) -> Tensor:
         total = self.scalar()
-        with torch.no_grad(), self.together([total]):
+        with torch.no_grad(), self.all_reduce_on_exit([total]):
             for loss, weight in weighted_losses(self.stream, self.point, total):
                 total += loss.to(total) * weight if weight else 0
         return total / self.stream.divisor()
@@ -136,16 +140,18 @@ class ShardedPass:
             products.differentiator.grad_mode(),
             progress_bar(progress, batches and batches * count, "product") as advance,
             self.product_rules(),
-            self.together([value]),
+            self.all_reduce_on_exit([value]),
         ):
             for term in stream if count else ():
                 function = lambda attempt, term=term: lambda leaves: term.evaluated(attempt, self.as_params(leaves))
-                flaw = lambda chunk, term=term: term.flaw(ProductResult(chunk, self.as_params))
+                verification_error = lambda chunk, term=term: term.verification_error(
+                    ProductResult(chunk, self.as_params)
+                )
                 random = RandomState(products.params)
                 for row, vector in enumerate(vectors):
                     random.rewind()
                     matrix = HESSIAN_AND_GRADIENT if with_gradient and not row else HESSIAN
-                    for done in products.chunks(matrix, function, vector, flaw):
+                    for done in products.chunks(matrix, function, vector, verification_error):
                         uses = done.result.uses
                         add_factors(sums, [use for use in uses if use[0] >= 0], row, term.weight)
                         add_factors(sums, [(~i, factors) for i, factors in uses if i < 0], count, term.weight)

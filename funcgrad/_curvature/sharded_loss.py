@@ -13,12 +13,12 @@ from torch import Tensor
 
 from funcgrad._curvature.sharded import ShardedSource
 from funcgrad._errors import TransformError
-from funcgrad._primitives.collectives import added_up, shared
-from funcgrad._primitives.kernel import Kernel, Tensors, VmapInfo, in_front
+from funcgrad._primitives.collectives import all_reduce_sum, shared
+from funcgrad._primitives.kernel import Kernel, Tensors, VmapInfo, batch_axis_first
 from funcgrad._primitives.shards import local_shard
 from funcgrad._runtime import autocast
-from funcgrad._runtime.random import RandomState
 from funcgrad._runtime.ranks import Ranks
+from funcgrad._state.random import RandomState
 from funcgrad._torch import levels
 from funcgrad._trees import tree
 from funcgrad._verify.isolation import outside_the_call
@@ -42,7 +42,7 @@ class _Point:
         self.shardings = [sharded.shardings[name] for name in names]
         self.shard_ranks = Ranks(sharded.mesh.shard_group)
         self.random = RandomState(sharded.originals.values())
-        self.autocast = autocast.as_now([sharded.mesh.device])
+        self.autocast = autocast.context_factory([sharded.mesh.device])
         self.values: list[float] = []
 
     @contextmanager
@@ -77,7 +77,7 @@ class _OnShards(Kernel):
         self.point = point
 
     def vmap(self, info: VmapInfo, in_dims: Sequence[int | None], inputs: Tensors) -> Tensors:
-        stacks = [in_front(t, axis, info.batch_size) for t, axis in zip(inputs, in_dims)]
+        stacks = [batch_axis_first(t, axis, info.batch_size) for t, axis in zip(inputs, in_dims)]
         return [torch.stack(results) for results in zip(*(self(*entry) for entry in zip(*stacks)))]
 
 
@@ -102,7 +102,7 @@ class _Dot(Kernel):
     def formula(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         count = len(inputs) // 2
         parts = [(a * b).sum(dtype=torch.promote_types(a.dtype, torch.float32)) for a, b in zip(inputs, inputs[count:])]
-        return (added_up(self.point.shard_ranks, torch.stack(parts).sum()),)
+        return (all_reduce_sum(self.point.shard_ranks, torch.stack(parts).sum()),)
 
 
 class _Gradient(_OnShards):

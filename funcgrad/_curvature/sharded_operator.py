@@ -8,25 +8,25 @@ from torch import Tensor
 from funcgrad._curvature.batch_products import TermProduct
 from funcgrad._curvature.frozen import Frozen
 from funcgrad._curvature.hessian import HESSIAN
-from funcgrad._curvature.products import Matrix
+from funcgrad._curvature.products import CurvatureKind
 from funcgrad._curvature.sharded import ShardedPass, add_factors
 from funcgrad._curvature.stream import PenaltyTerm
 from funcgrad._linalg.files import Json, Writer
-from funcgrad._linalg.parts import LinearMap
+from funcgrad._linalg.linear_maps import LinearMap
 from funcgrad._linalg.space import Space
 from funcgrad._runtime import autocast
+from funcgrad._runtime.all_reduce import all_reduce_on_exit
 from funcgrad._runtime.memory import ALWAYS_FITS
 from funcgrad._runtime.progress import progress_bar
-from funcgrad._runtime.random import RandomState
 from funcgrad._runtime.sharded_ranks import ShardedSums
 from funcgrad._runtime.spool import Spool
-from funcgrad._runtime.together import together
+from funcgrad._state.random import RandomState
 
 
 class ShardedMatrix(LinearMap):
     """It is made during a pass on copies of the shards. Its space is that of this rank's shards."""
 
-    def __init__(self, name: str, matrix: Matrix, sharded_pass: ShardedPass, progress: bool) -> None:
+    def __init__(self, name: str, matrix: CurvatureKind, sharded_pass: ShardedPass, progress: bool) -> None:
         stream, ranks = sharded_pass.stream, sharded_pass.space.ranks
         bound = stream.source.bound
         self.name = name
@@ -46,7 +46,7 @@ class ShardedMatrix(LinearMap):
         with (
             products.differentiator.grad_mode(),
             progress_bar(progress, stream.source.batch_count(), "batch") as advance,
-            sharded_pass.together(),
+            sharded_pass.all_reduce_on_exit(),
         ):
             for term in stream:
                 own = HESSIAN if isinstance(term, PenaltyTerm) else matrix
@@ -56,7 +56,7 @@ class ShardedMatrix(LinearMap):
                 random.include(self.frozen.snapshot.generators)
                 with self.frozen.restored(), sharded_pass.product_rules():
                     product.keep(spool, [p[None] for p in products.params])
-                    self.frozen.snapshot.forget_counters()
+                    self.frozen.snapshot.ignore_counters()
                 random.forget_unused()
                 precision = product.precision
                 if product.has_weight():
@@ -78,7 +78,7 @@ class ShardedMatrix(LinearMap):
         with ranks.temporarily():
             vectors = sharded_pass.lazy_vectors(stacks)
             sums = ShardedSums(ranks, sharded_pass.space.shardings, outs)
-            with together(ranks, [], "", [sharded_pass.scalar()]):
+            with all_reduce_on_exit(ranks, [], "", [sharded_pass.scalar()]):
                 for product, random in self.batches:
                     for row, vector in enumerate(vectors):
                         with self.frozen.restored(), random.replayed(), sharded_pass.product_rules():

@@ -10,24 +10,24 @@ from torch import Tensor
 from funcgrad._curvature import weights
 from funcgrad._curvature.forward_passes import pinned
 from funcgrad._curvature.terms import Term
-from funcgrad._curvature.weights import BatchWeight, LossKind, Weigher
-from funcgrad._engine.mixing import Unmixed
+from funcgrad._curvature.weights import BatchWeight, BatchWeights, LossKind
+from funcgrad._data.batch import Batch
+from funcgrad._data.samples import stream_batches
+from funcgrad._engine.batch_statistics import BatchNormCheck
 from funcgrad._engine.plan import Attempt
 from funcgrad._engine.verification import RouteResult, Verifier
 from funcgrad._errors import TransformError
-from funcgrad._model.batch import Batch
 from funcgrad._model.bound import BoundModel, Evaluation
-from funcgrad._model.counts import Tally
+from funcgrad._model.counts import CountRecorder
 from funcgrad._model.loss import require_scalar
+from funcgrad._model.model_state import as_autograd_input, saved_state
 from funcgrad._model.parameters import check_value
-from funcgrad._model.samples import stream_batches
-from funcgrad._model.stand_ins import borrowed, usable
 from funcgrad._rules import checkpoint, scope
+from funcgrad._runtime.all_reduce import all_reduce_on_exit
 from funcgrad._runtime.ranks import Ranks
 from funcgrad._runtime.spool import Spool
-from funcgrad._runtime.together import together
-from funcgrad._torch.steady import PinnedNoise
-from funcgrad._trees.tree import PyTree, own_spelling, respelled
+from funcgrad._torch.noise_modes import PinnedNoise
+from funcgrad._trees.tree import PyTree, matching_name, with_matching_names
 
 Penalty = Callable[[dict[str, Tensor]], Tensor]
 
@@ -37,7 +37,7 @@ _MIXING = "several batches do not add up to one big batch"
 
 
 @dataclass
-class Source:
+class ObjectiveSource:
     """What an objective is made of."""
 
     bound: BoundModel
@@ -66,7 +66,7 @@ class Source:
 
     def kind_of_loss(self, batches: Iterable[Batch]) -> LossKind | None:
         """As the first batch with something to add up shows it."""
-        weigher = Weigher(self.bound, self.bound.values, Unmixed(self.bound, _MIXING))
+        weigher = BatchWeights(self.bound, self.bound.values, BatchNormCheck(self.bound, _MIXING))
         for batch in batches:
             weigher.weigh(batch, among_others=False)
             if weigher.kind is not None:
@@ -122,15 +122,15 @@ def check_params(params: PyTree, defaults: Mapping[str, Tensor]) -> None:
             f"params is a {type(params).__name__}. Pass a dict like f.params, or unravel(params, f.params)."
         )
     for given, value in params.items():
-        if (name := own_spelling(given, defaults)) not in defaults:
+        if (name := matching_name(given, defaults)) not in defaults:
             raise ValueError(f'params has "{name}", which f.params does not. Select it with objective(..., params=).')
         check_value(name, value, defaults[name])
 
 
-class Stream:
+class TermStream:
     """The objective is the weighted sum of the terms, over `divisor()`. `defaults` completes `params`."""
 
-    def __init__(self, source: Source, defaults: dict[str, Tensor], params: PyTree, attached: bool) -> None:
+    def __init__(self, source: ObjectiveSource, defaults: dict[str, Tensor], params: PyTree, attached: bool) -> None:
         self.source = source
         self.defaults = defaults
         self.attached = attached
@@ -138,14 +138,14 @@ class Stream:
         self.verifier = Verifier(source.bound)
         self.total: float | None = None
         """The sum of the weights, if the loss is a mean over several batches."""
-        self.unmixed: Unmixed | None = None
+        self.batch_norm_check: BatchNormCheck | None = None
         check_params(params, defaults)
-        self.params = defaults | respelled(params, defaults)
+        self.params = defaults | with_matching_names(params, defaults)
 
     @contextmanager
-    def together(self, sums: Sequence[Tensor], same: Sequence[Tensor]) -> Iterator[None]:
+    def all_reduce_on_exit(self, sums: Sequence[Tensor], same: Sequence[Tensor]) -> Iterator[None]:
         """Around the work that reads this stream and fills `sums`. In a group, it adds up those and the weights."""
-        with together(self.source.ranks, sums, "The parameters or vectors", same) as count:
+        with all_reduce_on_exit(self.source.ranks, sums, "The parameters or vectors", same) as count:
             yield
             count.value = self.total or 0
         if self.total is not None:
@@ -159,9 +159,9 @@ class Stream:
         return 1.0 if self.total is None else self.total
 
     def completed(self, params: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        params = respelled(params, self.defaults)
+        params = with_matching_names(params, self.defaults)
         return {
-            name: params[name] if name in params else usable(p, self.attached).view_as(p)
+            name: params[name] if name in params else as_autograd_input(p, self.attached).view_as(p)
             for name, p in self.defaults.items()
         }
 
@@ -184,12 +184,12 @@ class Stream:
         if source.is_whole or (len(first) == 1 and source.ranks is None):
             yield from (BatchTerm(self, batch) for batch in first)
             return
-        self.unmixed = Unmixed(source.bound, _MIXING)
+        self.batch_norm_check = BatchNormCheck(source.bound, _MIXING)
         if source.weight is not None:
             terms = (BatchTerm(self, b, weights.given(source.weight, b)) for b in _drained(first, batches))
             yield from self.averaged(terms)
             return
-        weigher = Weigher(source.bound, self.params, self.unmixed, kind=source.kind)
+        weigher = BatchWeights(source.bound, self.params, self.batch_norm_check, kind=source.kind)
         weighed = weigher.weighed(_drained(first, batches))
         head = list(itertools.islice(weighed, 1))
         if weigher.kind is None or weigher.kind.is_mean:
@@ -203,7 +203,7 @@ class Stream:
             yield term
             self.total += term.weight
 
-    def summed(self, batches: Iterator[Batch], weigher: Weigher) -> Iterator["BatchTerm"]:
+    def summed(self, batches: Iterator[Batch], weigher: BatchWeights) -> Iterator["BatchTerm"]:
         """Each batch's loss has the penalty in it, so all but one of those are taken out again.
 
         For any batch a, the penalty is 2 loss(a) - loss(a + a).
@@ -230,7 +230,7 @@ def _drained(seen: list[Batch], more: Iterator[Batch]) -> Iterator[Batch]:
 class BatchTerm(Term):
     """The loss of one batch. With `counted`, its weight is read off its own forward pass."""
 
-    stream: Stream
+    stream: TermStream
     batch: Batch
     weight: float = 1.0
     counted: BatchWeight | None = None
@@ -244,13 +244,13 @@ class BatchTerm(Term):
         counted = self.counted
         params = stream.completed(params)
         with ExitStack() as stack:
-            if stream.unmixed is not None:
-                stack.enter_context(scope.changed(rules=stream.unmixed.rules(attempt, self.batch)))
+            if stream.batch_norm_check is not None:
+                stack.enter_context(scope.changed(rules=stream.batch_norm_check.rules(attempt, self.batch)))
             if self.noise is not None:
                 stack.enter_context(pinned(self.noise))
                 stack.enter_context(scope.changed(rules=checkpoint.without_checkpoints()))
-            state = stack.enter_context(bound.borrowed([self.batch]))
-            tally = Tally(
+            state = stack.enter_context(bound.saved_state([self.batch]))
+            tally = CountRecorder(
                 self.batch.size or 0, {key.kind for key in itertools.islice(counted.units if counted else (), 1)}
             )
             stack.enter_context(tally.listening())
@@ -260,8 +260,8 @@ class BatchTerm(Term):
                 self.weight = counted.read_from(tally.counts())
             yield evaluation
 
-    def flaw(self, result: RouteResult) -> str | None:
-        return self.stream.verifier.flaw(result, self.batch)
+    def verification_error(self, result: RouteResult) -> str | None:
+        return self.stream.verifier.verification_error(result, self.batch)
 
     def keep(self, spool: Spool) -> None:
         self.batch = self.batch.kept(spool)
@@ -271,7 +271,7 @@ class BatchTerm(Term):
 class PenaltyTerm(Term):
     """The objective's `penalty`. One that reads the model's own parameters gets the given values there too."""
 
-    stream: Stream
+    stream: TermStream
     penalty: Penalty
     weight: float
 
@@ -281,7 +281,7 @@ class PenaltyTerm(Term):
         params = stream.completed(params)
         given = {id(bound.originals[name]): p for name, p in params.items()}
         with (
-            borrowed([self.penalty, bound.model]) as state,
+            saved_state([self.penalty, bound.model]) as state,
             state.running(given, attached=stream.attached, copies=attempt.plan.copies_parameters) as run,
         ):
             with run.forward_pass():

@@ -10,7 +10,7 @@ from funcgrad._engine.tape import Differentiator
 from funcgrad._engine.verification import RouteResult
 from funcgrad._model.bound import Evaluation
 from funcgrad._model.loss import require_scalar
-from funcgrad._model.stand_ins import borrowed
+from funcgrad._model.model_state import saved_state
 from funcgrad._runtime.spool import Spool
 from funcgrad._trees import tree
 from funcgrad._trees.tree import PyTree
@@ -23,7 +23,7 @@ class Term:
     def evaluated(self, attempt: Attempt, params: PyTree) -> AbstractContextManager[Evaluation]:
         raise NotImplementedError
 
-    def flaw(self, result: RouteResult) -> str | None:
+    def verification_error(self, result: RouteResult) -> str | None:
         """How a route's result departs from the untouched model. A plain function has no model to compare with."""
         return None
 
@@ -43,7 +43,7 @@ class FunctionTerm(Term):
     @contextmanager
     def evaluated(self, attempt: Attempt, params: PyTree) -> Iterator[Evaluation]:
         copies = attempt.plan.copies_parameters
-        with borrowed([self.f, self.args]) as state, state.running({}, attached=self.attached, copies=copies) as run:
+        with saved_state([self.f, self.args]) as state, state.running({}, attached=self.attached, copies=copies) as run:
             with run.forward_pass():
                 value = self.f(params, *self.args)
             yield Evaluation(require_scalar(value, "f(params)"))

@@ -21,14 +21,14 @@ from funcgrad._curvature.additivity import (
     terms_of,
 )
 from funcgrad._curvature.forward_passes import ForwardPass, ForwardPasses
-from funcgrad._engine.mixing import Unmixed
-from funcgrad._model.batch import Batch
+from funcgrad._data.batch import Batch
+from funcgrad._engine.batch_statistics import BatchNormCheck
 from funcgrad._model.bound import BoundModel
-from funcgrad._model.counts import Counts, Key
-from funcgrad._runtime.random import RandomState
-from funcgrad._torch.steady import PinnedNoise
+from funcgrad._model.counts import CountKey, Counts
+from funcgrad._state.random import RandomState
+from funcgrad._torch.noise_modes import PinnedNoise
 from funcgrad._trees.tree import PyTree
-from funcgrad._verify.isolation import apart, plain_batch
+from funcgrad._verify.isolation import isolated, plain_batch
 
 REMEDY = (
     "Pass weight=lambda batch: (what its mean loss averages over), or pass the data as one batch. "
@@ -48,7 +48,7 @@ class LossKind(NamedTuple):
 
 class BatchWeight(NamedTuple):
     weight: float
-    units: Mapping[Key, float] = {}
+    units: Mapping[CountKey, float] = {}
     """The counts of a forward pass that are the weight, likeliest first, each with its value for a weight of one."""
     eps: float = 0.0
     """How far the loss has rounded them."""
@@ -69,14 +69,14 @@ def given(weight: Callable[[PyTree], object], batch: Batch) -> float:
     return number
 
 
-class Weigher:
+class BatchWeights:
     """For one pass over the data. `remedy` ends its errors, and `kind` is what other ranks have found."""
 
     def __init__(
         self,
         bound: BoundModel,
         params: Mapping[str, Tensor],
-        unmixed: Unmixed,
+        batch_norm_check: BatchNormCheck,
         remedy: str = REMEDY,
         kind: LossKind | None = None,
     ) -> None:
@@ -84,8 +84,8 @@ class Weigher:
         self.remedy = remedy
         self.kind = kind
         """None until a batch has had something to add up."""
-        with apart(bound):
-            self.forward = ForwardPasses(bound, params, unmixed)
+        with isolated(bound):
+            self.forward = ForwardPasses(bound, params, batch_norm_check)
         self.noise: PinnedNoise | None = None
         """None until the model has drawn a random number."""
         self.has_penalty = False
@@ -114,7 +114,7 @@ class Weigher:
         try:
             if batch.size is None:
                 return self.of_indivisible(batch)
-            with apart(self.bound) as random:
+            with isolated(self.bound) as random:
                 return self.of_samples(plain_batch(batch), random, among_others)
         except NotAdditive as reason:
             raise ValueError(f"{reason} {self.remedy}") from None
@@ -242,7 +242,7 @@ def _live_summands(forward_pass: ForwardPass) -> int:
     return sum(not summand.is_blank for summand in forward_pass.summands)
 
 
-def _grows(key: Key, found: Additivity) -> bool:
+def _grows(key: CountKey, found: Additivity) -> bool:
     """Whether the count adds up over the parts of a batch."""
     counts = [float(each.counts[key]) if key in each.counts else 0.0 for each in found.passes]
     return all(partition.holds_for(counts) for partition in found.partitions)

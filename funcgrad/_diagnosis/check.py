@@ -6,20 +6,21 @@ from collections.abc import Callable, Iterator
 
 from torch import nn
 
-from funcgrad._diagnosis import blame, independence, plans
-from funcgrad._diagnosis.comparisons import Attempt, Judgement, Subject
+from funcgrad._data.batch import Batch
+from funcgrad._data.samples import Samples, read_samples
+from funcgrad._diagnosis import failing_module, independence, plans
+from funcgrad._diagnosis.comparisons import CallOutcome, ComparisonResult, ModelUnderCheck
 from funcgrad._diagnosis.non_finite import first_nan, is_finite
 from funcgrad._diagnosis.report import Finding, Report
-from funcgrad._model.batch import Batch
 from funcgrad._model.bound import BoundModel
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
-from funcgrad._model.samples import Samples, read_samples
-from funcgrad._runtime import interrupts, sharing
+from funcgrad._runtime import interrupts
 from funcgrad._runtime.docstrings import shared_arguments
-from funcgrad._runtime.random import RandomState
+from funcgrad._state import module_locks
+from funcgrad._state.random import RandomState
 from funcgrad._trees.tree import PyTree
-from funcgrad._verify.reference import Named
+from funcgrad._verify.reference import NamedTensors
 from funcgrad._verify.tolerance import dot, norms
 
 _FINDING_NAMES = "finite", "repeatable", "independence", "rows", "hvp", "symmetry"
@@ -71,7 +72,7 @@ def check(
     if any(p.is_complex() for p in bound.values.values()):
         raise TypeError("check needs real parameters. Leave the complex ones out with params=.")
     state = RandomState(bound.values.values())
-    with sharing.held(bound.members), state.replayed(), _restoring_train_modes(model):
+    with module_locks.held(bound.members), state.replayed(), _restoring_train_modes(model):
         checks = _Checks(bound, state, batch, batch_dim, max_samples)
         found = {finding.name: finding for finding in checks.findings()}
     findings = (
@@ -99,7 +100,7 @@ class _Checks:
         self.whole = self.samples[0] if self.is_listed else Batch.read(batch, batch_dim)
         self.head = self.whole if self.is_listed else self.whole.part(0, count)
         self.given = Samples(batch.items[:count]) if self.is_listed else self.head.value()
-        self.subject = Subject(bound, state, self.whole)
+        self.subject = ModelUnderCheck(bound, state, self.whole)
 
     def findings(self) -> Iterator[Finding]:
         subject = self.subject
@@ -126,10 +127,13 @@ class _Checks:
             yield self.independence()
         grads, product = attempts.values()
         yield self.comparison_finding(
-            "rows", grads, lambda grads: subject.compare_rows(grads, self.compared), blame.rows_fail
+            "rows",
+            grads,
+            lambda grads: subject.compare_per_sample_grads(grads, self.compared),
+            failing_module.per_sample_grads_fail,
         )
         yield self.comparison_finding(
-            "hvp", product, lambda Hv: subject.compare_product(Hv, self.head, v), blame.product_fails
+            "hvp", product, lambda Hv: subject.compare_product(Hv, self.head, v), failing_module.hvp_fails
         )
         if (Hv := product.result) is not None and (Hu := subject.product(self.head, u).result) is not None:
             # The typical size of either side, which its terms may have cancelled.
@@ -139,13 +143,13 @@ class _Checks:
             gap = abs(dot(u, Hv) - dot(v, Hu)) / max(typical, 1e-30)
             yield Finding("symmetry", gap < subject.tolerance, f"u' H v and v' H u are {gap:.1e} apart.")
 
-    def record_plans(self, attempts: dict[str, Attempt]) -> None:
+    def record_plans(self, attempts: dict[str, CallOutcome]) -> None:
         bound = self.subject.bound
         if attempts["per_sample_grads"].result is not None:
-            plan, self.without_factors = plans.plan_of_rows(bound, read_samples(self.given, self.batch_dim))
+            plan, self.without_factors = plans.plan_of_per_sample_grads(bound, read_samples(self.given, self.batch_dim))
             self.plans["per_sample_grads"] = str(plan)
         if attempts["hvp"].result is not None:
-            self.plans["hvp"] = str(plans.plan_of_products(bound, self.head))
+            self.plans["hvp"] = str(plans.plan_of_hvp(bound, self.head))
 
     def is_random(self) -> bool:
         self.subject.plain.gradient(self.head)
@@ -166,7 +170,7 @@ class _Checks:
         rules = " Stock autograd raises on this model, so the references use funcgrad's rules." * plain.rules
         return Finding("finite", True, f"The losses and gradients of {len(self.samples)} samples are finite.{rules}")
 
-    def repeatable(self, first: dict[str, Attempt], second: dict[str, Attempt]) -> Finding:
+    def repeatable(self, first: dict[str, CallOutcome], second: dict[str, CallOutcome]) -> Finding:
         pairs = [(a.result, b.result) for a, b in zip(first.values(), second.values())]
         pairs.append((self.subject.plain.gradient(self.head)[1], self.subject.plain.gradient(self.head)[1]))
         gap = max(
@@ -190,14 +194,14 @@ class _Checks:
     def comparison_finding(
         self,
         name: str,
-        attempt: Attempt,
-        compare: Callable[[Named], Judgement],
-        fails: Callable[[Subject, Batch], bool],
+        attempt: CallOutcome,
+        compare: Callable[[NamedTensors], ComparisonResult],
+        fails: Callable[[ModelUnderCheck, Batch], bool],
     ) -> Finding:
         ok, detail = (False, "It is refused.") if attempt.result is None else compare(attempt.result)
         if ok is not False:
             return Finding(name, ok, detail)
-        call = blame.blame(self.subject, self.head, fails)
+        call = failing_module.find_failing_call(self.subject, self.head, fails)
         where = f"The cause is in {call}." if call else "No module fails alone, which leaves the loss."
         return Finding(name, False, f"{detail} {where}", call.name if call else None)
 

@@ -10,33 +10,33 @@ import torch
 
 from funcgrad._curvature.hvp import hvp
 from funcgrad._curvature.objective import Objective
-from funcgrad._curvature.stream import Source
+from funcgrad._curvature.stream import ObjectiveSource
+from funcgrad._data.batch import Batch
 from funcgrad._errors import FallbackWarning, TransformError
-from funcgrad._model.batch import Batch
 from funcgrad._model.bound import BoundModel
-from funcgrad._model.stand_ins import usable
+from funcgrad._model.model_state import as_autograd_input
 from funcgrad._rules import scope
 from funcgrad._runtime import autocast
-from funcgrad._runtime.random import RandomState
-from funcgrad._samples.rows import per_sample_grads_and_losses
+from funcgrad._samples.grads import per_sample_grads_and_losses
+from funcgrad._state.random import RandomState
 from funcgrad._trees.tree import PyTree
 from funcgrad._verify.comparison import Comparison, Trial
 from funcgrad._verify.derivatives import Gradient, HessianProduct, random_direction
-from funcgrad._verify.reference import Named, Reference, needs_copies
-from funcgrad._verify.tolerance import LOSS, Gaps, Tolerance, norms
+from funcgrad._verify.reference import NamedTensors, Reference, needs_copies
+from funcgrad._verify.tolerance import LOSS, Discrepancy, Tolerance, norms
 
 
-class Attempt(NamedTuple):
-    result: Named | None
+class CallOutcome(NamedTuple):
+    result: NamedTensors | None
     route: str
 
 
-class Judgement(NamedTuple):
+class ComparisonResult(NamedTuple):
     ok: bool | None
     detail: str
 
 
-class Subject:
+class ModelUnderCheck:
     """A model with its loss, and its reference. Every run draws the same random numbers."""
 
     def __init__(self, bound: BoundModel, state: RandomState, batch: Batch) -> None:
@@ -48,30 +48,30 @@ class Subject:
         self.tolerance = {2: 0.2, 4: 5e-3}.get(min(dtype.itemsize for dtype in self.dtypes), 1e-4)
         """For the findings that compare the model with itself. Models cast to float32, so float64 earns little more."""
 
-    def direction(self, seed: int) -> Named:
+    def direction(self, seed: int) -> NamedTensors:
         return random_direction(self.bound.values, seed)
 
-    def distance(self, actual: Named, expected: Named) -> float:
+    def distance(self, actual: NamedTensors, expected: NamedTensors) -> float:
         """The largest relative error of a parameter."""
-        return Gaps.between(actual.__getitem__, expected, Tolerance.of(self.dtypes, self.device)).largest
+        return Discrepancy.between(actual.__getitem__, expected, Tolerance.of(self.dtypes, self.device)).largest
 
-    def attempt(self, call: Callable[[], Named]) -> Attempt:
+    def attempt(self, call: Callable[[], NamedTensors]) -> CallOutcome:
         self.state.rewind()
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             try:
                 result = call()
             except TransformError as error:
-                return Attempt(None, f"refused: {error}")
+                return CallOutcome(None, f"refused: {error}")
         reasons = [str(warning.message) for warning in caught if warning.category is FallbackWarning]
-        return Attempt(result, f"fallback: {' '.join(reasons)}" if reasons else "fast")
+        return CallOutcome(result, f"fallback: {' '.join(reasons)}" if reasons else "fast")
 
-    def rows(self, batch: PyTree, batch_dim: PyTree) -> Attempt:
+    def rows(self, batch: PyTree, batch_dim: PyTree) -> CallOutcome:
         """The per-sample losses, followed by the per-sample gradients."""
         bound = self.bound
         options: dict[str, Any] = {"forward": bound.forward, "params": bound.values, "batch_dim": batch_dim}
 
-        def call() -> Named:
+        def call() -> NamedTensors:
             grads, losses = per_sample_grads_and_losses(
                 bound.model, batch, bound.loss, randomness="same", verify=False, **options
             )
@@ -79,34 +79,36 @@ class Subject:
 
         return self.attempt(call)
 
-    def product(self, batch: Batch, v: Named) -> Attempt:
-        f = Objective(Source(self.bound, batch, None, None))
+    def product(self, batch: Batch, v: NamedTensors) -> CallOutcome:
+        f = Objective(ObjectiveSource(self.bound, batch, None, None))
         return self.attempt(lambda: hvp(f, f.params, v, layout="single"))
 
-    def compare_rows(self, grads: Named, samples: list[Batch]) -> Judgement:
+    def compare_per_sample_grads(self, grads: NamedTensors, samples: list[Batch]) -> ComparisonResult:
         found = []
         for i, sample in enumerate(samples):
             sample_grad = {name: t[i] for name, t in grads.items()}
             found.append(Comparison(self.plain, Trial(sample, Gradient(), sample_grad.__getitem__, None)).gaps())
         worst = max(gaps.largest for gaps in found)
         detail = f"Relative error {worst:.1e} against a plain loop over {len(samples)} samples."
-        return Judgement(not any(gaps.too_large for gaps in found), detail)
+        return ComparisonResult(not any(gaps.too_large for gaps in found), detail)
 
-    def compare_product(self, product: Named, batch: Batch, v: Named) -> Judgement:
+    def compare_product(self, product: NamedTensors, batch: Batch, v: NamedTensors) -> ComparisonResult:
         derivative, ours = HessianProduct(v), product.__getitem__
         check = Comparison(self.plain, Trial(batch, derivative, ours, None)).check_product(derivative, ours)
         if check is None:
-            return Judgement(None, "The model does not run, or does not fit, in a dtype wide enough for differences.")
+            return ComparisonResult(
+                None, "The model does not run, or does not fit, in a dtype wide enough for differences."
+            )
         detail = f"Relative error {check.gaps.largest:.1e} against finite differences."
         if check.is_smooth and not check.is_derivative:
-            return Judgement(
+            return ComparisonResult(
                 False,
                 f"{detail} Even plain autograd's gradient is not the derivative of the loss. If that is meant, as in "
                 f"a straight-through estimator, differences cannot judge this model.",
             )
         if check.gaps.too_large and not check.is_smooth and math.isfinite(sum(norms(product).values())):
-            return Judgement(None, "The gradient jumps at this point, so finite differences are no reference.")
-        return Judgement(not check.gaps.too_large, detail)
+            return ComparisonResult(None, "The gradient jumps at this point, so finite differences are no reference.")
+        return ComparisonResult(not check.gaps.too_large, detail)
 
 
 def _reference(bound: BoundModel, state: RandomState, batch: Batch) -> Reference:
@@ -122,14 +124,14 @@ def _reference(bound: BoundModel, state: RandomState, batch: Batch) -> Reference
 
 def _writes_parameters(bound: BoundModel, state: RandomState, batch: Batch) -> bool:
     """Whether the model may write to its parameters. It runs on substitutes, which raise on a write."""
-    params = {name: usable(p, False).detach().requires_grad_() for name, p in bound.values.items()}
+    params = {name: as_autograd_input(p, False).detach().requires_grad_() for name, p in bound.values.items()}
     try:
         with (
             state.replayed(),
-            scope.fresh(order=1, observers=(scope.Silent(),)),
+            scope.fresh(order=1, observers=(scope.SuppressWarnings(),)),
             torch.enable_grad(),
-            bound.borrowed([batch]) as borrowed,
-            bound.evaluated(borrowed, params, batch, attached=False, copies=False),
+            bound.saved_state([batch]) as saved_state,
+            bound.evaluated(saved_state, params, batch, attached=False, copies=False),
         ):
             return False
     except Exception:

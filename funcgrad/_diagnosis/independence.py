@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from funcgrad._diagnosis.comparisons import Subject
+from funcgrad._data.batch import Batch
+from funcgrad._diagnosis.comparisons import ModelUnderCheck
 from funcgrad._diagnosis.report import Finding
-from funcgrad._model.batch import Batch
 from funcgrad._trees.tree import PyTree
 from funcgrad._verify.tolerance import dot
-from funcgrad._verify.tracing import Call, reals, trace
+from funcgrad._verify.tracing import ModuleCall, float_tensors, trace
 
 _CONSEQUENCE = (
     "Per-sample gradients are still those of each sample alone, but they do not add up to the batch's gradient."
@@ -24,10 +24,13 @@ def _changes(first: PyTree, second: PyTree, tolerance: float) -> list[Tensor | N
         typical = a.nan_to_num(0, 0, 0).abs().median().clamp(min=1e-6)
         return (a - b).abs() > tolerance * (typical + a.abs())
 
-    return [changed(a, b) if a.shape == b.shape and a.numel() else None for a, b in zip(reals(first), reals(second))]
+    return [
+        changed(a, b) if a.shape == b.shape and a.numel() else None
+        for a, b in zip(float_tensors(first), float_tensors(second))
+    ]
 
 
-def first_to_vary(subject: Subject, batch: Batch) -> Call | None:
+def first_to_vary(subject: ModelUnderCheck, batch: Batch) -> ModuleCall | None:
     """The first call whose output differs between two runs from the same seed."""
     for first, second in zip(trace(subject.plain, batch), trace(subject.plain, batch)):
         if any(changed is None or changed.any() for changed in _changes(first.output, second.output, 1e-6)):
@@ -41,7 +44,7 @@ def first_to_vary(subject: Subject, batch: Batch) -> Call | None:
     return None
 
 
-def independence(subject: Subject, a: Batch, b: Batch, is_random: bool) -> Finding:
+def independence(subject: ModelUnderCheck, a: Batch, b: Batch, is_random: bool) -> Finding:
     """An entry that belongs to one sample is the same for the batch (a, b) as for (a, a) or for (b, b)."""
     batches = a.joined(b), a.joined(a), b.joined(b)
     runs = [trace(subject.plain, batch) for batch in batches]
@@ -51,9 +54,12 @@ def independence(subject: Subject, a: Batch, b: Batch, is_random: bool) -> Findi
         return any(x is not None and y is not None and x.numel() > 1 and (x & y).any() for x, y in pairs)
 
     # Inside a model, entries may be sorted across samples, as they are for experts. Its last outputs decide.
-    last = [next((c.output for c in reversed(run) if any(t.numel() > 1 for t in reals(c.output))), ()) for run in runs]
+    last = [
+        next((c.output for c in reversed(run) if any(t.numel() > 1 for t in float_tensors(c.output))), ())
+        for run in runs
+    ]
     if is_mixed(*last):
-        calls: Sequence[Call] = next(
+        calls: Sequence[ModuleCall] = next(
             (calls for calls in zip(*runs) if is_mixed(*(c.output for c in calls))), [r[-1] for r in runs]
         )
         while all(call.parent for call in calls) and is_mixed(*(call.inputs for call in calls)):
@@ -65,7 +71,7 @@ def independence(subject: Subject, a: Batch, b: Batch, is_random: bool) -> Findi
     return Finding("independence", True, "Two samples do not influence each other.")
 
 
-def _residual(subject: Subject, both: Batch, parts: list[Batch]) -> float:
+def _residual(subject: ModelUnderCheck, both: Batch, parts: list[Batch]) -> float:
     """However a loss weights its samples and a penalty, the batch's gradient lies in the span of these parts'."""
     grads = [subject.plain.gradient(batch)[1] for batch in (*parts, both)]
     gram = torch.tensor([[dot(g, h) for h in grads] for g in grads], dtype=torch.float64, device="cpu")

@@ -6,23 +6,23 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from funcgrad._model.batch import Batch
+from funcgrad._data.batch import Batch
 from funcgrad._torch import saved
 from funcgrad._trees import tree
 from funcgrad._trees.tree import PyTree
 from funcgrad._verify.reference import Reference
-from funcgrad._verify.tracing import Call, reals, tracing
+from funcgrad._verify.tracing import ModuleCall, float_tensors, tracing
 
 
 def _any(test: Callable[[Tensor], Tensor], values: PyTree) -> bool:
-    return any(test(t).any() for t in reals(values))
+    return any(test(t).any() for t in float_tensors(values))
 
 
 def is_finite(values: PyTree) -> bool:
     return not _any(lambda t: ~t.isfinite(), values)
 
 
-def first_nan(plain: Reference, batch: Batch) -> tuple[str, Call | None]:
+def first_nan(plain: Reference, batch: Batch) -> tuple[str, ModuleCall | None]:
     """Where a loss or gradient that is not finite comes from, in words, and the call at fault."""
     if name := next((name for name, p in plain.bound.model.named_parameters() if not is_finite(p.detach())), None):
         return f"The parameter {name!r} is not finite", None
@@ -35,7 +35,7 @@ def first_nan(plain: Reference, batch: Batch) -> tuple[str, Call | None]:
         )
 
 
-def _in_forward(ended: list[Call]) -> tuple[str, Call | None]:
+def _in_forward(ended: list[ModuleCall]) -> tuple[str, ModuleCall | None]:
     # Infinities come second, since masks hold them on purpose.
     for test, what in ((torch.isnan, "NaN"), (torch.isinf, "infinity")):
         call = next((call for call in ended if _any(test, call.output)), None)
@@ -49,7 +49,7 @@ def _in_forward(ended: list[Call]) -> tuple[str, Call | None]:
     )
 
 
-def _in_backward(loss: Tensor, params: list[Tensor], ended: list[Call]) -> tuple[str, Call | None]:
+def _in_backward(loss: Tensor, params: list[Tensor], ended: list[ModuleCall]) -> tuple[str, ModuleCall | None]:
     failing_nodes: list[tuple[str, int]] = []
 
     def check_node(name: str, number: int, grad_inputs: PyTree, grad_outputs: PyTree) -> None:

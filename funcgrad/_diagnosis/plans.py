@@ -10,20 +10,20 @@ from torch import Tensor
 
 from funcgrad._curvature.hessian import HESSIAN
 from funcgrad._curvature.products import Products
-from funcgrad._curvature.stream import Source, Stream
+from funcgrad._curvature.stream import ObjectiveSource, TermStream
+from funcgrad._data.batch import Batch
+from funcgrad._data.samples import SampleGroup
 from funcgrad._engine import tape
-from funcgrad._engine.factors import Dense
 from funcgrad._engine.outcome import Outcome
 from funcgrad._engine.plan import Factoring, Plan
-from funcgrad._engine.samples import SampleProblem
-from funcgrad._model.batch import Batch
+from funcgrad._engine.sample_routes import SampleProblem
+from funcgrad._factors.factors import Dense
 from funcgrad._model.bound import BoundModel
-from funcgrad._model.samples import SampleGroup
 
 _VIEWS = {"T", "Transpose", "Permute", "View", "UnsafeView", "Reshape", "Expand", "Unsqueeze", "Squeeze", "ToCopy"}
 
 
-def plan_of_rows(bound: BoundModel, groups: Sequence[SampleGroup]) -> tuple[Plan, dict[str, str]]:
+def plan_of_per_sample_grads(bound: BoundModel, groups: Sequence[SampleGroup]) -> tuple[Plan, dict[str, str]]:
     """The plan of `per_sample_grads`, and the reason for each parameter whose gradients are materialised."""
     plan, dense, _ = _dense_parameters(bound, groups, "lean")
     if plan.factoring == "none":
@@ -40,10 +40,10 @@ def plan_of_rows(bound: BoundModel, groups: Sequence[SampleGroup]) -> tuple[Plan
     return plan, reasons
 
 
-def plan_of_products(bound: BoundModel, batch: Batch) -> Plan:
+def plan_of_hvp(bound: BoundModel, batch: Batch) -> Plan:
     """The plan of `hvp`."""
     params = {name: p.detach() for name, p in bound.values.items()}
-    (term,) = Stream(Source(bound, batch, None, None), params, params, attached=False)
+    (term,) = TermStream(ObjectiveSource(bound, batch, None, None), params, params, attached=False)
     products = Products(list(params.values()), None, False, bound.model)
     function = lambda attempt: lambda leaves: term.evaluated(attempt, dict(zip(params, leaves)))
     with warnings.catch_warnings(action="ignore"), products.differentiator.grad_mode():

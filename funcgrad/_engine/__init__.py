@@ -1,1 +1,1 @@
-"""The plan of a call, the driver that retries, the routes, and the factors that they give."""
+"""The plan of a call, the driver that retries, the routes, and the tape of a forward pass."""

@@ -12,17 +12,17 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from funcgrad._data.batch import Batch
+from funcgrad._data.samples import SampleGroup, with_rows
 from funcgrad._engine import failures
-from funcgrad._model.batch import Batch
 from funcgrad._model.bound import BoundModel
-from funcgrad._model.samples import SampleGroup, with_rows
 from funcgrad._runtime import autocast
 from funcgrad._runtime.devices import rounding
-from funcgrad._runtime.interrupts import interrupt_behind
-from funcgrad._runtime.random import RandomState
+from funcgrad._runtime.interrupts import causing_interrupt
 from funcgrad._runtime.sizes import norms_of
+from funcgrad._state.random import RandomState
 from funcgrad._torch import levels
-from funcgrad._verify.isolation import apart, plain_batch
+from funcgrad._verify.isolation import isolated, plain_batch
 from funcgrad._verify.reference import Reference
 
 # A supervised contrastive or triplet loss needs enough samples for a pair of one class.
@@ -61,7 +61,7 @@ class BatchLossCheck:
         # Inside `functional_call` under a transform, the model has no real parameters to run with.
         if any(map(levels.is_wrapped, self.bound.model.parameters())):
             return
-        with apart(self.bound) as random:
+        with isolated(self.bound) as random:
             self.losses += torch.cat([levels.first_sample(own).detach() for own in losses])[:room].unbind()
             if len(self.losses) > 1 and self.losses_differ():
                 self.known.add(self.kind)
@@ -71,7 +71,7 @@ class BatchLossCheck:
                 has_only_batch_gradient = self.has_only_batch_gradient(random)
             except Exception as error:
                 # A model may take only one sample at a time, and then it has no gradient on a batch.
-                if interrupt_behind(error) or failures.is_our_fault(error):
+                if causing_interrupt(error) or failures.is_our_fault(error):
                     raise
                 return
         if has_only_batch_gradient:

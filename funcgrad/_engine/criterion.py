@@ -4,7 +4,7 @@ from torch.autograd.graph import Node
 
 from funcgrad._engine.tape import Tape
 from funcgrad._model.prediction import Output, walk_back
-from funcgrad._primitives.smooth import smooth_of
+from funcgrad._primitives.second_order_op import second_order_op_of
 from funcgrad._rules import scope
 from funcgrad._torch import graph, nodes
 
@@ -38,4 +38,4 @@ def criterion_inputs(tape: Tape) -> list[Output]:
 
 
 def _is_twice_differentiable(node: Node) -> bool:
-    return nodes.operation(node) in _TWICE_DIFFERENTIABLE or smooth_of(node) is not None
+    return nodes.operation(node) in _TWICE_DIFFERENTIABLE or second_order_op_of(node) is not None

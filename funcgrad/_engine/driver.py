@@ -8,14 +8,14 @@ from torch import Tensor, nn
 
 from funcgrad._engine import failures
 from funcgrad._engine.budget import Budget
-from funcgrad._engine.plan import Abandoned, Attempt, Plan
+from funcgrad._engine.plan import Attempt, AttemptAbandoned, Plan
 from funcgrad._engine.verification import refusal
 from funcgrad._errors import FallbackWarning, TransformError
-from funcgrad._model.stand_ins import WritesHeldTensor
+from funcgrad._model.model_state import WritesHeldTensor
 from funcgrad._rules import scope
-from funcgrad._runtime.interrupts import interrupt_behind
-from funcgrad._runtime.memory import WontFit, is_out_of_memory
-from funcgrad._runtime.random import RandomState
+from funcgrad._runtime.interrupts import causing_interrupt
+from funcgrad._runtime.memory import ResultTooLarge, is_out_of_memory
+from funcgrad._state.random import RandomState
 
 T = TypeVar("T")
 
@@ -31,13 +31,13 @@ class Route(NamedTuple, Generic[T]):
     """Whether the passes of all items are in memory at once."""
     is_optional: bool = False
     """Whether the next route is as good, so that this one is left without a warning."""
-    flaw: Callable[[Attempt, range, T], str | None] | None = None
+    verification_error: Callable[[Attempt, range, T], str | None] | None = None
     """Verifies the result for these items, and says how it departs from the untouched model if it does."""
     is_reserve: bool = False
     """Whether it serves only where the others fail verification, and not where they raise."""
 
 
-class Done(NamedTuple, Generic[T]):
+class FinishedChunk(NamedTuple, Generic[T]):
     items: range
     result: T
     plan: Plan
@@ -57,7 +57,9 @@ class Driver:
         self.place = failures.BACKWARD
         """Where the last route that was ruled out failed."""
 
-    def chunks(self, count: int, routes: Sequence[Route[T]], random: RandomState | None = None) -> Iterator[Done[T]]:
+    def chunks(
+        self, count: int, routes: Sequence[Route[T]], random: RandomState | None = None
+    ) -> Iterator[FinishedChunk[T]]:
         """Results that cover `range(count)`, each item once and in order. With `random`, all chunks draw from there."""
         start, ran_out = 0, False
         while start < count:
@@ -70,7 +72,7 @@ class Driver:
             try:
                 result, covered = _run(route, attempt, items)
             except Exception as error:
-                if interrupt_behind(error) is not None:
+                if causing_interrupt(error) is not None:
                     raise
                 if attempt.wanted is None and is_out_of_memory(error):
                     # One item gets a second try, since the failed attempt has freed memory.
@@ -85,16 +87,18 @@ class Driver:
                     raise
                 attempt.random.rewind()
                 continue
-            if route.flaw is not None and (flaw := route.flaw(attempt, items[:covered], result)):
+            if route.verification_error is not None and (
+                verification_error := route.verification_error(attempt, items[:covered], result)
+            ):
                 del result
-                self.plan = self.plan.without(route.name, None if route.is_optional else flaw)
+                self.plan = self.plan.without(route.name, None if route.is_optional else verification_error)
                 attempt.random.rewind()
                 continue
             self._warn(attempt, routes)
             start, ran_out = start + covered, False
             if self.budget.is_automatic and start < count:
                 self.plan = replace(self.plan, chunk_size=self.budget.items(attempt.size if route.is_batched else 0))
-            yield Done(items[:covered], result, attempt.plan, attempt.random)
+            yield FinishedChunk(items[:covered], result, attempt.plan, attempt.random)
 
     def _open(self, routes: Sequence[Route[T]]) -> list[Route[T]]:
         return [route for route in routes if route.name not in self.plan.ruled_out]
@@ -116,7 +120,9 @@ class Driver:
         if isinstance(error, WritesHeldTensor) and not self.plan.copies_parameters:
             return replace(self.plan, copies_parameters=True)
         # The first two come from an enclosing call, and are for its driver.
-        if isinstance(error, Abandoned | WritesHeldTensor | FallbackWarning | WontFit) or failures.is_our_fault(error):
+        if isinstance(
+            error, AttemptAbandoned | WritesHeldTensor | FallbackWarning | ResultTooLarge
+        ) or failures.is_our_fault(error):
             return None
         if is_last:
             # An error that the last route meets too is the user's own, unless it is a refusal.
@@ -142,5 +148,5 @@ def _run(route: Route[T], attempt: Attempt, items: range) -> tuple[T, int]:
     attempt.produced(0)
     result = route.run(attempt, items)
     if attempt.wanted is not None:
-        raise Abandoned
+        raise AttemptAbandoned
     return result

@@ -4,19 +4,23 @@ import traceback
 
 from torch import nn
 
-from funcgrad._errors import LIBRARIES, OURS, TransformError
+from funcgrad._errors import LIBRARIES, PACKAGE_DIR, TransformError
 from funcgrad._rules.mode import call_stock
 
 BACKWARD = "in the backward pass"
 _SLIPS = (AssertionError, AttributeError, KeyError, NameError, TypeError, ZeroDivisionError)
-_CALLING_FOR_USERS = tuple(OURS + name for name in ("_verify", "_model", "_rules", "_primitives", "_trees", "_torch"))
+_CALLING_FOR_USERS = tuple(
+    PACKAGE_DIR + name for name in ("_verify", "_model", "_data", "_rules", "_primitives", "_trees", "_torch")
+)
 
 
 def locate(error: BaseException, model: nn.Module | None, otherwise: str = BACKWARD) -> str:
     """The innermost module and the innermost line of user code that an error passed through."""
     # Reading the locals of one of our own frames would tie the error, and all that its frames hold, into a cycle.
     frames = [
-        (f, line) for f, line in traceback.walk_tb(error.__traceback__) if not f.f_code.co_filename.startswith(OURS)
+        (f, line)
+        for f, line in traceback.walk_tb(error.__traceback__)
+        if not f.f_code.co_filename.startswith(PACKAGE_DIR)
     ]
     owners = [owner for frame, _ in frames if isinstance(owner := frame.f_locals.get("self"), nn.Module)]
     lines = [(frame.f_code.co_filename, line) for frame, line in frames]
@@ -48,6 +52,6 @@ def is_our_fault(error: Exception) -> bool:
     """
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     file = frame.f_code.co_filename
-    if isinstance(error, TransformError) or not file.startswith(OURS) or frame.f_code is call_stock.__code__:
+    if isinstance(error, TransformError) or not file.startswith(PACKAGE_DIR) or frame.f_code is call_stock.__code__:
         return False
     return isinstance(error, _SLIPS) or not file.startswith(_CALLING_FOR_USERS)

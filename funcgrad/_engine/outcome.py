@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from funcgrad._engine.factors import Factors, Uses, tensors_of, with_tensors
+from funcgrad._factors.factors import Factors, Uses, tensors_of, with_tensors
 
 Flat = Callable[..., list[Tensor]]
 
@@ -32,7 +32,7 @@ class Outcome(NamedTuple):
         return self.with_tensors([results[id(t)] for t in tensors])
 
 
-def through(transform: Callable[[Flat], Sequence[Tensor]], fn: Callable[..., Outcome]) -> Outcome:
+def apply_transform(transform: Callable[[Flat], Sequence[Tensor]], fn: Callable[..., Outcome]) -> Outcome:
     """Run `fn` under a transform that takes a function with a list of tensors as its result."""
     inner: list[Outcome] = []
 
@@ -47,7 +47,7 @@ def through(transform: Callable[[Flat], Sequence[Tensor]], fn: Callable[..., Out
     return outcome.with_tensors([by_key[key] for key in keys])
 
 
-class Key(NamedTuple):
+class UseKey(NamedTuple):
     """Uses with equal keys differ only in how many rows they have."""
 
     parameter: int
@@ -71,7 +71,7 @@ def joined(outcomes: Sequence[Outcome], counts: Sequence[int]) -> Outcome:
             done[key] = padded_cat(parts, counts)
         return done[key]
 
-    aligned: dict[Key, list[Factors | None]] = defaultdict(lambda: [None] * len(outcomes))
+    aligned: dict[UseKey, list[Factors | None]] = defaultdict(lambda: [None] * len(outcomes))
     for at, outcome in enumerate(outcomes):
         for key, factors in _keyed(outcome.uses):
             aligned[key][at] = factors
@@ -85,12 +85,12 @@ def joined(outcomes: Sequence[Outcome], counts: Sequence[int]) -> Outcome:
     return Outcome([join(values) for values in zip(*(outcome.values for outcome in outcomes))], uses)
 
 
-def _keyed(uses: Uses) -> Iterable[tuple[Key, Factors]]:
+def _keyed(uses: Uses) -> Iterable[tuple[UseKey, Factors]]:
     seen: Counter[object] = Counter()
     for index, factors in uses:
         kind = factors.kind()
         seen[index, kind] += 1
-        yield Key(index, kind, seen[index, kind]), factors
+        yield UseKey(index, kind, seen[index, kind]), factors
 
 
 def padded_cat(parts: Sequence[Tensor | None], counts: Sequence[int]) -> Tensor:

@@ -14,8 +14,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from funcgrad._engine.factors import Affine, Block, Convolution, Embedding, Factors, Linear, Uses
 from funcgrad._errors import TransformError
+from funcgrad._factors.factors import Affine, Convolution, Embedding, Factors, Linear, Submatrix, Uses
 from funcgrad._runtime.devices import rounding
 from funcgrad._runtime.memory import ALWAYS_FITS
 
@@ -29,7 +29,7 @@ _PROBES = 4
 _MOST_PADDING = 8
 
 
-class OddBatch(TransformError):
+class UnsplittableBatch(TransformError):
     """This batch cannot be taken apart, but that says nothing of the model's other batches."""
 
 
@@ -61,7 +61,7 @@ def by_rows(uses: Uses, params: Sequence[Tensor]) -> Uses:
         x, g = factors.input, factors.cotangent
         if not g.numel():
             continue
-        if isinstance(factors, Linear | Block):
+        if isinstance(factors, Linear | Submatrix):
             factors = factors.with_tensors(shaped(x, x.shape[-1]), shaped(g, g.shape[-1]))
         elif isinstance(factors, Embedding):
             factors = factors.with_tensors(shaped(x), shaped(g, g.shape[-1]))
@@ -102,7 +102,7 @@ def digit_of_owners(plain: Tensor, weighted: Tensor) -> Tensor:
     is_void = (size < floor) & (weighted.abs().amax(0) < floor * 2.0**_POWERS)
     if not (is_void | (misfit <= tolerance * size)).all():
         if not (plain.isfinite().all() and weighted.isfinite().all()):
-            raise OddBatch("A cotangent is not finite.")
+            raise UnsplittableBatch("A cotangent is not finite.")
         raise TransformError("Samples share a row.")
     return (power.long() + _POWERS * (ratio < 0)).masked_fill(is_void, NOBODY)[0]
 
@@ -138,7 +138,7 @@ class Placement(NamedTuple):
         """`(lines, longest, *row)`, with zeros where a sample has fewer rows."""
         size = self.lines * self.longest
         if size > _MOST_PADDING * len(rows) and size * rows[0].nbytes > ALWAYS_FITS // _MOST_PADDING:
-            raise OddBatch("The samples differ too much in size.")
+            raise UnsplittableBatch("The samples differ too much in size.")
         table = rows.new_zeros(size + 1, *rows.shape[1:]).index_copy_(0, self.slots, rows)
         return table[:size].unflatten(0, (self.lines, self.longest))
 

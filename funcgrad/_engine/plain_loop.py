@@ -13,27 +13,27 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from funcgrad._data.batch import Batch
+from funcgrad._data.samples import SampleGroup
 from funcgrad._engine import tape
-from funcgrad._engine.factors import Dense, write_rows
 from funcgrad._engine.outcome import Outcome
 from funcgrad._engine.plan import Attempt
-from funcgrad._model.batch import Batch
+from funcgrad._factors.factors import Dense, write_rows
 from funcgrad._model.loss import criterion, predict
-from funcgrad._model.samples import SampleGroup
-from funcgrad._model.stand_ins import Borrowed, private_copy
+from funcgrad._model.model_state import ModelState, private_copy
 from funcgrad._rules import registry, scope
 from funcgrad._runtime import autocast
-from funcgrad._runtime.interrupts import interrupt_behind
+from funcgrad._runtime.interrupts import causing_interrupt
 from funcgrad._runtime.memory import ALWAYS_FITS, is_out_of_memory
-from funcgrad._runtime.random import note_draw
 from funcgrad._runtime.sizes import norms_of
-from funcgrad._runtime.tables import Sweep
-from funcgrad._torch import listening
+from funcgrad._state.random import note_draw
+from funcgrad._state.state_holders import ChangeDetector
+from funcgrad._torch import dispatch_modes
 from funcgrad._verify.reference import only_wrappers_redirected
 from funcgrad._verify.tolerance import Tolerance, exceeding
 
 if TYPE_CHECKING:
-    from funcgrad._engine.samples import SampleProblem
+    from funcgrad._engine.sample_routes import SampleProblem
 
 # The rules take about as long for each call as writing this many bytes does.
 _BYTES_PER_CALL = 128 << 10
@@ -54,7 +54,7 @@ class _Counter(scope.Observer):
 
 
 class PlainLoop:
-    def __init__(self, problem: "SampleProblem", attempt: Attempt, state: Borrowed) -> None:
+    def __init__(self, problem: "SampleProblem", attempt: Attempt, state: ModelState) -> None:
         self.problem = problem
         self.attempt = attempt
         self.state = state
@@ -64,7 +64,12 @@ class PlainLoop:
         """Dense rows for the group's first samples. None if they are to run under the rules."""
         problem, attempt = self.problem, self.attempt
         wants_rows = problem.work is tape.gradient and attempt.plan.factoring != "all"
-        if not wants_rows or problem.differentiator.functional or registry.FROM_USERS or listening.is_heard():
+        if (
+            not wants_rows
+            or problem.differentiator.functional
+            or registry.FROM_USERS
+            or dispatch_modes.has_dispatch_mode()
+        ):
             return None
         if any(tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta for tensor in self.held):
             return None
@@ -109,7 +114,7 @@ class PlainLoop:
             return self.run(samples)
         except Exception as error:
             # The rules mend the error, or raise it again.
-            if interrupt_behind(error) is not None or is_out_of_memory(error):
+            if causing_interrupt(error) is not None or is_out_of_memory(error):
                 raise
             return None
 
@@ -128,10 +133,10 @@ class PlainLoop:
                 self.state.running(given, attached=False, copies=True) as run,
                 scope.fresh(),
                 only_wrappers_redirected(),
-                bound.borrowed(samples) as fresh,
+                bound.saved_state(samples) as fresh,
             ):
                 columns = []
-                sweep = Sweep(fresh.snapshot.tables)
+                sweep = ChangeDetector(fresh.snapshot.tables)
                 for sample in samples:
                     if problem.first_random is not None:
                         problem.first_random.rewind()

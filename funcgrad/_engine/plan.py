@@ -11,7 +11,7 @@ from torch.autograd.graph import Node
 
 from funcgrad._engine.budget import Budget
 from funcgrad._rules import scope
-from funcgrad._runtime.random import RandomState
+from funcgrad._state.random import RandomState
 from funcgrad._torch import calls
 
 Factoring = Literal["none", "lean", "all"]
@@ -56,7 +56,7 @@ class Plan:
         return ", ".join(facts)
 
 
-class Abandoned(Exception):
+class AttemptAbandoned(Exception):
     """Ends an attempt that has found its plan wanting. If the model catches it, the attempt still counts as ended."""
 
 
@@ -79,7 +79,7 @@ class Attempt(scope.Observer):
 
     def abandon(self, **changes: Any) -> NoReturn:
         self.wanted = replace(self.wanted or self.plan, **changes)
-        raise Abandoned
+        raise AttemptAbandoned
 
     def produced(self, size: int) -> None:
         self.size += size
@@ -120,12 +120,12 @@ class Attempt(scope.Observer):
     def needs_criterion(self) -> bool:
         return self.plan.model_needs != "order"
 
-    def postpones_trial(self, results: list[Tensor], trial: scope.Trial) -> bool:
+    def postpones_backward_check(self, results: list[Tensor], trial: scope.BackwardCheck) -> bool:
         if not self.needs_criterion() or self.plan.has_inner_derivative:
             return False
         if self.plan.model_needs == "jvp and vjp":
             trial(False)
-        with calls.unobserved():
+        with calls.disable_torch_function():
             self.trials |= {result.grad_fn: functools.partial(trial, True) for result in results}
         return True
 

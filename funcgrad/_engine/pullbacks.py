@@ -11,16 +11,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from funcgrad._engine.factors import Uses
 from funcgrad._engine.outcome import Outcome
-from funcgrad._engine.samples import Chunk, SampleProblem
+from funcgrad._engine.sample_routes import Chunk, SampleProblem
 from funcgrad._engine.tape import Root, Tape
+from funcgrad._factors.factors import Uses
 
 Stacks = Callable[[range], Sequence[Tensor]]
 """Gives the cotangents with these numbers, stacked, for each root."""
 
 
-def pulled_back(tape: Tape, roots: Sequence[Root], shape: Sequence[int], stacks: Stacks) -> Outcome:
+def pull_back(tape: Tape, roots: Sequence[Root], shape: Sequence[int], stacks: Stacks) -> Outcome:
     """The work for as many cotangents as `shape` has entries. The second value tells that shape: see `present`."""
     marks = torch.ones(shape, dtype=torch.bool, device="cpu")
     window = tape.window(marks.numel())
@@ -36,7 +36,7 @@ def unit_vectors(numbers: range, like: Tensor, offset: int = 0) -> Tensor:
 
 def of_each_entry(tape: Tape, output: Tensor) -> Outcome:
     """The work for the Jacobian of a tensor."""
-    return pulled_back(tape, [output], output.shape, lambda numbers: [unit_vectors(numbers, output)])
+    return pull_back(tape, [output], output.shape, lambda numbers: [unit_vectors(numbers, output)])
 
 
 def present(chunk: Chunk) -> Tensor:

@@ -14,22 +14,22 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from funcgrad._engine import views
-from funcgrad._engine.factors import Dense, Uses
-from funcgrad._engine.outcome import Outcome, through
+from funcgrad._engine.outcome import Outcome, apply_transform
 from funcgrad._engine.plan import Attempt
-from funcgrad._engine.site_rules import rules_of
-from funcgrad._engine.sites import Sites
 from funcgrad._errors import TransformError
+from funcgrad._factors import views
+from funcgrad._factors.factors import Dense, Uses
+from funcgrad._factors.site_rules import rules_of
+from funcgrad._factors.sites import Sites
 from funcgrad._model.bound import Evaluation
+from funcgrad._model.model_state import as_autograd_input
 from funcgrad._model.prediction import Output, Prediction
-from funcgrad._model.stand_ins import usable
 from funcgrad._primitives.checkpoint import Rerun
 from funcgrad._primitives.kernel import Tensors, dense, spread
 from funcgrad._rules import scope
 from funcgrad._rules.checkpoint import checkpoint, checkpointed
 from funcgrad._runtime.interrupts import Undo
-from funcgrad._torch import entering, graph, levels
+from funcgrad._torch import flat_transforms, graph, levels
 
 Evaluate = Callable[[Sequence[Tensor]], AbstractContextManager[Evaluation]]
 """Runs a forward pass with these parameters. Its stand-ins stay in place inside the context."""
@@ -59,7 +59,7 @@ class Differentiator:
             yield
 
     def prepared(self, tensor: Tensor) -> Tensor:
-        return usable(tensor, self.recording)
+        return as_autograd_input(tensor, self.recording)
 
 
 def gradient(tape: "Tape") -> Outcome:
@@ -108,7 +108,7 @@ def _with_leaves(
 ) -> Outcome:
     """Call `fn` on new leaves with these values: at a new level inside a transform, and else in plain autograd."""
     if levels.depth():
-        return through(lambda flat: entering.at_new_level(flat, list(params), list(twins)), fn)
+        return apply_transform(lambda flat: flat_transforms.at_new_level(flat, list(params), list(twins)), fn)
 
     def leaf(p: Tensor) -> Tensor:
         return p.view_as(p) if p.requires_grad and keeps_graph else p.detach().requires_grad_()
@@ -126,7 +126,7 @@ class Tape:
         self.order = attempt.plan.order
         self.leaves = leaves
         self.functional = functional
-        self.watcher = _Watcher(sites, [])
+        self.watcher = _SiteRecorder(sites, [])
         self.outer = scope.current().observers
         self.outer_rules = scope.current().rules
 
@@ -214,7 +214,7 @@ class Tape:
             return Outcome([], [(i, factors.with_tensors(None, factors.cotangent)) for i, factors in uses])
 
         if is_batched:
-            outcome = through(lambda flat: torch.vmap(flat, randomness="same")(*stacks), one)
+            outcome = apply_transform(lambda flat: torch.vmap(flat, randomness="same")(*stacks), one)
         else:
             each = [one(*cotangents) for cotangents in zip(*stacks)]
             outcome = each[0].with_tensors(_stacked([own.tensors() for own in each]))
@@ -242,7 +242,7 @@ def _grad(
         return torch.autograd.grad(roots, inputs, cotangents, retain_graph, create_graph, allow_unused=True)  # type: ignore[arg-type]
 
 
-class _Watcher:
+class _SiteRecorder:
     """Fills the sites of a forward pass. A checkpoint keeps no activations, so its sites are found in its replay."""
 
     def __init__(self, sites: Sites, replayed: Uses) -> None:
@@ -280,7 +280,7 @@ class _Watcher:
                 for at, (i, view) in enumerate(known.items())
             ]
             sites = Sites(inner, is_lean=self.sites.is_lean, for_products=False, in_replay=True)
-            watcher = _Watcher(sites, [])
+            watcher = _SiteRecorder(sites, [])
             watched = lambda: scope.changed(rules=scope.with_rules(watcher.rules()), observers=(sites,))
             outputs = rerun([given.get(i, t) for i, t in enumerate(inputs)], watched)
             if not sites.inputs_are_intact():

@@ -9,23 +9,23 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from funcgrad._data.batch import Batch
 from funcgrad._engine import failures
-from funcgrad._engine.factors import Uses
-from funcgrad._engine.parameter_rows import ParameterRows, widened
 from funcgrad._engine.plan import Attempt
 from funcgrad._errors import warn
-from funcgrad._model.batch import Batch
+from funcgrad._factors.factors import Uses
+from funcgrad._factors.parameter_grads import ParameterGrads, widened
 from funcgrad._model.bound import BoundModel
 from funcgrad._model.loss import UnknownLoss
 from funcgrad._rules import registry
 from funcgrad._runtime import autocast
-from funcgrad._runtime.interrupts import interrupt_behind
+from funcgrad._runtime.interrupts import causing_interrupt
 from funcgrad._runtime.memory import is_out_of_memory
 from funcgrad._torch import levels
-from funcgrad._trees.tree import respelled
+from funcgrad._trees.tree import with_matching_names
 from funcgrad._verify.comparison import Trial, Verdict, verdict
 from funcgrad._verify.derivatives import is_unsupported
-from funcgrad._verify.isolation import apart, plain_batch, without_side_effects
+from funcgrad._verify.isolation import isolated, plain_batch, without_side_effects
 from funcgrad._verify.reductions import ResultCheck
 from funcgrad._verify.reference import Reference, needs_copies
 from funcgrad._verify.sharded import for_reference
@@ -64,7 +64,7 @@ class Verifier:
         self.earlier: dict[int, str | None] = _verdicts.setdefault(bound.model, {})
         bound.signs.forget()
 
-    def flaw(self, result: RouteResult, batch: Batch) -> str | None:
+    def verification_error(self, result: RouteResult, batch: Batch) -> str | None:
         """How the result departs from the untouched model, if it does."""
         if self.bound.signs.may_be_prediction:
             self.require_loss(batch)
@@ -99,17 +99,17 @@ class Verifier:
         if self.has_no_real_parameters():
             return Verdict(None, is_complete=False)
         attempt, bound = result.attempt, copy.copy(self.bound)
-        bound.values = bound.values | respelled(result.values(), bound.values)
+        bound.values = bound.values | with_matching_names(result.values(), bound.values)
         has_drawn = attempt.random.has_moved()
         failure: str | None = None
         with attempt.random.replayed(), without_side_effects(bound) as random:
-            verified = for_reference(bound, respelled(result.values(), bound.values) or bound.values)
+            verified = for_reference(bound, with_matching_names(result.values(), bound.values) or bound.values)
             reference = Reference(verified, attempt.plan.copies_parameters or needs_copies(bound), random)
             for trials in result.trials(bound, batch, has_drawn):
                 try:
                     return _joint_verdict(reference, trials)
                 except Exception as error:
-                    if interrupt_behind(error) or failures.is_our_fault(error):
+                    if causing_interrupt(error) or failures.is_our_fault(error):
                         raise
                     if is_unsupported(error):
                         return Verdict(None, is_complete=True)
@@ -134,14 +134,14 @@ class Verifier:
         kind = hash((self.kind_of_model, _kind_of_batch(batch)))
         if kind in self.earlier or self.has_no_real_parameters():
             return
-        with apart(bound):
+        with isolated(bound):
             try:
                 Reference(bound.at_own_values(), copies=True).loss(plain_batch(batch).first_twice())
             except UnknownLoss as error:
                 raise ValueError(f"The scalar for one sample is a prediction, as two samples show. {error}") from None
             except Exception as error:
                 # A model may take only one sample at a time.
-                if interrupt_behind(error) or failures.is_our_fault(error):
+                if causing_interrupt(error) or failures.is_our_fault(error):
                     raise
                 if is_out_of_memory(error):
                     return
@@ -182,14 +182,14 @@ def _kind_of_batch(batch: Batch) -> object:
 def dense_gradient(uses: Uses, index: int, param: Tensor, sample: int) -> Tensor:
     """One parameter's part of one row, in float32 or better."""
     own = [(0, factors.part(slice(sample, sample + 1))) for i, factors in uses if i == index]
-    (rows,) = ParameterRows.each(own, [widened(param.detach())], 1)
+    (rows,) = ParameterGrads.each(own, [widened(param.detach())], 1)
     with autocast.without_autocast(param.device):
         row = rows.dense().view(rows.like.shape)
     return torch.view_as_complex(row) if param.is_complex() else row
 
 
-def refusal(flaw: str) -> str:
+def refusal(reason: str) -> str:
     return (
-        f"{flaw}\nNo route agrees with plain torch. The code probably acts on how it is run, or reaches a parameter in "
+        f"{reason}\nNo route agrees with plain torch. The code probably acts on how it is run, or reaches a parameter in "
         f"a way that cannot be followed. Mend that, or pass verify=False if the difference is meant."
     )

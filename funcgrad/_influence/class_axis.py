@@ -6,11 +6,11 @@ from torch import Tensor
 from torch.autograd.graph import Node
 
 from funcgrad._primitives.cross_entropy import CrossEntropy
-from funcgrad._primitives.smooth import smooth_of
+from funcgrad._primitives.second_order_op import second_order_op_of
 from funcgrad._torch import nodes
 from funcgrad._torch.nodes import Edge
 
-LOST = 0
+UNKNOWN_AXIS = 0
 """Marks an axis that cannot be traced through the graph. Real axes are negative, counted from the end."""
 
 
@@ -42,7 +42,7 @@ def _class_axis(node: Node, ndim: int, is_known: bool) -> int | None:
         return axes[0] if len(axes) == 1 else None
     if operation in ("NllLoss", "NllLoss2D", "MultiMarginLoss", "MultilabelMarginLoss"):
         return min(1, ndim - 1) - ndim
-    return -1 if isinstance(smooth_of(node), CrossEntropy) else None
+    return -1 if isinstance(second_order_op_of(node), CrossEntropy) else None
 
 
 def _operand_axis(node: Node, axis: int, after: list[int], before: list[int]) -> int:
@@ -50,7 +50,7 @@ def _operand_axis(node: Node, axis: int, after: list[int], before: list[int]) ->
     operation, ndim = nodes.operation(node), len(before)
     if operation in nodes.RESHAPES:
         same = (i for i in range(-1, -ndim - 1, -1) if before[i] == after[axis])
-        return next((i for i in same if math.prod(before[i:]) == math.prod(after[axis:])), LOST)
+        return next((i for i in same if math.prod(before[i:]) == math.prod(after[axis:])), UNKNOWN_AXIS)
     if operation == "Permute":
         return nodes.axes(node, "dims", ndim)[axis]
     if operation in ("T", "Transpose"):
@@ -62,8 +62,8 @@ def _operand_axis(node: Node, axis: int, after: list[int], before: list[int]) ->
         dropped = nodes.axes(node, "dim", ndim)
         return [i for i in range(-ndim, 0) if i not in dropped][axis]
     if operation == "Index" and len(after) != ndim:
-        return axis if nodes.indexes_leading_axes(node) and before[axis:] == after[axis:] else LOST
+        return axis if nodes.indexes_leading_axes(node) and before[axis:] == after[axis:] else UNKNOWN_AXIS
     if operation == "Stack":
         (new,) = nodes.axes(node, "dim", len(after))
-        return LOST if axis == new else axis + (axis < new)
-    return axis if -axis <= ndim <= len(after) else LOST
+        return UNKNOWN_AXIS if axis == new else axis + (axis < new)
+    return axis if -axis <= ndim <= len(after) else UNKNOWN_AXIS

@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from funcgrad._rules import scope
-from funcgrad._runtime import sharing
 from funcgrad._runtime.interrupts import Undo
+from funcgrad._state import module_locks
 
 _DROPOUTS: tuple[Callable[..., Tensor], ...] = (
     F.dropout,
@@ -27,7 +27,7 @@ def eval_mode(model: nn.Module) -> Iterator[None]:
     members = list(model.modules())
     rules: dict[scope.TorchFunction, scope.Rule] = dict.fromkeys(_DROPOUTS, _refuse_dropout)
     rules[F.scaled_dot_product_attention] = _refuse_attention_dropout
-    with sharing.held(members):
+    with module_locks.held(members):
         training = [module for module in members if module.training]
         with Undo(functools.partial(_set_training, training, True)), scope.changed(rules=scope.with_rules(rules)):
             _set_training(training, False)

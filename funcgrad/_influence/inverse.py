@@ -8,10 +8,10 @@ import torch
 from funcgrad._curvature.fisher.operators import kfac_operator
 from funcgrad._curvature.objective import objective, source_of
 from funcgrad._curvature.operators import GAUSS_NEWTON_NAME
+from funcgrad._data.loaders import in_dataset_order
 from funcgrad._linalg.blocks import BlockDiagonal
 from funcgrad._linalg.estimates import trace
 from funcgrad._linalg.operator import Operator, sum_of
-from funcgrad._model.loaders import in_dataset_order
 from funcgrad._samples.reduction import Reduction
 from funcgrad._trees.tree import PyTree, without_compile_prefix
 
@@ -40,7 +40,7 @@ def damped_inverse(
     job: Reduction, data: PyTree, curvature: Operator | None, damping: float | None, tol: float | None
 ) -> Operator:
     """`(curvature + damping I)^-1`, for the training job and its data."""
-    with job.together():
+    with job.all_reduce_on_exit():
         # The fit draws labels, and which sample gets which draw depends on the order.
         data = in_dataset_order(data, "data")
     is_number = isinstance(damping, numbers.Real) and not isinstance(damping, bool)

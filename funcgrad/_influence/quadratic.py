@@ -4,8 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from funcgrad._curvature.fisher import eigenrows, terms
+from funcgrad._data.samples import Randomness, expected_count
 from funcgrad._engine import pullbacks
-from funcgrad._engine.factors import Uses
+from funcgrad._factors.factors import Uses
 from funcgrad._influence.eval_mode import eval_mode
 from funcgrad._influence.inverse import damped_inverse, require_same_parameters
 from funcgrad._linalg.blocks import Block, BlockDiagonal, DiagonalBlock
@@ -14,10 +15,9 @@ from funcgrad._linalg.operator import Operator, sum_of
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.outputs import projection
 from funcgrad._model.parameters import Selection
-from funcgrad._model.samples import Randomness, expected_count
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.docstrings import shared_arguments
-from funcgrad._runtime.memory import require_room
+from funcgrad._runtime.memory import require_memory
 from funcgrad._runtime.ranks import Group
 from funcgrad._samples.jacobians import JacobianWork
 from funcgrad._samples.per_sample import PerSample
@@ -64,7 +64,7 @@ def self_influence(
     results = PerSample()
     with eval_mode(model), job.running():
         form = _QuadraticForm("self_influence", job, damped_inverse(job, data, curvature, damping, tol))
-        with job.together():
+        with job.all_reduce_on_exit():
             for chunk in job.run(job.groups(data)):
                 uses = [(index, use.with_tensors(use.input, use.cotangent[:, None])) for index, use in chunk.uses]
                 results.add(chunk.places, form.of(uses, len(chunk.places), 1).flatten())
@@ -112,13 +112,13 @@ def output_covariance(
 
     def require(size: int) -> None:
         needed = (expected_count(data, batch_dim) or 1) * size**2 * job.widest.element_size()
-        require_room([(needed, job.widest.device)], f"Covariances of {size:,} outputs", "Pick fewer with forward=.")
+        require_memory([(needed, job.widest.device)], f"Covariances of {size:,} outputs", "Pick fewer with forward=.")
 
     work = JacobianWork(batch_dim, require)
     work.install(job.problem)
     # The covariance pairs every output with every other, so all of a sample's factors are needed at once.
     job.problem.driver.budget.splits_cotangents = False
-    with eval_mode(model), job.running(), job.together():
+    with eval_mode(model), job.running(), job.all_reduce_on_exit():
         require_same_parameters(covariance, job, "covariance")
         form = _QuadraticForm("output_covariance", job, covariance)
         for chunk in job.run(job.groups(data)):

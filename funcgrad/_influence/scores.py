@@ -7,21 +7,21 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from funcgrad._data.batch import is_one_batch
+from funcgrad._data.loaders import in_dataset_order
+from funcgrad._data.samples import Randomness, SampleGroup, Samples, expected_count
 from funcgrad._influence.eval_mode import eval_mode
 from funcgrad._influence.inverse import damped_inverse
 from funcgrad._influence.ranking import AllScores, TopInfluence, TopScores
 from funcgrad._influence.tokens import TokenDots
 from funcgrad._linalg.blocks import BlockDiagonal
 from funcgrad._linalg.operator import Operator, sum_of
-from funcgrad._model.batch import is_one_batch
-from funcgrad._model.loaders import in_dataset_order
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
-from funcgrad._model.samples import Randomness, SampleGroup, Samples, expected_count
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.arguments import check_max_memory
 from funcgrad._runtime.docstrings import shared_arguments
-from funcgrad._runtime.memory import ALWAYS_FITS, allocate, free_bytes, require_room
+from funcgrad._runtime.memory import ALWAYS_FITS, allocate, free_bytes, require_memory
 from funcgrad._runtime.ranks import Group
 from funcgrad._runtime.spool import Spool
 from funcgrad._samples.dots import Dots
@@ -95,7 +95,7 @@ def influence(
     if per_token:
         job.problem.keep_padding()
     with eval_mode(model), job.running():
-        with job.together():
+        with job.all_reduce_on_exit():
             queries = in_dataset_order(queries, "queries")
             count = expected_count(queries, batch_dim)
             _check(job, count, expected_count(data, batch_dim), top_k, max_memory)
@@ -107,7 +107,7 @@ def influence(
             capacity = min(job.ranks.gather(lambda: capacity))
         is_closed = all(isinstance(part, BlockDiagonal) for _, part in sum_of(inverse).parts)
         step = max(1, min(capacity, ALWAYS_FITS // row_bytes) if is_closed else capacity // _VECTORS_OF_A_SOLVE)
-        with job.together():
+        with job.all_reduce_on_exit():
             # Several passes read copies, so that each finds the same samples, also if the loader augments them.
             is_one_pass = count is not None and count <= capacity
             is_in_memory = isinstance(data, list | Samples) or is_one_batch(data)
@@ -118,7 +118,7 @@ def influence(
         for places, rows in query_rows(asked, queries, min(capacity, count or capacity)):
             for piece in rows.split(step):
                 piece.copy_((inverse @ piece.T).T)
-            with job.together():
+            with job.all_reduce_on_exit():
                 groups = job.groups(data) if spooled is None else map(_without_caches, spooled)
                 for result, tensor in zip(found, _scores(job, groups, rows, per_token, top_k)):
                     result.add(places, tensor)
@@ -140,7 +140,7 @@ def _check(job: Reduction, queries: int | None, samples: int | None, top_k: int 
         raise ValueError(f"top_k is {top_k!r}. Pass a positive int, or None for all scores.")
     if top_k is None and queries and samples:
         size = queries * samples * job.widest.element_size()
-        require_room([(size, job.widest.device)], f"{queries:,} x {samples:,} scores", "Pass top_k=.")
+        require_memory([(size, job.widest.device)], f"{queries:,} x {samples:,} scores", "Pass top_k=.")
 
 
 def query_rows(job: Reduction, queries: PyTree, capacity: int) -> Iterator[tuple[list[int], Tensor]]:

@@ -6,16 +6,16 @@ import torch
 from torch import Tensor
 
 from funcgrad._engine import tape
-from funcgrad._engine.outcome import Outcome, through
+from funcgrad._engine.outcome import Outcome, apply_transform
 from funcgrad._engine.plan import Attempt, Plan
-from funcgrad._engine.sample_trials import GRADIENT, Claim, read_pullbacks
+from funcgrad._engine.sample_verification import GRADIENT, Claim, read_pullbacks
 from funcgrad._engine.tape import Evaluate, Tape
-from funcgrad._influence.class_axis import LOST, class_axes
+from funcgrad._influence.class_axis import UNKNOWN_AXIS, class_axes
 from funcgrad._model.prediction import Output
 from funcgrad._rules import scope
 from funcgrad._samples.dots import FORWARD_MODE, Dots
-from funcgrad._torch import entering, levels, tangents
-from funcgrad._verify.derivatives import Gradient, Slopes, the_loss
+from funcgrad._torch import flat_transforms, levels, tangents
+from funcgrad._verify.derivatives import DirectionalDerivatives, Gradient, loss_of
 
 
 class TokenDots(Dots):
@@ -28,7 +28,7 @@ class TokenDots(Dots):
         """The sum over the tokens is compared with the derivative of the loss."""
         if plan.route == FORWARD_MODE:
             read = lambda params, own, name: own.values[1].flatten(0, -2).sum(0)
-            return Claim(Slopes(the_loss, self.stacks), read)
+            return Claim(DirectionalDerivatives(loss_of, self.stacks), read)
         if len(plan.cotangents) < outcome.values[1][0].numel():
             return GRADIENT._replace(work=tape.gradient)
         return Claim(Gradient(), functools.partial(read_pullbacks, lambda shape, like: like.new_ones(shape)))
@@ -59,8 +59,8 @@ class TokenDots(Dots):
         def of_duals(*duals: Tensor) -> Outcome:
             return tape.record(evaluate, duals, attempt, work, functional=False, for_products=True)
 
-        loss, slopes = through(
-            lambda flat: entering.with_tangents(flat, self.problem.params, directions), of_duals
+        loss, slopes = apply_transform(
+            lambda flat: flat_transforms.with_tangents(flat, self.problem.params, directions), of_duals
         ).values
         return loss, slopes
 
@@ -68,7 +68,7 @@ class TokenDots(Dots):
 def _class_axis(recorded: Tape, output: Output) -> int | None:
     """For a loss without classes it is the last axis, unless each token has a single number, as its target has."""
     axes = class_axes(recorded.loss, output.key)
-    if LOST in axes or len(axes) > 1:
+    if UNKNOWN_AXIS in axes or len(axes) > 1:
         raise ValueError(
             "per_token=True cannot tell from the loss which axis of the model's output holds the classes. Pass a loss "
             'that returns a term for each token, as with reduction="none".'

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from funcgrad._linalg.coefficients import Scalar, needs_derivative
-from funcgrad._linalg.parts import plain_arithmetic
+from funcgrad._linalg.linear_maps import plain_arithmetic
 from funcgrad._linalg.space import Space
 from funcgrad._linalg.vectors import as_like
 from funcgrad._torch import levels
 from funcgrad._trees.layouts import Tangents, read_tangents
-from funcgrad._trees.tree import PyTree, own_spelling, tensors
+from funcgrad._trees.tree import PyTree, matching_name, tensors
 
 
 def read_vectors(V: PyTree, space: Space, name: str) -> Tangents:
@@ -43,7 +43,7 @@ def read_amounts(amount: Scalar | Mapping[str, Scalar], space: Space) -> list[tu
     names = space.names()
     if not isinstance(amount, Mapping):
         return [("amount", amount)] * len(names)
-    by_name = {own_spelling(str(name), names): value for name, value in amount.items()}
+    by_name = {matching_name(str(name), names): value for name, value in amount.items()}
     if unknown := [name for name in by_name if name not in names]:
         raise ValueError(f"amount has an entry for {unknown[0]!r}, which is no parameter. Use the names in op.blocks.")
     if missing := [name for name in names if name not in by_name]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from funcgrad._linalg.coefficients import Coefficients, Scalar, is_same
 from funcgrad._linalg.files import Json, Writer, write_space
-from funcgrad._linalg.parts import LinearMap, SpectrumError, Sum
+from funcgrad._linalg.linear_maps import LinearCombination, LinearMap, SpectrumError
 from funcgrad._linalg.space import Space
 from funcgrad._runtime.autocast import without_autocast
 from funcgrad._runtime.devices import widest_float
@@ -193,7 +193,7 @@ class BlockDiagonal(LinearMap):
             terms.append(block.logdet().to(self.space.widest.device))
         return torch.stack(terms).sum()
 
-    def power(self, exponent: float, scale: float, shifts: Sequence[float]) -> Sum | None:
+    def power(self, exponent: float, scale: float, shifts: Sequence[float]) -> LinearCombination | None:
         powers = []
         smallest = []
         for block in self._shifted(scale, shifts):
@@ -213,7 +213,9 @@ class BlockDiagonal(LinearMap):
         if singular is not None and exponent < 0:
             raise self._singular(singular, "inverse" if exponent == -1 else f"power {exponent:g}")
         is_singular = singular is not None and exponent != 0
-        return Sum.of(BlockDiagonal(f"{self.name} to the power {exponent:g}", self.space, powers, is_singular))
+        return LinearCombination.of(
+            BlockDiagonal(f"{self.name} to the power {exponent:g}", self.space, powers, is_singular)
+        )
 
     def _singular_block(self, smallest: Sequence[float], scale: float, shifts: Sequence[float]) -> Block | None:
         """One whose `smallest` eigenvalue, after scaling and shifting, cannot be told from zero.

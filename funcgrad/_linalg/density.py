@@ -70,10 +70,10 @@ def spectral_density(
         if is_small:
             nodes = as_like(torch.linalg.eigvalsh(vectors.dense(A)), A.like)
             return SpectralDensity(nodes, torch.full_like(nodes, 1 / len(nodes)))
-        together = max(1, A.room(4 * probes) // 4)
+        at_once = max(1, A.room(4 * probes) // 4)
         rules = []
-        for done in range(0, probes, together):
-            rules += _quadrature(A, min(together, probes - done), steps)
+        for done in range(0, probes, at_once):
+            rules += _quadrature(A, min(at_once, probes - done), steps)
         nodes, order = torch.cat([nodes for nodes, _ in rules]).sort()
         weights = torch.cat([weights for _, weights in rules])[order]
         return SpectralDensity(as_like(nodes * A.unit, A.like), as_like(weights / probes, A.like))

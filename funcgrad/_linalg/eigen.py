@@ -20,7 +20,7 @@ from funcgrad._linalg.vectors import Multiplier, as_like, norms, on_host
 from funcgrad._linalg.walk import LanczosWalk, gauss_rule, largest_weight
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.display import Result
-from funcgrad._runtime.memory import require_room
+from funcgrad._runtime.memory import require_memory
 from funcgrad._trees.tree import PyTree
 
 Which = Literal["largest", "smallest", "magnitude"]
@@ -148,7 +148,7 @@ def _order(values: Tensor, which: Which) -> Tensor:
 
 
 def _densely(A: Multiplier, k: int, which: Which) -> Eigenpairs:
-    require_room([(40 * A.size**2, torch.device("cpu"))], f"{k:,} eigenpairs", "Ask for fewer.")
+    require_memory([(40 * A.size**2, torch.device("cpu"))], f"{k:,} eigenpairs", "Ask for fewer.")
     matrix = vectors.dense(A)
     values, columns = torch.linalg.eigh((matrix + matrix.T) / 2)
     chosen = _order(values, which)[:k]
@@ -167,7 +167,7 @@ class _Lanczos:
     def __init__(self, A: Multiplier, goal: _Goal, block: int, size: int, near: Tensor | None) -> None:
         needed = (size + goal.k + 2) * A.space.size * A.like.element_size()
         remedy = "Ask for fewer, or select fewer parameters."
-        A.on_all_ranks(lambda: require_room([(needed, A.like.device)], f"{goal.k} eigenpairs", remedy))
+        A.on_all_ranks(lambda: require_memory([(needed, A.like.device)], f"{goal.k} eigenpairs", remedy))
         self.A = A
         self.goal = goal
         self.block = block

@@ -15,8 +15,8 @@ from funcgrad._linalg import vectors
 from funcgrad._linalg.blocks import BlockDiagonal
 from funcgrad._linalg.coefficients import Coefficients
 from funcgrad._linalg.estimates import Estimate, exact_estimate
+from funcgrad._linalg.linear_maps import LinearCombination, SpectrumError
 from funcgrad._linalg.operator import Operator, not_differentiable, with_coefficients
-from funcgrad._linalg.parts import SpectrumError, Sum
 from funcgrad._linalg.vectors import Multiplier
 from funcgrad._linalg.walk import LanczosWalk
 from funcgrad._runtime import interrupts
@@ -78,7 +78,7 @@ def logdet(
         return _by_quadrature(A, probes, max_steps)
 
 
-def _differentiably(matrix: Sum, coefficients: Coefficients) -> Estimate:
+def _differentiably(matrix: LinearCombination, coefficients: Coefficients) -> Estimate:
     ((_, part),) = matrix.parts
     assert isinstance(part, BlockDiagonal)
     value = None

@@ -15,16 +15,16 @@ from funcgrad._linalg import files
 from funcgrad._linalg.arguments import flat_copy, read_amounts, read_number, read_vectors
 from funcgrad._linalg.blocks import BlockDiagonal
 from funcgrad._linalg.coefficients import Coefficients, Scalar, needs_derivative
-from funcgrad._linalg.parts import Function, Sum, plain_arithmetic
+from funcgrad._linalg.linear_maps import FunctionMap, LinearCombination, plain_arithmetic
 from funcgrad._linalg.scaled import scaled
 from funcgrad._linalg.space import Space
-from funcgrad._linalg.systems import Inverse, Settings
-from funcgrad._primitives.kernel import Foldable, Tensors
+from funcgrad._linalg.systems import Inverse, SolveSettings
+from funcgrad._primitives.kernel import BatchedKernel, Tensors
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.arguments import check_chunk_size
 from funcgrad._runtime.devices import widest_float
 from funcgrad._runtime.display import html_table
-from funcgrad._runtime.memory import ALWAYS_FITS, allocate, require_room
+from funcgrad._runtime.memory import ALWAYS_FITS, allocate, require_memory
 from funcgrad._runtime.progress import progress_bar
 from funcgrad._runtime.stacks import allocate_products
 from funcgrad._torch import levels
@@ -72,7 +72,7 @@ class Operator:
                 raise ValueError(f"like is {like}. Pass a positive size, or tensors with the shapes of one vector.")
             like = torch.zeros(()).expand(int(like))
         space = Space.of(*real_leaves(like, "like"))
-        self._sum = Sum.of(Function(product, space, layout))
+        self._sum = LinearCombination.of(FunctionMap(product, space, layout))
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -245,8 +245,8 @@ class Operator:
         tensor([0.2500, 0.2500])
         """
         matrix = sum_of(self)
-        settings = Settings(tol, max_iterations, read_preconditioner(preconditioner, matrix.space))
-        return from_sum(matrix.power(-1) or Sum.of(Inverse(matrix, settings)))
+        settings = SolveSettings(tol, max_iterations, read_preconditioner(preconditioner, matrix.space))
+        return from_sum(matrix.power(-1) or LinearCombination.of(Inverse(matrix, settings)))
 
     def power(self, p: float) -> "Operator":
         """The matrix with the same eigenvectors, and each eigenvalue to the power `p`.
@@ -276,7 +276,7 @@ class Operator:
         n = space.whole.size
         row = n * space.widest.element_size()
         remedy = "Use eigenpairs, spectral_density or diagonal, or select fewer parameters with params=."
-        require_room([(n * row, self.device)], f"{n:,} x {n:,} entries", remedy)
+        require_memory([(n * row, self.device)], f"{n:,} x {n:,} entries", remedy)
         step = chunk_size or max(1, min(512, ALWAYS_FITS // max(row, 1)))
         with levels.outside_inference_mode(), torch.no_grad(), progress_bar(progress, n, "product") as advance:
             rows = allocate((n, n), space.widest)
@@ -324,14 +324,14 @@ class Operator:
         return html_table("Operator", self._fields())
 
 
-def from_sum(matrix: Sum, coefficients: Coefficients | None = None) -> Operator:
+def from_sum(matrix: LinearCombination, coefficients: Coefficients | None = None) -> Operator:
     op = Operator.__new__(Operator)
     op._sum = matrix  # noqa: SLF001
     op._coefficients = coefficients  # noqa: SLF001
     return op
 
 
-def sum_of(op: object, name: str = "op") -> Sum:
+def sum_of(op: object, name: str = "op") -> LinearCombination:
     """For a use that has no derivative in the scale or the damping."""
     matrix, coefficients = with_coefficients(op, name)
     if coefficients is not None:
@@ -339,7 +339,7 @@ def sum_of(op: object, name: str = "op") -> Sum:
     return matrix
 
 
-def with_coefficients(op: object, name: str = "op") -> tuple[Sum, Coefficients | None]:
+def with_coefficients(op: object, name: str = "op") -> tuple[LinearCombination, Coefficients | None]:
     """The matrix, and its scale and shifts if a derivative follows them."""
     if not isinstance(op, Operator):
         raise TypeError(
@@ -358,7 +358,7 @@ def not_differentiable() -> ValueError:
     )
 
 
-def read_preconditioner(given: Operator | PyTree | None, space: Space) -> Sum | None:
+def read_preconditioner(given: Operator | PyTree | None, space: Space) -> LinearCombination | None:
     """As a matrix near the inverse."""
     if given is None:
         return None
@@ -377,14 +377,14 @@ def read_preconditioner(given: Operator | PyTree | None, space: Space) -> Sum | 
                 "preconditioner has entries that are not positive, or NaN or infinite. Pass, say, diagonal.abs() + "
                 "damping."
             )
-        return Sum.of(BlockDiagonal.of_diagonals("diagonal", space, space.split(entries.reciprocal_())))
+        return LinearCombination.of(BlockDiagonal.of_diagonals("diagonal", space, space.split(entries.reciprocal_())))
 
 
 @dataclass(frozen=True, eq=False)
-class _Product(Foldable):
+class _Product(BatchedKernel):
     """The differentiable product. It is linear and symmetric, so it is its own derivative in both modes."""
 
-    matrix: Sum
+    matrix: LinearCombination
 
     def run(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         likes = self.matrix.space.likes

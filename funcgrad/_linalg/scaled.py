@@ -6,20 +6,22 @@ from torch import Tensor
 
 from funcgrad._linalg.blocks import BlockDiagonal, wide_sum
 from funcgrad._linalg.files import Json, Writer
-from funcgrad._linalg.parts import LinearMap, SpectrumError, Sum
+from funcgrad._linalg.linear_maps import LinearCombination, LinearMap, SpectrumError
 
 
-def scaled(matrix: Sum, d: Tensor) -> Sum:
+def scaled(matrix: LinearCombination, d: Tensor) -> LinearCombination:
     """`diag(d) @ matrix @ diag(d)` for a flat d. A diagonal matrix stays one, and so keeps every closed form."""
     part = Scaled(matrix, d)
     sole = matrix.sole_part()
     if sole is None or set(sole[1].forms() or ()) != {"diagonal"} or (entries := part.diagonal()) is None:
-        return Sum.of(part)
-    return Sum.of(BlockDiagonal.of_diagonals("scaled diagonal", matrix.space, matrix.space.split(entries)))
+        return LinearCombination.of(part)
+    return LinearCombination.of(
+        BlockDiagonal.of_diagonals("scaled diagonal", matrix.space, matrix.space.split(entries))
+    )
 
 
 class Scaled(LinearMap):
-    def __init__(self, matrix: Sum, d: Tensor) -> None:
+    def __init__(self, matrix: LinearCombination, d: Tensor) -> None:
         self.matrix = matrix
         self.d = d
         self.space = matrix.space
@@ -43,12 +45,12 @@ class Scaled(LinearMap):
         entries = self.diagonal()
         return None if entries is None else float(wide_sum(entries))
 
-    def power(self, exponent: float, scale: float, shifts: Sequence[float]) -> Sum | None:
+    def power(self, exponent: float, scale: float, shifts: Sequence[float]) -> LinearCombination | None:
         if exponent != -1 or any(shifts):
             return None
         self.require_nonzero()
         inverse = self.matrix.scaled(scale).power(-1)
-        return None if inverse is None else Sum.of(Scaled(inverse, self.d.reciprocal()))
+        return None if inverse is None else LinearCombination.of(Scaled(inverse, self.d.reciprocal()))
 
     def logdet(self, scale: float, shifts: Sequence[float]) -> float | None:
         if any(shifts):

@@ -11,10 +11,10 @@ from torch import Tensor
 from funcgrad._errors import ConvergenceError
 from funcgrad._linalg import vectors
 from funcgrad._linalg.arguments import read_vectors
+from funcgrad._linalg.linear_maps import LinearCombination
 from funcgrad._linalg.operator import Operator, read_preconditioner, sum_of
-from funcgrad._linalg.parts import Sum
-from funcgrad._linalg.systems import Settings, finite_rows, solve_rows
-from funcgrad._primitives.kernel import Foldable, Tensors
+from funcgrad._linalg.systems import SolveSettings, finite_rows, solve_rows
+from funcgrad._primitives.kernel import BatchedKernel, Tensors
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.display import Result
 from funcgrad._runtime.stacks import allocate_products
@@ -89,7 +89,9 @@ def solve(
         raise ValueError(f'negative_curvature is {negative_curvature!r}. Pass "solve" or "stop".')
     matrix = sum_of(op)
     space = matrix.space
-    settings = Settings(tol, max_iterations, read_preconditioner(preconditioner, space), negative_curvature == "stop")
+    settings = SolveSettings(
+        tol, max_iterations, read_preconditioner(preconditioner, space), negative_curvature == "stop"
+    )
     given = read_vectors(b, space, "b")
     if not given.count:
         return Solution(allocate_products(given, space.likes)[1], space.solver_like().new_zeros(0), 0)
@@ -118,13 +120,13 @@ def solve(
     return solution
 
 
-class _Solve(Foldable):
+class _Solve(BatchedKernel):
     """(b's leaves, and perhaps the start's) -> (x's leaves, residuals). What is not a tensor is left in attributes.
 
     x = A^-1 b is linear and symmetric, so both its derivatives are another solve.
     """
 
-    def __init__(self, matrix: Sum, settings: Settings, strict: bool, progress: bool) -> None:
+    def __init__(self, matrix: LinearCombination, settings: SolveSettings, strict: bool, progress: bool) -> None:
         self.matrix = matrix
         self.settings = settings
         self.strict = strict

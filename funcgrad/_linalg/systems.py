@@ -11,7 +11,7 @@ from funcgrad._errors import ConvergenceError
 from funcgrad._linalg import vectors
 from funcgrad._linalg.files import Json, Writer
 from funcgrad._linalg.krylov import Krylov
-from funcgrad._linalg.parts import LinearMap, SpectrumError, Sum
+from funcgrad._linalg.linear_maps import LinearCombination, LinearMap, SpectrumError
 from funcgrad._linalg.space import joined
 from funcgrad._linalg.vectors import Multiplier, column, dots, norms, ratio
 from funcgrad._runtime.autocast import without_autocast
@@ -22,10 +22,10 @@ _CLOSED_FORM_TOL = 0.1
 
 
 @dataclass(frozen=True)
-class Settings:
+class SolveSettings:
     tol: float | None
     max_iterations: int
-    preconditioner: Sum | None
+    preconditioner: LinearCombination | None
     """Positive definite, and near the inverse."""
     stops_at_negative_curvature: bool = False
 
@@ -34,7 +34,7 @@ class Settings:
         vectors.check_count("max_iterations", self.max_iterations)
 
 
-class Outcome(NamedTuple):
+class SolvedRows(NamedTuple):
     x: Tensor
     """`(k, n)`"""
     residuals: Tensor
@@ -59,7 +59,7 @@ def finite_rows(A: Multiplier, stacks: Sequence[Tensor], name: str) -> Tensor:
     return rows
 
 
-def solve_rows(A: Multiplier, b: Tensor, start: Tensor | None, settings: Settings) -> Outcome:
+def solve_rows(A: Multiplier, b: Tensor, start: Tensor | None, settings: SolveSettings) -> SolvedRows:
     """It overwrites `b` and `start`."""
     # Each system is scaled to a right-hand side of unit length. In two steps, since the length may overflow.
     peak = vectors.peaks(b)
@@ -75,7 +75,7 @@ def solve_rows(A: Multiplier, b: Tensor, start: Tensor | None, settings: Setting
     return outcome
 
 
-def _closed_form_inverse(matrix: Sum, settings: Settings) -> Sum | None:
+def _closed_form_inverse(matrix: LinearCombination, settings: SolveSettings) -> LinearCombination | None:
     """None also for a singular matrix, since the system may still have a solution, which iteration finds."""
     try:
         # Only a positive definite matrix has a log determinant, and no negative curvature to stop at.
@@ -86,7 +86,7 @@ def _closed_form_inverse(matrix: Sum, settings: Settings) -> Sum | None:
         return None
 
 
-def _apply(A: Multiplier, inverse: Sum, b: Tensor, settings: Settings) -> Outcome:
+def _apply(A: Multiplier, inverse: LinearCombination, b: Tensor, settings: SolveSettings) -> SolvedRows:
     x = Multiplier(inverse).product(b)
     residuals = norms(A.product(x).sub_(b))
     tol = settings.tol or _CLOSED_FORM_TOL
@@ -97,10 +97,10 @@ def _apply(A: Multiplier, inverse: Sum, b: Tensor, settings: Settings) -> Outcom
             f"solve reached a residual of {worst:.2g} in closed form, and tol is {tol:g}. The operator is singular or "
             f"too badly conditioned for {b.dtype}: use op.damped(amount), or raise tol."
         )
-    return Outcome(x, residuals, 0, failure is None, False, failure)
+    return SolvedRows(x, residuals, 0, failure is None, False, failure)
 
 
-def _iterate(A: Multiplier, b: Tensor, start: Tensor | None, settings: Settings) -> Outcome:
+def _iterate(A: Multiplier, b: Tensor, start: Tensor | None, settings: SolveSettings) -> SolvedRows:
     tol = settings.tol or default_tolerance(A.precision)
     M = None if settings.preconditioner is None else Multiplier(settings.preconditioner)
     krylov = Krylov(A, M, tol, settings.max_iterations, settings.stops_at_negative_curvature)
@@ -125,13 +125,13 @@ def _iterate(A: Multiplier, b: Tensor, start: Tensor | None, settings: Settings)
             f"{tol:g}. The operator may be singular or badly conditioned: use op.damped(amount) or a preconditioner, "
             f"or raise tol or max_iterations."
         )
-    return Outcome(x, residuals, krylov.iterations, worst <= tol, bool(has_stopped), failure)
+    return SolvedRows(x, residuals, krylov.iterations, worst <= tol, bool(has_stopped), failure)
 
 
 class Inverse(LinearMap):
     """The inverse of a matrix that has none in closed form. Each product solves a system."""
 
-    def __init__(self, matrix: Sum, settings: Settings) -> None:
+    def __init__(self, matrix: LinearCombination, settings: SolveSettings) -> None:
         self.matrix = matrix
         self.settings = settings
         self.space = matrix.space
@@ -150,7 +150,7 @@ class Inverse(LinearMap):
         for out, product in zip(outs, self.space.split(outcome.x.mul_(scale))):
             out.copy_(product)
 
-    def power(self, exponent: float, scale: float, shifts: Sequence[float]) -> Sum | None:
+    def power(self, exponent: float, scale: float, shifts: Sequence[float]) -> LinearCombination | None:
         if exponent != -1 or scale == 0 or any(shifts):
             return None
         return self.matrix.scaled(1 / scale)

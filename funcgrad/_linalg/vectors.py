@@ -17,7 +17,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from funcgrad._linalg.parts import Sum, plain_arithmetic
+from funcgrad._linalg.linear_maps import LinearCombination, plain_arithmetic
 from funcgrad._linalg.space import Space
 from funcgrad._runtime.devices import rounding, widest_float
 from funcgrad._runtime.memory import allocate, free_bytes
@@ -133,7 +133,10 @@ class Multiplier:
     """
 
     def __init__(
-        self, matrix: Sum, generator: torch.Generator | None = None, advance: Callable[[int], object] | None = None
+        self,
+        matrix: LinearCombination,
+        generator: torch.Generator | None = None,
+        advance: Callable[[int], object] | None = None,
     ) -> None:
         check_generator(generator)
         self.matrix = matrix
@@ -239,7 +242,7 @@ class Multiplier:
 
 @contextmanager
 def multiplier(
-    matrix: Sum, generator: torch.Generator | None, progress: bool, expected: int | None = None
+    matrix: LinearCombination, generator: torch.Generator | None, progress: bool, expected: int | None = None
 ) -> Iterator[Multiplier]:
     """The setting of one run of a solver."""
     if levels.depth():

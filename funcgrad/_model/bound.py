@@ -7,15 +7,17 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from funcgrad._model import float32_criterion, graphs, parameters, sharding
-from funcgrad._model.batch import Batch
-from funcgrad._model.loss import Forward, Loss, criterion, predict, require_whole_batch_used, target_of
+from funcgrad._data import graphs
+from funcgrad._data.batch import Batch
+from funcgrad._data.targets import target_of
+from funcgrad._model import float32_criterion, parameters, sharding
+from funcgrad._model.loss import Forward, Loss, criterion, predict, require_whole_batch_used
+from funcgrad._model.loss_checks import LossChecks
+from funcgrad._model.model_state import ModelState, private_copy, saved_state
 from funcgrad._model.prediction import Prediction
-from funcgrad._model.signs import Signs
-from funcgrad._model.stand_ins import Borrowed, borrowed, private_copy
 from funcgrad._rules import scope
-from funcgrad._runtime import sharing
 from funcgrad._runtime.ranks import checksum
+from funcgrad._state import module_locks
 
 
 class Evaluation(NamedTuple):
@@ -59,8 +61,8 @@ class BoundModel:
         self.loss = loss
         self.forward = forward
         self.verify = verify
-        self.signs = Signs()
-        with sharing.claimed(lambda: list(model.modules()), iter) as self.members:
+        self.signs = LossChecks()
+        with module_locks.claimed(lambda: list(model.modules()), iter) as self.members:
             sharding.require_unsharded(model.named_modules())
             self.originals, self.values = parameters.select(model, params)
             sharding.require_in_memory(model, self.originals, self.values)
@@ -70,18 +72,18 @@ class BoundModel:
         own = copy.copy(self)
         own.values = self.originals
         own.verify = False
-        own.signs = Signs()
+        own.signs = LossChecks()
         return own
 
-    def borrowed(self, batches: Iterable[Batch] = ()) -> AbstractContextManager[Borrowed]:
+    def saved_state(self, batches: Iterable[Batch] = ()) -> AbstractContextManager[ModelState]:
         """Lock and snapshot the model, the loss and the objects in these batches, for one or several forward passes."""
         objects = [leaf for batch in batches for leaf in batch.leaves if not isinstance(leaf, Tensor)]
         # Graphs are copied with the batch.
-        return borrowed([self.model, self.loss, self.forward, *(o for o in objects if not graphs.is_graph(o))])
+        return saved_state([self.model, self.loss, self.forward, *(o for o in objects if not graphs.is_graph(o))])
 
     @contextmanager
     def evaluated(
-        self, state: Borrowed, params: Mapping[str, Tensor], batch: Batch, *, attached: bool, copies: bool
+        self, state: ModelState, params: Mapping[str, Tensor], batch: Batch, *, attached: bool, copies: bool
     ) -> Iterator[Evaluation]:
         """The prediction, then the criterion. The stand-ins stay in place inside, as a backward pass may need them.
 

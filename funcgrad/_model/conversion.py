@@ -23,7 +23,7 @@ def convert(
 ) -> nn.Module:
     """A conversion that changes nothing is skipped. Inside a call, any other is a differentiable cast."""
     tables = modules.tensor_tables(module.modules() if recurse else [module])
-    with calls.unobserved(), torch.no_grad():
+    with calls.disable_torch_function(), torch.no_grad():
         changing = [(table, name) for table in tables for name, t in table.items() if t is not None and fn(t) is not t]
     if not changing:
         return module

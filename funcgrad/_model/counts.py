@@ -22,13 +22,13 @@ from funcgrad._torch import calls, levels
 Number = Tensor | float
 
 
-class Key(NamedTuple):
+class CountKey(NamedTuple):
     kind: str
     place: int
     """How many calls of that kind follow. The loss comes last, so its keys stay the same if the model's path varies."""
 
 
-SAMPLES = Key("samples", 0)
+SAMPLES = CountKey("samples", 0)
 
 
 class Count(NamedTuple):
@@ -41,7 +41,7 @@ class Count(NamedTuple):
         return float(levels.physical(number).detach().sum() if isinstance(number, Tensor) else number)
 
 
-Counts = dict[Key, Count]
+Counts = dict[CountKey, Count]
 Counter = Callable[..., Number | None]
 """Takes the arguments of a torch function."""
 
@@ -103,7 +103,7 @@ _KINDS: dict[str, tuple[Counter, Sequence[scope.TorchFunction]]] = {
 }
 
 
-class Tally:
+class CountRecorder:
     """Collects the counts of one forward pass. With `kinds`, only the counts of those kinds."""
 
     def __init__(self, samples: int, kinds: set[str] | None = None) -> None:
@@ -123,7 +123,7 @@ class Tally:
     def note(self, kind: str, /, *args: object, **kwargs: object) -> NotImplementedType:
         first = args[0] if args else kwargs.get("input")
         if isinstance(first, Tensor):
-            with calls.unobserved():
+            with calls.disable_torch_function():
                 counter, _ = _KINDS[kind]
                 number = counter(*args, **kwargs)
             is_divisor = kind not in ("sum", "share") and kwargs.get("reduction") not in ("sum", "none")
@@ -132,7 +132,7 @@ class Tally:
 
     def counts(self) -> Counts:
         return {
-            Key(kind, place): count
+            CountKey(kind, place): count
             for kind, found in self.found.items()
             for place, count in enumerate(reversed(found))
             if count is not None

@@ -15,7 +15,7 @@ from funcgrad._rules import scope
 from funcgrad._torch import levels, modules, saved
 
 
-class Derived:
+class DerivedTensors:
     def __init__(
         self, parameters: Mapping[int, Tensor], reachable: Mapping[int, Tensor], stand_ins: Mapping[int, Tensor]
     ) -> None:

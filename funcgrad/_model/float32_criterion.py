@@ -36,7 +36,7 @@ class _InFloat32(TorchFunctionMode):
         self.copies: dict[tuple[int, bool], tuple[Tensor, Tensor]] = {}
 
     def widened(self, tensor: Tensor) -> Tensor:
-        with calls.unobserved():
+        with calls.disable_torch_function():
             if tensor.dtype not in _HALF:
                 return tensor
         key = id(tensor), torch.is_grad_enabled()
@@ -60,7 +60,7 @@ class _InFloat32(TorchFunctionMode):
 @contextmanager
 def in_float32(prediction: Prediction) -> Iterator[None]:
     """Around a criterion that runs after the model has returned."""
-    with calls.unobserved():
+    with calls.disable_torch_function():
         devices = {output.tensor.device for output in prediction.outputs.values() if output.tensor.dtype in _HALF}
     with ExitStack() as stack:
         for device in devices:

@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from funcgrad._data.batch import Batch
 from funcgrad._errors import TransformError
-from funcgrad._model.batch import Batch
 from funcgrad._model.loss import Loss, criterion
 from funcgrad._rules import scope
 from funcgrad._rules.registry import built_in

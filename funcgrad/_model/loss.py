@@ -11,9 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from funcgrad._model.batch import Batch
-from funcgrad._model.columns import UnreadableText, is_text
-from funcgrad._model.graphs import is_graph
+from funcgrad._data.batch import Batch
+from funcgrad._data.columns import UnreadableText, is_text
+from funcgrad._data.targets import field_of, target_of
 from funcgrad._torch import modules
 from funcgrad._trees import tree
 from funcgrad._trees.tree import PyTree
@@ -91,16 +91,6 @@ def require_whole_batch_used(model: nn.Module, value: PyTree, output: PyTree) ->
             f"model(*batch). If the output is a prediction, it has no loss yet. Add loss=. Otherwise leave that entry "
             f"out of the batch."
         )
-
-
-def field_of(record: PyTree, name: str) -> PyTree:
-    return record.get(name) if isinstance(record, Mapping) else getattr(record, name, None)
-
-
-def target_of(batch: PyTree) -> PyTree:
-    if isinstance(batch, tuple | list):
-        return batch[-1] if batch else None
-    return None if isinstance(batch, Tensor) else field_of(batch, "y" if is_graph(batch) else "labels")
 
 
 def logits_or_all(output: PyTree) -> PyTree:

@@ -7,7 +7,7 @@ from funcgrad._model.loss import logits_or_all
 from funcgrad._trees.tree import PyTree
 
 
-def the_tensor(output: PyTree) -> Tensor:
+def output_tensor(output: PyTree) -> Tensor:
     """The model's output, or its logits."""
     tensor = logits_or_all(output)
     if not isinstance(tensor, Tensor):
@@ -25,7 +25,7 @@ def the_tensor(output: PyTree) -> Tensor:
 
 def projection(output: PyTree, target: PyTree) -> Tensor:
     """A loss that depends on every entry of the output. Verification compares its gradient."""
-    tensor = the_tensor(output)
+    tensor = output_tensor(output)
     pattern = torch.arange(tensor.numel(), device=tensor.device, dtype=torch.float32).cos().to(tensor.dtype)
     return (tensor.reshape(-1) * pattern).sum()
 

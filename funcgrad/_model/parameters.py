@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from torch import Tensor, nn
 
-from funcgrad._trees.tree import as_tensor, own_spelling, respelled, without_compile_prefix
+from funcgrad._trees.tree import as_tensor, matching_name, with_matching_names, without_compile_prefix
 
 Selection = str | Iterable[str] | Mapping[str, Tensor] | None
 
@@ -29,7 +29,7 @@ def select(model: nn.Module, params: Selection) -> tuple[dict[str, Tensor], dict
         if nn.parameter.is_lazy(parameter):
             raise ValueError(f"{name} belongs to a lazy module that has not run yet. Call the model on a batch first.")
     if isinstance(params, Mapping):
-        given = respelled(params, named)
+        given = with_matching_names(params, named)
         values = {name: _substitute(name, value, named) for name, value in given.items()}
     elif params is None:
         values = {name: p for name, p in named.items() if p.requires_grad}
@@ -65,7 +65,7 @@ def _match(pattern: object, named: Mapping[str, Tensor]) -> list[str]:
             f"params holds a {type(pattern).__name__}. Pass names or glob patterns, or a mapping such as "
             f"dict(model.named_parameters())."
         )
-    if (exact := own_spelling(pattern, named)) in named:
+    if (exact := matching_name(pattern, named)) in named:
         return [exact]
     matches = [name for name in named if fnmatchcase(name, pattern)]
     if not matches:

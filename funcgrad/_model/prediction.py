@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 from torch.distributions import Distribution
 
-from funcgrad._model.loss import field_of
+from funcgrad._data.targets import field_of
 from funcgrad._rules import scope
 from funcgrad._torch import calls, nodes
 from funcgrad._torch.nodes import Edge
@@ -38,7 +38,7 @@ class Output(NamedTuple):
         return self.edge.node, self.edge.output_nr
 
 
-class Walk(NamedTuple):
+class GraphWalk(NamedTuple):
     """The result of a backward traversal of the autograd graph that stops at given edges."""
 
     stops: list[Edge]
@@ -53,7 +53,7 @@ class Walk(NamedTuple):
 class Prediction:
     def __init__(self, output: tree.PyTree) -> None:
         self.output = output
-        with calls.unobserved():
+        with calls.disable_torch_function():
             # Beside logits, other objects are such things as a cache of keys and values.
             has_logits = tree.is_record(output) and _logits_field(output) is not None
             tensors = _tensors_in(output, 0 if has_logits else _DEEPEST_OBJECT)
@@ -105,7 +105,7 @@ class Prediction:
                     kept[edge] = output
         return kept
 
-    def _require_clear_boundary(self, walk: Walk, origins: dict[Edge, Output]) -> None:
+    def _require_clear_boundary(self, walk: GraphWalk, origins: dict[Edge, Output]) -> None:
         """With a frozen head, a hidden state may be mistaken for the prediction if the logits are not in the graph."""
         logits = _logits_field(self.output)
         if isinstance(logits, Tensor):
@@ -194,10 +194,10 @@ def _is_linear_in(loss: Tensor, edge: Edge) -> bool:
     return slope is None or not slope.requires_grad
 
 
-def walk_back(start: Iterable[Edge], stops: Collection[Edge]) -> Walk:
+def walk_back(start: Iterable[Edge], stops: Collection[Edge]) -> GraphWalk:
     pending = list(dict.fromkeys(start))
     seen = set(pending)
-    walk = Walk([], [])
+    walk = GraphWalk([], [])
     while pending:
         edge = pending.pop()
         if edge in stops:

@@ -9,12 +9,12 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from funcgrad._model import parameters
-from funcgrad._runtime import sharing
 from funcgrad._runtime.interrupts import Undo
 from funcgrad._runtime.ranks import Group
 from funcgrad._runtime.sharded_ranks import ShardedRanks, working_bytes
 from funcgrad._runtime.shards import Mesh, Sharding
-from funcgrad._runtime.snapshot import Snapshot
+from funcgrad._state import module_locks
+from funcgrad._state.snapshot import Snapshot
 from funcgrad._torch import fsdp, levels, parallel
 from funcgrad._torch.fsdp import ManagedParameter
 from funcgrad._trees import tree
@@ -110,7 +110,7 @@ class ShardedModel:
                 lazy = ranks.lazy(sharding, shard.clone() if copies else shard)
                 substitute = nn.Parameter(lazy, self.in_shards(parameter).requires_grad)
                 substitutes[id(parameter)] = substitutes[id(self.in_shards(parameter))] = substitute
-        with sharing.held(list(self.model.modules())), ranks.temporarily():
+        with module_locks.held(list(self.model.modules())), ranks.temporarily():
             detachment = fsdp.Detachment(self.model, _cast)
             with Undo(detachment.undo):
                 detachment.apply()

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from funcgrad._primitives.kernel import Operand, Tensors
 from funcgrad._primitives.row_triton.launch import fused_by, gelu_curvature
-from funcgrad._primitives.smooth import Smooth
+from funcgrad._primitives.second_order_op import SecondOrderOp
 
 _PDF_AT_ZERO = 1 / math.sqrt(2 * math.pi)
 
 
-class _Entrywise(Smooth):
+class _Entrywise(SecondOrderOp):
     """A function of each entry alone. Its Jacobian is diagonal, so `pushforward` is also the pullback."""
 
     def second_derivative(self, x: Tensor, y: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from funcgrad._primitives.attention_blocks import ROWS, BlockAttention
 from funcgrad._primitives.attention_derivatives import wide_dtype
 from funcgrad._primitives.attention_triton.guard import run_stage
 from funcgrad._primitives.kernel import Kernel, Tensors
-from funcgrad._primitives.smooth import STAGES
+from funcgrad._primitives.second_order_op import STAGES
 from funcgrad._runtime import autocast
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from funcgrad._primitives.attention_derivatives import Block, BlockDerivatives, Operands, Weights
+from funcgrad._primitives.attention_derivatives import AttentionInputs, BlockDerivatives, QueryBlock, Weights
 from funcgrad._primitives.kernel import Tensors
 
 ROWS = 64
@@ -61,11 +61,11 @@ class Broadcast:
         self.flat = tensor.reshape(-1, *tensor.shape[-2:])
         self.owners = torch.arange(len(self.flat), device=tensor.device).view(tensor.shape[:-2]).expand(lead).flatten()
 
-    def __getitem__(self, block: Block) -> Tensor:
+    def __getitem__(self, block: QueryBlock) -> Tensor:
         window = _window(self.flat, block.rows, block.columns)
         return window if len(self.flat) == 1 else window[self.owners[block.heads]]
 
-    def add(self, block: Block, scores: Tensor) -> None:
+    def add(self, block: QueryBlock, scores: Tensor) -> None:
         window = _window(self.flat, block.rows, block.columns)
         window.index_add_(0, self.owners[block.heads], scores.sum_to_size(len(scores), *window.shape[1:]))
 
@@ -78,7 +78,12 @@ class _BiasedWeights(Weights):
     """f(Z) = Z + bias"""
 
     def __init__(
-        self, block: Block, p: Tensor, m: Tensor | None, bias_tangent: Broadcast | None, bias_gradient: Broadcast | None
+        self,
+        block: QueryBlock,
+        p: Tensor,
+        m: Tensor | None,
+        bias_tangent: Broadcast | None,
+        bias_gradient: Broadcast | None,
     ) -> None:
         super().__init__(block, p, m)
         self.bias_tangent = bias_tangent
@@ -155,7 +160,9 @@ class BlockAttention(BlockDerivatives):
             outputs.append(weights.to(value.dtype) @ value[..., columns, :])
         return torch.cat(outputs, -2)
 
-    def weights(self, operands: Operands, inputs: Tensors, tangents: Tensors, sums: Tensors) -> Iterator[Weights]:
+    def weights(
+        self, operands: AttentionInputs, inputs: Tensors, tangents: Tensors, sums: Tensors
+    ) -> Iterator[Weights]:
         lead = inputs[0].shape[:-2]
         mask, tangent, gradient = (None if t[3] is None else Broadcast(t[3], lead) for t in (inputs, tangents, sums))
         seeds = [None if t is None else t.reshape(-1, *t.shape[-2:]) for t in inputs[4:]]
@@ -168,7 +175,7 @@ class BlockAttention(BlockDerivatives):
                 shape = rows.stop - rows.start, diagonal.stop - diagonal.start
                 future = operands.q.new_full(shape, -math.inf).triu_(1)
             for start in range(0, len(operands.q), step):
-                block = Block(slice(start, start + step), rows, columns)
+                block = QueryBlock(slice(start, start + step), rows, columns)
                 scores = operands.scores(block)
                 if mask is not None:
                     p = self.masked_softmax(scores, mask[block], rows, columns)

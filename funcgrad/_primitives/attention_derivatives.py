@@ -17,13 +17,13 @@ import torch
 from torch import Tensor
 
 from funcgrad._primitives.kernel import Tensors
-from funcgrad._primitives.smooth import Smooth
+from funcgrad._primitives.second_order_op import SecondOrderOp
 from funcgrad._runtime import tensor_cores
 from funcgrad._torch.kernels import softmax_derivative
 
 
 @dataclass(frozen=True)
-class Block:
+class QueryBlock:
     """Some heads, some of their queries, and the keys that those can see. Indexes tensors `(heads, length, _)`."""
 
     heads: slice
@@ -45,7 +45,7 @@ class Weights:
     A subclass adds to the gradients of the other inputs of f. It may overwrite dZ.
     """
 
-    def __init__(self, block: Block, p: Tensor, m: Tensor | None = None, statistics: Tensor | None = None) -> None:
+    def __init__(self, block: QueryBlock, p: Tensor, m: Tensor | None = None, statistics: Tensor | None = None) -> None:
         self.block = block
         self.p = p
         self.m = m
@@ -68,7 +68,7 @@ class Weights:
         return t, dt
 
 
-class Operands(NamedTuple):
+class AttentionInputs(NamedTuple):
     """Queries, keys and values, or their tangents, as `(heads, length, features)`."""
 
     q: Tensor
@@ -77,7 +77,7 @@ class Operands(NamedTuple):
     scale: float
     """What is left to apply to Q K'. Queries are scaled beforehand, unless that would round them to half precision."""
 
-    def scores(self, block: Block) -> Tensor:
+    def scores(self, block: QueryBlock) -> Tensor:
         """Z."""
         z = _product(self.q[block.queries], self.k[block.keys].mT)
         return z if self.scale == 1 else z.mul_(self.scale)
@@ -113,12 +113,14 @@ def _wide_zeros(like: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True)
-class BlockDerivatives(Smooth):
+class BlockDerivatives(SecondOrderOp):
     """A function of (query, key, value, the other inputs of f and M)."""
 
     scale: float
 
-    def weights(self, operands: Operands, inputs: Tensors, tangents: Tensors, sums: Tensors) -> Iterator[Weights]:
+    def weights(
+        self, operands: AttentionInputs, inputs: Tensors, tangents: Tensors, sums: Tensors
+    ) -> Iterator[Weights]:
         """The weights of each block. `tangents` and `sums`, the gradient buffers, have a tensor or None per input."""
         raise NotImplementedError
 
@@ -126,17 +128,17 @@ class BlockDerivatives(Smooth):
         """Whether the output is wide, and has the `Weights.statistics` as two more features. The last is a constant."""
         return False
 
-    def operands(self, tensors: Tensors, inputs: Tensors) -> Operands:
+    def operands(self, tensors: Tensors, inputs: Tensors) -> AttentionInputs:
         q, k, v = (_as_operand(torch.zeros_like(like) if t is None else t) for t, like in zip(tensors[:3], inputs))
         if tensor_cores.is_half(q):
-            return Operands(q, k, v, self.scale)
-        return Operands(q * self.scale, k, v, 1.0)
+            return AttentionInputs(q, k, v, self.scale)
+        return AttentionInputs(q * self.scale, k, v, 1.0)
 
-    def tangent_operands(self, primal: Operands, tangent: Operands) -> Operands:
+    def tangent_operands(self, primal: AttentionInputs, tangent: AttentionInputs) -> AttentionInputs:
         """The operands whose scores are dZ = scale (dQ K' + Q dK'), in one product."""
         return primal._replace(q=torch.cat([tangent.q, primal.q], -1), k=torch.cat([primal.k, tangent.k], -1))
 
-    def empty_output(self, operands: Operands) -> Tensor:
+    def empty_output(self, operands: AttentionInputs) -> Tensor:
         features = operands.v.shape[2] + 2 * self.has_statistics()
         return operands.v.new_zeros(*operands.q.shape[:2], features, dtype=wide_dtype(operands.v.dtype))
 
@@ -228,19 +230,19 @@ class BlockDerivatives(Smooth):
 class _Gradients:
     """Running sums over blocks."""
 
-    def __init__(self, operands: Operands, inputs: Tensors, wanted: Sequence[bool]) -> None:
+    def __init__(self, operands: AttentionInputs, inputs: Tensors, wanted: Sequence[bool]) -> None:
         self.inputs = inputs
         self.wanted = wanted
         self.q, self.k, self.v = map(_wide_zeros, operands[:3])
         others = [_wide_zeros(t) if want else None for t, want in zip(inputs[3:], wanted[3:])]
         self.sums: Tensors = [self.q, self.k, self.v, *others]
 
-    def add_scores(self, block: Block, scores: Tensor, operands: Operands) -> None:
+    def add_scores(self, block: QueryBlock, scores: Tensor, operands: AttentionInputs) -> None:
         parts = _parts(scores, operands.k.dtype)
         self.q[block.queries].add_(_product_of_parts(parts, operands.k[block.keys]))
         _add_to_keys(self.k, block, _product_of_parts([part.mT for part in parts], operands.q[block.queries]))
 
-    def add_weights(self, block: Block, weights: Tensor, cotangent: Tensor) -> None:
+    def add_weights(self, block: QueryBlock, weights: Tensor, cotangent: Tensor) -> None:
         _add_to_keys(self.v, block, _product(weights.mT, cotangent[block.queries]))
 
     def finish(self, query_scale: float, key_scale: float) -> Tensors:
@@ -251,7 +253,7 @@ class _Gradients:
         return [total.view(tensor.shape).to(tensor.dtype).detach() for total, tensor in wanted]
 
 
-def _add_to_keys(total: Tensor, block: Block, values: Tensor) -> None:
+def _add_to_keys(total: Tensor, block: QueryBlock, values: Tensor) -> None:
     if isinstance(block.columns, slice):
         total[block.keys].add_(values)
     else:

@@ -16,8 +16,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from funcgrad._primitives.attention_blocks import BlockSize, Broadcast, block_size, unexpanded
-from funcgrad._primitives.attention_derivatives import Block, BlockDerivatives, Operands, Weights, wide_dtype
-from funcgrad._primitives.kernel import Foldable, Tensors, spread
+from funcgrad._primitives.attention_derivatives import (
+    AttentionInputs,
+    BlockDerivatives,
+    QueryBlock,
+    Weights,
+    wide_dtype,
+)
+from funcgrad._primitives.kernel import BatchedKernel, Tensors, spread
 from funcgrad._torch import levels
 
 EMPTY, PARTIAL, FULL = 0, 1, 2
@@ -44,7 +50,7 @@ def apply_mod(mod: Mod, scores: Tensor, positions: Sequence[Tensor], held: Seque
 
 
 @dataclass(frozen=True)
-class TileKinds(Foldable):
+class TileKinds(BatchedKernel):
     """(keys' indices, the tensors that `mask_mod` captures) -> the kinds that it gives, a row of tiles at a time.
 
     As in stock torch, a tile that reaches beyond an edge is not full.
@@ -117,7 +123,9 @@ class FlexAttention(BlockDerivatives):
         output = torch.cat(outputs, 1).reshape(*query.shape[:-1], -1)
         return output if self.statistics else output.to(value.dtype)
 
-    def weights(self, operands: Operands, inputs: Tensors, tangents: Tensors, sums: Tensors) -> Iterator[Weights]:
+    def weights(
+        self, operands: AttentionInputs, inputs: Tensors, tangents: Tensors, sums: Tensors
+    ) -> Iterator[Weights]:
         layout = _Layout(self, inputs)
         differentiates = any(t is not None for t in (*tangents, *sums))
         rows, scores = _block_size(operands.q.device)
@@ -160,7 +168,7 @@ def _block_size(device: torch.device) -> BlockSize:
 class _Region(NamedTuple):
     """A block, and where it lies. It has whole samples, or some heads of one."""
 
-    block: Block
+    block: QueryBlock
     samples: slice
     heads: slice
     """Indices among the heads of one sample."""
@@ -220,7 +228,7 @@ class _Layout:
         partial = np.flatnonzero((kinds[..., tiles] != FULL).any((0, 1, 2))).tolist()
         masked = slice(partial[0] * width, min((partial[-1] + 1) * width, len(keys))) if partial else slice(0, 0)
         flat_heads = slice(samples.start * self.heads + heads.start, (samples.stop - 1) * self.heads + heads.stop)
-        return _Region(Block(flat_heads, rows, columns), samples, heads, self.queries[rows], keys, masked)
+        return _Region(QueryBlock(flat_heads, rows, columns), samples, heads, self.queries[rows], keys, masked)
 
     def for_samples(self, tensors: Tensors, region: _Region) -> Tensors:
         shaped = [None if t is None else t.reshape(self.samples, *t.shape[self.sample_axes :]) for t in tensors]
@@ -261,7 +269,7 @@ class _Layout:
         height, width = self.settings.tile
         first_row = region.block.rows.start // height
         tile_rows = slice(first_row, (region.block.rows.stop - 1) // height + 1)
-        kinds = self.kinds[Block(region.block.heads, tile_rows, keys // width)]
+        kinds = self.kinds[QueryBlock(region.block.heads, tile_rows, keys // width)]
         if kinds.shape[1] > 1:
             kinds = kinds.index_select(1, region.queries // height - first_row)
         return kinds + seen < FULL

@@ -14,12 +14,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from funcgrad._errors import TransformError
-from funcgrad._primitives.kernel import Kernel, Operand, Tensors, VmapInfo, Vmapped, in_front, pull_back, spread
-from funcgrad._primitives.rehearsal import Rehearsal
+from funcgrad._primitives.checkpoint_probe import CheckpointProbe
+from funcgrad._primitives.kernel import Kernel, Operand, Tensors, VmapInfo, Vmapped, batch_axis_first, pull_back, spread
 from funcgrad._runtime import autocast
 from funcgrad._runtime.memory import release_free_pages
-from funcgrad._runtime.random import RandomState
-from funcgrad._runtime.snapshot import Snapshot
+from funcgrad._state.random import RandomState
+from funcgrad._state.snapshot import Snapshot
 from funcgrad._torch import calls, levels, saved
 from funcgrad._trees import tree
 
@@ -58,20 +58,20 @@ def run_checkpointed(
     snapshot = Snapshot([fn, *(leaf for leaf in leaves if not isinstance(leaf, Tensor))])
     state = RandomState([*passed, *snapshot.tensors.values()])
     state.include(snapshot.generators)
-    autocasts = autocast.as_now(state.devices)
+    autocasts = autocast.context_factory(state.devices)
     # Each thread numbers its own nodes, so a backward pass inside the function stays on this one.
     on_this_thread = torch.autograd.set_multithreading_enabled(False)
-    with on_this_thread, autocasts(), Rehearsal(passed, snapshot, state) as rehearsal:
+    with on_this_thread, autocasts(), CheckpointProbe(passed, snapshot, state) as probe:
         result = fn(*args, **kwargs)
     results, result_spec = tree.flatten(result)
-    with calls.unobserved():
-        places = [i for i, t in enumerate(results) if isinstance(t, Tensor) and _is_new(t, rehearsal.first_node)]
+    with calls.disable_torch_function():
+        places = [i for i, t in enumerate(results) if isinstance(t, Tensor) and _is_new(t, probe.first_node)]
         outputs = [results[i] for i in places]
-        obstacle = rehearsal.verdict(outputs) if places else None
+        obstacle = probe.verdict(outputs) if places else None
     if obstacle or not places:
         return result, obstacle
 
-    assignable = rehearsal.assignable
+    assignable = probe.assignable
 
     def again(substitutes: dict[int, Tensor], innermost: Context) -> list[Tensor]:
         release_free_pages()
@@ -81,24 +81,24 @@ def run_checkpointed(
                 results = tree.flatten(fn(*call[0], **call[1]))[0]
             return [results[i] for i in places]
 
-    snapshot.forget_counters()
+    snapshot.ignore_counters()
     state.forget_unused()
     # Batched along exactly those vmaps that gave their samples different random numbers.
-    with calls.unobserved():
+    with calls.disable_torch_function():
         drew = state.has_moved()
         marker = _randomness_marker() if drew else None
-        inputs = list(rehearsal.inputs.values())
+        inputs = list(probe.inputs.values())
         run_again: RunAgain = again
-        if rehearsal.targets:
+        if probe.targets:
             run_again = functools.partial(_with_own_graph, again, [id(t) for t in inputs if t.requires_grad])
         replay = _Replay(run_again, inputs, outputs, own_pullback)
         kept = levels.without_history(outputs)
-        attach = _Attach(replay, 1 + len(rehearsal.inputs), has_tangents=kept is not None)
+        attach = _Attach(replay, 1 + len(probe.inputs), has_tangents=kept is not None)
         kept = kept or [t.detach() for t in outputs]
     for enclosing in calls.mode_stack():
-        if isinstance(enclosing, Rehearsal):
+        if isinstance(enclosing, CheckpointProbe):
             enclosing.made.update(map(id, [marker, *kept]))
-    for place, tensor in zip(places, attach(marker, *rehearsal.inputs.values(), *kept)):
+    for place, tensor in zip(places, attach(marker, *probe.inputs.values(), *kept)):
         results[place] = tensor
     return result_spec.unflatten(results), None
 
@@ -138,7 +138,7 @@ class Substituting(TorchFunctionMode):
 
 def _fingerprint(tensor: Tensor) -> Tensor:
     """A few of the values, each weighted by its index, in an order that does not depend on how vmap lays them out."""
-    with calls.unobserved():
+    with calls.disable_torch_function():
         picked = tensor.detach().flatten()[:: (tensor.numel() // _SAMPLED_VALUES) | 1]
         picked = picked.abs() if picked.is_complex() else picked
         weighted = picked * torch.linspace(0.25, 1, len(picked), dtype=picked.dtype, device=picked.device)
@@ -150,7 +150,7 @@ def _require_same(first: Tensor, now: Tensor) -> None:
     """A replay may round differently, since it can run under other transforms than the first run did."""
     eps = torch.finfo(now.dtype).eps
     tolerance = 3 * eps if now.element_size() < 4 else 3 * eps**0.5
-    with levels.outside_transforms(), calls.unobserved():
+    with levels.outside_transforms(), calls.disable_torch_function():
         differs = first.shape == now.shape and (first - now).norm() > tolerance * first.norm()
     if differs:
         raise TransformError(
@@ -223,7 +223,7 @@ class _Attach(Kernel):
     def vmap(self, info: VmapInfo, in_dims: Sequence[int | None], inputs: Tensors) -> Tensors:
         replay = Vmapped(self.replay, info, in_dims[: self.count])
         outputs = [
-            in_front(t, axis, info.batch_size).contiguous()
+            batch_axis_first(t, axis, info.batch_size).contiguous()
             for t, axis in zip(inputs[self.count :], in_dims[self.count :])
         ]
         return _Attach(replay, self.count, self.has_tangents)(*inputs[: self.count], *outputs)

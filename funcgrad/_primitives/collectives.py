@@ -7,12 +7,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from funcgrad._primitives.kernel import Foldable, Tensors
+from funcgrad._primitives.kernel import BatchedKernel, Tensors
 from funcgrad._runtime.ranks import Ranks
 
 
 @dataclass(frozen=True)
-class _Collective(Foldable):
+class _Collective(BatchedKernel):
     """Either adds over ranks, or passes on a value that all ranks share. The gradient of each is the other."""
 
     ranks: Ranks
@@ -34,7 +34,7 @@ class _Collective(Foldable):
         return self(*tangents)
 
 
-def added_up(ranks: Ranks, value: Tensor) -> Tensor:
+def all_reduce_sum(ranks: Ranks, value: Tensor) -> Tensor:
     """The sum of the ranks' values."""
     return _Collective(ranks, adds=True)(value)[0]
 

@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from funcgrad._primitives.kernel import Operand, Tensors
-from funcgrad._primitives.smooth import Smooth
+from funcgrad._primitives.second_order_op import SecondOrderOp
 from funcgrad._runtime import tensor_cores
-from funcgrad._torch import listening
+from funcgrad._torch import dispatch_modes
 
 _WIDENED_ENTRIES = 1 << 24
 """How many half-precision logits have a float32 copy at one time."""
 
 
-class CrossEntropy(Smooth):
+class CrossEntropy(SecondOrderOp):
     """(x, label) -> logsumexp(x) - x[label] in float32 or better, over the last axis, which keeps one entry.
 
     With p = softmax(x) and e the label's unit vector, the gradient is p - e and the Hessian is diag(p) - p p'.
@@ -99,7 +99,7 @@ def _forward_in_chunks(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _row_dots(p: Tensor, dx: Tensor) -> Tensor:
-    if not tensor_cores.is_half(p) or listening.is_heard():
+    if not tensor_cores.is_half(p) or dispatch_modes.has_dispatch_mode():
         return (p * dx.to(_wide(p))).sum(-1, keepdim=True)
     classes = p.shape[-1]
     return tensor_cores.product(p.reshape(-1, 1, classes), dx.reshape(-1, classes, 1)).view(*p.shape[:-1], 1)

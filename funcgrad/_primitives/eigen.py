@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from funcgrad._primitives.kernel import Foldable, Tensors
+from funcgrad._primitives.kernel import BatchedKernel, Tensors
 from funcgrad._torch import levels
 
 
 @dataclass(frozen=True)
-class Eigen(Foldable):
+class Eigen(BatchedKernel):
     """A -> (L, V). Its only formula is that of its tangent, whose transpose is the backward pass."""
 
     decompose: Callable[[Tensor], tuple[Tensor, Tensor]]
@@ -36,7 +36,7 @@ class Eigen(Foldable):
 
 
 @dataclass(frozen=True)
-class _Tangent(Foldable):
+class _Tangent(BatchedKernel):
     """(L, V, dA) -> (dL, dV).
 
     With P = V^-1 dA V, dL is the diagonal of P, and dV = V X with X_ij = P_ij / (L_j - L_i) off the diagonal. The

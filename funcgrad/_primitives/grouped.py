@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from funcgrad._primitives.kernel import Kernel, Operand, Tensors, VmapInfo, in_front
+from funcgrad._primitives.kernel import Kernel, Operand, Tensors, VmapInfo, batch_axis_first
 from funcgrad._torch import intercepted
 
 # What torch's fused kernel demands.
@@ -78,9 +78,9 @@ class GroupedProduct(_Bilinear):
         return of_x, of_matrices, None
 
     def vmap(self, info: VmapInfo, in_dims: Sequence[int | None], inputs: Tensors) -> Tensors:
-        x = in_front(inputs[0], in_dims[0], info.batch_size)
+        x = batch_axis_first(inputs[0], in_dims[0], info.batch_size)
         matrices = inputs[1]
-        groups = in_front(inputs[2], in_dims[2], info.batch_size)
+        groups = batch_axis_first(inputs[2], in_dims[2], info.batch_size)
         if in_dims[1] is not None:
             matrices = matrices.movedim(in_dims[1], 0)
             groups = _offset_by_sample(groups, matrices.shape[1])
@@ -117,7 +117,7 @@ class GroupedOuter(_Bilinear):
         return of_x, of_y, None
 
     def vmap(self, info: VmapInfo, in_dims: Sequence[int | None], inputs: Tensors) -> Tensors:
-        x, y, groups = (in_front(tensor, axis, info.batch_size) for tensor, axis in zip(inputs, in_dims))
+        x, y, groups = (batch_axis_first(tensor, axis, info.batch_size) for tensor, axis in zip(inputs, in_dims))
         all_groups = GroupedOuter(info.batch_size * self.count)
         result = all_groups(x.flatten(0, 1), y.flatten(0, 1), _offset_by_sample(groups, self.count))[0]
         return [result.unflatten(0, (info.batch_size, self.count))]

@@ -74,14 +74,16 @@ class Kernel:
         return _apply(self, *inputs)
 
 
-class Foldable(Kernel):
+class BatchedKernel(Kernel):
     """A kernel that treats leading axes, which all its tensors share, as a batch. A vmapped axis is one more."""
 
     def vmap(self, info: VmapInfo, in_dims: Sequence[int | None], inputs: Tensors) -> Tensors:
-        return self(*(None if t is None else in_front(t, axis, info.batch_size) for t, axis in zip(inputs, in_dims)))
+        return self(
+            *(None if t is None else batch_axis_first(t, axis, info.batch_size) for t, axis in zip(inputs, in_dims))
+        )
 
 
-def in_front(tensor: Tensor, axis: int | None, size: int) -> Tensor:
+def batch_axis_first(tensor: Tensor, axis: int | None, size: int) -> Tensor:
     """The tensor with the vmapped axis first, even if it has none."""
     return tensor.expand(size, *tensor.shape) if axis is None else tensor.movedim(axis, 0)
 

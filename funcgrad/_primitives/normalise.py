@@ -8,11 +8,11 @@ from torch import Tensor
 
 from funcgrad._primitives.kernel import Operand, Tensors
 from funcgrad._primitives.row_triton.launch import fused_by, normalise_curvature
-from funcgrad._primitives.smooth import Smooth
+from funcgrad._primitives.second_order_op import SecondOrderOp
 
 
 @dataclass(frozen=True)
-class Normalise(Smooth):
+class Normalise(SecondOrderOp):
     """n = r (x - mean x), with r = (var x + eps)^(-1/2).
 
     Its Jacobian J v = r (v - mean v - n mean(n v)) is symmetric, so torch's fused backward also computes J v.

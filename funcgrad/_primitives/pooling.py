@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from funcgrad._primitives.kernel import Foldable, Operand, Tensors
+from funcgrad._primitives.kernel import BatchedKernel, Operand, Tensors
 
 
-class _LinearMap(Foldable):
+class _LinearMap(BatchedKernel):
     def save(self, inputs: Tensors, outputs: Tensors) -> Tensors:
         return ()
 

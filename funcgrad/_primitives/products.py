@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.grad import conv1d_input, conv2d_input, conv3d_input
 
-from funcgrad._primitives.kernel import Foldable, Kernel, Operand, Tensors, VmapInfo
+from funcgrad._primitives.kernel import BatchedKernel, Kernel, Operand, Tensors, VmapInfo
 from funcgrad._torch import matmul
 
 
@@ -72,7 +72,7 @@ class ConvolveByConstant(MultiplyByConstant):
 
 
 @dataclass(frozen=True)
-class ScaleByConstant(Foldable):
+class ScaleByConstant(BatchedKernel):
     """(x, c) -> x c, entry by entry, for a constant c with as many axes that broadcasts to x. Or x -> x `number`."""
 
     number: float | None = None

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from funcgrad._primitives.kernel import Foldable, Operand, Tensors
+from funcgrad._primitives.kernel import BatchedKernel, Operand, Tensors
 
 # A step over this many entries already outweighs the cost of calling it.
 _WIDE_STEP = {"cpu": 1 << 13}
@@ -67,7 +67,7 @@ def linear_recurrence(a: Any, b: Tensor, dim: int = 0, *, initial: Any = None, r
 
 
 @dataclass(frozen=True)
-class _AlongTime(Foldable):
+class _AlongTime(BatchedKernel):
     dim: int
     reverse: bool
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from funcgrad._primitives.kernel import is_inexact
-from funcgrad._primitives.segments import Extreme, Gather, Product, Sum
+from funcgrad._primitives.segments import Extreme, Gather, SegmentProduct, SegmentSum
 from funcgrad._torch import levels
 
 _REDUCTIONS = ("sum", "add", "mean", "min", "max", "mul")
@@ -92,7 +92,7 @@ def scatter_softmax(src: Tensor, index: Tensor, dim: int = -1, dim_size: int | N
     with _in_range(index, size):
         largest = Extreme(dim, size, "amax")(src.detach(), index)[0]
         weights = (_widened(src) - spread(largest, index)[0]).exp()
-        totals = Sum(dim, size)(weights, index)[0]
+        totals = SegmentSum(dim, size)(weights, index)[0]
         return (weights / spread(totals, index)[0]).to(src.dtype)
 
 
@@ -103,10 +103,10 @@ def _widened(values: Tensor) -> Tensor:
 
 def _reduced(src: Tensor, index: Tensor, dim: int, size: int, reduce: str, start: Tensor | None) -> Tensor:
     def counts() -> Tensor:
-        return Sum(dim, size)(torch.ones_like(index), index)[0]
+        return SegmentSum(dim, size)(torch.ones_like(index), index)[0]
 
     if reduce == "mul":
-        product = Product(dim, size, "prod")(_widened(src), index)[0]
+        product = SegmentProduct(dim, size, "prod")(_widened(src), index)[0]
         if start is not None:
             product = start * product
         return product.to(src.dtype)
@@ -114,7 +114,7 @@ def _reduced(src: Tensor, index: Tensor, dim: int, size: int, reduce: str, start
         best = Extreme(dim, size, f"a{reduce}")(src, index)[0]
         combine = torch.minimum if reduce == "min" else torch.maximum
         return best if start is None else torch.where(counts() == 0, start, combine(start, best))
-    total = Sum(dim, size)(_widened(src), index)[0]
+    total = SegmentSum(dim, size)(_widened(src), index)[0]
     if start is not None:
         total = start + total
     if reduce == "mean":

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from funcgrad._primitives.kernel import Foldable, Operand, Tensors
+from funcgrad._primitives.kernel import BatchedKernel, Operand, Tensors
 from funcgrad._torch import levels
 
 
@@ -29,7 +29,7 @@ def _shared(index: Tensor, dim: int) -> Tensor | None:
 
 
 @dataclass(frozen=True)
-class Sum(Foldable):
+class SegmentSum(BatchedKernel):
     """Linear, and the transpose of `Gather`."""
 
     dim: int
@@ -57,7 +57,7 @@ def _moves_slices(values: Tensor, dim: int) -> bool:
     return values.ndim == 1 or (dim < -1 and values.numel() >= 16 * values.shape[dim])
 
 
-class Gather(Sum):
+class Gather(SegmentSum):
     """Each entry reads the value of its group."""
 
     def run(self, *inputs: Operand) -> tuple[Operand, ...]:
@@ -67,11 +67,11 @@ class Gather(Sum):
         return (groups.gather(self.dim, index.expand(_resized(groups.shape, self.dim, index.shape[self.dim]))),)
 
     def backward(self, saved: Tensors, cotangents: Tensors, wanted: Sequence[bool]) -> Tensors:
-        return Sum(self.dim, self.size)(cotangents[0], saved[0])[0], None
+        return SegmentSum(self.dim, self.size)(cotangents[0], saved[0])[0], None
 
 
 @dataclass(frozen=True)
-class _Reduction(Foldable):
+class _Reduction(BatchedKernel):
     """Torch's kernel gives the value, and `formula` the derivatives."""
 
     dim: int
@@ -84,7 +84,7 @@ class _Reduction(Foldable):
         return (out.scatter_reduce_(self.dim, index.expand(values.shape), values, self.reduce, include_self=False),)
 
     def sum(self, values: Tensor, index: Tensor) -> Tensor:
-        return Sum(self.dim, self.size)(values, index)[0]
+        return SegmentSum(self.dim, self.size)(values, index)[0]
 
 
 class Extreme(_Reduction):
@@ -98,7 +98,7 @@ class Extreme(_Reduction):
         return (self.sum(torch.where(attains, values, 0), index) / ties,)
 
 
-class Product(_Reduction):
+class SegmentProduct(_Reduction):
     """Its formula only multiplies, so derivatives of every order are exact with any number of zeros."""
 
     def formula(self, *inputs: Operand) -> tuple[Tensor, ...]:

@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from funcgrad._primitives.kernel import Foldable, Tensors
+from funcgrad._primitives.kernel import BatchedKernel, Tensors
 from funcgrad._runtime.shards import Sharding
 from funcgrad._torch import levels
 from funcgrad._torch.parallel import is_dtensor
 
 
 @dataclass(frozen=True)
-class _Reshard(Foldable):
+class _Reshard(BatchedKernel):
     """Either takes the shard of a DTensor or a whole tensor, or makes that again. The gradient of each is the other."""
 
     sharding: Sharding

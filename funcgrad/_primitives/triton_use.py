@@ -71,14 +71,14 @@ def _has_triton(device: torch.device) -> bool:
     return is_suitable and importlib.util.find_spec("triton") is not None
 
 
-def is_offered(like: Tensor) -> bool:
+def is_available(like: Tensor) -> bool:
     """Whether there are kernels for this device and dtype, and they are switched on."""
     return _has_triton(like.device) and is_enabled() and like.dtype in TOLERANCES
 
 
 def can_run_on(first: Tensor, *others: tree.PyTree) -> bool:
     """Whether a kernel may read these tensors, and compute in the dtype of the first."""
-    if not is_offered(first):
+    if not is_available(first):
         return False
     # Tensor subclasses intercept torch's operators, and would not see what a kernel reads or writes.
     tensors = tree.tensors([first, *others])
@@ -92,7 +92,7 @@ def require_close(found: Tensor, expected: Tensor, scale: Tensor, dtype: torch.d
         raise ArithmeticError(f"It differs from {reference} by {error:.1e} on a trial input.")
 
 
-def can_wait_for(device: torch.device) -> bool:
+def can_synchronise(device: torch.device) -> bool:
     """Whether the host may synchronise, as self-tests and autotuning do. It may not during CUDA graph capture."""
     return not (device.type == "cuda" and torch.cuda.is_current_stream_capturing())
 

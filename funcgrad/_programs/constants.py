@@ -7,9 +7,9 @@ from torch import Tensor, UntypedStorage
 from torch.fx import Graph, Node
 
 from funcgrad._programs import graph, operands
-from funcgrad._programs.operands import Argument, Geometry, within
+from funcgrad._programs.operands import Argument, Geometry, instances_in
 from funcgrad._torch import operators
-from funcgrad._torch.operators import Facts, memory_of, window
+from funcgrad._torch.operators import OperatorInfo, memory_of, tensor_on_storage
 from funcgrad._torch.replaying import Operator
 
 
@@ -50,7 +50,7 @@ class Copies:
         """A storage with the same contents as the tensor's."""
         if (key := memory_of(tensor)) in self.own:
             return tensor.untyped_storage()
-        now = window(tensor.untyped_storage(), tensor)
+        now = tensor_on_storage(tensor.untyped_storage(), tensor)
         if key not in self.copies or not torch.equal(self.copies[key].view(torch.uint8), now.view(torch.uint8)):
             self.copies[key] = now.clone()
         return self.copies[key].untyped_storage()
@@ -89,7 +89,7 @@ class FrozenValues:
                 known[geometry] = self.add(into, t.detach().resolve_conj().resolve_neg().clone())
             else:
                 storage = t.untyped_storage() if key in self.made else self.copies.of(t)
-                known[geometry] = self.add(into, window(storage, t, *geometry.window))
+                known[geometry] = self.add(into, tensor_on_storage(storage, t, *geometry.window))
         return known[geometry]
 
     def add(self, into: Graph, tensor: Tensor) -> Node:
@@ -103,7 +103,7 @@ class FrozenValues:
         self.all_nodes.clear()
         self.nodes.clear()
 
-    def rescue(self, target: Tensor) -> None:
+    def copy_before_write(self, target: Tensor) -> None:
         """Move the constants out of memory that is about to be written."""
         key = memory_of(target)
         copy = None
@@ -112,7 +112,7 @@ class FrozenValues:
                 continue
             if copy is None:
                 copy = target.untyped_storage().clone()
-            node.meta["value"] = window(copy, node.meta["value"], *geometry.window)
+            node.meta["value"] = tensor_on_storage(copy, node.meta["value"], *geometry.window)
 
     def run(
         self, func: Operator, args: tuple[Argument, ...], kwargs: dict[str, Argument], tensors: list[Tensor]
@@ -120,25 +120,25 @@ class FrozenValues:
         """Run an operator that reads no tangent."""
         facts = operators.facts(func)
         if not facts.reshapes_in_place:
-            for target in within(operands.written(func, args, kwargs), Tensor):
-                self.rescue(target)
+            for target in instances_in(operands.written(func, args, kwargs), Tensor):
+                self.copy_before_write(target)
         result = func(*args, **kwargs)
         self.note_made(result, tensors)
         # Uninitialised memory must not end up in a file.
-        return result.zero_() if facts.short in operands.UNSET else result
+        return result.zero_() if facts.short in operands.UNINITIALISED else result
 
     def note_made(self, result: Argument, tensors: Sequence[Tensor]) -> None:
-        self.made.update({memory_of(t) for t in within([result], Tensor)}.difference(map(memory_of, tensors)))
+        self.made.update({memory_of(t) for t in instances_in([result], Tensor)}.difference(map(memory_of, tensors)))
 
     def vanishes(self, node: Node, result: Argument) -> bool:
         """Whether a zero constant has made the result zero. What holds for a random tangent holds for almost all."""
-        tensors = list(within([result], Tensor))
-        if not (tensors and any(map(is_zero, within(node.args, Node))) and all(map(_holds_only_zeros, tensors))):
+        tensors = list(instances_in([result], Tensor))
+        if not (tensors and any(map(is_zero, instances_in(node.args, Node))) and all(map(_holds_only_zeros, tensors))):
             return False
         self.note_made(result, [])
         return True
 
-    def takes_over(self, node: Node, facts: Facts, targets: list[Tensor], result: Argument) -> bool:
+    def is_constant_result(self, node: Node, facts: OperatorInfo, targets: list[Tensor], result: Argument) -> bool:
         """Whether what an operator has given or written is constant, although it was passed a tangent."""
         if not targets:
             return self.vanishes(node, result)

@@ -138,7 +138,7 @@ class _Lowering:
 
 def _entry_point(node: Node) -> Operator:
     if not all("geometry" in operand.meta for operand in node.all_input_nodes):
-        return replaying.bare(node.target)
+        return replaying.without_python_wrapper(node.target)
 
     def kind(value: Argument) -> object:
         """All that torch's argument parser looks at."""

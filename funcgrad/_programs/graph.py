@@ -25,25 +25,25 @@ from funcgrad._torch.replaying import Operator
 KNOWN_LIBRARIES = "aten", "prims", "mkldnn", opaque.NAMESPACE
 
 
-class Stale(Exception):
+class GuardFailure(Exception):
     """A guard has failed, so the rest of the program does not apply to these inputs."""
 
 
 def expect_values(tensor: Tensor, values: object) -> None:
     """Guard: Python read these values from the tensor during the recording."""
     if tensor.tolist() != values:
-        raise Stale
+        raise GuardFailure
 
 
 def expect_result(result: object, expected: object) -> None:
     """Guard: an operator returned this number to Python during the recording."""
     if result != expected:
-        raise Stale
+        raise GuardFailure
 
 
 def expect_shape(tensor: Tensor, shape: Sequence[int]) -> None:
     if list(tensor.shape) != shape:
-        raise Stale
+        raise GuardFailure
 
 
 CHECKS = expect_values, expect_result, expect_shape
@@ -141,7 +141,7 @@ def owner(node: Node) -> Node:
 def written(node: Node) -> list[Node]:
     if not operators.is_operator(node.target):
         return []
-    return list(operands.within(operands.written(node.target, node.args, node.kwargs), Node))
+    return list(operands.instances_in(operands.written(node.target, node.args, node.kwargs), Node))
 
 
 def precision(graph: Graph) -> float:

@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 from funcgrad._programs import graph
 from funcgrad._programs.constants import is_zero
 from funcgrad._programs.graph import add_constant
-from funcgrad._programs.operands import Argument, within
+from funcgrad._programs.operands import Argument, instances_in
 from funcgrad._programs.steps import Operation, operation
 
 Factor = Node | complex
@@ -83,9 +83,9 @@ def _is_tangent_like(operand: Argument, node: Node) -> bool:
 
 
 def _is_used_once(node: Node) -> bool:
-    return [operand for user in node.users for operand in within([*user.args, *user.kwargs.values()], Node)].count(
-        node
-    ) == 1
+    return [
+        operand for user in node.users for operand in instances_in([*user.args, *user.kwargs.values()], Node)
+    ].count(node) == 1
 
 
 def _orders_of_sum(node: Node) -> list[tuple[Argument, ...]]:
@@ -132,7 +132,7 @@ def _use_linear(node: Node) -> None:
     """x W' = linear(x, W), which can take a faster kernel."""
     if _name(node) != "aten.mm.default":
         return
-    left, right = within(node.args, Node)
+    left, right = instances_in(node.args, Node)
     if graph.is_constant(right) and _tensor(right).layout == torch.strided:
         _replace_call(node, "linear", left, add_constant(node.graph, _tensor(right).T))
     elif _name(right) == "aten.t.default":
@@ -154,7 +154,7 @@ class _CacheActivationDerivatives:
         key = repr((_short_name(node), point, node.kwargs))
         if key not in self.known:
             values = list(map(_tensor, point))
-            ones = torch.ones_like(next(within(values, Tensor)))
+            ones = torch.ones_like(next(instances_in(values, Tensor)))
             self.known[key] = add_constant(node.graph, operation(_name(node))(ones, *values, **node.kwargs))
         _replace_call(node, _MUL, cotangent, self.known[key])
 

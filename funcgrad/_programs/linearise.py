@@ -12,7 +12,7 @@ from torch.fx import Graph, Node
 from funcgrad._programs import graph, steps
 from funcgrad._programs.graph import add_call, add_constant, geometry
 from funcgrad._programs.linear_rewrites import drop_unused
-from funcgrad._programs.operands import Argument, Geometry, mapped_call, within
+from funcgrad._programs.operands import Argument, Geometry, instances_in, mapped_call
 from funcgrad._torch import operators
 
 
@@ -148,13 +148,13 @@ class _Functionaliser:
         if short == "copy_":
             value: Node = self.value(node.args[1])
         else:
-            out_of_place, keywords = operators.functional_twin(node.target)
+            out_of_place, keywords = operators.out_of_place_operator(node.target)
             if out_of_place is None:
                 raise NotLinear(f"{node.target} has no out-of-place variant")
             args = node.args[:4] if "index_put" in short else node.args
             kwargs = {key: value for key, value in node.kwargs.items() if key in keywords}
             value = self.add(operators.facts(out_of_place).name, *mapped_call(self.value, args, kwargs), place)
-        sources = [geometry(operand) for operand in within(node.args, Node)]
+        sources = [geometry(operand) for operand in instances_in(node.args, Node)]
         if any(
             source.dtype != place.dtype for source in sources if source.dtype.is_floating_point or source is sources[-1]
         ):

@@ -14,13 +14,13 @@ T = TypeVar("T")
 Argument = Any
 """What an operator takes: a tensor or what stands for one, a number, a setting such as a dtype, or a list of these."""
 
-UNSET = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
+UNINITIALISED = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"}
 """Operators whose result is uninitialised."""
 FILLED = {"zeros_like", "ones_like", "full_like", "new_zeros", "new_ones", "new_full"}
 FILLED |= {"_new_zeros_with_same_feature_meta"}
 """Operators that take only a shape, a dtype and a device from their arguments."""
 ASK_SHAPES = {"_has_same_storage_numel", "is_same_size"}
-IGNORE_VALUES = UNSET | FILLED | ASK_SHAPES
+IGNORE_VALUES = UNINITIALISED | FILLED | ASK_SHAPES
 
 
 class Geometry(NamedTuple):
@@ -65,13 +65,13 @@ class Geometry(NamedTuple):
         return self.dtype, self.is_conj, self.is_neg
 
 
-def within(values: Iterable[Argument], kind: type[T]) -> Iterator[T]:
+def instances_in(values: Iterable[Argument], kind: type[T]) -> Iterator[T]:
     """The instances of a class among some arguments and the lists in them."""
     for value in values:
         if isinstance(value, kind):
             yield value
         elif isinstance(value, list | tuple):
-            yield from within(value, kind)
+            yield from instances_in(value, kind)
 
 
 def mapped(fn: Callable[[Argument], Argument], value: Argument) -> Argument:
@@ -86,10 +86,10 @@ def mapped_call(
     return [mapped(fn, value) for value in args], {key: mapped(fn, value) for key, value in kwargs.items()}
 
 
-def with_memory(value: Argument) -> Argument:
+def materialize_zeros(value: Argument) -> Argument:
     """Materialise symbolic zeros. Below a dispatch mode nothing else does, and a kernel that reads one crashes."""
     if isinstance(value, list):
-        return list(map(with_memory, value))
+        return list(map(materialize_zeros, value))
     if isinstance(value, Tensor) and operators.is_symbolic_zero(value):
         return torch.zeros((), dtype=value.dtype, device=value.device).expand(value.shape)
     return value

@@ -9,7 +9,7 @@ import functools
 import torch
 from torch import Tensor
 
-from funcgrad._programs.operands import Argument, mapped_call, within
+from funcgrad._programs.operands import Argument, instances_in, mapped_call
 from funcgrad._torch import operators, replaying
 from funcgrad._torch.replaying import Operator
 
@@ -17,7 +17,7 @@ _HALF = (torch.float16, torch.bfloat16)
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
 
 
-def without_vendor(name: str, args: list[Argument]) -> tuple[str, list[Argument]]:
+def as_native_operator(name: str, args: list[Argument]) -> tuple[str, list[Argument]]:
     """Replace a cuDNN or MIOpen operator by the native one, which every device has."""
     if name not in ("aten.cudnn_batch_norm_backward.default", "aten.miopen_batch_norm_backward.default"):
         return name, args
@@ -30,10 +30,10 @@ def on_any_device(func: Operator) -> Operator:
     if facts.short in _FORMULAS:
         return _FORMULAS[facts.short]
     if facts.is_view or facts.is_pointwise:
-        return replaying.bare(func)
+        return replaying.without_python_wrapper(func)
     if facts.short in _PRODUCTS and facts.name.endswith(".dtype"):
         return functools.partial(_product_with_float32_sums, func)
-    return functools.partial(_retry_in_float32, func, replaying.bare(func))
+    return functools.partial(_retry_in_float32, func, replaying.without_python_wrapper(func))
 
 
 def _widened(value: Argument) -> Argument:
@@ -56,8 +56,8 @@ def _retry_in_float32(func: Operator, call: Operator, /, *args: Argument, **kwar
     except torch.OutOfMemoryError:
         raise
     except RuntimeError:
-        dtypes = [t.dtype for t in within(args, Tensor) if t.is_floating_point()]
-        named = list(within([*args, *kwargs.values()], torch.dtype))
+        dtypes = [t.dtype for t in instances_in(args, Tensor) if t.is_floating_point()]
+        named = list(instances_in([*args, *kwargs.values()], torch.dtype))
         if not any(dtype in _HALF for dtype in dtypes + named):
             raise
     wide_args, wide_kwargs = mapped_call(_widened, args, kwargs)

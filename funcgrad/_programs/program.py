@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from funcgrad._engine.factors import Uses, tensors_of, with_tensors, write_rows
+from funcgrad._factors.factors import Uses, tensors_of, with_tensors, write_rows
 from funcgrad._programs import graph, linear_rewrites
 from funcgrad._programs.execution import Executable
-from funcgrad._programs.operands import Argument, mapped, mapped_call, within
+from funcgrad._programs.operands import Argument, instances_in, mapped, mapped_call
 from funcgrad._programs.steps import Operation
 from funcgrad._runtime.memory import ALWAYS_FITS
 from funcgrad._runtime.sizes import broadcasts_to
-from funcgrad._runtime.walker import Unwatched
+from funcgrad._runtime.unwatched import Unwatched
 from funcgrad._torch.operators import memory_of
 from funcgrad._torch.replaying import Operator
 
@@ -153,7 +153,7 @@ class _Lifetimes:
         """Whether a step with these arguments may put its result in the first."""
         if not (args and isinstance(args[0], Node)):
             return False
-        first, *others = within([*args, *kwargs.values()], Node)
+        first, *others = instances_in([*args, *kwargs.values()], Node)
         owners = self.owners[first]
         if first not in self.writable or any(owners & self.owners[other] for other in others):
             return False
@@ -187,7 +187,7 @@ class Program:
         self.constants = constants
         self.likes = likes
         small_step = _SMALL_STEP.get(likes[0].device.type, _SMALL_STEP_ELSEWHERE)
-        self.shares_calls = code.traffic < len(code.steps) * small_step
+        self.batches_vectors = code.traffic < len(code.steps) * small_step
 
     @classmethod
     def assemble(cls, product: Graph, uses: Uses, likes: list[Tensor]) -> "Program":
@@ -232,7 +232,7 @@ class Program:
                 self.run_single([t[i] for t in inputs], constants, [t[i : i + 1] for t in targets], add)
 
     def vectors_at_once(self, chunk_size: int | None) -> int:
-        if not (self.shares_calls and self.code.can_vmap):
+        if not (self.batches_vectors and self.code.can_vmap):
             return 1
         return chunk_size or max(1, ALWAYS_FITS // max(1, self.code.traffic))
 
@@ -256,7 +256,7 @@ class Program:
         try:
             tensors = torch.vmap(of_one)(*inputs)
         except RuntimeError:
-            self.shares_calls = False
+            self.batches_vectors = False
             return False
         uses = with_tensors(found, tensors)
         for index, group in itertools.groupby(uses, lambda use: use[0]):

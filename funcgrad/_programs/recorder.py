@@ -11,11 +11,11 @@ from torch.fx import Graph, Node
 from funcgrad._primitives import kernel
 from funcgrad._programs import graph, operands, steps
 from funcgrad._programs.constants import FrozenValues
-from funcgrad._programs.draws import Draws
+from funcgrad._programs.generators import GeneratorTracker
 from funcgrad._programs.graph import add_call, add_constant
-from funcgrad._programs.operands import Argument, Geometry, mapped, mapped_call, within
+from funcgrad._programs.operands import Argument, Geometry, instances_in, mapped, mapped_call
 from funcgrad._torch import calls, operators, replaying
-from funcgrad._torch.operators import Facts, memory_of
+from funcgrad._torch.operators import OperatorInfo, memory_of
 from funcgrad._torch.replaying import Operator
 
 _aten = torch.ops.aten
@@ -42,7 +42,7 @@ class Memory:
         owner.meta["storage_bytes"] = tensor.untyped_storage().nbytes()
 
 
-class Recorder(operators.Listener):
+class Recorder(operators.DispatchMode):
     """Afterwards `obstacle` says why the graph cannot be used, or is None.
 
     With `frozen`, the graph is a function of the inputs alone: every other operand is stored there as a constant.
@@ -53,7 +53,7 @@ class Recorder(operators.Listener):
     """
 
     def __init__(
-        self, inputs: Sequence[Tensor], draws: Draws | None = None, frozen: FrozenValues | None = None
+        self, inputs: Sequence[Tensor], draws: GeneratorTracker | None = None, frozen: FrozenValues | None = None
     ) -> None:
         super().__init__()
         self.graph = Graph()
@@ -110,7 +110,7 @@ class Recorder(operators.Listener):
         if not isinstance(value, Tensor) or self.has_stopped:
             return value
         if operators.is_symbolic_zero(value):
-            return add_constant(self.graph, operands.with_memory(value))
+            return add_constant(self.graph, operands.materialize_zeros(value))
         if self.frozen is not None and not self.is_followed([value]):
             return self.frozen.node(self.graph, value)
         if not operators.is_dense(value):
@@ -130,21 +130,21 @@ class Recorder(operators.Listener):
 
     def present_value(self, tensor: Tensor) -> Argument:
         """A node for what the tensor holds now, whatever is written to it later."""
-        with operators.no_dispatch_mode(), calls.unobserved():
+        with operators.no_dispatch_mode(), calls.disable_torch_function():
             node = self.operand(tensor)
         if self.has_stopped or graph.is_constant(node):
             return node
         return add_call(self.graph, _aten.clone.default, [node], geometry=graph.geometry(node)._replace(offset=0))
 
-    def hear(self, func: Argument, args: tuple[Argument, ...], kwargs: dict[str, Argument]) -> Argument:
-        with calls.unobserved():
+    def on_dispatch(self, func: Argument, args: tuple[Argument, ...], kwargs: dict[str, Argument]) -> Argument:
+        with calls.disable_torch_function():
             facts = operators.facts(func)
-            tensors = list(within([*args, *kwargs.values()], Tensor))
+            tensors = list(instances_in([*args, *kwargs.values()], Tensor))
             if tensors and replaying.traits(func).is_composite:
                 with self:
-                    return replaying.take_apart(func, args, kwargs)
+                    return replaying.decompose(func, args, kwargs)
             ignores_values = facts.short in operands.IGNORE_VALUES
-            given = args if facts.is_view or ignores_values else tuple(map(operands.with_memory, args))
+            given = args if facts.is_view or ignores_values else tuple(map(operands.materialize_zeros, args))
             if func.namespace in ("c10d", "_c10d_functional") and self.is_followed(tensors):
                 self.stop("it communicates with other processes")
             if self.has_stopped and self.frozen is not None:
@@ -155,7 +155,7 @@ class Recorder(operators.Listener):
                 return func(*given, **kwargs)
             if self.frozen is not None and (ignores_values or not self.is_followed(tensors)):
                 return self.frozen.run(func, given, kwargs, tensors)
-            if facts.short in operands.UNSET:
+            if facts.short in operands.UNINITIALISED:
                 return self.record_allocation(func(*given, **kwargs))
             if facts.reshapes_in_place or facts.short in ("resize_", "resize_as_", "set_"):
                 return self.run_reshape(func, given, kwargs)
@@ -189,7 +189,7 @@ class Recorder(operators.Listener):
             return result
         memory = self.memory(base)
         parts = None if isinstance(result, Tensor) else add_call(self.graph, func, *call)
-        for index, view in enumerate(within([result], Tensor)):
+        for index, view in enumerate(instances_in([result], Tensor)):
             if (key := memory_of(view)) != memory_of(base):
                 self.stop(f"{func} may give a view, but gave a copy")
                 break
@@ -240,7 +240,7 @@ class Recorder(operators.Listener):
     ) -> Argument:
         """`given` are the arguments with memory behind each symbolic zero."""
         facts = operators.facts(func)
-        targets = list(within(operands.written(func, args, kwargs), Tensor))
+        targets = list(instances_in(operands.written(func, args, kwargs), Tensor))
         for target in targets:
             self.before_write(target)
         node_args, node_kwargs = mapped_call(self.operand, args, kwargs)
@@ -284,15 +284,19 @@ class Recorder(operators.Listener):
             self.stop("it writes to a sparse, nested or quantised tensor, or a subclass of Tensor")
         elif self.frozen is not None and not self.is_followed([target]):
             # From here on its memory depends on the inputs. A write to a part of a storage keeps the rest of it.
-            whole = target if operands.fills_storage(target) else operators.window(target.untyped_storage(), target)
+            whole = (
+                target
+                if operands.fills_storage(target)
+                else operators.tensor_on_storage(target.untyped_storage(), target)
+            )
             contents = self.frozen.node(self.graph, whole)
-            self.frozen.rescue(target)
+            self.frozen.copy_before_write(target)
             self.add_result(add_call(self.graph, _aten.clone.default, [contents]), whole)
         else:
             self.memory(target).is_constant = False
 
     def record_results(
-        self, node: Node, facts: Facts, tensors: list[Tensor], targets: list[Tensor], result: Argument
+        self, node: Node, facts: OperatorInfo, tensors: list[Tensor], targets: list[Tensor], result: Argument
     ) -> None:
         is_constant = self.frozen is None and not (targets or "has_effect" in node.meta)
         is_constant = is_constant and (facts.short in operands.FILLED or all(map(self.is_constant, tensors)))
@@ -309,7 +313,7 @@ class Recorder(operators.Listener):
             # Its storage is as large as that of its argument, which may be a slice of a whole data set.
             add_call(self.graph, _aten.zero_.default, [self.operand(self.record_allocation(result))])
             return
-        if self.frozen is not None and self.frozen.takes_over(node, facts, targets, result):
+        if self.frozen is not None and self.frozen.is_constant_result(node, facts, targets, result):
             for target in targets:
                 del self.inside[memory_of(target)]
             return
@@ -357,8 +361,8 @@ class Recorder(operators.Listener):
         if step is None:
             return block.run(*inputs)
         name, settings = step
-        with operators.no_dispatch_mode(), calls.unobserved():
-            tensors = list(within(inputs, Tensor))
+        with operators.no_dispatch_mode(), calls.disable_torch_function():
+            tensors = list(instances_in(inputs, Tensor))
             results = block.run(*inputs)
             if self.frozen is not None and not self.is_followed(tensors):
                 self.frozen.note_made(results, tensors)

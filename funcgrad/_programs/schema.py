@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from funcgrad._engine import factors
 from funcgrad._errors import TransformError
+from funcgrad._factors import factors
 from funcgrad._linalg.files import DEEPEST, Json, symbol
 from funcgrad._linalg.space import Space
 from funcgrad._programs import graph, steps
@@ -34,7 +34,7 @@ def require(condition: object, what: str) -> None:
         raise ValueError(what)
 
 
-def whole(value: Json, below: float = 2**62) -> int:
+def read_index(value: Json, below: float = 2**62) -> int:
     require(type(value) is int and 0 <= value < below, f"{value!r:.40} is not a count or index in range")
     return int(value)
 
@@ -74,7 +74,7 @@ def _read_value(value: Json, known: Known, device: torch.device) -> Argument:
         return value
     ((kind, content),) = value.items()
     if kind == "value":
-        return known[whole(content, len(known))]
+        return known[read_index(content, len(known))]
     if kind == "symbol":
         return device if content == "device" else _SYMBOLS[content]
     return {"float": float, "complex": complex}[kind](content)
@@ -82,7 +82,7 @@ def _read_value(value: Json, known: Known, device: torch.device) -> Argument:
 
 def _value(written: Json, known: Known) -> Node:
     require(isinstance(written, dict) and list(written) == ["value"], "an output is no value")
-    return known[whole(written["value"], len(known))]
+    return known[read_index(written["value"], len(known))]
 
 
 def _value_or_null(written: Json, known: Known) -> Node | None:
@@ -104,12 +104,12 @@ def _integer(written: Json, known: Known) -> int:
 
 
 def _count(written: Json, known: Known) -> int:
-    return whole(written)
+    return read_index(written)
 
 
 def _counts(written: Json, known: Known) -> tuple[int, ...]:
     require(isinstance(written, list), f"{written!r:.40} is not a list")
-    return tuple(whole(item) for item in written)
+    return tuple(read_index(item) for item in written)
 
 
 class _OutputKind(NamedTuple):
@@ -193,7 +193,7 @@ def write_code(code: Code) -> Json:
 
 def read_code(written: Json, parameters: int, most_constants: int, device: torch.device) -> Code:
     found = Graph()
-    known = [graph.add_input(found) for _ in range(whole(written["given"], parameters + most_constants + 1))]
+    known = [graph.add_input(found) for _ in range(read_index(written["given"], parameters + most_constants + 1))]
     for op, args, kwargs in written["steps"]:
         require(isinstance(op, str) and steps.is_allowed(op), f"it names {op!r:.80}, which is not an allowed operation")
         require(isinstance(args, list), "a step's arguments are not a list")
@@ -204,8 +204,8 @@ def read_code(written: Json, parameters: int, most_constants: int, device: torch
     outputs: factors.Uses = []
     for index, kind, fields in written["outputs"]:
         require(written["steps"], "a code has outputs but no steps")
-        outputs.append((whole(index, parameters), _read_output(kind, fields, known)))
-    return Code(found, outputs, whole(written["traffic"]))
+        outputs.append((read_index(index, parameters), _read_output(kind, fields, known)))
+    return Code(found, outputs, read_index(written["traffic"]))
 
 
 def read_space(written: Json, device: torch.device) -> Space:
@@ -218,7 +218,7 @@ def read_space(written: Json, device: torch.device) -> Space:
         table = root
         for key in keys[:-1]:
             table = table.setdefault(key, {})
-        table[keys[-1]] = torch.zeros((), dtype=dtype_named(dtype), device=device).expand(list(map(whole, shape)))
+        table[keys[-1]] = torch.zeros((), dtype=dtype_named(dtype), device=device).expand(list(map(read_index, shape)))
     likes, spec = tree.flatten(root[None])
     require(list(map(list, spec.paths())) == [path for path, _, _ in written], "the paths do not form a tree")
     return Space(likes, spec)
@@ -227,11 +227,11 @@ def read_space(written: Json, device: torch.device) -> Space:
 def read_constant(written: Json, blocks: Sequence[Tensor]) -> Tensor:
     if isinstance(written, dict):
         indices, values = (read_constant(written[key], blocks) for key in ("indices", "values"))
-        return torch.sparse_coo_tensor(indices, values, list(map(whole, written["shape"])), check_invariants=True)
+        return torch.sparse_coo_tensor(indices, values, list(map(read_index, written["shape"])), check_invariants=True)
     index, offset, shape, stride = written
-    block = blocks[whole(index, len(blocks))]
-    shape = [whole(size) for size in shape]
-    stride = [whole(step) for step in stride]
-    last_index = whole(offset) + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
+    block = blocks[read_index(index, len(blocks))]
+    shape = [read_index(size) for size in shape]
+    stride = [read_index(step) for step in stride]
+    last_index = read_index(offset) + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
     require(0 in shape or last_index < len(block), "a constant reaches beyond its tensor")
     return block.as_strided(shape, stride, block.storage_offset() + offset)

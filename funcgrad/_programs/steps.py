@@ -134,7 +134,9 @@ def operation(name: str) -> Operation:
     # Only the allowed operators are trusted never to return an alias that their schema does not declare.
     fresh = not facts.is_view and is_allowed(name)
     call = portable.on_any_device(func)
-    return Operation(name, call, not fresh, operators.has_vmap_rule(func), in_place and replaying.bare(in_place))
+    return Operation(
+        name, call, not fresh, operators.has_vmap_rule(func), in_place and replaying.without_python_wrapper(in_place)
+    )
 
 
 def as_step(target: Argument, args: list[Argument]) -> tuple[str, list[Argument]]:
@@ -143,7 +145,7 @@ def as_step(target: Argument, args: list[Argument]) -> tuple[str, list[Argument]
         return target.name, args
     if target is operator.getitem:
         return "item", args
-    return portable.without_vendor(operators.facts(target).name, args)
+    return portable.as_native_operator(operators.facts(target).name, args)
 
 
 def is_allowed(name: str) -> bool:

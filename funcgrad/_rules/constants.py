@@ -15,7 +15,7 @@ from torch import Tensor
 
 from funcgrad._primitives.products import ConvolveByConstant, MultiplyByConstant, ScaleByConstant
 from funcgrad._rules import scope
-from funcgrad._rules.operands import Result, in_forward_mode, is_constant, is_ordinary, physical_size
+from funcgrad._rules.operands import Result, in_forward_mode, is_constant, is_plain_float_tensor, physical_size
 from funcgrad._rules.registry import rule
 from funcgrad._runtime import autocast
 from funcgrad._runtime.sizes import broadcasts_to
@@ -28,9 +28,11 @@ FEWEST_ENTRIES = 1 << 15
 
 def are_alike(first: Tensor, *others: Tensor | None) -> bool:
     """Whether a kernel can take these operands. For any others, torch promotes them or raises its own error."""
-    if not is_ordinary(first) or autocast.is_on(first.device):
+    if not is_plain_float_tensor(first) or autocast.is_on(first.device):
         return False
-    return all(t is None or (is_ordinary(t) and t.dtype == first.dtype and t.device == first.device) for t in others)
+    return all(
+        t is None or (is_plain_float_tensor(t) and t.dtype == first.dtype and t.device == first.device) for t in others
+    )
 
 
 def _is_shared_constant(tensor: Tensor) -> bool:
@@ -68,7 +70,7 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, **out: Te
 
 @rule(torch.matmul, Tensor.matmul, torch.linalg.matmul)
 def _matmul(input: Tensor, other: Tensor, **out: Tensor | None) -> Result:
-    if out or not is_ordinary(other) or other.ndim != 2:
+    if out or not is_plain_float_tensor(other) or other.ndim != 2:
         return NotImplemented
     if physical_size(input) * other.shape[1] < FEWEST_MULTIPLICATIONS:
         return NotImplemented
@@ -88,7 +90,7 @@ def _addmm(*args: Any, **options: object) -> Result:
     if options or len(args) != 3 or [getattr(operand, "ndim", None) for operand in args] != [1, 2, 2]:
         return NotImplemented
     bias, input, weight = args
-    if not is_ordinary(weight) or physical_size(input) * weight.shape[1] < FEWEST_MULTIPLICATIONS:
+    if not is_plain_float_tensor(weight) or physical_size(input) * weight.shape[1] < FEWEST_MULTIPLICATIONS:
         return NotImplemented
     return _linear(input, weight.mT, bias)
 
@@ -128,7 +130,11 @@ def _scale(input: Tensor | complex, other: Tensor | complex, **out: Tensor | Non
     if out or not in_forward_mode():
         return NotImplemented
     for values, factor in ((input, other), (other, input)):
-        if not isinstance(values, Tensor) or not is_ordinary(values) or physical_size(values) < FEWEST_ENTRIES:
+        if (
+            not isinstance(values, Tensor)
+            or not is_plain_float_tensor(values)
+            or physical_size(values) < FEWEST_ENTRIES
+        ):
             continue
         if isinstance(factor, int | float):
             return ScaleByConstant(factor)(values)[0]
@@ -140,6 +146,6 @@ def _scale(input: Tensor | complex, other: Tensor | complex, **out: Tensor | Non
 
 def _only_scales(factor: Tensor, values: Tensor) -> bool:
     """Whether the product has the shape and dtype of the values."""
-    if not is_ordinary(factor) or (factor.dtype, factor.device) != (values.dtype, values.device):
+    if not is_plain_float_tensor(factor) or (factor.dtype, factor.device) != (values.dtype, values.device):
         return False
     return broadcasts_to(factor.shape, values.shape)

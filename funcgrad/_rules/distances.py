@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from funcgrad._errors import TransformError
-from funcgrad._primitives.kernel import Foldable, Tensors, is_inexact
+from funcgrad._primitives.kernel import BatchedKernel, Tensors, is_inexact
 from funcgrad._rules import scope
 from funcgrad._rules.autocast import autocast_as
 from funcgrad._rules.operands import Dims, Result, count_temporaries, tangent_is_differentiated
@@ -50,7 +50,7 @@ def _refuse_if_moving(direction: Tensor | None, zero: Tensor) -> None:
         )
 
 
-class _AtKink(Foldable):
+class _AtKink(BatchedKernel):
     """The identity on x, whose gradient refuses to be differentiated in a direction that moves x where it is zero."""
 
     def formula(self, *inputs: Tensor) -> tuple[Tensor, ...]:

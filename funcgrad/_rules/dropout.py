@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from funcgrad._rules import scope
-from funcgrad._rules.operands import Result, is_ordinary
+from funcgrad._rules.operands import Result, is_plain_float_tensor
 from funcgrad._rules.registry import built_in, rule
 from funcgrad._torch import intercepted, levels
 
 
 @rule(torch.dropout)
 def _dropout(input: Tensor, p: float, train: bool) -> Result:
-    if not (train and 0 < p < 1 and levels.depth() and is_ordinary(input)):
+    if not (train and 0 < p < 1 and levels.depth() and is_plain_float_tensor(input)):
         return NotImplemented
     randomness = intercepted.vmap_randomness()
     if randomness <= {"same"}:

@@ -15,7 +15,7 @@ from funcgrad._rules import registry
 from funcgrad._rules.scope import TorchFunction
 from funcgrad._torch import calls, redirect
 
-FORGETFUL: tuple[Any, ...] = (F.l1_loss, torch.chain_matmul, Tensor.dim_order)
+DROP_ARGUMENTS: tuple[Any, ...] = (F.l1_loss, torch.chain_matmul, Tensor.dim_order)
 
 
 def _with_all_arguments(func: TorchFunction, original: TorchFunction, /, *args: object, **kwargs: object) -> object:
@@ -25,5 +25,5 @@ def _with_all_arguments(func: TorchFunction, original: TorchFunction, /, *args: 
     return calls.redispatch(original, (), args, kwargs)
 
 
-for _func in FORGETFUL:
+for _func in DROP_ARGUMENTS:
     registry.redirects(functools.partial(redirect.of_function, _func))(functools.partial(_with_all_arguments, _func))

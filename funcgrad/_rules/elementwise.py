@@ -12,7 +12,7 @@ from funcgrad._primitives import triton_use
 from funcgrad._primitives.activations import Gelu, Silu
 from funcgrad._rules import scope
 from funcgrad._rules.autocast import autocast_as
-from funcgrad._rules.operands import Result, count_temporaries, in_forward_mode, is_ordinary, physical_size
+from funcgrad._rules.operands import Result, count_temporaries, in_forward_mode, is_plain_float_tensor, physical_size
 from funcgrad._rules.registry import rule
 from funcgrad._torch import levels
 
@@ -57,7 +57,7 @@ def _mish(input: Tensor, inplace: bool = False) -> Result:
 @rule(F.silu)
 def _silu(input: Tensor, inplace: bool = False) -> Result:
     """Forward mode can differentiate its stock backward only with `create_graph`, which doubles the model's memory."""
-    if not (in_forward_mode() and is_ordinary(input)) or scope.known_order() > 2:
+    if not (in_forward_mode() and is_plain_float_tensor(input)) or scope.known_order() > 2:
         return NotImplemented
     if inplace:
         return input.copy_(Silu()(input.clone()))
@@ -71,9 +71,9 @@ FEWEST_FOR_GELU = 1 << 22
 @rule(F.gelu)
 def _gelu(input: Tensor, approximate: str = "none", **out: Tensor | None) -> Result:
     """Stock curvature makes eleven passes over a transformer's widest tensors, some of them in float32."""
-    if approximate != "none" or out or not is_ordinary(input):
+    if approximate != "none" or out or not is_plain_float_tensor(input):
         return NotImplemented
-    if input.is_cpu and not triton_use.is_offered(input):
+    if input.is_cpu and not triton_use.is_available(input):
         return NotImplemented
     if physical_size(input) < FEWEST_FOR_GELU or scope.known_order() != 2 or not in_forward_mode():
         return NotImplemented

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from funcgrad._errors import TransformError
-from funcgrad._primitives.segments import Extreme, Sum
+from funcgrad._primitives.segments import Extreme, SegmentSum
 from funcgrad._rules import scope
 from funcgrad._rules.autocast import autocast_as
 from funcgrad._rules.operands import Result
@@ -97,7 +97,7 @@ def _embedding_bag(
     bag = (starts_at.cumsum(0)[:-1] - 1).masked_fill(indices == padding, bags)[:, None]
     if mode == _MAX:
         rows = torch.where(_is_first_largest(rows, bag, bags + 1), rows, 0)
-    add_up = Sum(-2, bags + 1)
+    add_up = SegmentSum(-2, bags + 1)
     result = add_up(rows, bag)[0]
     sizes = add_up(torch.ones_like(bag), bag)[0]
     if mode == _MEAN:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from funcgrad._primitives.grouped import GroupedProduct
 from funcgrad._rules import scope
-from funcgrad._rules.operands import Result, is_ordinary
+from funcgrad._rules.operands import Result, is_plain_float_tensor
 from funcgrad._rules.registry import rule
 from funcgrad._torch import intercepted, levels
 
@@ -20,7 +20,7 @@ def _grouped_mm(
 ) -> Result:
     if scope.plain_first_order() or bias is not None or out_dtype not in (None, input.dtype):
         return NotImplemented
-    if not (is_ordinary(input) and is_ordinary(mat2)) or input.dtype != mat2.dtype:
+    if not (is_plain_float_tensor(input) and is_plain_float_tensor(mat2)) or input.dtype != mat2.dtype:
         return NotImplemented
     if offs is None:
         return torch.bmm(input, mat2) if input.ndim == mat2.ndim == 3 else NotImplemented

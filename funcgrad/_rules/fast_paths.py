@@ -87,7 +87,7 @@ def _layer(
     if not (_is_inference(self, src) and intercepted.has_fused_settings(self)):
         return original(self, src, src_mask, src_key_padding_mask, is_causal)
     if src.is_nested:
-        with calls.unobserved():
+        with calls.disable_torch_function():
             return original(self, src, src_mask, src_key_padding_mask, is_causal)
     return _fused_layer(self, src, src_mask, src_key_padding_mask)
 

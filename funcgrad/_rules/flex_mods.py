@@ -17,7 +17,7 @@ from funcgrad._primitives.attention_flex import Mod
 from funcgrad._rules import scope
 from funcgrad._rules.mode import composable
 from funcgrad._rules.scope import TorchFunction
-from funcgrad._torch import calls, draws, levels
+from funcgrad._torch import calls, levels, random_calls
 from funcgrad._trees import tree
 
 SCORE, BATCH, HEAD, QUERY, KEY = range(5)
@@ -157,7 +157,7 @@ class _Recorder(TorchFunctionMode):
     ) -> tree.PyTree:
         kwargs = kwargs or {}
         name = calls.name_of(func)
-        if draws.can_draw(func) and not draws.is_switched_off(func, args, kwargs):
+        if random_calls.is_random(func) and not random_calls.has_dropout_off(func, args, kwargs):
             raise _Untraceable("draws random numbers")
         leaves = tree.flatten((args, kwargs))[0]
         bounds = [(leaf.start, leaf.stop, leaf.step) for leaf in leaves if isinstance(leaf, slice)]
@@ -168,13 +168,13 @@ class _Recorder(TorchFunctionMode):
             return func(*args, **kwargs)
         # `and_masks` starts from `b.new_ones(())`, which does not depend on b.
         if name in _FACTORIES and len(varying) == 1 and varying[0] is args[0]:
-            with calls.unobserved():
+            with calls.disable_torch_function():
                 dtype, device = args[0].dtype, args[0].device
             return func(torch.empty((), dtype=dtype, device=device), *args[1:], **kwargs)
         if "out" in kwargs or kwargs.get("inplace"):
             raise _Untraceable(f"lets {name} write to a tensor")
         # The values at the first position are no part of the model, so no other mode is to see them.
-        with calls.unobserved():
+        with calls.disable_torch_function():
             if not calls.writes(func):
                 return self.record(func, args, kwargs)
             # `x += y` may need more axes than x has in a block, so the result takes the place of x.

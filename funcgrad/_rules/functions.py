@@ -9,13 +9,13 @@ import torch
 from funcgrad._primitives.kernel import Apply
 from funcgrad._rules import mode, old_style, registry, scope
 from funcgrad._rules.second_order import require_second_order
-from funcgrad._runtime.random import note_draw
+from funcgrad._state.random import note_draw
 from funcgrad._torch import calls, levels, redirect
 from funcgrad._trees import tree
 
 
 def _apply(original: scope.TorchFunction, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    is_in_backward = calls.in_backward() and not mode.is_listening()
+    is_in_backward = calls.in_backward() and not mode.has_rule_mode()
     if issubclass(function, Apply) or scope.is_within(scope.FUNCTION) or is_in_backward:
         return original(function, *args, **kwargs)
     args = tree.substitute(args, scope.current().substitutes)
@@ -30,7 +30,7 @@ def _apply(original: scope.TorchFunction, function: Any, /, *args: Any, **kwargs
             result = mode.respecting_no_grad(original, function, *args, **kwargs)
         if scope.known_order() > 1 and any(map(levels.is_tracked, tree.tensors(result))):
             apply = lambda *values: original(function, *values, **kwargs)
-            scope.run_trial(
+            scope.run_backward_check(
                 tree.tensors(result), functools.partial(require_second_order, function.__name__, apply, args)
             )
     return result

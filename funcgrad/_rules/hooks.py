@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from funcgrad._errors import TransformError
-from funcgrad._primitives.kernel import Apply, Kernel, Tensors, VmapInfo, in_front
+from funcgrad._primitives.kernel import Apply, Kernel, Tensors, VmapInfo, batch_axis_first
 from funcgrad._rules import scope
 from funcgrad._rules.registry import redirects, rule
 from funcgrad._torch import calls, dispatch, levels, redirect
@@ -27,7 +27,7 @@ class _Identity(Kernel):
         return self(*map(_or_zeros, tangents, saved))
 
     def vmap(self, info: VmapInfo, in_dims: Sequence[int | None], inputs: Tensors) -> Tensors:
-        return self(*(in_front(t, axis, info.batch_size) for t, axis in zip(inputs, in_dims)))
+        return self(*(batch_axis_first(t, axis, info.batch_size) for t, axis in zip(inputs, in_dims)))
 
 
 def _or_zeros(value: Tensor | None, like: Tensor) -> Tensor:
@@ -46,7 +46,7 @@ def _hook_point(*tensors: Tensor) -> Tensors | NotImplementedType:
     """The hooks attach to the innermost reverse level only, so they act once, on the gradient."""
     if levels.transforms()[-1:] != ["grad"] or not dispatch.AVAILABLE:
         return NotImplemented
-    with calls.unobserved():
+    with calls.disable_torch_function():
         return _apply(_Identity(), *tensors)
 
 

@@ -51,7 +51,7 @@ class History:
                 roots += [layer.grad_fn for layer in levels.layers(result)]
         if storage:
             for node in saved.nodes_since(oldest, roots):
-                saved.give_own_copies(node, storage)
+                saved.copy_saved_tensors(node, storage)
         if not any(grad_fns) and levels.is_wrapped(base):
             vars(base)[_SAFE_BEFORE] = saved.next_node_number()
 
@@ -116,7 +116,7 @@ def _add_vmapped_axes(target: Tensor, operands: list[Tensor]) -> None:
                 if levels.vmaps_of(operand) - levels.vmaps_of(widened):
                     widened = torch.where(operand.new_ones((), dtype=torch.bool), widened, widened)
             widened = widened.contiguous()
-        saved.become(target, widened)
+        saved.swap_tensor_impl(target, widened)
 
 
 def _factory(func: scope.TorchFunction) -> scope.Rule:

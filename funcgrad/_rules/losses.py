@@ -9,7 +9,7 @@ from torch import Tensor
 from funcgrad._primitives.cross_entropy import CrossEntropy
 from funcgrad._rules import scope
 from funcgrad._rules.autocast import autocast_as
-from funcgrad._rules.operands import Result, count_temporaries, in_forward_mode, is_ordinary, physical_size
+from funcgrad._rules.operands import Result, count_temporaries, in_forward_mode, is_plain_float_tensor, physical_size
 from funcgrad._rules.registry import rule
 from funcgrad._runtime import autocast
 from funcgrad._torch import calls, levels
@@ -158,7 +158,7 @@ def _label_losses(
 ) -> Tensor:
     """The loss for each label, before any is ignored, computed in this dtype or a wider one."""
     axis = min(1, logits.ndim - 1)
-    is_worth_it = is_ordinary(logits) and (physical_size(logits) >= FEWEST_LOGITS or in_forward_mode())
+    is_worth_it = is_plain_float_tensor(logits) and (physical_size(logits) >= FEWEST_LOGITS or in_forward_mode())
     if is_worth_it and not smoothing and axis == logits.ndim - 1 and scope.known_order() <= 2:
         # float16 has too little range for probabilities, and a CPU copies operands of mixed dtypes anyway.
         if logits.dtype == torch.float16 or logits.is_cpu:

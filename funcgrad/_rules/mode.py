@@ -15,8 +15,8 @@ from funcgrad._errors import TransformError
 from funcgrad._rules import forward_mode, in_place, registry, scope, stop_gradients
 from funcgrad._rules.scope import TorchFunction
 from funcgrad._runtime.autocast import without_cast_cache
-from funcgrad._runtime.random import note_draw
-from funcgrad._torch import calls, compiled, draws, levels, redirect
+from funcgrad._state.random import note_draw
+from funcgrad._torch import calls, compiled, levels, random_calls, redirect
 from funcgrad._trees import tree
 
 
@@ -59,7 +59,7 @@ def _kind_of(func: TorchFunction) -> _Kind:
 
 def _traits_of(func: TorchFunction) -> _Traits:
     kind = _kind_of(func)
-    may_draw = kind is _Kind.CUSTOM_OPERATOR or (kind is not _Kind.CALLS_OTHERS and draws.can_draw(func))
+    may_draw = kind is _Kind.CUSTOM_OPERATOR or (kind is not _Kind.CALLS_OTHERS and random_calls.is_random(func))
     computes = func is not Tensor.to and isinstance(func, _FUNCTION_TYPES | types.WrapperDescriptorType)
     passes_through = kind is _Kind.PLAIN and not may_draw and func not in registry.BUILT_IN
     return _TRAITS.setdefault(func, _Traits(kind, may_draw, computes, passes_through))
@@ -87,7 +87,7 @@ class _RuleMode(TorchFunctionMode):
             args, kwargs = tree.substitute_arguments(args, kwargs, now.substitutes)
         if now.unused and traits.computes:
             now.unused.difference_update(map(id, tree.tensors((args, kwargs))))
-        if traits.may_draw and not draws.is_switched_off(func, args, kwargs):
+        if traits.may_draw and not random_calls.has_dropout_off(func, args, kwargs):
             note_draw()
             scope.note_generators([kwargs["generator"]] if kwargs.get("generator") else [])
         if now.observers and (traits.kind is _Kind.WRITES or "out" in kwargs):
@@ -188,14 +188,14 @@ def _refuse_in_forward_mode(operator: TorchFunction, arguments: tree.PyTree) -> 
         )
 
 
-def is_listening() -> bool:
+def has_rule_mode() -> bool:
     """Whether torch calls made here reach the rules. They do not inside a built-in rule or a backward pass."""
     return any(isinstance(mode, _RuleMode) for mode in calls.mode_stack())
 
 
 def respecting_no_grad(function: TorchFunction, /, *args: Any, **kwargs: Any) -> Any:
     """Call a function whose operations the mode does not see, or sees with grad mode turned on again."""
-    if stop_gradients.no_grad_stops_tangents() and is_listening():
+    if stop_gradients.no_grad_stops_tangents() and has_rule_mode():
         return stop_gradients.without_tangents(function, *args, **kwargs)
     return function(*args, **kwargs)
 
@@ -228,7 +228,7 @@ def _rules_active() -> Iterator[None]:
         known = scope.current().stops_tangents
         running = dict.fromkeys(range(1, levels.depth() + 1), torch.is_grad_enabled())
         stack.enter_context(scope.changed(stops_tangents={**running, **known}))
-        if not is_listening():
+        if not has_rule_mode():
             stack.enter_context(redirect.redirected(registry.handlers()))
             stack.enter_context(_RuleMode())
         yield

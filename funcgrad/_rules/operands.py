@@ -31,7 +31,7 @@ def is_constant(tensor: Tensor) -> bool:
     return not (levels.is_tracked(tensor) or intercepted.has_tangent(tensor))
 
 
-def is_ordinary(tensor: object) -> bool:
+def is_plain_float_tensor(tensor: object) -> bool:
     """Whether this is a dense tensor of real numbers, and no subclass with kernels of its own."""
     if not isinstance(tensor, Tensor) or type(tensor) not in (Tensor, nn.Parameter):
         return False

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from funcgrad._primitives.pooling import MeanOfBlocks
-from funcgrad._rules.operands import Result, is_ordinary, physical_size
+from funcgrad._rules.operands import Result, is_plain_float_tensor, physical_size
 from funcgrad._rules.registry import rule
 from funcgrad._torch import levels
 
@@ -24,7 +24,7 @@ def _avg_pool2d(
     **named: object,
 ) -> Result:
     """Only the usual case: blocks of 2 x 2 that tile the image."""
-    if not (levels.depth() and is_ordinary(input) and input.is_cpu) or physical_size(input) < FEWEST_ENTRIES:
+    if not (levels.depth() and is_plain_float_tensor(input) and input.is_cpu) or physical_size(input) < FEWEST_ENTRIES:
         return NotImplemented
     options = dict(zip(("padding", "ceil_mode", "count_include_pad", "divisor_override"), more)) | named
     is_plain = options.get("padding", 0) in (0, (0, 0), [0, 0]) and options.get("divisor_override") is None

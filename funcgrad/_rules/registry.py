@@ -10,7 +10,7 @@ import torch
 
 from funcgrad._rules import scope
 from funcgrad._rules.scope import Rule, TorchFunction
-from funcgrad._torch import redirect, spelling
+from funcgrad._torch import canonical_arguments, redirect
 
 R = TypeVar("R", bound=Callable[..., Any])
 Context = AbstractContextManager[object]
@@ -87,7 +87,7 @@ def _first_result(
     rules: tuple[Rule, ...], func: TorchFunction, args: tuple[object, ...], kwargs: dict[str, object]
 ) -> Any:
     if kwargs:
-        args, kwargs = spelling.canonical(func, args, kwargs)
+        args, kwargs = canonical_arguments.canonical(func, args, kwargs)
     for candidate in rules:
         result = candidate(*args, **kwargs)
         if result is not NotImplemented:

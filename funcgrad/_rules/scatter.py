@@ -5,7 +5,7 @@ import functools
 import torch
 from torch import Tensor
 
-from funcgrad._primitives.segments import Product, Sum
+from funcgrad._primitives.segments import SegmentProduct, SegmentSum
 from funcgrad._rules import scope
 from funcgrad._rules.in_place import through_copy
 from funcgrad._rules.operands import Result
@@ -27,8 +27,8 @@ def _scatter_reduce(
     # The index may cover only a corner of the other two.
     axis = dim % whole.ndim - whole.ndim
     values = src[tuple(map(slice, index.shape))]
-    product = Product(axis, whole.shape[axis], "prod")(values, index)[0]
-    counts = Sum(axis, whole.shape[axis])(torch.ones_like(index), index)[0]
+    product = SegmentProduct(axis, whole.shape[axis], "prod")(values, index)[0]
+    counts = SegmentSum(axis, whole.shape[axis])(torch.ones_like(index), index)[0]
     sides = []
     for full, part in zip(reversed(whole.shape), reversed(product.shape)):
         sides += [0, full - part]

@@ -24,7 +24,7 @@ WITHOUT_DROPOUT = "a verification that has taken dropout out"
 
 SETTERS_OF_REQUIRES_GRAD = Tensor.requires_grad_, Tensor.requires_grad.__set__  # type: ignore[attr-defined]
 
-Trial = Callable[[bool], None]
+BackwardCheck = Callable[[bool], None]
 """Raises if a Function's backward is not linear in its cotangent or, given True, has a wrong derivative."""
 
 
@@ -49,7 +49,7 @@ class Observer:
     def hooks_a_node(self) -> None:
         """A hook will see the last node of a module's graph, which must then be the one that plain torch makes."""
 
-    def postpones_trial(self, results: list[Tensor], trial: Trial) -> bool:
+    def postpones_backward_check(self, results: list[Tensor], trial: BackwardCheck) -> bool:
         """Whether it takes over checking the backward of the Function that gave these results."""
         return False
 
@@ -65,7 +65,7 @@ class Observer:
         return False
 
 
-class Silent(Observer):
+class SuppressWarnings(Observer):
     """Suppresses the warnings of a dry run, since the real run will give them."""
 
     def postpones_warning(self, topic: str, message: str) -> bool:
@@ -181,8 +181,8 @@ def note_custom_backward() -> None:
         observer.customises_backward()
 
 
-def run_trial(results: list[Tensor], trial: Trial) -> None:
-    if not any(observer.postpones_trial(results, trial) for observer in thread.scope.observers):
+def run_backward_check(results: list[Tensor], trial: BackwardCheck) -> None:
+    if not any(observer.postpones_backward_check(results, trial) for observer in thread.scope.observers):
         trial(True)
 
 

@@ -8,7 +8,7 @@ from funcgrad._errors import TransformError
 from funcgrad._rules import scope
 from funcgrad._rules.mode import respecting_no_grad
 from funcgrad._rules.registry import redirects
-from funcgrad._runtime.random import note_draw
+from funcgrad._state.random import note_draw
 from funcgrad._torch import levels, redirect, script
 from funcgrad._trees import tree
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from funcgrad._errors import TransformError
 from funcgrad._rules import scope
-from funcgrad._runtime.random import RandomState
+from funcgrad._state.random import RandomState
 from funcgrad._torch import levels
 from funcgrad._trees import tree
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from funcgrad._rules import scope
 from funcgrad._rules.registry import redirects
 from funcgrad._runtime.interrupts import Undo
-from funcgrad._runtime.snapshot import Snapshot
+from funcgrad._state.snapshot import Snapshot
 from funcgrad._torch import calls, redirect
 from funcgrad._trees.tree import PyTree
 

@@ -39,7 +39,7 @@ def _detach_in_place(input: Tensor) -> Result:
     """Stock torch cuts the tensor off at the innermost level only. It also cuts off earlier uses, at second order."""
     if not (levels.is_wrapped(input) or (input.grad_fn is not None and saved.base_of(input) is input)):
         return NotImplemented
-    saved.become(input, input.detach())
+    saved.swap_tensor_impl(input, input.detach())
     return input
 
 

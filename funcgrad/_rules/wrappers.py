@@ -41,7 +41,7 @@ def _eager_switch() -> redirect.Redirect | None:
 def _stay_eager(original: Callable[..., object], /, *args: object, **kwargs: object) -> object:
     """Compiled code has no second derivative, and no rule reaches inside it."""
     # Without the rules, as in verification, stock control flow needs the compiler.
-    if not calls.has_own_mode() and compiled.serves_control_flow():
+    if not calls.has_own_mode() and compiled.is_called_by_control_flow():
         return original(*args, **kwargs)
     compiled.stay_eager()
     return None

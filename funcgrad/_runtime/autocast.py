@@ -26,7 +26,7 @@ def dtypes_used(params: Iterable[torch.Tensor], device: torch.device) -> list[to
     return dtypes
 
 
-def lowered(tensor: torch.Tensor) -> torch.Tensor:
+def cast_for_matmul(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor as a matrix product takes it under the present settings. Autocast leaves float64 alone."""
     if not is_on(tensor.device) or not tensor.is_floating_point() or tensor.dtype == torch.float64:
         return tensor
@@ -48,7 +48,7 @@ def without_cast_cache() -> Iterator[None]:
         torch.set_autocast_cache_enabled(before)
 
 
-def as_now(devices: Iterable[torch.device]) -> Callable[[], AbstractContextManager[object]]:
+def context_factory(devices: Iterable[torch.device]) -> Callable[[], AbstractContextManager[object]]:
     """A factory of contexts with the present settings.
 
     Their cache is off, as a cached cast belongs to another graph.

@@ -40,7 +40,7 @@ class Undo:
         pending = _thread.pending
         if self not in pending:
             return
-        if error is not None and interrupt_behind(error):
+        if error is not None and causing_interrupt(error):
             # An inner action that was cut short would, if it ran later, bring back what this one removes.
             while pending[-1] is not self:
                 pending[-1].__exit__()
@@ -53,7 +53,7 @@ def protect(variables: threading.local) -> None:
     _locals.append(variables)
 
 
-def interrupt_behind(error: BaseException) -> BaseException | None:
+def causing_interrupt(error: BaseException) -> BaseException | None:
     """The interrupt that caused this error, or None.
 
     A context manager that an interrupt cut short may raise another error while the interrupt propagates.
@@ -86,7 +86,7 @@ def safe(function: Callable[P, T]) -> Callable[P, T]:
         try:
             return function(*args, **kwargs)
         except BaseException as error:
-            interrupt = interrupt_behind(error)
+            interrupt = causing_interrupt(error)
             if interrupt is None:
                 raise
             _finalise_contexts(error)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from funcgrad._runtime import host
-from funcgrad._torch import listening
+from funcgrad._torch import dispatch_modes
 
 ALWAYS_FITS = 64 << 20
 """Work up to this size starts without a query of free memory, which would cost more than a small job."""
@@ -58,17 +58,19 @@ def free_bytes(device: torch.device) -> int:
     return host.free_bytes() if free is None else max(free, 0)
 
 
-class WontFit(MemoryError):
+class ResultTooLarge(MemoryError):
     """A result is too large to allocate. Unlike an out-of-memory error, a smaller chunk would not help."""
 
 
 def is_out_of_memory(error: Exception) -> bool:
     is_from_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-    is_from_allocator = isinstance(error, torch.OutOfMemoryError | MemoryError) and not isinstance(error, WontFit)
+    is_from_allocator = isinstance(error, torch.OutOfMemoryError | MemoryError) and not isinstance(
+        error, ResultTooLarge
+    )
     return is_from_cpu or is_from_allocator
 
 
-def require_room(parts: Iterable[tuple[int, torch.device]], what: str, remedy: str) -> None:
+def require_memory(parts: Iterable[tuple[int, torch.device]], what: str, remedy: str) -> None:
     """Raise MemoryError if results of these sizes are known not to fit on their devices."""
     needs: Counter[torch.device] = Counter()
     for size, device in parts:
@@ -78,7 +80,7 @@ def require_room(parts: Iterable[tuple[int, torch.device]], what: str, remedy: s
             continue
         free = _reported_free_bytes(device)
         if free is not None and size > free:
-            raise WontFit(
+            raise ResultTooLarge(
                 f"{what} need {size / 2**30:,.1f} GiB, but {device} has {free / 2**30:,.1f} GiB free. {remedy}"
             )
 
@@ -123,7 +125,7 @@ def allocate(shape: Sequence[int], like: Tensor) -> Tensor:
     """
     size = math.prod(shape) * like.element_size()
     # A recording must see an allocation, or it would take NumPy's block for a constant.
-    if like.device.type != "cpu" or size < _HUGE_PAGE or listening.is_heard():
+    if like.device.type != "cpu" or size < _HUGE_PAGE or dispatch_modes.has_dispatch_mode():
         return torch.empty(shape, dtype=like.dtype, device=like.device)
     block = np.empty(size + 2 * _HUGE_PAGE, np.uint8)
     start = -block.ctypes.data % _HUGE_PAGE

@@ -15,8 +15,8 @@ from torch import Tensor
 
 from funcgrad._runtime.ranks import Ranks, checksum
 from funcgrad._runtime.shards import Mesh, Sharding
-from funcgrad._runtime.walker import Unwatched
-from funcgrad._torch import listening
+from funcgrad._runtime.unwatched import Unwatched
+from funcgrad._torch import dispatch_modes
 from funcgrad._torch.lazy import lazy_tensor
 from funcgrad._torch.parallel import is_dtensor
 
@@ -56,7 +56,7 @@ class ShardedRanks(Ranks, Unwatched):
 
     def lazy(self, sharding: Sharding, shard: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """The whole tensor, which is gathered whenever an operation reads it. All ranks make the same ones."""
-        if listening.has_own_listener():
+        if dispatch_modes.has_own_listener():
             raise ValueError("jit cannot record a call on a model under fully_shard (FSDP2). Call it without jit.")
         load = functools.partial(self._load, len(self.sources))
         dtype = dtype or sharding.compute_dtype

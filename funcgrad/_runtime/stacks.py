@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from funcgrad._runtime.memory import allocate, require_room
+from funcgrad._runtime.memory import allocate, require_memory
 from funcgrad._trees.layouts import Tangents, split_rows
 from funcgrad._trees.tree import PyTree
 
@@ -13,7 +13,7 @@ def allocate_products(tangents: Tangents, params: Sequence[Tensor]) -> tuple[lis
     """Uninitialised stacks `(count, *param.shape)`, and that same memory laid out as the tangents are."""
     count = tangents.count
     remedy = "Pass fewer columns of V at a time."
-    require_room([(count * p.nbytes, p.device) for p in params], f"{count} products", remedy)
+    require_memory([(count * p.nbytes, p.device) for p in params], f"{count} products", remedy)
     if tangents.layout != "flat":
         stacks = [allocate((count, *p.shape), p) for p in params]
         return stacks, tangents.mirror(stacks)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from funcgrad._runtime import devices
-from funcgrad._torch import listening
+from funcgrad._torch import dispatch_modes
 
 _HALF_SPEEDUP = 13
 _TF32_SPEEDUP = 7
@@ -30,7 +30,7 @@ def is_half(tensor: Tensor) -> bool:
 def _has_float32_sums(device: torch.device, dtype: torch.dtype) -> bool:
     """`out_dtype` depends on the backend, the chip and the version of torch, so it is tried."""
     try:
-        with listening.unrecorded():
+        with dispatch_modes.unrecorded():
             matrices = torch.empty(1, 8, 8, dtype=dtype, device=device)
             torch.bmm(matrices, matrices, torch.float32)
     except torch.OutOfMemoryError:
@@ -112,7 +112,7 @@ def bfloat16_parts(values: Tensor, most: int = 3) -> list[Tensor]:
 
 def stored_like(like: Tensor, operation: Callable[..., Tensor], *operands: Tensor) -> Tensor:
     """One kernel that computes in the operands' widest dtype and rounds as it writes. A recording takes no `out`."""
-    if like.element_size() > 2 or listening.is_heard():
+    if like.element_size() > 2 or dispatch_modes.has_dispatch_mode():
         return operation(*operands).to(like.dtype)
     return operation(*operands, out=torch.empty_like(like))
 
@@ -142,7 +142,7 @@ def unrounded_product(short: Tensor, wide: Tensor) -> Tensor:
     return functools.reduce(Tensor.add_, (short @ part for part in (*parts, wide)))
 
 
-def shortfall(device: torch.device, terms: int) -> float:
+def truncation_bound(device: torch.device, terms: int) -> float:
     """By what fraction at most a sum of this many squares comes out too small on tensor cores.
 
     They add a few products at a time to a float32 sum, and may cut off its last digit where other kernels round it.

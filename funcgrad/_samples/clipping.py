@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from funcgrad._engine.parameter_rows import ParameterRows
-from funcgrad._engine.samples import Chunk
+from funcgrad._data.samples import Randomness
+from funcgrad._engine.sample_routes import Chunk
+from funcgrad._factors.parameter_grads import ParameterGrads
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
-from funcgrad._model.samples import Randomness
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.devices import matmul_rounding, upload, widest_float
 from funcgrad._runtime.display import Result
@@ -63,7 +63,7 @@ def per_sample_norms(
     job = Reduction(model, loss, forward, params, batch_dim, chunk_size, randomness, group, progress, verify)
     found = PerSample()
     with job.running():
-        with job.together():
+        with job.all_reduce_on_exit():
             for chunk, rows in job.chunks(data):
                 measured = Norms(rows, for_sum=False, apart=per_param)
                 measured.settle()
@@ -131,7 +131,7 @@ def clipped_grad_sum(
         if job.sharded is not None:
             return _sharded_sum(job, job.sharded, data, max_norm)
         totals = [allocate(like.shape, like) for like in job.likes]
-        with job.together(totals):
+        with job.all_reduce_on_exit(totals):
             clipper = _Clipper(job, max_norm, totals)
             for chunk, rows in job.chunks(data):
                 clipper.add(chunk, rows)
@@ -144,7 +144,7 @@ def _sharded_sum(
 ) -> ClippedSum:
     shardings = list(ranks.shardings.values())
     sums = ShardedSums(ranks, shardings, [sharding.empty(1) for sharding in shardings])
-    with job.together():
+    with job.all_reduce_on_exit():
         clipper = _ShardedClipper(job, max_norm, sums)
         for chunk, rows in job.chunks(data):
             clipper.add(chunk, rows)
@@ -168,7 +168,7 @@ class _Clipper:
         self.norms = PerSample()
         self.losses = PerSample()
 
-    def add(self, chunk: Chunk, rows: list[ParameterRows]) -> None:
+    def add(self, chunk: Chunk, rows: list[ParameterGrads]) -> None:
         measured = Norms(rows, for_sum=True, apart=self.is_per_parameter)
         # On a CPU there is nothing to wait for, so the doubts are settled first and one sum serves all samples.
         if measured.norms.is_cpu:
@@ -184,7 +184,7 @@ class _Clipper:
             with check.running():
                 self.verify(check, rows, measured)
 
-    def verify(self, check: ResultCheck, rows: list[ParameterRows], measured: Norms) -> None:
+    def verify(self, check: ResultCheck, rows: list[ParameterGrads], measured: Norms) -> None:
         bounds = measured.bounds if self.is_per_parameter else joint(measured.bounds)
         check.clipped_sum(rows, self.norms.values[-1], bounds, self.limits, self.totals)
 
@@ -221,7 +221,7 @@ class _ShardedClipper(_Clipper):
             self.sums.add(place, total)
             del total
 
-    def verify(self, check: ResultCheck, rows: list[ParameterRows], measured: Norms) -> None:
+    def verify(self, check: ResultCheck, rows: list[ParameterGrads], measured: Norms) -> None:
         check.norms(rows, self.norms.values[-1])
 
 

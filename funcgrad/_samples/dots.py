@@ -7,21 +7,21 @@ from typing import NoReturn
 import torch
 from torch import Tensor, nn
 
+from funcgrad._data.batch import Batch
+from funcgrad._data.samples import Randomness, SampleGroup
 from funcgrad._engine import pullbacks, tape
 from funcgrad._engine.driver import Route
-from funcgrad._engine.factors import Uses
 from funcgrad._engine.outcome import Outcome
 from funcgrad._engine.plan import Attempt, Plan
-from funcgrad._engine.sample_trials import GRADIENT, Claim, WorkCheck
-from funcgrad._engine.samples import Chunk, SampleProblem
+from funcgrad._engine.sample_routes import Chunk, SampleProblem
+from funcgrad._engine.sample_verification import GRADIENT, Claim, WorkCheck
 from funcgrad._engine.tape import Evaluate, Tape
 from funcgrad._errors import TransformError
-from funcgrad._model.batch import Batch
+from funcgrad._factors.factors import Uses
 from funcgrad._model.loss import Forward, Loss
+from funcgrad._model.model_state import ModelState
 from funcgrad._model.outputs import without_sample_axis
 from funcgrad._model.parameters import Selection
-from funcgrad._model.samples import Randomness, SampleGroup
-from funcgrad._model.stand_ins import Borrowed
 from funcgrad._rules import scope
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.docstrings import shared_arguments
@@ -36,8 +36,8 @@ from funcgrad._torch import levels
 from funcgrad._trees import tree
 from funcgrad._trees.layouts import Layout, read_tangents
 from funcgrad._trees.tree import PyTree
-from funcgrad._verify.derivatives import Slopes, pattern, weighted_sum
-from funcgrad._verify.reference import Named
+from funcgrad._verify.derivatives import DirectionalDerivatives, probe_values, weighted_sum
+from funcgrad._verify.reference import NamedTensors
 
 FORWARD_MODE = "forward mode"
 
@@ -91,7 +91,7 @@ def grad_dots(
         leaves, spec = tree.flatten(job.values)
         if job.sharded is not None:
             direction, layout = _lazy_direction(job.sharded, spec, direction, layout), "auto"
-        with job.together():
+        with job.all_reduce_on_exit():
             if any(p.is_complex() for p in leaves):
                 raise TypeError("grad_dots needs real parameters. Leave the complex ones out with params=.")
             tangents = read_tangents(direction, leaves, spec, layout, "direction")
@@ -146,11 +146,11 @@ class Dots(WorkCheck):
         if plan.route != FORWARD_MODE:
             return GRADIENT if len(outcome.values) == 1 else pullback_claim(plan, lambda run: run.terms)
 
-        def read(params: Named, own: Outcome, name: str) -> Tensor:
+        def read(params: NamedTensors, own: Outcome, name: str) -> Tensor:
             slopes = own.values[1].reshape(-1, len(self.stacks[0]))
-            return pattern([len(slopes)], slopes) @ slopes
+            return probe_values([len(slopes)], slopes) @ slopes
 
-        return Claim(Slopes(lambda run: weighted_sum(run.terms), self.stacks), read)
+        return Claim(DirectionalDerivatives(lambda run: weighted_sum(run.terms), self.stacks), read)
 
     def terms(self, recorded: Tape) -> Tensor | None:
         """None for a scalar loss."""
@@ -209,7 +209,7 @@ class Dots(WorkCheck):
         watch, problem = _OnlyFormulas(), self.problem
         stacks = [stack.to(p) for stack, p in zip(self.stacks, problem.params)]
 
-        def of_sample(state: Borrowed, sample: Batch) -> Outcome:
+        def of_sample(state: ModelState, sample: Batch) -> Outcome:
             along = functools.partial(self.along, attempt, problem.evaluate(attempt, state, sample))
             rules = scope.with_rules({Tensor.register_hook: watch.refuse, torch.embedding: watch.embedding})
             # The attempt counts what the pass produces once for each direction.

@@ -11,18 +11,18 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
-from funcgrad._engine.factors import Outer, Uses, tensors_of
+from funcgrad._data.samples import Randomness, expected_count
 from funcgrad._engine.outcome import Outcome, joined
-from funcgrad._engine.parameter_rows import ParameterRows, term_products
-from funcgrad._engine.samples import Chunk
+from funcgrad._engine.sample_routes import Chunk
+from funcgrad._factors.factors import OuterProducts, Uses, tensors_of
+from funcgrad._factors.parameter_grads import ParameterGrads, term_products
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
-from funcgrad._model.samples import Randomness, expected_count
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.arguments import check_max_memory
 from funcgrad._runtime.autocast import without_autocast
 from funcgrad._runtime.docstrings import shared_arguments
-from funcgrad._runtime.memory import ALWAYS_FITS, allocate, free_bytes, require_room
+from funcgrad._runtime.memory import ALWAYS_FITS, allocate, free_bytes, require_memory
 from funcgrad._runtime.progress import progress_bar
 from funcgrad._runtime.ranks import Group
 from funcgrad._runtime.spool import Spool
@@ -39,17 +39,17 @@ class Tile:
     def __init__(self) -> None:
         self.places: list[int] = []
         self.chunks: list[Chunk] = []
-        self.held: list[list[ParameterRows]] | None = []
+        self.held: list[list[ParameterGrads]] | None = []
         self.size = 0
 
-    def rows(self, job: Reduction) -> list[list[ParameterRows]]:
+    def rows(self, job: Reduction) -> list[list[ParameterGrads]]:
         """For each run of chunks, the rows of each parameter."""
         return self.held or _in_runs([job.again(chunk) for chunk in self.chunks])
 
 
-def _in_runs(chunks: list[list[ParameterRows]]) -> list[list[ParameterRows]]:
+def _in_runs(chunks: list[list[ParameterGrads]]) -> list[list[ParameterGrads]]:
     """Join small chunks, since each pair of runs costs some calls for each parameter. Joining pads to the largest."""
-    runs: list[list[list[ParameterRows]]] = []
+    runs: list[list[list[ParameterGrads]]] = []
     count = largest = 0
     for rows in chunks:
         own = sum(t.nbytes for t in tensors_of(_uses(rows))) // rows[0].count
@@ -62,11 +62,11 @@ def _in_runs(chunks: list[list[ParameterRows]]) -> list[list[ParameterRows]]:
     for run in runs:
         counts = [rows[0].count for rows in run]
         uses = joined([Outcome([], _uses(rows)) for rows in run], counts).uses
-        found.append(ParameterRows.each(uses, [own.like for own in run[0]], sum(counts)))
+        found.append(ParameterGrads.each(uses, [own.like for own in run[0]], sum(counts)))
     return found
 
 
-def _uses(rows: list[ParameterRows]) -> Uses:
+def _uses(rows: list[ParameterGrads]) -> Uses:
     return [(index, factors) for index, own in enumerate(rows) for factors in own.uses]
 
 
@@ -110,7 +110,7 @@ def grad_gram(
     torch.Size([5, 5])
     """
     job = Reduction(model, loss, forward, params, batch_dim, chunk_size, randomness, group, progress, verify)
-    with job.running(), job.together():
+    with job.running(), job.all_reduce_on_exit():
         gram = Gram(job, max_memory)
         gram.require(expected_count(data) or 0, expected_count(data if other is None else other) or 0)
         return gram.between(data, other)
@@ -190,13 +190,13 @@ class Gram:
 
     def require(self, rows: int, columns: int) -> None:
         size = rows * columns * math.prod(self.pair_shape()) * self.job.widest.element_size()
-        require_room([(size, self.job.widest.device)], f"Products of {rows:,} with {columns:,} samples", self.remedy)
+        require_memory([(size, self.job.widest.device)], f"Products of {rows:,} with {columns:,} samples", self.remedy)
 
     def mirrored(self, block: Tensor) -> Tensor:
         """The block with the two sets of samples exchanged."""
         return block.T
 
-    def block(self, a: list[list[ParameterRows]], b: list[list[ParameterRows]]) -> Tensor:
+    def block(self, a: list[list[ParameterGrads]], b: list[list[ParameterGrads]]) -> Tensor:
         block = self.job.empty(*(sum(chunk[0].count for chunk in tile) for tile in (a, b))).zero_()
         with without_autocast(block.device):
             for left, right in zip(zip(*a), zip(*b)):
@@ -208,7 +208,7 @@ class Gram:
         return block
 
 
-def _add_products(block: Tensor, left: Sequence[ParameterRows], right: Sequence[ParameterRows]) -> None:
+def _add_products(block: Tensor, left: Sequence[ParameterGrads], right: Sequence[ParameterGrads]) -> None:
     """Add one parameter's part, by whichever way multiplies less."""
     size = left[0].size
     pair_cost = max(rows.pair_cost for rows in (*left, *right)) + 4
@@ -237,17 +237,17 @@ def _add_products(block: Tensor, left: Sequence[ParameterRows], right: Sequence[
             block[i, j] += matmul.row_products(first, second).to(block)
 
 
-def _outers(side: Sequence[ParameterRows]) -> Iterator[tuple[slice, list[Outer]]]:
+def _outers(side: Sequence[ParameterGrads]) -> Iterator[tuple[slice, list[OuterProducts]]]:
     """Runs of samples, with the terms of each run as those of one sample."""
     start = 0
     for rows in side:
         for piece, outers in rows.outers(1024 * rows.terms):
-            merged = [Outer(*(t.flatten(0, 1)[None] for t in outer)) for outer in outers]
+            merged = [OuterProducts(*(t.flatten(0, 1)[None] for t in outer)) for outer in outers]
             yield slice(start + piece.start, start + piece.stop), merged
         start += rows.count
 
 
-def _slabs(side: Sequence[ParameterRows], slab: int) -> Iterator[tuple[slice, Tensor]]:
+def _slabs(side: Sequence[ParameterGrads], slab: int) -> Iterator[tuple[slice, Tensor]]:
     """Dense rows, up to `slab` at a time, across chunks."""
     starts = [0, *itertools.accumulate(rows.count for rows in side)]
     buffer = allocate((min(slab, starts[-1]), side[0].size), side[0].like)

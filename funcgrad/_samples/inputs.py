@@ -8,19 +8,19 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from funcgrad._data import inputs
+from funcgrad._data.batch import Batch
+from funcgrad._data.samples import Randomness, Samples, read_samples
 from funcgrad._engine import tape
 from funcgrad._engine.outcome import Outcome
 from funcgrad._engine.plan import Attempt, Plan
-from funcgrad._engine.sample_trials import Claim, WorkCheck
-from funcgrad._engine.samples import Chunk, SampleProblem
-from funcgrad._model import inputs
-from funcgrad._model.batch import Batch
+from funcgrad._engine.sample_routes import Chunk, SampleProblem
+from funcgrad._engine.sample_verification import Claim, WorkCheck
 from funcgrad._model.bound import BoundModel, Evaluation
 from funcgrad._model.loss import Forward, Loss
+from funcgrad._model.model_state import ModelState
 from funcgrad._model.outputs import sample_axis
 from funcgrad._model.parameters import Selection
-from funcgrad._model.samples import Randomness, Samples, read_samples
-from funcgrad._model.stand_ins import Borrowed
 from funcgrad._rules import scope
 from funcgrad._rules.checkpoint import without_checkpoints
 from funcgrad._runtime import interrupts
@@ -110,7 +110,7 @@ class _Problem(SampleProblem):
     def grads(self, recorded: tape.Tape) -> Outcome:
         raise NotImplementedError
 
-    def evaluated(self, attempt: Attempt, state: Borrowed, sample: Batch) -> AbstractContextManager[Evaluation]:
+    def evaluated(self, attempt: Attempt, state: ModelState, sample: Batch) -> AbstractContextManager[Evaluation]:
         """The parameters are constants here, and the graph leads to the batch."""
         params = {name: p.view_as(p) for name, p in zip(self.bound.values, self.params)}
         return self.bound.evaluated(state, params, sample, attached=True, copies=attempt.plan.copies_parameters)
@@ -122,7 +122,7 @@ class _Problem(SampleProblem):
 
 
 class _AtInputs(_Problem):
-    def of_sample(self, attempt: Attempt, state: Borrowed, sample: Batch) -> Outcome:
+    def of_sample(self, attempt: Attempt, state: ModelState, sample: Batch) -> Outcome:
         given = [self.differentiator.prepared(tensor) for tensor in inputs.floating(sample)]
         if not given:
             raise ValueError(
@@ -175,7 +175,7 @@ class _AtModule(_Problem):
         self.axis = 0
         self.check = _Check(ModuleGradient(name=name, module=self.module, batch_dim=batch_dim), name)
 
-    def of_sample(self, attempt: Attempt, state: Borrowed, sample: Batch) -> Outcome:
+    def of_sample(self, attempt: Attempt, state: ModelState, sample: Batch) -> Outcome:
         @contextmanager
         def evaluate(leaves: Sequence[Tensor]) -> Iterator[Evaluation]:
             self.seen = []

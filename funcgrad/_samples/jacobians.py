@@ -6,27 +6,27 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from funcgrad._data.samples import Randomness, read_samples
 from funcgrad._engine import pullbacks
-from funcgrad._engine.factors import dense_rows
 from funcgrad._engine.outcome import Outcome
 from funcgrad._engine.plan import Plan
-from funcgrad._engine.sample_trials import Claim, WorkCheck, read_pullbacks
-from funcgrad._engine.samples import SampleProblem
+from funcgrad._engine.sample_routes import SampleProblem
+from funcgrad._engine.sample_verification import Claim, WorkCheck, read_pullbacks
 from funcgrad._engine.tape import Tape
+from funcgrad._factors.factors import dense_rows
 from funcgrad._model import outputs
 from funcgrad._model.bound import BoundModel
 from funcgrad._model.loss import Forward
 from funcgrad._model.parameters import Selection
-from funcgrad._model.samples import Randomness, read_samples
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.docstrings import shared_arguments
-from funcgrad._runtime.memory import allocate, require_room
+from funcgrad._runtime.memory import allocate, require_memory
 from funcgrad._runtime.progress import progress_bar
+from funcgrad._samples.grads import write_at
 from funcgrad._samples.per_sample import PerSample
-from funcgrad._samples.rows import write_at
 from funcgrad._trees.tree import PyTree
-from funcgrad._verify.derivatives import Gradient, pattern, weighted_sum
-from funcgrad._verify.reference import PlainPass
+from funcgrad._verify.derivatives import Gradient, probe_values, weighted_sum
+from funcgrad._verify.reference import ReferencePass
 
 _REMEDY = (
     "Call ntk or output_covariance, which never hold them, or select fewer parameters with params= or fewer outputs "
@@ -34,10 +34,10 @@ _REMEDY = (
 )
 
 
-def pullback_claim(plan: Plan, tensor: Callable[[PlainPass], Tensor]) -> Claim:
+def pullback_claim(plan: Plan, tensor: Callable[[ReferencePass], Tensor]) -> Claim:
     """For `pullbacks.of_each_entry` of this tensor: a weighted sum of its rows is one backward pass."""
     scalar = lambda run: weighted_sum(tensor(run), len(plan.cotangents))
-    return Claim(Gradient(scalar), functools.partial(read_pullbacks, pattern))
+    return Claim(Gradient(scalar), functools.partial(read_pullbacks, probe_values))
 
 
 class JacobianWork(WorkCheck):
@@ -60,10 +60,10 @@ class JacobianWork(WorkCheck):
         problem.keep_padding()
 
     def claim(self, plan: Plan, outcome: Outcome) -> Claim:
-        return pullback_claim(plan, lambda run: outputs.the_tensor(run.prediction.output))
+        return pullback_claim(plan, lambda run: outputs.output_tensor(run.prediction.output))
 
     def __call__(self, tape: Tape) -> Outcome:
-        output = outputs.without_sample_axis(outputs.the_tensor(tape.prediction.output), self.batch_dim)
+        output = outputs.without_sample_axis(outputs.output_tensor(tape.prediction.output), self.batch_dim)
         if self.shape is None:
             self.shape = output.shape
             self.on_size(output.numel())
@@ -113,7 +113,7 @@ def per_sample_jacobians(
 
     def require(size: int) -> None:
         sizes = [(count * size * p.numel() * p.element_size(), p.device) for p in values]
-        require_room(sizes, f"Jacobians of {count:,} samples with {size:,} outputs", _REMEDY)
+        require_memory(sizes, f"Jacobians of {count:,} samples with {size:,} outputs", _REMEDY)
 
     work = JacobianWork(batch_dim, require)
     problem = SampleProblem(bound, chunk_size, randomness, create_graph=create_graph)

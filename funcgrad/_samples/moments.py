@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from funcgrad._engine.factors import Linear
-from funcgrad._engine.parameter_rows import ParameterRows, sum_of_squares
+from funcgrad._data.samples import Randomness
+from funcgrad._factors.factors import Linear
+from funcgrad._factors.parameter_grads import ParameterGrads, sum_of_squares
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
-from funcgrad._model.samples import Randomness
 from funcgrad._runtime import interrupts, tensor_cores
 from funcgrad._runtime.display import Result
 from funcgrad._runtime.docstrings import shared_arguments
@@ -57,7 +57,7 @@ class _Running:
         self.mean.add_(shift, alpha=count / total)
         self.count = total
 
-    def add(self, rows: ParameterRows) -> None:
+    def add(self, rows: ParameterGrads) -> None:
         if len(rows.uses) == 1 and isinstance(rows.uses[0], Linear) and rows.terms == 1 and rows.count > 8:
             outer = rows.uses[0].outer(rows.like)
             mean = tensor_cores.product(outer.left[:, 0].T, outer.right[:, 0]).div_(rows.count).view(-1)
@@ -111,7 +111,7 @@ def grad_moments(
         if job.sharded is not None:
             return _sharded_moments(job, job.sharded, data)
         running = [_Running(like) for like in job.likes]
-        with job.together():
+        with job.all_reduce_on_exit():
             for _, rows in job.chunks(data, numbered=False):
                 for i, moments in enumerate(running):
                     moments.add(rows[i])
@@ -144,7 +144,7 @@ def _sharded_moments(job: Reduction, ranks: ShardedRanks, data: PyTree) -> Momen
         running[index].join(total, joint_mean.to(running[index].mean).flatten(), joint_deviations.flatten())
 
     ranks.reducer = join
-    with job.together():
+    with job.all_reduce_on_exit():
         for _, rows in job.chunks(data, numbered=False):
             for index, like in enumerate(job.likes):
                 own = _Running(like)

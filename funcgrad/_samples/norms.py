@@ -11,10 +11,10 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from funcgrad._engine.parameter_rows import ParameterRows
+from funcgrad._factors.parameter_grads import ParameterGrads
 from funcgrad._runtime import devices, tensor_cores
 from funcgrad._runtime.buffers import BufferPool
-from funcgrad._samples.measures import Factored, Streamed, Written, measure, squares_of
+from funcgrad._samples.norm_methods import FactoredGrads, MaterializedGrads, StreamedGrads, measure, squares_of
 
 _CANCELLATION = 8
 """T independent terms give S^2 near T times the squared norm. Beyond this many times that, they cancel."""
@@ -37,10 +37,10 @@ class Norms:
     Unless they are wanted `apart`, each need only be right beside the norm of its whole sample.
     """
 
-    def __init__(self, parameters: Sequence[ParameterRows], *, for_sum: bool, apart: bool) -> None:
+    def __init__(self, parameters: Sequence[ParameterGrads], *, for_sum: bool, apart: bool) -> None:
         self.parameters = parameters
         self.direct, self.factored = measure(parameters, for_sum)
-        self.parts: list[Written | Streamed | Factored] = [*self.direct, *self.factored]
+        self.parts: list[MaterializedGrads | StreamedGrads | FactoredGrads] = [*self.direct, *self.factored]
         self.device = parameters[0].like.device
         self.dtype = devices.widest_float(self.device)
         self.order = devices.upload([place for part in self.parts for place in part.places], torch.int64, self.device)
@@ -59,7 +59,7 @@ class Norms:
         """Where `norms` and `bounds` are of no use until they are settled."""
 
     def sums(self) -> Tensor:
-        """`(3, parameters, samples)`, as `Factored.sums`. Rows that were written out have only the first."""
+        """`(3, parameters, samples)`, as `FactoredGrads.sums`. Rows that were written out have only the first."""
         count = self.parameters[0].count
         sums = torch.zeros(3, len(self.parameters), count, dtype=self.dtype, device=self.device)
         direct = len(self.order) - len(self.factored)
@@ -81,7 +81,7 @@ class Norms:
             limits = torch.finfo(rows.like.dtype)
             terms, products = (rows.terms, rows.terms * rows.width) if place in factored else (1, rows.size)
             on_tensor_cores = place in factored and terms > 1 and rows.speedup > 1
-            shortfall = tensor_cores.shortfall(rows.like.device, rows.width) if on_tensor_cores else 0
+            shortfall = tensor_cores.truncation_bound(rows.like.device, rows.width) if on_tensor_cores else 0
             formats.append((limits.eps, limits.max, products * limits.tiny if rows.uses else 0, terms, shortfall))
         return devices.upload(formats, self.dtype, self.device).T[..., None]
 
@@ -147,7 +147,7 @@ class Norms:
             total.view(-1).addmv_(values.mul_(roots[piece, None]).T, roots[piece])
 
 
-def _may_be_nonzero(rows: ParameterRows) -> Tensor:
+def _may_be_nonzero(rows: ParameterGrads) -> Tensor:
     """For each sample, whether some use has no factor that is all zeros."""
     found = []
     for use in rows.uses:

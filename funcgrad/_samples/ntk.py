@@ -5,13 +5,13 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from funcgrad._data.samples import Randomness, expected_count
 from funcgrad._engine import pullbacks
-from funcgrad._engine.factors import Uses
-from funcgrad._engine.parameter_rows import ParameterRows
+from funcgrad._factors.factors import Uses
+from funcgrad._factors.parameter_grads import ParameterGrads
 from funcgrad._model.loss import Forward
 from funcgrad._model.outputs import projection
 from funcgrad._model.parameters import Selection
-from funcgrad._model.samples import Randomness, expected_count
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._runtime.ranks import Group
@@ -21,7 +21,7 @@ from funcgrad._samples.reduction import Reduction
 from funcgrad._trees.tree import PyTree
 
 Outputs = Literal["full", "diagonal", "trace"]
-Tile = list[list[ParameterRows]]
+Tile = list[list[ParameterGrads]]
 
 _OUTPUT_AXES = {"full": 2, "diagonal": 1, "trace": 0}
 
@@ -67,7 +67,7 @@ def ntk(
     True
     """
     job = _Jacobians(model, projection, forward, params, batch_dim, chunk_size, randomness, group, progress, verify)
-    with job.running(), job.together():
+    with job.running(), job.all_reduce_on_exit():
         if not isinstance(outputs, str) or outputs not in _OUTPUT_AXES:
             raise ValueError(f'outputs is {outputs!r}. Pass "full", "diagonal" or "trace".')
         counts = [expected_count(part, batch_dim) or 0 for part in (data, data if other is None else other)]
@@ -86,11 +86,11 @@ class _Jacobians(Reduction):
         # Every output meets every other, so a sample's factors are needed at once.
         self.problem.driver.budget.splits_cotangents = False
 
-    def rows(self, uses: Uses, count: int) -> list[ParameterRows]:
+    def rows(self, uses: Uses, count: int) -> list[ParameterGrads]:
         """For the full kernel each output is a sample. Otherwise each has a list of the parameters of its own."""
         if self.is_full:
-            return ParameterRows.each(pullbacks.folded(uses), self.likes, count * self.work.size)
-        each = (ParameterRows.each(pullbacks.of_one(uses, c), self.likes, count) for c in range(self.work.size))
+            return ParameterGrads.each(pullbacks.folded(uses), self.likes, count * self.work.size)
+        each = (ParameterGrads.each(pullbacks.of_one(uses, c), self.likes, count) for c in range(self.work.size))
         return [rows for own in each for rows in own]
 
 

@@ -9,24 +9,24 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import torch
 from torch import Tensor, nn
 
+from funcgrad._data.batch import is_one_batch
+from funcgrad._data.loaders import in_dataset_order
+from funcgrad._data.samples import Randomness, SampleGroup, expected_count, stream_samples
+from funcgrad._data.tiny_batches import merge_tiny_batches
 from funcgrad._engine import pullbacks, tape
-from funcgrad._engine.factors import Uses
-from funcgrad._engine.parameter_rows import ParameterRows, widened
 from funcgrad._engine.plan import Factoring
-from funcgrad._engine.samples import Chunk, GroupRoute, SampleProblem
-from funcgrad._model.batch import is_one_batch
+from funcgrad._engine.sample_routes import Chunk, GroupRoute, SampleProblem
+from funcgrad._factors.factors import Uses
+from funcgrad._factors.parameter_grads import ParameterGrads, widened
 from funcgrad._model.bound import BoundModel
-from funcgrad._model.gathering import gathered
-from funcgrad._model.loaders import in_dataset_order
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
-from funcgrad._model.samples import Randomness, SampleGroup, expected_count, stream_samples
 from funcgrad._runtime import autocast
+from funcgrad._runtime.all_reduce import all_reduce_on_exit
 from funcgrad._runtime.progress import progress_bar
 from funcgrad._runtime.ranks import Ranks
 from funcgrad._runtime.sharded_ranks import ShardedRanks
 from funcgrad._runtime.spool import Spool
-from funcgrad._runtime.together import together
 from funcgrad._torch import levels
 from funcgrad._trees.tree import PyTree
 from funcgrad._verify.reductions import ResultCheck
@@ -75,7 +75,7 @@ class Reduction:
             self.likes = [widened(p.detach()) for p in self.values.values()]
         self.widest = max(self.likes, key=Tensor.element_size)
         device = self.widest.device
-        self.users_autocast = autocast.as_now([device]) if autocast.is_on(device) else nullcontext
+        self.users_autocast = autocast.context_factory([device]) if autocast.is_on(device) else nullcontext
 
     def limit_chunks(self) -> None:
         """For a call that needs the host's memory for other things. Larger chunks are no faster on a CPU."""
@@ -100,8 +100,8 @@ class Reduction:
         with self.problem.differentiator.grad_mode(), autocast.without_autocast(self.widest.device):
             yield
 
-    def rows(self, uses: Uses, count: int) -> list[ParameterRows]:
-        return ParameterRows.each(uses, self.likes, count)
+    def rows(self, uses: Uses, count: int) -> list[ParameterGrads]:
+        return ParameterGrads.each(uses, self.likes, count)
 
     def groups(
         self,
@@ -128,7 +128,7 @@ class Reduction:
             groups = _counted(groups, require)
         if spool is not None:
             # Joining makes new tensors, so it comes first.
-            groups = (group.kept(spool) for group in gathered(groups))
+            groups = (group.kept(spool) for group in merge_tiny_batches(groups))
         return groups
 
     def run(self, groups: Iterable[SampleGroup], preferred: Sequence[GroupRoute] = ()) -> Iterator[Chunk]:
@@ -150,7 +150,7 @@ class Reduction:
         root: str = "data",
         require: Callable[[int], None] | None = None,
         numbered: bool = True,
-    ) -> Iterator[tuple[Chunk, list[ParameterRows]]]:
+    ) -> Iterator[tuple[Chunk, list[ParameterGrads]]]:
         """Each chunk with its rows. Both are emptied when the next is asked for, so that one is in memory at a time."""
         for chunk in self.run(self.groups(data, spool, root, require, numbered=numbered)):
             rows = self.rows(chunk.uses, len(chunk.places))
@@ -161,13 +161,13 @@ class Reduction:
         """For work that pulls back several cotangents: see `pullbacks.windows`."""
         return pullbacks.windows(self.problem, chunk, self.users_autocast)
 
-    def again(self, chunk: Chunk) -> list[ParameterRows]:
+    def again(self, chunk: Chunk) -> list[ParameterGrads]:
         with self.users_autocast():
             return self.rows(self.problem.again(chunk), len(chunk.places))
 
-    def together(self, sums: Sequence[Tensor] = ()) -> AbstractContextManager[object]:
+    def all_reduce_on_exit(self, sums: Sequence[Tensor] = ()) -> AbstractContextManager[object]:
         """In a group, the ranks leave this context together: all with their `sums` added up, or all with an error."""
-        return nullcontext() if self.ranks is None else together(self.ranks, sums, "", [self.empty(0)])
+        return nullcontext() if self.ranks is None else all_reduce_on_exit(self.ranks, sums, "", [self.empty(0)])
 
 
 def _counted(groups: Iterable[SampleGroup], require: Callable[[int], None]) -> Iterator[SampleGroup]:

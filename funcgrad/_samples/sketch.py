@@ -14,14 +14,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from funcgrad._engine.factors import Outer
-from funcgrad._engine.parameter_rows import ParameterRows
+from funcgrad._data.samples import Randomness
+from funcgrad._factors.factors import OuterProducts
+from funcgrad._factors.parameter_grads import ParameterGrads
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
-from funcgrad._model.samples import Randomness
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.docstrings import shared_arguments
-from funcgrad._runtime.memory import require_room
+from funcgrad._runtime.memory import require_memory
 from funcgrad._runtime.ranks import Group
 from funcgrad._samples.per_sample import PerSample
 from funcgrad._samples.reduction import Reduction
@@ -49,7 +49,7 @@ def _hashed(
 
 
 class _Sketch:
-    def __init__(self, seed: int, name: str, dim: int, rows: ParameterRows) -> None:
+    def __init__(self, seed: int, name: str, dim: int, rows: ParameterGrads) -> None:
         self.dim = dim
         # A tracer's tensors must not be kept.
         hashed = _hashed.__wrapped__ if kernels.is_traced() else _hashed
@@ -58,7 +58,7 @@ class _Sketch:
             for axis, size in enumerate(rows.matrix)
         )
 
-    def add(self, out: Tensor, rows: ParameterRows) -> None:
+    def add(self, out: Tensor, rows: ParameterGrads) -> None:
         """Add the sketches of the rows to `out`, which has 2 dim buckets, so that no sum of two needs a remainder."""
         transforms = 0 if rows.width <= rows.matrix[1] + 1 else 2 * _FOURIER_COST * self.dim * math.log2(self.dim + 1)
         cost_by_factors = rows.terms * (_SCATTER_COST * rows.width + transforms)
@@ -81,7 +81,7 @@ class _Sketch:
                 part = values.narrow(1, start * rows.matrix[1], len(signs)).mul_(signs)
                 out[piece].scatter_add_(1, buckets.expand_as(part), part.to(out))
 
-    def add_outer(self, out: Tensor, outer: Outer) -> None:
+    def add_outer(self, out: Tensor, outer: OuterProducts) -> None:
         if outer.left.ndim == 2:
             buckets, signs = (t[outer.left][..., None] for t in self.left)
             out.scatter_add_(
@@ -140,7 +140,7 @@ def projected_grads(
     found = PerSample()
     sketches: dict[str, _Sketch] = {}
 
-    def projected(rows: list[ParameterRows]) -> Tensor:
+    def projected(rows: list[ParameterGrads]) -> Tensor:
         out = job.empty(rows[0].count, 2 * dim).zero_()
         for name, own in zip(job.values, rows):
             if own.uses:
@@ -152,10 +152,10 @@ def projected_grads(
         # The chunks' results are in memory beside the one that joins them.
         size = (max(4, 2 * count) - sum(map(len, found.places))) * dim * job.widest.element_size()
         remedy = "Pass a smaller dim, or fewer samples at a time."
-        require_room([(size, job.widest.device)], f"The projections of {count:,} samples", remedy)
+        require_memory([(size, job.widest.device)], f"The projections of {count:,} samples", remedy)
 
     with job.running():
-        with job.together():
+        with job.all_reduce_on_exit():
             if any(isinstance(n, bool) or not isinstance(n, numbers.Integral) for n in (dim, seed)) or dim < 1:
                 raise ValueError(f"dim is {dim!r} and seed is {seed!r}. Pass a positive int and an int.")
             for chunk, rows in job.chunks(data, require=require):

@@ -11,7 +11,7 @@ from funcgrad._torch.probe import attribute, optional, required
 from funcgrad._torch.redispatch import redispatch as redispatch
 
 mode_stack = required("torch.overrides._get_current_function_mode_stack")
-unobserved = required("torch._C.DisableTorchFunction")
+disable_torch_function = required("torch._C.DisableTorchFunction")
 """A context in which no mode sees torch calls."""
 _pop_mode = required("torch._C._pop_torch_function_stack")
 _push_mode = required("torch._C._push_on_torch_function_stack")
@@ -56,7 +56,7 @@ def has_own_mode() -> bool:
 
 @contextmanager
 def without_function_modes() -> Iterator[None]:
-    """Without the modes that funcgrad has entered. Unlike in `unobserved`, new modes and subclasses work."""
+    """Without the modes that funcgrad has entered. Unlike in `disable_torch_function`, new modes still work."""
     before = mode_stack()
 
     def install(modes: list[object]) -> None:

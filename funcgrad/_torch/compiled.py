@@ -102,7 +102,7 @@ def eager_switch() -> Any:
     return _eval_frame_attribute("_callback_from_stance") if _FRAMES in sys.modules else None
 
 
-def serves_control_flow() -> bool:
+def is_called_by_control_flow() -> bool:
     """Whether an operator such as `torch.cond` has called the compiler, to find the tensors that its body captures."""
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
     return any(name.startswith("torch._higher_order_ops") for name in modules)

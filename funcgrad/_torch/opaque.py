@@ -9,7 +9,7 @@ import optree
 import torch
 from torch import Tensor
 
-from funcgrad._torch import calls, kernels, listening, reads
+from funcgrad._torch import calls, dispatch_modes, kernels, reads
 from funcgrad._torch.locks import new_lock
 
 NAMESPACE = "funcgrad"
@@ -42,8 +42,8 @@ def is_possible() -> bool:
 
 
 def _is_recorded() -> bool:
-    listeners = listening.listeners()
-    return len(listeners) == 1 and isinstance(listeners[0], reads.Reader) and not torch.compiler.is_compiling()
+    listeners = dispatch_modes.active_dispatch_modes()
+    return len(listeners) == 1 and isinstance(listeners[0], reads.ReadObserver) and not torch.compiler.is_compiling()
 
 
 def call(function: Callable[..., Results], *arguments: object) -> Results:
@@ -56,7 +56,7 @@ def call(function: Callable[..., Results], *arguments: object) -> Results:
         if known not in _calls:
             _calls.append(known)
         _library()
-    with calls.unobserved():
+    with calls.disable_torch_function():
         results = torch.ops.funcgrad.call(_calls.index(known), [t for t in leaves if isinstance(t, Tensor)], "")
     return [None if result.shape == _ABSENT else result for result in results]
 

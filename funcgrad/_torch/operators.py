@@ -19,10 +19,10 @@ _has_kernel = required("torch._C._dispatch_has_kernel_for_dispatch_key")
 no_dispatch_mode = optional("torch._C._DisableTorchDispatch")
 """A context in which no dispatch mode sees operators."""
 
-CAN_LISTEN = bool(_Mode and no_dispatch_mode)
+HAS_DISPATCH_MODES = bool(_Mode and no_dispatch_mode)
 
 
-class Listener(_Mode or object):  # type: ignore[misc]
+class DispatchMode(_Mode or object):  # type: ignore[misc]
     """A `TorchDispatchMode`. It sees every operator, below autograd and `torch.func`."""
 
     @classmethod
@@ -33,13 +33,13 @@ class Listener(_Mode or object):  # type: ignore[misc]
     def __torch_dispatch__(self, func: Any, kinds: object, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         # Torch stops resolving lazy conjugates here, though kernels such as that of `pinv` make them inside.
         with _set_excluded(_KEYS.Conjugate, False), _set_excluded(_KEYS.Negative, False):
-            return self.hear(func, args, kwargs or {})
+            return self.on_dispatch(func, args, kwargs or {})
 
-    def hear(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def on_dispatch(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
 
-class Facts(NamedTuple):
+class OperatorInfo(NamedTuple):
     name: str
     """As in "aten.add.Tensor"."""
     short: str
@@ -53,10 +53,10 @@ class Facts(NamedTuple):
 
 
 @functools.cache
-def facts(func: Any) -> Facts:
+def facts(func: Any) -> OperatorInfo:
     schema, name = func._schema, f"{func.namespace}.{func.__name__}"
     written = tuple((i, a.name) for i, a in enumerate(schema.arguments) if a.alias_info and a.alias_info.is_write)
-    return Facts(
+    return OperatorInfo(
         name,
         name.split(".")[1] if func.namespace == "aten" else name,
         written,
@@ -71,7 +71,7 @@ def is_operator(func: object) -> bool:
 
 
 @functools.cache
-def functional_twin(func: Any) -> tuple[Any, list[str]]:
+def out_of_place_operator(func: Any) -> tuple[Any, list[str]]:
     """The out-of-place version of this operator, or None, and the names of its arguments."""
     name, short = facts(func).name, facts(func).short
     if short in ("_index_put_impl_", "index_put_"):
@@ -91,7 +91,7 @@ def argument_names(func: Any) -> list[str]:
 
 
 def find(name: str) -> Any:
-    """The operator with this `Facts.name`, or None."""
+    """The operator with this `OperatorInfo.name`, or None."""
     if len(parts := name.split(".")) != 3 or not all(p.isidentifier() and not p.endswith("__") for p in parts):
         return None
     packet: Any = getattr(getattr(torch.ops, parts[0], None), parts[1], None)
@@ -113,7 +113,7 @@ def is_symbolic_zero(tensor: Tensor) -> bool:
     return bool(tensor._is_zerotensor())
 
 
-def in_memory(tensor: Tensor) -> Tensor:
+def materialised(tensor: Tensor) -> Tensor:
     """For a kernel that reads memory, which holds neither a symbolic zero nor a pending negation."""
     if is_symbolic_zero(tensor):
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
@@ -132,6 +132,6 @@ def memory_of(tensor: Tensor) -> Hashable:
     return _StorageKey(tensor.untyped_storage()) if is_dense(tensor) else None
 
 
-def window(storage: torch.UntypedStorage, like: Tensor, *geometry: Any) -> Tensor:
+def tensor_on_storage(storage: torch.UntypedStorage, like: Tensor, *geometry: Any) -> Tensor:
     """A tensor with no history on a storage: at (offset, shape, stride), or else all of it as a vector."""
     return torch.empty(0, dtype=like.dtype, device=storage.device).set_(storage, *geometry)

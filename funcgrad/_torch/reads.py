@@ -1,7 +1,7 @@
 """Tell a dispatch mode when Python reads a tensor without dispatching an operator, as `tolist()` does.
 
 A torch function mode would miss reads in a backward pass and inside `torch.tensor([...])`. So while any thread
-has a `Reader` active, these attributes are replaced by wrappers, which pass every call on unchanged.
+has a `ReadObserver` active, these attributes are replaced by wrappers, which pass every call on unchanged.
 """
 
 import functools
@@ -13,13 +13,13 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from funcgrad._errors import LIBRARIES, OURS
-from funcgrad._torch import calls, levels, listening, operators
+from funcgrad._errors import LIBRARIES, PACKAGE_DIR
+from funcgrad._torch import calls, dispatch_modes, levels, operators
 from funcgrad._torch.locks import new_lock
 
 Kind = Literal["values", "array", "address", "grad", "version"]
 
-_EXEMPT: dict[Kind, tuple[str, ...]] = {"address": (OURS,), "grad": (OURS,), "version": LIBRARIES}
+_EXEMPT: dict[Kind, tuple[str, ...]] = {"address": (PACKAGE_DIR,), "grad": (PACKAGE_DIR,), "version": LIBRARIES}
 
 _lock = new_lock()
 _readers: set[int] = set()
@@ -27,10 +27,10 @@ _originals: dict[tuple[object, str], object] = {}
 """The attributes that are replaced now. None for one that is inherited."""
 
 
-class Reader(operators.Listener):
-    """A dispatch mode that is also notified of reads, between `start_announcing` and `stop_announcing`."""
+class ReadObserver(operators.DispatchMode):
+    """A dispatch mode that is also notified of reads, between `start_observing_reads` and `stop_observing_reads`."""
 
-    def start_announcing(self) -> None:
+    def start_observing_reads(self) -> None:
         with _lock:
             _readers.add(id(self))
             for (owner, name), wrapper in _wrappers().items():
@@ -38,7 +38,7 @@ class Reader(operators.Listener):
                     _originals[owner, name] = vars(owner).get(name)
                     setattr(owner, name, wrapper)
 
-    def stop_announcing(self) -> None:
+    def stop_observing_reads(self) -> None:
         """Calling it twice is safe."""
         with _lock:
             _readers.discard(id(self))
@@ -51,17 +51,17 @@ class Reader(operators.Listener):
                     delattr(owner, name)
             _originals.clear()
 
-    def hear_read(self, kind: Kind, tensor: Tensor) -> None:
+    def on_read(self, kind: Kind, tensor: Tensor) -> None:
         raise NotImplementedError
 
 
 def _report_read(kind: Kind, tensor: object) -> None:
     if not isinstance(tensor, Tensor):
         return
-    for reader in listening.listeners():
-        if isinstance(reader, Reader):
-            with listening.unrecorded(), calls.unobserved(), levels.outside_transforms():
-                reader.hear_read(kind, levels.physical(tensor))
+    for reader in dispatch_modes.active_dispatch_modes():
+        if isinstance(reader, ReadObserver):
+            with dispatch_modes.unrecorded(), calls.disable_torch_function(), levels.outside_transforms():
+                reader.on_read(kind, levels.physical(tensor))
 
 
 class _ReportingWrapper:

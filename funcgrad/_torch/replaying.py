@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from funcgrad._torch import calls, levels, listening, operators
+from funcgrad._torch import calls, dispatch_modes, levels, operators
 from funcgrad._torch.probe import has_attribute, optional
 
 Operator = Callable[..., Any]
@@ -37,8 +37,8 @@ _has_bare_operators = has_attribute(torch.ops.aten.add.Tensor, "_op")
 
 AVAILABLE = all(
     [
-        operators.CAN_LISTEN,
-        listening.AVAILABLE,
+        operators.HAS_DISPATCH_MODES,
+        dispatch_modes.AVAILABLE,
         _has_kernel,
         _composite,
         _below_autograd,
@@ -87,7 +87,7 @@ def traits(func: Any) -> Traits:
     )
 
 
-def take_apart(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def decompose(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Run a composite operator as the operators that it is made of."""
     return func._op_dk(_composite, *args, **kwargs)
 
@@ -127,8 +127,8 @@ class _Intercepted(Exception):
     """Its arguments are the operator that was about to run, and that operator's arguments and keywords."""
 
 
-class _Interceptor(operators.Listener):
-    def hear(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+class _Interceptor(operators.DispatchMode):
+    def on_dispatch(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise _Intercepted(func, args, kwargs)
 
 
@@ -157,25 +157,25 @@ def entry_point(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ope
                 return binding
         except (TypeError, RuntimeError):
             continue
-    return bare(func)
+    return without_python_wrapper(func)
 
 
-def bare(func: Any) -> Operator:
+def without_python_wrapper(func: Any) -> Operator:
     """The operator without its Python wrapper."""
     found: Operator = func._op if _has_bare_operators else func
     return found
 
 
-def run_bare(fn: Callable[..., Any], *args: Any) -> Any:
+def run_below_autograd(fn: Callable[..., Any], *args: Any) -> Any:
     """Call `fn` as if from a kernel: with no autograd, autocast, modes or version counts."""
-    with _below_autograd(), _no_autocast(), calls.unobserved():
+    with _below_autograd(), _no_autocast(), calls.disable_torch_function():
         return fn(*args)
 
 
 def settings() -> Hashable:
     """The settings that decide which operators a call dispatches. None if a transform, mode or tracer is active."""
     in_forward_mode = getattr(_dual_state, "_current_level", -1) >= 0
-    if levels.depth() or listening.is_heard() or in_forward_mode or torch.is_anomaly_enabled():
+    if levels.depth() or dispatch_modes.has_dispatch_mode() or in_forward_mode or torch.is_anomaly_enabled():
         return None
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return None

@@ -43,7 +43,7 @@ def nodes_since(number: int, roots: Iterable[Node | None]) -> Iterator[Node]:
     return nodes.walk(roots, lambda node: node_number(node) >= number)
 
 
-def give_own_copies(node: Node, storage: int) -> None:
+def copy_saved_tensors(node: Node, storage: int) -> None:
     """Make the node keep copies of what it has saved from this storage, so that a write there does not reach it."""
     if type(node) not in _saved_names:
         # This raises on a torch whose nodes name their saved tensors otherwise, where none would be found.
@@ -96,6 +96,6 @@ def has_aliases(tensor: Tensor) -> bool:
     return bool(_storage_users(storage._cdata) > 2)  # The tensor, and `storage` itself.
 
 
-def become(tensor: Tensor, other: Tensor) -> None:
+def swap_tensor_impl(tensor: Tensor, other: Tensor) -> None:
     """Make the Python object `tensor` refer to the tensor `other` from now on. `tensor` must have no aliases."""
     _swap(tensor, other)

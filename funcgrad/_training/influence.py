@@ -9,27 +9,28 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from funcgrad._data import loaders, packing
+from funcgrad._data.batch import Batch, is_one_batch
+from funcgrad._data.samples import GraphSamples, Samples, expected_count
 from funcgrad._engine.tape import Differentiator
 from funcgrad._influence.eval_mode import eval_mode
 from funcgrad._influence.scores import query_rows
-from funcgrad._model import loaders, packing, parameters
-from funcgrad._model.batch import Batch, is_one_batch
+from funcgrad._model import parameters
 from funcgrad._model.bound import BoundModel
 from funcgrad._model.loss import Forward, Loss
+from funcgrad._model.model_state import as_autograd_input
 from funcgrad._model.parameters import Selection
-from funcgrad._model.samples import GraphSamples, Samples, expected_count
-from funcgrad._model.stand_ins import usable
 from funcgrad._runtime import autocast, interrupts
 from funcgrad._runtime.arguments import check_chunk_size, check_max_memory
 from funcgrad._runtime.display import Result
 from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._runtime.memory import ALWAYS_FITS, free_bytes
 from funcgrad._runtime.progress import progress_bar
-from funcgrad._runtime.random import RandomState
 from funcgrad._runtime.ranks import Group, Ranks, checksum
 from funcgrad._runtime.spool import Spool
 from funcgrad._samples.per_sample import PerSample
 from funcgrad._samples.reduction import Reduction
+from funcgrad._state.random import RandomState
 from funcgrad._torch import levels, modules
 from funcgrad._training.checkpoints import StateStore
 from funcgrad._training.optimizer import ParameterUpdates, settings_of
@@ -40,7 +41,7 @@ from funcgrad._training.smoothness import SmoothnessCheck
 from funcgrad._trees import tree
 from funcgrad._trees.layouts import split_rows
 from funcgrad._trees.tree import PyTree
-from funcgrad._verify.reference import Named
+from funcgrad._verify.reference import NamedTensors
 
 # Its gradient, the derivatives in the parameters and in up to three moments, a vector and a Hessian product.
 _VECTORS_OF_A_QUERY = 7
@@ -126,7 +127,9 @@ def training_influence(
         state = checksum(tree.tensors(made[1].copy_of_state(optimizer)))
         return made[0].bound.identity() | {"The optimisers": (settings_of(optimizer), state, max_grad_norm)}
 
-    def query_gradients(values: Named, capacity: int, verify: bool | None) -> Iterator[tuple[list[int], list[Named]]]:
+    def query_gradients(
+        values: NamedTensors, capacity: int, verify: bool | None
+    ) -> Iterator[tuple[list[int], list[NamedTensors]]]:
         of_query = loss if measure is None else measure
         job = Reduction(model, of_query, forward, values, batch_dim, None, "different", None, False, verify)
         return _gradients_of(job, queries, capacity)
@@ -136,7 +139,7 @@ def training_influence(
     with Differentiator(2, create_graph=False).grad_mode(), autocast.without_cast_cache():
         passes, updates = prepare() if ranks is None else ranks.made_alike(prepare, identity)
         settings = scheduled_settings(optimizer, scheduler)
-        start = {name: usable(p, False) for name, p in passes.bound.values.items()}
+        start = {name: as_autograd_input(p, False) for name, p in passes.bound.values.items()}
         queries = list(queries) if isinstance(queries, Iterator) else loaders.in_dataset_order(queries, "queries")
         # A mistake in the queries should not wait for the end of training.
         with RandomState(start.values()).replayed():
@@ -217,7 +220,7 @@ def _kept_batches(batches: Iterable[PyTree], batch_dim: PyTree, spool: Spool, ma
         yield batch if isinstance(batches, list) else batch.kept(spool)
 
 
-def _capacity(run: TrainingRun, params: Named, chunk_size: int | None, queries: int | None) -> int:
+def _capacity(run: TrainingRun, params: NamedTensors, chunk_size: int | None, queries: int | None) -> int:
     """How many queries go back through the run together."""
     like = run.passes.like
     size = _VECTORS_OF_A_QUERY * sum(p.numel() for p in params.values()) * like.element_size()
@@ -226,7 +229,7 @@ def _capacity(run: TrainingRun, params: Named, chunk_size: int | None, queries: 
     return capacity if run.ranks is None else min(run.ranks.gather(lambda: capacity))
 
 
-def _gradients_of(job: Reduction, queries: PyTree, capacity: int) -> Iterator[tuple[list[int], list[Named]]]:
+def _gradients_of(job: Reduction, queries: PyTree, capacity: int) -> Iterator[tuple[list[int], list[NamedTensors]]]:
     """The numbers and the gradients of up to `capacity` queries at a time. Between them the model has its own mode."""
     job.problem.bound.allows_terms = True
     job.limit_chunks()

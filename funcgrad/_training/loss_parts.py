@@ -13,17 +13,17 @@ from contextlib import nullcontext
 from torch import Tensor
 
 from funcgrad._curvature.forward_passes import pinned
-from funcgrad._curvature.weights import LossKind, Weigher
+from funcgrad._curvature.weights import BatchWeights, LossKind
+from funcgrad._data.batch import Batch
 from funcgrad._errors import TransformError, warn
-from funcgrad._model.batch import Batch
 from funcgrad._rules import checkpoint, scope
 from funcgrad._runtime import autocast
 from funcgrad._runtime.ranks import Ranks
 from funcgrad._runtime.sizes import norms_of
-from funcgrad._torch.steady import PinnedNoise
+from funcgrad._torch.noise_modes import PinnedNoise
 from funcgrad._training.passes import BatchPasses, BatchProducts
-from funcgrad._verify.isolation import apart
-from funcgrad._verify.reference import Named, Reference, needs_copies
+from funcgrad._verify.isolation import isolated
+from funcgrad._verify.reference import NamedTensors, Reference, needs_copies
 from funcgrad._verify.tolerance import Tolerance, dot
 
 _NOT_ADDITIVE = (
@@ -49,17 +49,19 @@ class LossParts:
         self.kind: LossKind | None = None
         """What the ranks of a group have agreed on."""
 
-    def weigher(self) -> Weigher:
-        return Weigher(self.bound, self.bound.values, self.passes.unmixed, _NOT_ADDITIVE, self.kind)
+    def weigher(self) -> BatchWeights:
+        return BatchWeights(self.bound, self.bound.values, self.passes.batch_norm_check, _NOT_ADDITIVE, self.kind)
 
-    def require_parts(self, params: Named, batch: Batch, has_drawn: bool) -> None:
+    def require_parts(self, params: NamedTensors, batch: Batch, has_drawn: bool) -> None:
         """Raise before the run what its first backward step would raise."""
         weigher = self.weigher()
         weigher.weigh(batch, among_others=False)
         if self.passes.weighted_gradient(params, batch, self.passes.like.new_ones(batch.size or 0)) is None:
             _require_separable(weigher, has_drawn)
 
-    def products(self, params: Named, batch: Batch, vectors: Sequence[Named], has_drawn: bool) -> BatchProducts:
+    def products(
+        self, params: NamedTensors, batch: Batch, vectors: Sequence[NamedTensors], has_drawn: bool
+    ) -> BatchProducts:
         """With slopes, by either route."""
         found = self.passes.products(params, batch, vectors)
         if found.slopes is not None and self.uses_cut and min(batch.size or 0, _VERIFIED_SAMPLES) > self.verified_size:
@@ -72,7 +74,7 @@ class LossParts:
                 slopes[number, row] = share * dot(vector, {name: grads[name] for name in vector.keys() & grads.keys()})
         return found._replace(slopes=slopes)
 
-    def weighted_gradient(self, params: Named, batch: Batch, weights: Tensor, has_drawn: bool) -> Named:
+    def weighted_gradient(self, params: NamedTensors, batch: Batch, weights: Tensor, has_drawn: bool) -> NamedTensors:
         total = self.passes.weighted_gradient(params, batch, weights) if self.uses_cut else None
         if total is None:
             total = {}
@@ -81,7 +83,9 @@ class LossParts:
                     total[name] = total.get(name, 0) + share * float(weights[row]) * grad
         return total
 
-    def one_at_a_time(self, params: Named, batch: Batch, has_drawn: bool) -> Iterator[tuple[int, float, Named]]:
+    def one_at_a_time(
+        self, params: NamedTensors, batch: Batch, has_drawn: bool
+    ) -> Iterator[tuple[int, float, NamedTensors]]:
         """Each sample's row, its share, and its gradient alone."""
         weigher = self.weigher()
         shares = _shares(weigher, batch, range(batch.size or 0))
@@ -92,7 +96,7 @@ class LossParts:
         for row, share in shares.items():
             yield row, share, self.passes.gradient(params, batch.part(row, row + 1)).grads
 
-    def verify(self, params: Named, batch: Batch, vector: Named, slopes: Tensor | None) -> None:
+    def verify(self, params: NamedTensors, batch: Batch, vector: NamedTensors, slopes: Tensor | None) -> None:
         """Hold a few slopes against the untouched model. Without `slopes`, they are computed again without noise."""
         last = (batch.size or 1) - 1
         weigher = self.weigher()
@@ -104,7 +108,7 @@ class LossParts:
         copies = self.passes.drivers[2].plan.copies_parameters or needs_copies(bound)
         errors = []
         size = 0.0
-        with apart(bound) as random, nullcontext() if slopes is not None else pinned(PinnedNoise()):
+        with isolated(bound) as random, nullcontext() if slopes is not None else pinned(PinnedNoise()):
             if slopes is None:
                 with scope.changed(rules=checkpoint.without_checkpoints()):
                     stack = self.passes.products(params, batch, [vector], verifies=False).slopes
@@ -149,7 +153,7 @@ class LossParts:
         return weights[ranks.rank]
 
 
-def _shares(weigher: Weigher, batch: Batch, rows: Sequence[int]) -> dict[int, float]:
+def _shares(weigher: BatchWeights, batch: Batch, rows: Sequence[int]) -> dict[int, float]:
     """Of those rows that have any."""
     total = weigher.weigh(batch, among_others=False).weight
     if weigher.kind is None or not weigher.kind.is_mean:
@@ -158,7 +162,7 @@ def _shares(weigher: Weigher, batch: Batch, rows: Sequence[int]) -> dict[int, fl
     return {row: weight / total for row, weight in weights.items() if weight}
 
 
-def _require_separable(weigher: Weigher, has_drawn: bool) -> None:
+def _require_separable(weigher: BatchWeights, has_drawn: bool) -> None:
     """For samples that are to run alone."""
     if has_drawn:
         raise TransformError(

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from funcgrad._errors import TransformError, warn
-from funcgrad._verify.reference import Named
+from funcgrad._verify.reference import NamedTensors
 
 
 class ModelStateCheck:
@@ -16,9 +16,9 @@ class ModelStateCheck:
         self.parameters = dict(model.named_parameters())
         self.numbers = _numbers(model)
 
-    def require_unchanged(self, params: Named | None) -> None:
+    def require_unchanged(self, params: NamedTensors | None) -> None:
         """`params` are the values that the pass began with, or None if it cannot have written to any parameter."""
-        before: Named = self.buffers if params is None else {**self.buffers, **self.parameters, **params}
+        before: NamedTensors = self.buffers if params is None else {**self.buffers, **self.parameters, **params}
         for name, now in (*self.model.named_buffers(), *self.model.named_parameters()):
             if name in before and _has_changed(before[name], now):
                 raise TransformError(

@@ -153,7 +153,7 @@ class ParameterUpdates:
         return new_params, new_state
 
     def checked_name(self, key: str, params: Mapping[str, Tensor], grad: Tensor | None) -> str:
-        name = tree.own_spelling(key, self.first_names)
+        name = tree.matching_name(key, self.first_names)
         if name not in self.first_names or key not in params:
             where = "params" if name in self.first_names else "model.named_parameters()"
             raise ValueError(f'grads has "{key}", which {where} does not. Give both the names of the model.')

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from funcgrad._runtime.devices import widest_float
-from funcgrad._torch import calls, levels, listening
+from funcgrad._torch import calls, dispatch_modes, levels
 from funcgrad._trees import tree
 
 Number = Tensor | float
@@ -15,7 +15,12 @@ Number = Tensor | float
 
 def _is_transformed(tensor: Tensor) -> bool:
     """Whether it may have a derivative, vary over a `vmap`, or change between the replays of a recorded program."""
-    return levels.is_wrapped(tensor) or tensor.requires_grad or levels.has_dual_level() or listening.is_heard()
+    return (
+        levels.is_wrapped(tensor)
+        or tensor.requires_grad
+        or levels.has_dual_level()
+        or dispatch_modes.has_dispatch_mode()
+    )
 
 
 def _add(input: Tensor, other: Number, *, alpha: Number = 1) -> Tensor:

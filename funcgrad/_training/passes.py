@@ -11,26 +11,26 @@ from torch import Tensor
 
 from funcgrad._curvature.hessian import HESSIAN
 from funcgrad._curvature.products import DOUBLE_BACKWARD, ProductChunk, as_dense
-from funcgrad._curvature.trials import LossResult, ProductResult
+from funcgrad._curvature.verification import LossResult, ProductResult
+from funcgrad._data.batch import Batch
 from funcgrad._engine import tape
+from funcgrad._engine.batch_statistics import BatchNormCheck
 from funcgrad._engine.budget import Budget
-from funcgrad._engine.driver import Done, Driver, Route
-from funcgrad._engine.mixing import Unmixed
+from funcgrad._engine.driver import Driver, FinishedChunk, Route
 from funcgrad._engine.outcome import Outcome
-from funcgrad._engine.parameter_rows import widened
 from funcgrad._engine.plan import Attempt, Plan
 from funcgrad._engine.tape import Tape
 from funcgrad._engine.verification import Verifier
-from funcgrad._model.batch import Batch
+from funcgrad._factors.parameter_grads import widened
 from funcgrad._model.bound import BoundModel, Evaluation
 from funcgrad._rules import scope
 from funcgrad._runtime.autocast import without_autocast
-from funcgrad._runtime.random import RandomState
 from funcgrad._runtime.sizes import norms_of
+from funcgrad._state.random import RandomState
 from funcgrad._training import sample_cut
 from funcgrad._training.model_state import ModelStateCheck
 from funcgrad._training.sample_cut import CutEdge, Outline
-from funcgrad._verify.reference import Named
+from funcgrad._verify.reference import NamedTensors
 
 T = TypeVar("T")
 Weighting = Callable[[Tensor], AbstractContextManager[None]]
@@ -39,7 +39,7 @@ Weighting = Callable[[Tensor], AbstractContextManager[None]]
 
 class BatchGradient(NamedTuple):
     loss: Tensor
-    grads: Named
+    grads: NamedTensors
     """Without the parameters that the pass did not use, which an optimiser skips."""
     random: RandomState
     """The generators that the pass has drawn from, as they were before it."""
@@ -49,7 +49,7 @@ class BatchProducts(NamedTuple):
     """For each vector v: the derivatives of `v . gradient`."""
 
     loss: Tensor
-    products: list[Named]
+    products: list[NamedTensors]
     """In the parameters: the Hessian times v."""
     slopes: Tensor | None
     """In the samples' weights, `(vectors, samples)`. None if the graph has no cut."""
@@ -60,7 +60,7 @@ class BatchPasses:
 
     def __init__(self, bound: BoundModel) -> None:
         self.bound = bound
-        self.unmixed = Unmixed(bound, "a sample has no part of the loss that could be given a weight")
+        self.batch_norm_check = BatchNormCheck(bound, "a sample has no part of the loss that could be given a weight")
         self.verifier = Verifier(bound)
         self.state_check: ModelStateCheck | None = ModelStateCheck(bound.model)
         self.cuts: dict[tuple[object, ...], list[CutEdge] | None] = {}
@@ -70,18 +70,18 @@ class BatchPasses:
         budget = Budget(self.like.device, 0, 0, is_automatic=False)
         self.drivers = {order: Driver(Plan(order, 1, "none"), budget, params, bound.model) for order in (1, 2)}
 
-    def gradient(self, params: Named, batch: Batch) -> BatchGradient:
-        def flaw(attempt: Attempt, result: tuple[Tensor, Named]) -> str | None:
-            return self.verifier.flaw(LossResult(attempt, params, result[0]), batch)
+    def gradient(self, params: NamedTensors, batch: Batch) -> BatchGradient:
+        def verification_error(attempt: Attempt, result: tuple[Tensor, NamedTensors]) -> str | None:
+            return self.verifier.verification_error(LossResult(attempt, params, result[0]), batch)
 
-        done = self.run(1, params, batch, functools.partial(_loss_and_gradient, list(params)), flaw)
+        done = self.run(1, params, batch, functools.partial(_loss_and_gradient, list(params)), verification_error)
         done.random.forget_unused()
         return BatchGradient(*done.result, done.random)
 
-    def weighted_gradient(self, params: Named, batch: Batch, weights: Tensor) -> Named | None:
+    def weighted_gradient(self, params: NamedTensors, batch: Batch, weights: Tensor) -> NamedTensors | None:
         """None if the graph has no cut."""
 
-        def work(recorded: Tape, weighted: Weighting | None) -> Named | None:
+        def work(recorded: Tape, weighted: Weighting | None) -> NamedTensors | None:
             if weighted is None:
                 return None
             with weighted(weights):
@@ -89,7 +89,9 @@ class BatchPasses:
 
         return self.run_with_cut(1, params, batch, work)
 
-    def products(self, params: Named, batch: Batch, vectors: Sequence[Named], verifies: bool = True) -> BatchProducts:
+    def products(
+        self, params: NamedTensors, batch: Batch, vectors: Sequence[NamedTensors], verifies: bool = True
+    ) -> BatchProducts:
         """All vectors share one forward and one backward pass."""
 
         def work(recorded: Tape, weighted: Weighting | None) -> BatchProducts:
@@ -114,21 +116,23 @@ class BatchPasses:
                     slopes[number] = slope / scale
             return BatchProducts(recorded.loss.detach(), products, None if weighted is None else slopes)
 
-        def flaw(attempt: Attempt, result: BatchProducts) -> str | None:
+        def verification_error(attempt: Attempt, result: BatchProducts) -> str | None:
             outcome = as_dense(result.loss, [result.products[0].get(name) for name in params]).map(lambda t: t[None])
             stacks = [vectors[0].get(name, p.new_zeros(()).expand_as(p))[None] for name, p in params.items()]
             chunk = ProductChunk(attempt, HESSIAN, list(params.values()), stacks, range(1), outcome)
-            return self.verifier.flaw(ProductResult(chunk, lambda leaves: dict(zip(params, leaves))), batch)
+            return self.verifier.verification_error(
+                ProductResult(chunk, lambda leaves: dict(zip(params, leaves))), batch
+            )
 
-        return self.run_with_cut(2, params, batch, work, flaw if verifies else None)
+        return self.run_with_cut(2, params, batch, work, verification_error if verifies else None)
 
     def run_with_cut(
         self,
         order: int,
-        params: Named,
+        params: NamedTensors,
         batch: Batch,
         work: Callable[[Tape, Weighting | None], T],
-        flaw: Callable[[Attempt, T], str | None] | None = None,
+        verification_error: Callable[[Attempt, T], str | None] | None = None,
     ) -> T:
         """`work` also gets a context that gives the samples weights. A new kind of graph first needs its cut found."""
         size = batch.size or 0
@@ -143,7 +147,11 @@ class BatchPasses:
             return work(recorded, None if cut is None else functools.partial(sample_cut.weighted, graph, cut))
 
         def flaw_if_known(attempt: Attempt, result: T | _NewGraph) -> str | None:
-            return None if flaw is None or isinstance(result, _NewGraph) else flaw(attempt, result)
+            return (
+                None
+                if verification_error is None or isinstance(result, _NewGraph)
+                else verification_error(attempt, result)
+            )
 
         while True:
             done = self.run(order, params, batch, work_if_known, flaw_if_known)
@@ -158,11 +166,11 @@ class BatchPasses:
     def run(
         self,
         order: int,
-        params: Named,
+        params: NamedTensors,
         batch: Batch,
         work: Callable[[Tape], T],
-        flaw: Callable[[Attempt, T], str | None] | None = None,
-    ) -> Done[T]:
+        verification_error: Callable[[Attempt, T], str | None] | None = None,
+    ) -> FinishedChunk[T]:
         def attempted(attempt: Attempt, items: range) -> tuple[T, int]:
             results = []
 
@@ -176,20 +184,22 @@ class BatchPasses:
             tape.record(evaluate, list(params.values()), attempt, keep_result, functional=False)
             return results.pop(), 1
 
-        verified = None if flaw is None else lambda attempt, items, result: flaw(attempt, result)
+        verified = (
+            None if verification_error is None else lambda attempt, items, result: verification_error(attempt, result)
+        )
         name = DOUBLE_BACKWARD if order == 2 else "a backward pass"
-        (done,) = self.drivers[order].chunks(1, [Route(name, attempted, flaw=verified)])
+        (done,) = self.drivers[order].chunks(1, [Route(name, attempted, verification_error=verified)])
         return done
 
     @contextmanager
     def evaluated(
-        self, attempt: Attempt, params: Named, batch: Batch, leaves: Sequence[Tensor]
+        self, attempt: Attempt, params: NamedTensors, batch: Batch, leaves: Sequence[Tensor]
     ) -> Iterator[Evaluation]:
         bound = self.bound
         copies = attempt.plan.copies_parameters
         with (
-            scope.changed(rules=self.unmixed.rules(attempt, batch)),
-            bound.borrowed([batch]) as state,
+            scope.changed(rules=self.batch_norm_check.rules(attempt, batch)),
+            bound.saved_state([batch]) as state,
             bound.evaluated(state, dict(zip(params, leaves)), batch, attached=False, copies=copies) as evaluation,
         ):
             if self.state_check is not None:
@@ -203,7 +213,7 @@ class _NewGraph(NamedTuple):
     outline: Outline
 
 
-def _loss_and_gradient(names: Sequence[str], recorded: Tape) -> tuple[Tensor, Named]:
+def _loss_and_gradient(names: Sequence[str], recorded: Tape) -> tuple[Tensor, NamedTensors]:
     uses = recorded.pullback([recorded.loss], [None], retain_graph=False, create_graph=False)
     return recorded.loss.detach(), {names[index]: factors.cotangent for index, factors in uses}
 
@@ -213,7 +223,7 @@ def wide(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def _scale_for(vector: Named) -> float:
+def _scale_for(vector: NamedTensors) -> float:
     """A power of two that brings its norm near one. A learning rate times a gradient would underflow in float16."""
     norm = math.hypot(*norms_of(vector.values()))
     return 2.0 ** -max(math.frexp(norm)[1], -100)

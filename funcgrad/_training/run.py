@@ -14,21 +14,21 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from funcgrad._data.batch import Batch
 from funcgrad._errors import TransformError
-from funcgrad._model.batch import Batch
 from funcgrad._runtime import autocast
+from funcgrad._runtime.all_reduce import all_reduce_on_exit
 from funcgrad._runtime.devices import rounding
-from funcgrad._runtime.random import RandomState
 from funcgrad._runtime.ranks import Ranks
-from funcgrad._runtime.together import together
+from funcgrad._state.random import RandomState
 from funcgrad._training.checkpoints import Checkpoints, StateStore
 from funcgrad._training.loss_parts import LossParts
 from funcgrad._training.optimizer import ParameterUpdates, Settings, State
 from funcgrad._training.passes import BatchPasses, wide
 from funcgrad._trees import tree
-from funcgrad._verify.reference import Named, backward
+from funcgrad._verify.reference import NamedTensors, backward
 
-TrainingState = tuple[Named, State]
+TrainingState = tuple[NamedTensors, State]
 """The parameters and the optimiser's state."""
 Adjoint = dict[tuple[str, str], Tensor]
 """The derivative of one measure in a training state, by parameter name and state entry. What is missing is zero."""
@@ -80,7 +80,7 @@ class TrainingRun:
 
     def train(
         self, state: TrainingState, batches: Iterator[Batch], settings: Iterator[list[Settings]], advance: Advance
-    ) -> Named:
+    ) -> NamedTensors:
         """The first run. It reads each batch just before its step, so a loader draws what it does in a plain loop."""
         for batch in batches if self.ranks is None else _until_all_end(self.ranks, batches):
             self.checkpoints.offer(len(self.steps), state)
@@ -91,7 +91,9 @@ class TrainingRun:
             advance(1)
         return state[0]
 
-    def record(self, params: Named, batch: Batch | None, share: float, groups: list[Settings]) -> list[Named]:
+    def record(
+        self, params: NamedTensors, batch: Batch | None, share: float, groups: list[Settings]
+    ) -> list[NamedTensors]:
         """Add a step, and return this rank's part of its gradient."""
         size = 0 if batch is None else batch.size or 0
         samples = slice(self.sample_count, self.sample_count + size)
@@ -107,10 +109,12 @@ class TrainingRun:
         self.steps.append(step)
         return [_scaled(grads, share)]
 
-    def replayed_gradient(self, params: Named, step: TrainingStep, weights: Tensor | None = None) -> Named:
+    def replayed_gradient(
+        self, params: NamedTensors, step: TrainingStep, weights: Tensor | None = None
+    ) -> NamedTensors:
         """With `weights` for all samples of the run."""
 
-        def own() -> list[Named]:
+        def own() -> list[NamedTensors]:
             if step.batch is None:
                 return [{}]
             with step.random.replayed():
@@ -122,13 +126,15 @@ class TrainingRun:
 
         return self.added_up(params, 1, own)[0]
 
-    def added_up(self, params: Named, count: int, compute: Callable[[], list[Named]]) -> list[Named]:
+    def added_up(
+        self, params: NamedTensors, count: int, compute: Callable[[], list[NamedTensors]]
+    ) -> list[NamedTensors]:
         """`count` vectors, each summed over the ranks. A parameter is missing only if it is on all."""
         if self.ranks is None:
             return compute()
         totals = [{name: torch.zeros_like(wide(p)) for name, p in params.items()} for _ in range(count)]
         uses = self.passes.like.new_zeros(len(params))
-        with together(self.ranks, [*tree.tensors(totals), uses], "The parameters", []):
+        with all_reduce_on_exit(self.ranks, [*tree.tensors(totals), uses], "The parameters", []):
             vectors = compute()
             for total, vector in zip(totals, vectors):
                 for name, tensor in vector.items():
@@ -137,7 +143,7 @@ class TrainingRun:
         used = [name for name, use in zip(params, uses.tolist()) if use]
         return [{name: total[name] for name in used} for total in totals]
 
-    def updated(self, state: TrainingState, grads: Named, groups: list[Settings]) -> TrainingState:
+    def updated(self, state: TrainingState, grads: NamedTensors, groups: list[Settings]) -> TrainingState:
         params, optimizer_state = state
         grads = {name: grad.to(params[name].dtype) for name, grad in grads.items()}
         if self.max_grad_norm is not None and grads:
@@ -146,7 +152,7 @@ class TrainingRun:
             grads = {name: grad * factor.to(grad) for name, grad in grads.items()}
         return self.updates(params, grads, optimizer_state, groups)
 
-    def retrained(self, weights: Tensor, advance: Advance) -> Named:
+    def retrained(self, weights: Tensor, advance: Advance) -> NamedTensors:
         """The parameters after the same run with these weights on the samples."""
         state = self.store.get(0)
         for step in self.steps:
@@ -154,7 +160,7 @@ class TrainingRun:
             advance(1)
         return state[0]
 
-    def weight_derivatives(self, gradients: Sequence[Named], advance: Advance) -> Tensor:
+    def weight_derivatives(self, gradients: Sequence[NamedTensors], advance: Advance) -> Tensor:
         """`(measures, samples)`, from the measures' gradients in the trained parameters."""
         adjoints: list[Adjoint] = [{(name, _PARAMETER): t for name, t in own.items()} for own in gradients]
         derivatives = self.passes.like.new_zeros(len(adjoints), self.sample_count)
@@ -168,7 +174,7 @@ class TrainingRun:
             advance(1)
         return derivatives
 
-    def in_reverse(self) -> Iterator[tuple[TrainingStep, TrainingState, Named]]:
+    def in_reverse(self) -> Iterator[tuple[TrainingStep, TrainingState, NamedTensors]]:
         """Each step with the state before it and its gradient, computed again from the checkpoint before it."""
         for start, stop in reversed(list(itertools.pairwise([*self.checkpoints.steps, len(self.steps)]))):
             state = self.store.get(start)
@@ -182,8 +188,8 @@ class TrainingRun:
                 yield self.steps[number], state, grads
 
     def through_update(
-        self, adjoints: list[Adjoint], state: TrainingState, grads: Named, groups: list[Settings]
-    ) -> list[Named]:
+        self, adjoints: list[Adjoint], state: TrainingState, grads: NamedTensors, groups: list[Settings]
+    ) -> list[NamedTensors]:
         """Take each adjoint back through the optimiser's step, in place, and return its derivative in the gradient."""
         state, grads = tree.map_tensors(lambda t: wide(t).detach(), (state, grads))
         inputs = _differentiable(state)
@@ -199,8 +205,8 @@ class TrainingRun:
         return vectors
 
     def through_gradient(
-        self, params: Named, step: TrainingStep, vectors: list[Named], derivatives: Tensor
-    ) -> list[Named]:
+        self, params: NamedTensors, step: TrainingStep, vectors: list[NamedTensors], derivatives: Tensor
+    ) -> list[NamedTensors]:
         """Fill in the derivatives in the step's weights, and return this rank's part of the Hessian products."""
         if step.batch is None or step.loss is None:
             return [{} for _ in vectors]
@@ -234,7 +240,7 @@ def _differentiable(state: TrainingState) -> dict[tuple[str, str], Tensor]:
     return tensors
 
 
-def _scaled(vector: Named, factor: float) -> Named:
+def _scaled(vector: NamedTensors, factor: float) -> NamedTensors:
     return vector if factor == 1 else {name: factor * tensor for name, tensor in vector.items()}
 
 

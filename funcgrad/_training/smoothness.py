@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from funcgrad._errors import warn
+from funcgrad._runtime.all_reduce import all_reduce_on_exit
 from funcgrad._runtime.ranks import checksum
-from funcgrad._runtime.together import together
 from funcgrad._training.passes import wide
 from funcgrad._training.run import Advance, TrainingRun
-from funcgrad._verify.reference import Named
+from funcgrad._verify.reference import NamedTensors
 from funcgrad._verify.tolerance import dot
 
 # The norm of the change in the weights. Leaving one sample out has the norm one.
@@ -35,14 +35,14 @@ _smooth_runs: WeakIdKeyDictionary = WeakIdKeyDictionary()
 class SmoothnessCheck:
     """For the sum of all queries' measures, each divided by the norm of its derivative."""
 
-    def __init__(self, run: TrainingRun, trained: Named) -> None:
+    def __init__(self, run: TrainingRun, trained: NamedTensors) -> None:
         self.run = run
         self.trained = trained
         self.in_params = {name: torch.zeros_like(wide(p)) for name, p in trained.items()}
         self.in_weights = run.passes.like.new_zeros(run.sample_count)
         self.is_finite = True
 
-    def add(self, gradients: Sequence[Named], derivatives: Tensor) -> None:
+    def add(self, gradients: Sequence[NamedTensors], derivatives: Tensor) -> None:
         """Some measures' derivatives in the trained parameters and in the weights."""
         for gradient, row, norm in zip(gradients, derivatives, self.norms(derivatives)):
             self.is_finite &= math.isfinite(norm)
@@ -54,7 +54,7 @@ class SmoothnessCheck:
     def norms(self, rows: Tensor) -> list[float]:
         """Over the samples of all ranks."""
         squares = rows.square().sum(1)
-        with together(self.run.ranks, [squares], "The scores", []):
+        with all_reduce_on_exit(self.run.ranks, [squares], "The scores", []):
             pass
         return squares.sqrt().tolist()
 

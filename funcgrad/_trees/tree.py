@@ -140,16 +140,16 @@ def without_compile_prefix(name: str) -> str:
     return ".".join(part for part in name.split(".") if part != "_orig_mod")
 
 
-def own_spelling(name: str, names: Collection[str]) -> str:
+def matching_name(name: str, names: Collection[str]) -> str:
     """The one of `names` that is `name` but for what `torch.compile` adds. Without such a one, `name` itself."""
     if name in names or not isinstance(name, str):
         return name
     return next((own for own in names if without_compile_prefix(own) == without_compile_prefix(name)), name)
 
 
-def respelled(values: Mapping[str, Tensor], names: Collection[str]) -> dict[str, Tensor]:
-    """The values, each under the `own_spelling` of its name."""
-    return {own_spelling(name, names): value for name, value in values.items()}
+def with_matching_names(values: Mapping[str, Tensor], names: Collection[str]) -> dict[str, Tensor]:
+    """The values, each under the `matching_name` of its name."""
+    return {matching_name(name, names): value for name, value in values.items()}
 
 
 def leaf_keys(spec: Spec) -> list[tuple[Hashable, ...]]:

@@ -9,22 +9,22 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from funcgrad._model.batch import Batch
+from funcgrad._data.batch import Batch
 from funcgrad._rules import registry, scope
 from funcgrad._runtime import autocast
 from funcgrad._runtime.devices import widest_float
-from funcgrad._runtime.interrupts import interrupt_behind
+from funcgrad._runtime.interrupts import causing_interrupt
 from funcgrad._runtime.memory import ALWAYS_FITS, free_bytes, is_out_of_memory
 from funcgrad._torch import operators
-from funcgrad._torch.steady import WithoutDropout
-from funcgrad._torch.survey import Survey
+from funcgrad._torch.noise_modes import WithoutDropout
+from funcgrad._torch.operator_statistics import OperatorStatistics
 from funcgrad._verify import tracing
-from funcgrad._verify.adjustments import FirstRun
-from funcgrad._verify.derivatives import Derivative, Gradient, Product, pattern
-from funcgrad._verify.differences import Differences, ProductCheck
+from funcgrad._verify.derivatives import Derivative, Gradient, Product, probe_values
+from funcgrad._verify.finite_differences import FiniteDifferences, ProductCheck
 from funcgrad._verify.isolation import outside_the_call
-from funcgrad._verify.reference import Named, Reference, Variant
-from funcgrad._verify.tolerance import LOSS, Found, Gaps, Tolerance, distances, norms
+from funcgrad._verify.reference import NamedTensors, Reference, Variant
+from funcgrad._verify.reference_mode import DetachedValues
+from funcgrad._verify.tolerance import LOSS, Discrepancy, TensorLookup, Tolerance, distances, norms
 
 T = TypeVar("T")
 
@@ -42,9 +42,9 @@ class Trial(NamedTuple):
 
     batch: Batch
     derivative: Derivative
-    result: Found | None
+    result: TensorLookup | None
     """Taken from the chunk that the call returns. None if that chunk cannot be compared."""
-    rerun: Callable[[], Found] | None
+    rerun: Callable[[], TensorLookup] | None
     """Computes it again, on the same route."""
     fallback: "Trial | None" = None
     """A trial of the gradient, for a derivative that plain torch may have no reference for."""
@@ -80,7 +80,7 @@ class Comparison:
         """Whether finite differences agree with funcgrad's result and not with plain autograd's."""
         self.has_dropout = True
 
-    def gaps(self) -> Gaps:
+    def gaps(self) -> Discrepancy:
         """The errors against the reference. The result is wrong if any is too large."""
         gaps = self.compare(self.trial.result or self.rerun())
         if gaps.too_large and self.can_drop_dropout():
@@ -89,13 +89,18 @@ class Comparison:
                 gaps = self.compare(self.rerun())
         return gaps
 
-    def rerun(self) -> Found:
+    def rerun(self) -> TensorLookup:
         assert self.trial.rerun is not None
         self.random.rewind()
         return self.trial.rerun()
 
     def can_drop_dropout(self) -> bool:
-        return self.has_dropout and self.trial.rerun is not None and operators.CAN_LISTEN and self.random.has_moved()
+        return (
+            self.has_dropout
+            and self.trial.rerun is not None
+            and operators.HAS_DISPATCH_MODES
+            and self.random.has_moved()
+        )
 
     @contextmanager
     def without_dropout(self) -> Iterator[None]:
@@ -103,7 +108,7 @@ class Comparison:
         with WithoutDropout(), scope.within(scope.WITHOUT_DROPOUT):
             yield
 
-    def compare(self, ours: Found) -> Gaps:
+    def compare(self, ours: TensorLookup) -> Discrepancy:
         derivative = self.trial.derivative
         with outside_the_call():
             if isinstance(derivative, Product):
@@ -119,19 +124,19 @@ class Comparison:
                 self.recheck_with_slack(ours, plain, gaps) if gaps.too_large and not self.can_drop_dropout() else gaps
             )
 
-    def between(self, ours: Found, plain: Named) -> Gaps:
+    def between(self, ours: TensorLookup, plain: NamedTensors) -> Discrepancy:
         """With the tolerance of the parameters' dtype, or if that is exceeded, of the arithmetic that really ran."""
         self.losses = float(ours(LOSS)), float(plain[LOSS])
-        gaps = Gaps.between(ours, plain, Tolerance.of([p.dtype for p in self.params.values()], self.device))
+        gaps = Discrepancy.between(ours, plain, Tolerance.of([p.dtype for p in self.params.values()], self.device))
         return replace(gaps, tolerance=self.tolerance) if gaps.too_large else gaps
 
     @functools.cached_property
-    def survey(self) -> Survey | None:
-        def run_survey() -> Survey:
-            with Survey() as survey, self.trial.derivative.running(self.reference, self.trial.batch):
+    def survey(self) -> OperatorStatistics | None:
+        def run_survey() -> OperatorStatistics:
+            with OperatorStatistics() as survey, self.trial.derivative.running(self.reference, self.trial.batch):
                 return survey
 
-        return self.try_run(run_survey) if operators.CAN_LISTEN else None
+        return self.try_run(run_survey) if operators.HAS_DISPATCH_MODES else None
 
     @functools.cached_property
     def tolerance(self) -> Tolerance:
@@ -151,12 +156,12 @@ class Comparison:
         try:
             return run()
         except Exception as error:
-            if interrupt_behind(error) is not None:
+            if causing_interrupt(error) is not None:
                 raise
             self.ran_out_of_memory |= is_out_of_memory(error)
             return None
 
-    def double_backward(self, product: Product) -> Named | None:
+    def double_backward(self, product: Product) -> NamedTensors | None:
         """None if it would take much more memory than the call does, or if stock torch has no second derivative."""
         survey, size = self.survey, self.second_order_bytes
         if size > ALWAYS_FITS and size > min(3 * self.trial.room, free_bytes(self.device) / 8):
@@ -173,7 +178,7 @@ class Comparison:
         self.reference = reference
         return plain
 
-    def recheck_with_slack(self, ours: Found, plain: Named, gaps: Gaps) -> Gaps:
+    def recheck_with_slack(self, ours: TensorLookup, plain: NamedTensors, gaps: Discrepancy) -> Discrepancy:
         """Widen the tolerance by the reference's own variation.
 
         If the gap remains, finite differences decide which side is right.
@@ -190,13 +195,15 @@ class Comparison:
                 return gaps
         # Code that inspects how it is run may compute another function on copies. Finite differences, which run on
         # copies, then prove nothing.
-        copies_differ = Gaps.between(on_copies.__getitem__, shared, gaps.tolerance).with_slack(gaps.slack).too_large
+        copies_differ = (
+            Discrepancy.between(on_copies.__getitem__, shared, gaps.tolerance).with_slack(gaps.slack).too_large
+        )
         if LOSS in gaps.too_large or copies_differ:
             return gaps
         self.plain_is_wrong = self.differences_confirm(ours, plain, gaps)
         return gaps.with_slack(gaps.differences) if self.plain_is_wrong else gaps
 
-    def variations(self, derivative: Derivative, baseline: Named) -> Iterator[dict[str, float]]:
+    def variations(self, derivative: Derivative, baseline: NamedTensors) -> Iterator[dict[str, float]]:
         """The noise of the reference: how much it changes with a wider dtype, other rounding or other random numbers.
 
         It is large where a ReLU is at its kink, where the loss is badly conditioned, and over a large vocabulary.
@@ -205,7 +212,7 @@ class Comparison:
         variants += [Variant(dtype) for dtype in self.wide_dtypes()[:1]]
         with derivative.running(self.reference, self.trial.batch) as run:
             step = min(32 * self.tolerance.eps, 2**-7)
-            shift = {name: step * p.detach() * pattern(p.shape, p) for name, p in run.variables.items()}
+            shift = {name: step * p.detach() * probe_values(p.shape, p) for name, p in run.variables.items()}
         variants += [Variant(shift=shift), Variant(shift={name: -t for name, t in shift.items()})]
         for variant in variants:
             moved = self.try_run(functools.partial(derivative.values, self.reference, self.trial.batch, variant))
@@ -229,15 +236,17 @@ class Comparison:
                 found.append(dtype)
         return found
 
-    def by_differences(self, query: Callable[[Differences], T], holds_constants: bool = True) -> T | None:
+    def by_differences(self, query: Callable[[FiniteDifferences], T], holds_constants: bool = True) -> T | None:
         """The result of `query` on finite differences, in the widest dtype in which the model runs."""
         for dtype in self.wide_dtypes():
-            differences = Differences(self.reference, self.trial.batch, dtype, FirstRun() if holds_constants else None)
+            differences = FiniteDifferences(
+                self.reference, self.trial.batch, dtype, DetachedValues() if holds_constants else None
+            )
             if (answer := self.try_run(functools.partial(query, differences))) is not None:
                 return answer
         return None
 
-    def differences_confirm(self, ours: Found, plain: Named, gaps: Gaps) -> bool:
+    def differences_confirm(self, ours: TensorLookup, plain: NamedTensors, gaps: Discrepancy) -> bool:
         derivative = self.trial.derivative
         if isinstance(derivative, Product):
             check = self.check_product(derivative, ours)
@@ -252,12 +261,12 @@ class Comparison:
         # A user's rule may replace code that has a stop-gradient in it by that code's true derivative.
         return bool(self.by_differences(query) or (registry.FROM_USERS and self.by_differences(query, False)))
 
-    def check_product(self, product: Product, ours: Found) -> ProductCheck | None:
+    def check_product(self, product: Product, ours: TensorLookup) -> ProductCheck | None:
         """Against differences of plain gradients. None if the model runs in no dtype that is wide enough."""
         check = self.by_differences(lambda own: own.check_product(product, ours, self.tolerance))
         return check and check._replace(gaps=self.with_rounding(check.gaps))
 
-    def with_rounding(self, gaps: Gaps) -> Gaps:
+    def with_rounding(self, gaps: Discrepancy) -> Discrepancy:
         """Widen the tolerance by the product's rounding error in the model's dtype, which finite differences lack."""
         if not gaps.too_large:
             return gaps
@@ -266,11 +275,11 @@ class Comparison:
         if baseline is None:
             return gaps
         for variation in self.variations(gradient, baseline):
-            share = _SECOND_ORDER_MARGIN * Gaps(variation, norms(baseline), self.tolerance).largest
+            share = _SECOND_ORDER_MARGIN * Discrepancy(variation, norms(baseline), self.tolerance).largest
             gaps = gaps.with_slack({name: share * scale for name, scale in gaps.scales.items()})
         return gaps
 
-    def against_differences(self, product: Product, ours: Found) -> Gaps:
+    def against_differences(self, product: Product, ours: TensorLookup) -> Discrepancy:
         """For a product that has no double backward."""
         gradient, batch = Gradient(), self.trial.batch
         plain = gradient.values(self.reference, batch)
@@ -280,12 +289,12 @@ class Comparison:
         on_copies = self.try_run(lambda: gradient.values(self.reference, batch, Variant()))
         if gaps.too_large or on_copies is None or len(plain) == 1 or on_copies.keys() != plain.keys():
             raise NoReference
-        if Gaps.between(on_copies.__getitem__, plain, self.tolerance).too_large:
+        if Discrepancy.between(on_copies.__getitem__, plain, self.tolerance).too_large:
             raise NoReference
         del plain, on_copies
         if self.second_order_bytes > ALWAYS_FITS and torch.float32 in self.wide_dtypes():
             # float64 takes several times as long, and is needed only if this leaves a doubt.
-            narrow = Differences(self.reference, batch, torch.float32, FirstRun())
+            narrow = FiniteDifferences(self.reference, batch, torch.float32, DetachedValues())
             check = self.try_run(lambda: narrow.check_product(product, ours, self.tolerance))
             if check is not None and check.is_smooth and check.is_derivative and not check.gaps.too_large:
                 return check.gaps
@@ -294,13 +303,13 @@ class Comparison:
             raise NoReference
         return check.gaps
 
-    def verdict(self, gaps: Gaps) -> Verdict:
+    def verdict(self, gaps: Discrepancy) -> Verdict:
         if gaps.too_large:
             # A run that ran out of memory might have explained the difference.
             return Verdict(self.describe(gaps), is_complete=not self.ran_out_of_memory)
         return Verdict(None, is_complete=math.isfinite(self.losses[1]))
 
-    def describe(self, gaps: Gaps) -> str:
+    def describe(self, gaps: Discrepancy) -> str:
         if LOSS in gaps.too_large:
             what = "the loss of a sample is {:.6g}, and in plain torch {:.6g}".format(*self.losses)
         else:
@@ -312,7 +321,7 @@ class Comparison:
         where = f"The first output to differ is that of {call}." if call else "All modules give the same outputs."
         return f"The model computes something else under funcgrad: {what}. {where}"
 
-    def first_call_to_differ(self) -> tracing.Call | None:
+    def first_call_to_differ(self) -> tracing.ModuleCall | None:
         with ExitStack() as stack:
             if not self.has_dropout:
                 stack.enter_context(self.without_dropout())

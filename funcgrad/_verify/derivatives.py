@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from funcgrad._model import inputs
-from funcgrad._model.batch import Batch
+from funcgrad._data import inputs
+from funcgrad._data.batch import Batch
 from funcgrad._model.outputs import without_sample_axis
 from funcgrad._model.prediction import as_independent
 from funcgrad._trees.tree import PyTree
-from funcgrad._verify.reference import Named, PlainPass, Reference, Variant, backward, gradient_of
+from funcgrad._verify.reference import NamedTensors, Reference, ReferencePass, Variant, backward, gradient_of
 from funcgrad._verify.tolerance import LOSS, norms
 
 _LIMITS_OF_AUTOGRAD = ("modified by an inplace operation", "not implemented", "in-place operation", "modified inplace")
@@ -24,24 +24,24 @@ def is_unsupported(error: Exception) -> bool:
     return isinstance(error, NotImplementedError) or any(words in str(error) for words in _LIMITS_OF_AUTOGRAD)
 
 
-def pattern(shape: Sequence[int], like: Tensor, start: int = 0) -> Tensor:
+def probe_values(shape: Sequence[int], like: Tensor, start: int = 0) -> Tensor:
     """Fixed numbers of either sign, from a half to one in size. A longer pattern begins with the shorter one."""
     places = torch.arange(start + 1, start + 1 + math.prod(shape), device=like.device)
     numbers = places.mul(40503).remainder(65521).square().remainder(65521).float() / 65521 - 0.5
     return (numbers + torch.where(numbers < 0, -0.5, 0.5)).to(like.dtype).view(tuple(shape))
 
 
-def random_direction(params: Mapping[str, Tensor], seed: int) -> Named:
+def random_direction(params: Mapping[str, Tensor], seed: int) -> NamedTensors:
     """A random direction, scaled for each parameter to the typical size of its entries."""
     generator = torch.Generator().manual_seed(seed)
-    sizes = typical_entries(params)
+    sizes = rms_by_name(params)
     return {
         name: (max(sizes[name], 0.01) * torch.randn(p.shape, generator=generator, device="cpu")).to(p)
         for name, p in params.items()
     }
 
 
-def typical_entries(tensors: Mapping[str, Tensor]) -> dict[str, float]:
+def rms_by_name(tensors: Mapping[str, Tensor]) -> dict[str, float]:
     """The root mean square of each tensor."""
     return {name: size / math.sqrt(max(tensors[name].numel(), 1)) for name, size in norms(tensors).items()}
 
@@ -55,13 +55,13 @@ class Derivative:
 
     def running(
         self, reference: Reference, batch: Batch, variant: Variant | None = None
-    ) -> AbstractContextManager[PlainPass]:
+    ) -> AbstractContextManager[ReferencePass]:
         return reference.running(batch, variant)
 
-    def by_autograd(self, run: PlainPass) -> Named:
+    def by_autograd(self, run: ReferencePass) -> NamedTensors:
         return {}
 
-    def values(self, reference: Reference, batch: Batch, variant: Variant | None = None) -> Named:
+    def values(self, reference: Reference, batch: Batch, variant: Variant | None = None) -> NamedTensors:
         """The loss and the derivative. Only the loss where stock autograd has none, as after writes in place."""
         with self.running(reference, batch, variant) as run:
             try:
@@ -72,17 +72,17 @@ class Derivative:
                 return {LOSS: run.loss.detach()}
 
 
-def the_loss(run: PlainPass) -> Tensor:
+def loss_of(run: ReferencePass) -> Tensor:
     return run.loss
 
 
 def weighted_sum(tensor: Tensor, count: int | None = None) -> Tensor:
-    """The sum of the first `count` entries, weighted by `pattern`. Its gradient is the VJP with that cotangent."""
+    """The sum of the first `count` entries, weighted by `probe_values`. Its gradient is the VJP with that cotangent."""
     entries = tensor.reshape(-1)[:count]
-    return (entries * pattern(entries.shape, entries)).sum()
+    return (entries * probe_values(entries.shape, entries)).sum()
 
 
-def criterion_grads(run: PlainPass, create_graph: bool) -> Sequence[Tensor | None]:
+def criterion_grads(run: ReferencePass, create_graph: bool) -> Sequence[Tensor | None]:
     """The gradient of the criterion at each tensor of the prediction."""
     outputs = run.prediction.inputs_of(run.loss)
     with as_independent(outputs):
@@ -90,8 +90,8 @@ def criterion_grads(run: PlainPass, create_graph: bool) -> Sequence[Tensor | Non
         return backward([run.loss], edges, create_graph=create_graph)
 
 
-def weighted_criterion_slopes(run: PlainPass) -> Tensor:
-    """Its gradient is J' H w, for the criterion's Hessian H and a `pattern` w over the prediction."""
+def weighted_criterion_grads(run: ReferencePass) -> Tensor:
+    """Its gradient is J' H w, for the criterion's Hessian H and a `probe_values` w over the prediction."""
     slopes = [slope.reshape(-1) for slope in criterion_grads(run, create_graph=True) if slope is not None]
     return weighted_sum(torch.cat(slopes)) if slopes else run.loss.new_zeros(())
 
@@ -100,12 +100,12 @@ def weighted_criterion_slopes(run: PlainPass) -> Tensor:
 class Gradient(Derivative):
     """The gradient of a scalar that is computed from a forward pass."""
 
-    scalar: Callable[[PlainPass], Tensor] = the_loss
+    scalar: Callable[[ReferencePass], Tensor] = loss_of
     names: Sequence[str] | None = None
     """The parameters to differentiate. None means all."""
     needs_second_derivative: bool = False
 
-    def by_autograd(self, run: PlainPass) -> Named:
+    def by_autograd(self, run: ReferencePass) -> NamedTensors:
         return gradient_of([self.scalar(run)], {name: run.variables[name] for name in self.names or run.variables})
 
 
@@ -115,7 +115,7 @@ class InputGradient(Gradient):
     noun = "the gradient at floating-point input"
 
     @contextmanager
-    def running(self, reference: Reference, batch: Batch, variant: Variant | None = None) -> Iterator[PlainPass]:
+    def running(self, reference: Reference, batch: Batch, variant: Variant | None = None) -> Iterator[ReferencePass]:
         shift, variant = _without_shift(variant)
         leaves = {str(i): _leaf(tensor, shift.get(str(i)), variant) for i, tensor in enumerate(inputs.floating(batch))}
         with reference.running(inputs.with_floating(batch, leaves.values()), variant, attached=True) as run:
@@ -132,9 +132,9 @@ class ModuleGradient(Gradient):
     noun = "the gradient at the output of"
 
     @contextmanager
-    def running(self, reference: Reference, batch: Batch, variant: Variant | None = None) -> Iterator[PlainPass]:
+    def running(self, reference: Reference, batch: Batch, variant: Variant | None = None) -> Iterator[ReferencePass]:
         shift, variant = _without_shift(variant)
-        leaves: Named = {}
+        leaves: NamedTensors = {}
 
         def add_leaf(module: nn.Module, args: PyTree, output: PyTree) -> PyTree:
             first = output if isinstance(output, Tensor) else output[0]
@@ -167,14 +167,14 @@ def _leaf(tensor: Tensor, shift: Tensor | None, variant: Variant | None) -> Tens
 
 
 @dataclass(frozen=True)
-class Slopes(Derivative):
+class DirectionalDerivatives(Derivative):
     """Directional derivatives of a scalar. `stacks` holds the directions, stacked for each parameter."""
 
-    scalar: Callable[[PlainPass], Tensor]
+    scalar: Callable[[ReferencePass], Tensor]
     stacks: Sequence[Tensor]
     noun = "the vector of"
 
-    def by_autograd(self, run: PlainPass) -> Named:
+    def by_autograd(self, run: ReferencePass) -> NamedTensors:
         grads = gradient_of([self.scalar(run)], run.variables).values()
         parts = [stack.to(grad).reshape(len(stack), -1) @ grad.reshape(-1) for stack, grad in zip(self.stacks, grads)]
         return {"slopes": torch.stack([part.to(parts[0]) for part in parts]).sum(0)}
@@ -184,13 +184,13 @@ class Slopes(Derivative):
 class Product(Derivative):
     """A curvature matrix times a vector, in the block of the parameters that the vector names.
 
-    It is `pulled_back` of the derivative of `first_order` along the vector, which finite differences can give too.
+    It is `pull_back` of the derivative of `first_order` along the vector, which finite differences can give too.
     """
 
-    vector: Named
+    vector: NamedTensors
     needs_second_derivative = True
 
-    def block(self, run: PlainPass) -> Named:
+    def block(self, run: ReferencePass) -> NamedTensors:
         return {name: run.variables[name] for name in self.vector}
 
     def times_vector(self, grads: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -199,32 +199,32 @@ class Product(Derivative):
             None if grad is None else (grad * v.to(grad.dtype)).sum() for grad, v in zip(grads, self.vector.values())
         ]
 
-    def first_order(self, run: PlainPass) -> list[Tensor]:
+    def first_order(self, run: ReferencePass) -> list[Tensor]:
         raise NotImplementedError
 
-    def pulled_back(self, run: PlainPass, tangents: Sequence[Tensor]) -> Named:
+    def pull_back(self, run: ReferencePass, tangents: Sequence[Tensor]) -> NamedTensors:
         raise NotImplementedError
 
 
 class HessianProduct(Product):
     noun = "the Hessian product at"
 
-    def by_autograd(self, run: PlainPass) -> Named:
+    def by_autograd(self, run: ReferencePass) -> NamedTensors:
         block = self.block(run)
         grads = backward([run.loss], list(block.values()), create_graph=True)
         return gradient_of(self.times_vector(grads), block)
 
-    def first_order(self, run: PlainPass) -> list[Tensor]:
+    def first_order(self, run: ReferencePass) -> list[Tensor]:
         return list(gradient_of([run.loss], self.block(run)).values())
 
-    def pulled_back(self, run: PlainPass, tangents: Sequence[Tensor]) -> Named:
+    def pull_back(self, run: ReferencePass, tangents: Sequence[Tensor]) -> NamedTensors:
         return dict(zip(self.vector, tangents))
 
 
 class GaussNewtonProduct(Product):
     noun = "the Gauss-Newton product at"
 
-    def by_autograd(self, run: PlainPass) -> Named:
+    def by_autograd(self, run: ReferencePass) -> NamedTensors:
         outputs = run.prediction.inputs_of(run.loss)
         edges = [output.edge for output in outputs]
         slopes = criterion_grads(run, create_graph=True)
@@ -236,10 +236,10 @@ class GaussNewtonProduct(Product):
             hessian_products = backward(slopes, edges, tangents)
         return gradient_of(edges, self.block(run), hessian_products)
 
-    def first_order(self, run: PlainPass) -> list[Tensor]:
+    def first_order(self, run: ReferencePass) -> list[Tensor]:
         pairs = zip(criterion_grads(run, create_graph=False), run.prediction.inputs_of(run.loss))
         return [torch.zeros_like(output.tensor) if slope is None else slope for slope, output in pairs]
 
-    def pulled_back(self, run: PlainPass, tangents: Sequence[Tensor]) -> Named:
+    def pull_back(self, run: ReferencePass, tangents: Sequence[Tensor]) -> NamedTensors:
         edges = [output.edge for output in run.prediction.inputs_of(run.loss)]
         return gradient_of(edges, self.block(run), tangents, retain_graph=True)

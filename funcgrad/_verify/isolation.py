@@ -7,16 +7,17 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from funcgrad._model.batch import Batch
+from funcgrad._data.batch import Batch
 from funcgrad._model.bound import BoundModel
 from funcgrad._rules import scope
-from funcgrad._runtime import autocast, sharing
+from funcgrad._runtime import autocast
 from funcgrad._runtime.interrupts import Undo
-from funcgrad._runtime.random import RandomState
-from funcgrad._torch import calls, levels, listening, modules
+from funcgrad._state import module_locks
+from funcgrad._state.random import RandomState
+from funcgrad._torch import calls, dispatch_modes, levels, modules
 
 
-class _GeneratorCollector(scope.Silent):
+class _GeneratorCollector(scope.SuppressWarnings):
     def __init__(self, random: RandomState) -> None:
         self.random = random
 
@@ -30,9 +31,9 @@ def without_side_effects(bound: BoundModel) -> Iterator[RandomState]:
     params = list(bound.originals.values())
     random = RandomState(params)
     with ExitStack() as stack:
-        stack.enter_context(sharing.held(bound.members))
-        stack.enter_context(listening.unrecorded())
-        stack.enter_context(autocast.as_now(p.device for p in params)())
+        stack.enter_context(module_locks.held(bound.members))
+        stack.enter_context(dispatch_modes.unrecorded())
+        stack.enter_context(autocast.context_factory(p.device for p in params)())
         stack.enter_context(scope.changed(observers=(_GeneratorCollector(random),)))
         stack.enter_context(without_gradient_hooks(params))
         stack.enter_context(Undo(random.rewind))
@@ -53,7 +54,7 @@ def outside_the_call() -> Iterator[None]:
 
 
 @contextmanager
-def apart(bound: BoundModel) -> Iterator[RandomState]:
+def isolated(bound: BoundModel) -> Iterator[RandomState]:
     """`without_side_effects` and `outside_the_call` together."""
     with without_side_effects(bound) as random, outside_the_call():
         yield random

@@ -16,9 +16,9 @@ from funcgrad._errors import TransformError
 from funcgrad._runtime.autocast import without_autocast
 from funcgrad._runtime.devices import widest_float
 from funcgrad._runtime.memory import is_out_of_memory
-from funcgrad._torch import listening
+from funcgrad._torch import dispatch_modes
 from funcgrad._verify.isolation import outside_the_call
-from funcgrad._verify.tolerance import Gaps, Tolerance
+from funcgrad._verify.tolerance import Discrepancy, Tolerance
 
 
 class Use(Protocol):
@@ -66,7 +66,7 @@ class ResultCheck:
     def running(self) -> Iterator[None]:
         """Around the comparison and the work on its arguments, which no recording is to repeat."""
         try:
-            with listening.unrecorded(), outside_the_call(), without_autocast(self.device):
+            with dispatch_modes.unrecorded(), outside_the_call(), without_autocast(self.device):
                 yield
         except Exception as error:
             if not is_out_of_memory(error):
@@ -82,7 +82,7 @@ class ResultCheck:
         entries = [entry for entry in entries if entry.scale < torch.finfo(entry.found.dtype).max / 2]
         tolerance = Tolerance.of([*dtypes, *(entry.found.dtype for entry in entries)], self.device)
         differences = {str(i): abs(float(entry.found) - entry.expected) for i, entry in enumerate(entries)}
-        gaps = Gaps(differences, {str(i): entry.scale for i, entry in enumerate(entries)}, tolerance)
+        gaps = Discrepancy(differences, {str(i): entry.scale for i, entry in enumerate(entries)}, tolerance)
         for name in gaps.too_large:
             found, expected, _ = entries[int(name)]
             raise TransformError(

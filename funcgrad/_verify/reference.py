@@ -16,22 +16,22 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from funcgrad._model.batch import Batch
+from funcgrad._data.batch import Batch
 from funcgrad._model.bound import BoundModel
-from funcgrad._model.derived import Derived
+from funcgrad._model.derived import DerivedTensors
 from funcgrad._model.loss import criterion, predict
+from funcgrad._model.model_state import ModelState, as_autograd_input, private_copies, private_copy
 from funcgrad._model.prediction import Prediction
-from funcgrad._model.stand_ins import Borrowed, private_copies, private_copy, usable
 from funcgrad._rules import checkpoint, flex_attention, higher_order, registry, scope, wrappers
 from funcgrad._rules.mode import composable
 from funcgrad._runtime import autocast
 from funcgrad._runtime.interrupts import Undo
-from funcgrad._runtime.random import RandomState, note_draw
-from funcgrad._torch import calls, levels, listening, locks, modules, redirect, saved
-from funcgrad._verify.adjustments import Adjustments, FirstRun
+from funcgrad._state.random import RandomState, note_draw
+from funcgrad._torch import calls, dispatch_modes, levels, locks, modules, redirect, saved
 from funcgrad._verify.isolation import plain_tensor
+from funcgrad._verify.reference_mode import DetachedValues, ReferenceMode
 
-Named = dict[str, Tensor]
+NamedTensors = dict[str, Tensor]
 
 # The choice of attention's kernel is the whole process's.
 _attention_lock = locks.new_lock()
@@ -44,19 +44,19 @@ class Variant(NamedTuple):
     """Everything is computed in this dtype, without autocast."""
     shift: Mapping[str, Tensor] = {}
     """What is added to the parameters of these names."""
-    first_run: FirstRun | None = None
+    first_run: DetachedValues | None = None
     """Keeps stop-gradients at the values of an earlier run."""
     draws_anew: bool = False
 
 
-class PlainPass(NamedTuple):
+class ReferencePass(NamedTuple):
     """One forward pass of the reference, with its graph."""
 
     loss: Tensor
     terms: Tensor
     """What the criterion gave: the loss, or what it is the sum of."""
     prediction: Prediction
-    variables: Named
+    variables: NamedTensors
     """What is differentiated: by default the selected parameters."""
 
 
@@ -78,14 +78,14 @@ class Reference:
     """For `check` on a model that stock autograd cannot differentiate."""
 
     @functools.cached_property
-    def other_values(self) -> Named:
+    def other_values(self) -> NamedTensors:
         """The parameter values that differ from the model's own."""
         own = self.bound.originals
         given = {name: plain_tensor(p) for name, p in self.bound.values.items() if p is not own[name]}
-        return {name: usable(p, False) for name, p in given.items() if not torch.equal(p, own[name])}
+        return {name: as_autograd_input(p, False) for name, p in given.items() if not torch.equal(p, own[name])}
 
     @contextmanager
-    def running(self, batch: Batch, variant: Variant | None = None, attached: bool = False) -> Iterator[PlainPass]:
+    def running(self, batch: Batch, variant: Variant | None = None, attached: bool = False) -> Iterator[ReferencePass]:
         """The model stays as it is in the pass until this ends. With `attached`, the graph leads to the batch."""
         bound = self.bound
         if self.random is not None and not (variant and variant.draws_anew):
@@ -94,7 +94,7 @@ class Reference:
             stack.enter_context(levels.outside_inference_mode())
             stack.enter_context(torch.enable_grad())
             stack.enter_context(calls.without_function_modes())
-            state = stack.enter_context(bound.borrowed([batch]))
+            state = stack.enter_context(bound.saved_state([batch]))
             scope.note_generators(state.snapshot.generators)
             on_copies = self.copies or variant is not None or self.has_stale_views(state)
             stand_ins = self.copies_of(state, variant) if on_copies else _copies_of_constants(state.buffers)
@@ -115,13 +115,13 @@ class Reference:
                     own_dtype = next(iter(bound.originals.values())).dtype
                     never_shifted = set(map(id, stand_ins.values())) - set(map(id, params.values()))
                     first_run = variant.first_run if variant else None
-                    modes.enter_context(Adjustments(stand_ins, own_dtype, dtype, first_run, never_shifted))
+                    modes.enter_context(ReferenceMode(stand_ins, own_dtype, dtype, first_run, never_shifted))
                 value = batch.value()
                 prediction = Prediction(predict(bound.model, value, bound.forward))
                 terms = criterion(prediction.output, value, batch, bound.loss, bound.allows_terms)
             for p in params.values():
                 p.grad = None
-            yield PlainPass(terms.sum() if terms.ndim else terms, terms, prediction, params)
+            yield ReferencePass(terms.sum() if terms.ndim else terms, terms, prediction, params)
 
     @contextmanager
     def settings(self, variant: Variant | None, on_copies: bool) -> Iterator[None]:
@@ -129,7 +129,7 @@ class Reference:
             stack.enter_context(only_wrappers_redirected())
             stack.enter_context(_without_any_cast_cache())
             # Stock control flow is compiled, which cannot be done under a mode.
-            if on_copies or listening.is_heard() or not self.compiled_control_flow:
+            if on_copies or dispatch_modes.has_dispatch_mode() or not self.compiled_control_flow:
                 stack.enter_context(redirect.redirected(registry.handlers_of(higher_order)))
             # A checkpoint's replay would run outside the mode of a variant.
             if variant is not None or not self.checkpoints:
@@ -142,13 +142,13 @@ class Reference:
                 stack.enter_context(sdpa_kernel(SDPBackend.MATH))
             yield
 
-    def has_stale_views(self, state: Borrowed) -> bool:
+    def has_stale_views(self, state: ModelState) -> bool:
         """Whether the model keeps a view of a parameter that is to have another value."""
         changed = {id(self.bound.originals[name]) for name in self.other_values}
         held = state.snapshot.tensors.values() if changed else ()
         return any(t.grad_fn is not None and id(saved.base_of(t)) in changed for t in held)
 
-    def copies_of(self, state: Borrowed, variant: Variant | None) -> dict[int, Tensor]:
+    def copies_of(self, state: ModelState, variant: Variant | None) -> dict[int, Tensor]:
         originals = self.bound.originals
         dtype, shift = (variant.dtype, variant.shift) if variant else (None, {})
         selected = {id(p): p for p in originals.values()}
@@ -161,9 +161,9 @@ class Reference:
             for hook in modules.gradient_hooks(original) if variant is None else ():
                 leaf.register_hook(hook)
             found[id(original)] = leaf
-        return found | Derived(selected, state.snapshot.tensors, found).stand_ins
+        return found | DerivedTensors(selected, state.snapshot.tensors, found).stand_ins
 
-    def gradient(self, batch: Batch) -> tuple[Tensor, Named]:
+    def gradient(self, batch: Batch) -> tuple[Tensor, NamedTensors]:
         with self.running(batch) as run:
             return run.loss.detach(), gradient_of([run.loss], run.variables)
 
@@ -201,10 +201,10 @@ def backward(
 
 def gradient_of(
     roots: Sequence[Tensor | GradientEdge | None],
-    variables: Named,
+    variables: NamedTensors,
     cotangents: Sequence[Tensor | None] | None = None,
     retain_graph: bool = False,
-) -> Named:
+) -> NamedTensors:
     """Dense, and with zeros where there is no path."""
     grads = backward(roots, list(variables.values()), cotangents, retain_graph=retain_graph)
     found = {}
@@ -228,7 +228,7 @@ def _widened(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
 
 
 @contextmanager
-def _trainable(params: Named, originals: Named) -> Iterator[None]:
+def _trainable(params: NamedTensors, originals: NamedTensors) -> Iterator[None]:
     """Make the parameters require grad, with a copy of the user's `.grad`, which the model may read or change."""
     before = [(p, p.requires_grad, p.grad, set(modules.gradient_hook_table(p) or ())) for p in params.values()]
 
@@ -248,11 +248,11 @@ def _trainable(params: Named, originals: Named) -> Iterator[None]:
 
 
 @contextmanager
-def _with_values(params: Named, values: Named) -> Iterator[None]:
+def _with_values(params: NamedTensors, values: NamedTensors) -> Iterator[None]:
     """Temporarily point the parameters' `.data` at these values. Their own memory is not written to."""
     before = {name: params[name].data for name in values}
 
-    def point_to(memory: Named) -> None:
+    def point_to(memory: NamedTensors) -> None:
         for name, tensor in memory.items():
             params[name].data = tensor
 

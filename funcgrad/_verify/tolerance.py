@@ -15,7 +15,7 @@ from funcgrad._runtime.sizes import norms_of
 LOSS = ""
 """The name of the loss, which comes first, among tensors that are named after parameters."""
 
-Found = Callable[[str], Tensor]
+TensorLookup = Callable[[str], Tensor]
 """Gives one tensor of funcgrad's result by its name, so that a whole gradient need not be materialised."""
 
 
@@ -52,7 +52,7 @@ def exceeding(differences: Sequence[float], allowed: Sequence[float]) -> list[in
     return [place for place, limit in enumerate(allowed) if math.isfinite(limit) and not differences[place] <= limit]
 
 
-def distances(found: Found, expected: Mapping[str, Tensor]) -> dict[str, float]:
+def distances(found: TensorLookup, expected: Mapping[str, Tensor]) -> dict[str, float]:
     """The norm of each difference. A loop pads small samples' results with zeros, which are left out."""
     differences = (found(name)[tuple(map(slice, tensor.shape))] - tensor for name, tensor in expected.items())
     return dict(zip(expected, norms_of(differences)))
@@ -72,7 +72,7 @@ def dot(a: Mapping[str, Tensor], b: Mapping[str, Tensor]) -> float:
 
 
 @dataclass(frozen=True)
-class Gaps:
+class Discrepancy:
     """By name, how far a result is from its reference."""
 
     differences: dict[str, float]
@@ -82,10 +82,10 @@ class Gaps:
     """What is allowed beyond the tolerance, because the reference itself is no more certain."""
 
     @classmethod
-    def between(cls, found: Found, expected: Mapping[str, Tensor], tolerance: Tolerance) -> "Gaps":
+    def between(cls, found: TensorLookup, expected: Mapping[str, Tensor], tolerance: Tolerance) -> "Discrepancy":
         return cls(distances(found, expected), norms(expected), tolerance)
 
-    def with_slack(self, more: Mapping[str, float]) -> "Gaps":
+    def with_slack(self, more: Mapping[str, float]) -> "Discrepancy":
         """A copy whose slack for each name is the larger of its own and that in `more`."""
         finite = {name: size for name, size in more.items() if math.isfinite(size)}
         return replace(self, slack={name: max(self.slack.get(name, 0), finite.get(name, 0)) for name in self.sizes})

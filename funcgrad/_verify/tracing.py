@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from funcgrad._model.batch import Batch
+from funcgrad._data.batch import Batch
 from funcgrad._runtime.sizes import norms_of
 from funcgrad._torch import calls, levels, saved
 from funcgrad._trees import tree
@@ -18,10 +18,10 @@ from funcgrad._verify.reference import Reference
 
 
 @dataclass(eq=False)
-class Call:
+class ModuleCall:
     name: str
     module: nn.Module
-    parent: "Call | None"
+    parent: "ModuleCall | None"
     inputs: PyTree
     """Copies of `(args, kwargs)`."""
     nodes: range
@@ -34,15 +34,17 @@ class Call:
 
 
 @contextmanager
-def tracing(model: nn.Module) -> Iterator[list[Call]]:
+def tracing(model: nn.Module) -> Iterator[list[ModuleCall]]:
     """Gives the calls in the order that they end, so children come before their parents."""
     names = {id(module): name for name, module in model.named_modules()}
-    running: list[Call] = []
-    ended: list[Call] = []
+    running: list[ModuleCall] = []
+    ended: list[ModuleCall] = []
 
     def before(module: nn.Module, args: PyTree, kwargs: PyTree) -> None:
         first, parent = saved.next_node_number(), running[-1] if running else None
-        running.append(Call(names.get(id(module), ""), module, parent, _copies((args, kwargs)), range(first, first)))
+        running.append(
+            ModuleCall(names.get(id(module), ""), module, parent, _copies((args, kwargs)), range(first, first))
+        )
 
     def after(module: nn.Module, args: PyTree, output: PyTree) -> None:
         ended.append(call := running.pop())
@@ -57,27 +59,27 @@ def tracing(model: nn.Module) -> Iterator[list[Call]]:
 
 
 def _copies(values: PyTree) -> PyTree:
-    with calls.unobserved(), levels.outside_transforms():
+    with calls.disable_torch_function(), levels.outside_transforms():
         return tree.map_tensors(lambda t: plain_tensor(t).clone(), values)
 
 
-def trace(reference: Reference, batch: Batch) -> list[Call]:
+def trace(reference: Reference, batch: Batch) -> list[ModuleCall]:
     with tracing(reference.bound.model) as ended, reference.running(batch):
         return ended
 
 
-def reals(values: PyTree) -> list[Tensor]:
+def float_tensors(values: PyTree) -> list[Tensor]:
     return [t for t in tree.tensors(values) if t.is_floating_point() and t.layout == torch.strided and not t.is_nested]
 
 
-def first_to_differ(ours: list[Call], plain: list[Call], tolerance: float) -> Call | None:
+def first_to_differ(ours: list[ModuleCall], plain: list[ModuleCall], tolerance: float) -> ModuleCall | None:
     """The first plain call whose output is not that of the same call among ours."""
     by_name = defaultdict(list)
     for call in ours:
         by_name[call.name].append(call)
     for call in plain:
-        found = reals(by_name[call.name].pop(0).output) if by_name[call.name] else []
-        for actual, expected in zip(found, reals(call.output)):
+        found = float_tensors(by_name[call.name].pop(0).output) if by_name[call.name] else []
+        for actual, expected in zip(found, float_tensors(call.output)):
             if actual.shape != expected.shape:
                 return call
             expected = expected.nan_to_num(0, 0, 0)

@@ -16,7 +16,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import funcgrad
-from funcgrad._curvature import loading
+from funcgrad._files import loading
 from funcgrad._linalg import files
 from tests.curvature.test_operators import classifier
 from tests.references import assert_close

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from funcgrad import TransformError
-from funcgrad._engine import factors
+from funcgrad._factors import factors
 from funcgrad._programs import graph, schema, steps
 from funcgrad._programs.program import Code
 

@@ -9,11 +9,11 @@ from torch import nn
 
 import funcgrad
 from benchmarks import workloads
-from funcgrad._engine.factors import Embedding, Linear
-from funcgrad._engine.parameter_rows import ParameterRows
+from funcgrad._factors.factors import Embedding, Linear
+from funcgrad._factors.parameter_grads import ParameterGrads
 from funcgrad._primitives import cross_entropy
 from funcgrad._runtime import tensor_cores
-from funcgrad._samples import measures
+from funcgrad._samples import norm_methods
 from funcgrad._samples.norms import Norms
 from tests import references as ref
 
@@ -129,8 +129,8 @@ def test_a_clipped_row_is_within_its_bound(accelerator, dtype, terms, is_tied, r
         row.index_add_(0, ids[0], looked_up[0].double())
     total = torch.empty(96, 96, device=accelerator)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(measures, "_kept_bytes", lambda parameters: rows_may_stay << 30)
-        measured = Norms([ParameterRows(uses, total, 1)], for_sum=True, apart=False)
+        patch.setattr(norm_methods, "_kept_bytes", lambda parameters: rows_may_stay << 30)
+        measured = Norms([ParameterGrads(uses, total, 1)], for_sum=True, apart=False)
     assert not measured.settle()
     measured.add_to([total], 1 / measured.bounds, add=False)
     assert total.cpu().double().norm() <= 1 + 3e-7

@@ -16,7 +16,7 @@ from torch import nn
 from torch.func import grad
 
 import funcgrad
-from funcgrad._engine.factors import Dense
+from funcgrad._factors.factors import Dense
 from funcgrad._programs import schema
 from funcgrad._programs.constants import Copies, FrozenValues
 from funcgrad._programs.jit import capture

@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import funcgrad
-from funcgrad._engine import driver, sites
+from funcgrad._engine import driver
+from funcgrad._factors import sites
 from tests import references as ref
 
 

@@ -9,10 +9,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import funcgrad
-from funcgrad._engine.factors import Dense
-from funcgrad._engine.samples import SampleProblem
+from funcgrad._data.samples import read_samples
+from funcgrad._engine.sample_routes import SampleProblem
+from funcgrad._factors.factors import Dense
 from funcgrad._model.bound import BoundModel
-from funcgrad._model.samples import read_samples
 from tests import references as ref
 from tests.architectures import ARCHITECTURES
 from tests.samples.reductions import check_reductions

@@ -11,7 +11,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from funcgrad._primitives.attention_triton import trial, tuning
+from funcgrad._primitives.attention_triton import self_test, tuning
 from funcgrad._primitives.attention_triton.launch import TritonAttention
 
 SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}
@@ -51,12 +51,12 @@ def compiling_for(capability):
 def configuration(dtype, features, with_everything):
     """Causal, and perhaps with an additive mask and dropout, which take the most memory."""
     mask, seeds = (dtype, torch.int32) if with_everything else (None, None)
-    return trial.Configuration(torch.device("cpu"), dtype, features, features, True, mask, False, seeds, True, True)
+    return self_test.Configuration(torch.device("cpu"), dtype, features, features, True, mask, False, seeds, True, True)
 
 
 def first_that_fits(stage, case, capability):
     """The tiling that a first use on this chip would take, and its kernels."""
-    arguments = trial.on_device(trial.trial_arguments(stage, case), case)
+    arguments = self_test.on_device(self_test.trial_arguments(stage, case), case)
     for tiling in tuning.candidates(stage, case):
         with compiling_for(capability) as kernels:
             getattr(TritonAttention(0.1, case.causal, 0.3, tiling), stage)(*arguments)

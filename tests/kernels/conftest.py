@@ -30,7 +30,7 @@ def device(accelerator, monkeypatch):
     if accelerator.type == "cpu":
         if os.environ.get("TRITON_INTERPRET") != "1":
             pytest.skip("kernels run on the CPU only with TRITON_INTERPRET=1")
-        monkeypatch.setattr(tuning, "hold_trial", lambda *case: None)
+        monkeypatch.setattr(tuning, "run_self_test", lambda *case: None)
         mend_loop_bounds(monkeypatch)
     monkeypatch.setattr(row_launch, "_verdicts", {})
     monkeypatch.setattr(guard, "_tilings", {})
@@ -42,15 +42,15 @@ def device(accelerator, monkeypatch):
 @pytest.fixture
 def first_use(device, monkeypatch):
     """The stages that have been put on trial."""
-    from funcgrad._primitives.attention_triton.trial import hold_trial
+    from funcgrad._primitives.attention_triton.self_test import run_self_test
 
     stages = []
 
     def noted(stage, *rest):
         stages.append(stage)
-        hold_trial(stage, *rest)
+        run_self_test(stage, *rest)
 
-    monkeypatch.setattr(tuning, "hold_trial", noted)
+    monkeypatch.setattr(tuning, "run_self_test", noted)
     return stages
 
 

@@ -164,16 +164,16 @@ def test_nothing_is_remembered():
 
 def test_a_shuffling_loader_costs_no_gradient():
     model, batch = regression()
-    pulled_back = []
+    pull_back = []
 
     def forward(model, batch):
         if (output := model(batch[0])).requires_grad:
-            output.register_hook(lambda _: pulled_back.append(len(batch[0])))
+            output.register_hook(lambda _: pull_back.append(len(batch[0])))
         return ADDITIVE["clamped count"](output, batch[1])
 
     f = objective(model, DataLoader(TensorDataset(*batch), 8, shuffle=True), forward=forward, verify=False)
     hvp(f, f.params, f.params)
-    assert pulled_back == [8, 8, 4]
+    assert pull_back == [8, 8, 4]
 
 
 def test_a_learnt_variance():

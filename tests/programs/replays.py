@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 
-from funcgrad._programs.jit.recording import Program
+from funcgrad._programs.jit.recording import JitProgram
 from funcgrad._trees import tree
 
 
@@ -13,13 +13,13 @@ from funcgrad._trees import tree
 def replays():
     """The list gains an item for each call that is answered by a replay."""
     found = []
-    stock = Program.result
+    stock = JitProgram.result
 
     def result(self, outputs):
         found.append(self)
         return stock(self, outputs)
 
-    with mock.patch.object(Program, "result", result):
+    with mock.patch.object(JitProgram, "result", result):
         yield found
 
 

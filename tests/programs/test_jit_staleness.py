@@ -21,7 +21,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import funcgrad
-from funcgrad._torch import listening
+from funcgrad._torch import dispatch_modes
 from tests.programs.replays import agrees, assert_same, replays
 
 SCALE = 2.0
@@ -435,7 +435,7 @@ def test_what_cannot_be_replayed_runs_with_one_warning(cause):
 
 def test_work_that_no_operator_shows_is_not_replayed():
     def fn(x):
-        with listening.unrecorded():  # As an extension in C++ does.
+        with dispatch_modes.unrecorded():  # As an extension in C++ does.
             hidden = x * 2
         return hidden + 1
 
@@ -447,7 +447,7 @@ def test_work_that_no_operator_shows_is_not_replayed():
 def test_a_write_that_no_operator_shows_is_not_replayed():
     def fn(x):
         out = torch.empty(3)
-        with listening.unrecorded():
+        with dispatch_modes.unrecorded():
             out.copy_(x)
         return out * 2
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch.func import vmap
 
 import funcgrad
-from funcgrad._engine.factors import Experts
+from funcgrad._factors.factors import Experts
 from tests import references as ref
 from tests.compositions import compose, subsets
 from tests.references import assert_close

@@ -11,7 +11,7 @@ from torch import nn
 
 import funcgrad
 from funcgrad._rules import dropped_arguments, registry
-from funcgrad._torch import spelling
+from funcgrad._torch import canonical_arguments
 from tests import references as ref
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(nested tensors|mismatched|enable_nested_tensor|performance drop)")
@@ -55,10 +55,10 @@ def test_every_rule_takes_the_arguments_of_its_operator():
     refused = []
     for func, rules in registry.BUILT_IN.items():
         is_bound_in_c = inspect.isbuiltin(func) or inspect.ismethoddescriptor(func)
-        if not (is_bound_in_c and spelling.signatures(func)):
+        if not (is_bound_in_c and canonical_arguments.signatures(func)):
             continue
         operator = getattr(torch.ops.aten, func.__name__)
-        for overload, (positional, keywords) in zip(operator.overloads(), spelling.signatures(func)):
+        for overload, (positional, keywords) in zip(operator.overloads(), canonical_arguments.signatures(func)):
             # Python cannot call the overloads that torch has generated.
             for rule in () if torch.Tag.generated in getattr(operator, overload).tags else rules:
                 try:
@@ -86,7 +86,7 @@ def test_no_other_function_of_torchs_drops_an_argument():
         for node in ast.walk(ast.parse(inspect.getsource(sys.modules[module]))):
             if isinstance(node, ast.FunctionDef) and node.name[0] != "_" and forgets_an_argument(node):
                 forgetful.add(node.name)
-    assert forgetful <= {func.__name__ for func in dropped_arguments.FORGETFUL}
+    assert forgetful <= {func.__name__ for func in dropped_arguments.DROP_ARGUMENTS}
 
 
 PADDINGS = {

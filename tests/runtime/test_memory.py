@@ -77,9 +77,9 @@ def test_ranks_on_a_host_share_its_memory(system, monkeypatch, variables, free):
 
 def test_a_device_that_does_not_say_gets_a_guess_and_no_refusal(system):
     assert memory.free_bytes(torch.device("meta")) == 9000
-    memory.require_room([(1 << 40, torch.device("meta"))], "The rows", "")
+    memory.require_memory([(1 << 40, torch.device("meta"))], "The rows", "")
     with pytest.raises(MemoryError, match="The rows need 1,024"):
-        memory.require_room([(1 << 40, CPU)], "The rows", "")
+        memory.require_memory([(1 << 40, CPU)], "The rows", "")
 
 
 @pytest.mark.parametrize(("fraction", "pool", "free"), [(1.0, 0, 700), (0.5, 0, 400), (0.05, 0, 0), (1.0, 150, 550)])

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 import funcgrad
-from funcgrad._engine import factors
-from funcgrad._engine.samples import SampleProblem
+from funcgrad._data.samples import read_samples
+from funcgrad._engine.sample_routes import SampleProblem
+from funcgrad._factors import factors
 from funcgrad._model.bound import BoundModel
-from funcgrad._model.samples import read_samples
 from funcgrad._torch import kernels, matmul
 from tests import references as ref
 from tests.architectures import ARCHITECTURES, shaken

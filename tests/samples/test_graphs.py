@@ -40,16 +40,16 @@ def rows_of(model, items, loss=F.cross_entropy):
     return {name: torch.stack([grad[name] for grad in grads]) for name in params}
 
 
-def together(items):
+def all_reduce_on_exit(items):
     return funcgrad.Samples.graphs(Batch.from_data_list(items))
 
 
 def passes(model, items, **options):
     """The rows, and the number of graphs in each forward pass of a later call."""
     seen = []
-    funcgrad.per_sample_grads(model, together(items), **options)
+    funcgrad.per_sample_grads(model, all_reduce_on_exit(items), **options)
     with model.register_forward_pre_hook(lambda module, args: seen.append(args[0].num_graphs)):
-        return funcgrad.per_sample_grads(model, together(items), **options), seen
+        return funcgrad.per_sample_grads(model, all_reduce_on_exit(items), **options), seen
 
 
 LAYERS = {
@@ -81,10 +81,10 @@ def test_one_graph_moves_a_clipped_sum_by_at_most_the_threshold():
 def test_declared_graphs_in_an_objective():
     model, items = network(), graphs()
     whole = Batch.from_data_list(items)
-    for data in together(items), [together(items[:2]), together(items[2:])]:
+    for data in all_reduce_on_exit(items), [all_reduce_on_exit(items[:2]), all_reduce_on_exit(items[2:])]:
         f = funcgrad.objective(model, data)
         ref.assert_close(f(f.params), F.cross_entropy(model(whole), whole.y).detach())
-    assert [item.num_nodes for item in together(items)] == list(SIZES)
+    assert [item.num_nodes for item in all_reduce_on_exit(items)] == list(SIZES)
     with pytest.raises(TypeError, match="no batch of graphs"):
         funcgrad.Samples.graphs(items)
 
@@ -99,7 +99,7 @@ def test_one_pass(name):
 
 def test_reductions_and_chunks():
     model, items = network(LAYERS["edges"]()), graphs()
-    check_reductions(model, together(items), rows_of(model, items))
+    check_reductions(model, all_reduce_on_exit(items), rows_of(model, items))
     found, seen = passes(model, items, chunk_size=4)
     ref.assert_close(found, rows_of(model, items))
     assert seen == [4, 1, 1, 2, 1, 1]
@@ -143,7 +143,7 @@ def test_graphs_that_mix_run_one_by_one(name):
     if name == "only_backward":
         model.kinds = nn.Sequential(model.kinds, nn.Linear(3, 3))
     expected = rows_of(model, items)
-    ref.assert_close(funcgrad.per_sample_grads(model, together(items), verify=False), expected)
+    ref.assert_close(funcgrad.per_sample_grads(model, all_reduce_on_exit(items), verify=False), expected)
     found, seen = passes(model, items)
     ref.assert_close(found, expected)
     assert seen == [1] * len(SIZES)
@@ -167,7 +167,7 @@ def test_a_nan_stays_with_its_graph():
     model, items = network(), graphs()
     items[3].x[0, 0] = torch.nan
     with pytest.raises(FloatingPointError, match="sample 3"):
-        funcgrad.clipped_grad_sum(model, together(items), max_norm=1.0)
+        funcgrad.clipped_grad_sum(model, all_reduce_on_exit(items), max_norm=1.0)
 
 
 def test_graphs_that_are_stacked():
@@ -191,5 +191,5 @@ def test_a_sparse_adjacency_matrix(layout):
     model = ref.Lambda(
         lambda m, b: geometric.global_mean_pool(m.layer(b.x, b.adj_t), b.batch), layer=geometric.SAGEConv(3, 2)
     )
-    for data in Batch.from_data_list(items), together(items):
+    for data in Batch.from_data_list(items), all_reduce_on_exit(items):
         ref.assert_close(funcgrad.per_sample_grads(model, data), rows_of(model, items))

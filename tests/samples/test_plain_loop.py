@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import funcgrad
-from funcgrad._rules.mode import is_listening
+from funcgrad._rules.mode import has_rule_mode
 from tests import references as ref
 
 
@@ -16,7 +16,7 @@ def rows_and_modes(middle, lengths=(1, 2, 3, 4, 5)):
     seen = []
 
     def forward(model, item):
-        seen.append(is_listening())
+        seen.append(has_rule_mode())
         return ref.bowl(model, item)
 
     model, _ = ref.sandwich(middle)

@@ -9,10 +9,10 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import funcgrad
-from funcgrad._engine.factors import Convolution, Embedding, Linear
-from funcgrad._engine.parameter_rows import ParameterRows
+from funcgrad._factors.factors import Convolution, Embedding, Linear
+from funcgrad._factors.parameter_grads import ParameterGrads
 from funcgrad._runtime import devices
-from funcgrad._samples import measures
+from funcgrad._samples import norm_methods
 from funcgrad._samples.norms import Norms
 from tests import references as ref
 
@@ -27,7 +27,7 @@ def weighted(output, weights):
 def shape(request, monkeypatch):
     """The terms and the width of a square layer that is measured in this way."""
     if request.param == "streamed":
-        monkeypatch.setitem(measures._ROOM, "cpu", measures._Room(0, 0))
+        monkeypatch.setitem(norm_methods._ROOM, "cpu", norm_methods._Room(0, 0))
     return {"factored": (4, 300), "one term": (1, 300)}.get(request.param, (20, 6))
 
 
@@ -66,7 +66,7 @@ def test_a_tiny_parameter_beside_an_ordinary_one(shape):
 def test_zero_rows_are_not_written_out(monkeypatch):
     x, g = torch.randn(2, 3, 4, 300)
     x[0] = g[1] = 0
-    monkeypatch.delattr(ParameterRows, "dense")
+    monkeypatch.delattr(ParameterGrads, "dense")
     norms = funcgrad.per_sample_norms(nn.Linear(300, 300, bias=False), (x, g), weighted, verify=False)
     ref.assert_close(norms, (g.mT @ x).norm(dim=(1, 2)), 1e-5)
 
@@ -113,7 +113,7 @@ def test_under_short_products_the_sum_is_that_of_the_rows_that_were_measured(kin
     total = torch.empty(row.shape)
     monkeypatch.setattr(devices, "_libraries", lambda device: [type("Library", (), {"fp32_precision": precision})])
     with ShortProducts(bits):
-        measured = Norms([ParameterRows(uses, total, 1)], for_sum=True, apart=False)
+        measured = Norms([ParameterGrads(uses, total, 1)], for_sum=True, apart=False)
         measured.add_to([total], 1 / measured.norms, add=False)
     assert measured.factored and not measured.settle()
     ref.assert_close((measured.norms[0, 0], total.double()), (row.norm(), row / row.norm()), 2e-6)

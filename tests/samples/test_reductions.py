@@ -10,8 +10,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import funcgrad
-from funcgrad._engine.parameter_rows import ParameterRows
-from funcgrad._samples import measures
+from funcgrad._factors.parameter_grads import ParameterGrads
+from funcgrad._samples import norm_methods
 from tests import references as ref
 from tests.samples.reductions import check_reductions, clipped, flat
 
@@ -59,8 +59,8 @@ def test_random_architectures(width, kinds, flags, length, cut, chunk_size, smal
     model, ids = Mixer(width, kinds, *flags), torch.randint(9, (11, length))
     rows = ref.loop_rows(model, (ids,))
     with (
-        mock.patch.dict("funcgrad._engine.parameter_rows._PIECE_BYTES", cpu=piece_bytes),
-        mock.patch.dict(measures._ROOM, cpu=measures._Room(piece_bytes, small_bytes)),
+        mock.patch.dict("funcgrad._factors.parameter_grads._PIECE_BYTES", cpu=piece_bytes),
+        mock.patch.dict(norm_methods._ROOM, cpu=norm_methods._Room(piece_bytes, small_bytes)),
         mock.patch("funcgrad._samples.gram._SLAB_BYTES", piece_bytes),
     ):
         check_reductions(model, [(ids[:cut],), (ids[cut:],)], rows, forward=ref.bowl, chunk_size=chunk_size)
@@ -218,8 +218,8 @@ def test_dots_are_forward_mode_unless_a_hook_changes_the_gradient(with_hook, mon
         return h.tanh()
 
     model, batch = ref.sandwich(middle)
-    rows, backward = ref.loop_rows(model, batch), mock.Mock(wraps=ParameterRows.dots)
-    monkeypatch.setattr(ParameterRows, "dots", lambda *args: backward(*args))
+    rows, backward = ref.loop_rows(model, batch), mock.Mock(wraps=ParameterGrads.dots)
+    monkeypatch.setattr(ParameterGrads, "dots", lambda *args: backward(*args))
     v = flat(rows)[0]
     ref.assert_close(funcgrad.grad_dots(model, batch, forward=ref.bowl, direction=v), flat(rows) @ v)
     assert backward.called == with_hook

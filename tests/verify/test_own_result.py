@@ -9,10 +9,11 @@ from torch import nn
 
 import funcgrad
 from funcgrad import FallbackWarning, TransformError
-from funcgrad._curvature import trials
+from funcgrad._curvature import verification
 from funcgrad._curvature.fisher import eigenrows
-from funcgrad._engine import factors, parameter_rows, tape
-from funcgrad._samples import clipping, gram, moments, rows, sketch
+from funcgrad._engine import tape
+from funcgrad._factors import factors, parameter_grads
+from funcgrad._samples import clipping, grads, gram, moments, sketch
 from funcgrad._torch import levels
 from funcgrad._verify import comparison
 from tests import references as ref
@@ -100,7 +101,7 @@ def attend(x):
 @pytest.mark.parametrize("reference", ["double backward", "differences", "differences in float32 first"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_a_large_problem(reference, dtype, monkeypatch):
-    monkeypatch.setattr(trials, "_SMALL_PROBLEM", 0)
+    monkeypatch.setattr(verification, "_SMALL_PROBLEM", 0)
     if "float32" in reference:
         monkeypatch.setattr(comparison, "ALWAYS_FITS", 0)
     if "differences" in reference:
@@ -247,11 +248,11 @@ def weights_are_off():
     return factors.Factors, "merged", lambda self, weights: merged(self, 1.01 * weights)
 
 
-WRITING = target_is_off(rows, "write_rows", lambda uses, outs: outs[0])
+WRITING = target_is_off(grads, "write_rows", lambda uses, outs: outs[0])
 PRODUCTS = target_is_off(gram, "_add_products", lambda block, *_: block)
 SQUARES = target_is_off(eigenrows, "add_squares", lambda total, *_: total)
 FORMS = result_is_off(eigenrows, "weighted_products")
-DOTS = result_is_off(parameter_rows.ParameterRows, "dots")
+DOTS = result_is_off(parameter_grads.ParameterGrads, "dots")
 REDUCTIONS = {
     "per_sample_grads": (of_samples(funcgrad.per_sample_grads), WRITING),
     "per_sample_jacobians": (of_samples(funcgrad.per_sample_jacobians), WRITING),

@@ -9,8 +9,8 @@ from torch import nn
 
 import funcgrad
 from funcgrad import FallbackWarning, hvp, objective, per_sample_grads
-from funcgrad._curvature import trials
-from funcgrad._model.batch import Batch
+from funcgrad._curvature import verification
+from funcgrad._data.batch import Batch
 from funcgrad._model.bound import BoundModel
 from funcgrad._runtime import devices
 from funcgrad._verify.reference import Reference
@@ -126,7 +126,7 @@ def test_tf32_in_convolutions_widens_the_tolerance_only_where_one_runs(has_convo
 def test_batch_norm_under_autocast_raises_no_alarm(size, is_large, monkeypatch):
     """Two samples become plus and minus one, so the derivatives of earlier layers are all rounding."""
     if is_large:
-        monkeypatch.setattr(trials, "_SMALL_PROBLEM", 0)
+        monkeypatch.setattr(verification, "_SMALL_PROBLEM", 0)
     for _ in range(6):
         model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Linear(8, 3))
         with torch.autocast("cpu", torch.bfloat16):

@@ -17,10 +17,10 @@ import torch
 from torch import Tensor
 
 from funcgrad._curvature.fisher import terms
-from funcgrad._curvature.fisher.passes import Part
-from funcgrad._curvature.fisher.sides import Side
-from funcgrad._curvature.fisher.terms import Layout
-from funcgrad._engine.factors import Affine, Convolution, Dense, Factors
+from funcgrad._curvature.fisher.kronecker_factor import KroneckerFactor
+from funcgrad._curvature.fisher.passes import FisherChunk
+from funcgrad._curvature.fisher.terms import MatrixLayout
+from funcgrad._factors.factors import Affine, Convolution, Dense, Factors
 from funcgrad._linalg.kronecker import KroneckerBlock
 from funcgrad._runtime import tensor_cores
 from funcgrad._samples.reduction import Reduction
@@ -33,13 +33,13 @@ _ROUNDINGS = 64
 class _Moments:
     """The sums for the uses of one parameter that have one layout."""
 
-    def __init__(self, layout: Layout, like: Tensor, sharing: Sharing, max_side: int) -> None:
+    def __init__(self, layout: MatrixLayout, like: Tensor, sharing: Sharing, max_side: int) -> None:
         self.layout = layout
         self.like = like
         self.sharing = sharing
         inputs, outputs = (layout.rows, layout.columns) if layout.inputs_first else (layout.columns, layout.rows)
-        self.inputs = Side.zeros(inputs, max_side, like, layout.is_lookup)
-        self.cotangents = Side.zeros(outputs, max_side, like)
+        self.inputs = KroneckerFactor.zeros(inputs, max_side, like, layout.is_lookup)
+        self.cotangents = KroneckerFactor.zeros(outputs, max_side, like)
         self.input_sum = like.new_zeros(inputs)
         self.count = like.new_zeros(())
 
@@ -85,7 +85,7 @@ class _Moments:
         self.input_sum.add_(tensor_cores.product(counts[None], rows)[0], alpha=scale)
         self.count.add_(counts.sum(), alpha=scale)
 
-    def sides(self, has_bias: bool, scale: float) -> tuple[Side, Side]:
+    def sides(self, has_bias: bool, scale: float) -> tuple[KroneckerFactor, KroneckerFactor]:
         """That of the matrix's rows, and that of its columns."""
         inputs = self.inputs.with_ones(self.input_sum, self.count) if has_bias else self.inputs
         pair = inputs.scaled_(1 / self.count.where(self.count > 0, 1)), self.cotangents.scaled_(scale)
@@ -108,7 +108,7 @@ class Covariances:
     def __init__(self, job: Reduction, sharing: Sharing, max_side: int) -> None:
         self.job = job
         self.make = functools.partial(_Moments, sharing=sharing, max_side=max_side)
-        self.moments: dict[tuple[int, Layout], _Moments] = {}
+        self.moments: dict[tuple[int, MatrixLayout], _Moments] = {}
         self.others: dict[int, str | None] = {}
         """The parameters with a use that is no product with a matrix. Unless it is a shift or a scale, the reason."""
         self.biases: dict[int, set[int]] = {}
@@ -118,12 +118,12 @@ class Covariances:
         for index, module in enumerate(self.modules):
             self.siblings[module].append(index)
 
-    def moments_of(self, index: int, layout: Layout) -> _Moments:
+    def moments_of(self, index: int, layout: MatrixLayout) -> _Moments:
         if (index, layout) not in self.moments:
             self.moments[index, layout] = self.make(layout, self.job.likes[index])
         return self.moments[index, layout]
 
-    def add(self, part: Part) -> None:
+    def add(self, part: FisherChunk) -> None:
         seen: dict[_Moments, tuple[list[Factors], Tensor]] = {}
         for _, uses in part.windows:
             for moments, own in self.sorted(terms.by_parameter(uses, len(self.job.likes)), part.why_no_factors):
@@ -156,7 +156,7 @@ class Covariances:
                 self.moments_of(*key)
             self.others = self.others | others
             self.biases = {**biases, **{i: own & biases.get(i, own) for i, own in self.biases.items()}}
-        with self.job.together([t for key in sorted(self.moments) for t in self.moments[key].sums()]):
+        with self.job.all_reduce_on_exit([t for key in sorted(self.moments) for t in self.moments[key].sums()]):
             pass
 
     def blocks(self, scale: float) -> Iterator[KroneckerBlock]:
@@ -193,7 +193,9 @@ def not_finite(name: str) -> FloatingPointError:
     return FloatingPointError(f'The curvature of "{name}" has NaN or infinite entries. funcgrad.check names the cause.')
 
 
-def _nearest_product(products: Sequence[tuple[Side, Side]]) -> tuple[Side, Side]:
+def _nearest_product(
+    products: Sequence[tuple[KroneckerFactor, KroneckerFactor]],
+) -> tuple[KroneckerFactor, KroneckerFactor]:
     """One Kronecker product with the partial traces of a sum of them, as for an embedding that is tied to a head."""
     if len(products) == 1:
         return products[0]
@@ -201,4 +203,4 @@ def _nearest_product(products: Sequence[tuple[Side, Side]]) -> tuple[Side, Side]
     total = torch.stack([a * b for a, b in traces]).sum()
     rows = [side.scaled_(trace) for (side, _), (_, trace) in zip(products, traces)]
     columns = [side.scaled_(trace / total.where(total > 0, 1)) for (_, side), (trace, _) in zip(products, traces)]
-    return functools.reduce(Side.plus, rows), functools.reduce(Side.plus, columns)
+    return functools.reduce(KroneckerFactor.plus, rows), functools.reduce(KroneckerFactor.plus, columns)

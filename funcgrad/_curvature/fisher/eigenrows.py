@@ -11,8 +11,8 @@ from torch import Tensor
 
 from funcgrad._curvature.fisher import terms
 from funcgrad._engine import pullbacks
-from funcgrad._engine.factors import Dense, Embedding, Factors, Linear
-from funcgrad._engine.parameter_rows import ParameterRows, sum_of_squares
+from funcgrad._factors.factors import Dense, Embedding, Factors, Linear
+from funcgrad._factors.parameter_grads import ParameterGrads, sum_of_squares
 from funcgrad._linalg.basis import Basis
 from funcgrad._linalg.blocks import Block
 from funcgrad._linalg.kronecker import KroneckerBlock
@@ -34,14 +34,14 @@ def pieces(count: int, numbers: int, like: Tensor) -> Iterator[slice]:
     return (slice(start, min(start + step, count)) for start in range(0, count, step))
 
 
-def plain_rows(uses: Sequence[Factors], like: Tensor, samples: slice, k: int) -> ParameterRows:
+def plain_rows(uses: Sequence[Factors], like: Tensor, samples: slice, k: int) -> ParameterGrads:
     parts = pullbacks.folded([(0, use.part(samples)) for use in uses])
-    return ParameterRows.each(parts, [like], (samples.stop - samples.start) * k)[0]
+    return ParameterGrads.each(parts, [like], (samples.stop - samples.start) * k)[0]
 
 
 def rotated(
     block: Block, uses: Sequence[Sequence[Factors]], likes: Sequence[Tensor], count: int, k: int
-) -> Iterator[tuple[slice, ParameterRows]]:
+) -> Iterator[tuple[slice, ParameterGrads]]:
     """Runs of samples with their rows. `uses` has a list for each parameter. There are none for an unused block."""
     if not any(uses[index] for index in block.parameters()):
         return
@@ -58,11 +58,11 @@ def rotated(
             rows = {index: plain_rows(uses[index], likes[index], samples, k).dense() for index in block.parameters()}
             matrices = block.into_eigenbasis(block.gather([rows.get(index, like) for index in range(len(likes))]))
             dense = Dense(None, matrices.mT if block.transposed else matrices)
-            yield samples, ParameterRows([dense], layout, len(matrices))
+            yield samples, ParameterGrads([dense], layout, len(matrices))
         return
     for samples in pieces(count, k * positions * sum(layout.shape), like):
         factors = [_rotated_use(block, use.part(samples), like, k) for use in weight]
-        yield samples, ParameterRows(factors, layout, (samples.stop - samples.start) * k)
+        yield samples, ParameterGrads(factors, layout, (samples.stop - samples.start) * k)
 
 
 def _positions(block: KroneckerBlock, uses: Sequence[Sequence[Factors]], likes: Sequence[Tensor]) -> int | None:
@@ -118,15 +118,15 @@ def _into(basis: Basis, vectors: Tensor) -> Tensor:
     return basis.into(vectors.reshape(-1, vectors.shape[-1])).view(vectors.shape) if basis.blocks else vectors
 
 
-def _is_one_outer_product(rows: ParameterRows) -> bool:
+def _is_one_outer_product(rows: ParameterGrads) -> bool:
     return len(rows.uses) == 1 and isinstance(rows.uses[0], Linear) and rows.terms == 1
 
 
-def _is_sparse(rows: ParameterRows) -> bool:
+def _is_sparse(rows: ParameterGrads) -> bool:
     return all(isinstance(use, Embedding) for use in rows.uses)
 
 
-def _nonzero_rows(rows: ParameterRows) -> tuple[Tensor, Tensor, Tensor]:
+def _nonzero_rows(rows: ParameterGrads) -> tuple[Tensor, Tensor, Tensor]:
     """Of the gradients of a table: each row that was looked up, after the number of its gradient and its index."""
     outers = [use.outer(rows.like) for use in rows.uses]
     indices, values = torch.cat([outer.left for outer in outers], 1), torch.cat([outer.right for outer in outers], 1)
@@ -137,7 +137,7 @@ def _nonzero_rows(rows: ParameterRows) -> tuple[Tensor, Tensor, Tensor]:
     return keys // size, keys % size, sums
 
 
-def add_squares(total: Tensor, rows: ParameterRows, scale: float) -> None:
+def add_squares(total: Tensor, rows: ParameterGrads, scale: float) -> None:
     """Add the sum of the rows' squares to a contiguous tensor of a row's shape."""
     if not rows.uses:
         return
@@ -154,7 +154,7 @@ def add_squares(total: Tensor, rows: ParameterRows, scale: float) -> None:
                 total.view(-1).add_(piece.square_().sum(0), alpha=scale)
 
 
-def weighted_products(weights: Tensor, rows: ParameterRows, k: int) -> Tensor:
+def weighted_products(weights: Tensor, rows: ParameterGrads, k: int) -> Tensor:
     """`(samples, k, k)`: inner products between each sample's rows, with a weight for each entry of a row."""
     count = rows.count // k
     if not rows.uses:

@@ -9,17 +9,17 @@ from itertools import repeat
 import torch
 from torch import Tensor
 
-from funcgrad._curvature.fisher import eigenrows, penalty, terms, ties, trials
+from funcgrad._curvature.fisher import eigenrows, penalty, terms, ties, verification
 from funcgrad._curvature.fisher.covariances import Covariances, Sharing, not_finite
-from funcgrad._curvature.fisher.passes import Fisher, Part, Passes
+from funcgrad._curvature.fisher.passes import Fisher, FisherChunk, FisherPasses
 from funcgrad._curvature.objective import Objective, require_objective
 from funcgrad._engine import pullbacks
 from funcgrad._errors import warn
 from funcgrad._linalg import vectors
 from funcgrad._linalg.blocks import Block, BlockDiagonal, DiagonalBlock
 from funcgrad._linalg.kronecker import KroneckerBlock
+from funcgrad._linalg.linear_maps import LinearCombination
 from funcgrad._linalg.operator import Operator, from_sum
-from funcgrad._linalg.parts import Sum
 from funcgrad._linalg.space import Space
 from funcgrad._rules import scope
 from funcgrad._runtime import interrupts
@@ -78,7 +78,7 @@ def kfac_operator(
     if sharing not in ("expand", "reduce"):
         raise ValueError(f'sharing is {sharing!r}. Pass "expand" or "reduce".')
     _check_count("max_side", max_side)
-    passes = Passes(objective, fisher, samples, generator, "all", chunk_size, progress)
+    passes = FisherPasses(objective, fisher, samples, generator, "all", chunk_size, progress)
     job = passes.job
     with job.running():
         covariances = Covariances(job, sharing, max_side)
@@ -125,7 +125,7 @@ def diagonal_operator(
     tensor([18.,  2.])
     """
     _check(objective, fisher, samples, generator)
-    passes = Passes(objective, fisher, samples, generator, "lean", chunk_size, progress)
+    passes = FisherPasses(objective, fisher, samples, generator, "lean", chunk_size, progress)
     with passes.job.running():
         diagonals = [DiagonalBlock(index, like) for index, like in enumerate(passes.job.likes)]
         return _operator("diagonal", objective, passes, _with_true_diagonal("diagonal_operator", passes, diagonals))
@@ -159,23 +159,23 @@ def _warn_of_diagonal_matrices(params: Mapping[str, Tensor], reasons: Mapping[in
         warn("\n".join(["Some matrices get a diagonal block, which is a coarser approximation.", *lines]))
 
 
-def _take_first_ranks_bases(passes: Passes, blocks: Sequence[KroneckerBlock]) -> None:
+def _take_first_ranks_bases(passes: FisherPasses, blocks: Sequence[KroneckerBlock]) -> None:
     """Eigenvectors are not unique, and ranks with other hardware or threads may have found others."""
     tensors = [t for block in blocks for t in (*block.inputs.blocks, *block.outputs.blocks, block.eigenvalues)]
-    with passes.job.together(tensors):
+    with passes.job.all_reduce_on_exit(tensors):
         if passes.job.ranks and passes.job.ranks.rank:
             for tensor in tensors:
                 tensor.zero_()
 
 
-def _with_true_diagonal(call: str, passes: Passes, blocks: Sequence[Block]) -> list[Block]:
+def _with_true_diagonal(call: str, passes: FisherPasses, blocks: Sequence[Block]) -> list[Block]:
     """One pass: each block's eigenvalues become the matrix's diagonal in that block's basis."""
     if not blocks:
         return []
     job = passes.job
     totals = [_cleared(block) for block in blocks]
 
-    def add(part: Part) -> None:
+    def add(part: FisherChunk) -> None:
         for k, uses in part.windows:
             each = terms.by_parameter(uses, len(job.likes))
             for block, total in zip(blocks, totals):
@@ -185,11 +185,11 @@ def _with_true_diagonal(call: str, passes: Passes, blocks: Sequence[Block]) -> l
                 with check.running():
                     folded = job.rows(pullbacks.folded(uses), part.samples * k)
                     check.eigenvalues(
-                        folded, map(trials.largest_eigenpair, blocks, totals, repeat(job.likes)), part.scale
+                        folded, map(verification.largest_eigenpair, blocks, totals, repeat(job.likes)), part.scale
                     )
 
     scale = passes.run(add)
-    with job.together(totals):
+    with job.all_reduce_on_exit(totals):
         pass
     result: list[Block] = []
     for block, total in zip(blocks, totals):
@@ -208,7 +208,7 @@ def _cleared(block: Block) -> Tensor:
     return block.eigenvalues.new_zeros(shape)
 
 
-def _operator(name: str, objective: Objective, passes: Passes, blocks: Sequence[Block]) -> Operator:
+def _operator(name: str, objective: Objective, passes: FisherPasses, blocks: Sequence[Block]) -> Operator:
     space = Space.of(*real_leaves(objective.params, "params"))
     if passes.fisher != "empirical" and not any(block.eigenvalues.any() for block in blocks):
         warn(_FLAT, UserWarning)
@@ -221,7 +221,7 @@ def _operator(name: str, objective: Objective, passes: Passes, blocks: Sequence[
                     block.eigenvalues.add_(diagonals[index])
                 else:
                     shifts[index] = _the_constant(diagonals[index], space.names()[index])
-    return from_sum(Sum.of(BlockDiagonal(name, space, blocks)).damped(shifts))
+    return from_sum(LinearCombination.of(BlockDiagonal(name, space, blocks)).damped(shifts))
 
 
 def _the_constant(diagonal: Tensor, name: str) -> float:

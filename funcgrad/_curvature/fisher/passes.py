@@ -11,22 +11,22 @@ import torch
 from torch import Tensor
 
 from funcgrad._curvature.fisher.criterion import CriterionRoot
-from funcgrad._curvature.fisher.shares import NO_WEIGHT, CountingProblem, Shares
-from funcgrad._curvature.fisher.trials import FisherCheck
+from funcgrad._curvature.fisher.sample_weights import NO_WEIGHT, CountingProblem, SampleWeights
+from funcgrad._curvature.fisher.verification import FisherCheck
 from funcgrad._curvature.objective import Objective, source_of
+from funcgrad._data.samples import SampleGroup, Samples, expected_count, read_samples
 from funcgrad._engine import pullbacks
-from funcgrad._engine.factors import Uses
 from funcgrad._engine.outcome import Outcome
 from funcgrad._engine.plan import Factoring
-from funcgrad._engine.samples import Chunk
+from funcgrad._engine.sample_routes import Chunk
 from funcgrad._engine.tape import Tape
-from funcgrad._model.samples import SampleGroup, Samples, expected_count, read_samples
+from funcgrad._factors.factors import Uses
 from funcgrad._samples.reduction import Reduction
 
 Fisher = Literal["exact", "sampled", "empirical"]
 
 
-class Part(NamedTuple):
+class FisherChunk(NamedTuple):
     """The vectors of some samples."""
 
     samples: int
@@ -40,7 +40,7 @@ class Part(NamedTuple):
     """How much of that the user's `weight` accounts for."""
 
 
-class Passes:
+class FisherPasses:
     def __init__(
         self,
         objective: Objective,
@@ -76,7 +76,7 @@ class Passes:
             )
             job.problem.check = FisherCheck(job.problem.bound, fisher == "exact", self.name)
             job.problem.driver.plan = replace(job.problem.driver.plan, model_needs="vjp")
-            self.shares = Shares(source, job.problem)
+            self.shares = SampleWeights(source, job.problem)
         job.limit_chunks()
         if fisher == "sampled":
             device = torch.device("cpu") if generator is None else generator.device
@@ -95,14 +95,14 @@ class Passes:
             return (2 * bits - 1).to(like)
 
         if self.fisher == "sampled":
-            return pullbacks.pulled_back(tape, root.edges, [self.samples], lambda numbers: root.times(signs(numbers)))
+            return pullbacks.pull_back(tape, root.edges, [self.samples], lambda numbers: root.times(signs(numbers)))
         stacks = lambda numbers: root.times(pullbacks.unit_vectors(numbers, like))
-        return pullbacks.pulled_back(tape, root.edges, like.shape, stacks)
+        return pullbacks.pull_back(tape, root.edges, like.shape, stacks)
 
-    def run(self, add: Callable[[Part], None]) -> float:
+    def run(self, add: Callable[[FisherChunk], None]) -> float:
         """Hand each part of this rank's data to `add`. The matrix is the sum over all ranks, times the result."""
         job = self.job
-        with job.together():
+        with job.all_reduce_on_exit():
             total, is_mean = self.empirical(add) if self.fisher == "empirical" else self.gauss_newton(add)
         if self.fisher == "empirical":
             is_mean = not self.source.is_summed()
@@ -113,15 +113,15 @@ class Passes:
             raise ValueError(NO_WEIGHT)
         return 1 / (self.samples * (total if is_mean else 1))
 
-    def empirical(self, add: Callable[[Part], None]) -> tuple[float, bool]:
+    def empirical(self, add: Callable[[FisherChunk], None]) -> tuple[float, bool]:
         count = 0
         for chunk in self.job.run(self.job.groups(self.source.data, numbered=False)):
             uses = _with_cotangents(chunk.uses, lambda cotangent: cotangent[:, None])
-            add(Part(len(chunk.places), iter([(1, uses)]), 1.0, chunk.plan.why_no_factors))
+            add(FisherChunk(len(chunk.places), iter([(1, uses)]), 1.0, chunk.plan.why_no_factors))
             count += len(chunk.places)
         return count, True
 
-    def gauss_newton(self, add: Callable[[Part], None]) -> tuple[float, bool]:
+    def gauss_newton(self, add: Callable[[FisherChunk], None]) -> tuple[float, bool]:
         job, count = self.job, 0
         shares = self.shares
 
@@ -137,7 +137,7 @@ class Passes:
             count += len(weights)
             if any(weights):
                 windows, reason = self.weighted(chunk, weights), chunk.plan.why_no_factors
-                add(Part(sum(map(bool, weights)), windows, max(weights), reason, shares.factor))
+                add(FisherChunk(sum(map(bool, weights)), windows, max(weights), reason, shares.factor))
         total = shares.end()
         return total if shares.is_mean else count, shares.is_mean
 

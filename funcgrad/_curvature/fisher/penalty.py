@@ -8,7 +8,7 @@ from funcgrad._curvature.hessian import HESSIAN
 from funcgrad._curvature.objective import Objective, stream_of
 from funcgrad._curvature.products import Products
 from funcgrad._curvature.stream import Penalty, PenaltyTerm
-from funcgrad._engine.factors import write_rows
+from funcgrad._factors.factors import write_rows
 
 REMEDY = "Leave out penalty= here, and add funcgrad.hessian_operator(penalty, objective.params) to the result."
 

@@ -11,21 +11,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from funcgrad._engine.factors import (
+from funcgrad._factors.factors import (
     Affine,
-    Block,
     Convolution,
     Embedding,
     Experts,
     Factors,
     Linear,
+    Submatrix,
     TransposedConvolution,
     Uses,
 )
 from funcgrad._runtime import tensor_cores
 
 
-class Layout(NamedTuple):
+class MatrixLayout(NamedTuple):
     """How a use reads the parameter's entries, in their order, as a matrix."""
 
     rows: int
@@ -44,18 +44,18 @@ def by_parameter(uses: Uses, count: int) -> list[list[Factors]]:
     return found
 
 
-def layout_of(use: Factors, like: Tensor) -> Layout | None:
+def layout_of(use: Factors, like: Tensor) -> MatrixLayout | None:
     """None for a use that is no product with a matrix."""
-    if isinstance(use, Linear | Block):
+    if isinstance(use, Linear | Submatrix):
         columns = use.cotangent.shape[-1] if use.transposed else use.input.shape[-1]
         is_aligned = like.numel() % columns == 0 and getattr(use, "start", 0) % columns == 0
-        return Layout(like.numel() // columns, columns, use.transposed) if is_aligned else None
+        return MatrixLayout(like.numel() // columns, columns, use.transposed) if is_aligned else None
     if isinstance(use, Experts):
-        return Layout(like.numel() // like.shape[-1], like.shape[-1], use.transposed)
+        return MatrixLayout(like.numel() // like.shape[-1], like.shape[-1], use.transposed)
     if isinstance(use, Embedding):
-        return Layout(len(like), like[0].numel(), inputs_first=True, is_lookup=True)
+        return MatrixLayout(len(like), like[0].numel(), inputs_first=True, is_lookup=True)
     if isinstance(use, Convolution) and use.groups == 1:
-        return Layout(len(like), like[0].numel(), inputs_first=isinstance(use, TransposedConvolution))
+        return MatrixLayout(len(like), like[0].numel(), inputs_first=isinstance(use, TransposedConvolution))
     return None
 
 
@@ -73,7 +73,7 @@ def inputs_of(use: Factors, like: Tensor) -> Tensor:
     if isinstance(use, Convolution):
         return use.patches(x, like.shape[2:]).mT
     x = x.reshape(len(x), -1, x.shape[-1])
-    return _in_all_rows(x, use, like) if isinstance(use, Block) and use.transposed else x
+    return _in_all_rows(x, use, like) if isinstance(use, Submatrix) and use.transposed else x
 
 
 def cotangents_of(use: Factors, like: Tensor) -> Tensor:
@@ -89,7 +89,7 @@ def cotangents_of(use: Factors, like: Tensor) -> Tensor:
         return _at_own_expert(g, use.numbers()[:, None], len(like))
     if isinstance(use, Embedding) and use.padding_idx >= 0:
         return g.masked_fill((inputs_of(use, like) == use.padding_idx)[:, None, :, None], 0)
-    return _in_all_rows(g, use, like) if isinstance(use, Block) and not use.transposed else g
+    return _in_all_rows(g, use, like) if isinstance(use, Submatrix) and not use.transposed else g
 
 
 def _by_position(channels: Tensor) -> Tensor:
@@ -97,7 +97,7 @@ def _by_position(channels: Tensor) -> Tensor:
     return channels.transpose(1, 2).flatten(2).mT
 
 
-def _in_all_rows(side: Tensor, use: Block, like: Tensor) -> Tensor:
+def _in_all_rows(side: Tensor, use: Submatrix, like: Tensor) -> Tensor:
     """A use of some rows of the matrix, such as one expert's, is a use of all with zeros for the others."""
     columns = use.cotangent.shape[-1] if use.transposed else use.input.shape[-1]
     before = use.start // columns

@@ -7,9 +7,9 @@ from funcgrad._primitives import triton_use
 from funcgrad._primitives.attention_blocks import BlockAttention
 from funcgrad._primitives.attention_triton import tuning
 from funcgrad._primitives.attention_triton.launch import Tiling, TritonAttention
-from funcgrad._primitives.attention_triton.trial import Configuration
+from funcgrad._primitives.attention_triton.self_test import Configuration
 from funcgrad._primitives.kernel import Operand, Tensors
-from funcgrad._torch import listening, opaque
+from funcgrad._torch import dispatch_modes, opaque
 from funcgrad._trees import tree
 
 _MOST_FEATURES = 256
@@ -37,12 +37,12 @@ def run_stage(stage: str, blocks: BlockAttention, inputs: Tensors, *arguments: T
 
     tunes = tuning.is_worth_tuning(inputs)
     case = stage, configuration, tunes
-    if case not in _tilings and not triton_use.can_wait_for(configuration.device):
+    if case not in _tilings and not triton_use.can_synchronise(configuration.device):
         return None
     try:
         if case not in _tilings:
-            with listening.unrecorded():
-                proven = tuning.proven(stage, configuration)
+            with dispatch_modes.unrecorded():
+                proven = tuning.tested_tilings(stage, configuration)
                 _tilings[case] = tuning.fastest(proven, run, configuration.device) if tunes else next(proven)
         return run(_tilings[case])
     except torch.OutOfMemoryError:

@@ -61,7 +61,7 @@ class Problem(NamedTuple):
     additive: object
 
 
-class Tangents(NamedTuple):
+class StridedTangents(NamedTuple):
     """Like `Strided`, it holds no None: Triton 3.6 could then not test whether the tuple itself is None."""
 
     query: Strided
@@ -122,7 +122,7 @@ class _Call:
 
     def operand(self, tensor: Tensor) -> Strided:
         """Copied only if it is not aligned. Features are padded with zeros, which change no product."""
-        tensor = self.folded(operators.in_memory(tensor))
+        tensor = self.folded(operators.materialised(tensor))
         if missing := padded_size(tensor.shape[-1]) - tensor.shape[-1]:
             tensor = F.pad(tensor, (0, missing))
         if tensor.stride(-1) != 1 or math.gcd(tensor.data_ptr(), *_strides(tensor)[:-1]) % ALIGNMENT:
@@ -133,15 +133,15 @@ class _Call:
         """A mask, or dropout's seeds."""
         if tensor is None:
             return None
-        tensor = self.folded(operators.in_memory(tensor))
+        tensor = self.folded(operators.materialised(tensor))
         return Strided(tensor, *_strides(tensor))
 
-    def tangents(self, tangents: Tensors) -> Tangents:
+    def tangents(self, tangents: Tensors) -> StridedTangents:
         query, key, value = (
             self.operand(torch.zeros_like(primal) if tangent is None else tangent)
             for tangent, primal in zip(tangents[:3], self.inputs)
         )
-        return Tangents(query, key, value, end=_constant(True))
+        return StridedTangents(query, key, value, end=_constant(True))
 
     def empty(self, like: Tensor, features: int) -> Strided:
         """Laid out like this input, so that a model which split its heads off by a view can join them by one."""
@@ -164,7 +164,7 @@ class _Call:
             tensor = tensor.unflatten(0, self.lead[:-2]).detach()
         return tensor
 
-    def launch(self, name: str, *arguments: Strided | Tangents | Tensor | None) -> None:
+    def launch(self, name: str, *arguments: Strided | StridedTangents | Tensor | None) -> None:
         from funcgrad._primitives.attention_triton import kernels
 
         held, walked, warps, stages = self.tiling
@@ -181,7 +181,7 @@ class _Call:
             on_grid(batch, heads, self.problem, *arguments, **sizes, **options)
 
     def gradients(
-        self, cache: Tensors, g: Strided, dg: Strided | None, tangents: Tangents | None, wanted: Sequence[bool]
+        self, cache: Tensors, g: Strided, dg: Strided | None, tangents: StridedTangents | None, wanted: Sequence[bool]
     ) -> Tensors:
         output = self.operand(cache[0]) if tangents is None else None
         log_sum_exp = _log_sum_exp(cache)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 
 from funcgrad._primitives.attention_triton.launch import Tiling
-from funcgrad._primitives.attention_triton.trial import Configuration, hold_trial
+from funcgrad._primitives.attention_triton.self_test import Configuration, run_self_test
 from funcgrad._primitives.kernel import Tensors
 
 _TILINGS_TO_TIME = 3
@@ -39,18 +39,18 @@ def is_worth_tuning(inputs: Tensors) -> bool:
     return is_large and query.is_cuda and not torch.are_deterministic_algorithms_enabled()
 
 
-def proven(stage: str, configuration: Configuration) -> Iterator[Tiling]:
+def tested_tilings(stage: str, configuration: Configuration) -> Iterator[Tiling]:
     """Each candidate that fits on the device, after its self-test. Raises if none fits, or one is wrong."""
     from triton.runtime.errors import OutOfResources
 
     *preferred, smallest = candidates(stage, configuration)
     for tiling in preferred:
         try:
-            hold_trial(stage, configuration, tiling)
+            run_self_test(stage, configuration, tiling)
         except OutOfResources:
             continue
         yield tiling
-    hold_trial(stage, configuration, smallest)
+    run_self_test(stage, configuration, smallest)
     yield smallest
 
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from funcgrad._primitives import triton_use
 from funcgrad._primitives.kernel import Operand, Tensors
-from funcgrad._primitives.smooth import Smooth
-from funcgrad._torch import listening, opaque, operators
+from funcgrad._primitives.second_order_op import SecondOrderOp
+from funcgrad._torch import dispatch_modes, opaque, operators
 
 _BLOCK = 1024
 
@@ -33,7 +33,7 @@ def gelu_curvature(x: Tensor, statistics: Tensors, *linear: Operand) -> list[Ten
 def _launch(name: str, programs: int, tensors: Tensors, size: int, block: int) -> list[Tensor]:
     from funcgrad._primitives.row_triton import kernels
 
-    operands = [None if t is None else operators.in_memory(t).contiguous() for t in tensors]
+    operands = [None if t is None else operators.materialised(t).contiguous() for t in tensors]
     result = torch.empty_like(tensors[0], memory_format=torch.contiguous_format)
     with torch.cuda.device_of(result):
         getattr(kernels, name)[(programs,)](*operands, result, size, BLOCK=block, enable_fp_fusion=True)
@@ -49,12 +49,12 @@ def fused_by(launch: Launch) -> Callable[[Curvature], Curvature]:
 
     def decorate(method: Curvature) -> Curvature:
         @functools.wraps(method)
-        def run(smooth: Smooth, inputs: Tensors, cache: Tensors, g: Tensor, dg: Operand, *rest: Any) -> Tensors:
+        def run(smooth: SecondOrderOp, inputs: Tensors, cache: Tensors, g: Tensor, dg: Operand, *rest: Any) -> Tensors:
             x, dx = inputs[0], rest[0][0]
             arguments = x, cache[1:], g, dg, dx
             if x.numel() and triton_use.can_run_on(*arguments):
                 case = launch, x.device, x.dtype, _trial_width(x.shape[-1:].numel()), dg is None
-                if case not in _verdicts and triton_use.can_wait_for(x.device):
+                if case not in _verdicts and triton_use.can_synchronise(x.device):
                     _verdicts[case] = _passes_trial(smooth, method, *case)
                 if _verdicts.get(case):
                     return opaque.call(launch, *arguments)
@@ -71,7 +71,7 @@ def _trial_width(width: int) -> int:
 
 
 def _passes_trial(
-    smooth: Smooth,
+    smooth: SecondOrderOp,
     method: Curvature,
     launch: Launch,
     device: torch.device,
@@ -81,7 +81,7 @@ def _passes_trial(
 ) -> bool:
     """Whether the kernel compiles, and agrees with the method in float64 on the CPU. If not, it warns."""
     try:
-        with listening.unrecorded():
+        with dispatch_modes.unrecorded():
             drawn = torch.randn(4, 5, width, generator=torch.Generator().manual_seed(0), dtype=dtype, device="cpu")
             x, g, dg, dx = drawn.double()
             [expected] = method(smooth, [x], smooth.forward([x]), g, None if lacks_dg else dg, [dx], [True])

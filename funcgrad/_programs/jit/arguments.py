@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from funcgrad._model.samples import Samples
+from funcgrad._data.samples import Samples
 from funcgrad._trees.tree import PyTree
 
 SIMPLE = frozenset({type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, torch.Size})
@@ -99,7 +99,7 @@ def _attributes(container: object) -> dict[str, object]:
     return {field.name: getattr(container, field.name, None) for field in dataclasses.fields(container)}  # type: ignore[arg-type]
 
 
-class StandIns:
+class ArgumentCopies:
     """A copy of the arguments in which each tensor is a new object on the same memory.
 
     The function may also reach an argument through a closure, in this call but not the next. The copy tells them apart.
@@ -119,7 +119,7 @@ class StandIns:
     def original(self, value: object) -> object:
         return self.originals.get(id(value), value)
 
-    def hand_back(self) -> bool:
+    def copy_changes_back(self) -> bool:
         """Apply the function's changes, other than in-place writes, to the real arguments. True if there were any."""
         for tensor, stand_in in zip(self.arguments.tensors, self.tensors):
             # Setting requires_grad on an argument does not count as a change that prevents a replay.

@@ -11,13 +11,13 @@ from torch.fx import Node
 
 from funcgrad._primitives import kernel
 from funcgrad._programs import graph, operands, steps
-from funcgrad._programs.draws import Draws
-from funcgrad._programs.operands import Argument, Geometry, within
+from funcgrad._programs.generators import GeneratorTracker
+from funcgrad._programs.operands import Argument, Geometry, instances_in
 from funcgrad._programs.recorder import Memory, Recorder
 from funcgrad._runtime.autocast import without_cast_cache
 from funcgrad._runtime.interrupts import Undo
 from funcgrad._torch import calls, opaque, operators, reads, redirect, replaying
-from funcgrad._torch.operators import Facts, memory_of
+from funcgrad._torch.operators import OperatorInfo, memory_of
 from funcgrad._torch.replaying import Operator
 
 # A building block on fewer elements is left to the compiler, which fuses its few small operators with their neighbours.
@@ -26,12 +26,12 @@ _MIN_ELEMENTS_FOR_OPAQUE_KERNEL = 1 << 13
 _CAN_PAUSE_TRACING = sys.version_info < (3, 12)
 
 
-class CallRecorder(Recorder, reads.Reader):
+class CallRecorder(Recorder, reads.ReadObserver):
     """With `keeps_kernels_whole`, large attentions and recurrences are one operator each."""
 
-    draws: Draws
+    draws: GeneratorTracker
 
-    def __init__(self, arguments: Sequence[Tensor], draws: Draws, keeps_kernels_whole: bool) -> None:
+    def __init__(self, arguments: Sequence[Tensor], draws: GeneratorTracker, keeps_kernels_whole: bool) -> None:
         self.roots: dict[Node, tuple[Tensor, Geometry, Hashable]] = {}
         """The arguments and captured tensors, as they were first seen."""
         super().__init__(arguments, draws)
@@ -52,8 +52,8 @@ class CallRecorder(Recorder, reads.Reader):
         seeders: list[Argument] = [torch.manual_seed, torch.cuda.manual_seed, torch.cuda.manual_seed_all]
         seeding = [(redirect.of_function(seeder), seed) for seeder in seeders]
         # A cast from autocast's cache would hide the weight that it came from.
-        with redirect.redirected(seeding), without_cast_cache(), Undo(self.stop_announcing):
-            self.start_announcing()
+        with redirect.redirected(seeding), without_cast_cache(), Undo(self.stop_observing_reads):
+            self.start_observing_reads()
             with super().recording():
                 yield
 
@@ -61,17 +61,17 @@ class CallRecorder(Recorder, reads.Reader):
         self.roots[node] = tensor, Geometry.of(tensor), memory_of(tensor)
         return super().add_outside(node, tensor)
 
-    def hear(self, func: Argument, args: tuple[Argument, ...], kwargs: dict[str, Argument]) -> Argument:
+    def on_dispatch(self, func: Argument, args: tuple[Argument, ...], kwargs: dict[str, Argument]) -> Argument:
         if func is torch.ops.aten.lift_fresh.default:
-            with calls.unobserved():
+            with calls.disable_torch_function():
                 return self.record_literal(args[0])
         trace = sys.gettrace()
         if not _CAN_PAUSE_TRACING or trace is None:
-            return super().hear(func, args, kwargs)
+            return super().on_dispatch(func, args, kwargs)
         # A trace function slows all Python down, and what runs in an operator runs in each replay too.
         try:
             sys.settrace(None)
-            return super().hear(func, args, kwargs)
+            return super().on_dispatch(func, args, kwargs)
         finally:
             sys.settrace(trace)
 
@@ -83,7 +83,7 @@ class CallRecorder(Recorder, reads.Reader):
         if tensor.untyped_storage().resizable():
             self.record_constant(tensor)
             return tensor
-        constant = operators.window(tensor.untyped_storage().clone(), tensor, *Geometry.of(tensor).window)
+        constant = operators.tensor_on_storage(tensor.untyped_storage().clone(), tensor, *Geometry.of(tensor).window)
         self.arrays[self.add_result(graph.add_constant(self.graph, constant), tensor)] = tensor, constant
         return tensor
 
@@ -98,11 +98,11 @@ class CallRecorder(Recorder, reads.Reader):
             self.overwritten[memory.owner] = self.roots[memory.owner][0].detach().clone()
 
     def record_results(
-        self, node: Node, facts: Facts, tensors: list[Tensor], targets: list[Tensor], result: Argument
+        self, node: Node, facts: OperatorInfo, tensors: list[Tensor], targets: list[Tensor], result: Argument
     ) -> None:
         if not facts.is_pointwise and replaying.kernel_settings() != self.kernel_settings:
             self.stop("it changes a setting of torch.backends")
-        if "draw" in node.meta and any(t.device not in self.draws.devices for t in within([result], Tensor)):
+        if "draw" in node.meta and any(t.device not in self.draws.devices for t in instances_in([result], Tensor)):
             self.stop("it draws random numbers on a device that holds none of its arguments or modules")
         super().record_results(node, facts, tensors, targets, result)
         if facts.short == "_pack_padded_sequence":
@@ -113,9 +113,9 @@ class CallRecorder(Recorder, reads.Reader):
         step = block.as_step() if self.keeps_kernels_whole else None
         if step is None or step[0] == "linear" or inputs[0].numel() < _MIN_ELEMENTS_FOR_OPAQUE_KERNEL:
             return block.run(*inputs)
-        return tuple(opaque.call(_run_step, *step, [operands.with_memory(tensor) for tensor in inputs]))
+        return tuple(opaque.call(_run_step, *step, [operands.materialize_zeros(tensor) for tensor in inputs]))
 
-    def hear_read(self, kind: reads.Kind, tensor: Tensor) -> None:
+    def on_read(self, kind: reads.Kind, tensor: Tensor) -> None:
         if self.has_stopped or tensor.is_meta:
             return
         if kind == "grad":

@@ -8,8 +8,8 @@ from torch.fx import Graph
 
 from funcgrad._errors import TransformError
 from funcgrad._programs import graph
-from funcgrad._programs.draws import seeded_generator
-from funcgrad._runtime.random import write_state
+from funcgrad._programs.generators import seeded_generator
+from funcgrad._state.random import write_state
 from funcgrad._torch import replaying
 
 _STALE = "funcgrad.jit: a value that Python read while this CUDA graph was captured has changed."

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from funcgrad._programs import graph
-from funcgrad._programs.graph import Stale, add_call, geometry
+from funcgrad._programs.graph import GuardFailure, add_call, geometry
 from funcgrad._programs.operands import Argument
 from funcgrad._torch.replaying import Operator
 
@@ -21,9 +21,9 @@ _WITH_INDEX_LISTS = {"index", "index_put", "_index_put_impl"}
 
 
 def confirm(holds: Tensor) -> None:
-    """Raise `Stale` unless all checks hold. This is the program's only device synchronisation."""
+    """Raise `GuardFailure` unless all checks hold. This is the program's only device synchronisation."""
     if not holds.item():
-        raise Stale
+        raise GuardFailure
 
 
 def move_to_device(program: Graph, for_compiler: bool) -> None:

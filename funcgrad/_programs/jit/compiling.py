@@ -7,11 +7,11 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
 from funcgrad._programs import graph
-from funcgrad._programs.draws import seeded_generator
+from funcgrad._programs.generators import seeded_generator
 from funcgrad._programs.graph import add_call, geometry
-from funcgrad._programs.jit import capture, checks, shorten
+from funcgrad._programs.jit import capture, checks, simplify
 from funcgrad._programs.operands import Argument
-from funcgrad._runtime.random import write_state
+from funcgrad._state.random import write_state
 from funcgrad._torch import foreach, inductor, opaque
 
 _aten = torch.ops.aten
@@ -31,7 +31,7 @@ def compiled(program: Graph, inputs: Sequence[Tensor], written: Sequence[int]) -
     _replace_writes_by_outputs(program, [nodes[place] for place in written])
     checks.move_to_device(program, for_compiler=True)
     _replace_confirmations_by_outputs(program)
-    shorten.drop_dead_nodes(program)
+    simplify.drop_dead_nodes(program)
     _translate(program)
     uses_cuda_graphs = _suits_cuda_graphs(program)
 

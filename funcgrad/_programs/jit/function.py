@@ -15,10 +15,10 @@ from funcgrad._primitives import triton_use
 from funcgrad._programs.jit import capture
 from funcgrad._programs.jit.arguments import Arguments
 from funcgrad._programs.jit.guard import PythonRun
-from funcgrad._programs.jit.recording import Program, Recording, roots_of
-from funcgrad._programs.jit.watching import Consulted
+from funcgrad._programs.jit.recording import JitProgram, Recording, roots_of
+from funcgrad._programs.jit.watching import AccessLog
 from funcgrad._runtime import interrupts
-from funcgrad._runtime.walker import Unwatched
+from funcgrad._runtime.unwatched import Unwatched
 from funcgrad._torch import replaying
 from funcgrad._torch.compiled import never_compiled
 from funcgrad._torch.locks import new_lock
@@ -96,7 +96,7 @@ class _Entry:
 
     objects: list[object]
     """Kept alive, since the key holds their ids."""
-    programs: list[Program] = field(default_factory=list)
+    programs: list[JitProgram] = field(default_factory=list)
     recordings: list[Recording] = field(default_factory=list)
     """The recordings that no second one has confirmed yet."""
     misses: float = 0
@@ -129,7 +129,7 @@ class _Cache(Unwatched):
         self.misses = 0.0
         """The number of new keys. Each replay lowers it a little."""
         self.warned_of: set[str] = set()
-        self.consulted = Consulted()
+        self.consulted = AccessLog()
 
     def call(
         self,
@@ -219,7 +219,7 @@ class _Cache(Unwatched):
                 self.entries.popitem(last=False)
         return entry, is_new
 
-    def note_replay(self, entry: _Entry, program: Program) -> None:
+    def note_replay(self, entry: _Entry, program: JitProgram) -> None:
         entry.misses = max(0, min(entry.misses, _MAX_MISSES) - _MISSES_CANCELLED_PER_REPLAY)
         self.misses = max(0, min(self.misses, 2 * _MAX_MISSES) - _MISSES_CANCELLED_PER_REPLAY)
         if program is not entry.programs[0]:

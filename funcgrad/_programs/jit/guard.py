@@ -8,9 +8,9 @@ from torch import Tensor
 
 from funcgrad._programs.jit.arguments import layout_of
 from funcgrad._programs.jit.state import State
-from funcgrad._programs.jit.watching import Consulted, Watcher
-from funcgrad._runtime.random import RandomState
-from funcgrad._runtime.tables import Sweep
+from funcgrad._programs.jit.watching import AccessLog, Watcher
+from funcgrad._state.random import RandomState
+from funcgrad._state.state_holders import ChangeDetector
 from funcgrad._torch import operators, replaying
 
 
@@ -21,7 +21,7 @@ class PythonRun:
     consults nothing more, shows that it stays the same.
     """
 
-    def __init__(self, roots: list[object], known: Consulted) -> None:
+    def __init__(self, roots: list[object], known: AccessLog) -> None:
         self.roots = roots
         self.watcher = Watcher()
         self.before = State(roots, known)
@@ -61,7 +61,7 @@ class StateGuard:
         state.watch("a tensor's hooks", functools.partial(replaying.hooks_of, tracked))
         state.pending.clear()
         state.forget_weakly_held()
-        self.sweep = Sweep(state.tables)
+        self.sweep = ChangeDetector(state.tables)
 
     def failure(self) -> str | None:
         """The name of something that has changed, if anything has."""
@@ -69,7 +69,7 @@ class StateGuard:
         if not self.sweep.is_identical() or any(state.empty) or list(map(type, state.objects)) != state.classes:
             if (name := state.changed()) is not None:
                 return name
-            self.sweep.take_as_seen()
+            self.sweep.mark_unchanged()
         if list(map(layout_of, self.tensors)) != self.layouts:
             return "a tensor's layout or requires_grad"
         return next(state.changes(self.sweep.others), None)

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from funcgrad._programs.draws import Draws
+from funcgrad._programs.generators import GeneratorTracker
 from funcgrad._programs.jit import comparing
-from funcgrad._programs.jit.arguments import SIMPLE, Arguments, StandIns, simple_key
+from funcgrad._programs.jit.arguments import SIMPLE, ArgumentCopies, Arguments, simple_key
 from funcgrad._programs.jit.call_recorder import CallRecorder
 from funcgrad._programs.jit.guard import PythonRun, StateGuard
 from funcgrad._programs.jit.replay import Replay
-from funcgrad._programs.jit.watching import Consulted
+from funcgrad._programs.jit.watching import AccessLog
 from funcgrad._rules import registry
 from funcgrad._torch import calls, replaying
 from funcgrad._trees import tree
@@ -32,17 +32,19 @@ class Recording:
         fn: Callable[..., PyTree],
         modules: Sequence[nn.Module],
         arguments: Arguments,
-        known: Consulted,
+        known: AccessLog,
         compiles: bool,
     ) -> None:
         self.fn = fn
         self.compiles = compiles
-        self.stand_ins = StandIns(arguments)
+        self.stand_ins = ArgumentCopies(arguments)
         self.python = PythonRun(roots_of(fn, modules, arguments), known)
         before = self.python.before
         devices = [tensor.device for tensor in [*arguments.tensors, *before.tensors.values()]]
         generators = [generator for generator in before.generators if isinstance(generator, torch.Generator)]
-        self.recorder = CallRecorder(self.stand_ins.tensors, Draws(devices, generators), keeps_kernels_whole=compiles)
+        self.recorder = CallRecorder(
+            self.stand_ins.tensors, GeneratorTracker(devices, generators), keeps_kernels_whole=compiles
+        )
         self.graph = self.recorder.graph
         self.obstacle: str | None = None
         """Why the call cannot be replayed, or None."""
@@ -54,7 +56,7 @@ class Recording:
             with self.python.watched(self.recorder.recording()):
                 result = self.fn(*args, **kwargs)
         finally:
-            changes_arguments = self.stand_ins.hand_back()
+            changes_arguments = self.stand_ins.copy_changes_back()
         leaves, self.spec = tree.flatten(result)
         self.outputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         self.template = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
@@ -68,7 +70,7 @@ class Recording:
         for leaf in self.template:
             if leaf is not Tensor and type(leaf) not in SIMPLE:
                 stop(f"it returns a {type(leaf).__name__}, which is not a tensor, a number, a string or a container")
-        with calls.unobserved():
+        with calls.disable_torch_function():
             self.recorder.finish(self.outputs)
         captured = self.recorder.captured()
         grads = {id(t.grad) for t in [*self.python.after.tensors.values(), *captured] if t.is_leaf}
@@ -81,7 +83,7 @@ class Recording:
 
     def difference(self, other: "Recording") -> str | None:
         """In what way the two calls were not the same program, if they were not."""
-        with calls.unobserved():
+        with calls.disable_torch_function():
             found = comparing.difference(self.graph, other.graph)
         if found or self.spec != other.spec:
             return found or "the structure of its result differs between calls"
@@ -89,17 +91,17 @@ class Recording:
             return "it returns Python values that differ between calls"
         return None
 
-    def as_program(self) -> "Program | None":
+    def as_program(self) -> "JitProgram | None":
         """Call it straight after `run`. None if the replay does not give what the call gave."""
         recorder, arguments = self.recorder, self.stand_ins.tensors
         captured = recorder.captured()
         with torch.inference_mode(False):
-            replay = replaying.run_bare(Replay, recorder.graph, recorder.draws, self.compiles)
-        before = replaying.run_bare(replay.as_before, arguments, recorder.overwritten)
-        if not replaying.run_bare(replay.reproduces, before, arguments, recorder.draws, self.outputs):
+            replay = replaying.run_below_autograd(Replay, recorder.graph, recorder.draws, self.compiles)
+        before = replaying.run_below_autograd(replay.as_before, arguments, recorder.overwritten)
+        if not replaying.run_below_autograd(replay.reproduces, before, arguments, recorder.draws, self.outputs):
             return None
         compile_obstacle = replay.compile(before, recorder.draws)
-        return Program(replay, StateGuard(self.python.after, captured), self.spec, self.template, compile_obstacle)
+        return JitProgram(replay, StateGuard(self.python.after, captured), self.spec, self.template, compile_obstacle)
 
     def forget_tensors(self) -> None:
         """Keep only what `difference` needs."""
@@ -107,7 +109,7 @@ class Recording:
 
 
 @dataclass(eq=False)
-class Program:
+class JitProgram:
     replay: Replay
     guard: StateGuard
     spec: tree.Spec

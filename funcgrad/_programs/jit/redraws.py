@@ -9,10 +9,10 @@ import torch
 from torch.fx import Graph, Node
 
 from funcgrad._programs import graph
-from funcgrad._programs.draws import Labels
+from funcgrad._programs.generators import Labels
 from funcgrad._programs.graph import add_call, geometry
 from funcgrad._programs.operands import Argument
-from funcgrad._runtime.random import write_state
+from funcgrad._state.random import write_state
 
 _aten = torch.ops.aten
 # What these draw does not depend on the values of their first argument.

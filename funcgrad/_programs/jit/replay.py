@@ -10,18 +10,18 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from funcgrad._programs import execution, graph
-from funcgrad._programs.draws import Draws
 from funcgrad._programs.execution import Executable
-from funcgrad._programs.graph import Stale
-from funcgrad._programs.jit import capture, checks, compiling, shorten
+from funcgrad._programs.generators import GeneratorTracker
+from funcgrad._programs.graph import GuardFailure
+from funcgrad._programs.jit import capture, checks, compiling, simplify
 from funcgrad._programs.jit.comparing import agree
 from funcgrad._programs.jit.redraws import reuse_draws
 from funcgrad._programs.operands import Geometry, fills_storage
-from funcgrad._runtime.random import SourceState, note_draw, read_state, write_state
+from funcgrad._state.random import SourceState, note_draw, read_state, write_state
 from funcgrad._torch import operators, replaying
 
 Flat = Callable[..., list[Tensor]]
-"""From the arguments and the captured tensors to the results that have memory of their own. It may raise `Stale`."""
+"""From the arguments and the captured tensors to the results with their own memory. It may raise `GuardFailure`."""
 
 _ALIGNMENT = 16
 
@@ -37,9 +37,9 @@ class _Runner(NamedTuple):
 class Replay:
     """It takes the graph over. `compiled` has Inductor's version once `compile` has succeeded."""
 
-    def __init__(self, program: Graph, draws: Draws, will_compile: bool) -> None:
+    def __init__(self, program: Graph, draws: GeneratorTracker, will_compile: bool) -> None:
         reuse_draws(program, tuple(draws.current))
-        shorten.shorten(program)
+        simplify.shorten(program)
         self.inputs = [node for node in program.nodes if graph.is_input(node)]
         self.captured: list[Tensor] = [node.meta["value"] for node in self.inputs if node.op != "placeholder"]
         outputs = graph.outputs(program)
@@ -51,8 +51,8 @@ class Replay:
         self.for_compiler = graph.copy_of(program) if will_compile else None
 
         checks.move_to_device(program, for_compiler=False)
-        shorten.drop_dead_nodes(program)
-        shorten.turn_numbers_into_tensors(program)
+        simplify.drop_dead_nodes(program)
+        simplify.turn_numbers_into_tensors(program)
         nodes = list(program.nodes)
         self.executable = Executable(nodes, self.inputs, graph.outputs(program))
         self.written = self.written_positions(nodes)
@@ -75,11 +75,15 @@ class Replay:
         inputs = [*arguments, *self.captured]
         if is_captured and capture.concerns(self.devices):
             capture.admit(self, self.capture_obstacle)
-            results = replaying.run_bare(self.executable.replacing({checks.confirm: capture.assert_later}), *inputs)
+            results = replaying.run_below_autograd(
+                self.executable.replacing({checks.confirm: capture.assert_later}), *inputs
+            )
         else:
             # The compiler assumes that no input shares the memory that another's write changes.
             is_compiled = self.compiled is not None and not _overlap(inputs, self.written)
-            results = replaying.run_bare(self.run_or_roll_back, self.compiled if is_compiled else self.recorded, inputs)
+            results = replaying.run_below_autograd(
+                self.run_or_roll_back, self.compiled if is_compiled else self.recorded, inputs
+            )
         if self.streams:
             note_draw()
         if results is None:
@@ -91,7 +95,7 @@ class Replay:
     def with_views(self, results: list[Tensor], inputs: list[Tensor]) -> list[Tensor]:
         if self.views is None:
             return results
-        own, views = iter(results), iter(replaying.run_bare(self.views, *inputs))
+        own, views = iter(results), iter(replaying.run_below_autograd(self.views, *inputs))
         return [next(views if is_on_input else own) for is_on_input in self.is_on_input]
 
     def run_or_roll_back(self, runner: _Runner, inputs: list[Tensor]) -> list[Tensor] | None:
@@ -100,7 +104,7 @@ class Replay:
         try:
             results = runner.flat(*given)
         except Exception as error:
-            if not (runner.can_be_undone or isinstance(error, Stale)):
+            if not (runner.can_be_undone or isinstance(error, GuardFailure)):
                 raise
             # The function itself may catch the error, and otherwise raises it from the line that is at fault.
             for stream, state in zip(self.streams, states):
@@ -111,7 +115,7 @@ class Replay:
                 _without_overlap(inputs[place]).copy_(_without_overlap(given[place]))
         return results
 
-    def trial(self, flat: Flat, inputs: list[Tensor], draws: Draws) -> list[Tensor]:
+    def trial(self, flat: Flat, inputs: list[Tensor], draws: GeneratorTracker) -> list[Tensor]:
         """The results and the written inputs of a run on copies, with the random numbers of the recorded call."""
         given = _with_copies(inputs, self.written)
         with _with_generator_states(draws, draws.start):
@@ -126,19 +130,19 @@ class Replay:
         return inputs
 
     def reproduces(
-        self, before: list[Tensor], arguments: Sequence[Tensor], draws: Draws, results: list[Tensor]
+        self, before: list[Tensor], arguments: Sequence[Tensor], draws: GeneratorTracker, results: list[Tensor]
     ) -> bool:
         """Whether it gives what the recorded call gave. Work that no operator showed is missing from it."""
         allocators = execution.new_empty, execution.new_large_empty
         flat = self.executable.replacing({each: functools.partial(_filled_with_nan, each) for each in allocators})
         try:
             found = self.trial(flat, before, draws)
-        except (Stale, RuntimeError, TypeError, ValueError, IndexError):
+        except (GuardFailure, RuntimeError, TypeError, ValueError, IndexError):
             return False
         inputs = [*arguments, *self.captured]
         return agree(found, [*results, *(inputs[place] for place in self.written)])
 
-    def compile(self, before: list[Tensor], draws: Draws) -> str | None:
+    def compile(self, before: list[Tensor], draws: GeneratorTracker) -> str | None:
         """Use Inductor's version from now on, if it gives what this one gives. Otherwise, say why not."""
         program, self.for_compiler = self.for_compiler, None
         if program is None or not any(node.op == "call_function" for node in program.nodes):
@@ -148,22 +152,22 @@ class Replay:
         precision = graph.precision(program)
         try:
             flat = compiling.compiled(program, before, self.written)
-            found = replaying.run_bare(self.trial, flat, before, draws)
+            found = replaying.run_below_autograd(self.trial, flat, before, draws)
         except compiling.NotCompilable as error:
             return str(error)
-        except Stale:
+        except GuardFailure:
             return "a value that Python read comes out otherwise in the compiled program"
         except Exception as error:  # Inductor and the C++ compiler raise types of their own.
             return f"Inductor fails with {type(error).__name__}: {str(error).strip().partition(chr(10))[0]:.200}"
-        expected = replaying.run_bare(self.trial, self.recorded.flat, before, draws)
-        if not replaying.run_bare(agree, found, expected, precision):
+        expected = replaying.run_below_autograd(self.trial, self.recorded.flat, before, draws)
+        if not replaying.run_below_autograd(agree, found, expected, precision):
             return "the compiled program gives other values than the recorded one"
         self.compiled = _Runner(flat, [], can_be_undone=True)
         return None
 
 
 @contextmanager
-def _with_generator_states(draws: Draws, states: Sequence[SourceState]) -> Iterator[None]:
+def _with_generator_states(draws: GeneratorTracker, states: Sequence[SourceState]) -> Iterator[None]:
     now = [read_state(stream) for stream in draws.streams]
     try:
         for stream, state in zip(draws.streams, states):
@@ -183,7 +187,7 @@ def _filled_with_nan(allocate: Callable[..., Tensor], *args: object) -> Tensor:
 
 def _as_bytes(tensor: Tensor) -> Tensor:
     """All of its storage."""
-    return operators.window(tensor.untyped_storage(), torch.empty(0, dtype=torch.uint8))
+    return operators.tensor_on_storage(tensor.untyped_storage(), torch.empty(0, dtype=torch.uint8))
 
 
 def _without_overlap(tensor: Tensor) -> Tensor:
@@ -217,7 +221,7 @@ def _with_copies(inputs: Sequence[Tensor], places: Collection[int]) -> list[Tens
         copy = _as_bytes(inputs[group[0]])[start : max(stop for _, stop in spans)].clone().untyped_storage()
         for place in group:
             offset, shape, stride = Geometry.of(inputs[place]).window
-            found[place] = operators.window(
+            found[place] = operators.tensor_on_storage(
                 copy, inputs[place], offset - start // inputs[place].itemsize, shape, stride
             )
     return found

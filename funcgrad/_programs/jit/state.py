@@ -21,11 +21,20 @@ from torch import Tensor, nn
 
 from funcgrad._programs.jit import native
 from funcgrad._programs.jit.arguments import SIMPLE, simple_key
-from funcgrad._programs.jit.watching import Consulted, Namespace, is_watched, package_of
-from funcgrad._runtime.memoised import MemoTable
-from funcgrad._runtime.random import Source, read_state
-from funcgrad._runtime.tables import MISSING, ClassTable, Contents, DictTable, NamesTable, SetTable, Table, are_same
-from funcgrad._runtime.walker import Descriptor, Walker, is_installed, is_users_module
+from funcgrad._programs.jit.watching import AccessLog, Namespace, is_watched, package_of
+from funcgrad._state.memoised import MemoTable
+from funcgrad._state.random import Source, read_state
+from funcgrad._state.state_holders import (
+    MISSING,
+    ClassTable,
+    Contents,
+    DictTable,
+    NamesTable,
+    SetTable,
+    Table,
+    are_same,
+)
+from funcgrad._state.walker import Descriptor, Walker, is_installed, is_users_module
 from funcgrad._torch import replaying
 
 _MOST_ITEMS = 300_000
@@ -47,7 +56,7 @@ class _ComputedTable(Table):
 class State(Walker):
     """A search from the roots and from what was consulted. It leaves nothing out, or else has an `obstacle`."""
 
-    def __init__(self, roots: Iterable[object], consulted: Consulted) -> None:
+    def __init__(self, roots: Iterable[object], consulted: AccessLog) -> None:
         super().__init__()
         self.consulted = consulted
         self.size = 0
@@ -59,7 +68,7 @@ class State(Walker):
         """By `id`, the names of holders that no table has a fitting key for."""
         self.seen[id(sys.modules)] = sys.modules
         self.follow([*roots, *replaying.global_hooks()], 0, True)
-        self.opened = Consulted()
+        self.opened = AccessLog()
         """The part of `consulted` that outlives a call. Generated code may have new globals each time."""
         for namespace in consulted.namespaces.values():
             module = sys.modules.get(str(namespace.get("__name__")))

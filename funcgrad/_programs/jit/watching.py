@@ -23,8 +23,8 @@ from typing import NamedTuple
 import torch
 
 from funcgrad._runtime.interrupts import Undo
-from funcgrad._runtime.walker import is_installed
-from funcgrad._torch import listening, replaying
+from funcgrad._state.walker import is_installed
+from funcgrad._torch import dispatch_modes, replaying
 from funcgrad._torch.locks import new_lock
 
 Namespace = dict[str, object]
@@ -38,7 +38,7 @@ _GLOBAL_OPCODES = frozenset({"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LO
 
 
 @dataclass
-class Consulted:
+class AccessLog:
     """What one or more calls have touched. The keys are `id`s."""
 
     namespaces: dict[int, Namespace] = field(default_factory=dict)
@@ -49,14 +49,14 @@ class Consulted:
         self.namespaces[id(namespace)] = namespace
         self.names[id(namespace)].update(names)
 
-    def __or__(self, other: "Consulted") -> "Consulted":
-        union = Consulted(codes=self.codes | other.codes)
+    def __or__(self, other: "AccessLog") -> "AccessLog":
+        union = AccessLog(codes=self.codes | other.codes)
         for part in (self, other):
             for key, namespace in part.namespaces.items():
                 union.add(namespace, part.names[key])
         return union
 
-    def has_names_of(self, other: "Consulted") -> bool:
+    def has_names_of(self, other: "AccessLog") -> bool:
         """Python's built-in names aside, where nothing shadows them."""
         return all(
             name in vars(builtins) and namespace.get(name, vars(builtins)[name]) is vars(builtins)[name]
@@ -108,7 +108,7 @@ class Watcher:
     """Afterwards `consulted` has what the call touched, and `obstacle` what it did that a replay would leave out."""
 
     def __init__(self) -> None:
-        self.consulted = Consulted()
+        self.consulted = AccessLog()
         self.obstacle: str | None = None
         self.when_watched: dict[int, _Watched] = {}
         self.lines_seen: set[tuple[int, int, int | None]] = set()
@@ -180,7 +180,7 @@ class Watcher:
             self.note_stream_call(name)
 
     def note_stream_call(self, name: str) -> None:
-        if listening.is_heard():
+        if dispatch_modes.has_dispatch_mode():
             self.obstacle = f"it calls `{name}`, and a replay knows only the current stream"
 
     def note_attribute(self, module: types.ModuleType, name: str) -> None:

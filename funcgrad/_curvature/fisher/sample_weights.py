@@ -1,0 +1,149 @@
+"""Each sample's share in an objective, which is the weighted sum of the samples' own losses.
+
+Under a mean over tokens a sample weighs as much as it has tokens. `BatchWeights` finds which of the numbers that a pass
+counts are that weight on a few samples of each batch. Wherever those disagree on another sample, it is asked again.
+"""
+
+import itertools
+import math
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from funcgrad._curvature import weights
+from funcgrad._curvature.additivity import is_close
+from funcgrad._curvature.stream import ObjectiveSource, slices
+from funcgrad._curvature.weights import BatchWeights
+from funcgrad._data.batch import Batch
+from funcgrad._engine import tape
+from funcgrad._engine.batch_statistics import BatchNormCheck
+from funcgrad._engine.outcome import Outcome
+from funcgrad._engine.plan import Attempt
+from funcgrad._engine.sample_routes import Chunk, SampleProblem
+from funcgrad._model.bound import Evaluation
+from funcgrad._model.counts import CountKey, CountRecorder
+from funcgrad._model.model_state import ModelState
+
+NO_WEIGHT = "data gave no samples with any weight. Check that not all labels are ignored."
+_REMEDY = (
+    "This approximation is a sum over samples. Pass batches of one sample, with weight=lambda batch: 1, for the mean "
+    "of the samples' own losses."
+)
+
+
+class CountingProblem(SampleProblem):
+    """The last value of each outcome holds the counts of the sample's pass under `keys`: NaN for one that is absent."""
+
+    keys: Sequence[CountKey] = ()
+
+    def of_sample(self, attempt: Attempt, state: ModelState, sample: Batch) -> Outcome:
+        tally, uncounted = CountRecorder(1, {key.kind for key in self.keys}), self.evaluate(attempt, state, sample)
+
+        @contextmanager
+        def evaluate(params: Sequence[Tensor]) -> Iterator[Evaluation]:
+            with tally.listening(), uncounted(params) as evaluation:
+                yield evaluation
+
+        def work(recorded: tape.Tape) -> Outcome:
+            counts, like = tally.counts(), self.params[0]
+            zero = torch.zeros(1, dtype=torch.promote_types(like.dtype, torch.float32), device=like.device)
+            numbers = [zero + (counts[key].number if key in counts else math.nan) for key in self.keys]
+            values, uses = self.work(recorded)
+            return Outcome([*values, torch.cat([zero[:0], *(n.detach().reshape(1) for n in numbers)])], uses)
+
+        return tape.record(evaluate, self.params, attempt, work, functional=False)
+
+
+class SampleWeights:
+    """The weights of one objective's samples. Its loss is their weighted sum, over `total` if it `is_mean`."""
+
+    def __init__(self, source: ObjectiveSource, problem: CountingProblem) -> None:
+        self.source = source
+        self.problem = problem
+        self.batch_norm_check = BatchNormCheck(source.bound, "a sample has no curvature of its own")
+        self.weigher = self.new_weigher()
+        self.total = 0.0
+        self.has_seen_all = False
+        """Whether an earlier pass of the same call has read the loss on every batch."""
+        self.units: Mapping[CountKey, float] | None = None
+        """The counts that have been the weight so far. None before the first batch that has one."""
+        self.by_counts: dict[Hashable, float] = {}
+        self.factor = 1.0
+        """What the user's `weight` makes of one unit of the batch in progress."""
+
+    def new_weigher(self) -> BatchWeights:
+        return BatchWeights(
+            self.source.bound, self.source.bound.values, self.batch_norm_check, _REMEDY, self.source.kind
+        )
+
+    @property
+    def is_mean(self) -> bool:
+        kind = self.weigher.kind
+        return self.source.weight is not None or (kind is not None and kind.is_mean)
+
+    def begin(self, batch: Batch) -> None:
+        source = self.source
+        is_alone = source.is_whole or (source.batch_count() == 1 and source.ranks is None)
+        if source.weight is not None:
+            self.begin_given(batch, weights.given(source.weight, batch))
+        elif not self.has_seen_all and (not is_alone or (batch.size or 1) > 1):
+            for part in itertools.chain(slices(batch), self.all_slices()):
+                self.weigh(part, among_others=not is_alone)
+                if self.weigher.kind is not None:
+                    break
+            else:
+                raise ValueError(NO_WEIGHT)
+            if self.weigher.shared_divisors:
+                # Only the whole batch shows whether such a number is its own count.
+                self.weigh(batch, among_others=True)
+        self.problem.keys = list(self.units or ())
+
+    def end(self) -> float:
+        """At the end of a pass: the sum of its weights."""
+        total = self.total
+        self.total = 0.0
+        self.has_seen_all = True
+        return total
+
+    def all_slices(self) -> Iterator[Batch]:
+        for batch in self.source.batches():
+            yield from slices(batch)
+
+    def begin_given(self, batch: Batch, given: float) -> None:
+        """The user's weight is for the batch, whose own loss says how its samples share it."""
+        self.weigher = self.new_weigher()
+        self.units = None
+        self.by_counts.clear()
+        self.total += given
+        self.factor = given if (batch.size or 1) == 1 else given / (self.weigh(batch) or math.inf)
+
+    def weigh(self, batch: Batch, among_others: bool = False) -> float:
+        """It also drops the counts that are not this batch's weight."""
+        weight, units, eps = self.weigher.weigh(batch, among_others)
+        if weight:
+            known = units if self.units is None else self.units
+            self.units = {key: unit for key, unit in known.items() if is_close(units.get(key, 0) / unit, 1, eps)}
+        return weight
+
+    def of(self, chunk: Chunk) -> list[float]:
+        """The weights of a chunk of the batch in progress."""
+        own = [1.0] * len(chunk.places)
+        if self.weigher.kind is not None and self.weigher.kind.is_mean:
+            for row, (loss, counts) in enumerate(zip(chunk.losses.tolist(), chunk.values[-1].tolist())):
+                own[row] = self.of_sample(chunk, row, loss, dict(zip(self.problem.keys, counts)))
+        if self.source.weight is None:
+            self.total += sum(own)
+        return [self.factor * weight for weight in own]
+
+    def of_sample(self, chunk: Chunk, row: int, loss: float, counts: Mapping[CountKey, float]) -> float:
+        candidates = [counts[key] / unit for key, unit in (self.units or {}).items() if key in counts]
+        # A count may have been clamped to keep the loss of a sample without labels at zero.
+        may_be_blank = not abs(loss) > 0
+        if candidates and not may_be_blank and all(is_close(candidates[0], other) for other in candidates):
+            return candidates[0]
+        name = may_be_blank, *((key, str(count)) for key, count in counts.items())
+        if name not in self.by_counts or not candidates:
+            self.by_counts[name] = self.weigh(chunk.group.sample(row))
+        return self.by_counts[name]

@@ -1,0 +1,1 @@
+"""Batches and their samples: padding, packing, graphs and loaders."""

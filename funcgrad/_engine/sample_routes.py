@@ -1,0 +1,294 @@
+"""The routes that give each sample its own pass: `vmap`, and a loop of plain autograd."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from funcgrad._data.batch import Batch
+from funcgrad._data.samples import Randomness, SampleGroup
+from funcgrad._engine import tape
+from funcgrad._engine.batch_losses import BatchLossCheck
+from funcgrad._engine.batch_statistics import BatchNormCheck
+from funcgrad._engine.budget import Budget
+from funcgrad._engine.driver import Driver, FinishedChunk, Route
+from funcgrad._engine.graph_pass import GraphPass
+from funcgrad._engine.outcome import Outcome, apply_transform, joined
+from funcgrad._engine.plain_loop import PlainLoop
+from funcgrad._engine.plan import Attempt, Factoring, Plan
+from funcgrad._engine.sample_verification import SampleResult, WorkCheck
+from funcgrad._engine.tape import Differentiator, Evaluate, Work
+from funcgrad._engine.verification import Verifier
+from funcgrad._errors import TransformError
+from funcgrad._factors.factors import Dense, Uses, dense_rows, write_rows
+from funcgrad._model.bound import BoundModel, Evaluation
+from funcgrad._model.model_state import ModelState
+from funcgrad._rules import scope
+from funcgrad._runtime import autocast
+from funcgrad._runtime.arguments import check_chunk_size
+from funcgrad._runtime.memory import ALWAYS_FITS
+from funcgrad._state.random import RandomState
+from funcgrad._torch import modules
+from funcgrad._verify.isolation import without_gradient_hooks
+from funcgrad._verify.reference import Reference, needs_copies
+
+GroupRoute = Callable[["SampleProblem", SampleGroup], Route[Outcome] | None]
+"""Gives a route for this problem and group, if it has one."""
+
+VMAP = "vmap"
+LOOP = "a loop over the samples"
+PADDED = "the samples with their padding"
+UNTOUCHED = "a loop over the untouched model in plain autograd"
+
+_FIRST_CHUNK = 1024
+_CUTS_MATTER = (
+    "Samples.unpadded has cut that sample, and the padding may count: the model may number positions from the left, or "
+    "ignore the mask. Pad on the right or pass position_ids."
+)
+_DRAWS = 'The model draws random numbers, but randomness="error". Use model.eval(), "different" or "same".'
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """The outcome of the work for some samples. Each tensor has them on its first axis."""
+
+    group: SampleGroup
+    values: list[Tensor]
+    uses: Uses
+    plan: Plan
+    random: RandomState
+    """The generators as they were before it."""
+
+    @property
+    def places(self) -> Sequence[int]:
+        """The numbers of its samples, in rising order."""
+        return self.group.places
+
+    @property
+    def losses(self) -> Tensor:
+        return self.values[0]
+
+
+def _as_planned(group: SampleGroup, plan: Plan) -> SampleGroup:
+    return group.padded() if plan.keeps_padding else group
+
+
+class SampleProblem:
+    """Runs `work` on the tape of each sample. By default that gives its loss, and the factors of its gradient."""
+
+    def __init__(
+        self,
+        bound: BoundModel,
+        chunk_size: int | None,
+        randomness: Randomness,
+        *,
+        create_graph: bool = False,
+        work: Work = tape.gradient,
+        factoring: Factoring = "lean",
+    ) -> None:
+        check_chunk_size(chunk_size)
+        if randomness not in ("different", "same", "error"):
+            raise ValueError(f'randomness is {randomness!r}. Pass "different", "same" or "error".')
+        self.bound = bound
+        self.randomness = randomness
+        self.work = work
+        self.check = WorkCheck()
+        """How the outcome of the work is verified."""
+        self.differentiator = Differentiator(1, create_graph)
+        self.batch_norm_check = BatchNormCheck(bound, "a sample has no gradient of its own")
+        values = list(bound.values.values())
+        # Any parameter may turn out to need a dense gradient beside its rows.
+        budget = Budget(values[0].device, sum(p.nbytes for p in values), 2, chunk_size is None)
+        plan = Plan(self.differentiator.order, int(chunk_size or _FIRST_CHUNK), factoring)
+        if self.differentiator.functional:
+            plan = replace(plan, factoring="none", why_no_factors="the result is to be differentiated")
+        self.is_autocast = autocast.is_on(values[0].device)
+        self.driver = Driver(plan, budget, values, bound.model)
+        self.verifier = Verifier(bound)
+        self.work_is_gradient_of_a_scalar = False
+        """Whether the work, though not `tape.gradient`, comes to the same unless the loss `has_terms`."""
+        self.has_terms = False
+        self.first_random = RandomState(values) if randomness == "same" else None
+        # A hook on a parameter acts on the gradient of the loss, and on nothing else.
+        originals = bound.originals.values() if work is tape.gradient else ()
+        self.hooks = {i: hooks for i, p in enumerate(originals) if (hooks := modules.gradient_hooks(p))}
+
+    @functools.cached_property
+    def params(self) -> list[Tensor]:
+        return [self.differentiator.prepared(p) for p in self.bound.values.values()]
+
+    def keep_padding(self) -> None:
+        self.driver.plan = replace(self.driver.plan, keeps_padding=True)
+
+    def chunks(self, groups: Iterable[SampleGroup], preferred: Sequence[GroupRoute] = ()) -> Iterator[Chunk]:
+        """Each sample exactly once. `preferred` routes are tried before the usual ones.
+
+        The factors of a chunk are emptied when the next is asked for, so that one is in memory at a time.
+        """
+        batch_loss = BatchLossCheck(self.bound, self.verifier.kind_of_model)
+        for group in groups:
+            losses = []
+            verification_error = functools.partial(self.verification_error, group, preferred)
+            routes = [
+                route._replace(verification_error=route.verification_error or verification_error)
+                for route in self.routes(group, preferred)
+            ]
+            for done in self.driver.chunks(len(group.places), routes, self.first_random):
+                chunk = self.finished(group, done)
+                losses.append(chunk.losses)
+                yield chunk
+                chunk.uses.clear()
+                done.result.uses.clear()
+            batch_loss.add(group, losses)
+        self.bound.signs.conclude()
+
+    def again(self, chunk: "Chunk") -> Uses:
+        """The factors of a chunk once more, with the same dropout masks. Its own factors need not have been kept."""
+        count = len(chunk.places)
+        budget = replace(self.driver.budget, is_automatic=False, splits_cotangents=False)
+        driver = Driver(replace(chunk.plan, chunk_size=count), budget, self.params, self.bound.model)
+        driver.warned = self.driver.warned
+        with chunk.random.replayed():
+            before = chunk.random if self.first_random else None
+            parts = [
+                self.finished(chunk.group, done) for done in driver.chunks(count, self.routes(chunk.group), before)
+            ]
+            has_other_masks = chunk.random.has_moved() and (len(parts) > 1 or parts[0].plan.route != chunk.plan.route)
+        if has_other_masks and self.randomness == "different":
+            raise RuntimeError(
+                "A chunk with dropout has to be computed again, but no longer runs as it did, so its masks would "
+                "differ. Pass a smaller chunk_size, or call model.eval()."
+            )
+        return joined([Outcome([], part.uses) for part in parts], [len(part.places) for part in parts]).uses
+
+    def routes(self, group: SampleGroup, preferred: Sequence[GroupRoute] = ()) -> list[Route[Outcome]]:
+        routes = [route for offer in (*preferred, GraphPass.offer) if (route := offer(self, group)) is not None]
+        if group.is_uniform:
+            routes.append(Route(VMAP, functools.partial(self.by_vmap, group)))
+        routes.append(Route(LOOP, functools.partial(self.by_loop, group), is_batched=False))
+        if group.batches[0].cut is not None:
+            run = functools.partial(self.by_loop, group.padded())
+            routes.append(Route(PADDED, run, is_batched=False, is_reserve=True))
+        is_at_own_values = all(map(operator.is_, self.bound.values.values(), self.bound.originals.values()))
+        wants_gradient = self.work is tape.gradient or self.work_is_gradient_of_a_scalar
+        if wants_gradient and is_at_own_values and not self.differentiator.functional:
+            run = functools.partial(self.untouched, group)
+            # It gives only the gradient of the sum of a loss's terms.
+            verification_error = lambda *_: self.driver.plan.ruled_out[LOOP] if self.has_terms else None
+            routes.append(
+                Route(UNTOUCHED, run, is_batched=False, verification_error=verification_error, is_reserve=True)
+            )
+        return routes
+
+    def verification_error(
+        self, group: SampleGroup, preferred: Sequence[GroupRoute], attempt: Attempt, items: range, outcome: Outcome
+    ) -> str | None:
+        first = group.batches[0]
+        if attempt.plan.keeps_padding:
+            first = first.uncut or first
+        verification_error = self.verifier.verification_error(
+            SampleResult(self, group, preferred, attempt, items, outcome), first
+        )
+        is_cut = first.uncut is not None and attempt.plan.route != PADDED
+        return f"{verification_error} {_CUTS_MATTER}" if verification_error and is_cut else verification_error
+
+    def evaluate(self, attempt: Attempt, state: ModelState, sample: Batch) -> Evaluate:
+        options = {"attached": self.differentiator.recording, "copies": attempt.plan.copies_parameters}
+
+        @contextmanager
+        def evaluated(params: Sequence[Tensor]) -> Iterator[Evaluation]:
+            with self.bound.evaluated(state, dict(zip(self.bound.values, params)), sample, **options) as evaluation:
+                if evaluation.terms is not None and sample.uncut is not None:
+                    attempt.abandon(keeps_padding=True)
+                yield evaluation
+
+        return evaluated
+
+    def of_sample(self, attempt: Attempt, state: ModelState, sample: Batch) -> Outcome:
+        evaluate, functional = self.evaluate(attempt, state, sample), self.differentiator.functional
+        return tape.record(evaluate, self.params, attempt, self.work, functional=functional)
+
+    def mapped(self, group: SampleGroup, attempt: Attempt, one: Callable[[ModelState, Batch], Outcome]) -> Outcome:
+        """`one` for all samples of the group, under `vmap`."""
+        group = _as_planned(group, attempt.plan)
+        with (
+            scope.changed(rules=self.batch_norm_check.rules(attempt, group.batches[0])),
+            self.bound.saved_state(group.batches) as state,
+        ):
+            outcome = apply_transform(lambda flat: group.mapped(flat, self.randomness), functools.partial(one, state))
+        if self.randomness == "error" and attempt.random.has_moved():
+            raise TransformError(_DRAWS)
+        if self.randomness == "different" and len(group.places) > 1 and attempt.random.has_moved_outside_torch():
+            raise TransformError(
+                "The model draws random numbers from Python or NumPy, and under vmap all samples would share one draw. "
+                'Draw them with torch, or pass randomness="same".'
+            )
+        if self.differentiator.functional or not any(t.requires_grad for t in outcome.tensors()):
+            return outcome
+        return outcome.map(Tensor.detach)
+
+    def by_vmap(self, group: SampleGroup, attempt: Attempt, items: range) -> tuple[Outcome, int]:
+        part = group.part(items.start, items.stop)
+        return self.mapped(part, attempt, functools.partial(self.of_sample, attempt)), len(items)
+
+    def by_loop(self, group: SampleGroup, attempt: Attempt, items: range) -> tuple[Outcome, int]:
+        part = _as_planned(group, attempt.plan).part(items.start, items.stop)
+        with (
+            scope.changed(rules=self.batch_norm_check.rules(attempt, part.batches[0])),
+            self.bound.saved_state(part.batches) as state,
+        ):
+            outcome = PlainLoop(self, attempt, state).outcome(part) or self.one_by_one(part, attempt, state)
+        if self.randomness == "error" and attempt.random.has_moved():
+            raise TransformError(_DRAWS)
+        return outcome, len(outcome.values[0])
+
+    def one_by_one(self, group: SampleGroup, attempt: Attempt, state: ModelState) -> Outcome:
+        """It stops early once the factors that it has gathered, padded to the largest, would take much memory."""
+        outcomes: list[Outcome] = []
+        largest = 0
+        for i in range(len(group.places)):
+            if self.first_random is not None:
+                self.first_random.rewind()
+            outcome = self.of_sample(attempt, state, group.sample(i))
+            outcomes.append(outcome.map(lambda t: t[None]))
+            largest = max(largest, sum(t.numel() * t.element_size() for t in outcome.tensors()))
+            if 4 * largest * len(outcomes) > ALWAYS_FITS:
+                break
+        return joined(outcomes, [1] * len(outcomes))
+
+    def untouched(self, group: SampleGroup, attempt: Attempt, items: range) -> tuple[Outcome, int]:
+        """One sample, with dense rows. The parameters' hooks act later, as on every route."""
+        sample = group.sample(items.start)
+        reference = Reference(self.bound, attempt.plan.copies_parameters or needs_copies(self.bound))
+        attempt.plan = replace(attempt.plan, factoring="none", why_no_factors="the model runs untouched")
+        with (
+            scope.changed(observers=scope.with_observer(attempt)),
+            without_gradient_hooks(list(self.bound.originals.values())),
+            autocast.context_factory(p.device for p in self.params)(),
+        ):
+            loss, grads = reference.gradient(sample.uncut or sample)
+        return Outcome([loss[None]], [(i, Dense(None, grad[None])) for i, grad in enumerate(grads.values())]), 1
+
+    def finished(self, group: SampleGroup, done: FinishedChunk[Outcome]) -> Chunk:
+        values, uses = done.result
+        part = _as_planned(group, done.plan).part(done.items.start, done.items.stop)
+        is_gradient = len(values) == 1
+        return Chunk(part, values, self.hooked(uses, len(done.items)) if is_gradient else uses, done.plan, done.random)
+
+    def hooked(self, uses: Uses, count: int) -> Uses:
+        """Pass each row through its parameter's gradient hooks, as `backward` on that sample would."""
+        for index, hooks in self.hooks.items():
+            own, param = [(0, factors) for i, factors in uses if i == index], self.params[index]
+            if self.differentiator.functional:
+                (rows,) = dense_rows(own, [param], count)
+            else:
+                rows = param.new_empty((count, *param.shape))
+                write_rows(own, [rows])
+            for hook in hooks:
+                rows = torch.stack([row if (result := hook(row)) is None else result for row in rows])
+            uses = [*(use for use in uses if use[0] != index), (index, Dense(None, rows))]
+        return uses

@@ -1,0 +1,128 @@
+"""Verification for the routes over samples: the first and the last sample of the first chunk."""
+
+import copy
+import functools
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, NamedTuple
+
+from torch import Tensor
+
+from funcgrad._data.batch import Batch
+from funcgrad._data.samples import SampleGroup
+from funcgrad._engine.driver import Driver
+from funcgrad._engine.outcome import Outcome
+from funcgrad._engine.plan import Attempt, Plan
+from funcgrad._engine.tape import Work, gradient
+from funcgrad._engine.verification import dense_gradient
+from funcgrad._factors.factors import Uses
+from funcgrad._model.bound import BoundModel
+from funcgrad._torch import levels
+from funcgrad._verify.comparison import Trial
+from funcgrad._verify.derivatives import Derivative, Gradient
+from funcgrad._verify.isolation import plain_batch, plain_tensor
+from funcgrad._verify.reference import NamedTensors
+from funcgrad._verify.tolerance import LOSS, TensorLookup
+
+if TYPE_CHECKING:
+    from funcgrad._engine.sample_routes import GroupRoute, SampleProblem
+
+Reader = Callable[[NamedTensors, Outcome, str], Tensor]
+"""From the parameters and the outcome of one sample, its part of the derivative of that name."""
+Weights = Callable[[Sequence[int], Tensor], Tensor]
+"""Gives numbers of this shape, on the device of the tensor."""
+
+
+def read_gradient(params: NamedTensors, outcome: Outcome, name: str) -> Tensor:
+    return dense_gradient(outcome.uses, list(params).index(name), params[name], 0)
+
+
+def read_pullbacks(weights: Weights, params: NamedTensors, outcome: Outcome, name: str) -> Tensor:
+    """The weighted sum of the rows of a sample that has k cotangents."""
+    index = list(params).index(name)
+    uses: Uses = []
+    for _, factors in (use for use in outcome.uses if use[0] == index):
+        stacks = factors.cotangent.movedim(1, -1)
+        total = (stacks * weights(stacks.shape[-1:], stacks)).sum(-1).to(stacks.dtype)
+        uses.append((index, factors.with_tensors(factors.input, total)))
+    return dense_gradient(uses, index, params[name], 0)
+
+
+class Claim(NamedTuple):
+    """What a sample's outcome is, by definition."""
+
+    derivative: Derivative
+    read: Reader
+    work: Work | None = None
+    """If the outcome cannot be compared, other work that shares its computation and can."""
+
+
+GRADIENT = Claim(Gradient(), read_gradient)
+
+
+class WorkCheck:
+    """How one kind of work is verified. By default it gives the gradient of the loss."""
+
+    @property
+    def kind(self) -> Hashable:
+        return type(self).__name__
+
+    def claim(self, plan: Plan, outcome: Outcome) -> Claim:
+        return GRADIENT
+
+
+@dataclass
+class SampleResult:
+    problem: "SampleProblem"
+    group: SampleGroup
+    preferred: Sequence["GroupRoute"]
+    attempt: Attempt
+    items: range
+    outcome: Outcome
+
+    @property
+    def kind(self) -> Hashable:
+        return self.problem.check.kind
+
+    @property
+    def count(self) -> int:
+        return len(self.items)
+
+    def values(self) -> Mapping[str, Tensor]:
+        return {}
+
+    def trials(self, bound: BoundModel, batch: Batch, has_drawn: bool) -> Iterator[Sequence[Trial]]:
+        claim = self.problem.check.claim(self.attempt.plan, self.outcome)
+        if has_drawn or claim.work is not None:
+            # Only a sample by itself draws the numbers that it would draw in plain torch.
+            yield [self.trial(claim, self.items[0], is_returned=claim.work is None and self.count == 1)]
+        else:
+            yield [self.trial(claim, item, is_returned=True) for item in dict.fromkeys([self.items[0], self.items[-1]])]
+
+    def trial(self, claim: Claim, item: int, is_returned: bool) -> Trial:
+        with levels.outside_transforms():
+            sample = replace(self.group, batches=list(map(plain_batch, self.group.batches))).sample(item)
+        result = self.found(claim, self.outcome, item - self.items.start) if is_returned else None
+        rerun = lambda: self.found(claim, self.alone(claim.work, item), 0)
+        fallback = None
+        if claim.derivative.needs_second_derivative:
+            fallback = self.trial(GRADIENT._replace(work=gradient), item, is_returned=False)
+        return Trial(sample.uncut or sample, claim.derivative, result, rerun, fallback, self.attempt.size * self.count)
+
+    def found(self, claim: Claim, outcome: Outcome, row: int) -> TensorLookup:
+        with levels.outside_transforms():
+            own = outcome.map(lambda t: plain_tensor(t)[row : row + 1])
+        read = functools.partial(claim.read, self.problem.bound.originals, own)
+        return lambda name: own.values[0][0] if name == LOSS else read(name)
+
+    def alone(self, work: Work | None, item: int) -> Outcome:
+        """One sample's outcome, on the same route."""
+        problem, plan = self.problem, replace(self.attempt.plan, chunk_size=1)
+        if work is not None:
+            problem = copy.copy(problem)
+            problem.work = work
+        (route,) = (route for route in problem.routes(self.group, self.preferred) if route.name == plan.route)
+        run = lambda attempt, _: route.run(attempt, range(item, item + 1))
+        budget = replace(problem.driver.budget, is_automatic=False, splits_cotangents=False)
+        (done,) = Driver(plan, budget, problem.params, problem.bound.model).chunks(1, [route._replace(run=run)])
+        return done.result

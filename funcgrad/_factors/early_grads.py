@@ -1,0 +1,63 @@
+"""Write a layer's rows as soon as the backward pass reaches it, so that its larger factors need not be kept."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from funcgrad._factors.factors import Dense, Factors
+from funcgrad._primitives.kernel import BatchedKernel, Operand, Tensors
+from funcgrad._torch import levels
+
+FEWEST_BYTES = 8 << 20
+"""Smaller factors, over all samples, are not worth two calls of a kernel."""
+
+
+def saves_memory(factors: Sequence[Tensor], shapes: Sequence[torch.Size]) -> bool:
+    """Whether float32 rows of these shapes take at most half as much as tensors like these."""
+    if sum([levels.physical(t).nbytes for t in factors]) < FEWEST_BYTES:
+        return False
+    return 2 * torch.float32.itemsize * sum(shape.numel() for shape in shapes) <= sum(t.nbytes for t in factors)
+
+
+def as_rows(factors: Factors, shape: torch.Size) -> Dense:
+    """One sample's gradient, in float32 or better. Under `vmap`, one kernel writes those of all samples."""
+    return Dense(None, _Write(factors, shape)(factors.cotangent, factors.input)[0])
+
+
+@dataclass(frozen=True)
+class _Write(BatchedKernel):
+    """(cotangent, input) -> rows"""
+
+    of_one_sample: Factors
+    shape: torch.Size
+
+    def run(self, *inputs: Operand) -> tuple[Tensor, ...]:
+        cotangent, input = inputs
+        lead = cotangent.shape[: cotangent.ndim - self.of_one_sample.cotangent.ndim]
+
+        def by_sample(tensor: Tensor) -> Tensor:
+            return tensor.reshape(lead.numel(), *tensor.shape[len(lead) :])
+
+        rows = cotangent.new_empty(lead + self.shape, dtype=torch.promote_types(cotangent.dtype, torch.float32))
+        factors = self.of_one_sample.with_tensors(None if input is None else by_sample(input), by_sample(cotangent))
+        factors.write(by_sample(rows), add=False)
+        return (rows,)
+
+
+@dataclass(frozen=True)
+class OnCotangent(BatchedKernel):
+    """(x, parameter) -> x, which shows its cotangent to `receive`. The parameter makes autograd come this way."""
+
+    receive: Callable[[Tensor], None]
+
+    def run(self, *inputs: Operand) -> tuple[Tensor, ...]:
+        return (inputs[0].detach(),)
+
+    def save(self, inputs: Tensors, outputs: Tensors) -> Tensors:
+        return ()
+
+    def backward(self, saved: Tensors, cotangents: Tensors, wanted: Sequence[bool]) -> Tensors:
+        self.receive(cotangents[0])
+        return cotangents[0], None

@@ -1,0 +1,190 @@
+"""One parameter's rows for some samples, kept as factors, and the choice between using those and writing rows out.
+
+Costs count multiplications of the factors' precision, for one sample.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from funcgrad._factors.factors import Convolution, Dense, Embedding, Factors, OuterProducts, Uses, write_rows
+from funcgrad._runtime import tensor_cores
+from funcgrad._runtime.memory import allocate
+from funcgrad._torch import matmul
+
+# Writing an entry to memory and reading it back takes about as long as this many float32 multiplications.
+_TRAFFIC = {"cpu": 40}
+_TRAFFIC_ELSEWHERE = 80
+
+_PIECE_BYTES = {"cpu": 4 << 20}
+_PIECE_BYTES_ELSEWHERE = 512 << 20
+
+
+def widened(param: Tensor) -> Tensor:
+    """A tensor without memory of its own, like the parameter's rows in a reduction: real, and float32 or better."""
+    real = torch.view_as_real(param) if param.is_complex() else param
+    return real.new_empty_strided(real.shape, (0,) * real.ndim, dtype=torch.promote_types(real.dtype, torch.float32))
+
+
+@dataclass(frozen=True)
+class ParameterGrads:
+    uses: list[Factors]
+    like: Tensor
+    count: int
+
+    @classmethod
+    def each(cls, uses: Uses, likes: Sequence[Tensor], count: int) -> list["ParameterGrads"]:
+        found = [cls([], like, count) for like in likes]
+        for index, factors in uses:
+            if factors.cotangent.is_complex():
+                factors = Dense(None, torch.view_as_real(factors.cotangent.resolve_conj()))
+            if factors.cotangent.numel() and likes[index].numel():
+                found[index].uses.append(factors)
+        return found
+
+    @property
+    def size(self) -> int:
+        return self.like.numel()
+
+    @property
+    def matrix(self) -> tuple[int, int]:
+        return (len(self.like), math.prod(self.like.shape[1:])) if self.like.ndim else (1, 1)
+
+    @property
+    def terms(self) -> float:
+        """Outer products in each row; infinite if some use has no such form."""
+        return sum(math.inf if (terms := use.terms()) is None else terms for use in self.uses)
+
+    @property
+    def width(self) -> int:
+        """The numbers in the two vectors of an outer product."""
+        rows, columns = self.matrix
+        return columns + (1 if all(isinstance(use, Embedding) for use in self.uses) else rows)
+
+    @property
+    def product_cost(self) -> float:
+        """Of multiplying the factors out."""
+        return sum(self.size * (use.terms() or 0) for use in self.uses if not isinstance(use, Embedding))
+
+    @property
+    def speedup(self) -> int:
+        """That of the products of its factors. It is above one where they run on tensor cores."""
+        if self.like.dtype != torch.float32:
+            return 1
+        return max((tensor_cores.speedup(use.cotangent) for use in self.uses), default=1)
+
+    @property
+    def traffic(self) -> int:
+        """The cost of writing one entry to memory and reading it back."""
+        return _TRAFFIC.get(self.like.device.type, _TRAFFIC_ELSEWHERE) * self.speedup
+
+    @property
+    def dense_cost(self) -> float:
+        return self.product_cost + self.traffic * self.size
+
+    @property
+    def pair_cost(self) -> float:
+        """Of the inner product between two outer products. A CPU keeps the Gram matrices in its cache."""
+        return self.width + (0 if self.like.is_cpu else 3 * self.traffic)
+
+    def part(self, samples: slice | Tensor) -> "ParameterGrads":
+        count = len(range(self.count)[samples] if isinstance(samples, slice) else samples)
+        return replace(self, uses=[use.part(samples) for use in self.uses], count=count)
+
+    def slices(self, numbers: float) -> Iterator[slice]:
+        """Runs of samples for which temporaries of this many numbers for each stay in cache."""
+        room = _PIECE_BYTES.get(self.like.device.type, _PIECE_BYTES_ELSEWHERE)
+        step = max(1, int(room // max(1, numbers * self.like.element_size())))
+        return (slice(start, min(start + step, self.count)) for start in range(0, self.count, step))
+
+    def dense(self, out: Tensor | None = None) -> Tensor:
+        """`(count, size)`. It may share memory with the factors."""
+        if out is None and len(self.uses) == 1 and isinstance(self.uses[0], Dense):
+            return self.uses[0].cotangent.reshape(self.count, self.size).to(self.like.dtype)
+        out = allocate((self.count, self.size), self.like) if out is None else out
+        write_rows([(0, use) for use in self.uses], [out.view(self.count, *self.like.shape)])
+        return out
+
+    def pieces(self) -> Iterator[tuple[slice, Tensor]]:
+        """The rows, a few at a time, in one buffer that the caller may overwrite."""
+        buffer = None
+        for piece in self.slices(self.size):
+            part = self.part(piece)
+            buffer = self.like.new_empty(part.count, self.size) if buffer is None else buffer
+            yield piece, part.dense(buffer[: part.count])
+
+    def outers(self, numbers: float = 0) -> Iterator[tuple[slice, list[OuterProducts]]]:
+        """The outer products of runs of samples. The caller needs `numbers` more for each sample."""
+        copies = any(isinstance(use, Convolution) or use.cotangent.dtype != self.like.dtype for use in self.uses)
+        for piece in self.slices(numbers + copies * self.terms * self.width):
+            yield piece, [use.part(piece).outer(self.like) for use in self.uses]
+
+    def compact(self) -> "ParameterGrads":
+        """In whichever form takes less memory."""
+        if not self.uses or self.terms * self.width < self.size:
+            return self
+        return replace(self, uses=[Dense(None, self.dense())])
+
+    def merged(self, weights: Tensor) -> list[Factors]:
+        return [use.merged(weights.to(self.like)).basic() for use in self.uses]
+
+    def dots(self, stack: Tensor) -> Tensor:
+        """`(count, k)`: inner products with a stack of k tensors of the parameter's shape."""
+        stack = stack.to(self.like).reshape(len(stack), *self.matrix)
+        if not self.uses:
+            return stack.new_zeros(self.count, len(stack))
+        if len(self.uses) == 1 and isinstance(self.uses[0], Dense):
+            return self.dense() @ stack.flatten(1).T
+        if self.terms == math.inf or self.dots_by_rows_are_cheaper(len(stack)):
+            return torch.cat([rows @ stack.flatten(1).T for _, rows in self.pieces()])
+        return torch.cat(
+            [
+                torch.stack([torch.stack([_dot(outer, v) for outer in outers]).sum(0) for v in stack], 1)
+                for _, outers in self.outers(self.terms * min(self.matrix) / 8)
+            ]
+        )
+
+    def dots_by_rows_are_cheaper(self, directions: int) -> bool:
+        # Tensor cores take a float32 direction in three parts, and rows at float32's speed.
+        parts = 3 if any(tensor_cores.is_half(use.cotangent) for use in self.uses) else 1
+        return directions * parts * self.product_cost > self.dense_cost + directions * self.size * self.speedup
+
+
+def _dot(outer: OuterProducts, matrix: Tensor) -> Tensor:
+    left, right = outer
+    if left.ndim == 2:
+        return (matrix[left] * right).sum((1, 2))
+    wide, narrow, matrix = (left, right, matrix) if left.shape[2] > right.shape[2] else (right, left, matrix.T)
+    if tensor_cores.is_half(wide):
+        projected = tensor_cores.product(wide.flatten(0, 1), matrix).view(narrow.shape)
+    else:
+        projected = matmul.row_products(wide, matrix.T)
+    return (projected * narrow).sum((1, 2))
+
+
+def sum_of_squares(outer: OuterProducts) -> Tensor:
+    """`(m, n)`, over samples of one term each. The square of an outer product is the outer product of the squares."""
+    left, right = (vectors[:, 0] for vectors in outer)
+    if tensor_cores.is_half(left) or tensor_cores.is_half(right):
+        left, right = tensor_cores.as_bfloat16_terms(left.float().square(), right.float().square())
+        return tensor_cores.product(left.T, right)
+    return left.square().T @ right.square()
+
+
+def term_products(a: OuterProducts, b: OuterProducts) -> Tensor:
+    """`(samples, terms of a, terms of b)`: inner products between the outer products of each sample."""
+    return tensor_cores.product(a.right, b.right.mT).mul_(left_products(a, b))
+
+
+def left_products(a: OuterProducts, b: OuterProducts) -> Tensor:
+    """As `term_products`, between the left vectors alone."""
+    if a.left.ndim == 3 and b.left.ndim == 2:
+        return left_products(b, a).mT
+    if b.left.ndim == 2:
+        return a.left[:, :, None] == b.left[:, None]
+    if a.left.ndim == 2:
+        return b.left.gather(2, a.left[:, None].expand(-1, b.left.shape[1], -1)).mT
+    return tensor_cores.product(a.left, b.left.mT)

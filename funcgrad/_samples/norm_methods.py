@@ -1,0 +1,259 @@
+"""Three ways to measure rows on their device, each with a weighted sum of the very rows that it measured."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from funcgrad._factors.factors import Convolution, Dense, Embedding, OuterProducts, write_rows
+from funcgrad._factors.parameter_grads import ParameterGrads, left_products
+from funcgrad._runtime import devices, tensor_cores
+from funcgrad._runtime.memory import allocate
+from funcgrad._torch import foreach
+
+_BLOCK = 1024
+
+
+class _Room(NamedTuple):
+    kept: int
+    """The bytes of rows that may stay written out. On an accelerator, so may as many as the factors take."""
+    small: int
+    """Rows and factors within this many bytes take less time to move than a few launches do."""
+
+
+_ROOM = {"cpu": _Room(32 << 20, 256 << 10)}
+_ROOM_ELSEWHERE = _Room(512 << 20, 2 << 20)
+
+
+def squares_of(rows: Tensor) -> Tensor:
+    """Over the last axis. Torch adds up a long norm in its own dtype, which loses digits, so this goes by blocks."""
+    size = rows.shape[-1]
+    blocks = []
+    if whole := size - size % _BLOCK:
+        blocks.append(torch.linalg.vector_norm(rows[..., :whole].unflatten(-1, (-1, _BLOCK)), dim=-1))
+    if size % _BLOCK or not size:
+        blocks.append(torch.linalg.vector_norm(rows[..., whole:], dim=-1, keepdim=True))
+    return _joined(blocks, -1).to(devices.widest_float(rows.device)).square().sum(-1)
+
+
+def _joined(tensors: list[Tensor], axis: int = 0) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors, axis)
+
+
+class MaterializedGrads:
+    """Parameters of one shape whose rows stay written out, so that a few launches serve them all."""
+
+    def __init__(self, places: list[int], group: list[ParameterGrads]) -> None:
+        self.places = places
+        first = group[0]
+        shape = len(group), first.count, first.size
+        self.is_small = _written_bytes(first) <= _room(first).small
+        if len(group) == 1:
+            self.rows = first.dense().view(shape)
+        elif self.is_small and _factor_bytes(first) <= _room(first).small:
+            self.rows = _as_more_samples(group).dense().view(shape)
+        else:
+            self.rows = allocate(shape, first.like)
+            for rows, out in zip(group, self.rows):
+                rows.dense(out)
+        self.squares = squares_of(self.rows)
+
+    def add_to(self, totals: Sequence[Tensor], weights: Tensor, add: bool) -> None:
+        """`totals` and `weights`, `(parameters, samples)`, are those of `places`."""
+        if len(totals) == 1 or not self.is_small:
+            for total, rows, own in zip(totals, self.rows, weights):
+                total.view(-1).addmv_(rows.T, own, beta=int(add))
+            return
+        sums = torch.bmm(weights[:, None], self.rows).view(len(totals), *totals[0].shape)
+        (foreach.add if add else foreach.copy)(totals, sums.unbind())
+
+
+def _as_more_samples(group: list[ParameterGrads]) -> ParameterGrads:
+    """The rows of parameters with factors alike, one after the other, as if they were those of one."""
+    uses = []
+    for alike in zip(*(rows.uses for rows in group)):
+        inputs = None if alike[0].input is None else torch.cat([use.input for use in alike])
+        uses.append(alike[0].with_tensors(inputs, torch.cat([use.cotangent for use in alike])))
+    return ParameterGrads(uses, group[0].like, len(group) * group[0].count)
+
+
+class StreamedGrads:
+    """A parameter whose rows are written out a few at a time: once for their norms, and again for their sum."""
+
+    def __init__(self, place: int, rows: ParameterGrads) -> None:
+        self.places = [place]
+        self.rows = rows
+        self.squares = _joined([squares_of(values) for _, values in rows.pieces()])[None]
+
+    def add_to(self, totals: Sequence[Tensor], weights: Tensor, add: bool) -> None:
+        for piece, values in self.rows.pieces():
+            totals[0].view(-1).addmv_(values.T, weights[0, piece], beta=int(add or piece.start > 0))
+
+
+class FactoredGrads:
+    """A parameter whose rows are never written out.
+
+    A row sum_t l_t r_t' has the squared norm sum_ts <l_t, l_s> <r_t, r_s>. `sums` is `(3, samples)`: that square;
+    S^2, where S = sum_t |l_t| |r_t|, which bounds its rounding; and sum_t |l_t|^2 + |r_t|^2, which bounds how much a
+    product that underflowed is then magnified.
+    """
+
+    def __init__(self, place: int, rows: ParameterGrads) -> None:
+        self.places = [place]
+        self.rows = rows
+        self.sums = _joined([_factored_sums(outers) for _, outers in self.outers(2 * rows.terms**2)], 1)
+
+    def outers(self, numbers: float) -> Iterator[tuple[slice, list[OuterProducts]]]:
+        """Under TF32, the norm and the sum must both be those of the rounded vectors."""
+        for piece, outers in self.rows.outers(numbers):
+            yield piece, [outer.map(tensor_cores.rounded) for outer in outers]
+
+    def add_to(self, totals: Sequence[Tensor], weights: Tensor, add: bool) -> None:
+        rows, total = self.rows, totals[0]
+        convolves = any(isinstance(use, Convolution) for use in rows.uses)
+        rounding = (devices.rounding if convolves else devices.matmul_rounding)(total.dtype, total.device)
+        if rows.speedup == 1 and rounding < torch.finfo(total.dtype).eps:
+            write_rows([(0, use) for use in rows.merged(weights[0])], [total[None]], add)
+            return
+        # The product would round a weighted factor, and the sum would not be that of the rows that were measured.
+        weighs_rows = rows.speedup > 1 and rows.traffic * rows.size < _split_cost(rows)
+        add_weighted = _add_weighted_rows if weighs_rows else _add_weighted_factors
+        for piece, outers in self.outers(rows.size if weighs_rows else 4 * rows.terms * rows.width):
+            for outer in sorted(outers, key=lambda outer: -outer.left.ndim):
+                own = weights[0, piece]
+                if outer.left.ndim == 2:
+                    Embedding(outer.left, outer.right).merged(own).write(total.view(1, *rows.matrix), add)
+                else:
+                    add_weighted(total.view(rows.matrix), outer, own, add)
+                add = True
+
+
+def _split_cost(rows: ParameterGrads) -> float:
+    """What `_add_weighted_factors` takes beyond one product, on tensor cores."""
+    return 2 * rows.product_cost
+
+
+def _add_weighted_rows(total: Tensor, outer: OuterProducts, weights: Tensor, add: bool) -> None:
+    """Weigh the float32 product of each sample."""
+    rows = tensor_cores.product(outer.left.mT, outer.right)
+    total.view(-1).addmv_(rows.flatten(1).T, weights, beta=int(add))
+
+
+def _add_weighted_factors(total: Tensor, outer: OuterProducts, weights: Tensor, add: bool) -> None:
+    """Weigh the shorter vectors in float32, and multiply without rounding them."""
+    long, short = outer
+    if long.shape[2] < short.shape[2]:
+        long, short, total = short, long, total.T
+    weighted = short * weights[:, None, None]
+    summed = tensor_cores.unrounded_product(long.flatten(0, 1).T, weighted.flatten(0, 1))
+    (total.add_ if add else total.copy_)(summed)
+
+
+def _factored_sums(outers: list[OuterProducts]) -> Tensor:
+    wide = devices.widest_float(outers[0].right.device)
+    each = [(_terms_of_lookup if outer.left.ndim == 2 else _terms_of_product)(outer).to(wide) for outer in outers]
+    sums = _joined(each, 2).sum(2)
+    for pair in itertools.combinations(outers, 2):
+        lefts, rights = _gram_matrices(*pair)
+        sums[0].add_(rights.mul_(lefts).sum(2).sum(1, dtype=wide), alpha=2)
+    sums[1].square_()
+    return sums
+
+
+def _terms_of_product(outer: OuterProducts) -> Tensor:
+    """`(3, samples, terms)`: what each term adds to `FactoredGrads.sums`, before S is squared."""
+    if outer.right.shape[1] == 1:
+        lefts, rights = (squares_of(_widened(vectors))[:, None] for vectors in outer)
+    else:
+        lefts, rights = _gram_matrices(outer, outer)
+    magnitudes = lefts.diagonal(0, 1, 2) + rights.diagonal(0, 1, 2)
+    products = rights.mul_(lefts)
+    return torch.stack([products.sum(2), products.diagonal(0, 1, 2).sqrt(), magnitudes])
+
+
+def _terms_of_lookup(outer: OuterProducts) -> Tensor:
+    """The same without a product. The vectors of a repeated index are added up in the place of its first."""
+    vectors = outer.right
+    first = left_products(outer, outer).byte().argmax(2)
+    rows = torch.zeros_like(vectors).scatter_add_(1, first[..., None].expand_as(vectors), vectors)
+    squares = squares_of(vectors)
+    return torch.stack([squares_of(rows), squares.sqrt(), squares + 1])
+
+
+def _gram_matrices(a: OuterProducts, b: OuterProducts) -> tuple[Tensor, Tensor]:
+    return left_products(a, b), tensor_cores.product(a.right, b.right.mT)
+
+
+def _widened(vectors: Tensor) -> Tensor:
+    return vectors.to(torch.promote_types(vectors.dtype, torch.float32))
+
+
+def _room(rows: ParameterGrads) -> _Room:
+    return _ROOM.get(rows.like.device.type, _ROOM_ELSEWHERE)
+
+
+def _written_bytes(rows: ParameterGrads) -> int:
+    return rows.count * rows.size * rows.like.element_size()
+
+
+def _factor_bytes(rows: ParameterGrads) -> int:
+    return sum([use.cotangent.nbytes + (0 if use.input is None else use.input.nbytes) for use in rows.uses])
+
+
+def _form(rows: ParameterGrads) -> tuple[object, ...]:
+    """Equal for parameters whose factors can be joined."""
+    uses = [
+        (use.kind(), use.cotangent.shape, None if use.input is None else (use.input.shape, use.input.dtype))
+        for use in rows.uses
+    ]
+    return rows.like.shape, rows.like.dtype, rows.like.device, *uses
+
+
+def _gram_matrices_are_cheaper(rows: ParameterGrads, may_stay: bool, for_sum: bool) -> bool:
+    cost = rows.terms**2 * rows.pair_cost
+    if not (may_stay and for_sum):
+        return cost < rows.dense_cost
+    # Rows that stay make the sum nearly free. Without them, tensor cores need more than one product for it.
+    traffic = rows.traffic * rows.size
+    return cost + (min(traffic, _split_cost(rows)) if rows.speedup > 1 else 0) < traffic
+
+
+def _kept_bytes(parameters: Sequence[ParameterGrads]) -> int:
+    """A backward pass takes at least as much memory as the factors, so this keeps the peak in proportion to it."""
+    least = _room(parameters[0]).kept
+    if parameters[0].like.is_cpu:
+        return least
+    tensors = {id(t): t for rows in parameters for use in rows.uses for t in (use.input, use.cotangent)}
+    return max(least, sum(t.nbytes for t in tensors.values() if t is not None))
+
+
+def measure(
+    parameters: Sequence[ParameterGrads], for_sum: bool
+) -> tuple[list[MaterializedGrads | StreamedGrads], list[FactoredGrads]]:
+    """Each parameter that has a use, in the way that costs it least on its device."""
+    groups: defaultdict[tuple[object, ...], list[int]] = defaultdict(list)
+    direct: list[MaterializedGrads | StreamedGrads] = []
+    factored = []
+    free = _kept_bytes(parameters)
+    small = _room(parameters[0]).small
+    for place, rows in enumerate(parameters):
+        if not rows.uses:
+            continue
+        size = _written_bytes(rows)
+        is_small = max(_factor_bytes(rows), size) <= small
+        may_stay = size <= free and (for_sum or size <= small)
+        if not is_small and len(rows.uses) == 1 and isinstance(rows.uses[0], Dense) and _factor_bytes(rows) == size:
+            # The rows are there already.
+            direct.append(MaterializedGrads([place], [rows]))
+        elif not (may_stay and is_small) and _gram_matrices_are_cheaper(rows, may_stay, for_sum):
+            factored.append(FactoredGrads(place, rows))
+        elif may_stay:
+            groups[_form(rows)].append(place)
+            free -= size
+        else:
+            direct.append(StreamedGrads(place, rows))
+    direct += [MaterializedGrads(places, [parameters[place] for place in places]) for places in groups.values()]
+    return direct, factored

@@ -1,0 +1,30 @@
+"""Which listeners are active, and work that they are not to hear."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+from funcgrad._torch.probe import optional
+
+_stack = optional("torch.utils._python_dispatch._get_current_dispatch_mode_stack")
+_count = optional("torch._C._len_torch_dispatch_stack")
+_suspended = optional("torch.utils._python_dispatch._disable_current_modes")
+
+AVAILABLE = bool(_stack and _count and _suspended)
+
+
+def has_dispatch_mode() -> bool:
+    """Whether some dispatch mode hears the operators of this thread."""
+    return AVAILABLE and bool(_count())
+
+
+def active_dispatch_modes() -> list[object]:
+    """The active dispatch modes, outermost first. The thread that runs a device's backward pass inherits them."""
+    return list(_stack()) if has_dispatch_mode() else []
+
+
+def has_own_listener() -> bool:
+    return any(type(mode).__module__.startswith("funcgrad.") for mode in active_dispatch_modes())
+
+
+def unrecorded() -> AbstractContextManager[object]:
+    """A context for checks and bookkeeping that no recording is to repeat. No tensor made in it may reach a result."""
+    return _suspended() if has_dispatch_mode() else nullcontext()
