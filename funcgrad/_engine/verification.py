@@ -190,6 +190,6 @@ def dense_gradient(uses: Uses, index: int, param: Tensor, sample: int) -> Tensor
 
 def refusal(reason: str) -> str:
     return (
-        f"{reason}\nNo route agrees with plain torch. The code probably acts on how it is run, or reaches a parameter in "
-        f"a way that cannot be followed. Mend that, or pass verify=False if the difference is meant."
+        f"{reason}\nNo route agrees with plain torch. The code probably acts on how it is run, or reaches a parameter "
+        f"in a way that cannot be followed. Mend that, or pass verify=False if the difference is meant."
     )
