@@ -182,7 +182,7 @@ SOLVERS = {
     "density": lambda op, **options: funcgrad.spectral_density(op, steps=8, probes=2, **options).nodes,
     "trace": lambda op, **options: funcgrad.trace(op, products=16, **options).value,
     "diagonal": lambda op, **options: funcgrad.diagonal(op, products=16, **options).value,
-    "solve": lambda op, **options: funcgrad.solve(op, torch.ones(150), **options).x,
+    "solve": lambda op, generator=None, **options: funcgrad.solve(op, torch.ones(150), **options).x,
 }
 
 

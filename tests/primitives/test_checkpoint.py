@@ -176,9 +176,10 @@ def test_intermediate_values_are_dropped(kind, call):
             return h
 
         model, batch = ref.sandwich(middle)
-        f = funcgrad.objective(model, batch, forward=ref.bowl)
+        # Verification would run last, and its double backward takes no checkpoint.
+        f = funcgrad.objective(model, batch, forward=ref.bowl, verify=False)
         if call == "rows":
-            funcgrad.per_sample_grads(model, batch, forward=ref.bowl)
+            funcgrad.per_sample_grads(model, batch, forward=ref.bowl, verify=False)
         elif call == "hvp":
             funcgrad.hvp(f, f.params, f.params)
         else:
