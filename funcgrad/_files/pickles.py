@@ -5,6 +5,8 @@ import sys
 import types
 from collections.abc import Mapping
 
+from funcgrad._linalg.linear_maps import FunctionMap, LinearCombination
+
 # Versions 0.1 and 0.2 wrote these private module paths into their pickles.
 _OLD_MODULES = {
     "funcgrad._curvature.hvp": ["GradAndHvp"],
@@ -13,11 +15,13 @@ _OLD_MODULES = {
     "funcgrad._linalg.density": ["SpectralDensity"],
     "funcgrad._linalg.eigen": ["Eigenpairs"],
     "funcgrad._linalg.estimates": ["Estimate"],
+    "funcgrad._linalg.parts": ["Function", "Sum"],
     "funcgrad._linalg.solve": ["Solution"],
     "funcgrad._model.samples": ["Samples"],
     "funcgrad._samples.clipping": ["ClippedSum"],
     "funcgrad._samples.moments": ["Moments"],
 }
+_RENAMED = {"Function": FunctionMap, "Sum": LinearCombination}
 
 
 def _restore_report(report: object, state: dict[str, object]) -> None:
@@ -31,6 +35,7 @@ def register(public: Mapping[str, object]) -> None:
     for kind in classes.values():
         if dataclasses.is_dataclass(kind) or issubclass(kind, Exception) or kind is classes["Samples"]:
             kind.__module__ = "funcgrad"
+    classes |= _RENAMED
     for path, names in _OLD_MODULES.items():
         module = sys.modules.setdefault(path, types.ModuleType(path))
         vars(module).update({name: classes[name] for name in names})
