@@ -20,7 +20,7 @@ def _kind_with_autocast(device: torch.device) -> str | None:
 
 def dtypes_used(params: Iterable[torch.Tensor], device: torch.device) -> list[torch.dtype]:
     """Those of the parameters, and the one that autocast casts them to."""
-    dtypes = [p.dtype for p in params]
+    dtypes = [p.dtype for p in params if p.is_floating_point() or p.is_complex()]
     if is_on(device):
         dtypes.append(torch.get_autocast_dtype(device.type))
     return dtypes
