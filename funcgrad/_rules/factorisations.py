@@ -23,12 +23,18 @@ from funcgrad._rules.registry import rule
 from funcgrad._rules.scope import TorchFunction
 from funcgrad._torch import levels
 
+_MOST_ZERO_SINGULAR_VALUES = 4
+
+
+def _is_square(matrix: Tensor) -> bool:
+    return matrix.ndim >= 2 and matrix.shape[-1] == matrix.shape[-2] and matrix.numel() > 0
+
 
 def _needs_formula(matrix: Tensor, *others: Tensor) -> bool:
     """Whether a transform differentiates the call. Invalid operands are left to stock torch's errors."""
     if not (levels.depth() or levels.in_plain_forward_mode()):
         return False
-    if matrix.ndim < 2 or matrix.shape[-1] != matrix.shape[-2] or not matrix.numel():
+    if not _is_square(matrix):
         return False
     if any(other.dtype != matrix.dtype or not other.ndim for other in others):
         return False
@@ -44,17 +50,41 @@ def _log_ratio(matrix: Tensor) -> Tensor:
 
 @rule(torch.det, Tensor.det, torch.linalg.det)
 def _det(input: Tensor, **out: Tensor | None) -> Result:
-    if out or not _needs_formula(input):
+    """At a singular matrix, even the stock gradient in plain autograd is zero where it should not be."""
+    if out or not _is_square(input) or is_constant(input):
         return NotImplemented
-    sign = torch.linalg.slogdet(input.detach())[0]
-    if levels.physical(sign).all():
-        return torch.linalg.det(input.detach()) * _log_ratio(input).exp()
-    if levels.transforms() == ["grad"]:
-        return NotImplemented
-    raise TransformError(
-        "The derivative of det at a singular matrix cannot be taken under these transforms. Keep the matrix regular, "
-        "or write the determinant of a small one out as a polynomial."
-    )
+    is_singular = not levels.physical(torch.linalg.slogdet(input.detach())[0]).all()
+    if is_singular:
+        return _singular_det(input)
+    return _regular_det(input) if _needs_formula(input) else NotImplemented
+
+
+def _regular_det(matrix: Tensor) -> Tensor:
+    return torch.linalg.det(matrix.detach()) * _log_ratio(matrix).exp()
+
+
+def _singular_det(matrix: Tensor) -> Tensor:
+    """For a constant P of rank k, det(A + t P) is a polynomial of degree k in t, so t = 1, ..., k + 1 give t = 0.
+
+    P raises the k smallest singular values, which makes each of those matrices regular.
+    """
+    U, values, Vh = torch.linalg.svd(matrix.detach())
+    largest = values[..., :1].where(values[..., :1] > 0, 1)
+    is_zero = values <= matrix.shape[-1] * torch.finfo(values.dtype).eps * largest
+    k = max(1, int(levels.physical(is_zero.sum(-1)).max()))
+    if k > _MOST_ZERO_SINGULAR_VALUES:
+        raise TransformError(
+            f"det is differentiated at a matrix with {k} singular values of zero, where rounding would swamp its "
+            f"derivatives. Add a small multiple of the identity."
+        )
+    shift = (U[..., -k:] * largest.where(is_zero, values)[..., None, -k:]) @ Vh[..., -k:, :]
+    terms = [(-1) ** (t + 1) * math.comb(k + 1, t) * _regular_det(matrix + t * shift) for t in range(1, k + 2)]
+    extrapolated = torch.stack(terms).sum(0)
+    change = extrapolated - extrapolated.detach()
+    if scope.current().order:
+        # With more zeros than the order, all derivatives vanish, and only rounding would be left.
+        change = change.where(is_zero.sum(-1) <= scope.known_order(), 0)
+    return torch.linalg.det(matrix.detach()) + change
 
 
 @rule(torch.logdet, Tensor.logdet)

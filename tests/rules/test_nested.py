@@ -133,12 +133,27 @@ def test_singular_matrices():
         assert logarithms.tolist() == [-torch.inf, 0]
         with pytest.raises(linalg.LinAlgError, match="singular"):
             vmap(grad(lambda a: linalg.solve(a, torch.ones(2)).sum()))(matrices)
-        with pytest.raises(funcgrad.TransformError, match="det at a singular"):
-            vmap(hessian(torch.det))(matrices)
-    shifted = ref.Lambda(lambda m, a: (a + m.shift).det(), shift=nn.Parameter(torch.zeros(2, 2)))
-    with pytest.warns(funcgrad.FallbackWarning, match="singular"):
-        rows = funcgrad.per_sample_grads(shifted, (matrices,), forward=ref.bowl)
-    ref.assert_close(rows, ref.loop_rows(shifted, (matrices,)))
+        with pytest.raises(funcgrad.TransformError, match="5 singular values of zero"):
+            grad(torch.det)(torch.zeros(5, 5))
+
+
+def det_as_polynomial(a):
+    return (a[0] * linalg.cross(a[1], a[2])).sum()
+
+
+@pytest.mark.parametrize("second_row", [[0.0, 1.0, 5.0], [3.0, 6.0, 9.0]], ids=["rank 2", "rank 1"])
+def test_det_at_a_singular_matrix(second_row):
+    matrices = torch.stack([torch.tensor([[1.0, 2.0, 3.0], second_row, [2.0, 4.0, 6.0]]), torch.randn(3, 3)])
+    with funcgrad.composable():
+        found = vmap(hessian(torch.det))(matrices)
+    expected = torch.stack([torch.autograd.functional.hessian(det_as_polynomial, a) for a in matrices])
+    ref.assert_close(found, expected)
+
+    def shifted(det):
+        return ref.Lambda(lambda m, a: det(a[0] + m.shift), shift=nn.Parameter(torch.zeros(3, 3)))
+
+    grads = funcgrad.per_sample_grads(shifted(torch.det), (matrices,), forward=ref.bowl)
+    ref.assert_close(grads, ref.loop_rows(shifted(det_as_polynomial), (matrices,)))
 
 
 def test_a_loss_that_depends_on_the_phase_of_an_eigenvector_raises():
