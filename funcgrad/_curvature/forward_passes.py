@@ -67,7 +67,7 @@ class ForwardPasses:
         dtypes = autocast.dtypes_used(bound.model.parameters(), self.device)
         self.eps = 2 * max(rounding(dtype, self.device) for dtype in dtypes)
         plan = Plan(order=1, chunk_size=1, factoring="none")
-        self.driver = Driver(plan, Budget(self.device, 0, 0, is_automatic=False), self.params, bound.model)
+        self.driver = Driver(plan, Budget.unlimited(self.device), self.params, bound.model)
 
     def run(self, batch: Batch, noise: PinnedNoise | None, nudge: int = 0) -> ForwardPass:
         """A `nudge` moves the parameters by some roundings, in a pattern of that number."""

@@ -24,7 +24,7 @@ def weighted_losses(stream: TermStream, params: Mapping[str, Tensor], like: Tens
     # The order is the caller's affair, so a derivative in the forward pass matters only if there is no graph.
     has_graph = levels.depth() > 0 or (stream.attached and torch.is_grad_enabled())
     plan = Plan(order=0, chunk_size=1, factoring="none", has_inner_derivative=has_graph)
-    driver = Driver(plan, Budget(like.device, 0, 0, is_automatic=False), [like], stream.model)
+    driver = Driver(plan, Budget.unlimited(like.device), [like], stream.model)
     for term in stream:
         run = functools.partial(_loss_of, term, params if has_graph else stream.completed(params))
         verification_error = functools.partial(_verification_error_of, term, params)

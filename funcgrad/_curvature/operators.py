@@ -1,7 +1,6 @@
 """`hessian_operator`, `ggn_operator` and `empirical_fisher_operator`."""
 
 import contextlib
-import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -28,6 +27,7 @@ from funcgrad._curvature.sharded_operator import ShardedMatrix
 from funcgrad._curvature.stream import PenaltyTerm
 from funcgrad._curvature.terms import FunctionTerm, Term
 from funcgrad._data.samples import expected_count, stream_samples
+from funcgrad._engine.request import SampleRequest
 from funcgrad._engine.sample_routes import SampleProblem
 from funcgrad._linalg.linear_maps import LinearCombination
 from funcgrad._linalg.operator import Operator, from_sum
@@ -251,17 +251,18 @@ class _OperatorBuilder:
 
     def from_samples(self, progress: bool) -> Operator:
         assert self.stream is not None
-        source, bound = self.stream.source, copy.copy(self.stream.source.bound)
+        source = self.stream.source
         named: PyTree = self.spec.unflatten(self.params)
-        given = with_matching_names(named, bound.values)
-        bound.values = {name: given[name] if name in given else self.rest[name] for name in bound.values}
+        given = with_matching_names(named, source.bound.values)
+        values = {name: given[name] if name in given else self.rest[name] for name in source.bound.values}
+        bound = source.bound.with_values(values)
         chosen = [list(bound.values).index(name) for name in given]
         with (
             self.building() as builder,
             progress_bar(progress, expected_count(source.data), "sample") as advance,
             all_reduce_on_exit(source.ranks, [], "The parameters", self.params) as count,
         ):
-            problem = SampleProblem(bound, self.chunk_size, "different")
+            problem = SampleProblem(bound, SampleRequest(self.chunk_size, "different"))
             groups = stream_samples(source.data, source.batch_dim)
             kept = (replace(group, batches=[batch.kept(builder.spool) for batch in group.batches]) for group in groups)
             with problem.differentiator.grad_mode():

@@ -56,17 +56,22 @@ class Products:
     """Products at one point. Its plan lasts from batch to batch."""
 
     def __init__(
-        self, params: list[Tensor], chunk_size: int | None, create_graph: bool, model: nn.Module | None
+        self,
+        params: list[Tensor],
+        chunk_size: int | None,
+        create_graph: bool,
+        model: nn.Module | None,
+        plan: Plan | None = None,
     ) -> None:
+        """`plan` is given to repeat what another call has done."""
         self.differentiator = Differentiator(2, create_graph)
         with self.differentiator.grad_mode():
             self.params = [self.differentiator.prepared(p) for p in params]
         device = params[0].device
         cap = _CPU_CHUNK_BYTES if device.type == "cpu" else math.inf
         budget = Budget(device, 2 * sum(p.nbytes for p in params), 3, chunk_size is None, cap)
-        plan = Plan(self.differentiator.order, int(chunk_size or 1), "lean")
-        if self.differentiator.functional:
-            plan = replace(plan, factoring="none", why_no_factors="the result is to be differentiated")
+        if plan is None:
+            plan = self.differentiator.adapted(Plan(self.differentiator.order, int(chunk_size or 1), "lean"))
         self.driver = Driver(plan, budget, self.params, model)
 
     def chunks(

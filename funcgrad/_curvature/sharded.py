@@ -4,7 +4,6 @@ A product runs as on a plain model, with lazy tensors for parameters and tangent
 parameter's part is written out at a time and reduce-scattered.
 """
 
-import copy
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -76,8 +75,7 @@ class ShardedSource(Unwatched):
         sharded = self.now()
         values = {**self.given, **dict(zip(names, params.values()))}
         with sharded.as_plain(self.holders, values, copies) as (ranks, lazy), levels.outside_inference_mode():
-            bound = copy.copy(self.plain.bound)
-            bound.originals = bound.values = lazy
+            bound = self.plain.bound.with_values(lazy, originals=lazy)
             point = {name: lazy[name].detach() for name in names}
             defaults = {name: p.detach() for name, p in lazy.items()}
             stream = TermStream(replace(self.plain, bound=bound, ranks=ranks), defaults, point, attached=False)

@@ -7,7 +7,7 @@ takes several times the memory of a product.
 import functools
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
 import torch
@@ -75,19 +75,14 @@ class _Problem:
         bound = self.bound.at_own_values()
         point = {name: plain_tensor(p) for name, p in self.bound.values.items()}
 
-        @contextmanager
-        def evaluated(attempt: Attempt, leaves: Sequence[Tensor]) -> Iterator[Evaluation]:
-            params, copies = {**point, **dict(zip(self.names, leaves))}, attempt.plan.copies_parameters
-            with (
-                bound.saved_state([self.batch]) as state,
-                bound.evaluated(state, params, self.batch, attached=False, copies=copies) as evaluation,
-            ):
-                yield evaluation
+        def evaluated(attempt: Attempt, leaves: Sequence[Tensor]) -> AbstractContextManager[Evaluation]:
+            params = {**point, **dict(zip(self.names, leaves))}
+            return bound.evaluated_once(params, self.batch, copies=attempt.plan.copies_parameters)
 
         with outside_the_call():
-            products = Products([point[name] for name in self.names], len(stacks[0]), False, bound.model)
             other = DOUBLE_BACKWARD if self.plan.route == FORWARD_OVER_REVERSE else FORWARD_OVER_REVERSE
-            products.driver.plan = replace(self.plan, chunk_size=len(stacks[0]), ruled_out={other: None})
+            plan = replace(self.plan, chunk_size=len(stacks[0]), ruled_out={other: None})
+            products = Products([point[name] for name in self.names], plan.chunk_size, False, bound.model, plan)
             function = lambda attempt: functools.partial(evaluated, attempt)
             # The factors of each chunk are emptied when the next is asked for.
             parts = [done.result.map(Tensor.detach) for done in products.chunks(matrix, function, stacks)]

@@ -130,8 +130,7 @@ def _writes_parameters(bound: BoundModel, state: RandomState, batch: Batch) -> b
             state.replayed(),
             scope.fresh(order=1, observers=(scope.SuppressWarnings(),)),
             torch.enable_grad(),
-            bound.saved_state([batch]) as saved_state,
-            bound.evaluated(saved_state, params, batch, attached=False, copies=False),
+            bound.evaluated_once(params, batch, copies=False),
         ):
             return False
     except Exception:

@@ -4,6 +4,7 @@ import re
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from funcgrad._data.samples import SampleGroup
 from funcgrad._engine import tape
 from funcgrad._engine.outcome import Outcome
 from funcgrad._engine.plan import Factoring, Plan
+from funcgrad._engine.request import SampleRequest
 from funcgrad._engine.sample_routes import SampleProblem
 from funcgrad._factors.factors import Dense
 from funcgrad._model.bound import BoundModel
@@ -64,9 +66,10 @@ def _dense_parameters(
             users[names[index]].add(operation)
         return tape.gradient(recorded)
 
-    problem = SampleProblem(bound, None, "same", factoring=factoring)
+    request = SampleRequest(None, "same", factoring=factoring)
     if factoring == "all":
-        problem.work = work
+        request = replace(request, work=work, wraps_gradient=True)
+    problem = SampleProblem(bound, request)
     with warnings.catch_warnings(action="ignore"), problem.differentiator.grad_mode():
         for chunk in problem.chunks(groups):
             dense.update(index for index, factors in chunk.uses if isinstance(factors, Dense))

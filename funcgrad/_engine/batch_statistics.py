@@ -106,7 +106,6 @@ class BatchNormCheck:
             params = {name: p.requires_grad_() for name, p in params.items()}
             with (
                 scope.changed(rules=_on_batch_statistics(handle)),
-                bound.saved_state([batch]) as state,
-                bound.evaluated(state, params, batch, attached=False, copies=True),
+                bound.evaluated_once(params, batch, copies=True),
             ):
                 pass

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -31,11 +31,25 @@ class Budget:
     splits_cotangents: bool = True
     """Whether an attempt may pull back fewer cotangents than its plan asks for."""
 
+    @classmethod
+    def unlimited(cls, device: torch.device) -> "Budget":
+        """For a pass on a whole batch, which cannot be split."""
+        return cls(device, 0, 0, is_automatic=False)
+
     @functools.cached_property
     def total(self) -> float:
         free = free_bytes(self.device)
         share = SHARE_OF_OWN_MEMORY if self.device.type in ("cuda", "xpu") else SHARE_OF_HOST_MEMORY
         return min(self.cap, share * free if math.isfinite(free) else _UNKNOWN)
+
+    def for_rerun(self) -> "Budget":
+        """For a chunk that has to run again as it did: neither its items nor its cotangents are split."""
+        return replace(self, is_automatic=False, splits_cotangents=False)
+
+    def limit_items(self, count: int) -> int:
+        """Keep all later chunks to this many items, but at least one. It returns the limit."""
+        self.most_items = limit = max(1, count)
+        return limit
 
     def allows(self, items: int, produced: int) -> bool:
         """Whether this many items fit, if the forward pass produces this many bytes for each."""

@@ -48,12 +48,20 @@ class FinishedChunk(NamedTuple, Generic[T]):
 class Driver:
     """It holds the plan of one call. Routes leave no trace when they fail, so an attempt can simply be made again."""
 
-    def __init__(self, plan: Plan, budget: Budget, params: Sequence[Tensor], model: nn.Module | None) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        budget: Budget,
+        params: Sequence[Tensor],
+        model: nn.Module | None,
+        warned: set[str] | None = None,
+    ) -> None:
         self.plan = plan
         self.budget = budget
         self.params = params
         self.model = model
-        self.warned: set[str] = set()
+        self.warned = set() if warned is None else warned
+        """The topics that the call has warned of. Drivers of one call may share it."""
         self.place = failures.BACKWARD
         """Where the last route that was ruled out failed."""
 
@@ -79,8 +87,7 @@ class Driver:
                     if ran_out and len(items) == 1:
                         raise
                     ran_out = len(items) == 1
-                    self.budget.most_items = max(1, len(items) // 2)
-                    self.plan = replace(self.plan, chunk_size=self.budget.most_items)
+                    self.plan = replace(self.plan, chunk_size=self.budget.limit_items(len(items) // 2))
                 elif revised := self._revised(error, attempt, route, self._is_last(route, routes)):
                     self.plan = revised
                 else:
@@ -91,7 +98,7 @@ class Driver:
                 verification_error := route.verification_error(attempt, items[:covered], result)
             ):
                 del result
-                self.plan = self.plan.without(route.name, None if route.is_optional else verification_error)
+                self.rule_out(route.name, None if route.is_optional else verification_error)
                 attempt.random.rewind()
                 continue
             self._warn(attempt, routes)
@@ -99,6 +106,10 @@ class Driver:
             if self.budget.is_automatic and start < count:
                 self.plan = replace(self.plan, chunk_size=self.budget.items(attempt.size if route.is_batched else 0))
             yield FinishedChunk(items[:covered], result, attempt.plan, attempt.random)
+
+    def rule_out(self, route: str, reason: str | None) -> None:
+        """Skip this route from now on. With a reason, the user is warned once another has succeeded."""
+        self.plan = self.plan.without(route, reason)
 
     def _open(self, routes: Sequence[Route[T]]) -> list[Route[T]]:
         return [route for route in routes if route.name not in self.plan.ruled_out]

@@ -6,12 +6,10 @@ out mixing that has a gradient. And the first and last graphs must have the same
 for mixing that has none, as through inputs or detached values.
 """
 
-import copy
 import functools
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -26,6 +24,7 @@ from funcgrad._engine.outcome import Outcome
 from funcgrad._engine.owners import NOBODY, Placement, UnsplittableBatch
 from funcgrad._engine.plain_loop import PlainLoop
 from funcgrad._engine.plan import Attempt
+from funcgrad._engine.sample_passes import SamplePasses
 from funcgrad._engine.tape import Tape
 from funcgrad._errors import TransformError
 from funcgrad._factors.factors import Uses
@@ -39,9 +38,6 @@ from funcgrad._state.random import RandomState
 from funcgrad._torch import operators
 from funcgrad._torch.noise_modes import WithoutDropout
 
-if TYPE_CHECKING:
-    from funcgrad._engine.sample_routes import SampleProblem
-
 ONE_PASS = "one pass over all graphs"
 
 _refused: WeakIdKeyDictionary = WeakIdKeyDictionary()
@@ -49,39 +45,39 @@ _refused: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 
 class GraphPass:
-    def __init__(self, problem: "SampleProblem", group: SampleGroup) -> None:
-        self.problem = problem
+    def __init__(self, passes: SamplePasses, group: SampleGroup) -> None:
+        self.passes = passes
         self.group = group
-        self.device = problem.params[0].device
+        self.device = passes.params[0].device
 
     @classmethod
-    def offer(cls, problem: "SampleProblem", group: SampleGroup) -> Route[Outcome] | None:
+    def offer(cls, passes: SamplePasses, group: SampleGroup, chunk_size: int) -> Route[Outcome] | None:
         batch = group.batches[0]
         is_ragged = batch.allows_one_pass and not (batch.columns or batch.undecided or any(batch.axes.values()))
-        if not is_ragged or min(batch.size or 0, problem.driver.plan.chunk_size) < 2:
+        if not is_ragged or min(batch.size or 0, chunk_size) < 2:
             return None
-        if problem.work is not tape.gradient or problem.differentiator.functional:
+        if passes.request.work is not tape.gradient or passes.differentiator.functional:
             return None
-        if problem.verifier.kind_of_model in _refused.get(problem.bound.model, ()):
+        if passes.verifier.kind_of_model in _refused.get(passes.bound.model, ()):
             return None
         # The pass takes the memory that the user's own would, whatever the number of graphs.
-        return Route(ONE_PASS, cls(problem, group).run, is_batched=False, is_optional=True)
+        return Route(ONE_PASS, cls(passes, group).run, is_batched=False, is_optional=True)
 
     def run(self, attempt: Attempt, items: range) -> tuple[Outcome, int]:
-        problem = self.problem
+        passes = self.passes
         batch = self.group.part(items.start, items.stop).batches[0]
         try:
             if attempt.plan.factoring == "none":
                 raise TransformError("There are no factors.")
             with (
-                scope.changed(rules=problem.batch_norm_check.rules(attempt, batch)),
-                problem.bound.saved_state([batch]) as state,
+                scope.changed(rules=passes.batch_norm_check.rules(attempt, batch)),
+                passes.bound.saved_state([batch]) as state,
             ):
                 outcome = self.recorded(attempt, state, batch, self.factors_of_each)
                 self.require_same_alone(attempt, state, batch, outcome.values[0])
         except TransformError as error:
             if not isinstance(error, UnsplittableBatch):
-                _refused.setdefault(problem.bound.model, set()).add(problem.verifier.kind_of_model)
+                _refused.setdefault(passes.bound.model, set()).add(passes.verifier.kind_of_model)
             raise
         return outcome, len(items)
 
@@ -89,20 +85,18 @@ class GraphPass:
         self, attempt: Attempt, state: ModelState, batch: Batch, work: Callable[[GraphLosses, Tape], Outcome]
     ) -> Outcome:
         """One forward pass in which each graph has its own loss, and then the work."""
-        bound = copy.copy(self.problem.bound)
-        bound.loss = losses = GraphLosses(batch, bound.loss)
+        losses = GraphLosses(batch, self.passes.bound.loss)
+        bound = self.passes.bound.with_loss(losses, allows_terms=self.passes.bound.allows_terms)
 
         def evaluate(params: Sequence[Tensor]) -> AbstractContextManager[Evaluation]:
             copies = attempt.plan.copies_parameters
             return bound.evaluated(state, dict(zip(bound.values, params)), batch, attached=False, copies=copies)
 
         with scope.changed(rules=scope.with_rules(losses.rules())):
-            return tape.record(
-                evaluate, self.problem.params, attempt, functools.partial(work, losses), functional=False
-            )
+            return tape.record(evaluate, self.passes.params, attempt, functools.partial(work, losses), functional=False)
 
     def factors_of_each(self, losses: GraphLosses, whole: Tape) -> Outcome:
-        each, params = losses.each, self.problem.params
+        each, params = losses.each, self.passes.params
         uses = owners.by_rows(whole.pullback([each], [torch.ones_like(each)]), params)
         if not uses:
             return Outcome([each], [])
@@ -133,33 +127,31 @@ class GraphPass:
                 raise TransformError("A node has a gradient from another graph's loss.")
         return owners.by_samples(uses, lambda cotangent: placements[id(cotangent)])
 
-    def require_same_alone(self, attempt: Attempt, state: ModelState, batch: Batch, all_reduce_on_exit: Tensor) -> None:
+    def require_same_alone(self, attempt: Attempt, state: ModelState, batch: Batch, in_batch: Tensor) -> None:
         """One graph would not do: a count along the batch is right for the first, and a maximum for its holder."""
         has_drawn = attempt.random.has_moved()
-        if has_drawn and not (self.problem.randomness == "different" and operators.HAS_DISPATCH_MODES):
+        if has_drawn and not (self.passes.request.randomness == "different" and operators.HAS_DISPATCH_MODES):
             raise UnsplittableBatch("Each graph has its own draws.")
-        after = RandomState(self.problem.params)
+        after = RandomState(self.passes.params)
         with WithoutDropout() if has_drawn else nullcontext():
             if has_drawn:
-                all_reduce_on_exit = self.recorded(
-                    attempt, state, batch, lambda losses, _: Outcome([losses.each], [])
-                ).values[0]
-            ends = [0, len(all_reduce_on_exit) - 1]
+                in_batch = self.recorded(attempt, state, batch, lambda losses, _: Outcome([losses.each], [])).values[0]
+            ends = [0, len(in_batch) - 1]
             alone = torch.stack([self.loss_of(attempt, state, _sample(batch, end)) for end in ends])
         if after.has_moved():
             raise TransformError("It has noise other than dropout, which would hide a difference.")
-        dtypes = autocast.dtypes_used(self.problem.params, self.device)
+        dtypes = autocast.dtypes_used(self.passes.params, self.device)
         roundoff = max(rounding(dtype, self.device) for dtype in dtypes)
-        allowed = math.sqrt(roundoff) / 4 * alone.abs() + 16 * roundoff * all_reduce_on_exit.abs().mean()
-        if not ((alone - all_reduce_on_exit[ends]).abs() <= allowed).all():
+        allowed = math.sqrt(roundoff) / 4 * alone.abs() + 16 * roundoff * in_batch.abs().mean()
+        if not ((alone - in_batch[ends]).abs() <= allowed).all():
             raise (TransformError if allowed.isfinite().all() else UnsplittableBatch)("A graph has another loss alone.")
 
     def loss_of(self, attempt: Attempt, state: ModelState, sample: Batch) -> Tensor:
         """Without the rules, which would take longer than one graph does, unless they must catch the model's writes."""
         with torch.no_grad():
             if not attempt.plan.copies_parameters:
-                return PlainLoop(self.problem, attempt, state).loss_alone(sample)
-            with self.problem.evaluate(attempt, state, sample)(self.problem.params) as evaluation:
+                return PlainLoop(self.passes, attempt, state).loss_alone(sample)
+            with self.passes.evaluate(attempt, state, sample)(self.passes.params) as evaluation:
                 return evaluation.loss
 
 

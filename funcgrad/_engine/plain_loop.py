@@ -7,7 +7,6 @@ but on copies of all that the model holds. Whatever is then out of the ordinary 
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -18,6 +17,7 @@ from funcgrad._data.samples import SampleGroup
 from funcgrad._engine import tape
 from funcgrad._engine.outcome import Outcome
 from funcgrad._engine.plan import Attempt
+from funcgrad._engine.sample_passes import SamplePasses
 from funcgrad._factors.factors import Dense, write_rows
 from funcgrad._model.loss import criterion, predict
 from funcgrad._model.model_state import ModelState, private_copy
@@ -31,9 +31,6 @@ from funcgrad._state.state_holders import ChangeDetector
 from funcgrad._torch import dispatch_modes
 from funcgrad._verify.reference import only_wrappers_redirected
 from funcgrad._verify.tolerance import Tolerance, exceeding
-
-if TYPE_CHECKING:
-    from funcgrad._engine.sample_routes import SampleProblem
 
 # The rules take about as long for each call as writing this many bytes does.
 _BYTES_PER_CALL = 128 << 10
@@ -54,34 +51,34 @@ class _Counter(scope.Observer):
 
 
 class PlainLoop:
-    def __init__(self, problem: "SampleProblem", attempt: Attempt, state: ModelState) -> None:
-        self.problem = problem
+    def __init__(self, passes: SamplePasses, attempt: Attempt, state: ModelState) -> None:
+        self.passes = passes
         self.attempt = attempt
         self.state = state
         self.held = list(state.snapshot.tensors.values())
 
     def outcome(self, group: SampleGroup) -> Outcome | None:
         """Dense rows for the group's first samples. None if they are to run under the rules."""
-        problem, attempt = self.problem, self.attempt
-        wants_rows = problem.work is tape.gradient and attempt.plan.factoring != "all"
+        passes, attempt = self.passes, self.attempt
+        wants_rows = passes.request.work is tape.gradient and attempt.plan.factoring != "all"
         if (
             not wants_rows
-            or problem.differentiator.functional
+            or passes.differentiator.functional
             or registry.FROM_USERS
             or dispatch_modes.has_dispatch_mode()
         ):
             return None
         if any(tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta for tensor in self.held):
             return None
-        verdicts = _verdicts.setdefault(problem.bound.model, {})
+        verdicts = _verdicts.setdefault(passes.bound.model, {})
         # Only the rules show the model its parameters' `.grad`.
-        kind = problem.verifier.kind_of_model, any(p.grad is not None for p in problem.bound.originals.values())
+        kind = passes.verifier.kind_of_model, any(p.grad is not None for p in passes.bound.originals.values())
         if kind not in verdicts and len(group.places) >= _FEWEST_SAMPLES:
             verdicts[kind] = self.serves(group.sample(0))
             attempt.random.rewind()
         if not verdicts.get(kind):
             return None
-        room = ALWAYS_FITS // (4 * max(1, sum(p.nbytes for p in problem.params)))
+        room = ALWAYS_FITS // (4 * max(1, sum(p.nbytes for p in passes.params)))
         outcome = self.tried([group.sample(i) for i in range(min(len(group.places), max(1, room)))])
         if outcome is None:
             attempt.random.rewind()
@@ -91,22 +88,22 @@ class PlainLoop:
 
     def serves(self, sample: Batch) -> bool:
         """Whether the calls are small, and plain torch gives what the rules give."""
-        problem = self.problem
+        passes = self.passes
         attempt = self.attempt
         counter = _Counter()
         with scope.changed(observers=scope.with_observer(counter)):
-            ruled = problem.of_sample(attempt, self.state, sample).map(lambda t: t[None])
+            ruled = passes.of_sample(attempt, self.state, sample).map(lambda t: t[None])
         if attempt.warnings or counter.size + sum(t.nbytes for t in self.held) > counter.calls * _BYTES_PER_CALL:
             return False
         attempt.random.rewind()
         if (plain := self.tried([sample])) is None:
             return False
-        device = problem.params[0].device
-        rows = [p.new_empty(1, *p.shape) for p in problem.params]
+        device = passes.params[0].device
+        rows = [p.new_empty(1, *p.shape) for p in passes.params]
         with autocast.without_autocast(device):
             write_rows(ruled.uses, rows)
         expected, found = [ruled.values[0], *rows], plain.tensors()
-        allowed = Tolerance.of(autocast.dtypes_used(problem.params, device), device).allowed(norms_of(expected))
+        allowed = Tolerance.of(autocast.dtypes_used(passes.params, device), device).allowed(norms_of(expected))
         return not exceeding(norms_of(map(torch.sub, found, expected)), allowed)
 
     def tried(self, samples: Sequence[Batch]) -> Outcome | None:
@@ -120,15 +117,15 @@ class PlainLoop:
 
     def run(self, samples: Sequence[Batch]) -> Outcome | None:
         """None if the model has changed a tensor that it holds, has reached a real parameter, or gives a NaN."""
-        problem = self.problem
-        bound = self.problem.bound
+        passes = self.passes
+        bound = self.passes.bound
         snapshot = self.state.snapshot
         originals = list(bound.originals.values())
         real = [p for p in originals if p.requires_grad]
         scope.note_generators(snapshot.generators)
         note_draw()
         with torch.enable_grad():
-            given = {id(original): p.detach().requires_grad_() for original, p in zip(originals, problem.params)}
+            given = {id(original): p.detach().requires_grad_() for original, p in zip(originals, passes.params)}
             with (
                 self.state.running(given, attached=False, copies=True) as run,
                 scope.fresh(),
@@ -138,8 +135,8 @@ class PlainLoop:
                 columns = []
                 sweep = ChangeDetector(fresh.snapshot.tables)
                 for sample in samples:
-                    if problem.first_random is not None:
-                        problem.first_random.rewind()
+                    if passes.first_random is not None:
+                        passes.first_random.rewind()
                     try:
                         loss = self.loss(sample)
                         run.derived.require_unused(loss)
@@ -155,18 +152,18 @@ class PlainLoop:
         if any(leaf.grad is not None for leaf in given.values()):
             return None
         losses, *by_parameter = zip(*columns)
-        rows = [_stacked(own, p) for own, p in zip(by_parameter, problem.params)]
+        rows = [_stacked(own, p) for own, p in zip(by_parameter, passes.params)]
         outcome = Outcome([torch.stack(losses)], [(i, Dense(None, own)) for i, own in enumerate(rows)])
         return outcome if torch.stack([t.sum().isfinite() for t in outcome.tensors()]).all() else None
 
     def loss_alone(self, sample: Batch) -> Tensor:
         """One forward pass, on copies."""
-        given = dict(zip(map(id, self.problem.bound.originals.values()), self.problem.params))
+        given = dict(zip(map(id, self.passes.bound.originals.values()), self.passes.params))
         with self.state.running(given, attached=False, copies=True), scope.fresh(), only_wrappers_redirected():
             return self.loss(sample)
 
     def loss(self, sample: Batch) -> Tensor:
-        bound = self.problem.bound
+        bound = self.passes.bound
         sample = sample.copied(private_copy(t, False) for t in sample.tensors)
         value = sample.value()
         return criterion(predict(bound.model, value, bound.forward), value, sample, bound.loss)

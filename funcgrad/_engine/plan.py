@@ -97,8 +97,7 @@ class Attempt(scope.Observer):
         if len(window) < 2 or fit == self.items * len(window):
             return window
         if self.items > 1 and self.budget.is_automatic:
-            self.budget.most_items = max(1, fit // len(window))
-            self.abandon(chunk_size=self.budget.most_items)
+            self.abandon(chunk_size=self.budget.limit_items(fit // len(window)))
         if self.budget.splits_cotangents:
             self.abandon(cotangents=window[: max(1, fit // self.items)])
         return window

@@ -1,43 +1,43 @@
 """The routes that give each sample its own pass: `vmap`, and a loop of plain autograd."""
 
+import copy
 import functools
+import math
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from funcgrad._data.batch import Batch
-from funcgrad._data.samples import Randomness, SampleGroup
-from funcgrad._engine import tape
+from funcgrad._data.samples import SampleGroup
 from funcgrad._engine.batch_losses import BatchLossCheck
-from funcgrad._engine.batch_statistics import BatchNormCheck
 from funcgrad._engine.budget import Budget
 from funcgrad._engine.driver import Driver, FinishedChunk, Route
 from funcgrad._engine.graph_pass import GraphPass
 from funcgrad._engine.outcome import Outcome, apply_transform, joined
 from funcgrad._engine.plain_loop import PlainLoop
-from funcgrad._engine.plan import Attempt, Factoring, Plan
+from funcgrad._engine.plan import Attempt, Plan
+from funcgrad._engine.request import SampleRequest
+from funcgrad._engine.sample_passes import SamplePasses
 from funcgrad._engine.sample_verification import SampleResult, WorkCheck
-from funcgrad._engine.tape import Differentiator, Evaluate, Work
-from funcgrad._engine.verification import Verifier
+from funcgrad._engine.tape import Differentiator, Work
 from funcgrad._errors import TransformError
 from funcgrad._factors.factors import Dense, Uses, dense_rows, write_rows
-from funcgrad._model.bound import BoundModel, Evaluation
+from funcgrad._model.bound import BoundModel
 from funcgrad._model.model_state import ModelState
 from funcgrad._rules import scope
 from funcgrad._runtime import autocast
-from funcgrad._runtime.arguments import check_chunk_size
 from funcgrad._runtime.memory import ALWAYS_FITS
 from funcgrad._state.random import RandomState
 from funcgrad._torch import modules
 from funcgrad._verify.isolation import without_gradient_hooks
 from funcgrad._verify.reference import Reference, needs_copies
 
-GroupRoute = Callable[["SampleProblem", SampleGroup], Route[Outcome] | None]
-"""Gives a route for this problem and group, if it has one."""
+GroupRoute = Callable[[SampleGroup], Route[Outcome] | None]
+"""Gives a route for this group, if it has one."""
 
 VMAP = "vmap"
 LOOP = "a loop over the samples"
@@ -45,6 +45,7 @@ PADDED = "the samples with their padding"
 UNTOUCHED = "a loop over the untouched model in plain autograd"
 
 _FIRST_CHUNK = 1024
+_CPU_CHUNK_BYTES = 2 << 30
 _CUTS_MATTER = (
     "Samples.unpadded has cut that sample, and the padding may count: the model may number positions from the left, or "
     "ignore the mask. Pad on the right or pass position_ids."
@@ -77,52 +78,42 @@ def _as_planned(group: SampleGroup, plan: Plan) -> SampleGroup:
     return group.padded() if plan.keeps_padding else group
 
 
-class SampleProblem:
-    """Runs `work` on the tape of each sample. By default that gives its loss, and the factors of its gradient."""
+def _first_plan(request: SampleRequest, differentiator: Differentiator) -> Plan:
+    plan = Plan(
+        differentiator.order,
+        int(request.chunk_size or _FIRST_CHUNK),
+        request.factoring,
+        keeps_padding=request.keeps_padding,
+        model_needs=request.model_needs,
+    )
+    return differentiator.adapted(plan)
 
-    def __init__(
-        self,
-        bound: BoundModel,
-        chunk_size: int | None,
-        randomness: Randomness,
-        *,
-        create_graph: bool = False,
-        work: Work = tape.gradient,
-        factoring: Factoring = "lean",
-    ) -> None:
-        check_chunk_size(chunk_size)
-        if randomness not in ("different", "same", "error"):
-            raise ValueError(f'randomness is {randomness!r}. Pass "different", "same" or "error".')
-        self.bound = bound
-        self.randomness = randomness
-        self.work = work
-        self.check = WorkCheck()
-        """How the outcome of the work is verified."""
-        self.differentiator = Differentiator(1, create_graph)
-        self.batch_norm_check = BatchNormCheck(bound, "a sample has no gradient of its own")
+
+def _budget(request: SampleRequest, params: Sequence[Tensor]) -> Budget:
+    device = params[0].device
+    # Any parameter may turn out to need a dense gradient beside its factors.
+    fixed = sum(p.nbytes for p in params) if request.fixed_bytes is None else request.fixed_bytes
+    cap = _CPU_CHUNK_BYTES if request.limits_cpu_chunks and device.type == "cpu" else math.inf
+    return Budget(device, fixed, 2, request.chunk_size is None, cap, splits_cotangents=request.splits_cotangents)
+
+
+class SampleProblem(SamplePasses):
+    """Carries out a request on all samples, chunk by chunk. It lists the routes, and its driver chooses among them."""
+
+    def __init__(self, bound: BoundModel, request: SampleRequest) -> None:
+        super().__init__(bound, request)
         values = list(bound.values.values())
-        # Any parameter may turn out to need a dense gradient beside its rows.
-        budget = Budget(values[0].device, sum(p.nbytes for p in values), 2, chunk_size is None)
-        plan = Plan(self.differentiator.order, int(chunk_size or _FIRST_CHUNK), factoring)
-        if self.differentiator.functional:
-            plan = replace(plan, factoring="none", why_no_factors="the result is to be differentiated")
         self.is_autocast = autocast.is_on(values[0].device)
-        self.driver = Driver(plan, budget, values, bound.model)
-        self.verifier = Verifier(bound)
-        self.work_is_gradient_of_a_scalar = False
-        """Whether the work, though not `tape.gradient`, comes to the same unless the loss `has_terms`."""
-        self.has_terms = False
-        self.first_random = RandomState(values) if randomness == "same" else None
+        self.driver = Driver(_first_plan(request, self.differentiator), _budget(request, values), values, bound.model)
         # A hook on a parameter acts on the gradient of the loss, and on nothing else.
-        originals = bound.originals.values() if work is tape.gradient else ()
+        originals = bound.originals.values() if request.wants_gradient else ()
         self.hooks = {i: hooks for i, p in enumerate(originals) if (hooks := modules.gradient_hooks(p))}
 
-    @functools.cached_property
-    def params(self) -> list[Tensor]:
-        return [self.differentiator.prepared(p) for p in self.bound.values.values()]
-
-    def keep_padding(self) -> None:
-        self.driver.plan = replace(self.driver.plan, keeps_padding=True)
+    def with_work(self, work: Work, check: WorkCheck, wraps_gradient: bool) -> Self:
+        """A copy that does other work. It shares the plan, the verdicts and the gradient hooks with this one."""
+        other = copy.copy(self)
+        other.request = replace(self.request, work=work, check=check, wraps_gradient=wraps_gradient)
+        return other
 
     def chunks(self, groups: Iterable[SampleGroup], preferred: Sequence[GroupRoute] = ()) -> Iterator[Chunk]:
         """Each sample exactly once. `preferred` routes are tried before the usual ones.
@@ -146,19 +137,18 @@ class SampleProblem:
             batch_loss.add(group, losses)
         self.bound.signs.conclude()
 
-    def again(self, chunk: "Chunk") -> Uses:
+    def again(self, chunk: Chunk) -> Uses:
         """The factors of a chunk once more, with the same dropout masks. Its own factors need not have been kept."""
         count = len(chunk.places)
-        budget = replace(self.driver.budget, is_automatic=False, splits_cotangents=False)
-        driver = Driver(replace(chunk.plan, chunk_size=count), budget, self.params, self.bound.model)
-        driver.warned = self.driver.warned
+        plan = replace(chunk.plan, chunk_size=count)
+        driver = Driver(plan, self.driver.budget.for_rerun(), self.params, self.bound.model, self.driver.warned)
         with chunk.random.replayed():
             before = chunk.random if self.first_random else None
             parts = [
                 self.finished(chunk.group, done) for done in driver.chunks(count, self.routes(chunk.group), before)
             ]
             has_other_masks = chunk.random.has_moved() and (len(parts) > 1 or parts[0].plan.route != chunk.plan.route)
-        if has_other_masks and self.randomness == "different":
+        if has_other_masks and self.request.randomness == "different":
             raise RuntimeError(
                 "A chunk with dropout has to be computed again, but no longer runs as it did, so its masks would "
                 "differ. Pass a smaller chunk_size, or call model.eval()."
@@ -166,7 +156,8 @@ class SampleProblem:
         return joined([Outcome([], part.uses) for part in parts], [len(part.places) for part in parts]).uses
 
     def routes(self, group: SampleGroup, preferred: Sequence[GroupRoute] = ()) -> list[Route[Outcome]]:
-        routes = [route for offer in (*preferred, GraphPass.offer) if (route := offer(self, group)) is not None]
+        offered = [*(offer(group) for offer in preferred), GraphPass.offer(self, group, self.driver.plan.chunk_size)]
+        routes = [route for route in offered if route is not None]
         if group.is_uniform:
             routes.append(Route(VMAP, functools.partial(self.by_vmap, group)))
         routes.append(Route(LOOP, functools.partial(self.by_loop, group), is_batched=False))
@@ -174,11 +165,10 @@ class SampleProblem:
             run = functools.partial(self.by_loop, group.padded())
             routes.append(Route(PADDED, run, is_batched=False, is_reserve=True))
         is_at_own_values = all(map(operator.is_, self.bound.values.values(), self.bound.originals.values()))
-        wants_gradient = self.work is tape.gradient or self.work_is_gradient_of_a_scalar
-        if wants_gradient and is_at_own_values and not self.differentiator.functional:
+        if self.request.wants_gradient and is_at_own_values and not self.differentiator.functional:
             run = functools.partial(self.untouched, group)
             # It gives only the gradient of the sum of a loss's terms.
-            verification_error = lambda *_: self.driver.plan.ruled_out[LOOP] if self.has_terms else None
+            verification_error = lambda *_: self.driver.plan.ruled_out[LOOP] if self.request.check.has_terms else None
             routes.append(
                 Route(UNTOUCHED, run, is_batched=False, verification_error=verification_error, is_reserve=True)
             )
@@ -190,27 +180,23 @@ class SampleProblem:
         first = group.batches[0]
         if attempt.plan.keeps_padding:
             first = first.uncut or first
-        verification_error = self.verifier.verification_error(
-            SampleResult(self, group, preferred, attempt, items, outcome), first
-        )
+        alone = functools.partial(self.alone, group, preferred, attempt)
+        result = SampleResult(self.request.check, self.bound.originals, group, attempt, items, outcome, alone)
+        verification_error = self.verifier.verification_error(result, first)
         is_cut = first.uncut is not None and attempt.plan.route != PADDED
         return f"{verification_error} {_CUTS_MATTER}" if verification_error and is_cut else verification_error
 
-    def evaluate(self, attempt: Attempt, state: ModelState, sample: Batch) -> Evaluate:
-        options = {"attached": self.differentiator.recording, "copies": attempt.plan.copies_parameters}
-
-        @contextmanager
-        def evaluated(params: Sequence[Tensor]) -> Iterator[Evaluation]:
-            with self.bound.evaluated(state, dict(zip(self.bound.values, params)), sample, **options) as evaluation:
-                if evaluation.terms is not None and sample.uncut is not None:
-                    attempt.abandon(keeps_padding=True)
-                yield evaluation
-
-        return evaluated
-
-    def of_sample(self, attempt: Attempt, state: ModelState, sample: Batch) -> Outcome:
-        evaluate, functional = self.evaluate(attempt, state, sample), self.differentiator.functional
-        return tape.record(evaluate, self.params, attempt, self.work, functional=functional)
+    def alone(
+        self, group: SampleGroup, preferred: Sequence[GroupRoute], attempt: Attempt, work: Work | None, item: int
+    ) -> Outcome:
+        """One sample's outcome on the route of this attempt: of `work`, or else of the request's own."""
+        request, plan = self.request, replace(attempt.plan, chunk_size=1)
+        problem = self if work is None else self.with_work(work, request.check, request.wraps_gradient)
+        (route,) = (route for route in problem.routes(group, preferred) if route.name == plan.route)
+        run = lambda attempt, _: route.run(attempt, range(item, item + 1))
+        driver = Driver(plan, self.driver.budget.for_rerun(), self.params, self.bound.model)
+        (done,) = driver.chunks(1, [route._replace(run=run)])
+        return done.result
 
     def mapped(self, group: SampleGroup, attempt: Attempt, one: Callable[[ModelState, Batch], Outcome]) -> Outcome:
         """`one` for all samples of the group, under `vmap`."""
@@ -219,10 +205,16 @@ class SampleProblem:
             scope.changed(rules=self.batch_norm_check.rules(attempt, group.batches[0])),
             self.bound.saved_state(group.batches) as state,
         ):
-            outcome = apply_transform(lambda flat: group.mapped(flat, self.randomness), functools.partial(one, state))
-        if self.randomness == "error" and attempt.random.has_moved():
+            outcome = apply_transform(
+                lambda flat: group.mapped(flat, self.request.randomness), functools.partial(one, state)
+            )
+        if self.request.randomness == "error" and attempt.random.has_moved():
             raise TransformError(_DRAWS)
-        if self.randomness == "different" and len(group.places) > 1 and attempt.random.has_moved_outside_torch():
+        if (
+            self.request.randomness == "different"
+            and len(group.places) > 1
+            and attempt.random.has_moved_outside_torch()
+        ):
             raise TransformError(
                 "The model draws random numbers from Python or NumPy, and under vmap all samples would share one draw. "
                 'Draw them with torch, or pass randomness="same".'
@@ -242,7 +234,7 @@ class SampleProblem:
             self.bound.saved_state(part.batches) as state,
         ):
             outcome = PlainLoop(self, attempt, state).outcome(part) or self.one_by_one(part, attempt, state)
-        if self.randomness == "error" and attempt.random.has_moved():
+        if self.request.randomness == "error" and attempt.random.has_moved():
             raise TransformError(_DRAWS)
         return outcome, len(outcome.values[0])
 

@@ -1,16 +1,14 @@
 """Verification for the routes over samples: the first and the last sample of the first chunk."""
 
-import copy
 import functools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
 from funcgrad._data.batch import Batch
 from funcgrad._data.samples import SampleGroup
-from funcgrad._engine.driver import Driver
 from funcgrad._engine.outcome import Outcome
 from funcgrad._engine.plan import Attempt, Plan
 from funcgrad._engine.tape import Work, gradient
@@ -23,9 +21,6 @@ from funcgrad._verify.derivatives import Derivative, Gradient
 from funcgrad._verify.isolation import plain_batch, plain_tensor
 from funcgrad._verify.reference import NamedTensors
 from funcgrad._verify.tolerance import LOSS, TensorLookup
-
-if TYPE_CHECKING:
-    from funcgrad._engine.sample_routes import GroupRoute, SampleProblem
 
 Reader = Callable[[NamedTensors, Outcome, str], Tensor]
 """From the parameters and the outcome of one sample, its part of the derivative of that name."""
@@ -63,6 +58,9 @@ GRADIENT = Claim(Gradient(), read_gradient)
 class WorkCheck:
     """How one kind of work is verified. By default it gives the gradient of the loss."""
 
+    has_terms = False
+    """Whether the work has turned out to give a result for each term of the loss, and not for their sum."""
+
     @property
     def kind(self) -> Hashable:
         return type(self).__name__
@@ -73,16 +71,20 @@ class WorkCheck:
 
 @dataclass
 class SampleResult:
-    problem: "SampleProblem"
+    """A chunk of samples, as the verifier sees it."""
+
+    check: WorkCheck
+    params: NamedTensors
     group: SampleGroup
-    preferred: Sequence["GroupRoute"]
     attempt: Attempt
     items: range
     outcome: Outcome
+    alone: Callable[[Work | None, int], Outcome]
+    """Runs one sample again on the same route: with this work, or else with the call's own."""
 
     @property
     def kind(self) -> Hashable:
-        return self.problem.check.kind
+        return self.check.kind
 
     @property
     def count(self) -> int:
@@ -92,7 +94,7 @@ class SampleResult:
         return {}
 
     def trials(self, bound: BoundModel, batch: Batch, has_drawn: bool) -> Iterator[Sequence[Trial]]:
-        claim = self.problem.check.claim(self.attempt.plan, self.outcome)
+        claim = self.check.claim(self.attempt.plan, self.outcome)
         if has_drawn or claim.work is not None:
             # Only a sample by itself draws the numbers that it would draw in plain torch.
             yield [self.trial(claim, self.items[0], is_returned=claim.work is None and self.count == 1)]
@@ -112,17 +114,5 @@ class SampleResult:
     def found(self, claim: Claim, outcome: Outcome, row: int) -> TensorLookup:
         with levels.outside_transforms():
             own = outcome.map(lambda t: plain_tensor(t)[row : row + 1])
-        read = functools.partial(claim.read, self.problem.bound.originals, own)
+        read = functools.partial(claim.read, self.params, own)
         return lambda name: own.values[0][0] if name == LOSS else read(name)
-
-    def alone(self, work: Work | None, item: int) -> Outcome:
-        """One sample's outcome, on the same route."""
-        problem, plan = self.problem, replace(self.attempt.plan, chunk_size=1)
-        if work is not None:
-            problem = copy.copy(problem)
-            problem.work = work
-        (route,) = (route for route in problem.routes(self.group, self.preferred) if route.name == plan.route)
-        run = lambda attempt, _: route.run(attempt, range(item, item + 1))
-        budget = replace(problem.driver.budget, is_automatic=False, splits_cotangents=False)
-        (done,) = Driver(plan, budget, problem.params, problem.bound.model).chunks(1, [route._replace(run=run)])
-        return done.result

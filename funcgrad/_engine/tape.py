@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
 from funcgrad._engine.outcome import Outcome, apply_transform
-from funcgrad._engine.plan import Attempt
+from funcgrad._engine.plan import Attempt, Plan
 from funcgrad._errors import TransformError
 from funcgrad._factors import views
 from funcgrad._factors.factors import Dense, Uses
@@ -57,6 +57,12 @@ class Differentiator:
             torch.set_grad_enabled(self.recording),
         ):
             yield
+
+    def adapted(self, plan: Plan) -> Plan:
+        """The plan without factors, if the result has to carry a graph."""
+        if self.functional:
+            return replace(plan, factoring="none", why_no_factors="the result is to be differentiated")
+        return plan
 
     def prepared(self, tensor: Tensor) -> Tensor:
         return as_autograd_input(tensor, self.recording)

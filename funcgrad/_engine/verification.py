@@ -1,6 +1,5 @@
 """When a call is verified: once for each kind of call on a model, after the first chunk that a route has computed."""
 
-import copy
 import functools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Protocol
@@ -98,8 +97,8 @@ class Verifier:
     def first_verdict(self, result: RouteResult, batch: Batch) -> Verdict:
         if self.has_no_real_parameters():
             return Verdict(None, is_complete=False)
-        attempt, bound = result.attempt, copy.copy(self.bound)
-        bound.values = bound.values | with_matching_names(result.values(), bound.values)
+        attempt = result.attempt
+        bound = self.bound.with_values(self.bound.values | with_matching_names(result.values(), self.bound.values))
         has_drawn = attempt.random.has_moved()
         failure: str | None = None
         with attempt.random.replayed(), without_side_effects(bound) as random:

@@ -2,11 +2,12 @@
 
 import math
 import numbers
+from dataclasses import replace
 
 import torch
 
 from funcgrad._curvature.fisher.operators import kfac_operator
-from funcgrad._curvature.objective import objective, source_of
+from funcgrad._curvature.objective import Objective, objective, source_of
 from funcgrad._curvature.operators import GAUSS_NEWTON_NAME
 from funcgrad._data.loaders import in_dataset_order
 from funcgrad._linalg.blocks import BlockDiagonal
@@ -77,6 +78,6 @@ def _ekfac(job: Reduction, data: PyTree) -> Operator:
     bound, group = job.problem.bound, None if job.ranks is None else job.ranks.group
     with job.users_autocast():
         options = {"forward": bound.forward, "params": bound.values, "batch_dim": job.batch_dim, "verify": bound.verify}
-        f = objective(bound.model, data, bound.loss, group=group, **options)
-        source_of(f).bound.allows_terms = True
+        source = source_of(objective(bound.model, data, bound.loss, group=group, **options))
+        f = Objective(replace(source, bound=source.bound.with_loss(bound.loss, allows_terms=True)))
         return kfac_operator(f, generator=_seeded_generator(), chunk_size=job.chunk_size, progress=job.progress)

@@ -6,6 +6,7 @@ from torch import Tensor, nn
 from funcgrad._curvature.fisher import eigenrows, terms
 from funcgrad._data.samples import Randomness, expected_count
 from funcgrad._engine import pullbacks
+from funcgrad._engine.request import SampleRequest
 from funcgrad._factors.factors import Uses
 from funcgrad._influence.eval_mode import eval_mode
 from funcgrad._influence.inverse import damped_inverse, require_same_parameters
@@ -58,9 +59,8 @@ def self_influence(
     >>> self_influence(nn.Linear(3, 2), (torch.randn(5, 3), torch.randint(2, (5,)))).shape
     torch.Size([5])
     """
-    job = Reduction(model, loss, forward, params, batch_dim, chunk_size, randomness, group, progress, verify)
-    job.problem.bound.allows_terms = True
-    job.limit_chunks()
+    request = SampleRequest(chunk_size, randomness, limits_cpu_chunks=True)
+    job = Reduction(model, loss, forward, params, batch_dim, request, group, progress, verify, allows_terms=True)
     results = PerSample()
     with eval_mode(model), job.running():
         form = _QuadraticForm("self_influence", job, damped_inverse(job, data, curvature, damping, tol))
@@ -107,7 +107,6 @@ def output_covariance(
     >>> output_covariance(model, x[:4], precision.inverse()).shape
     torch.Size([4, 2, 2])
     """
-    job = Reduction(model, projection, forward, params, batch_dim, chunk_size, randomness, group, progress, verify)
     results = PerSample()
 
     def require(size: int) -> None:
@@ -115,9 +114,9 @@ def output_covariance(
         require_memory([(needed, job.widest.device)], f"Covariances of {size:,} outputs", "Pick fewer with forward=.")
 
     work = JacobianWork(batch_dim, require)
-    work.install(job.problem)
     # The covariance pairs every output with every other, so all of a sample's factors are needed at once.
-    job.problem.driver.budget.splits_cotangents = False
+    request = work.request(chunk_size, randomness, splits_cotangents=False)
+    job = Reduction(model, projection, forward, params, batch_dim, request, group, progress, verify)
     with eval_mode(model), job.running(), job.all_reduce_on_exit():
         require_same_parameters(covariance, job, "covariance")
         form = _QuadraticForm("output_covariance", job, covariance)

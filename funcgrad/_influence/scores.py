@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from funcgrad._data.batch import is_one_batch
 from funcgrad._data.loaders import in_dataset_order
 from funcgrad._data.samples import Randomness, SampleGroup, Samples, expected_count
+from funcgrad._engine.request import SampleRequest
 from funcgrad._influence.eval_mode import eval_mode
 from funcgrad._influence.inverse import damped_inverse
 from funcgrad._influence.ranking import AllScores, TopInfluence, TopScores
@@ -86,14 +87,11 @@ def influence(
     >>> influence(nn.Linear(3, 2), (x, y), (x[:4], y[:4]), top_k=3).indices.shape
     torch.Size([4, 3])
     """
-    options = forward, params, batch_dim, chunk_size, randomness
-    job = Reduction(model, loss, *options, group, progress, verify)
-    asked = Reduction(model, loss if measure is None else measure, *options, None, False, verify)
-    for own in (job, asked):
-        own.problem.bound.allows_terms = True
-        own.limit_chunks()
-    if per_token:
-        job.problem.keep_padding()
+    of_queries = SampleRequest(chunk_size, randomness, limits_cpu_chunks=True)
+    of_data = replace(of_queries, keeps_padding=bool(per_token))
+    job = Reduction(model, loss, forward, params, batch_dim, of_data, group, progress, verify, allows_terms=True)
+    measure = loss if measure is None else measure
+    asked = Reduction(model, measure, forward, params, batch_dim, of_queries, None, False, verify, allows_terms=True)
     with eval_mode(model), job.running():
         with job.all_reduce_on_exit():
             queries = in_dataset_order(queries, "queries")

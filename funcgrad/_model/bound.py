@@ -36,9 +36,6 @@ class Evaluation(NamedTuple):
 class BoundModel:
     """The arguments that every call on a model shares."""
 
-    allows_terms = False
-    """Whether the criterion may give a term for each token, and not their sum."""
-
     def __init__(
         self,
         model: nn.Module,
@@ -46,6 +43,8 @@ class BoundModel:
         forward: Forward | None,
         params: parameters.Selection,
         verify: bool | None = False,
+        *,
+        allows_terms: bool = False,
     ) -> None:
         sharding.require_no_pipeline(model)
         if not isinstance(model, nn.Module):
@@ -61,16 +60,30 @@ class BoundModel:
         self.loss = loss
         self.forward = forward
         self.verify = verify
+        self.allows_terms = allows_terms
+        """Whether the criterion may give a term for each token, and not their sum."""
         self.signs = LossChecks()
         with module_locks.claimed(lambda: list(model.modules()), iter) as self.members:
             sharding.require_unsharded(model.named_modules())
             self.originals, self.values = parameters.select(model, params)
             sharding.require_in_memory(model, self.originals, self.values)
 
+    def with_values(self, values: dict[str, Tensor], originals: dict[str, Tensor] | None = None) -> "BoundModel":
+        """A copy that runs at other parameter values. `originals` are the tensors in the model that they replace."""
+        other = copy.copy(self)
+        other.values = values
+        other.originals = self.originals if originals is None else originals
+        return other
+
+    def with_loss(self, loss: Loss | None, *, allows_terms: bool) -> "BoundModel":
+        other = copy.copy(self)
+        other.loss = loss
+        other.allows_terms = allows_terms
+        return other
+
     def at_own_values(self) -> "BoundModel":
         """A copy at the model's own parameter values, for a trial that needs no verification itself."""
-        own = copy.copy(self)
-        own.values = self.originals
+        own = self.with_values(self.originals)
         own.verify = False
         own.signs = LossChecks()
         return own
@@ -109,6 +122,15 @@ class BoundModel:
             self.signs.note_loss(loss, params.values())
             self.signs.may_be_prediction |= bool(unused) and loss is prediction.output
             yield Evaluation(loss, prediction, terms=terms if terms.ndim else None, target=target_of(value))
+
+    @contextmanager
+    def evaluated_once(self, params: Mapping[str, Tensor], batch: Batch, *, copies: bool) -> Iterator[Evaluation]:
+        """One forward pass under a snapshot of its own. The loss has a graph only to `params`."""
+        with (
+            self.saved_state([batch]) as state,
+            self.evaluated(state, params, batch, attached=False, copies=copies) as evaluation,
+        ):
+            yield evaluation
 
     def identity(self) -> dict[str, object]:
         """What the ranks of a group must agree on, keyed by its description in the error message."""

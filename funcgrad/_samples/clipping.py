@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from funcgrad._data.samples import Randomness
+from funcgrad._engine.request import SampleRequest
 from funcgrad._engine.sample_routes import Chunk
 from funcgrad._factors.parameter_grads import ParameterGrads
 from funcgrad._model.loss import Forward, Loss
@@ -60,7 +61,8 @@ def per_sample_norms(
     >>> per_sample_norms(model, (x, y), per_param=True)["bias"].shape
     torch.Size([5])
     """
-    job = Reduction(model, loss, forward, params, batch_dim, chunk_size, randomness, group, progress, verify)
+    request = SampleRequest(chunk_size, randomness)
+    job = Reduction(model, loss, forward, params, batch_dim, request, group, progress, verify)
     found = PerSample()
     with job.running():
         with job.all_reduce_on_exit():
@@ -126,7 +128,8 @@ def clipped_grad_sum(
     >>> result.grads["weight"].norm()
     tensor(0.5000)
     """
-    job = Reduction(model, loss, forward, params, batch_dim, chunk_size, randomness, group, progress, verify)
+    request = SampleRequest(chunk_size, randomness)
+    job = Reduction(model, loss, forward, params, batch_dim, request, group, progress, verify)
     with job.running():
         if job.sharded is not None:
             return _sharded_sum(job, job.sharded, data, max_norm)

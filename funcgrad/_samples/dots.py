@@ -13,7 +13,8 @@ from funcgrad._engine import pullbacks, tape
 from funcgrad._engine.driver import Route
 from funcgrad._engine.outcome import Outcome
 from funcgrad._engine.plan import Attempt, Plan
-from funcgrad._engine.sample_routes import Chunk, SampleProblem
+from funcgrad._engine.request import SampleRequest
+from funcgrad._engine.sample_routes import Chunk
 from funcgrad._engine.sample_verification import GRADIENT, Claim, WorkCheck
 from funcgrad._engine.tape import Evaluate, Tape
 from funcgrad._errors import TransformError
@@ -85,7 +86,8 @@ def grad_dots(
     >>> grad_dots(model, batch, by_token, direction=torch.randn(8)).shape
     torch.Size([5, 7])
     """
-    job = Reduction(model, loss, forward, params, batch_dim, chunk_size, randomness, group, progress, verify)
+    request = SampleRequest(chunk_size, randomness)
+    job = Reduction(model, loss, forward, params, batch_dim, request, group, progress, verify, allows_terms=True)
     found = PerSample()
     with job.running():
         leaves, spec = tree.flatten(job.values)
@@ -111,25 +113,22 @@ def _lazy_direction(ranks: ShardedRanks, spec: tree.Spec, direction: PyTree, lay
 
 
 class Dots(WorkCheck):
-    """The slopes along k directions: of each sample's loss, or of each of its terms."""
+    """The slopes along k directions: of each sample's loss, or of each of its terms. `job` must allow terms."""
 
     def __init__(self, job: Reduction, stacks: Sequence[Tensor], batch_dim: tree.PyTree) -> None:
         self.job = job
-        self.problem = job.problem
+        self.problem = job.problem.with_work(self.backward, self, wraps_gradient=True)
         self.stacks = [self.problem.differentiator.prepared(stack) for stack in stacks]
         self.batch_dim = batch_dim
-        self.problem.bound.allows_terms = True
-        self.problem.work = self.backward
-        self.problem.check = self
-        self.problem.work_is_gradient_of_a_scalar = True
         # Several directions share the backward pass of a scalar loss. Whether it is one shows in the first pass.
         self.awaits_terms = len(stacks[0]) != 1
         if self.awaits_terms:
-            self.problem.driver.plan = self.problem.driver.plan.without(FORWARD_MODE, None)
+            self.problem.driver.rule_out(FORWARD_MODE, None)
 
     def of(self, groups: Iterable[SampleGroup]) -> Iterator[tuple[Chunk, Tensor]]:
         """Each chunk with its slopes `(samples, *terms, k)`."""
-        for chunk in self.job.run(groups, [self.route] if self.allows_forward_mode() else []):
+        chunks = self.problem.chunks(groups, [self.route] if self.allows_forward_mode() else [])
+        for chunk in self.job.tracked(chunks, self.job.expected):
             if chunk.plan.route == FORWARD_MODE:
                 yield chunk, chunk.values[1].to(self.job.widest)
             elif len(chunk.values) == 1:
@@ -155,7 +154,7 @@ class Dots(WorkCheck):
     def terms(self, recorded: Tape) -> Tensor | None:
         """None for a scalar loss."""
         terms = recorded.evaluation.terms
-        self.problem.has_terms |= terms is not None
+        self.has_terms |= terms is not None
         return None if terms is None else without_sample_axis(terms, self.batch_dim)
 
     def backward(self, recorded: Tape) -> Outcome:
@@ -182,7 +181,7 @@ class Dots(WorkCheck):
             self.from_factors(self.problem.hooked(pullbacks.folded(uses), count * size), count * size).view(
                 count, size, -1
             )
-            for size, uses in self.job.windows(chunk)
+            for size, uses in pullbacks.windows(self.problem, chunk, self.job.users_autocast)
         ]
         dots = self.job.empty(*present.shape, len(self.stacks[0])).zero_()
         sizes = present.reshape(count, -1).sum(1)
@@ -197,9 +196,9 @@ class Dots(WorkCheck):
         # Its verification needs whole gradients of all parameters.
         if self.job.sharded is not None:
             return False
-        return is_precise and len(self.stacks[0]) > 0 and not problem.hooks and problem.randomness != "error"
+        return is_precise and len(self.stacks[0]) > 0 and not problem.hooks and problem.request.randomness != "error"
 
-    def route(self, problem: SampleProblem, group: SampleGroup) -> Route[Outcome] | None:
+    def route(self, group: SampleGroup) -> Route[Outcome] | None:
         """One forward-mode pass. It gives way to the backward pass, which words any error."""
         if not group.is_uniform:
             return None

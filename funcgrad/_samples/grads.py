@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from funcgrad._data.batch import list_of_batches_hint
 from funcgrad._data.samples import Randomness, read_samples
+from funcgrad._engine.request import SampleRequest
 from funcgrad._engine.sample_routes import SampleProblem
 from funcgrad._factors.factors import Uses, dense_rows, write_rows
 from funcgrad._factors.parameter_grads import ParameterGrads, widened
@@ -59,7 +60,7 @@ def per_sample_grads_and_losses(
     torch.Size([2, 3])
     """
     bound = BoundModel(model, loss, forward, params, verify)
-    problem = SampleProblem(bound, chunk_size, randomness, create_graph=create_graph)
+    problem = SampleProblem(bound, SampleRequest(chunk_size, randomness, create_graph))
     with list_of_batches_hint(batch, forward is not None):
         alike = read_samples(batch, batch_dim)
     size = sum(len(rows.places) for rows in alike)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from funcgrad._data.samples import Randomness, expected_count
 from funcgrad._engine.outcome import Outcome, joined
+from funcgrad._engine.request import SampleRequest
 from funcgrad._engine.sample_routes import Chunk
 from funcgrad._factors.factors import OuterProducts, Uses, tensors_of
 from funcgrad._factors.parameter_grads import ParameterGrads, term_products
@@ -109,7 +110,8 @@ def grad_gram(
     >>> cosines.shape
     torch.Size([5, 5])
     """
-    job = Reduction(model, loss, forward, params, batch_dim, chunk_size, randomness, group, progress, verify)
+    request = SampleRequest(chunk_size, randomness)
+    job = Reduction(model, loss, forward, params, batch_dim, request, group, progress, verify)
     with job.running(), job.all_reduce_on_exit():
         gram = Gram(job, max_memory)
         gram.require(expected_count(data) or 0, expected_count(data if other is None else other) or 0)

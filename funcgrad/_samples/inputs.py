@@ -14,6 +14,7 @@ from funcgrad._data.samples import Randomness, Samples, read_samples
 from funcgrad._engine import tape
 from funcgrad._engine.outcome import Outcome
 from funcgrad._engine.plan import Attempt, Plan
+from funcgrad._engine.request import SampleRequest
 from funcgrad._engine.sample_routes import Chunk, SampleProblem
 from funcgrad._engine.sample_verification import Claim, WorkCheck
 from funcgrad._model.bound import BoundModel, Evaluation
@@ -77,7 +78,7 @@ def per_sample_input_grads(
     if not count:
         raise ValueError("batch has no samples, so it has no gradients. Pass at least one.")
     options = bound, chunk_size, randomness, create_graph
-    problem = _AtInputs(*options) if at is None else _AtModule(*options, at, batch_dim)
+    problem = _AtInputs(*options, _Check(InputGradient())) if at is None else _AtModule(*options, at, batch_dim)
     chunks = []
     with problem.differentiator.grad_mode(), progress_bar(progress, count, "sample") as advance:
         for chunk in problem.chunks(groups):
@@ -101,11 +102,20 @@ class _Check(WorkCheck):
 
 
 class _Problem(SampleProblem):
-    def __init__(self, bound: BoundModel, chunk_size: int | None, randomness: Randomness, create_graph: bool) -> None:
-        super().__init__(bound, chunk_size, randomness, create_graph=create_graph, work=self.grads, factoring="none")
-        self.check = _Check(InputGradient())
-        self.driver.budget.fixed = 0
-        self.keep_padding()
+    def __init__(
+        self, bound: BoundModel, chunk_size: int | None, randomness: Randomness, create_graph: bool, check: _Check
+    ) -> None:
+        request = SampleRequest(
+            chunk_size,
+            randomness,
+            create_graph,
+            work=self.grads,
+            check=check,
+            factoring="none",
+            keeps_padding=True,
+            fixed_bytes=0,
+        )
+        super().__init__(bound, request)
 
     def grads(self, recorded: tape.Tape) -> Outcome:
         raise NotImplementedError
@@ -160,7 +170,6 @@ class _AtModule(_Problem):
         name: str,
         batch_dim: PyTree,
     ) -> None:
-        super().__init__(bound, chunk_size, randomness, create_graph)
         named = dict(bound.model.named_modules(remove_duplicate=False))
         if not isinstance(name, str) or name not in named:
             close = difflib.get_close_matches(str(name), named) or list(named)[1:4] or ['""']
@@ -173,7 +182,8 @@ class _AtModule(_Problem):
         self.batch_dim = batch_dim
         self.seen: list[tuple[Tensor, tape.Root]] = []
         self.axis = 0
-        self.check = _Check(ModuleGradient(name=name, module=self.module, batch_dim=batch_dim), name)
+        check = _Check(ModuleGradient(name=name, module=self.module, batch_dim=batch_dim), name)
+        super().__init__(bound, chunk_size, randomness, create_graph, check)
 
     def of_sample(self, attempt: Attempt, state: ModelState, sample: Batch) -> Outcome:
         @contextmanager

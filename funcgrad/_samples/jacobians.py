@@ -10,6 +10,7 @@ from funcgrad._data.samples import Randomness, read_samples
 from funcgrad._engine import pullbacks
 from funcgrad._engine.outcome import Outcome
 from funcgrad._engine.plan import Plan
+from funcgrad._engine.request import SampleRequest
 from funcgrad._engine.sample_routes import SampleProblem
 from funcgrad._engine.sample_verification import Claim, WorkCheck, read_pullbacks
 from funcgrad._engine.tape import Tape
@@ -55,9 +56,23 @@ class JacobianWork(WorkCheck):
     def size(self) -> int:
         return 0 if self.shape is None else self.shape.numel()
 
-    def install(self, problem: SampleProblem) -> None:
-        problem.work = problem.check = self
-        problem.keep_padding()
+    def request(
+        self,
+        chunk_size: int | None,
+        randomness: Randomness,
+        *,
+        create_graph: bool = False,
+        splits_cotangents: bool = True,
+    ) -> SampleRequest:
+        return SampleRequest(
+            chunk_size,
+            randomness,
+            create_graph,
+            work=self,
+            check=self,
+            keeps_padding=True,
+            splits_cotangents=splits_cotangents,
+        )
 
     def claim(self, plan: Plan, outcome: Outcome) -> Claim:
         return pullback_claim(plan, lambda run: outputs.output_tensor(run.prediction.output))
@@ -116,8 +131,7 @@ def per_sample_jacobians(
         require_memory(sizes, f"Jacobians of {count:,} samples with {size:,} outputs", _REMEDY)
 
     work = JacobianWork(batch_dim, require)
-    problem = SampleProblem(bound, chunk_size, randomness, create_graph=create_graph)
-    work.install(problem)
+    problem = SampleProblem(bound, work.request(chunk_size, randomness, create_graph=create_graph))
     rows: list[Tensor] = []
     parts: list[list[Tensor]] = []
     order = PerSample()

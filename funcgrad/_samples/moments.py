@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from funcgrad._data.samples import Randomness
+from funcgrad._engine.request import SampleRequest
 from funcgrad._factors.factors import Linear
 from funcgrad._factors.parameter_grads import ParameterGrads, sum_of_squares
 from funcgrad._model.loss import Forward, Loss
@@ -106,7 +107,8 @@ def grad_moments(
     >>> moments.count
     5
     """
-    job = Reduction(model, loss, forward, params, batch_dim, chunk_size, randomness, group, progress, verify)
+    request = SampleRequest(chunk_size, randomness)
+    job = Reduction(model, loss, forward, params, batch_dim, request, group, progress, verify)
     with job.running():
         if job.sharded is not None:
             return _sharded_moments(job, job.sharded, data)

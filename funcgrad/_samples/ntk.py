@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from funcgrad._data.samples import Randomness, expected_count
 from funcgrad._engine import pullbacks
+from funcgrad._engine.request import SampleRequest
 from funcgrad._factors.factors import Uses
 from funcgrad._factors.parameter_grads import ParameterGrads
 from funcgrad._model.loss import Forward
@@ -66,29 +67,40 @@ def ntk(
     >>> torch.allclose(ntk(nn.Linear(3, 2), x, outputs="trace"), 2 * (x @ x.T + 1), atol=1e-5)
     True
     """
-    job = _Jacobians(model, projection, forward, params, batch_dim, chunk_size, randomness, group, progress, verify)
+    work = JacobianWork(batch_dim, on_size=lambda size: kernel.require(*counts))
+    # Every output meets every other, so all of a sample's factors are needed at once.
+    request = work.request(chunk_size, randomness, splits_cotangents=False)
+    job = _Jacobians(model, forward, params, work, request, group, progress, verify, outputs)
     with job.running(), job.all_reduce_on_exit():
         if not isinstance(outputs, str) or outputs not in _OUTPUT_AXES:
             raise ValueError(f'outputs is {outputs!r}. Pass "full", "diagonal" or "trace".')
-        counts = [expected_count(part, batch_dim) or 0 for part in (data, data if other is None else other)]
-        kernel = _Kernel(job, max_memory, outputs)
-        job.set_up(outputs, JacobianWork(batch_dim, lambda size: kernel.require(*counts)))
+        counts: list[int] = [expected_count(part, batch_dim) or 0 for part in (data, data if other is None else other)]
+        kernel: _Kernel = _Kernel(job, max_memory)
         return kernel.between(data, other)
 
 
 class _Jacobians(Reduction):
-    """Its rows are those of Jacobians."""
+    """A reduction over the rows of Jacobians, in place of per-sample gradients."""
 
-    def set_up(self, outputs: Outputs, work: JacobianWork) -> None:
-        self.is_full = outputs == "full"
+    def __init__(
+        self,
+        model: nn.Module,
+        forward: Forward | None,
+        params: Selection,
+        work: JacobianWork,
+        request: SampleRequest,
+        group: Group,
+        progress: bool,
+        verify: bool | None,
+        outputs: Outputs,
+    ) -> None:
+        super().__init__(model, projection, forward, params, work.batch_dim, request, group, progress, verify)
         self.work = work
-        work.install(self.problem)
-        # Every output meets every other, so a sample's factors are needed at once.
-        self.problem.driver.budget.splits_cotangents = False
+        self.outputs = outputs
 
     def rows(self, uses: Uses, count: int) -> list[ParameterGrads]:
         """For the full kernel each output is a sample. Otherwise each has a list of the parameters of its own."""
-        if self.is_full:
+        if self.outputs == "full":
             return ParameterGrads.each(pullbacks.folded(uses), self.likes, count * self.work.size)
         each = (ParameterGrads.each(pullbacks.of_one(uses, c), self.likes, count) for c in range(self.work.size))
         return [rows for own in each for rows in own]
@@ -99,9 +111,9 @@ class _Kernel(Gram):
     call = "ntk"
     remedy = 'Use outputs="diagonal" or "trace", pick fewer outputs with forward=, or pass fewer samples as other=.'
 
-    def __init__(self, job: _Jacobians, max_memory: int | None, outputs: Outputs) -> None:
+    def __init__(self, job: _Jacobians, max_memory: int | None) -> None:
         super().__init__(job, max_memory)
-        self.axes = _OUTPUT_AXES[outputs]
+        self.axes = _OUTPUT_AXES[job.outputs]
 
     def pair_shape(self) -> list[int]:
         return [self.job.work.size] * self.axes

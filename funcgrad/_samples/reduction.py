@@ -5,17 +5,18 @@ A reduction is an accumulator in a loop, `for chunk, rows in job.chunks(data)`, 
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from funcgrad._data.batch import is_one_batch
 from funcgrad._data.loaders import in_dataset_order
-from funcgrad._data.samples import Randomness, SampleGroup, expected_count, stream_samples
+from funcgrad._data.samples import SampleGroup, expected_count, stream_samples
 from funcgrad._data.tiny_batches import merge_tiny_batches
-from funcgrad._engine import pullbacks, tape
-from funcgrad._engine.plan import Factoring
-from funcgrad._engine.sample_routes import Chunk, GroupRoute, SampleProblem
+from funcgrad._engine import pullbacks
+from funcgrad._engine.request import SampleRequest
+from funcgrad._engine.sample_routes import Chunk, SampleProblem
 from funcgrad._factors.factors import Uses
 from funcgrad._factors.parameter_grads import ParameterGrads, widened
 from funcgrad._model.bound import BoundModel
@@ -31,8 +32,6 @@ from funcgrad._torch import levels
 from funcgrad._trees.tree import PyTree
 from funcgrad._verify.reductions import ResultCheck
 
-_CPU_CHUNK_BYTES = 2 << 30
-
 
 class Reduction:
     def __init__(
@@ -42,27 +41,26 @@ class Reduction:
         forward: Forward | None,
         params: Selection,
         batch_dim: PyTree,
-        chunk_size: int | None,
-        randomness: Randomness,
+        request: SampleRequest,
         group: "torch.distributed.ProcessGroup | None",
         progress: bool,
         verify: bool | None,
         *,
-        work: tape.Work = tape.gradient,
-        factoring: Factoring = "lean",
+        allows_terms: bool = False,
+        make_problem: Callable[[BoundModel, SampleRequest], SampleProblem] = SampleProblem,
     ) -> None:
-        def make() -> SampleProblem:
-            bound = BoundModel(model, loss, forward, params, verify)
-            return SampleProblem(bound, chunk_size, randomness, work=work, factoring=factoring)
-
         self.sharded = group if isinstance(group, ShardedRanks) else None
-        self.ranks = self.sharded or (None if group is None else Ranks(group, model))
-        self.problem = make() if self.ranks is None else self.ranks.made_alike(make, lambda made: made.bound.identity())
         if self.sharded is not None:
             # Whole gradients would not fit for even one sample, so the chunks are sized for factors.
-            self.problem.driver.budget.fixed = self.sharded.cache_bytes
+            request = replace(request, fixed_bytes=self.sharded.cache_bytes)
+
+        def make() -> SampleProblem:
+            return make_problem(BoundModel(model, loss, forward, params, verify, allows_terms=allows_terms), request)
+
+        self.ranks = self.sharded or (None if group is None else Ranks(group, model))
+        self.problem = make() if self.ranks is None else self.ranks.made_alike(make, lambda made: made.bound.identity())
         self.batch_dim = batch_dim
-        self.chunk_size = chunk_size
+        self.chunk_size = request.chunk_size
         self.progress = progress
         self.expected: int | None = None
         """How many samples the data that was last read says it has."""
@@ -76,11 +74,6 @@ class Reduction:
         self.widest = max(self.likes, key=Tensor.element_size)
         device = self.widest.device
         self.users_autocast = autocast.context_factory([device]) if autocast.is_on(device) else nullcontext
-
-    def limit_chunks(self) -> None:
-        """For a call that needs the host's memory for other things. Larger chunks are no faster on a CPU."""
-        if self.widest.device.type == "cpu":
-            self.problem.driver.budget.cap = _CPU_CHUNK_BYTES
 
     def result_check(self, call: str) -> ResultCheck | None:
         """For the first chunk, if what this call makes of its rows is to be verified."""
@@ -131,9 +124,12 @@ class Reduction:
             groups = (group.kept(spool) for group in merge_tiny_batches(groups))
         return groups
 
-    def run(self, groups: Iterable[SampleGroup], preferred: Sequence[GroupRoute] = ()) -> Iterator[Chunk]:
-        chunks = self.problem.chunks(groups, preferred)
-        with progress_bar(self.progress, self.expected, "sample") as advance:
+    def run(self, groups: Iterable[SampleGroup]) -> Iterator[Chunk]:
+        return self.tracked(self.problem.chunks(groups), self.expected)
+
+    def tracked(self, chunks: Iterator[Chunk], expected: int | None) -> Iterator[Chunk]:
+        """The same chunks, computed under the caller's autocast, with a progress bar for `expected` samples."""
+        with progress_bar(self.progress, expected, "sample") as advance:
             while True:
                 with self.users_autocast():
                     chunk = next(chunks, None)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from funcgrad._data.samples import Randomness
+from funcgrad._engine.request import SampleRequest
 from funcgrad._factors.factors import OuterProducts
 from funcgrad._factors.parameter_grads import ParameterGrads
 from funcgrad._model.loss import Forward, Loss
@@ -136,7 +137,8 @@ def projected_grads(
     >>> similarities.shape
     torch.Size([2, 5])
     """
-    job = Reduction(model, loss, forward, params, batch_dim, chunk_size, randomness, group, progress, verify)
+    request = SampleRequest(chunk_size, randomness)
+    job = Reduction(model, loss, forward, params, batch_dim, request, group, progress, verify)
     found = PerSample()
     sketches: dict[str, _Sketch] = {}
 

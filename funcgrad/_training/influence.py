@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from funcgrad._data import loaders, packing
 from funcgrad._data.batch import Batch, is_one_batch
 from funcgrad._data.samples import GraphSamples, Samples, expected_count
+from funcgrad._engine.request import SampleRequest
 from funcgrad._engine.tape import Differentiator
 from funcgrad._influence.eval_mode import eval_mode
 from funcgrad._influence.scores import query_rows
@@ -131,7 +132,8 @@ def training_influence(
         values: NamedTensors, capacity: int, verify: bool | None
     ) -> Iterator[tuple[list[int], list[NamedTensors]]]:
         of_query = loss if measure is None else measure
-        job = Reduction(model, of_query, forward, values, batch_dim, None, "different", None, False, verify)
+        request = SampleRequest(None, "different", limits_cpu_chunks=True)
+        job = Reduction(model, of_query, forward, values, batch_dim, request, None, False, verify, allows_terms=True)
         return _gradients_of(job, queries, capacity)
 
     ranks = None if group is None else Ranks(group, model)
@@ -231,8 +233,6 @@ def _capacity(run: TrainingRun, params: NamedTensors, chunk_size: int | None, qu
 
 def _gradients_of(job: Reduction, queries: PyTree, capacity: int) -> Iterator[tuple[list[int], list[NamedTensors]]]:
     """The numbers and the gradients of up to `capacity` queries at a time. Between them the model has its own mode."""
-    job.problem.bound.allows_terms = True
-    job.limit_chunks()
     chunks = query_rows(job, queries, capacity)
     while True:
         with eval_mode(job.problem.bound.model), job.running():

@@ -5,7 +5,6 @@ or one in a sum. The cut in the batch's graph gives all parts from one pass, and
 there is no cut, each sample runs alone.
 """
 
-import copy
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
@@ -103,8 +102,7 @@ class LossParts:
         shares = _shares(
             weigher, batch, sorted({last * i // (_VERIFIED_SAMPLES - 1) for i in range(_VERIFIED_SAMPLES)})
         )
-        bound = copy.copy(self.bound)
-        bound.values = params
+        bound = self.bound.with_values(params)
         copies = self.passes.drivers[2].plan.copies_parameters or needs_copies(bound)
         errors = []
         size = 0.0

@@ -67,7 +67,7 @@ class BatchPasses:
         params = list(bound.values.values())
         self.like = max((widened(p.detach()) for p in params), key=Tensor.element_size)
         """It has the dtype and device of weights and scores."""
-        budget = Budget(self.like.device, 0, 0, is_automatic=False)
+        budget = Budget.unlimited(self.like.device)
         self.drivers = {order: Driver(Plan(order, 1, "none"), budget, params, bound.model) for order in (1, 2)}
 
     def gradient(self, params: NamedTensors, batch: Batch) -> BatchGradient:
@@ -199,8 +199,7 @@ class BatchPasses:
         copies = attempt.plan.copies_parameters
         with (
             scope.changed(rules=self.batch_norm_check.rules(attempt, batch)),
-            bound.saved_state([batch]) as state,
-            bound.evaluated(state, dict(zip(params, leaves)), batch, attached=False, copies=copies) as evaluation,
+            bound.evaluated_once(dict(zip(params, leaves)), batch, copies=copies) as evaluation,
         ):
             if self.state_check is not None:
                 self.state_check.require_unchanged(params if copies else None)

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import funcgrad
 from funcgrad._data.samples import read_samples
+from funcgrad._engine.request import SampleRequest
 from funcgrad._engine.sample_routes import SampleProblem
 from funcgrad._factors.factors import Dense
 from funcgrad._model.bound import BoundModel
@@ -47,7 +48,7 @@ ROUTES = {
 
 def dense_parameters(model, batch, forward, factoring):
     bound = BoundModel(model, None, forward, None)
-    chunks = SampleProblem(bound, None, "different", factoring=factoring).chunks(read_samples(batch, 0))
+    chunks = SampleProblem(bound, SampleRequest(None, "different", factoring=factoring)).chunks(read_samples(batch, 0))
     return {list(bound.values)[i] for chunk in chunks for i, use in chunk.uses if isinstance(use, Dense)}
 
 

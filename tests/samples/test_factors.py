@@ -8,6 +8,7 @@ from torch import nn
 
 import funcgrad
 from funcgrad._data.samples import read_samples
+from funcgrad._engine.request import SampleRequest
 from funcgrad._engine.sample_routes import SampleProblem
 from funcgrad._factors import factors
 from funcgrad._model.bound import BoundModel
@@ -19,7 +20,7 @@ from tests.architectures import ARCHITECTURES, shaken
 def kinds_of_use(name):
     model, batch, forward = ARCHITECTURES[name].make()
     bound, kinds = BoundModel(model, None, forward, None), {}
-    for chunk in SampleProblem(bound, None, "different").chunks(read_samples(batch, 0)):
+    for chunk in SampleProblem(bound, SampleRequest(None, "different")).chunks(read_samples(batch, 0)):
         for index, use in chunk.uses:
             kinds.setdefault(list(bound.values)[index], set()).add(type(use).__name__)
     return kinds

@@ -18,9 +18,11 @@ from funcgrad._data.samples import SampleGroup, Samples, expected_count, read_sa
 from funcgrad._engine import pullbacks
 from funcgrad._engine.outcome import Outcome
 from funcgrad._engine.plan import Factoring
-from funcgrad._engine.sample_routes import Chunk
+from funcgrad._engine.request import SampleRequest
+from funcgrad._engine.sample_routes import Chunk, SampleProblem
 from funcgrad._engine.tape import Tape
 from funcgrad._factors.factors import Uses
+from funcgrad._model.bound import BoundModel
 from funcgrad._samples.reduction import Reduction
 
 Fisher = Literal["exact", "sampled", "empirical"]
@@ -55,34 +57,32 @@ class FisherPasses:
         self.fisher = fisher
         self.samples = samples if fisher == "sampled" else 1
         bound, group = source.bound, None if source.ranks is None else source.ranks.group
+        self.name = "the model's loss" if bound.loss is None else f"the loss {_name_of(bound.loss)}"
         self.job = job = Reduction(
             bound.model,
             bound.loss,
             bound.forward,
             objective.params,
             source.batch_dim,
-            chunk_size,
-            "different",
+            SampleRequest(chunk_size, "different", factoring=factoring, limits_cpu_chunks=True),
             group,
             progress,
             bound.verify,
-            factoring=factoring,
+            allows_terms=bound.allows_terms,
+            make_problem=SampleProblem if fisher == "empirical" else self.gauss_newton_problem,
         )
-        job.problem.bound.allows_terms = bound.allows_terms
-        self.name = "the model's loss" if bound.loss is None else f"the loss {_name_of(bound.loss)}"
         if fisher != "empirical":
-            job.problem = CountingProblem(
-                job.problem.bound, chunk_size, "different", work=self.work, factoring=factoring
-            )
-            job.problem.check = FisherCheck(job.problem.bound, fisher == "exact", self.name)
-            job.problem.driver.plan = replace(job.problem.driver.plan, model_needs="vjp")
-            self.shares = SampleWeights(source, job.problem)
-        job.limit_chunks()
+            self.sample_weights = SampleWeights(source)
         if fisher == "sampled":
             device = torch.device("cpu") if generator is None else generator.device
             seed = int(torch.randint(2**62, (), generator=generator, device=device))
             self.noise = torch.Generator(job.widest.device if job.widest.is_cuda else "cpu")
             self.noise.manual_seed(seed + (job.ranks.rank if job.ranks else 0))
+
+    def gauss_newton_problem(self, bound: BoundModel, request: SampleRequest) -> SampleProblem:
+        check = FisherCheck(bound, self.fisher == "exact", self.name)
+        request = replace(request, work=self.work, check=check, model_needs="vjp")
+        return CountingProblem(bound, request, lambda: self.sample_weights.keys)
 
     def work(self, tape: Tape) -> Outcome:
         """The cotangents are the columns of S, or S times random signs, where S S' is the criterion's Hessian."""
@@ -123,23 +123,22 @@ class FisherPasses:
 
     def gauss_newton(self, add: Callable[[FisherChunk], None]) -> tuple[float, bool]:
         job, count = self.job, 0
-        shares = self.shares
+        sample_weights = self.sample_weights
 
         def groups() -> Iterator[SampleGroup]:
             for batch in self.source.batches():
-                shares.begin(batch)
+                sample_weights.begin(batch)
                 yield from read_samples(Samples([batch.value()]) if batch.size is None else batch, job.batch_dim)
 
-        job.expected = expected_count(self.source.data)
-        for chunk in job.run(groups()):
+        for chunk in job.tracked(job.problem.chunks(groups()), expected_count(self.source.data)):
             with job.users_autocast():
-                weights = shares.of(chunk)
+                weights = sample_weights.of(chunk)
             count += len(weights)
             if any(weights):
                 windows, reason = self.weighted(chunk, weights), chunk.plan.why_no_factors
-                add(FisherChunk(sum(map(bool, weights)), windows, max(weights), reason, shares.factor))
-        total = shares.end()
-        return total if shares.is_mean else count, shares.is_mean
+                add(FisherChunk(sum(map(bool, weights)), windows, max(weights), reason, sample_weights.factor))
+        total = sample_weights.end()
+        return total if sample_weights.is_mean else count, sample_weights.is_mean
 
     def weighted(self, chunk: Chunk, weights: Sequence[float]) -> Iterator[tuple[int, Uses]]:
         """Weights relative to the largest go into the cotangents. A sample of no weight, maybe with NaN, is dropped."""

@@ -6,7 +6,7 @@ counts are that weight on a few samples of each batch. Wherever those disagree o
 
 import itertools
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -21,8 +21,9 @@ from funcgrad._engine import tape
 from funcgrad._engine.batch_statistics import BatchNormCheck
 from funcgrad._engine.outcome import Outcome
 from funcgrad._engine.plan import Attempt
+from funcgrad._engine.request import SampleRequest
 from funcgrad._engine.sample_routes import Chunk, SampleProblem
-from funcgrad._model.bound import Evaluation
+from funcgrad._model.bound import BoundModel, Evaluation
 from funcgrad._model.counts import CountKey, CountRecorder
 from funcgrad._model.model_state import ModelState
 
@@ -34,12 +35,14 @@ _REMEDY = (
 
 
 class CountingProblem(SampleProblem):
-    """The last value of each outcome holds the counts of the sample's pass under `keys`: NaN for one that is absent."""
+    """The last value of each outcome holds the counts of the sample's pass under `keys()`: NaN for an absent one."""
 
-    keys: Sequence[CountKey] = ()
+    def __init__(self, bound: BoundModel, request: SampleRequest, keys: Callable[[], Sequence[CountKey]]) -> None:
+        super().__init__(bound, request)
+        self.keys = keys
 
     def of_sample(self, attempt: Attempt, state: ModelState, sample: Batch) -> Outcome:
-        tally, uncounted = CountRecorder(1, {key.kind for key in self.keys}), self.evaluate(attempt, state, sample)
+        tally, uncounted = CountRecorder(1, {key.kind for key in self.keys()}), self.evaluate(attempt, state, sample)
 
         @contextmanager
         def evaluate(params: Sequence[Tensor]) -> Iterator[Evaluation]:
@@ -49,8 +52,8 @@ class CountingProblem(SampleProblem):
         def work(recorded: tape.Tape) -> Outcome:
             counts, like = tally.counts(), self.params[0]
             zero = torch.zeros(1, dtype=torch.promote_types(like.dtype, torch.float32), device=like.device)
-            numbers = [zero + (counts[key].number if key in counts else math.nan) for key in self.keys]
-            values, uses = self.work(recorded)
+            numbers = [zero + (counts[key].number if key in counts else math.nan) for key in self.keys()]
+            values, uses = self.request.work(recorded)
             return Outcome([*values, torch.cat([zero[:0], *(n.detach().reshape(1) for n in numbers)])], uses)
 
         return tape.record(evaluate, self.params, attempt, work, functional=False)
@@ -59,9 +62,10 @@ class CountingProblem(SampleProblem):
 class SampleWeights:
     """The weights of one objective's samples. Its loss is their weighted sum, over `total` if it `is_mean`."""
 
-    def __init__(self, source: ObjectiveSource, problem: CountingProblem) -> None:
+    def __init__(self, source: ObjectiveSource) -> None:
         self.source = source
-        self.problem = problem
+        self.keys: Sequence[CountKey] = ()
+        """The counts that each sample's pass is to report, for the batch in progress."""
         self.batch_norm_check = BatchNormCheck(source.bound, "a sample has no curvature of its own")
         self.weigher = self.new_weigher()
         self.total = 0.0
@@ -98,7 +102,7 @@ class SampleWeights:
             if self.weigher.shared_divisors:
                 # Only the whole batch shows whether such a number is its own count.
                 self.weigh(batch, among_others=True)
-        self.problem.keys = list(self.units or ())
+        self.keys = list(self.units or ())
 
     def end(self) -> float:
         """At the end of a pass: the sum of its weights."""
@@ -132,7 +136,7 @@ class SampleWeights:
         own = [1.0] * len(chunk.places)
         if self.weigher.kind is not None and self.weigher.kind.is_mean:
             for row, (loss, counts) in enumerate(zip(chunk.losses.tolist(), chunk.values[-1].tolist())):
-                own[row] = self.of_sample(chunk, row, loss, dict(zip(self.problem.keys, counts)))
+                own[row] = self.of_sample(chunk, row, loss, dict(zip(self.keys, counts)))
         if self.source.weight is None:
             self.total += sum(own)
         return [self.factor * weight for weight in own]
