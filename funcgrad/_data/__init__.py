@@ -1,1 +1,4 @@
 """Batches and their samples: padding, packing, graphs and loaders."""
+
+RUNS_USER_OPERATIONS = True
+"""An error from torch in this package may be the fault of the user's code. See `failures.is_our_fault`."""

@@ -1,6 +1,8 @@
 """What an error in an attempt means, and where in the user's code it arose."""
 
+import sys
 import traceback
+from pathlib import Path
 
 from torch import nn
 
@@ -8,10 +10,7 @@ from funcgrad._errors import LIBRARIES, PACKAGE_DIR, TransformError
 from funcgrad._rules.mode import call_stock
 
 BACKWARD = "in the backward pass"
-_SLIPS = (AssertionError, AttributeError, KeyError, NameError, TypeError, ZeroDivisionError)
-_CALLING_FOR_USERS = tuple(
-    PACKAGE_DIR + name for name in ("_verify", "_model", "_data", "_rules", "_primitives", "_trees", "_torch")
-)
+_PROGRAMMING_ERRORS = (AssertionError, AttributeError, KeyError, NameError, TypeError, ZeroDivisionError)
 
 
 def locate(error: BaseException, model: nn.Module | None, otherwise: str = BACKWARD) -> str:
@@ -47,11 +46,20 @@ def add_place(error: Exception, model: nn.Module | None, otherwise: str = BACKWA
 def is_our_fault(error: Exception) -> bool:
     """Whether the error is a bug in funcgrad, which another route must not cover up.
 
-    Rules and primitives call torch with the user's arguments, and torch's errors there may be those of a transform.
-    They are not, however, errors of the kinds that a slip in Python gives.
+    A package that calls torch with the user's arguments, as rules and primitives do, sets `RUNS_USER_OPERATIONS`. An
+    error there may be that of a transform, unless it is of a kind that a programming error in Python gives.
     """
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     file = frame.f_code.co_filename
     if isinstance(error, TransformError) or not file.startswith(PACKAGE_DIR) or frame.f_code is call_stock.__code__:
         return False
-    return isinstance(error, _SLIPS) or not file.startswith(_CALLING_FOR_USERS)
+    return isinstance(error, _PROGRAMMING_ERRORS) or not _runs_user_operations(file)
+
+
+def _runs_user_operations(file: str) -> bool:
+    """What the file's package declares of itself.
+
+    The frame's globals would not tell the package, since a redirect runs our code with the globals of torch.
+    """
+    package = sys.modules.get(f"funcgrad.{Path(file).relative_to(PACKAGE_DIR).parts[0]}")
+    return getattr(package, "RUNS_USER_OPERATIONS", False)

@@ -39,3 +39,6 @@ from funcgrad._rules import (  # noqa: F401
     trl,
     wrappers,
 )
+
+RUNS_USER_OPERATIONS = True
+"""An error from torch in this package may be the fault of the user's code. See `failures.is_our_fault`."""
