@@ -38,4 +38,6 @@ def criterion_inputs(tape: Tape) -> list[Output]:
 
 
 def _is_twice_differentiable(node: Node) -> bool:
-    return nodes.operation(node) in _TWICE_DIFFERENTIABLE or second_order_op_of(node) is not None
+    # The operation of a "GeluBackwardBackward0" reads "Gelu", but it is the backward kernel, which is not listed.
+    is_listed = nodes.operation(node) in _TWICE_DIFFERENTIABLE and node.name().count("Backward") == 1
+    return is_listed or second_order_op_of(node) is not None

@@ -42,6 +42,23 @@ def classifier():
     return nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 3)), (torch.randn(4, 2), torch.randint(3, (4,)))
 
 
+def test_a_backward_kernel_in_the_criterion_takes_a_pass_at_second_order():
+    model, batch = classifier()
+    passes = []
+    model.register_forward_hook(lambda *_: passes.append(None))
+
+    def count_passes(loss):
+        passes.clear()
+        f = funcgrad.objective(model, [batch], loss, weight=lambda batch: 1, verify=False)
+        diagonal = funcgrad.diagonal(funcgrad.diagonal_operator(f)).value
+        return len(passes), diagonal
+
+    loss = lambda z, y: F.cross_entropy(z, y) - torch.ops.aten.tanh_backward(torch.ones_like(z), z).mean()
+    count, diagonal = count_passes(loss)
+    assert count > count_passes(F.cross_entropy)[0]
+    ref.assert_close(diagonal, ggn_of(model, batch, loss).diagonal())
+
+
 class Slotted:
     __slots__ = ("scores",)
 
