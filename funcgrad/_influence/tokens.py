@@ -24,6 +24,8 @@ class TokenDots(Dots):
     Their gradients add up to that of the loss. If the loss is a sum over tokens, each is that of its token's term.
     """
 
+    has_terms = True
+
     def claim(self, plan: Plan, outcome: Outcome) -> Claim:
         """The sum over the tokens is compared with the derivative of the loss."""
         if plan.route == FORWARD_MODE:

@@ -178,6 +178,17 @@ def test_wrong_tangents_send_slopes_to_the_backward_pass(name):
     ref.assert_close(call(model, batch), expected)
 
 
+@pytest.mark.filterwarnings("ignore::funcgrad.FallbackWarning")
+def test_scores_by_token_are_refused_where_only_the_whole_gradient_is_right():
+    model, (x, _) = classifier()
+    batch = torch.stack([x, x.cos()], 1), torch.randint(3, (5, 2))
+    loss = lambda logits, labels: F.cross_entropy(logits.mT, labels)
+    curvature = funcgrad.diagonal_operator(funcgrad.objective(model, batch, loss))
+    plant(slope)
+    with pytest.raises(TransformError, match="No route agrees"):
+        funcgrad.influence(model, batch, batch, loss, curvature=curvature, per_token=True)
+
+
 def covariance(model, batch, **options):
     precision = funcgrad.diagonal_operator(funcgrad.objective(model, batch), fisher="empirical").damped(1.0)
     return funcgrad.output_covariance(model, batch, precision.inverse(), **options)
