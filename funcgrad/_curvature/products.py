@@ -1,7 +1,6 @@
 """The routes for products of one batch's curvature with some vectors: forward-over-reverse and double backward."""
 
 import functools
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -17,15 +16,13 @@ from funcgrad._engine.plan import Attempt, ModelNeeds, Plan
 from funcgrad._engine.tape import Differentiator, Evaluate, Root, Tape, Work
 from funcgrad._errors import TransformError
 from funcgrad._factors.factors import Dense
+from funcgrad._runtime import tuning
 from funcgrad._runtime.memory import is_out_of_memory
 from funcgrad._state.random import RandomState
 from funcgrad._torch import flat_transforms
 
 FORWARD_OVER_REVERSE = "forward-over-reverse"
 DOUBLE_BACKWARD = "double backward"
-
-# Beyond this much working memory, more columns at once are no faster on a CPU.
-_CPU_CHUNK_BYTES = 512 << 20
 
 Function = Callable[[Attempt], Evaluate]
 """Gives the forward pass for an attempt."""
@@ -68,7 +65,7 @@ class Products:
         with self.differentiator.grad_mode():
             self.params = [self.differentiator.prepared(p) for p in params]
         device = params[0].device
-        cap = _CPU_CHUNK_BYTES if device.type == "cpu" else math.inf
+        cap = tuning.PRODUCT_CHUNK_BYTES.on(device)
         budget = Budget(device, 2 * sum(p.nbytes for p in params), 3, chunk_size is None, cap)
         if plan is None:
             plan = self.differentiator.adapted(Plan(self.differentiator.order, int(chunk_size or 1), "lean"))

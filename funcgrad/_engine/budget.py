@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from funcgrad._runtime import tuning
 from funcgrad._runtime.memory import ALWAYS_FITS, free_bytes
 
 # A GPU that runs out of its own memory raises, and the chunk shrinks. The host would swap, or kill the process.
@@ -13,8 +14,6 @@ SHARE_OF_OWN_MEMORY = 0.9
 SHARE_OF_HOST_MEMORY = 1 / 3
 # For a device that does not say what is free. If that is too much, running out of memory shrinks the chunk.
 _UNKNOWN = 2 << 30
-# Beyond this, more pullbacks at once are no faster on a CPU.
-_CPU_PULLBACK_BYTES = 512 << 20
 
 
 @dataclass
@@ -66,5 +65,5 @@ class Budget:
         """How many of the wanted pullbacks fit at once, if each takes this many bytes."""
         if wanted * size <= ALWAYS_FITS:
             return wanted
-        room = min(self.total, _CPU_PULLBACK_BYTES) if self.device.type == "cpu" else self.total
+        room = min(self.total, tuning.PULLBACK_BYTES.on(self.device))
         return max(1, min(wanted, int(room // size)))

@@ -29,7 +29,7 @@ from funcgrad._factors.factors import Dense, Uses, dense_rows, write_rows
 from funcgrad._model.bound import BoundModel
 from funcgrad._model.model_state import ModelState
 from funcgrad._rules import scope
-from funcgrad._runtime import autocast
+from funcgrad._runtime import autocast, tuning
 from funcgrad._runtime.memory import ALWAYS_FITS
 from funcgrad._state.random import RandomState
 from funcgrad._torch import modules
@@ -45,7 +45,6 @@ PADDED = "the samples with their padding"
 UNTOUCHED = "a loop over the untouched model in plain autograd"
 
 _FIRST_CHUNK = 1024
-_CPU_CHUNK_BYTES = 2 << 30
 _CUTS_MATTER = (
     "Samples.unpadded has cut that sample, and the padding may count: the model may number positions from the left, or "
     "ignore the mask. Pad on the right or pass position_ids."
@@ -93,7 +92,7 @@ def _budget(request: SampleRequest, params: Sequence[Tensor]) -> Budget:
     device = params[0].device
     # Any parameter may turn out to need a dense gradient beside its factors.
     fixed = sum(p.nbytes for p in params) if request.fixed_bytes is None else request.fixed_bytes
-    cap = _CPU_CHUNK_BYTES if request.limits_cpu_chunks and device.type == "cpu" else math.inf
+    cap = tuning.SAMPLE_CHUNK_BYTES.on(device) if request.limits_cpu_chunks else math.inf
     return Budget(device, fixed, 2, request.chunk_size is None, cap, splits_cotangents=request.splits_cotangents)
 
 

@@ -13,11 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from funcgrad._runtime import tensor_cores
+from funcgrad._runtime import tensor_cores, tuning
 from funcgrad._torch import matmul
-
-_CACHED_BYTES = 2 << 20
-_PIECE_BYTES_ON_ACCELERATORS = 256 << 20
 
 
 class OuterProducts(NamedTuple):
@@ -100,7 +97,7 @@ def _store(out: Tensor, rows: Tensor, add: bool) -> None:
 
 def _pieces(samples: Tensor) -> list[slice]:
     """Runs of samples for which a temporary of their size is small. On a CPU it then stays in the cache."""
-    room = _CACHED_BYTES if samples.is_cpu else _PIECE_BYTES_ON_ACCELERATORS
+    room = tuning.FACTOR_PIECE_BYTES.on(samples.device)
     count = samples.shape[0]
     step = max(1, room * count // samples.nbytes)
     return [slice(start, start + step) for start in range(0, count, step)]
@@ -239,7 +236,7 @@ class Affine(Factors):
             return _store(out, g, add)
         if self.input is None:
             return self.write_sums(g, out, add)
-        if g.nbytes <= _CACHED_BYTES:
+        if g.nbytes <= tuning.FACTOR_PIECE_BYTES.cpu:
             return self.write_sums(g.to(out.dtype) * self.input, out, add)
         for piece in _pieces(g):
             self.write_sums(g[piece].to(out.dtype) * self.input[piece], out[piece], add)

@@ -11,16 +11,9 @@ import torch
 from torch import Tensor
 
 from funcgrad._factors.factors import Convolution, Dense, Embedding, Factors, OuterProducts, Uses, write_rows
-from funcgrad._runtime import tensor_cores
+from funcgrad._runtime import tensor_cores, tuning
 from funcgrad._runtime.memory import allocate
 from funcgrad._torch import matmul
-
-# Writing an entry to memory and reading it back takes about as long as this many float32 multiplications.
-_TRAFFIC = {"cpu": 40}
-_TRAFFIC_ELSEWHERE = 80
-
-_PIECE_BYTES = {"cpu": 4 << 20}
-_PIECE_BYTES_ELSEWHERE = 512 << 20
 
 
 def widened(param: Tensor) -> Tensor:
@@ -79,7 +72,7 @@ class ParameterGrads:
     @property
     def traffic(self) -> int:
         """The cost of writing one entry to memory and reading it back."""
-        return _TRAFFIC.get(self.like.device.type, _TRAFFIC_ELSEWHERE) * self.speedup
+        return tuning.MEMORY_TRAFFIC_COST.on(self.like.device) * self.speedup
 
     @property
     def dense_cost(self) -> float:
@@ -96,7 +89,7 @@ class ParameterGrads:
 
     def slices(self, numbers: float) -> Iterator[slice]:
         """Runs of samples for which temporaries of this many numbers for each stay in cache."""
-        room = _PIECE_BYTES.get(self.like.device.type, _PIECE_BYTES_ELSEWHERE)
+        room = tuning.GRADIENT_PIECE_BYTES.on(self.like.device)
         step = max(1, int(room // max(1, numbers * self.like.element_size())))
         return (slice(start, min(start + step, self.count)) for start in range(0, self.count, step))
 

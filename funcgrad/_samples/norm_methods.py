@@ -3,29 +3,17 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from funcgrad._factors.factors import Convolution, Dense, Embedding, OuterProducts, write_rows
 from funcgrad._factors.parameter_grads import ParameterGrads, left_products
-from funcgrad._runtime import devices, tensor_cores
+from funcgrad._runtime import devices, tensor_cores, tuning
 from funcgrad._runtime.memory import allocate
 from funcgrad._torch import foreach
 
 _BLOCK = 1024
-
-
-class _Room(NamedTuple):
-    kept: int
-    """The bytes of rows that may stay written out. On an accelerator, so may as many as the factors take."""
-    small: int
-    """Rows and factors within this many bytes take less time to move than a few launches do."""
-
-
-_ROOM = {"cpu": _Room(32 << 20, 256 << 10)}
-_ROOM_ELSEWHERE = _Room(512 << 20, 2 << 20)
 
 
 def squares_of(rows: Tensor) -> Tensor:
@@ -50,10 +38,10 @@ class MaterializedGrads:
         self.places = places
         first = group[0]
         shape = len(group), first.count, first.size
-        self.is_small = _written_bytes(first) <= _room(first).small
+        self.is_small = _written_bytes(first) <= tuning.SMALL_GRADIENT_BYTES.on(first.like.device)
         if len(group) == 1:
             self.rows = first.dense().view(shape)
-        elif self.is_small and _factor_bytes(first) <= _room(first).small:
+        elif self.is_small and _factor_bytes(first) <= tuning.SMALL_GRADIENT_BYTES.on(first.like.device):
             self.rows = _as_more_samples(group).dense().view(shape)
         else:
             self.rows = allocate(shape, first.like)
@@ -191,10 +179,6 @@ def _widened(vectors: Tensor) -> Tensor:
     return vectors.to(torch.promote_types(vectors.dtype, torch.float32))
 
 
-def _room(rows: ParameterGrads) -> _Room:
-    return _ROOM.get(rows.like.device.type, _ROOM_ELSEWHERE)
-
-
 def _written_bytes(rows: ParameterGrads) -> int:
     return rows.count * rows.size * rows.like.element_size()
 
@@ -223,7 +207,7 @@ def _gram_matrices_are_cheaper(rows: ParameterGrads, may_stay: bool, for_sum: bo
 
 def _kept_bytes(parameters: Sequence[ParameterGrads]) -> int:
     """A backward pass takes at least as much memory as the factors, so this keeps the peak in proportion to it."""
-    least = _room(parameters[0]).kept
+    least = tuning.KEPT_GRADIENT_BYTES.on(parameters[0].like.device)
     if parameters[0].like.is_cpu:
         return least
     tensors = {id(t): t for rows in parameters for use in rows.uses for t in (use.input, use.cotangent)}
@@ -238,7 +222,7 @@ def measure(
     direct: list[MaterializedGrads | StreamedGrads] = []
     factored = []
     free = _kept_bytes(parameters)
-    small = _room(parameters[0]).small
+    small = tuning.SMALL_GRADIENT_BYTES.on(parameters[0].like.device)
     for place, rows in enumerate(parameters):
         if not rows.uses:
             continue

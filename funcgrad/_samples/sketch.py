@@ -20,7 +20,7 @@ from funcgrad._factors.factors import OuterProducts
 from funcgrad._factors.parameter_grads import ParameterGrads
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
-from funcgrad._runtime import interrupts
+from funcgrad._runtime import interrupts, tuning
 from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._runtime.memory import require_memory
 from funcgrad._runtime.ranks import Group
@@ -32,8 +32,6 @@ from funcgrad._trees.tree import PyTree
 
 # In float32 multiplications: adding one entry to its bucket, and one butterfly of a Fourier transform.
 _SCATTER_COST, _FOURIER_COST = 60, 8
-_ENTRIES_AT_ONCE = 1 << 18
-_ENTRIES_AT_ONCE_ON_ACCELERATORS = 1 << 23
 _HASHES_KEPT = 2048
 """Two for each parameter, of 12 bytes for each row or column."""
 
@@ -68,7 +66,7 @@ class _Sketch:
                 for outer in outers:
                     self.add_outer(out[piece], outer.map(lambda t: t.to(rows.like.dtype)))
             return
-        entries = _ENTRIES_AT_ONCE if out.is_cpu else _ENTRIES_AT_ONCE_ON_ACCELERATORS
+        entries = tuning.SKETCH_ENTRIES.on(out.device)
         step = max(1, entries // rows.matrix[1])
 
         @functools.lru_cache(maxsize=4)

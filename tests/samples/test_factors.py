@@ -10,8 +10,8 @@ import funcgrad
 from funcgrad._data.samples import read_samples
 from funcgrad._engine.request import SampleRequest
 from funcgrad._engine.sample_routes import SampleProblem
-from funcgrad._factors import factors
 from funcgrad._model.bound import BoundModel
+from funcgrad._runtime import tuning
 from funcgrad._torch import kernels, matmul
 from tests import references as ref
 from tests.architectures import ARCHITECTURES, shaken
@@ -68,7 +68,7 @@ def test_random_convolutions(space, channels, geometry, bias, views, norm, cache
     after = shaken(nn.GroupNorm(1, 4)) if norm else nn.Identity()
     model = ref.Lambda(lambda m, x: m.after(m.conv(x.flatten(0, 1))).tanh(), conv=conv, after=after)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(factors, "_CACHED_BYTES", cached_bytes)
+        patch.setattr(tuning, "FACTOR_PIECE_BYTES", tuning.PerDevice(cached_bytes, cached_bytes))
         assert_paths_agree(model, (torch.randn(3, views, channels, *[5] * space),), 1e-9)
 
 

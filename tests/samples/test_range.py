@@ -1,6 +1,7 @@
 """Norms and the clipping bound where squares leave the dtype's range, and where products round their operands."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -11,8 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import funcgrad
 from funcgrad._factors.factors import Convolution, Embedding, Linear
 from funcgrad._factors.parameter_grads import ParameterGrads
-from funcgrad._runtime import devices
-from funcgrad._samples import norm_methods
+from funcgrad._runtime import devices, tuning
 from funcgrad._samples.norms import Norms
 from tests import references as ref
 
@@ -27,7 +27,8 @@ def weighted(output, weights):
 def shape(request, monkeypatch):
     """The terms and the width of a square layer that is measured in this way."""
     if request.param == "streamed":
-        monkeypatch.setitem(norm_methods._ROOM, "cpu", norm_methods._Room(0, 0))
+        for name in ("KEPT_GRADIENT_BYTES", "SMALL_GRADIENT_BYTES"):
+            monkeypatch.setattr(tuning, name, replace(getattr(tuning, name), cpu=0))
     return {"factored": (4, 300), "one term": (1, 300)}.get(request.param, (20, 6))
 
 

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import funcgrad
 from funcgrad._factors.parameter_grads import ParameterGrads
-from funcgrad._samples import norm_methods
+from funcgrad._runtime import tuning
 from tests import references as ref
 from tests.samples.reductions import check_reductions, clipped, flat
 
@@ -59,8 +59,9 @@ def test_random_architectures(width, kinds, flags, length, cut, chunk_size, smal
     model, ids = Mixer(width, kinds, *flags), torch.randint(9, (11, length))
     rows = ref.loop_rows(model, (ids,))
     with (
-        mock.patch.dict("funcgrad._factors.parameter_grads._PIECE_BYTES", cpu=piece_bytes),
-        mock.patch.dict(norm_methods._ROOM, cpu=norm_methods._Room(piece_bytes, small_bytes)),
+        mock.patch.object(tuning, "GRADIENT_PIECE_BYTES", tuning.PerDevice(piece_bytes, piece_bytes)),
+        mock.patch.object(tuning, "KEPT_GRADIENT_BYTES", tuning.PerDevice(piece_bytes, piece_bytes)),
+        mock.patch.object(tuning, "SMALL_GRADIENT_BYTES", tuning.PerDevice(small_bytes, small_bytes)),
         mock.patch("funcgrad._samples.gram._SLAB_BYTES", piece_bytes),
     ):
         check_reductions(model, [(ids[:cut],), (ids[cut:],)], rows, forward=ref.bowl, chunk_size=chunk_size)

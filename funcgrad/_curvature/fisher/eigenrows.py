@@ -16,10 +16,7 @@ from funcgrad._factors.parameter_grads import ParameterGrads, sum_of_squares
 from funcgrad._linalg.basis import Basis
 from funcgrad._linalg.blocks import Block
 from funcgrad._linalg.kronecker import KroneckerBlock
-from funcgrad._runtime import tensor_cores
-
-_PIECE_BYTES = {"cpu": 32 << 20}
-_PIECE_BYTES_ELSEWHERE = 512 << 20
+from funcgrad._runtime import tensor_cores, tuning
 
 
 def in_layout(block: Block) -> Tensor:
@@ -29,7 +26,7 @@ def in_layout(block: Block) -> Tensor:
 
 def pieces(count: int, numbers: int, like: Tensor) -> Iterator[slice]:
     """Runs of samples that fit in a working set, if each takes this many numbers."""
-    room = _PIECE_BYTES.get(like.device.type, _PIECE_BYTES_ELSEWHERE)
+    room = tuning.EIGENBASIS_PIECE_BYTES.on(like.device)
     step = max(1, room // max(1, numbers * like.element_size()))
     return (slice(start, min(start + step, count)) for start in range(0, count, step))
 
