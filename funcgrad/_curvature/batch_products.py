@@ -42,7 +42,7 @@ class BatchProduct:
         return True
 
     def confirm(self, tensors: Sequence[Tensor], is_same_route: bool = True) -> None:
-        """Hold the sizes of these tensors against those of the first run. The same route rounds in the same way."""
+        """Compare the norms of these tensors with those of the first run. The same route rounds in the same way."""
         now = norms_of(tensors)
         if self.witness is None:
             self.witness = now

@@ -80,7 +80,7 @@ class ForwardPasses:
 
     def attempted(self, batch: Batch, params: list[Tensor], attempt: Attempt, items: range) -> tuple[ForwardPass, int]:
         bound = self.bound
-        tally = CountRecorder(batch.size or 0)
+        recorder = CountRecorder(batch.size or 0)
         reader = SummandReader()
         thresholds: set[float] = set()
         found: list[ForwardPass] = []
@@ -92,7 +92,7 @@ class ForwardPasses:
                 scope.changed(rules=self.batch_norm_check.rules(attempt, batch)),
                 scope.changed(rules=scope.with_rules(reader.rules() | _threshold_rules(thresholds))),
                 bound.saved_state([batch]) as state,
-                tally.listening(),
+                recorder.listening(),
                 bound.evaluated(state, values, batch, attached=False, copies=copies) as evaluation,
             ):
                 yield evaluation
@@ -102,7 +102,7 @@ class ForwardPasses:
             eps = max(self.eps, torch.finfo(loss.dtype).eps)
             # A dispatch mode cannot take the Python numbers that the graph has saved as tensors.
             with dispatch_modes.unrecorded():
-                counts = {key: count._replace(number=float(count)) for key, count in tally.counts().items()}
+                counts = {key: count._replace(number=float(count)) for key, count in recorder.counts().items()}
                 found.append(ForwardPass(float(loss.detach()), reader.summands(loss), counts, thresholds, eps))
             return Outcome([], [])
 

@@ -21,7 +21,7 @@ from funcgrad._torch import levels
 
 def weighted_losses(stream: TermStream, params: Mapping[str, Tensor], like: Tensor) -> Iterator[tuple[Tensor, float]]:
     """Each loss with its weight. `like` is on the model's device."""
-    # The order is the caller's affair, so a derivative in the forward pass matters only if there is no graph.
+    # The caller sets the order, so a derivative in the forward pass matters only if there is no graph.
     has_graph = levels.depth() > 0 or (stream.attached and torch.is_grad_enabled())
     plan = Plan(order=0, chunk_size=1, factoring="none", has_inner_derivative=has_graph)
     driver = Driver(plan, Budget.unlimited(like.device), [like], stream.model)

@@ -1,7 +1,7 @@
 """The loss of a model under `fully_shard`, and its products with vectors of which each rank holds a shard.
 
 A product runs as on a plain model, with lazy tensors for parameters and tangents. It gives factors, from which one
-parameter's part is written out at a time and reduce-scattered.
+parameter's part is materialised at a time and reduce-scattered.
 """
 
 import functools

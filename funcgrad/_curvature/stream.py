@@ -51,7 +51,7 @@ class ObjectiveSource:
     is_whole: bool = False
     """Whether a group's data is a single batch on a single rank, so that it needs no weight."""
     kind: LossKind | None = None
-    """What the ranks of a group have agreed on. Each pass holds its own batches against it."""
+    """What the ranks of a group have agreed on. Each pass checks its own batches against it."""
 
     def batches(self) -> Iterator[Batch]:
         if isinstance(self.data, Batch):
@@ -167,7 +167,7 @@ class TermStream:
 
     def __iter__(self) -> Iterator[Term]:
         yield from self.batch_terms()
-        self.source.bound.signs.conclude()
+        self.source.bound.loss_checks.conclude()
         if self.source.penalty is not None:
             # Under a mean, each rank adds its own share of the weight, and the shares add up to one.
             leads = self.source.ranks.rank == 0 if self.source.ranks else True
@@ -250,14 +250,14 @@ class BatchTerm(Term):
                 stack.enter_context(pinned(self.noise))
                 stack.enter_context(scope.changed(rules=checkpoint.without_checkpoints()))
             state = stack.enter_context(bound.saved_state([self.batch]))
-            tally = CountRecorder(
+            recorder = CountRecorder(
                 self.batch.size or 0, {key.kind for key in itertools.islice(counted.units if counted else (), 1)}
             )
-            stack.enter_context(tally.listening())
+            stack.enter_context(recorder.listening())
             options = {"attached": stream.attached, "copies": attempt.plan.copies_parameters}
             evaluation = stack.enter_context(bound.evaluated(state, params, self.batch, **options))
             if counted is not None:
-                self.weight = counted.read_from(tally.counts())
+                self.weight = counted.read_from(recorder.counts())
             yield evaluation
 
     def verification_error(self, result: RouteResult) -> str | None:

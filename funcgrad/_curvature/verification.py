@@ -89,7 +89,7 @@ class _Problem:
             return joined(parts, [len(part.values[0]) for part in parts])
 
     def found(self, outcome: Outcome, weights: Mapping[int, float]) -> TensorLookup:
-        """The weighted sum of the outcome's rows of these numbers."""
+        """The weighted sum of the outcome's products with these indices."""
 
         def tensor(name: str) -> Tensor:
             if name == LOSS:

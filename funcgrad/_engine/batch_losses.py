@@ -1,6 +1,6 @@
 """Refuse a loss that has a gradient on a batch and none on a sample alone, as InfoNCE with in-batch negatives does.
 
-Alone, such a loss is a constant. So samples whose losses are all alike are looked into: they are run together in plain
+Alone, such a loss is a constant. So samples whose losses are all alike are examined: they are run together in plain
 autograd, and a parameter that has a gradient there must have one for some sample alone too.
 """
 
@@ -85,7 +85,7 @@ class BatchLossCheck:
         return math.sqrt(max(rounding(dtype, device) for dtype in autocast.dtypes_used(params, device)))
 
     def losses_differ(self) -> bool:
-        """A constant may bear what is left of terms that cancel, if it is zero or a margin. A larger one does not."""
+        """A constant may carry the rounding of terms that cancel, if it is zero or a margin. A larger one does not."""
         losses = torch.stack(self.losses)
         finite = [loss for loss in losses.tolist() if math.isfinite(loss)]
         if not finite:

@@ -6,7 +6,7 @@ and on four copies of a sample. A statistic that covers more entries in the larg
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from types import NotImplementedType
 
 import torch
 import torch.distributed as dist
@@ -23,8 +23,8 @@ from funcgrad._state.random import RandomState
 from funcgrad._torch import levels
 
 
-def _on_batch_statistics(handle: Callable[[Tensor], None]) -> dict[Any, tuple[scope.Rule, ...]]:
-    def rule(input: Tensor, *args: Any, **kwargs: Any) -> Any:
+def _on_batch_statistics(handle: Callable[[Tensor], None]) -> dict[scope.TorchFunction, tuple[scope.Rule, ...]]:
+    def rule(input: Tensor, *args: object, **kwargs: object) -> NotImplementedType:
         if args[4] if len(args) > 4 else kwargs.get("training"):
             handle(input)
         return NotImplemented
@@ -56,7 +56,7 @@ class BatchNormCheck:
                 name = next(name for name, member in bound.model.named_modules() if member is module)
                 raise TransformError(f"{self.message}\nThis is in module {name!r} ({kind}).")
 
-    def rules(self, attempt: Attempt, batch: Batch) -> dict[Any, tuple[scope.Rule, ...]]:
+    def rules(self, attempt: Attempt, batch: Batch) -> dict[scope.TorchFunction, tuple[scope.Rule, ...]]:
         """The scope rules for an attempt on this batch. It raises if the model is found to mix samples."""
         if not attempt.plan.has_batch_statistics:
             return _on_batch_statistics(lambda input: attempt.abandon(has_batch_statistics=True))
@@ -85,7 +85,7 @@ class BatchNormCheck:
                 two = batch.first_twice()
                 self.run(two, lambda input: sizes.append(input.numel() // input.shape[1]))
             except (RuntimeError, ValueError, IndexError):
-                # What cannot be tried is taken to mix.
+                # If the test cannot run, the model is assumed to mix samples.
                 self.run(batch, functools.partial(self.expect, []))
             if not sizes:
                 raise TransformError(self.message)

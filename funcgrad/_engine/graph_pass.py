@@ -1,6 +1,6 @@
 """The route that runs a batch of graphs once, as a whole, and gives each row of each factor to its graph.
 
-That is right only if the graphs do not mix, so it needs the caller's word: `Samples.graphs`. Every chunk is still
+That is right only if the graphs do not mix, which the caller declares with `Samples.graphs`. Every chunk is still
 checked in two ways, and the loop takes over if one fails. No row of a cotangent may belong to two graphs, which rules
 out mixing that has a gradient. And the first and last graphs must have the same losses alone, which is a spot check
 for mixing that has none, as through inputs or detached values.
@@ -41,7 +41,7 @@ from funcgrad._torch.noise_modes import WithoutDropout
 ONE_PASS = "one pass over all graphs"
 
 _refused: WeakIdKeyDictionary = WeakIdKeyDictionary()
-"""For each model, the kinds of call on which the route was found not to serve, so that they waste no more passes."""
+"""For each model, the kinds of call on which the route was found not to apply, so that they waste no more passes."""
 
 
 class GraphPass:

@@ -75,7 +75,7 @@ def by_rows(uses: Uses, params: Sequence[Tensor]) -> Uses:
 
 
 def cotangents_of(uses: Uses) -> list[Tensor]:
-    """Each once."""
+    """The distinct cotangents of these factors."""
     return list({id(factors.cotangent): factors.cotangent for _, factors in uses}.values())
 
 
@@ -120,7 +120,7 @@ class Placement(NamedTuple):
     """Where rows go in a table with a line for each sample."""
 
     slots: Tensor
-    """For each row. Those of nobody share one slot beyond the table."""
+    """For each row. Rows without an owner share one slot beyond the table."""
     lines: int
     longest: int
 

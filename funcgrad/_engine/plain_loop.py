@@ -58,11 +58,11 @@ class PlainLoop:
         self.held = list(state.snapshot.tensors.values())
 
     def outcome(self, group: SampleGroup) -> Outcome | None:
-        """Dense rows for the group's first samples. None if they are to run under the rules."""
+        """Dense gradients for the group's first samples. None if they are to run under the rules."""
         passes, attempt = self.passes, self.attempt
-        wants_rows = passes.request.work is tape.gradient and attempt.plan.factoring != "all"
+        wants_gradients = passes.request.work is tape.gradient and attempt.plan.factoring != "all"
         if (
-            not wants_rows
+            not wants_gradients
             or passes.differentiator.functional
             or registry.FROM_USERS
             or dispatch_modes.has_dispatch_mode()
@@ -74,19 +74,19 @@ class PlainLoop:
         # Only the rules show the model its parameters' `.grad`.
         kind = passes.verifier.kind_of_model, any(p.grad is not None for p in passes.bound.originals.values())
         if kind not in verdicts and len(group.places) >= _FEWEST_SAMPLES:
-            verdicts[kind] = self.serves(group.sample(0))
+            verdicts[kind] = self.is_usable(group.sample(0))
             attempt.random.rewind()
         if not verdicts.get(kind):
             return None
         room = ALWAYS_FITS // (4 * max(1, sum(p.nbytes for p in passes.params)))
-        outcome = self.tried([group.sample(i) for i in range(min(len(group.places), max(1, room)))])
+        outcome = self.try_run([group.sample(i) for i in range(min(len(group.places), max(1, room)))])
         if outcome is None:
             attempt.random.rewind()
         else:
             attempt.plan = replace(attempt.plan, factoring="none", why_no_factors="the loop's samples are small")
         return outcome
 
-    def serves(self, sample: Batch) -> bool:
+    def is_usable(self, sample: Batch) -> bool:
         """Whether the calls are small, and plain torch gives what the rules give."""
         passes = self.passes
         attempt = self.attempt
@@ -96,7 +96,7 @@ class PlainLoop:
         if attempt.warnings or counter.size + sum(t.nbytes for t in self.held) > counter.calls * _BYTES_PER_CALL:
             return False
         attempt.random.rewind()
-        if (plain := self.tried([sample])) is None:
+        if (plain := self.try_run([sample])) is None:
             return False
         device = passes.params[0].device
         rows = [p.new_empty(1, *p.shape) for p in passes.params]
@@ -106,11 +106,11 @@ class PlainLoop:
         allowed = Tolerance.of(autocast.dtypes_used(passes.params, device), device).allowed(norms_of(expected))
         return not exceeding(norms_of(map(torch.sub, found, expected)), allowed)
 
-    def tried(self, samples: Sequence[Batch]) -> Outcome | None:
+    def try_run(self, samples: Sequence[Batch]) -> Outcome | None:
         try:
             return self.run(samples)
         except Exception as error:
-            # The rules mend the error, or raise it again.
+            # The rules avoid the error, or raise it again.
             if causing_interrupt(error) is not None or is_out_of_memory(error):
                 raise
             return None

@@ -15,7 +15,7 @@ from funcgrad._state.random import RandomState
 from funcgrad._torch import calls
 
 Factoring = Literal["none", "lean", "all"]
-"""Which uses of parameters give factors. "lean" leaves out those where dense rows are faster or take less memory."""
+"""Which uses of parameters give factors. "lean" leaves out those where dense gradients are faster or smaller."""
 
 ModelNeeds = Literal["order", "jvp and vjp", "vjp"]
 """The derivatives of the model: all of the plan's order, or only first ones while the criterion has a second."""
@@ -23,7 +23,7 @@ ModelNeeds = Literal["order", "jvp and vjp", "vjp"]
 
 @dataclass(frozen=True)
 class Plan:
-    """It starts hopeful. The driver changes it when an attempt fails, and keeps the change for the rest of the call."""
+    """It starts with the fastest choices. What the driver changes after a failed attempt lasts for the whole call."""
 
     order: int
     """The order of the derivative that the rules must be right for."""
@@ -57,7 +57,7 @@ class Plan:
 
 
 class AttemptAbandoned(Exception):
-    """Ends an attempt that has found its plan wanting. If the model catches it, the attempt still counts as ended."""
+    """Ends an attempt that needs another plan. If the model catches it, the attempt still counts as ended."""
 
 
 class Attempt(scope.Observer):

@@ -21,7 +21,7 @@ Stacks = Callable[[range], Sequence[Tensor]]
 
 
 def pull_back(tape: Tape, roots: Sequence[Root], shape: Sequence[int], stacks: Stacks) -> Outcome:
-    """The work for as many cotangents as `shape` has entries. The second value tells that shape: see `present`."""
+    """The work for as many cotangents as `shape` has entries. The second value records that shape: see `present`."""
     marks = torch.ones(shape, dtype=torch.bool, device="cpu")
     window = tape.window(marks.numel())
     return Outcome([tape.loss, marks], tape.pullback_each(roots, stacks(window)) if window and roots else [])

@@ -45,11 +45,13 @@ PADDED = "the samples with their padding"
 UNTOUCHED = "a loop over the untouched model in plain autograd"
 
 _FIRST_CHUNK = 1024
-_CUTS_MATTER = (
+_PADDING_MATTERS = (
     "Samples.unpadded has cut that sample, and the padding may count: the model may number positions from the left, or "
     "ignore the mask. Pad on the right or pass position_ids."
 )
-_DRAWS = 'The model draws random numbers, but randomness="error". Use model.eval(), "different" or "same".'
+_RANDOMNESS_FORBIDDEN = (
+    'The model draws random numbers, but randomness="error". Use model.eval(), "different" or "same".'
+)
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,7 @@ class Chunk:
 
     @property
     def places(self) -> Sequence[int]:
-        """The numbers of its samples, in rising order."""
+        """The indices of its samples, in ascending order."""
         return self.group.places
 
     @property
@@ -134,7 +136,7 @@ class SampleProblem(SamplePasses):
                 chunk.uses.clear()
                 done.result.uses.clear()
             batch_loss.add(group, losses)
-        self.bound.signs.conclude()
+        self.bound.loss_checks.conclude()
 
     def again(self, chunk: Chunk) -> Uses:
         """The factors of a chunk once more, with the same dropout masks. Its own factors need not have been kept."""
@@ -183,7 +185,7 @@ class SampleProblem(SamplePasses):
         result = SampleResult(self.request.check, self.bound.originals, group, attempt, items, outcome, alone)
         verification_error = self.verifier.verification_error(result, first)
         is_cut = first.uncut is not None and attempt.plan.route != PADDED
-        return f"{verification_error} {_CUTS_MATTER}" if verification_error and is_cut else verification_error
+        return f"{verification_error} {_PADDING_MATTERS}" if verification_error and is_cut else verification_error
 
     def alone(
         self, group: SampleGroup, preferred: Sequence[GroupRoute], attempt: Attempt, work: Work | None, item: int
@@ -208,7 +210,7 @@ class SampleProblem(SamplePasses):
                 lambda flat: group.mapped(flat, self.request.randomness), functools.partial(one, state)
             )
         if self.request.randomness == "error" and attempt.random.has_moved():
-            raise TransformError(_DRAWS)
+            raise TransformError(_RANDOMNESS_FORBIDDEN)
         if (
             self.request.randomness == "different"
             and len(group.places) > 1
@@ -234,7 +236,7 @@ class SampleProblem(SamplePasses):
         ):
             outcome = PlainLoop(self, attempt, state).outcome(part) or self.one_by_one(part, attempt, state)
         if self.request.randomness == "error" and attempt.random.has_moved():
-            raise TransformError(_DRAWS)
+            raise TransformError(_RANDOMNESS_FORBIDDEN)
         return outcome, len(outcome.values[0])
 
     def one_by_one(self, group: SampleGroup, attempt: Attempt, state: ModelState) -> Outcome:
@@ -252,7 +254,7 @@ class SampleProblem(SamplePasses):
         return joined(outcomes, [1] * len(outcomes))
 
     def untouched(self, group: SampleGroup, attempt: Attempt, items: range) -> tuple[Outcome, int]:
-        """One sample, with dense rows. The parameters' hooks act later, as on every route."""
+        """One sample, with dense gradients. The parameters' hooks act later, as on every route."""
         sample = group.sample(items.start)
         reference = Reference(self.bound, attempt.plan.copies_parameters or needs_copies(self.bound))
         attempt.plan = replace(attempt.plan, factoring="none", why_no_factors="the model runs untouched")
@@ -271,7 +273,7 @@ class SampleProblem(SamplePasses):
         return Chunk(part, values, self.hooked(uses, len(done.items)) if is_gradient else uses, done.plan, done.random)
 
     def hooked(self, uses: Uses, count: int) -> Uses:
-        """Pass each row through its parameter's gradient hooks, as `backward` on that sample would."""
+        """Pass each sample's gradient through its parameter's gradient hooks, as `backward` on that sample would."""
         for index, hooks in self.hooks.items():
             own, param = [(0, factors) for i, factors in uses if i == index], self.params[index]
             if self.differentiator.functional:

@@ -33,7 +33,7 @@ def read_gradient(params: NamedTensors, outcome: Outcome, name: str) -> Tensor:
 
 
 def read_pullbacks(weights: Weights, params: NamedTensors, outcome: Outcome, name: str) -> Tensor:
-    """The weighted sum of the rows of a sample that has k cotangents."""
+    """The weighted sum of the gradients of a sample that has k cotangents."""
     index = list(params).index(name)
     uses: Uses = []
     for _, factors in (use for use in outcome.uses if use[0] == index):

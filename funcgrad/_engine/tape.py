@@ -8,7 +8,6 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -257,10 +256,10 @@ class _SiteRecorder:
         """The factors that replays have given in the backward pass in progress."""
         self.has_checkpoints = False
 
-    def rules(self) -> dict[Any, scope.Rule]:
+    def rules(self) -> dict[scope.TorchFunction, scope.Rule]:
         return rules_of(self.sites) | {checkpoint: self.checkpoint}
 
-    def checkpoint(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def checkpoint(self, fn: Callable[..., object], /, *args: object, **kwargs: object) -> object:
         sites = self.sites
         if not sites.is_own_pass():
             return NotImplemented

@@ -61,11 +61,11 @@ class Verifier:
         self.bound = bound
         self.found: dict[int, str | None] = {}
         self.earlier: dict[int, str | None] = _verdicts.setdefault(bound.model, {})
-        bound.signs.forget()
+        bound.loss_checks.forget()
 
     def verification_error(self, result: RouteResult, batch: Batch) -> str | None:
         """How the result departs from the untouched model, if it does."""
-        if self.bound.signs.may_be_prediction:
+        if self.bound.loss_checks.may_be_prediction:
             self.require_loss(batch)
         if self.bound.verify is False:
             return None
@@ -179,7 +179,7 @@ def _kind_of_batch(batch: Batch) -> object:
 
 
 def dense_gradient(uses: Uses, index: int, param: Tensor, sample: int) -> Tensor:
-    """One parameter's part of one row, in float32 or better."""
+    """One sample's gradient for one parameter, in float32 or better."""
     own = [(0, factors.part(slice(sample, sample + 1))) for i, factors in uses if i == index]
     (rows,) = ParameterGrads.each(own, [widened(param.detach())], 1)
     with autocast.without_autocast(param.device):

@@ -1,4 +1,4 @@
-"""Write a layer's rows as soon as the backward pass reaches it, so that its larger factors need not be kept."""
+"""Materialise a layer's per-sample gradients during the backward pass, so that its larger factors can be freed."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ FEWEST_BYTES = 8 << 20
 
 
 def saves_memory(factors: Sequence[Tensor], shapes: Sequence[torch.Size]) -> bool:
-    """Whether float32 rows of these shapes take at most half as much as tensors like these."""
+    """Whether float32 gradients of these shapes take at most half as much as tensors like these."""
     if sum([levels.physical(t).nbytes for t in factors]) < FEWEST_BYTES:
         return False
     return 2 * torch.float32.itemsize * sum(shape.numel() for shape in shapes) <= sum(t.nbytes for t in factors)
@@ -28,7 +28,7 @@ def as_rows(factors: Factors, shape: torch.Size) -> Dense:
 
 @dataclass(frozen=True)
 class _Write(BatchedKernel):
-    """(cotangent, input) -> rows"""
+    """(cotangent, input) -> per-sample gradients"""
 
     of_one_sample: Factors
     shape: torch.Size

@@ -1,7 +1,7 @@
 """A parameter's per-sample gradients in factored form: what one call took in, and the cotangent of what it gave out.
 
-Both tensors have the sample axis in front, then the shape that the call saw for one sample. The rows are linear in
-each of the two, which is why the same factors also give the tangents of gradients.
+Both tensors have the sample axis in front, then the shape that the call saw for one sample. The gradients are
+linear in each of the two, which is why the same factors also give their tangents.
 """
 
 import math
@@ -18,7 +18,7 @@ from funcgrad._torch import matmul
 
 
 class OuterProducts(NamedTuple):
-    """Rows `left.mT @ right`, each read as a matrix `(m, n)` with the parameter's first axis as m.
+    """Gradients `left.mT @ right`, each read as a matrix `(m, n)` with the parameter's first axis as m.
 
     The vectors may be in half precision, for `tensor_cores.product`.
     """
@@ -35,14 +35,14 @@ class OuterProducts(NamedTuple):
 
 @dataclass(frozen=True)
 class Factors:
-    """One use of one parameter. Its rows have shape `(samples, *param.shape)`."""
+    """One use of one parameter. Its per-sample gradients have shape `(samples, *param.shape)`."""
 
     input: Any
-    """None where the rows depend on the cotangent alone."""
+    """None where the gradients depend on the cotangent alone."""
     cotangent: Tensor
 
     def write(self, out: Tensor, add: bool) -> None:
-        """Put the rows in `out`, or add them to it. Each row of `out` is contiguous."""
+        """Put the per-sample gradients in `out`, or add them to it. Each `out[i]` is contiguous."""
         raise NotImplementedError
 
     def with_tensors(self, input: Tensor | None, cotangent: Tensor) -> Self:
@@ -63,7 +63,7 @@ class Factors:
         return self.with_tensors(None if self.input is None else self.input[samples], self.cotangent[samples])
 
     def merged(self, weights: Tensor) -> Self:
-        """The factors of one sample, whose row is the weighted sum of these rows."""
+        """The factors of one sample, whose gradient is the weighted sum of these samples' gradients."""
         x, g = self.input, self.cotangent
         if x is not None and x.is_floating_point() and x.numel() < g.numel():
             x = x * weights.view(-1, *[1] * (x.ndim - 1))
@@ -75,7 +75,7 @@ class Factors:
         return samples[None]
 
     def basic(self) -> "Factors":
-        """The same rows as factors of a kind that programs and files know."""
+        """The same gradients as factors of a kind that programs and files know."""
         return self
 
     def terms(self) -> int | None:
@@ -83,7 +83,7 @@ class Factors:
         return None
 
     def outer(self, like: Tensor) -> OuterProducts:
-        """The rows as sums of outer products, for a parameter with the shape and dtype of `like`."""
+        """The gradients as sums of outer products, for a parameter with the shape and dtype of `like`."""
         raise NotImplementedError
 
 
@@ -96,7 +96,7 @@ def _store(out: Tensor, rows: Tensor, add: bool) -> None:
 
 
 def _pieces(samples: Tensor) -> list[slice]:
-    """Runs of samples for which a temporary of their size is small. On a CPU it then stays in the cache."""
+    """Slices of the samples for which a temporary of their size is small. On a CPU it then stays in the cache."""
     room = tuning.FACTOR_PIECE_BYTES.on(samples.device)
     count = samples.shape[0]
     step = max(1, room * count // samples.nbytes)
@@ -184,7 +184,7 @@ class Submatrix(Factors):
 
 @dataclass(frozen=True)
 class Experts(Factors):
-    """A stack of weights as in `Linear`, of which each row of the input meets one.
+    """A stack of weights as in `Linear`, of which each row of the input is multiplied by one.
 
     The input is `(samples, rows, in + 2)`. It ends in the two digits of that weight's number, which lets these factors
     be cut and padded as all others are. Any floating dtype holds the digits exactly.
@@ -203,7 +203,7 @@ class Experts(Factors):
         return self.input.flatten(1, -2)[..., :-2]
 
     def numbers(self) -> Tensor:
-        """`(samples, rows)`: the weight that each row meets."""
+        """`(samples, rows)`: the index of the weight for each row."""
         digits = self.input.flatten(1, -2)[..., -2:].long()
         return digits[..., 0] * self.BASE + digits[..., 1]
 
@@ -343,13 +343,13 @@ class TransposedConvolution(Convolution):
 
 
 Uses = list[tuple[int, Factors]]
-"""Factors, each with the index of its parameter. A parameter's rows are the sum over its uses."""
+"""Factors, each with the index of its parameter. A parameter's gradient is the sum over its uses."""
 
 
 def write_rows(uses: Iterable[tuple[int, Factors]], outs: list[Tensor], add: bool = False) -> None:
-    """Fill each parameter's rows; zeros where it has no use."""
+    """Fill each parameter's per-sample gradients; zeros where it has no use."""
     unset = set() if add else set(range(len(outs)))
-    # An embedding goes last: adding to rows that a tied layer has written spares it filling them with zeros.
+    # An embedding goes last: adding to gradients that a tied layer has written saves filling them with zeros.
     for index, factors in sorted(uses, key=lambda use: isinstance(use[1], Embedding)):
         if outs[index].numel() and factors.cotangent.numel():
             factors.write(outs[index], add=index not in unset)
@@ -370,6 +370,6 @@ def with_tensors(uses: Uses, tensors: Iterable[Tensor]) -> Uses:
 
 
 def dense_rows(uses: Uses, params: Sequence[Tensor], count: int) -> list[Tensor]:
-    """The rows of untapped parameters, by out-of-place operations that an outer transform can follow."""
+    """The per-sample gradients, by out-of-place operations that an outer transform can follow."""
     rows = {index: factors.cotangent for index, factors in uses}
     return [rows[i] if i in rows else p.new_zeros((count, *p.shape)) for i, p in enumerate(params)]

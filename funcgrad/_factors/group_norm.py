@@ -6,7 +6,7 @@ one, so the fused kernel returns each image's gradient of weight and bias, and n
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from types import NotImplementedType
 
 import torch
 from torch import Tensor
@@ -15,7 +15,9 @@ from funcgrad._primitives.kernel import BatchedKernel, Tensors
 from funcgrad._torch import levels
 
 
-def fused_group_norm(input: Tensor, groups: int, weight: Any, bias: Any, eps: float = 1e-5, *_: Any) -> Any:
+def fused_group_norm(
+    input: Tensor, groups: int, weight: Tensor | None, bias: Tensor | None, eps: float = 1e-5, *_: object
+) -> Tensor | NotImplementedType:
     """`torch.group_norm`, or NotImplemented where the kernel does not apply."""
     shared = all(
         t is not None and t.dtype == input.dtype and t.shape == input.shape[1:2] and not levels.is_batched(t)
@@ -37,7 +39,7 @@ class _Forward(BatchedKernel):
     image_axes: int
     eps: float
 
-    def run(self, *inputs: Any) -> tuple[Any, ...]:
+    def run(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         x, lead = inputs[0], inputs[0].shape[: -self.image_axes]
         images = x.contiguous().view(lead.numel(), x.shape[len(lead)], -1)
         y, *stats = torch.ops.aten.native_group_norm(
@@ -57,7 +59,7 @@ class _Forward(BatchedKernel):
 
 
 class _Backward(BatchedKernel):
-    def run(self, *inputs: Any) -> tuple[Any, ...]:
+    def run(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         cotangent, x, weight, mean, rstd = inputs
         lead, channels = mean.shape[:-1], weight.shape[-1]
         image = [t.contiguous().view(1, lead.numel() * channels, -1) for t in (cotangent, x)]

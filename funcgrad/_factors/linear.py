@@ -1,13 +1,12 @@
 """A linear site with fewer or faster matrix products, for `vmap(grad)` and `vmap(jvp(grad))` and nothing deeper."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from funcgrad._primitives.kernel import Kernel, Tensors
+from funcgrad._primitives.kernel import Kernel, Operand, Tensors, VmapInfo
 from funcgrad._rules import constants
 from funcgrad._rules.operands import is_constant, physical_size
 from funcgrad._rules.registry import built_in
@@ -32,10 +31,10 @@ def _spares_a_product(multiplications: int, input: Tensor, *parameters: Tensor) 
 
 
 class _Linear(Kernel):
-    def as_step(self) -> tuple[str, dict[str, Any]]:
+    def as_step(self) -> tuple[str, dict[str, object]]:
         return "linear", {}
 
-    def run(self, *inputs: Any) -> tuple[Any, ...]:
+    def run(self, *inputs: Operand) -> tuple[Tensor, ...]:
         x, weight, _ = inputs
         linear = matmul.linear if matmul.is_faster(x.numel() * len(weight), x, weight) else F.linear
         return (linear(*inputs).detach(),)
@@ -51,7 +50,7 @@ class _Linear(Kernel):
         first, *others = pairs or [(torch.zeros_like(x), weight)]
         return [sum((self(*pair, None)[0] for pair in others), self(*first, dbias)[0])]
 
-    def vmap(self, info: Any, in_dims: Sequence[int | None], inputs: Tensors) -> Tensors:
+    def vmap(self, info: VmapInfo, in_dims: Sequence[int | None], inputs: Tensors) -> Tensors:
         if in_dims[0] is not None and in_dims[1] is None and in_dims[2] is None:
             return self(inputs[0].movedim(in_dims[0], 0), *inputs[1:])
         columns = [[t] * info.batch_size if axis is None else t.unbind(axis) for t, axis in zip(inputs, in_dims)]

@@ -1,4 +1,4 @@
-"""One parameter's rows for some samples, kept as factors, and the choice between using those and writing rows out.
+"""One parameter's per-sample gradients as factors, and the choice between using those and materialising them.
 
 Costs count multiplications of the factors' precision, for one sample.
 """
@@ -17,7 +17,7 @@ from funcgrad._torch import matmul
 
 
 def widened(param: Tensor) -> Tensor:
-    """A tensor without memory of its own, like the parameter's rows in a reduction: real, and float32 or better."""
+    """A tensor without memory of its own, like the parameter's gradient in a reduction: real, and float32 or better."""
     real = torch.view_as_real(param) if param.is_complex() else param
     return real.new_empty_strided(real.shape, (0,) * real.ndim, dtype=torch.promote_types(real.dtype, torch.float32))
 
@@ -48,7 +48,7 @@ class ParameterGrads:
 
     @property
     def terms(self) -> float:
-        """Outer products in each row; infinite if some use has no such form."""
+        """The number of outer products in each gradient; infinite if some use has no such form."""
         return sum(math.inf if (terms := use.terms()) is None else terms for use in self.uses)
 
     @property
@@ -59,12 +59,12 @@ class ParameterGrads:
 
     @property
     def product_cost(self) -> float:
-        """Of multiplying the factors out."""
+        """The cost of materialising one sample's gradient."""
         return sum(self.size * (use.terms() or 0) for use in self.uses if not isinstance(use, Embedding))
 
     @property
     def speedup(self) -> int:
-        """That of the products of its factors. It is above one where they run on tensor cores."""
+        """How much faster than float32 the products of its factors run: above one on tensor cores."""
         if self.like.dtype != torch.float32:
             return 1
         return max((tensor_cores.speedup(use.cotangent) for use in self.uses), default=1)
@@ -80,7 +80,7 @@ class ParameterGrads:
 
     @property
     def pair_cost(self) -> float:
-        """Of the inner product between two outer products. A CPU keeps the Gram matrices in its cache."""
+        """The cost of the inner product between two outer products. A CPU keeps the Gram matrices in its cache."""
         return self.width + (0 if self.like.is_cpu else 3 * self.traffic)
 
     def part(self, samples: slice | Tensor) -> "ParameterGrads":
@@ -88,7 +88,7 @@ class ParameterGrads:
         return replace(self, uses=[use.part(samples) for use in self.uses], count=count)
 
     def slices(self, numbers: float) -> Iterator[slice]:
-        """Runs of samples for which temporaries of this many numbers for each stay in cache."""
+        """Slices of the samples whose temporaries stay in the cache, if each sample needs this many numbers."""
         room = tuning.GRADIENT_PIECE_BYTES.on(self.like.device)
         step = max(1, int(room // max(1, numbers * self.like.element_size())))
         return (slice(start, min(start + step, self.count)) for start in range(0, self.count, step))
@@ -102,7 +102,7 @@ class ParameterGrads:
         return out
 
     def pieces(self) -> Iterator[tuple[slice, Tensor]]:
-        """The rows, a few at a time, in one buffer that the caller may overwrite."""
+        """The per-sample gradients, a few at a time, in one buffer that the caller may overwrite."""
         buffer = None
         for piece in self.slices(self.size):
             part = self.part(piece)
@@ -110,7 +110,7 @@ class ParameterGrads:
             yield piece, part.dense(buffer[: part.count])
 
     def outers(self, numbers: float = 0) -> Iterator[tuple[slice, list[OuterProducts]]]:
-        """The outer products of runs of samples. The caller needs `numbers` more for each sample."""
+        """The outer products of slices of the samples. The caller needs `numbers` more for each sample."""
         copies = any(isinstance(use, Convolution) or use.cotangent.dtype != self.like.dtype for use in self.uses)
         for piece in self.slices(numbers + copies * self.terms * self.width):
             yield piece, [use.part(piece).outer(self.like) for use in self.uses]
@@ -141,7 +141,7 @@ class ParameterGrads:
         )
 
     def dots_by_rows_are_cheaper(self, directions: int) -> bool:
-        # Tensor cores take a float32 direction in three parts, and rows at float32's speed.
+        # Tensor cores take a float32 direction in three parts, and materialised gradients at float32's speed.
         parts = 3 if any(tensor_cores.is_half(use.cotangent) for use in self.uses) else 1
         return directions * parts * self.product_cost > self.dense_cost + directions * self.size * self.speedup
 

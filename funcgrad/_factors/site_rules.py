@@ -39,7 +39,7 @@ def _is_plain(input: object) -> bool:
 
 
 def _is_worth_keeping(sites: Sites, factor_size: int, weight: Tensor) -> bool:
-    """A checkpoint is there to save memory, so in one, factors that are larger than the rows are multiplied at once."""
+    """A checkpoint is there to save memory, so in one, factors larger than the gradients are multiplied at once."""
     return not (sites.in_replay and sites.is_lean) or factor_size < weight.numel()
 
 
@@ -200,7 +200,7 @@ def _grouped_mm(
 
     def make(x: Tensor, cotangent: Tensor) -> factors.Experts:
         numbers = (torch.arange(len(x), device=x.device)[:, None] >= ends).sum(1)
-        # Rows beyond the last offset meet no expert, and may hold anything.
+        # Rows beyond the last offset belong to no expert, and may hold anything.
         is_beyond = (numbers == len(stack))[:, None]
         x = factors.Experts.numbered(x.masked_fill(is_beyond, 0), numbers.clamp(max=len(stack) - 1))
         return factors.Experts(x, cotangent.masked_fill(is_beyond, 0), transposed=not view.is_transposed)
@@ -328,7 +328,7 @@ def _record_convolution(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    options: tuple[Any, ...],
+    options: tuple[object, ...],
     make: Make,
 ) -> Result:
     view = sites.view(weight)
@@ -379,7 +379,7 @@ def _normalisation(
 
 
 _MM = (torch.mm, Tensor.mm)
-_RULES: dict[Any, tuple[Callable[..., Any], tuple[Any, ...]]] = {
+_RULES: dict[Any, tuple[Callable[..., Result], tuple[object, ...]]] = {
     F.linear: (_linear, ()),
     torch.addmm: (_addmm, ()),
     Tensor.addmm: (_addmm, ()),
@@ -405,7 +405,7 @@ _RULES: dict[Any, tuple[Callable[..., Any], tuple[Any, ...]]] = {
 """For each function, its rule and the arguments that the rule takes before those of the call."""
 
 
-def rules_of(sites: Sites) -> dict[Any, scope.Rule]:
+def rules_of(sites: Sites) -> dict[scope.TorchFunction, scope.Rule]:
     """The rules that fill these sites."""
     own = {func: functools.partial(rule, sites, *fixed) for func, (rule, fixed) in _RULES.items()}
     return sites.rules() | own

@@ -9,6 +9,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import NotImplementedType
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from funcgrad._factors.factors import Factors, Uses
 from funcgrad._factors.views import View
 from funcgrad._rules import scope
 from funcgrad._torch import calls, kernels, levels
+from funcgrad._trees.tree import PyTree
 
 Make = Callable[[Any, Tensor], Factors]
 """The factors of a site, from its input and the cotangent of its output."""
@@ -29,12 +31,12 @@ Make = Callable[[Any, Tensor], Factors]
 class Site:
     parameter: int
     shape: torch.Size
-    """That of the parameter."""
+    """The shape of the parameter."""
     make: Make
     input: Tensor | None
     input_version: int
     output: int | None
-    """An index into `Sites.edges`, or None if the rows are written as the cotangent arrives."""
+    """An index into `Sites.edges`, or None if the gradients are materialised as the cotangent arrives."""
 
 
 class Sites(scope.Observer):
@@ -54,7 +56,7 @@ class Sites(scope.Observer):
         self.in_replay = in_replay
         """Whether this is the replay of a checkpoint, where the point is to keep no activations."""
         self.may_write_early = is_lean and has_one_pullback
-        self.early_rows: Uses = []
+        self.early_grads: Uses = []
         self.depth = levels.depth()
         self.is_paused = False
         self.sites: list[Site] = []
@@ -71,7 +73,7 @@ class Sites(scope.Observer):
         view = self.views.get(id(tensor))
         return view if view is not None and self.is_own_pass() else None
 
-    def follow(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def follow(self, func: scope.TorchFunction, /, *args: object, **kwargs: object) -> PyTree:
         """The rule for views and casts."""
         if not args or (source := self.view(args[0])) is None:
             return NotImplemented
@@ -80,12 +82,12 @@ class Sites(scope.Observer):
         self.unsorted += found
         return result
 
-    def forget(self, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def forget(self, tensor: Tensor, *args: object, **kwargs: object) -> NotImplementedType:
         """The rule for hooks, which must see the tensor's gradient."""
         self.views.pop(id(tensor), None)
         return NotImplemented
 
-    def rules(self) -> dict[Any, scope.Rule]:
+    def rules(self) -> dict[scope.TorchFunction, scope.Rule]:
         following = {func: functools.partial(self.follow, func) for func in (*views.VIEWS, *views.COPIES)}
         return following | {Tensor.register_hook: self.forget, Tensor.retain_grad: self.forget}
 
@@ -110,7 +112,7 @@ class Sites(scope.Observer):
 
     def write_rows(self, sites: list[Site], cotangent: Tensor) -> None:
         for site in sites:
-            self.early_rows.append((site.parameter, early_grads.as_rows(site.make(site.input, cotangent), site.shape)))
+            self.early_grads.append((site.parameter, early_grads.as_rows(site.make(site.input, cotangent), site.shape)))
             site.input = None
 
     def writes(self, target: Tensor) -> None:
@@ -130,17 +132,17 @@ class Sites(scope.Observer):
                     reader.input_version = levels.version(reader.input)
 
     def inputs_are_intact(self) -> bool:
-        """They are, unless code that no rule sees has written to one."""
+        """False if code that no rule sees has written to a site's input."""
         return all(site.input is None or levels.version(site.input) == site.input_version for site in self.sites)
 
     def release(self) -> None:
         """A checkpoint's node refers to the sites and they to the graph, a cycle that the collector cannot see."""
-        for held in (self.views, self.sites, self.edges, self.by_storage, self.unsorted, self.early_rows):
+        for held in (self.views, self.sites, self.edges, self.by_storage, self.unsorted, self.early_grads):
             held.clear()
 
     def factors(self, cotangents: Sequence[Tensor | None]) -> Uses:
-        """From the cotangent at each of `edges`."""
-        return self.early_rows + [
+        """The factors of all sites, from the cotangent at each of `edges`."""
+        return self.early_grads + [
             (site.parameter, site.make(site.input, cotangent))
             for site in self.sites
             if site.output is not None and (cotangent := cotangents[site.output]) is not None

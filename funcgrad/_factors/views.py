@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from funcgrad._rules.registry import built_in
+from funcgrad._rules.scope import TorchFunction
 from funcgrad._torch import levels
 
 _METHODS = "view reshape flatten unflatten squeeze unsqueeze expand expand_as view_as t transpose permute select narrow"
@@ -38,7 +39,7 @@ class View:
 
     parameter: int
     shape: torch.Size
-    """That of the parameter."""
+    """The shape of the parameter."""
     tensor: Tensor
     twin: Callable[[], Tensor]
     """Gives the same values from a leaf whose gradient is never asked for."""
@@ -61,7 +62,9 @@ def of_parameter(index: int, leaf: Tensor, twin: Tensor) -> View:
     return View(index, leaf.shape, leaf, lambda: twin)
 
 
-def followed(source: View, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, list[View]]:
+def followed(
+    source: View, func: TorchFunction, args: Sequence[Any], kwargs: dict[str, object]
+) -> tuple[object, list[View]]:
     """The result of `func(source.tensor, *args, **kwargs)`, and those of its tensors that show the parameter."""
     result = built_in(func, source.tensor, *args, **kwargs)
     of_twin = functools.cache(lambda: built_in(func, source.twin(), *args, **kwargs))

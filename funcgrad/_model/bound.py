@@ -62,7 +62,7 @@ class BoundModel:
         self.verify = verify
         self.allows_terms = allows_terms
         """Whether the criterion may give a term for each token, and not their sum."""
-        self.signs = LossChecks()
+        self.loss_checks = LossChecks()
         with module_locks.claimed(lambda: list(model.modules()), iter) as self.members:
             sharding.require_unsharded(model.named_modules())
             self.originals, self.values = parameters.select(model, params)
@@ -85,7 +85,7 @@ class BoundModel:
         """A copy at the model's own parameter values, for a trial that needs no verification itself."""
         own = self.with_values(self.originals)
         own.verify = False
-        own.signs = LossChecks()
+        own.loss_checks = LossChecks()
         return own
 
     def saved_state(self, batches: Iterable[Batch] = ()) -> AbstractContextManager[ModelState]:
@@ -108,7 +108,7 @@ class BoundModel:
             needs_criterion = scope.needs_criterion()
             with (
                 scope.changed(rules=scope.with_rules(float32_criterion.RULES if needs_criterion else {})),
-                self.signs.watching(batch, self.loss is not None) as unused,
+                self.loss_checks.watching(batch, self.loss is not None) as unused,
                 run.forward_pass(),
             ):
                 value = batch.value()
@@ -119,8 +119,8 @@ class BoundModel:
                     terms = criterion(prediction.output, value, batch, self.loss, self.allows_terms)
                 loss = terms.sum() if terms.ndim else terms
             run.derived.require_unused(loss)
-            self.signs.note_loss(loss, params.values())
-            self.signs.may_be_prediction |= bool(unused) and loss is prediction.output
+            self.loss_checks.note_loss(loss, params.values())
+            self.loss_checks.may_be_prediction |= bool(unused) and loss is prediction.output
             yield Evaluation(loss, prediction, terms=terms if terms.ndim else None, target=target_of(value))
 
     @contextmanager

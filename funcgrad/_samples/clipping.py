@@ -51,7 +51,7 @@ def per_sample_norms(
     """The Euclidean norm of each sample's gradient, from factors and without the gradients. `data` is read once.
 
     Args:
-        per_param: Give the norm of each parameter's gradient apart.
+        per_param: Give the norm of each parameter's gradient separately.
 
     Returns:
         `(N,)` in float32 or better, or with `per_param` a dict of them by parameter name.
@@ -84,7 +84,7 @@ class ClippedSum(Result):
     """The result of `clipped_grad_sum`."""
 
     grads: dict[str, Tensor]
-    """The sum of the clipped rows."""
+    """The sum of the clipped per-sample gradients."""
     norms: Tensor
     """`(N,)`: each sample's norm over all parameters, before clipping."""
     losses: Tensor
@@ -156,13 +156,13 @@ def _sharded_sum(
 
 
 class _Clipper:
-    """Adds clipped rows to the totals, which start unset."""
+    """Adds clipped per-sample gradients to the totals, which start unset."""
 
     def __init__(self, job: Reduction, max_norm: float | Mapping[str, float], totals: list[Tensor]) -> None:
         self.job = job
         self.totals = totals
         self.is_per_parameter = isinstance(max_norm, Mapping)
-        # The margin covers the rounding of the scaled row, and that of its weight.
+        # The margin covers the rounding of the scaled gradient, and that of its weight.
         formats = {(total.dtype, total.device) for total in totals}
         device = totals[0].device
         margin = 1 + 4 * max(matmul_rounding(*pair) for pair in formats) + 4 * torch.finfo(widest_float(device)).eps
@@ -173,7 +173,7 @@ class _Clipper:
 
     def add(self, chunk: Chunk, rows: list[ParameterGrads]) -> None:
         measured = Norms(rows, for_sum=True, apart=self.is_per_parameter)
-        # On a CPU there is nothing to wait for, so the doubts are settled first and one sum serves all samples.
+        # On a CPU there is nothing to wait for, so doubtful norms are recomputed first, and one sum covers all samples.
         if measured.norms.is_cpu:
             self.settle(measured, chunk)
         is_doubtful = measured.doubtful.any(0)
@@ -192,7 +192,7 @@ class _Clipper:
         check.clipped_sum(rows, self.norms.values[-1], bounds, self.limits, self.totals)
 
     def settle(self, measured: Norms, chunk: Chunk) -> bool:
-        """Says whether any norm was doubtful, as all are that are not finite."""
+        """Recompute the doubtful norms, which include all that are not finite. It returns whether there were any."""
         had_doubts = measured.settle()
         if had_doubts:
             _require_finite(measured.norms, chunk.places, list(self.job.values))

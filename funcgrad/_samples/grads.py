@@ -1,4 +1,4 @@
-"""`per_sample_grads`: one row of gradient for each sample."""
+"""`per_sample_grads`: the gradient of each sample's loss."""
 
 import itertools
 from collections.abc import Mapping, Sequence
@@ -49,7 +49,7 @@ def per_sample_grads_and_losses(
         For each parameter's name a tensor `(B, *param.shape)`, and the losses `(B,)`.
 
     Raises:
-        MemoryError: If the rows cannot fit, before any work.
+        MemoryError: If the gradients cannot fit, before any work.
         ValueError: If the loss is no scalar, or the batch's tensors differ in their number of samples.
 
     >>> import torch
@@ -96,7 +96,7 @@ def per_sample_grads_and_losses(
 
 
 def write_at(places: Sequence[int], uses: Uses, rows: list[Tensor], check: ResultCheck | None) -> None:
-    """Write the rows of some factors in their places, each run of neighbours at once."""
+    """Materialise the gradients at the samples' indices, with one write for each run of consecutive indices."""
     start = 0
     for _, run in itertools.groupby(enumerate(places), lambda pair: pair[1] - pair[0]):
         first, count = places[start], len(list(run))
@@ -139,7 +139,7 @@ def per_sample_grads(
         For each parameter's name, a tensor `(B, *param.shape)`.
 
     Raises:
-        MemoryError: If the rows cannot fit, before any work.
+        MemoryError: If the gradients cannot fit, before any work.
         ValueError: If the loss is no scalar, or the batch's tensors differ in their number of samples.
 
     >>> import torch

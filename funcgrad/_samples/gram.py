@@ -1,7 +1,7 @@
 """`grad_gram`: inner products between samples' gradients.
 
-Chunks are gathered into tiles that fit in memory. The first tile meets each later one as that is read. Other pairs of
-tiles, if there are any, are computed again from copies of their batches, with the same dropout masks.
+Chunks are gathered into tiles that fit in memory. The first is multiplied with each later one as that is read.
+Other pairs, if there are any, are computed again from copies of their batches, with the same dropout masks.
 """
 
 import itertools
@@ -44,7 +44,7 @@ class Tile:
         self.size = 0
 
     def rows(self, job: Reduction) -> list[list[ParameterGrads]]:
-        """For each run of chunks, the rows of each parameter."""
+        """For each run of chunks, the per-sample gradients of each parameter."""
         return self.held or _in_runs([job.again(chunk) for chunk in self.chunks])
 
 
@@ -133,7 +133,7 @@ class Gram:
         self.blocks: dict[tuple[Tile, Tile], Tensor] = {}
 
     def tiles(self, data: PyTree, root: str, first: Tile | None, require: Callable[[int], None] | None) -> list[Tile]:
-        """Read the data. Each tile meets `first`, by default the data's own first, and only that one stays held."""
+        """Read the data. Each tile is multiplied with `first`, by default the first tile, which alone is kept."""
         tiles = [Tile()]
 
         def close(tile: Tile) -> None:
@@ -159,7 +159,7 @@ class Gram:
 
     def between(self, data: PyTree, other: PyTree) -> Tensor:
         job = self.job
-        # `other` is usually the few samples that a whole dataset is held against, so it is read first.
+        # `other` is usually the few samples that a whole dataset is compared with, so it is read first.
         if other is None:
             rows = columns = self.tiles(data, "data", None, lambda count: self.require(count, count))
         else:
@@ -187,7 +187,7 @@ class Gram:
         return gram
 
     def pair_shape(self) -> list[int]:
-        """Of the result for one pair of samples."""
+        """The shape of the result for one pair of samples."""
         return []
 
     def require(self, rows: int, columns: int) -> None:
@@ -250,7 +250,7 @@ def _outers(side: Sequence[ParameterGrads]) -> Iterator[tuple[slice, list[OuterP
 
 
 def _slabs(side: Sequence[ParameterGrads], slab: int) -> Iterator[tuple[slice, Tensor]]:
-    """Dense rows, up to `slab` at a time, across chunks."""
+    """Dense gradients, up to `slab` at a time, across chunks."""
     starts = [0, *itertools.accumulate(rows.count for rows in side)]
     buffer = allocate((min(slab, starts[-1]), side[0].size), side[0].like)
     for start in range(0, starts[-1], slab):

@@ -31,7 +31,7 @@ class Moments(Result):
 
     mean: dict[str, Tensor]
     variance: dict[str, Tensor]
-    """Of each entry over the samples, divided by `count - 1`."""
+    """The squared deviations of each entry, summed over the samples, divided by `count - 1`."""
     count: int
     noise_scale: Tensor
     """The batch size at which noise matches signal: the sum of all variances over the squared norm of the true mean.
@@ -42,7 +42,7 @@ class Moments(Result):
 
 
 class _Running:
-    """A mean and a sum of squared deviations, joined with those of further rows by Chan's formula."""
+    """A mean and a sum of squared deviations, joined with those of further samples by Chan's formula."""
 
     def __init__(self, like: Tensor) -> None:
         self.count = 0

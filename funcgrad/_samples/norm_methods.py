@@ -1,4 +1,4 @@
-"""Three ways to measure rows on their device, each with a weighted sum of the very rows that it measured."""
+"""Three ways to compute per-sample gradient norms, each with a weighted sum of exactly the gradients it measured."""
 
 import itertools
 from collections import defaultdict
@@ -17,7 +17,7 @@ _BLOCK = 1024
 
 
 def squares_of(rows: Tensor) -> Tensor:
-    """Over the last axis. Torch adds up a long norm in its own dtype, which loses digits, so this goes by blocks."""
+    """Squared norms over the last axis, in blocks: torch sums a long norm in its own dtype, which loses digits."""
     size = rows.shape[-1]
     blocks = []
     if whole := size - size % _BLOCK:
@@ -32,7 +32,7 @@ def _joined(tensors: list[Tensor], axis: int = 0) -> Tensor:
 
 
 class MaterializedGrads:
-    """Parameters of one shape whose rows stay written out, so that a few launches serve them all."""
+    """Parameters of one shape whose gradients stay materialised, so that a few launches serve them all."""
 
     def __init__(self, places: list[int], group: list[ParameterGrads]) -> None:
         self.places = places
@@ -60,7 +60,7 @@ class MaterializedGrads:
 
 
 def _as_more_samples(group: list[ParameterGrads]) -> ParameterGrads:
-    """The rows of parameters with factors alike, one after the other, as if they were those of one."""
+    """The gradients of parameters with like factors, concatenated as if they were more samples of one."""
     uses = []
     for alike in zip(*(rows.uses for rows in group)):
         inputs = None if alike[0].input is None else torch.cat([use.input for use in alike])
@@ -69,7 +69,7 @@ def _as_more_samples(group: list[ParameterGrads]) -> ParameterGrads:
 
 
 class StreamedGrads:
-    """A parameter whose rows are written out a few at a time: once for their norms, and again for their sum."""
+    """A parameter whose gradients are materialised a few at a time: once for their norms, and again for their sum."""
 
     def __init__(self, place: int, rows: ParameterGrads) -> None:
         self.places = [place]
@@ -82,9 +82,9 @@ class StreamedGrads:
 
 
 class FactoredGrads:
-    """A parameter whose rows are never written out.
+    """A parameter whose per-sample gradients are never materialised.
 
-    A row sum_t l_t r_t' has the squared norm sum_ts <l_t, l_s> <r_t, r_s>. `sums` is `(3, samples)`: that square;
+    A gradient sum_t l_t r_t' has the squared norm sum_ts <l_t, l_s> <r_t, r_s>. `sums` is `(3, samples)`: that square;
     S^2, where S = sum_t |l_t| |r_t|, which bounds its rounding; and sum_t |l_t|^2 + |r_t|^2, which bounds how much a
     product that underflowed is then magnified.
     """
@@ -106,7 +106,7 @@ class FactoredGrads:
         if rows.speedup == 1 and rounding < torch.finfo(total.dtype).eps:
             write_rows([(0, use) for use in rows.merged(weights[0])], [total[None]], add)
             return
-        # The product would round a weighted factor, and the sum would not be that of the rows that were measured.
+        # The product would round a weighted factor, and the sum would not be that of the measured gradients.
         weighs_rows = rows.speedup > 1 and rows.traffic * rows.size < _split_cost(rows)
         add_weighted = _add_weighted_rows if weighs_rows else _add_weighted_factors
         for piece, outers in self.outers(rows.size if weighs_rows else 4 * rows.terms * rows.width):
@@ -200,7 +200,7 @@ def _gram_matrices_are_cheaper(rows: ParameterGrads, may_stay: bool, for_sum: bo
     cost = rows.terms**2 * rows.pair_cost
     if not (may_stay and for_sum):
         return cost < rows.dense_cost
-    # Rows that stay make the sum nearly free. Without them, tensor cores need more than one product for it.
+    # Materialised gradients make the sum nearly free. Without them, tensor cores need more than one product for it.
     traffic = rows.traffic * rows.size
     return cost + (min(traffic, _split_cost(rows)) if rows.speedup > 1 else 0) < traffic
 
@@ -230,7 +230,7 @@ def measure(
         is_small = max(_factor_bytes(rows), size) <= small
         may_stay = size <= free and (for_sum or size <= small)
         if not is_small and len(rows.uses) == 1 and isinstance(rows.uses[0], Dense) and _factor_bytes(rows) == size:
-            # The rows are there already.
+            # The gradients are already dense.
             direct.append(MaterializedGrads([place], [rows]))
         elif not (may_stay and is_small) and _gram_matrices_are_cheaper(rows, may_stay, for_sum):
             factored.append(FactoredGrads(place, rows))

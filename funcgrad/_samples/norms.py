@@ -1,8 +1,8 @@
-"""Norms of rows, with a bound on their rounding, and weighted sums of the very rows that were measured.
+"""Per-sample gradient norms with a bound on their rounding, and weighted sums of exactly the gradients measured.
 
 Sums of squares are taken and judged on the device, so that the host need not wait. A sum is doubtful if it overflowed,
-if underflow may have taken a part that counts, or if it comes from factors whose terms cancel. `settle` writes such a
-row out, scales it into range and measures it again.
+if underflow may have taken a part that counts, or if it comes from factors whose terms cancel. `settle` materialises
+such a gradient, scales it into range and measures it again.
 """
 
 import math
@@ -32,9 +32,9 @@ def _fetched(tensors: list[Tensor], axis: int = 0) -> Tensor:
 
 
 class Norms:
-    """The norms of a chunk's rows, and `bounds` that they cannot exceed: `(parameters, samples)`.
+    """The norms of a chunk's per-sample gradients, and `bounds` that they cannot exceed: `(parameters, samples)`.
 
-    Unless they are wanted `apart`, each need only be right beside the norm of its whole sample.
+    Unless they are wanted `apart`, each need only be accurate relative to the norm of its whole sample.
     """
 
     def __init__(self, parameters: Sequence[ParameterGrads], *, for_sum: bool, apart: bool) -> None:
@@ -59,7 +59,7 @@ class Norms:
         """Where `norms` and `bounds` are of no use until they are settled."""
 
     def sums(self) -> Tensor:
-        """`(3, parameters, samples)`, as `FactoredGrads.sums`. Rows that were written out have only the first."""
+        """`(3, parameters, samples)`, as `FactoredGrads.sums`. Dense gradients have only the first."""
         count = self.parameters[0].count
         sums = torch.zeros(3, len(self.parameters), count, dtype=self.dtype, device=self.device)
         direct = len(self.order) - len(self.factored)
@@ -86,7 +86,7 @@ class Norms:
         return devices.upload(formats, self.dtype, self.device).T[..., None]
 
     def settle(self) -> bool:
-        """Wait for the device, and measure the doubtful rows again. If there were any, the norms move to the host."""
+        """Wait for the device, and measure the doubtful gradients again. If any are, the norms move to the host."""
         if not self.doubtful.any():
             return False
         doubtful = self.doubtful.cpu()
@@ -96,7 +96,7 @@ class Norms:
         # Most turn out to be zero, which their factors show without multiplying them out.
         places = doubtful.any(1).nonzero()[:, 0].tolist()
         may_be_nonzero = _fetched([_may_be_nonzero(self.parameters[place])[None] for place in places]).bool()
-        # The sums of a zero row are zero, unless its other factor overflowed.
+        # The sums of a zero gradient are zero, unless its other factor overflowed.
         doubtful[places] &= may_be_nonzero | (self.norms[places] != 0)
         measured = []
         for place in doubtful.any(1).nonzero()[:, 0].tolist():
@@ -110,7 +110,7 @@ class Norms:
         return True
 
     def add_to(self, totals: Sequence[Tensor], weights: Tensor, add: bool) -> None:
-        """Put each parameter's sum of rows in its total, or add it. `weights` are like `norms`."""
+        """Put each parameter's sum of gradients in its total, or add it. `weights` are like `norms`."""
         for part, own in zip(self.parts, self.usual_weights(weights, max(totals, key=Tensor.element_size).dtype)):
             own_totals = [totals[place] for place in part.places]
             part.add_to(own_totals, own.to(own_totals[0]), add)
@@ -133,7 +133,7 @@ class Norms:
                 yield place, totals.pop(0)
 
     def usual_weights(self, weights: Tensor, dtype: torch.dtype) -> Sequence[Tensor]:
-        """For each part, with zeros for the rows that were measured again."""
+        """For each part, with zeros for the gradients that were measured again."""
         usual = weights.clone()
         for place, samples in self.settled.items():
             usual[place, samples] = 0
@@ -141,7 +141,7 @@ class Norms:
 
     def add_settled(self, place: int, total: Tensor, weights: Tensor) -> None:
         samples = self.settled[place]
-        # The weight of a huge row may be too small for the dtype, but its root is not.
+        # The weight of a huge gradient may be too small for the dtype, but its root is not.
         roots = weights[place, samples].sqrt().to(total)
         for piece, values in self.parameters[place].part(samples.to(total.device)).pieces():
             total.view(-1).addmv_(values.mul_(roots[piece, None]).T, roots[piece])

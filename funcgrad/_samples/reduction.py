@@ -76,14 +76,14 @@ class Reduction:
         self.users_autocast = autocast.context_factory([device]) if autocast.is_on(device) else nullcontext
 
     def result_check(self, call: str) -> ResultCheck | None:
-        """For the first chunk, if what this call makes of its rows is to be verified."""
+        """For the first chunk, if this call's reduction of the per-sample gradients is to be verified."""
         return self.problem.verifier.result_check(call)
 
     def empty(self, *shape: int) -> Tensor:
         return self.widest.new_empty(shape)
 
     def named(self, totals: Sequence[Tensor]) -> dict[str, Tensor]:
-        """Sums of rows, by name, and complex again where the parameter is."""
+        """Sums of gradients, by name, and complex again where the parameter is."""
         pairs = zip(self.values.items(), totals)
         return {name: torch.view_as_complex(total) if p.is_complex() else total for (name, p), total in pairs}
 
@@ -147,7 +147,7 @@ class Reduction:
         require: Callable[[int], None] | None = None,
         numbered: bool = True,
     ) -> Iterator[tuple[Chunk, list[ParameterGrads]]]:
-        """Each chunk with its rows. Both are emptied when the next is asked for, so that one is in memory at a time."""
+        """Each chunk with its gradients. Both are emptied when the next is asked for, to keep one in memory."""
         for chunk in self.run(self.groups(data, spool, root, require, numbered=numbered)):
             rows = self.rows(chunk.uses, len(chunk.places))
             yield chunk, rows

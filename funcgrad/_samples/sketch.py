@@ -1,4 +1,4 @@
-"""`projected_grads`: a random projection that can be applied to factors as well as to rows.
+"""`projected_grads`: a random projection that can be applied to factors as well as to dense gradients.
 
 It is the tensor sketch of Pham and Pagh (2013). Entry (i, j) of a parameter, read as a matrix, is added to bucket
 (h(i) + h'(j)) mod dim with sign s(i) s'(j). The sketch of an outer product is then the circular convolution of the
@@ -58,7 +58,7 @@ class _Sketch:
         )
 
     def add(self, out: Tensor, rows: ParameterGrads) -> None:
-        """Add the sketches of the rows to `out`, which has 2 dim buckets, so that no sum of two needs a remainder."""
+        """Add the gradients' sketches to `out`, which has 2 dim buckets, so that no sum of two needs a remainder."""
         transforms = 0 if rows.width <= rows.matrix[1] + 1 else 2 * _FOURIER_COST * self.dim * math.log2(self.dim + 1)
         cost_by_factors = rows.terms * (_SCATTER_COST * rows.width + transforms)
         if cost_by_factors < rows.dense_cost / rows.speedup + _SCATTER_COST * rows.size:

@@ -155,7 +155,7 @@ def training_influence(
                 trained = run.train((start, updates.copy_of_state(optimizer)), kept, settings, advance)
             if not run.steps:
                 raise ValueError("batches is empty, so there is no training to explain. Pass one batch for each step.")
-            passes.bound.signs.conclude()
+            passes.bound.loss_checks.conclude()
             capacity = _capacity(run, trained, chunk_size, expected_count(queries, batch_dim))
             smoothness = SmoothnessCheck(run, trained)
             found = PerSample()

@@ -1,6 +1,6 @@
 """A square root S of the criterion's Hessian at one sample's prediction: H = S S'.
 
-A criterion is arbitrary code, so its form is not read off its spelling. Each known form is fitted with products with H,
+It does not matter how the criterion is written. Each known form of H is fitted to Hessian-vector products,
 and is taken only if it then predicts one more product.
 """
 

@@ -1,6 +1,6 @@
 """Per-sample gradients in the eigenbasis of a block-diagonal matrix, where all that is needed of them are squares.
 
-Rows have the layout of `in_layout(block)`. Each sample has k neighbouring rows, one for each of its cotangents.
+They have the layout of `in_layout(block)`. Each sample has k consecutive gradients, one for each of its cotangents.
 """
 
 from collections.abc import Iterator, Sequence
@@ -25,7 +25,7 @@ def in_layout(block: Block) -> Tensor:
 
 
 def pieces(count: int, numbers: int, like: Tensor) -> Iterator[slice]:
-    """Runs of samples that fit in a working set, if each takes this many numbers."""
+    """Slices of the samples that fit in a working set, if each takes this many numbers."""
     room = tuning.EIGENBASIS_PIECE_BYTES.on(like.device)
     step = max(1, room // max(1, numbers * like.element_size()))
     return (slice(start, min(start + step, count)) for start in range(0, count, step))
@@ -39,7 +39,7 @@ def plain_rows(uses: Sequence[Factors], like: Tensor, samples: slice, k: int) ->
 def rotated(
     block: Block, uses: Sequence[Sequence[Factors]], likes: Sequence[Tensor], count: int, k: int
 ) -> Iterator[tuple[slice, ParameterGrads]]:
-    """Runs of samples with their rows. `uses` has a list for each parameter. There are none for an unused block."""
+    """Slices of samples with their gradients, or none for an unused block. `uses` has a list for each parameter."""
     if not any(uses[index] for index in block.parameters()):
         return
     if not isinstance(block, KroneckerBlock):
@@ -63,7 +63,7 @@ def rotated(
 
 
 def _positions(block: KroneckerBlock, uses: Sequence[Sequence[Factors]], likes: Sequence[Tensor]) -> int | None:
-    """How many outer products a row of the block is the sum of. None if these uses are not of that form."""
+    """How many outer products a gradient of the block is the sum of. None if these uses are not of that form."""
     weight, like = uses[block.weight], likes[block.weight]
     layouts = [terms.layout_of(use, like) for use in weight]
     matrix = (block.input_count(), len(block.eigenvalues))[:: 1 if block.transposed else -1]
@@ -77,7 +77,7 @@ def _positions(block: KroneckerBlock, uses: Sequence[Sequence[Factors]], likes: 
 
 
 def _speedup(uses: Sequence[Factors], like: Tensor) -> float:
-    """Of rotating factors over rotating rows. Tensor cores take the float32 basis in three parts."""
+    """Of rotating factors over rotating dense gradients. Tensor cores take the float32 basis in three parts."""
     cotangent = tensor_cores.as_operand(uses[0].cotangent[:0], like.dtype)
     return tensor_cores.speedup(cotangent) / 3 if tensor_cores.is_half(cotangent) else 1
 
@@ -135,7 +135,7 @@ def _nonzero_rows(rows: ParameterGrads) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def add_squares(total: Tensor, rows: ParameterGrads, scale: float) -> None:
-    """Add the sum of the rows' squares to a contiguous tensor of a row's shape."""
+    """Add the sum of the gradients' squares to a contiguous tensor of one gradient's shape."""
     if not rows.uses:
         return
     if _is_one_outer_product(rows):
@@ -152,7 +152,7 @@ def add_squares(total: Tensor, rows: ParameterGrads, scale: float) -> None:
 
 
 def weighted_products(weights: Tensor, rows: ParameterGrads, k: int) -> Tensor:
-    """`(samples, k, k)`: inner products between each sample's rows, with a weight for each entry of a row."""
+    """`(samples, k, k)`: inner products between each sample's k gradients, with a weight for each entry."""
     count = rows.count // k
     if not rows.uses:
         return weights.new_zeros(count, k, k)
@@ -161,7 +161,7 @@ def weighted_products(weights: Tensor, rows: ParameterGrads, k: int) -> Tensor:
         assert isinstance(use, Linear)
         x, g = (t.reshape(count, k, -1).to(weights.dtype) for t in (use.input, use.cotangent))
         matrix = weights.reshape(rows.matrix)
-        # A sample's rows share their input.
+        # A sample's k gradients share their input.
         of_outputs = x[:, 0].square() @ (matrix if use.transposed else matrix.mT)
         return (g * of_outputs[:, None]) @ g.mT
     if _is_sparse(rows) and k == 1:

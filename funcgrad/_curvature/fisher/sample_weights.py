@@ -1,4 +1,4 @@
-"""Each sample's share in an objective, which is the weighted sum of the samples' own losses.
+"""Each sample's weight in an objective, which is the weighted sum of the samples' own losses.
 
 Under a mean over tokens a sample weighs as much as it has tokens. `BatchWeights` finds which of the numbers that a pass
 counts are that weight on a few samples of each batch. Wherever those disagree on another sample, it is asked again.
@@ -42,15 +42,15 @@ class CountingProblem(SampleProblem):
         self.keys = keys
 
     def of_sample(self, attempt: Attempt, state: ModelState, sample: Batch) -> Outcome:
-        tally, uncounted = CountRecorder(1, {key.kind for key in self.keys()}), self.evaluate(attempt, state, sample)
+        recorder, uncounted = CountRecorder(1, {key.kind for key in self.keys()}), self.evaluate(attempt, state, sample)
 
         @contextmanager
         def evaluate(params: Sequence[Tensor]) -> Iterator[Evaluation]:
-            with tally.listening(), uncounted(params) as evaluation:
+            with recorder.listening(), uncounted(params) as evaluation:
                 yield evaluation
 
         def work(recorded: tape.Tape) -> Outcome:
-            counts, like = tally.counts(), self.params[0]
+            counts, like = recorder.counts(), self.params[0]
             zero = torch.zeros(1, dtype=torch.promote_types(like.dtype, torch.float32), device=like.device)
             numbers = [zero + (counts[key].number if key in counts else math.nan) for key in self.keys()]
             values, uses = self.request.work(recorded)

@@ -51,7 +51,7 @@ class FisherCheck(WorkCheck):
         return Claim(Gradient(weighted_criterion_grads, needs_second_derivative=True), halves, self.pull_back_product)
 
     def of_all_columns(self) -> Claim:
-        """With a row r for each column of S, the sum of r r' v is the sample's Gauss-Newton product with v."""
+        """With a gradient r for each column of S, the sum of r r' v is the sample's Gauss-Newton product with v."""
         with outside_the_call():
             vector = random_direction(self.bound.originals, 0)
         slopes: dict[int, tuple[Outcome, Tensor]] = {}
@@ -93,7 +93,7 @@ def largest_eigenpair(block: Block, totals: Tensor, likes: Sequence[Tensor]) -> 
 
 
 def _slopes(outcome: Outcome, vector: Sequence[Tensor]) -> Tensor:
-    """Of each of one sample's rows along the vector."""
+    """The inner product of the vector with each of one sample's gradients."""
     count = outcome.values[1].numel()
     rows = ParameterGrads.each(
         pullbacks.folded(pullbacks.padded(outcome.uses, count)), list(map(widened, vector)), count
