@@ -84,6 +84,7 @@ def test_named_parameters_may_be_overridden():
     check_calls(WithoutBias(3, 3), classes())
 
 
+@pytest.mark.filterwarnings("ignore:Some matrices get a diagonal block")
 @pytest.mark.parametrize("name", ["rows", "hvp", "kfac"])
 def test_a_tensor_that_the_models_own_vmap_left_behind(name):
     def forward(m, x):
