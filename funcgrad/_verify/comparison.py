@@ -19,7 +19,14 @@ from funcgrad._torch import operators
 from funcgrad._torch.noise_modes import WithoutDropout
 from funcgrad._torch.operator_statistics import OperatorStatistics
 from funcgrad._verify import tracing
-from funcgrad._verify.derivatives import Derivative, Gradient, Product, probe_values
+from funcgrad._verify.derivatives import (
+    Derivative,
+    GaussNewtonProduct,
+    Gradient,
+    JacobianProduct,
+    Product,
+    probe_values,
+)
 from funcgrad._verify.finite_differences import FiniteDifferences, ProductCheck
 from funcgrad._verify.isolation import outside_the_call
 from funcgrad._verify.reference import NamedTensors, Reference, Variant
@@ -218,6 +225,10 @@ class Comparison:
             moved = self.try_run(functools.partial(derivative.values, self.reference, self.trial.batch, variant))
             if moved is not None and moved.keys() == baseline.keys():
                 yield distances(moved.__getitem__, baseline)
+        # No wider dtype shows the terms that cancel in float64.
+        if isinstance(derivative, GaussNewtonProduct) and self.tolerance.eps <= torch.finfo(torch.float64).eps:
+            terms = self.try_run(lambda: JacobianProduct(derivative.vector).values(self.reference, self.trial.batch))
+            yield {name: self.tolerance.eps * size for name, size in norms(terms or {}).items()}
 
     def wide_dtypes(self) -> list[torch.dtype]:
         """The dtypes in which finite differences fit in memory, the widest first."""

@@ -227,14 +227,17 @@ class GaussNewtonProduct(Product):
     def by_autograd(self, run: ReferencePass) -> NamedTensors:
         outputs = run.prediction.inputs_of(run.loss)
         edges = [output.edge for output in outputs]
-        slopes = criterion_grads(run, create_graph=True)
         # J' u is linear in u, so its gradient in u, along v, is J v.
         u = [torch.zeros_like(output.tensor).requires_grad_() for output in outputs]
         transposed = backward(edges, list(self.block(run).values()), u, create_graph=True)
         tangents = backward(self.times_vector(transposed), u)
+        return gradient_of(edges, self.block(run), self.criterion_products(run, tangents))
+
+    def criterion_products(self, run: ReferencePass, tangents: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        outputs = run.prediction.inputs_of(run.loss)
+        slopes = criterion_grads(run, create_graph=True)
         with as_independent(outputs):
-            hessian_products = backward(slopes, edges, tangents)
-        return gradient_of(edges, self.block(run), hessian_products)
+            return backward(slopes, [output.edge for output in outputs], tangents)
 
     def first_order(self, run: ReferencePass) -> list[Tensor]:
         pairs = zip(criterion_grads(run, create_graph=False), run.prediction.inputs_of(run.loss))
@@ -243,3 +246,10 @@ class GaussNewtonProduct(Product):
     def pull_back(self, run: ReferencePass, tangents: Sequence[Tensor]) -> NamedTensors:
         edges = [output.edge for output in run.prediction.inputs_of(run.loss)]
         return gradient_of(edges, self.block(run), tangents, retain_graph=True)
+
+
+class JacobianProduct(GaussNewtonProduct):
+    """J' J v. Where a softmax is saturated, plain autograd's Gauss-Newton product is off by epsilon times this."""
+
+    def criterion_products(self, run: ReferencePass, tangents: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        return tangents

@@ -194,3 +194,14 @@ def test_rounding_and_kinks_raise_no_alarm(dtype):
         warnings.simplefilter("error", FallbackWarning)
         results = per_sample_grads(model, batch, loss, verify=True), hvp(f, f.params, f.params)
     assert funcgrad.ravel(results).isfinite().all()
+
+
+@pytest.mark.parametrize("margin", [26, 30, 34])
+def test_a_saturated_softmax_raises_no_alarm(margin):
+    """Plain autograd's Gauss-Newton product keeps only a few digits there, also in float64."""
+    model = nn.Linear(4, 2, bias=False)
+    x = torch.full((1, 4), 100.0)
+    model.weight.data = torch.tensor([[margin / 400], [0.0]]).repeat(1, 4)
+    op = funcgrad.kfac_operator(funcgrad.objective(model, (x, torch.tensor([0]))), fisher="exact")
+    p = torch.tensor(-float(margin)).sigmoid()
+    assert funcgrad.trace(op).value.item() == pytest.approx((2 * p * (1 - p) * x.square().sum()).item(), rel=1e-6)
