@@ -379,3 +379,16 @@ def test_bad_arguments():
         funcgrad.jit(torch.ones(1))
     with pytest.raises(TypeError, match="modules holds a Tensor"):
         funcgrad.jit(torch.sin, torch.ones(1))
+
+
+def test_another_librarys_collection_callback_waits_until_a_recording_ends():
+    """torch.compile collects garbage, and the callback's counter would look like the function's own state."""
+    ran_inside = []
+    callback = lambda phase, info: ran_inside.append(sys.gettrace() is not outside)
+    outside = sys.gettrace()
+    gc.callbacks.append(callback)
+    with pytest.warns(funcgrad.FallbackWarning, match="gc.collect"):
+        funcgrad.jit(lambda x: x + gc.collect(0))(torch.ones(3))
+    gc.collect(0)
+    gc.callbacks.remove(callback)
+    assert set(ran_inside) == {False}

@@ -14,7 +14,7 @@ import sys
 import threading
 import types
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from sys import _getframe
@@ -219,12 +219,16 @@ class _Modules:
         self.watchers: set[Watcher] = set()
         self.watched: list[types.ModuleType] = []
         self.resumes_collection = False
+        self.collection_callbacks: list[Callable[..., object]] = []
 
     def acquire(self, watcher: Watcher) -> None:
         with self.lock:
             self.watchers.add(watcher)
             self.resumes_collection |= gc.isenabled()
             gc.disable()
+            # An explicit collection would run these, and their counters would look like the function's own.
+            self.collection_callbacks += gc.callbacks
+            gc.callbacks.clear()
             for name, module in sys.modules.copy().items():
                 if type(module) is types.ModuleType and not name.startswith("funcgrad."):
                     self.watched.append(module)
@@ -240,6 +244,8 @@ class _Modules:
                 if type(module) is _WatchedModule:
                     types.ModuleType.__setattr__(module, "__class__", types.ModuleType)
             self.watched.clear()
+            gc.callbacks[:0] = self.collection_callbacks
+            self.collection_callbacks.clear()
             if self.resumes_collection:
                 gc.enable()
             self.resumes_collection = False
