@@ -25,6 +25,7 @@ class Samples:
     Each item is what the model takes as a batch, and the loss of that batch is the sample's loss. Items of equal
     shapes run together. Pass it wherever a batch or data is taken, or use the class as a DataLoader's `collate_fn`.
 
+    >>> import torch
     >>> import funcgrad
     >>> texts = Samples([(torch.randn(1, n, 3), torch.randint(2, (1, n))) for n in (4, 7, 4)])
     >>> funcgrad.per_sample_grads(torch.nn.Linear(3, 2), texts)["weight"].shape
