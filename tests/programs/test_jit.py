@@ -387,8 +387,10 @@ def test_another_librarys_collection_callback_waits_until_a_recording_ends():
     callback = lambda phase, info: ran_inside.append(sys.gettrace() is not outside)
     outside = sys.gettrace()
     gc.callbacks.append(callback)
+    step = funcgrad.jit(lambda x: x + gc.collect(0))
     with pytest.warns(funcgrad.FallbackWarning, match="gc.collect"):
-        funcgrad.jit(lambda x: x + gc.collect(0))(torch.ones(3))
+        for _ in range(3):
+            step(torch.ones(3))
     gc.collect(0)
     gc.callbacks.remove(callback)
     assert set(ran_inside) == {False}
