@@ -6,7 +6,7 @@ parameter's part is materialised at a time and reduce-scattered.
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 
@@ -17,6 +17,7 @@ from funcgrad._curvature.hessian import HESSIAN, HESSIAN_AND_GRADIENT
 from funcgrad._curvature.losses import weighted_losses
 from funcgrad._curvature.products import Products
 from funcgrad._curvature.stream import ObjectiveSource, TermStream, check_params
+from funcgrad._curvature.terms import Term
 from funcgrad._curvature.verification import ProductResult
 from funcgrad._factors.factors import Uses, write_rows
 from funcgrad._model.parameters import Selection
@@ -134,13 +135,16 @@ class ShardedPass:
         shardings = self.space.shardings
         sums = ShardedSums(self.space.ranks, shardings, [own.empty(count + with_gradient) for own in shardings])
         batches = stream.source.batch_count()
+        terms: Iterable[Term] = stream
+        if not count:
+            terms = []
         with (
             products.differentiator.grad_mode(),
             progress_bar(progress, batches and batches * count, "product") as advance,
             self.product_rules(),
             self.all_reduce_on_exit([value]),
         ):
-            for term in stream if count else ():
+            for term in terms:
                 function = lambda attempt, term=term: lambda leaves: term.evaluated(attempt, self.as_params(leaves))
                 verification_error = lambda chunk, term=term: term.verification_error(
                     ProductResult(chunk, self.as_params)
@@ -162,8 +166,10 @@ class ShardedPass:
 
 def add_factors(sums: ShardedSums, uses: Uses, row: int, weight: float = 1.0) -> None:
     """A batch whose labels are all ignored has no weight, and may have factors of NaN."""
+    if not weight:
+        return
     by_parameter: Mapping[int, Uses] = defaultdict(list)
-    for index, factors in uses if weight else ():
+    for index, factors in uses:
         by_parameter[index].append((0, factors))
     for index in sorted(by_parameter):
         whole = sums.empty(index)

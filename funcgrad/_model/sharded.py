@@ -121,8 +121,10 @@ class ShardedModel:
 
 
 def _cast(values: PyTree, dtype: torch.dtype | None, device: torch.device | None) -> PyTree:
+    if not (dtype or device):
+        return values
     changed = {}
-    for tensor in tree.tensors(values) if dtype or device else ():
+    for tensor in tree.tensors(values):
         moved = tensor.to(device or tensor.device, dtype if dtype and tensor.is_floating_point() else tensor.dtype)
         if moved is not tensor:
             changed[id(tensor)] = moved

@@ -138,9 +138,10 @@ class _RuleMode(TorchFunctionMode):
     def track(self, result: object, args: tuple[object, ...], now: scope.Scope) -> object:
         """Record the tensors that a call has made, and return its result."""
         if type(result) is not Tensor:
-            for part in result if isinstance(result, tuple) else ():
-                if type(part) is Tensor:
-                    self.track(part, (), now)
+            if isinstance(result, tuple):
+                for part in result:
+                    if type(part) is Tensor:
+                        self.track(part, (), now)
             return result
         if not result.ndim:
             result = forward_mode.with_tangent_dtype(result, args)

@@ -66,7 +66,9 @@ class Mesh:
         return total
 
     def add_up_replicas(self, shards: Sequence[Tensor]) -> None:
-        for shard in shards if self.replica_group is not None else ():
+        if self.replica_group is None:
+            return
+        for shard in shards:
             packed = shard.contiguous()
             dist.all_reduce(packed, group=self.replica_group)
             shard.copy_(packed)

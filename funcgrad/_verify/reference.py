@@ -158,8 +158,9 @@ class Reference:
         for name, original in originals.items():
             value = _widened(self.other_values.get(name, original).detach(), dtype)
             leaf = (value + shift[name].to(value) if name in shift else value.clone()).requires_grad_()
-            for hook in modules.gradient_hooks(original) if variant is None else ():
-                leaf.register_hook(hook)
+            if variant is None:
+                for hook in modules.gradient_hooks(original):
+                    leaf.register_hook(hook)
             found[id(original)] = leaf
         return found | DerivedTensors(selected, state.snapshot.tensors, found).stand_ins
 
