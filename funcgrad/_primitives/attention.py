@@ -11,11 +11,11 @@ from torch import Tensor
 
 from funcgrad._primitives import attention_fused
 from funcgrad._primitives.attention_blocks import ROWS, BlockAttention
-from funcgrad._primitives.attention_derivatives import wide_dtype
 from funcgrad._primitives.attention_triton.guard import run_stage
 from funcgrad._primitives.kernel import Kernel, Tensors
 from funcgrad._primitives.second_order_op import STAGES
 from funcgrad._runtime import autocast
+from funcgrad._runtime.devices import wide_dtype
 
 if TYPE_CHECKING:
     from torch.nn.attention.bias import CausalBias
@@ -66,9 +66,9 @@ def attention(
     torch.Size([])
     """
     if autocast.is_on(query.device):
-        query, key, value = map(autocast_input, (query, key, value))
+        query, key, value = map(autocast.cast_for_matmul, (query, key, value))
         if attn_mask is not None and not is_causal_bias(attn_mask):
-            attn_mask = autocast_input(attn_mask)
+            attn_mask = autocast.cast_for_matmul(attn_mask)
         with autocast.without_autocast(query.device):
             return attention(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
     if attn_mask is not None and is_causal_bias(attn_mask):
@@ -112,13 +112,6 @@ def _with_causal_bias(
     steps = torch.arange(rows + columns - 1, device=query.device)
     mask = BlockAttention.additive(steps < columns, query.dtype).unfold(0, columns, 1)
     return attention(query.flip(-2), key, value, mask, dropout_p, scale=scale, enable_gqa=gqa).flip(-2)
-
-
-def autocast_input(tensor: Tensor) -> Tensor:
-    """As autocast casts the inputs of stock attention."""
-    if not tensor.is_floating_point() or tensor.dtype == torch.float64:
-        return tensor
-    return tensor.to(torch.get_autocast_dtype(tensor.device.type))
 
 
 def scale_of(query: Tensor, scale: float | None) -> float:

@@ -19,6 +19,7 @@ from torch import Tensor
 from funcgrad._primitives.kernel import Tensors
 from funcgrad._primitives.second_order_op import SecondOrderOp
 from funcgrad._runtime import tensor_cores
+from funcgrad._runtime.devices import wide_dtype
 from funcgrad._torch.kernels import softmax_derivative
 
 
@@ -81,11 +82,6 @@ class AttentionInputs(NamedTuple):
         """Z."""
         z = _product(self.q[block.queries], self.k[block.keys].mT)
         return z if self.scale == 1 else z.mul_(self.scale)
-
-
-def wide_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The dtype of scores and sums: float32 or wider."""
-    return torch.promote_types(dtype, torch.float32)
 
 
 def _as_operand(tensor: Tensor) -> Tensor:

@@ -21,9 +21,9 @@ from funcgrad._primitives.attention_derivatives import (
     BlockDerivatives,
     QueryBlock,
     Weights,
-    wide_dtype,
 )
 from funcgrad._primitives.kernel import BatchedKernel, Tensors, spread
+from funcgrad._runtime.devices import wide_dtype
 from funcgrad._torch import levels
 
 EMPTY, PARTIAL, FULL = 0, 1, 2

@@ -8,6 +8,7 @@ from torch import Tensor
 from funcgrad._primitives.kernel import Operand, Tensors
 from funcgrad._primitives.second_order_op import SecondOrderOp
 from funcgrad._runtime import tensor_cores
+from funcgrad._runtime.devices import wide_dtype
 from funcgrad._torch import dispatch_modes
 
 _WIDENED_ENTRIES = 1 << 24
@@ -28,11 +29,11 @@ class CrossEntropy(SecondOrderOp):
 
     def formula(self, *inputs: Operand) -> Tensor:
         logits, labels = inputs
-        return -logits.log_softmax(-1, dtype=_wide(logits)).gather(-1, labels)
+        return -logits.log_softmax(-1, dtype=wide_dtype(logits.dtype)).gather(-1, labels)
 
     def forward(self, inputs: Tensors) -> tuple[Tensor, ...]:
         logits, labels = inputs
-        if logits.dtype == _wide(logits):
+        if logits.dtype == wide_dtype(logits.dtype):
             scores = logits.log_softmax(-1)
             loss = -scores.gather(-1, labels)
             p = scores.exp_()
@@ -78,10 +79,6 @@ class CrossEntropy(SecondOrderOp):
         return [result.scatter_(-1, labels, at_label.to(p.dtype))]
 
 
-def _wide(logits: Tensor) -> torch.dtype:
-    return torch.promote_types(logits.dtype, torch.float32)
-
-
 def _forward_in_chunks(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """The loss in float32, and p in the logits' dtype."""
     classes = logits.shape[-1]
@@ -100,6 +97,6 @@ def _forward_in_chunks(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
 
 def _row_dots(p: Tensor, dx: Tensor) -> Tensor:
     if not tensor_cores.is_half(p) or dispatch_modes.has_dispatch_mode():
-        return (p * dx.to(_wide(p))).sum(-1, keepdim=True)
+        return (p * dx.to(wide_dtype(p.dtype))).sum(-1, keepdim=True)
     classes = p.shape[-1]
     return tensor_cores.product(p.reshape(-1, 1, classes), dx.reshape(-1, classes, 1)).view(*p.shape[:-1], 1)

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.nn.attention import flex_attention as stock
 
-from funcgrad._primitives.attention import attention, autocast_input, scale_of, with_equal_heads
-from funcgrad._primitives.attention_derivatives import wide_dtype
+from funcgrad._primitives.attention import attention, scale_of, with_equal_heads
 from funcgrad._primitives.attention_flex import FULL, FlexAttention, Mod
 from funcgrad._rules import flex_block_masks, flex_mods, registry, scope
 from funcgrad._rules.flex_mods import TracedMod
 from funcgrad._runtime import autocast
+from funcgrad._runtime.devices import wide_dtype
 from funcgrad._torch import redirect
 
 _MOST_PLAIN_SCORES = 1 << 22
@@ -64,7 +64,7 @@ def _flex_attention(
         raise ValueError("flex_attention takes dense tensors (B, H, length, features) as query, key and value.")
     order = sorted(range(3), key=query.stride, reverse=True) if all(query.stride()) else [0, 1, 2]
     if autocast.is_on(query.device):
-        query, key, value = map(autocast_input, (query, key, value))
+        query, key, value = map(autocast.cast_for_matmul, (query, key, value))
     # Keys and values may be kept in 8 bits.
     key, value = (t.to(query.dtype) if t.element_size() == 1 else t for t in (key, value))
     query, key, value = with_equal_heads(query, key, value, enable_gqa)

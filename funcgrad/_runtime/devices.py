@@ -16,6 +16,11 @@ class _Library(Protocol):
     fp32_precision: str
 
 
+def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    """That in which values of this dtype are summed: float32 or better."""
+    return torch.promote_types(dtype, torch.float32)
+
+
 def widest_float(device: torch.device) -> torch.dtype:
     """float64, or float32 on a device that has none, such as Apple's."""
     if device.type in ("cpu", "cuda"):
