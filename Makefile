@@ -18,14 +18,21 @@ RUN := $(VENV)/bin/python
 endif
 installed = $(if $(VENV),$(VENV)/.$(1))
 ON_DEVICE := $(addprefix --device ,$(filter-out cpu,$(DEVICE)))
+PYTEST := $(RUN) -m pytest -q -n 2 --dist worksteal $(OFFLINE) $(ON_DEVICE)
+# Few of the installed files are ever imported, and compiling them all would take most of pip's time.
+INSTALL := $(RUN) -m pip install -q --no-compile $(REQUIREMENT)
 
-.PHONY: demo test lint package sweep bench
+.PHONY: demo test integration lint package sweep bench
 
 demo: $(call installed,base) $(if $(MODEL),$(call installed,pretrained))
 	$(RUN) -m examples.demo $(if $(MODEL),--model "$(MODEL)") $(if $(TEXT),--text "$(TEXT)")
 
 test: $(call installed,dev)
-	$(RUN) -m pytest -q -n 2 $(OFFLINE) $(ON_DEVICE) $(if $(filter standin,$(DEVICE)),tests/devices) $(ARGS)
+	$(PYTEST) $(if $(filter standin,$(DEVICE)),tests/devices,--ignore tests/integration) $(ARGS)
+
+# The notebooks, pretrained models, peers, a sample of the sweep, and tests/devices on the stand-in.
+integration: $(call installed,dev)
+	$(PYTEST) tests/integration $(ARGS)
 
 lint: $(call installed,dev)
 	$(RUN) -m ruff check .
@@ -45,11 +52,11 @@ bench: $(call installed,bench)
 
 $(VENV)/.base: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(RUN) -m pip install -q $(REQUIREMENT) -e .
+	$(INSTALL) -e .
 	touch $@
 
 $(VENV)/.pretrained $(VENV)/.bench $(VENV)/.dev $(VENV)/.sweep: $(VENV)/.%: $(VENV)/.base
-	$(RUN) -m pip install -q $(REQUIREMENT) -e ".[$*]"
+	$(INSTALL) -e ".[$*]"
 # Some peers require torchvision and never use it. A build of it for another torch would break transformers.
 	$(RUN) -c "import torchvision" 2>/dev/null || $(RUN) -m pip uninstall -qy torchvision
 	touch $@

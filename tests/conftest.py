@@ -1,3 +1,4 @@
+import gc
 import importlib
 
 import pytest
@@ -45,6 +46,11 @@ def pytest_collection_modifyitems(config, items):
 
     config.hook.pytest_deselected(items=[item for item in items if not can_run(item)])
     items[:] = filter(can_run, items)
+
+
+def pytest_collection_finish(session):
+    # The imported libraries hold millions of objects, which every full collection would otherwise visit.
+    gc.freeze()
 
 
 def _absent_package(error, config):

@@ -10,14 +10,17 @@ from examples import demo
 ROOT = Path(__file__).parent.parent
 
 
-@pytest.mark.parametrize("model", [[], pytest.param(["--model", "distilbert/distilgpt2"], marks=pytest.mark.download)])
-def test_demo_on_the_users_lines(model, tmp_path):
+def check_demo_on_the_users_lines(tmp_path, *options):
     (text := tmp_path / "my lines.txt").write_text("A line about naïve cafés.\n\nHi\n", encoding="utf-8")
-    command = [sys.executable, ROOT / "examples/demo.py", "--text", text, *model]
+    command = [sys.executable, ROOT / "examples/demo.py", "--text", text, *options]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     errors = [float(error) for error in re.findall(r" (\d\.\de[-+]\d\d)\s", result.stdout)]
     assert len(errors) == 3 and max(errors) < 1e-4
     assert "naïve" in result.stdout and "FallbackWarning" not in result.stderr
+
+
+def test_demo_on_the_users_lines(tmp_path):
+    check_demo_on_the_users_lines(tmp_path)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -1,4 +1,4 @@
-"""The code in the README, the manual and the notebooks runs, and its own assertions hold."""
+"""The code in the README and the manual runs, and its own assertions hold."""
 
 import importlib.util
 import re
@@ -6,17 +6,11 @@ import shlex
 import tomllib
 from pathlib import Path
 
-import nbclient
-import nbformat
 import pytest
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 RECIPES = ROOT / "docs/recipes.md"
-NOTEBOOKS = [
-    pytest.param(path, id=path.stem, marks=[pytest.mark.download] * ("from_pretrained" in path.read_text("utf-8")))
-    for path in sorted(ROOT.glob("notebooks/*.ipynb"))
-]
 
 
 def blocks(text, language):
@@ -79,13 +73,3 @@ def test_links_lead_somewhere(path):
         assert target.exists()
         titles = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE) if heading else []
         assert not heading or heading in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
-
-
-@pytest.mark.parametrize("path", NOTEBOOKS)
-def test_notebook_runs(path, monkeypatch):
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    notebook = nbformat.read(path, 4)
-    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
-    assert any("assert " in cell.source for cell in cells), "a notebook must check what it claims"
-    assert [cell.execution_count for cell in cells] == list(range(1, len(cells) + 1)), "commit it with its outputs"
-    nbclient.execute(notebook, timeout=600)

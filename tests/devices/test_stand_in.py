@@ -1,30 +1,9 @@
-"""Run this folder on the stand-in device, in a process of its own, and check that the stand-in is strict."""
+"""The stand-in device is as strict as a GPU, and counts what it is asked to do."""
 
-import os
-import shutil
-import subprocess
-import sys
 import threading
-from pathlib import Path
 
 import pytest
 import torch
-
-HERE = Path(__file__).parent
-
-
-def test_this_folder_passes_on_the_stand_in(request):
-    if request.config.getoption("device"):
-        pytest.skip("this run has a device of its own")
-    if sys.platform != "linux":
-        pytest.skip("the stand-in is built for Linux")
-    if not shutil.which(os.environ.get("CXX", "c++")) and not os.environ.get("CI"):
-        pytest.skip("the stand-in needs a C++ compiler")
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "--device", "standin"]
-    # Each of its kernels copies its operands, which is several times faster with huge pages.
-    env = {**os.environ, "THP_MEM_ALLOC_ENABLE": "1"}
-    done = subprocess.run([*command, HERE], cwd=HERE.parents[1], env=env, capture_output=True, text=True, timeout=1500)
-    assert done.returncode == 0, done.stdout[-20_000:] + done.stderr[-5_000:]
 
 
 @pytest.mark.only_on("standin")

@@ -8,6 +8,7 @@ import transformers as hf
 import funcgrad
 from tests import references as ref
 from tests.architectures import own_loss
+from tests.test_demo import check_demo_on_the_users_lines
 
 pytestmark = [pytest.mark.download, pytest.mark.float32]
 
@@ -56,3 +57,7 @@ def test_rows_and_hvp(name, kind, make_batch, dtype, tolerance):
     f = funcgrad.objective(model, batch)
     v = ref.direction(f.params)
     ref.assert_close(funcgrad.hvp(f, f.params, v), ref.double_backward(model, batch, v, loss), tolerance)
+
+
+def test_the_demo(tmp_path):
+    check_demo_on_the_users_lines(tmp_path, "--model", "distilbert/distilgpt2")
