@@ -28,7 +28,6 @@ from funcgrad._rules import (  # noqa: F401
     matrices,
     memory_format,
     normalisation,
-    pooling,
     recurrent,
     sampling,
     scatter,
