@@ -154,7 +154,7 @@ def _dot(outer: OuterProducts, matrix: Tensor) -> Tensor:
     if tensor_cores.is_half(wide):
         projected = tensor_cores.product(wide.flatten(0, 1), matrix).view(narrow.shape)
     else:
-        projected = matmul.row_products(wide, matrix.T)
+        projected = matmul.linear(wide, matrix.T)
     return (projected * narrow).sum((1, 2))
 
 

@@ -16,7 +16,6 @@ from torch import Tensor
 
 from funcgrad._factors import contractions, factors, views
 from funcgrad._factors.group_norm import fused_group_norm
-from funcgrad._factors.linear import linear_without_weight_gradient
 from funcgrad._factors.sites import Make, Sites
 from funcgrad._factors.views import View
 from funcgrad._rules import scope
@@ -128,12 +127,7 @@ def _record_linear(
     used = weight if make is None else _twin(view, weight)
     used = used if is_out_by_in else used.mT
     input = autocast.cast_for_matmul(input)
-    # The faster kernel gives no gradient to its weight and bias, so it serves only if none is wanted.
-    is_covered = (make is not None or not weight.requires_grad) and (
-        bias_view or bias is None or not bias.requires_grad
-    )
-    call = linear_without_weight_gradient if is_covered else functools.partial(built_in, F.linear)
-    output = call(input, used, _twin(bias_view, bias))
+    output = built_in(F.linear, input, used, _twin(bias_view, bias))
     of_weight = [] if make is None else [(view, input, make)]
     return _record(sites, output, *of_weight, (bias_view, None, factors.Affine))
 

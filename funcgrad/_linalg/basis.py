@@ -86,4 +86,4 @@ def _multiply(blocks: Sequence[Tensor], x: Tensor, axis: int) -> Tensor:
 def _row_products(rows: Tensor, block: Tensor) -> Tensor:
     if rows.ndim == 2 and tensor_cores.is_half(rows):
         return tensor_cores.product(rows, block.T)
-    return matmul.row_products(rows, block.to(rows))
+    return matmul.linear(rows, block.to(rows))

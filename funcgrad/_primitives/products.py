@@ -19,9 +19,8 @@ class MultiplyByConstant(Kernel):
 
     def run(self, *inputs: Operand) -> tuple[Tensor, ...]:
         x, weight, bias = inputs
-        linear = matmul.linear if matmul.is_faster(x.numel() * len(weight), x, weight) else F.linear
         # The result may be a view of a flat product, and autograd forbids writes to a view that a Function returns.
-        return (linear(x, weight, bias).detach(),)
+        return (matmul.linear(x, weight, bias).detach(),)
 
     def save(self, inputs: Tensors, outputs: Tensors) -> Tensors:
         return [inputs[1]]

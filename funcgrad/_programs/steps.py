@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from funcgrad._primitives.attention import attention_stage
@@ -53,12 +52,6 @@ _ALLOWED = frozenset(
     """.split()  # noqa: SIM905
 )
 """With those that torch tags as pointwise, the operators that a file may name."""
-
-
-def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    operands = [t for t in (input, weight, bias) if t is not None]
-    fast = not levels.depth() and matmul.is_faster(input.numel() * len(weight), *operands)
-    return matmul.linear(input, weight, bias) if fast else F.linear(input, weight, bias)
 
 
 def _window(flat: Tensor, offset: int, shape: Sequence[int], stride: Sequence[int]) -> Tensor:
@@ -111,7 +104,7 @@ _CUSTOM_OPERATIONS = {
         Operation("reshape", torch.reshape, may_alias=True),
         Operation("contiguous", Tensor.contiguous, may_alias=True),
         Operation("cast", lambda tensor, dtype: tensor.to(dtype), may_alias=True),
-        Operation("linear", _linear, may_alias=False),
+        Operation("linear", matmul.linear, may_alias=False),
         Operation("window", _window, may_alias=True, can_vmap=False),
         Operation("with_window", _with_window, may_alias=False, can_vmap=False, in_place=_fill_window),
         Operation("attention", _kernel(attention_stage), may_alias=False),

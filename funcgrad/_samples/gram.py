@@ -236,7 +236,7 @@ def _add_products(block: Tensor, left: Sequence[ParameterGrads], right: Sequence
             block += (lower.tril() + lower.tril(-1).T).to(block)
             continue
         for j, second in _slabs(right, slab):
-            block[i, j] += matmul.row_products(first, second).to(block)
+            block[i, j] += matmul.linear(first, second).to(block)
 
 
 def _outers(side: Sequence[ParameterGrads]) -> Iterator[tuple[slice, list[OuterProducts]]]:

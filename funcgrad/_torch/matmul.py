@@ -9,8 +9,10 @@ import platform
 from pathlib import Path
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from funcgrad._torch import levels
 from funcgrad._torch.lazy import LazyTensor
 from funcgrad._torch.probe import optional
 
@@ -20,36 +22,36 @@ _SMALLEST_PRODUCT = 1 << 23
 _FEWEST_ROWS = 128
 
 
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`F.linear` on plain tensors for which `is_faster` holds."""
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, by oneDNN where that is faster. Its kernel has no derivative and no vmap rule."""
+    operands = [t for t in (input, weight, bias) if t is not None]
+    if not is_faster(input.numel() * len(weight), *operands) or levels.depth() or _needs_graph(operands):
+        return F.linear(input, weight, bias)
     return _linear(input, weight, None if bias is None else bias.contiguous(), "none", [], "")
-
-
-def row_products(rows: Tensor, others: Tensor) -> Tensor:
-    """`rows @ others.T` for a matrix `others`, by the faster kernel. No derivative is taken of it."""
-    if is_faster(rows.numel() * len(others), rows, others):
-        return linear(rows, others, None)
-    return rows @ others.T
 
 
 def add_own_row_products(out: Tensor, rows: Tensor, scale: float = 1.0) -> None:
     """Add `rows @ rows.T` to the lower triangle of `out`. What lies above the diagonal may or may not get its part."""
     if len(rows) < 2 * _FEWEST_ROWS or not rows.is_cpu:
-        out.add_(row_products(rows, rows), alpha=scale)
+        out.add_(linear(rows, rows), alpha=scale)
         return
     rows, half = rows.contiguous(), len(rows) // 2
-    out[half:, :half].add_(row_products(rows[half:], rows[:half]), alpha=scale)
+    out[half:, :half].add_(linear(rows[half:], rows[:half]), alpha=scale)
     add_own_row_products(out[:half, :half], rows[:half], scale)
     add_own_row_products(out[half:, half:], rows[half:], scale)
 
 
 def is_faster(multiplications: int, *operands: Tensor) -> bool:
-    """Whether to use `linear`. `torch.backends.mkldnn.enabled = False` and deterministic algorithms rule it out."""
+    """Whether oneDNN wins here. `torch.backends.mkldnn.enabled = False` and deterministic algorithms rule it out."""
     if multiplications < _SMALLEST_PRODUCT or _linear is None or not all(map(_is_plain_float32, operands)):
         return False
     if torch.is_autocast_enabled("cpu") or torch.are_deterministic_algorithms_enabled():
         return False
     return bool(torch.backends.mkldnn.enabled) and _wins(torch.backends.cpu.get_cpu_capability())
+
+
+def _needs_graph(operands: list[Tensor]) -> bool:
+    return torch.is_grad_enabled() and any(t.requires_grad for t in operands)
 
 
 def _is_plain_float32(tensor: Tensor) -> bool:
