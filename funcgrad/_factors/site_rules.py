@@ -23,7 +23,7 @@ from funcgrad._rules.normalisation import affine
 from funcgrad._rules.operands import is_constant
 from funcgrad._rules.registry import built_in
 from funcgrad._runtime import autocast
-from funcgrad._torch import intercepted
+from funcgrad._torch import calls
 
 Result = Tensor | NotImplementedType
 Sizes = int | Sequence[int]
@@ -199,7 +199,7 @@ def _grouped_mm(
         x = factors.Experts.numbered(x.masked_fill(is_beyond, 0), numbers.clamp(max=len(stack) - 1))
         return factors.Experts(x, cotangent.masked_fill(is_beyond, 0), transposed=not view.is_transposed)
 
-    output = built_in(intercepted.grouped_mm, input, view.twin(), offs)
+    output = built_in(calls.grouped_mm, input, view.twin(), offs)
     return _record(sites, output, (view, input, make))
 
 
@@ -379,7 +379,7 @@ _RULES: dict[Any, tuple[Callable[..., Result], tuple[object, ...]]] = {
     Tensor.addmm: (_addmm, ()),
     torch.einsum: (_einsum, ()),
     torch.tensordot: (_tensordot, ()),
-    intercepted.grouped_mm: (_grouped_mm, ()),
+    calls.grouped_mm: (_grouped_mm, ()),
     torch.embedding: (_embedding, ()),
     torch.layer_norm: (_normalisation, (torch.layer_norm, 2, False)),
     torch.rms_norm: (_normalisation, (torch.rms_norm, 2, False)),

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from funcgrad._torch import levels
-from funcgrad._torch.intercepted import has_tangent
+from funcgrad._torch.levels import has_tangent
 
 Scalar = float | Tensor
 

@@ -12,7 +12,7 @@ from funcgrad._linalg.space import Space, joined
 from funcgrad._runtime.autocast import without_autocast
 from funcgrad._runtime.ranks import Ranks
 from funcgrad._torch import levels
-from funcgrad._torch.intercepted import has_tangent
+from funcgrad._torch.levels import has_tangent
 from funcgrad._trees.layouts import Layout, Tangents, read_tangents
 from funcgrad._trees.tree import PyTree
 

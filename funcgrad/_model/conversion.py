@@ -7,17 +7,17 @@ from torch import Tensor, nn
 
 from funcgrad._rules import scope
 from funcgrad._rules.registry import redirects
-from funcgrad._torch import calls, modules, redirect
+from funcgrad._torch import calls, modules
 
 
-@redirects(lambda: modules.set_original and redirect.of_function(modules.set_original))
+@redirects(modules.set_original)
 def set_original(original: Callable[[Tensor, Tensor], None], /, dest: Tensor, src: Tensor) -> None:
     """`register_parametrization` sets a parameter to itself with `set_`, which has no forward-mode rule."""
     if dest is not src:
         original(dest, src)
 
 
-@redirects(lambda: modules.convert and redirect.of_function(modules.convert))
+@redirects(modules.convert)
 def convert(
     original: Callable[..., nn.Module], /, module: nn.Module, fn: Callable[[Tensor], Tensor], recurse: bool = True
 ) -> nn.Module:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from funcgrad._primitives.kernel import Kernel, Operand, Tensors, VmapInfo, batch_axis_first
-from funcgrad._torch import intercepted
+from funcgrad._torch import calls
 
 # What torch's fused kernel demands.
 _ALIGNMENT = 16
@@ -66,7 +66,7 @@ class GroupedProduct(_Bilinear):
         order, ends = _sorted(groups, len(matrices))
         rows = x.index_select(0, order)
         if _can_fuse(matrices):
-            result = intercepted.grouped_mm(rows, matrices, ends)
+            result = calls.grouped_mm(rows, matrices, ends)
         else:
             result = torch.cat([part @ matrix for part, matrix in zip(_split(rows, ends.tolist()), matrices)])
         return (result.index_select(0, order.argsort()),)
@@ -90,7 +90,7 @@ class GroupedProduct(_Bilinear):
 
 def _can_fuse(matrices: Tensor) -> bool:
     """On accelerators, the fused kernel avoids a synchronisation to read the group sizes. It exists for bfloat16."""
-    if intercepted.grouped_mm is None or matrices.dtype != torch.bfloat16 or len(matrices) > _MOST_GROUPS:
+    if calls.grouped_mm is None or matrices.dtype != torch.bfloat16 or len(matrices) > _MOST_GROUPS:
         return False
     lengths = *matrices.shape[1:], matrices.storage_offset()
     is_aligned = all(length * matrices.element_size() % _ALIGNMENT == 0 for length in lengths)

@@ -11,18 +11,13 @@ from funcgrad._rules.operands import Result
 from funcgrad._rules.registry import built_in, rule
 from funcgrad._rules.scope import Rule
 from funcgrad._runtime import autocast
-from funcgrad._torch import intercepted, levels
+from funcgrad._runtime.devices import wide_dtype
+from funcgrad._torch import calls, levels
 from funcgrad._trees import tree
 
 
-def _cast(arguments: tree.PyTree, dtype: torch.dtype) -> tree.PyTree:
-    """As autocast does, this leaves integers and float64 alone."""
-
-    def cast(tensor: Tensor) -> Tensor:
-        is_eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
-        return tensor.to(dtype) if is_eligible else tensor
-
-    return tree.map_tensors(cast, arguments)
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(wide_dtype(tensor.dtype)) if tensor.is_floating_point() else tensor
 
 
 def autocast_as(operator: str) -> Callable[[Rule], Rule]:
@@ -37,8 +32,8 @@ def autocast_as(operator: str) -> Callable[[Rule], Rule]:
         def run(input: Tensor, *args: object, **kwargs: object) -> object:
             if not autocast.is_on(input.device):
                 return formula(input, *args, **kwargs)
-            if intercepted.is_on_autocast_list(operator, input.device.type):
-                input, args, kwargs = _cast((input, args, kwargs), torch.float32)
+            if calls.is_on_autocast_list(operator, input.device.type):
+                input, args, kwargs = tree.map_tensors(_widened, (input, args, kwargs))
             with autocast.without_autocast(input.device):
                 return formula(input, *args, **kwargs)
 
@@ -47,20 +42,18 @@ def autocast_as(operator: str) -> Callable[[Rule], Rule]:
     return decorate
 
 
+@rule(
+    *(F.linear, torch.addmm, torch.baddbmm, torch.prelu, Tensor.prelu, Tensor.addmm, Tensor.baddbmm),
+    *(torch.matmul, torch.mm, Tensor.matmul, Tensor.mm),
+    *(F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
+    takes_function=True,
+)
 def _in_low_precision(func: Callable[..., Tensor], /, *args: object, **kwargs: object) -> Result:
     """Under vmap a float32 bias would promote the result. In forward mode, the rules for frozen weights come next."""
     if not (levels.depth() and args and isinstance(args[0], Tensor) and autocast.is_on(device := args[0].device)):
         return NotImplemented
     if not {"vmap", "jvp"} & set(levels.transforms()) or "out" in kwargs:
         return NotImplemented
-    args, kwargs = _cast((args, kwargs), torch.get_autocast_dtype(device.type))
+    args, kwargs = tree.map_tensors(autocast.cast_for_matmul, (args, kwargs))
     with autocast.without_autocast(device):
         return built_in(func, *args, **kwargs)
-
-
-for _func in (
-    *(F.linear, torch.addmm, torch.baddbmm, torch.prelu, Tensor.prelu, Tensor.addmm, Tensor.baddbmm),
-    *(torch.matmul, torch.mm, Tensor.matmul, Tensor.mm),
-    *(F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
-):
-    rule(_func)(functools.partial(_in_low_precision, _func))

@@ -4,7 +4,6 @@ Under `torch.func`, autograd works on the wrappers of the innermost level. It ca
 does not wrap, nor anything under `vmap`, and would report such a tensor as unused. That is refused.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from types import NotImplementedType
 from typing import Any
@@ -18,7 +17,7 @@ from funcgrad._rules import scope
 from funcgrad._rules.mode import respecting_no_grad
 from funcgrad._rules.operands import Result
 from funcgrad._rules.registry import redirects, rule
-from funcgrad._torch import calls, intercepted, levels, redirect
+from funcgrad._torch import calls, levels
 from funcgrad._trees import tree
 
 _Ends = Sequence[Tensor | GradientEdge]
@@ -115,9 +114,7 @@ def _set_requires_grad(tensor: Tensor, requires_grad: bool) -> NotImplementedTyp
     return None
 
 
-@redirects(
-    lambda: intercepted.prepare_functional_inputs and redirect.of_function(intercepted.prepare_functional_inputs)
-)
+@redirects(calls.prepare_functional_inputs)
 def _functional_inputs(
     original: Callable[..., tuple[Tensor, ...]], /, inputs: tuple[Tensor, ...], create_graph: bool, need_graph: bool
 ) -> tuple[Tensor, ...]:
@@ -135,8 +132,7 @@ def _functional_inputs(
 
 
 # A transform turns its own derivative on again. Stock `no_grad` around it then holds for outer reverse levels only.
-for _transform in intercepted.differentiating_transforms:
-    redirects(functools.partial(redirect.of_function, _transform))(respecting_no_grad)
+redirects(*calls.differentiating_transforms)(respecting_no_grad)
 
 
 @rule(calls.make_dual)

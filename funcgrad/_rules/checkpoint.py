@@ -97,7 +97,7 @@ def _for_function(kwargs: dict[str, T]) -> dict[str, T]:
     return {name: value for name, value in kwargs.items() if name not in _STOCK_OPTIONS}
 
 
-@redirects(lambda: redirect.of_function(calls.checkpoint_function()))
+@redirects(calls.checkpoint_function())
 def _stock_checkpoint(original: object, /, function: Callable[..., T], *args: object, **kwargs: Any) -> T:
     contexts = kwargs.get("context_fn")
     kwargs = _for_function(kwargs)

@@ -5,8 +5,7 @@ six matrix products for a frozen layer, where four do. Such a call is linear in 
 the gradient are each one more call of the same kind.
 """
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -95,8 +94,9 @@ def _addmm(*args: Any, **options: object) -> Result:
     return _linear(input, weight.mT, bias)
 
 
+@rule(F.conv1d, F.conv2d, F.conv3d, takes_function=True)
 def _convolution(
-    space: int,
+    func: scope.TorchFunction,
     /,
     input: Tensor,
     weight: Tensor,
@@ -108,6 +108,7 @@ def _convolution(
 ) -> Result:
     if not in_forward_mode() or isinstance(padding, str) or not are_alike(input, weight, bias):
         return NotImplemented
+    space = (F.conv1d, F.conv2d, F.conv3d).index(func) + 1
     if not input.ndim == weight.ndim == space + 2 or (bias is not None and bias.shape != weight.shape[:1]):
         return NotImplemented
     if physical_size(input) * weight.numel() < FEWEST_MULTIPLICATIONS * input.shape[1]:
@@ -118,11 +119,6 @@ def _convolution(
     if bias is None or _is_shared_constant(bias):
         return convolve(input, weight, bias)[0]
     return convolve(input, weight, None)[0] + bias.view(-1, *[1] * space)
-
-
-_CONVOLUTIONS: dict[int, Callable[..., Tensor]] = {1: F.conv1d, 2: F.conv2d, 3: F.conv3d}
-for _space, _func in _CONVOLUTIONS.items():
-    rule(_func)(functools.partial(_convolution, _space))
 
 
 @rule(torch.mul, Tensor.mul)

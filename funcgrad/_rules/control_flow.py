@@ -1,8 +1,5 @@
 """Python code that looks at tensor values, which `vmap` cannot run."""
 
-import functools
-import sys
-import types
 from collections.abc import Callable
 from typing import Any
 
@@ -10,10 +7,12 @@ import torch
 from torch import Tensor
 
 from funcgrad._errors import TransformError
-from funcgrad._rules.registry import redirects, rule
-from funcgrad._torch import levels, redirect
+from funcgrad._rules.registry import once_imported, redirects, rule
+from funcgrad._torch import levels
 
 
+@rule(Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__complex__, Tensor.__index__, takes_function=True)
+@rule(Tensor.item, Tensor.tolist, takes_function=True)
 def _read_out(method: Callable[[Tensor], object], tensor: Tensor) -> object:
     """A value that is the same in every sample, such as an assertion's outcome or a padded length, can be read."""
     stock_raises = method is Tensor.tolist and levels.depth() and torch.__version__ < "2.11"
@@ -27,13 +26,6 @@ def _read_out(method: Callable[[Tensor], object], tensor: Tensor) -> object:
         )
     with levels.outside_transforms():
         return method(value)
-
-
-for _method in (
-    *(Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__complex__, Tensor.__index__),
-    *(Tensor.item, Tensor.tolist),
-):
-    rule(_method)(functools.partial(_read_out, _method))
 
 
 @rule(torch.is_nonzero, Tensor.is_nonzero)
@@ -64,12 +56,7 @@ def _any_is_batched(*operands: object) -> bool:
     return any(isinstance(operand, Tensor) and levels.is_batched(operand) for operand in operands)
 
 
-def _hugging_face_is_tracing() -> redirect.Redirect | None:
-    function = getattr(sys.modules.get("transformers.utils.import_utils"), "is_tracing", None)
-    return redirect.of_function(function) if isinstance(function, types.FunctionType) else None
-
-
-@redirects(_hugging_face_is_tracing)
+@once_imported("transformers.utils.import_utils:is_tracing", redirects)
 def _is_tracing(original: Callable[..., bool], /, tensor: object = None) -> bool:
     """Hugging Face models read a padding mask to see if they can skip it, unless told that its values are unknown."""
     return (isinstance(tensor, Tensor) and levels.is_batched(tensor)) or original(tensor)

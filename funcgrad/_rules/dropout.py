@@ -11,14 +11,14 @@ from torch import Tensor
 from funcgrad._rules import scope
 from funcgrad._rules.operands import Result, is_plain_float_tensor
 from funcgrad._rules.registry import built_in, rule
-from funcgrad._torch import intercepted, levels
+from funcgrad._torch import levels
 
 
 @rule(torch.dropout)
 def _dropout(input: Tensor, p: float, train: bool) -> Result:
     if not (train and 0 < p < 1 and levels.depth() and is_plain_float_tensor(input)):
         return NotImplemented
-    randomness = intercepted.vmap_randomness()
+    randomness = levels.vmap_randomness()
     if randomness <= {"same"}:
         with levels.outside_transforms():
             scaled_mask = torch.dropout(torch.ones_like(levels.first_sample(input)), p, train)

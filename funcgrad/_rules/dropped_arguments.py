@@ -5,7 +5,6 @@ mode sees the calls inside. A test reads the installed torch's source, and fails
 """
 
 import functools
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,9 +12,9 @@ from torch import Tensor
 
 from funcgrad._rules import registry
 from funcgrad._rules.scope import TorchFunction
-from funcgrad._torch import calls, redirect
+from funcgrad._torch import calls
 
-DROP_ARGUMENTS: tuple[Any, ...] = (F.l1_loss, torch.chain_matmul, Tensor.dim_order)
+DROP_ARGUMENTS: tuple[TorchFunction, ...] = (F.l1_loss, torch.chain_matmul, Tensor.dim_order)
 
 
 def _with_all_arguments(func: TorchFunction, original: TorchFunction, /, *args: object, **kwargs: object) -> object:
@@ -26,4 +25,4 @@ def _with_all_arguments(func: TorchFunction, original: TorchFunction, /, *args: 
 
 
 for _func in DROP_ARGUMENTS:
-    registry.redirects(functools.partial(redirect.of_function, _func))(functools.partial(_with_all_arguments, _func))
+    registry.redirects(_func)(functools.partial(_with_all_arguments, _func))

@@ -1,6 +1,5 @@
 """Elementwise functions whose stock derivatives are missing, wrong, NaN or costly somewhere."""
 
-import functools
 import math
 from collections.abc import Callable
 
@@ -123,6 +122,9 @@ def _logaddexp(input: Tensor, other: Tensor, **out: Tensor | None) -> Result:
     return top + (first + second).log()
 
 
+@rule(
+    torch.pow, Tensor.pow, Tensor.__pow__, Tensor.__rpow__, torch.float_power, Tensor.float_power, takes_function=True
+)
 def _complex_power(func: Callable[..., Tensor], /, input: object, exponent: object, **out: Tensor | None) -> Result:
     """Forward mode drops the imaginary part of the slope along a real operand of a complex power."""
     if out or not (_is_complex(input) or _is_complex(exponent)) or not in_forward_mode():
@@ -133,7 +135,3 @@ def _complex_power(func: Callable[..., Tensor], /, input: object, exponent: obje
 
 def _is_complex(operand: object) -> bool:
     return operand.is_complex() if isinstance(operand, Tensor) else isinstance(operand, complex)
-
-
-for _func in (torch.pow, Tensor.pow, Tensor.__pow__, Tensor.__rpow__, torch.float_power, Tensor.float_power):
-    rule(_func)(functools.partial(_complex_power, _func))

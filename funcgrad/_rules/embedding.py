@@ -12,10 +12,10 @@ from funcgrad._rules import scope
 from funcgrad._rules.autocast import autocast_as
 from funcgrad._rules.operands import Result
 from funcgrad._rules.registry import redirects, routed, rule
-from funcgrad._torch import calls, levels, redirect
+from funcgrad._torch import calls, levels
 
 
-@redirects(lambda: calls.renormalise_rows and redirect.of_function(calls.renormalise_rows))
+@redirects(calls.renormalise_rows)
 def _max_norm(
     original: Callable[..., Tensor], /, weight: Tensor, indices: Tensor, limit: float, order: float
 ) -> Tensor:

@@ -7,10 +7,10 @@ from funcgrad._primitives.grouped import GroupedProduct
 from funcgrad._rules import scope
 from funcgrad._rules.operands import Result, is_plain_float_tensor
 from funcgrad._rules.registry import rule
-from funcgrad._torch import intercepted, levels
+from funcgrad._torch import calls, levels
 
 
-@rule(intercepted.grouped_mm)
+@rule(calls.grouped_mm)
 def _grouped_mm(
     input: Tensor,
     mat2: Tensor,

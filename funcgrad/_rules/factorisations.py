@@ -92,6 +92,7 @@ def _logdet(input: Tensor) -> Result:
     return torch.logdet(input.detach()) + _log_ratio(input) if _needs_formula(input) else NotImplemented
 
 
+@rule(torch.slogdet, Tensor.slogdet, torch.linalg.slogdet, takes_function=True)
 def _slogdet(func: TorchFunction, /, input: Tensor, **out: object) -> tuple[Tensor, Tensor] | NotImplementedType:
     if out or not _needs_formula(input):
         return NotImplemented
@@ -101,10 +102,6 @@ def _slogdet(func: TorchFunction, /, input: Tensor, **out: object) -> tuple[Tens
     if input.is_complex():
         sign = sign * (1j * ratio.imag).exp()
     return type(values)((sign, logarithm + ratio.real))
-
-
-for _func in (torch.slogdet, Tensor.slogdet, torch.linalg.slogdet):
-    rule(_func)(functools.partial(_slogdet, _func))
 
 
 def _substitute(LU: Tensor, pivots: Tensor, B: Tensor, left: bool, adjoint: bool) -> Tensor:

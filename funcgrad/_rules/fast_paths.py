@@ -5,7 +5,6 @@ compute another function than the ordinary path does, so they are written out he
 """
 
 import copy
-import functools
 from collections.abc import Callable
 
 import torch
@@ -14,7 +13,7 @@ from torch import Tensor, nn
 
 from funcgrad._rules.operands import is_constant
 from funcgrad._rules.registry import redirects
-from funcgrad._torch import calls, intercepted, redirect
+from funcgrad._torch import calls, modules
 
 
 def _is_inference(layer: nn.TransformerEncoderLayer, src: Tensor) -> bool:
@@ -38,7 +37,7 @@ def _additive(mask: Tensor, like: Tensor) -> Tensor:
     return torch.where(mask, -torch.inf, 0.0).to(like.dtype)
 
 
-@redirects(functools.partial(redirect.of_function, nn.TransformerEncoder.forward))  # type: ignore[arg-type]
+@redirects(nn.TransformerEncoder.forward)
 def _encoder(
     original: Callable[..., Tensor],
     /,
@@ -74,7 +73,7 @@ def _encoder(
     return output if self.norm is None else self.norm(output)
 
 
-@redirects(functools.partial(redirect.of_function, nn.TransformerEncoderLayer.forward))  # type: ignore[arg-type]
+@redirects(nn.TransformerEncoderLayer.forward)
 def _layer(
     original: Callable[..., Tensor],
     /,
@@ -84,7 +83,7 @@ def _layer(
     src_key_padding_mask: Tensor | None = None,
     is_causal: bool = False,
 ) -> Tensor:
-    if not (_is_inference(self, src) and intercepted.has_fused_settings(self)):
+    if not (_is_inference(self, src) and modules.has_fused_settings(self)):
         return original(self, src, src_mask, src_key_padding_mask, is_causal)
     if src.is_nested:
         with calls.disable_torch_function():

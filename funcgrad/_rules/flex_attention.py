@@ -30,7 +30,7 @@ def _redirect() -> redirect.Redirect:
     return redirect.of_function(stock.flex_attention)  # type: ignore[arg-type]
 
 
-@registry.redirects(_redirect)
+@registry.redirects(stock.flex_attention)
 def _routed(original: Callable[..., _Result], /, *args: object, **kwargs: object) -> _Result:
     return _flex_attention(False, *args, **kwargs)  # type: ignore[arg-type]
 

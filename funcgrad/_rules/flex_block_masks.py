@@ -12,7 +12,7 @@ from funcgrad._errors import TransformError
 from funcgrad._primitives.attention_flex import EMPTY, FULL, PARTIAL, Mod, TileKinds
 from funcgrad._rules.flex_mods import BATCH, HEAD, TracedMod, trace
 from funcgrad._rules.registry import once_imported, redirects
-from funcgrad._torch import levels, redirect
+from funcgrad._torch import levels
 
 MaskMod = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 Shape = tuple[int, int, int, int]
@@ -94,7 +94,7 @@ def _ordered(is_listed: Tensor) -> tuple[Tensor, Tensor]:
     return flags.sum(-1).int(), flags.argsort(dim=-1, descending=True, stable=True).int()
 
 
-@redirects(lambda: redirect.of_function(stock.create_block_mask))  # type: ignore[arg-type]
+@redirects(stock.create_block_mask)
 def create_block_mask(
     original: Callable[..., stock.BlockMask],
     /,
@@ -122,7 +122,7 @@ def create_block_mask(
     return stock.BlockMask((Q_LEN, KV_LEN), *by_query, *by_key, tile, mask_mod)
 
 
-@redirects(once_imported("transformers.masking_utils", "flex_attention_mask"))
+@once_imported("transformers.masking_utils:flex_attention_mask", redirects)
 def _hugging_face_mask(original: Callable[..., stock.BlockMask], /, *args: object, **kwargs: object) -> stock.BlockMask:
     """It branches on whether there is padding. One extra padded key makes that true for all samples of a vmap."""
     padding = kwargs.get("attention_mask")

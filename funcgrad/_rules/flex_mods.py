@@ -17,7 +17,7 @@ from funcgrad._primitives.attention_flex import Mod
 from funcgrad._rules import scope
 from funcgrad._rules.mode import composable
 from funcgrad._rules.scope import TorchFunction
-from funcgrad._torch import calls, levels, random_calls
+from funcgrad._torch import calls, levels
 from funcgrad._trees import tree
 
 SCORE, BATCH, HEAD, QUERY, KEY = range(5)
@@ -157,7 +157,7 @@ class _Recorder(TorchFunctionMode):
     ) -> tree.PyTree:
         kwargs = kwargs or {}
         name = calls.name_of(func)
-        if random_calls.is_random(func) and not random_calls.has_dropout_off(func, args, kwargs):
+        if calls.is_random(func) and not calls.has_dropout_off(func, args, kwargs):
             raise _Untraceable("draws random numbers")
         leaves = tree.flatten((args, kwargs))[0]
         bounds = [(leaf.start, leaf.stop, leaf.step) for leaf in leaves if isinstance(leaf, slice)]

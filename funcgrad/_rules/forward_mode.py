@@ -11,7 +11,6 @@ from funcgrad._rules import scope
 from funcgrad._rules.operands import in_forward_mode
 from funcgrad._rules.registry import rule
 from funcgrad._torch import levels
-from funcgrad._torch.intercepted import has_tangent
 
 
 def with_tangent_dtype(scalar: Tensor, args: tuple[object, ...]) -> Tensor:
@@ -22,7 +21,7 @@ def with_tangent_dtype(scalar: Tensor, args: tuple[object, ...]) -> Tensor:
     dtype = scalar.dtype
     if dtype in (torch.float64, torch.complex128) or not (levels.has_dual_level() and is_inexact(scalar)):
         return scalar
-    if any(isinstance(arg, int | float | complex) for arg in args) and has_tangent(scalar):
+    if any(isinstance(arg, int | float | complex) for arg in args) and levels.has_tangent(scalar):
         memory = levels.storage_key(scalar)
         if not any(isinstance(arg, Tensor) and levels.storage_key(arg) == memory for arg in args):
             scalar = scalar.to(dtype, copy=True)
@@ -49,4 +48,4 @@ def _tangent_replaces_graph(tensor: Tensor) -> bool:
     """Whether a funcgrad call tracks the tensor in forward mode only, where a plain pass would give it a graph."""
     if not scope.current().order or levels.transforms()[-1:] != ["jvp"]:
         return False
-    return levels.level_of(tensor) == levels.depth() and has_tangent(tensor)
+    return levels.level_of(tensor) == levels.depth() and levels.has_tangent(tensor)

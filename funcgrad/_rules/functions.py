@@ -79,8 +79,8 @@ def _attribute(original: scope.TorchFunction, function: Any, name: str, /) -> An
 
 
 if calls.function_apply is not None:
-    registry.redirects(lambda: redirect.of_function(calls.function_apply))(_apply)  # type: ignore[arg-type]
+    registry.redirects(calls.function_apply)(_apply)
 else:
-    registry.redirects(lambda: redirect.of_method(torch.autograd.Function, "apply"))(_apply)
-    registry.redirects(lambda: redirect.of_function(calls.function_under_transforms))(_under_transforms)
-    registry.redirects(lambda: redirect.of_method(type(torch.autograd.Function), "__getattribute__"))(_attribute)
+    registry.redirects(redirect.of_method(torch.autograd.Function, "apply"))(_apply)
+    registry.redirects(calls.function_under_transforms)(_under_transforms)
+    registry.redirects(redirect.of_method(type(torch.autograd.Function), "__getattribute__"))(_attribute)

@@ -4,7 +4,6 @@ Stock torch has the compiler trace their bodies, to find the tensors that those 
 with the compiler off the captured tensors would get no gradient.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 
 from funcgrad._errors import TransformError
 from funcgrad._rules.registry import redirects
-from funcgrad._torch import control_flow, levels, redirect
+from funcgrad._torch import calls, levels
 from funcgrad._trees.tree import PyTree
 
 _Body = Callable[..., PyTree]
@@ -31,6 +30,7 @@ def _stacked(steps: Sequence[Sequence[Tensor | None]]) -> list[Tensor | None]:
     return [None if column[0] is None else torch.stack(column) for column in zip(*steps)]
 
 
+@redirects(calls.control_flow["cond"])
 def _cond(
     original: _Body, /, pred: Tensor | bool, true_fn: _Body, false_fn: _Body, operands: Sequence[PyTree] = ()
 ) -> PyTree:
@@ -38,6 +38,7 @@ def _cond(
     return branch(*operands)
 
 
+@redirects(calls.control_flow["while_loop"])
 def _while_loop(
     original: _Body,
     /,
@@ -66,7 +67,7 @@ def _scan(
     carry = list(init)
     steps = []
     for slices in zip(*map(torch.unbind, xs), strict=True):
-        leaves, spec = control_flow.flatten(combine_fn(*carry, *slices, *additional_inputs))
+        leaves, spec = calls.tree_flatten(combine_fn(*carry, *slices, *additional_inputs))
         carry = leaves[: len(init)]
         steps.append(leaves[len(init) :])
     return spec.unflatten([*carry, *_stacked(steps)])
@@ -76,6 +77,7 @@ def _map(original: _Body, /, f: _Body, xs: Sequence[Tensor], args: Sequence[Tens
     return _scan(original, f, [], xs, args)
 
 
+@redirects(calls.control_flow["associative_scan"])
 def _associative_scan(
     original: _Body, /, combine_fn: _Body, xs: PyTree, dim: int, reverse: bool = False, combine_mode: str = "pointwise"
 ) -> PyTree:
@@ -83,18 +85,13 @@ def _associative_scan(
     return original(combine_fn, xs, dim, reverse, "generic")
 
 
-def _for_operator(handler: _Body) -> _Body:
-    return lambda original, operator, /, *args, **kwargs: handler(original, *args, **kwargs)
+def _redirect_operator(name: str, replacement: _Body) -> None:
+    """An exported program calls the operators themselves, and `scan` and `map` always do."""
+
+    @redirects(calls.control_flow_operators[name])
+    def call(original: _Body, operator: object, /, *args: object, **kwargs: object) -> PyTree:
+        return replacement(original, *args, **kwargs)
 
 
-_FOR_FUNCTIONS: dict[str, _Body] = {"cond": _cond, "while_loop": _while_loop, "associative_scan": _associative_scan}
-# An exported program calls the operators themselves.
-_FOR_OPERATORS: dict[str, _Body] = {"cond": _cond, "while_loop": _while_loop, "scan": _scan, "map": _map}
-
-for _name, _function in control_flow.FUNCTIONS.items():
-    if _function is not None:
-        redirects(functools.partial(redirect.of_function, _function))(_FOR_FUNCTIONS[_name])
-
-for _name, _call in control_flow.OPERATOR_CALLS.items():
-    if _call is not None:
-        redirects(functools.partial(redirect.of_function, _call))(_for_operator(_FOR_OPERATORS[_name]))
+for _name, _replacement in {"cond": _cond, "while_loop": _while_loop, "scan": _scan, "map": _map}.items():
+    _redirect_operator(_name, _replacement)

@@ -10,7 +10,7 @@ from funcgrad._errors import TransformError
 from funcgrad._primitives.kernel import Apply, Kernel, Tensors, VmapInfo, batch_axis_first
 from funcgrad._rules import scope
 from funcgrad._rules.registry import redirects, rule
-from funcgrad._torch import calls, dispatch, levels, redirect
+from funcgrad._torch import calls, dispatch, levels
 from funcgrad._trees import tree
 
 _Hook = Callable[..., object]
@@ -69,6 +69,7 @@ def _register_hook(tensor: Tensor, hook: _Hook) -> RemovableHandle | NotImplemen
     return tensor.register_hook(_only_observing(hook)) if scope.is_within(scope.JACOBIAN_PRODUCT) else NotImplemented
 
 
+@redirects(*calls.backward_hook_getters)
 def _hooks_of(original: Callable[..., object], /, module: nn.Module) -> object:
     scope.note_custom_backward()
     hooks = original(module)
@@ -84,7 +85,3 @@ def _hooks_of(original: Callable[..., object], /, module: nn.Module) -> object:
             "torch.func. Use register_full_backward_hook."
         )
     return hooks
-
-
-for _getter in calls.backward_hook_getters:
-    redirects(lambda getter=_getter: redirect.of_function(getter))(_hooks_of)  # type: ignore[misc]

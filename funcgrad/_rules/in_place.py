@@ -13,7 +13,7 @@ from torch import Tensor
 from funcgrad._rules import scope
 from funcgrad._rules.operands import Result, is_constant
 from funcgrad._rules.registry import rule
-from funcgrad._torch import calls, intercepted, levels, saved
+from funcgrad._torch import calls, levels, saved
 from funcgrad._trees import tree
 
 # Their backward needs no values, so on part of a tensor they can run as they are.
@@ -101,7 +101,7 @@ def _updates_captured_state(target: Tensor, operands: tree.PyTree) -> bool:
         return False
     if torch.is_grad_enabled():
         return all(map(is_constant, tensors))
-    return not (levels.is_forward_grad_enabled() and any(map(intercepted.has_tangent, tensors)))
+    return not (levels.is_forward_grad_enabled() and any(map(levels.has_tangent, tensors)))
 
 
 def _add_vmapped_axes(target: Tensor, operands: list[Tensor]) -> None:
@@ -119,23 +119,19 @@ def _add_vmapped_axes(target: Tensor, operands: list[Tensor]) -> None:
         saved.swap_tensor_impl(target, widened)
 
 
-def _factory(func: scope.TorchFunction) -> scope.Rule:
-    def make(*args: object, **kwargs: object) -> Result:
-        if not levels.depth() or kwargs.get("out") is not None:
-            return NotImplemented
-        tensor: Tensor = func(*args, **kwargs)
-        vars(tensor)[_CREATED_AT_DEPTH] = levels.depth()
-        return tensor
-
-    return make
-
-
-for _func in (
+@rule(
     *(torch.zeros, torch.ones, torch.empty, torch.full, Tensor.clone, torch.clone),
     *(torch.zeros_like, torch.ones_like, torch.empty_like, torch.full_like),
     *(Tensor.new_zeros, Tensor.new_ones, Tensor.new_empty, Tensor.new_full),
-):
-    rule(_func)(_factory(_func))
+    takes_function=True,
+)
+def _new_tensor(func: scope.TorchFunction, /, *args: object, **kwargs: object) -> Result:
+    """Record under which transforms it was made, for `_add_vmapped_axes`."""
+    if not levels.depth() or kwargs.get("out") is not None:
+        return NotImplemented
+    tensor: Tensor = func(*args, **kwargs)
+    vars(tensor)[_CREATED_AT_DEPTH] = levels.depth()
+    return tensor
 
 
 def through_copy(formula: scope.Rule, target: Tensor, /, *args: object, **kwargs: object) -> Result:
@@ -144,14 +140,14 @@ def through_copy(formula: scope.Rule, target: Tensor, /, *args: object, **kwargs
     return result if result is NotImplemented else target.copy_(result)
 
 
-def _where_batched(out_of_place: scope.TorchFunction) -> scope.Rule:
-    """For in-place functions that vmap would run in a loop."""
-
-    def write(target: Tensor, *args: object, **kwargs: object) -> Result:
-        return through_copy(out_of_place, target, *args, **kwargs) if levels.is_batched(target) else NotImplemented
-
-    return write
-
-
-for _name in ("scatter", "index_copy", "addcmul", "addcdiv", "clamp", "clip", "cumsum", "tril", "triu", "lerp"):
-    rule(getattr(Tensor, f"{_name}_"))(_where_batched(getattr(Tensor, _name)))
+@rule(
+    *(Tensor.scatter_, Tensor.index_copy_, Tensor.addcmul_, Tensor.addcdiv_, Tensor.lerp_),
+    *(Tensor.clamp_, Tensor.clip_, Tensor.cumsum_, Tensor.tril_, Tensor.triu_),
+    takes_function=True,
+)
+def _batched_write(method: scope.TorchFunction, target: Tensor, /, *args: object, **kwargs: object) -> Result:
+    """Vmap would run these in a loop, unlike their out-of-place forms."""
+    if not levels.is_batched(target):
+        return NotImplemented
+    out_of_place = getattr(Tensor, method.__name__.removesuffix("_"))
+    return through_copy(out_of_place, target, *args, **kwargs)

@@ -112,15 +112,12 @@ def _masked_select(input: Tensor, mask: Tensor, **out: Tensor | None) -> Result:
     return _read(input, mask) if _is_batched_mask(mask) else input[mask]
 
 
+@rule(torch.index_put, Tensor.index_put, torch.index_put_, Tensor.index_put_, takes_function=True)
 def _index_put(
     func: Callable[..., Tensor], /, input: Tensor, indices: Sequence[Tensor], values: Tensor, accumulate: bool = False
 ) -> Result:
     places = _as_integers(input, tuple(indices)) if any(map(_is_batched_mask, indices)) else None
     return NotImplemented if places is None else func(input, places, values, accumulate)
-
-
-for _func in (torch.index_put, Tensor.index_put, torch.index_put_, Tensor.index_put_):
-    rule(_func)(functools.partial(_index_put, _func))
 
 
 @rule(torch.index_fill, Tensor.index_fill)

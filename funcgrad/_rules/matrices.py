@@ -1,6 +1,5 @@
 """Calls that read one triangle of a matrix, though their stock forward mode reads all of its tangent."""
 
-import functools
 from collections.abc import Callable
 from types import NotImplementedType
 
@@ -12,19 +11,14 @@ from funcgrad._rules.registry import rule
 from funcgrad._trees.tree import PyTree
 
 
+@rule(torch.cholesky, Tensor.cholesky, torch.linalg.cholesky, torch.linalg.cholesky_ex, takes_function=True)
+@rule(torch.linalg.eigh, torch.linalg.eigvalsh, takes_function=True)
 def _of_symmetric(func: Callable[..., PyTree], matrix: Tensor, /, *args: object, **kwargs: object) -> PyTree:
     """Their gradient is made symmetric, so the tangent must be too."""
     if not in_forward_mode() or matrix.ndim < 2 or matrix.shape[-1] != matrix.shape[-2]:
         return NotImplemented
     symmetric = (matrix + matrix.mH) / 2
     return func(matrix.detach() + (symmetric - symmetric.detach()), *args, **kwargs)
-
-
-for _func in (
-    *(torch.cholesky, Tensor.cholesky, torch.linalg.cholesky, torch.linalg.cholesky_ex),
-    *(torch.linalg.eigh, torch.linalg.eigvalsh),
-):
-    rule(_func)(functools.partial(_of_symmetric, _func))
 
 
 @rule(torch.linalg.pinv)

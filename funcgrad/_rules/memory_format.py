@@ -1,7 +1,5 @@
 """Channels-last memory, which `vmap` cannot ask for or give. It changes no value, so the request is dropped."""
 
-import functools
-
 import torch
 from torch import Tensor
 
@@ -13,6 +11,8 @@ from funcgrad._torch import levels
 _CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
 
 
+@rule(Tensor.contiguous, Tensor.is_contiguous, Tensor.to, takes_function=True)
+@rule(Tensor.half, Tensor.bfloat16, Tensor.float, Tensor.double, Tensor.cfloat, Tensor.cdouble, takes_function=True)
 def _in_plain_order(func: TorchFunction, tensor: Tensor, /, *args: object, **kwargs: object) -> Result | bool:
     formats = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.memory_format)]
     if not formats or formats[0] not in _CHANNELS_LAST or "vmap" not in levels.transforms():
@@ -21,7 +21,3 @@ def _in_plain_order(func: TorchFunction, tensor: Tensor, /, *args: object, **kwa
         return False if levels.is_batched(tensor) else NotImplemented
     others = [value for value in args if value is not formats[0]]
     return func(tensor, *others, **{**kwargs, "memory_format": torch.contiguous_format})
-
-
-for _name in ("contiguous", "is_contiguous", "to", "half", "bfloat16", "float", "double", "cfloat", "cdouble"):
-    rule(getattr(Tensor, _name))(functools.partial(_in_plain_order, getattr(Tensor, _name)))

@@ -16,7 +16,7 @@ from funcgrad._rules import forward_mode, in_place, registry, scope, stop_gradie
 from funcgrad._rules.scope import TorchFunction
 from funcgrad._runtime.autocast import without_cast_cache
 from funcgrad._state.random import note_draw
-from funcgrad._torch import calls, compiled, levels, random_calls, redirect
+from funcgrad._torch import calls, compiled, levels, redirect
 from funcgrad._trees import tree
 
 
@@ -59,7 +59,7 @@ def _kind_of(func: TorchFunction) -> _Kind:
 
 def _traits_of(func: TorchFunction) -> _Traits:
     kind = _kind_of(func)
-    may_draw = kind is _Kind.CUSTOM_OPERATOR or (kind is not _Kind.CALLS_OTHERS and random_calls.is_random(func))
+    may_draw = kind is _Kind.CUSTOM_OPERATOR or (kind is not _Kind.CALLS_OTHERS and calls.is_random(func))
     computes = func is not Tensor.to and isinstance(func, _FUNCTION_TYPES | types.WrapperDescriptorType)
     passes_through = kind is _Kind.PLAIN and not may_draw and func not in registry.BUILT_IN
     return _TRAITS.setdefault(func, _Traits(kind, may_draw, computes, passes_through))
@@ -87,7 +87,7 @@ class _RuleMode(TorchFunctionMode):
             args, kwargs = tree.substitute_arguments(args, kwargs, now.substitutes)
         if now.unused and traits.computes:
             now.unused.difference_update(map(id, tree.tensors((args, kwargs))))
-        if traits.may_draw and not random_calls.has_dropout_off(func, args, kwargs):
+        if traits.may_draw and not calls.has_dropout_off(func, args, kwargs):
             note_draw()
             scope.note_generators([kwargs["generator"]] if kwargs.get("generator") else [])
         if now.observers and (traits.kind is _Kind.WRITES or "out" in kwargs):

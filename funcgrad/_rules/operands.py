@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from funcgrad._rules import scope
-from funcgrad._torch import intercepted, levels
+from funcgrad._torch import levels
 
 Result = Tensor | NotImplementedType
 """What a rule returns. NotImplemented leaves the call to the next rule, and in the end to torch."""
@@ -28,7 +28,7 @@ def tangent_is_differentiated(tensor: Tensor) -> bool:
 
 def is_constant(tensor: Tensor) -> bool:
     """Whether the tensor neither requires grad nor has a tangent, at any level."""
-    return not (levels.is_tracked(tensor) or intercepted.has_tangent(tensor))
+    return not (levels.is_tracked(tensor) or levels.has_tangent(tensor))
 
 
 def is_plain_float_tensor(tensor: object) -> bool:

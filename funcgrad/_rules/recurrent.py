@@ -13,7 +13,7 @@ from funcgrad._errors import TransformError
 from funcgrad._rules import scope
 from funcgrad._rules.operands import Result, count_temporaries
 from funcgrad._rules.registry import redirects, routed, rule
-from funcgrad._torch import calls, levels, redirect
+from funcgrad._torch import calls, levels
 
 State = tuple[Tensor, ...]
 Cell = Callable[[Tensor, Tensor, State], State]
@@ -207,7 +207,7 @@ def _pad(data: Tensor, batch_sizes: Tensor, batch_first: bool, padding_value: fl
     return torch.stack(padded, int(batch_first)), torch.tensor(lengths, device="cpu")
 
 
-@redirects(lambda: redirect.of_function(nn.RNNBase.flatten_parameters))  # type: ignore[arg-type]
+@redirects(nn.RNNBase.flatten_parameters)
 def _flatten_parameters(original: Callable[..., None], /, module: nn.Module) -> None:
     """For cuDNN it would move the memory of the weights, which are substitutes or a transform's wrappers."""
     if not (levels.depth() or scope.current().substitutes):

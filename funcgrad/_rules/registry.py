@@ -1,6 +1,6 @@
 """Which rule replaces which torch call."""
 
-import sys
+import functools
 import types
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -11,61 +11,58 @@ import torch
 from funcgrad._rules import scope
 from funcgrad._rules.scope import Rule, TorchFunction
 from funcgrad._torch import canonical_arguments, redirect
+from funcgrad._torch.probe import if_imported
 
-R = TypeVar("R", bound=Callable[..., Any])
+R = TypeVar("R", bound=Rule)
+Decorator = Callable[[Rule], Rule]
 Context = AbstractContextManager[object]
 
 _NO_MODE = nullcontext()
 
 BUILT_IN: dict[TorchFunction, tuple[Rule, ...]] = {}
 FROM_USERS: dict[TorchFunction, Rule] = {}
-_PENDING_REDIRECTS: set[tuple[Callable[[], redirect.Redirect | None], redirect.Handler]] = set()
-_PENDING_RULES: set[tuple[Callable[[], TorchFunction | None], Rule]] = set()
 _REDIRECTS: dict[redirect.Redirect, redirect.Handler] = {}
+_NOT_YET_IMPORTED: set[tuple[str, Callable[..., Decorator], Rule]] = set()
 
 
-def rule(*funcs: TorchFunction | None) -> Callable[[R], R]:
-    """Add a built-in rule for calls that a torch function mode sees. The calls that it makes are stock."""
+def rule(*funcs: TorchFunction | None, takes_function: bool = False) -> Callable[[R], R]:
+    """Add a built-in rule for calls that a torch function mode sees. The calls that it makes are stock.
+
+    With `takes_function`, the rule's first argument is the function that was called. None stands for a function that
+    this version of torch lacks.
+    """
 
     def add(replacement: R) -> R:
-        for func in funcs:
-            if func is not None:
-                BUILT_IN[func] = (*BUILT_IN.get(func, ()), replacement)
+        for func in filter(None, funcs):
+            own = functools.partial(replacement, func) if takes_function else replacement
+            BUILT_IN[func] = (*BUILT_IN.get(func, ()), own)
         return replacement
 
     return add
 
 
-def rule_once_found(find: Callable[[], TorchFunction | None]) -> Callable[[R], R]:
-    """Add a built-in rule for a Function of a library that may load later. `find` is retried until it succeeds."""
-
-    def add(replacement: R) -> R:
-        _PENDING_RULES.add((find, replacement))
-        return replacement
-
-    return add
-
-
-def redirects(find: Callable[[], redirect.Redirect | None]) -> Callable[[R], R]:
-    """Add a built-in rule for calls that no mode sees. `find` is retried, as a library may load later."""
+def redirects(*targets: TorchFunction | redirect.Redirect | None) -> Callable[[R], R]:
+    """Add a built-in rule for Python functions that no mode sees. Its first argument is the original function."""
 
     def add(handler: R) -> R:
-        _PENDING_REDIRECTS.add((find, handler))
+        for target in targets:
+            if isinstance(target, types.FunctionType):
+                _REDIRECTS[redirect.of_function(target)] = handler
+            elif isinstance(target, redirect.Redirect):
+                _REDIRECTS[target] = handler
         return handler
 
     return add
 
 
-def once_imported(module: str, *path: str) -> Callable[[], redirect.Redirect | None]:
-    """What `redirects` takes for a function or method of a library, which funcgrad does not import."""
+def once_imported(path: str, register: Callable[..., Decorator]) -> Callable[[R], R]:
+    """Apply `rule` or `redirects` to the object at "module:name", once the user has imported that module."""
 
-    def find() -> redirect.Redirect | None:
-        found: object = sys.modules.get(module)
-        for name in path:
-            found = getattr(found, name, None)
-        return redirect.of_function(found) if isinstance(found, types.FunctionType) else None
+    def add(replacement: R) -> R:
+        _NOT_YET_IMPORTED.add((path, register, replacement))
+        return replacement
 
-    return find
+    return add
 
 
 def dispatch(func: TorchFunction, args: tuple[object, ...], kwargs: dict[str, object], mode: Context = _NO_MODE) -> Any:
@@ -118,14 +115,10 @@ def handlers_of(family: types.ModuleType) -> list[tuple[redirect.Redirect, redir
 
 def handlers() -> list[tuple[redirect.Redirect, redirect.Handler]]:
     """All redirects that `composable()` turns on."""
-    for find_function, replacement in list(_PENDING_RULES):
-        if (function := find_function()) is not None:
-            rule(function)(replacement)
-            _PENDING_RULES.discard((find_function, replacement))
-    for find, handler in list(_PENDING_REDIRECTS):
-        if (place := find()) is not None:
-            _REDIRECTS[place] = handler
-            _PENDING_REDIRECTS.discard((find, handler))
+    for path, register, replacement in list(_NOT_YET_IMPORTED):
+        if (target := if_imported(path)) is not None:
+            register(target)(replacement)
+            _NOT_YET_IMPORTED.discard((path, register, replacement))
     found = dict(_REDIRECTS)
     for func in list(FROM_USERS):
         if isinstance(func, types.FunctionType) and "handle_torch_function" not in func.__code__.co_names:

@@ -1,6 +1,5 @@
 """TorchScript. Once optimised it gives zero second derivatives, and no rule reaches the operators inside it."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -33,6 +32,7 @@ def _wrong_operators(operators: set[str]) -> set[str]:
     return custom | (operators & {f"aten::{name}" for name in names | _WRONG_FORWARD})
 
 
+@redirects(*[redirect.of_method(kind, "__call__") for kind in script.CALLABLE_TYPES])
 def _call(original: Callable[..., Any], scripted: Any, /, *args: object, **kwargs: object) -> Any:
     operators = script.operators(scripted)
     if operators & {"aten::grad", "aten::backward"} and scope.current().order == 1:
@@ -45,7 +45,3 @@ def _call(original: Callable[..., Any], scripted: Any, /, *args: object, **kwarg
     note_draw()
     args = tree.substitute(args, scope.current().substitutes)
     return script.run_unoptimised(scripted, lambda: respecting_no_grad(original, scripted, *args, **kwargs))
-
-
-for _type in script.CALLABLE_TYPES:
-    redirects(functools.partial(redirect.of_method, _type, "__call__"))(_call)

@@ -8,11 +8,11 @@ from funcgrad._rules import scope
 from funcgrad._rules.registry import redirects
 from funcgrad._runtime.interrupts import Undo
 from funcgrad._state.snapshot import Snapshot
-from funcgrad._torch import calls, redirect
+from funcgrad._torch import calls
 from funcgrad._trees.tree import PyTree
 
 
-@redirects(lambda: calls.reparametrized_call and redirect.of_function(calls.reparametrized_call))
+@redirects(calls.reparametrized_call)
 def _functional_call(
     original: Callable[..., PyTree],
     /,

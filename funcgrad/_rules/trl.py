@@ -3,7 +3,6 @@
 import copy
 import functools
 import inspect
-import sys
 import types
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -15,10 +14,11 @@ from torch import Tensor
 
 from funcgrad._errors import TransformError
 from funcgrad._rules import scope
-from funcgrad._rules.registry import once_imported, redirects, rule_once_found
+from funcgrad._rules.registry import once_imported, redirects, rule
 from funcgrad._torch import levels
+from funcgrad._torch.probe import if_imported
 
-_KERNEL = "trl.kernels.chunked_logprob"
+_FUSED_HEAD = "trl.kernels.chunked_logprob:ChunkedLogProbFunction"
 _STATISTICS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 _TRAINER = "the compute_loss of one of TRL's trainers"
 
@@ -26,17 +26,13 @@ Trainer = Any
 """An SFTTrainer or a DPOTrainer. funcgrad does not import TRL."""
 
 
-def _fused_head() -> Any:
-    return getattr(sys.modules.get(_KERNEL), "ChunkedLogProbFunction", None)
-
-
-@rule_once_found(_fused_head)
+@once_imported(_FUSED_HEAD, rule)
 def _chunked_log_probs(*args: Any) -> tuple[Tensor | None, ...] | types.NotImplementedType:
     """It writes tiles of logits into one buffer, and has a first derivative only."""
     if scope.plain_first_order():
         return NotImplemented
     # TRL changes this Function between versions, and a formula for other arguments would be a guess.
-    names = list(inspect.signature(_fused_head().forward).parameters)[1:]
+    names = list(inspect.signature(if_imported(_FUSED_HEAD).forward).parameters)[1:]
     if names != list(inspect.signature(_log_probs).parameters):
         raise TransformError(
             "funcgrad has no formula for the fused head of this version of TRL. In place of compute_loss, pass "
@@ -83,7 +79,7 @@ def _log_probs(
     return -F.cross_entropy(logits, targets, reduction="none"), entropy, log_sum_sq_probs, mean_logits, is_top1, None
 
 
-@redirects(once_imported(_KERNEL, "_use_triton"))
+@once_imported("trl.kernels.chunked_logprob:_use_triton", redirects)
 def _scores_every_position(original: Callable[[torch.device], bool], /, device: torch.device) -> bool:
     """On a GPU the head picks the labelled positions by a mask, whose count differs between samples."""
     return "vmap" not in levels.transforms() and original(device)
@@ -104,7 +100,7 @@ class _WithoutGathering:
     gather_for_metrics = gather
 
 
-@redirects(once_imported("trl.trainer.sft_trainer", "SFTTrainer", "compute_loss"))
+@once_imported("trl.trainer.sft_trainer:SFTTrainer.compute_loss", redirects)
 def _without_metrics(original: Callable[..., object], /, trainer: Trainer, *args: object, **kwargs: object) -> object:
     """Its metrics differ between samples, so vmap could not read them. Nor do they belong in the trainer's logs."""
     if not scope.current().substitutes and not levels.depth():
@@ -136,7 +132,7 @@ def _without_mean_logits(model: Callable[..., object], /, **inputs: object) -> o
     return types.SimpleNamespace(**vars(outputs) | {"mean_logits": _UnloggedLogits()})
 
 
-@redirects(once_imported("trl.trainer.dpo_trainer", "DPOTrainer", "compute_loss"))
+@once_imported("trl.trainer.dpo_trainer:DPOTrainer.compute_loss", redirects)
 def _on_pairs(
     original: Callable[..., object],
     /,

@@ -1,17 +1,18 @@
 """Wrappers that change how a module runs, and not what it computes."""
 
-import functools
 from collections.abc import Callable
 
 import torch
 from torch import nn
 
 from funcgrad._rules import scope
-from funcgrad._rules.registry import redirects
+from funcgrad._rules.registry import once_imported, redirects
 from funcgrad._torch import calls, compiled, redirect
+from funcgrad._torch.probe import if_imported
 from funcgrad._trees import tree
 
 
+@redirects(nn.DataParallel.forward, nn.parallel.DistributedDataParallel.forward)
 def _replicated(
     original: Callable[..., object],
     /,
@@ -28,16 +29,7 @@ def _replicated(
     return wrapper.module(*args, **kwargs)
 
 
-for _wrapper in (nn.DataParallel, nn.parallel.DistributedDataParallel):
-    redirects(functools.partial(redirect.of_function, _wrapper.forward))(_replicated)  # type: ignore[arg-type]
-
-
-def _eager_switch() -> redirect.Redirect | None:
-    switch = compiled.eager_switch()
-    return switch and redirect.of_function(switch)
-
-
-@redirects(_eager_switch)
+@once_imported(compiled.EAGER_SWITCH, redirects)
 def _stay_eager(original: Callable[..., object], /, *args: object, **kwargs: object) -> object:
     """Compiled code has no second derivative, and no rule reaches inside it."""
     # Without the rules, as in verification, stock control flow needs the compiler.
@@ -47,10 +39,10 @@ def _stay_eager(original: Callable[..., object], /, *args: object, **kwargs: obj
     return None
 
 
-@redirects(functools.partial(redirect.of_function, torch.compile))  # type: ignore[arg-type]
+@redirects(torch.compile)
 def _compile(original: Callable[..., object], /, *args: object, **kwargs: object) -> object:
     """This call may be the first to import the compiler, whose switch could not be redirected until now."""
     result = original(*args, **kwargs)
-    if switch := _eager_switch():
-        redirect.activate({switch: _stay_eager, **redirect.active()})
+    if switch := if_imported(compiled.EAGER_SWITCH):
+        redirect.activate({redirect.of_function(switch): _stay_eager, **redirect.active()})
     return result

@@ -1,13 +1,15 @@
 """Private torch functions that rules intercept or call, and the stack of torch function modes."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
-from funcgrad._torch import examples
-from funcgrad._torch.probe import attribute, optional, required
+from funcgrad._torch import canonical_arguments
+from funcgrad._torch.probe import optional, required
 from funcgrad._torch.redispatch import redispatch as redispatch
 
 mode_stack = required("torch.overrides._get_current_function_mode_stack")
@@ -15,9 +17,6 @@ disable_torch_function = required("torch._C.DisableTorchFunction")
 """A context in which no mode sees torch calls."""
 _pop_mode = required("torch._C._pop_torch_function_stack")
 _push_mode = required("torch._C._push_on_torch_function_stack")
-schema_of = attribute(examples.OPERATOR, "_schema")
-is_zero_tensor = required("torch:Tensor._is_zerotensor")
-"""Whether it is one of forward mode's zeros, which have no memory."""
 
 # Intercepted only: a torch that lacks one of these cannot call it either.
 make_dual = optional("torch._make_dual")
@@ -28,13 +27,28 @@ pack_padded = optional("torch._pack_padded_sequence")
 pad_packed = optional("torch._pad_packed_sequence")
 cross_entropy = optional("torch._C._nn.cross_entropy_loss")
 renormalise_rows = optional("torch.nn.functional._no_grad_embedding_renorm_")
+grouped_mm = optional("torch._grouped_mm")
+prepare_functional_inputs = optional("torch.autograd.functional._grad_preprocess")
 hook_function = optional("torch.nn.modules._functions.BackwardHookFunction")
-backward_hook_getters = [
-    getter for name in ("hooks", "pre_hooks") if (getter := optional(f"torch.nn:Module._get_backward_{name}"))
+backward_hook_getters = [optional(f"torch.nn:Module._get_backward_{name}") for name in ("hooks", "pre_hooks")]
+differentiating_transforms = [
+    optional(f"torch._functorch.eager_transforms:{name}")
+    for name in ("grad_and_value_impl", "_vjp_with_argnums", "_jvp_with_argnums")
 ]
+"""Each transform of `torch.func` that takes a derivative goes through one of these."""
+control_flow = {
+    name: optional(f"torch._higher_order_ops.{name}:{name}") for name in ("cond", "while_loop", "associative_scan")
+}
+control_flow_operators = {
+    name: optional(f"torch._higher_order_ops.{name}:{kind}.__call__")
+    for name, kind in {"cond": "CondOp", "while_loop": "WhileLoopOp", "scan": "ScanOp", "map": "MapImpl"}.items()
+}
+tree_flatten = required("torch.utils._pytree.tree_flatten")
+"""Those operators put leaves in the order of torch's own pytrees."""
 
 _operator_types = (required("torch._ops.OpOverload"), required("torch._ops.OpOverloadPacket"))
 _has_kernel = required("torch._C._dispatch_has_kernel_for_dispatch_key")
+_backend_key = required("torch._C._dispatch_key_for_device")
 _graph_task = required("torch._C._current_graph_task_id")
 
 
@@ -86,6 +100,34 @@ def writes(func: object) -> bool:
 def writes_values(func: object) -> bool:
     """Whether it changes the values, and not just the shape or flags."""
     return writes(func) and name_of(func) not in _LEAVE_VALUES
+
+
+def is_random(func: Callable[..., object]) -> bool:
+    """Whether torch tags an operator of this name as random."""
+    packet = getattr(torch.ops.aten, name_of(func), None)
+    if not hasattr(packet, "overloads"):
+        return False
+    return any(torch.Tag.nondeterministic_seeded in getattr(packet, name).tags for name in packet.overloads())  # type: ignore[union-attr]
+
+
+def has_dropout_off(func: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
+    """Whether this call has a dropout that is off, and so uses no random numbers."""
+    args, kwargs = canonical_arguments.canonical(func, args, kwargs)
+    if func is F.scaled_dot_product_attention:
+        return not _argument(args, kwargs, 4, "dropout_p")
+    if "dropout" in name_of(func):
+        return not (_argument(args, kwargs, 1, "p") and _argument(args, kwargs, 2, "train"))
+    return False
+
+
+def _argument(args: Sequence[object], kwargs: Mapping[str, object], position: int, name: str) -> object:
+    return args[position] if position < len(args) else kwargs.get(name)
+
+
+@functools.cache
+def is_on_autocast_list(operator: str, device_type: str) -> bool:
+    """Whether autocast changes the dtypes of this aten operator, such as "layer_norm", on this kind of device."""
+    return bool(_has_kernel(f"aten::{operator}", f"Autocast{_backend_key(device_type)}"))
 
 
 def is_dispatch_mode(value: object) -> bool:

@@ -9,20 +9,20 @@ compiler, which takes seconds, and cannot cover the body of a `with` block.
 
 import functools
 import inspect
-import sys
 import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from types import TracebackType
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
-from funcgrad._torch.probe import optional, required
+from funcgrad._torch.probe import if_imported, optional, required
 
 P = ParamSpec("P")
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., object])
 
-_FRAMES = "torch._dynamo.eval_frame"
+EAGER_SWITCH = "torch._dynamo.eval_frame:_callback_from_stance"
+"""The function that a compiled wrapper asks how to run. Its module takes seconds to import, so funcgrad never does."""
 
 _set_frame_callback = required("torch._C._dynamo:eval_frame.set_eval_frame")
 _set_strategy = optional("torch._C._dynamo:eval_frame.set_code_exec_strategy")
@@ -91,17 +91,6 @@ exclude_from_compilation(EagerContext)
 never_compiled(EagerContext.__enter__, recursive=False)
 
 
-@functools.cache
-def _eval_frame_attribute(name: str) -> Any:
-    return optional(f"{_FRAMES}:{name}")
-
-
-def eager_switch() -> Any:
-    """The function that a compiled wrapper asks how to run. None if there can be no such wrapper."""
-    # Nothing can be compiled before that module is imported, and importing it takes seconds.
-    return _eval_frame_attribute("_callback_from_stance") if _FRAMES in sys.modules else None
-
-
 def is_called_by_control_flow() -> bool:
     """Whether an operator such as `torch.cond` has called the compiler, to find the tensors that its body captures."""
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
@@ -109,8 +98,8 @@ def is_called_by_control_flow() -> bool:
 
 
 def stay_eager() -> None:
-    """Replaces `eager_switch()`. Its result, None, makes the wrapper run the original code."""
+    """Replaces `EAGER_SWITCH`. Its result, None, makes the wrapper run the original code."""
     # With fullgraph=True, a newer torch counts the frames that were compiled, and raises if there are none.
-    count = _eval_frame_attribute("set_fullgraph_compiled_frame_count")
+    count = if_imported("torch._dynamo.eval_frame:set_fullgraph_compiled_frame_count")
     if count is not None and count(-1) >= 0:
         count(1)

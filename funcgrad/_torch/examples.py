@@ -4,8 +4,6 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-OPERATOR = torch.ops.aten.add.Tensor
-
 
 class _Copy(torch.autograd.Function):
     @staticmethod

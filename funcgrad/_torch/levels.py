@@ -19,6 +19,9 @@ _is_wrapped = required("torch._C._functorch.is_functorch_wrapped_tensor")
 _is_batched = required("torch._C._functorch.is_batchedtensor")
 _unwrap = required("torch._C._functorch.get_unwrapped")
 _batch_axis = required("torch._C._functorch.maybe_get_bdim")
+_pop_level = required("torch._C._functorch.pop_dynamic_layer_stack")
+_push_level = required("torch._C._functorch.push_dynamic_layer_stack")
+_interpreters = required("torch._functorch.pyfunctorch.retrieve_all_functorch_interpreters")
 _version = attribute(Tensor, "_version")
 _dual_level = attribute(forward_ad, "_current_level")
 _jvp_state = optional("torch._functorch.eager_transforms")
@@ -209,3 +212,29 @@ def nan_check_suspended() -> Iterator[None]:
             yield
     else:
         yield
+
+
+def has_tangent(tensor: Tensor) -> bool:
+    """Whether the tensor has a tangent at any level. Being wrapped does not imply one: every result is wrapped."""
+    if not (is_wrapped(tensor) or in_plain_forward_mode()):
+        return False
+    popped = []
+    try:
+        with forward_grad_enabled(True):
+            for layer in layers(tensor):
+                if _is_batched(layer):
+                    continue
+                # A level shows its tangents only while it is the innermost.
+                while depth() > max(level_of(layer), 0):
+                    popped.append(_pop_level())
+                if forward_ad.unpack_dual(layer).tangent is not None:
+                    return True
+        return False
+    finally:
+        for level in reversed(popped):
+            _push_level(level)
+
+
+def vmap_randomness() -> set[str]:
+    """The values of `randomness` that the active vmaps have."""
+    return {level.randomness() for level in _interpreters() if level.key().name == "Vmap"}

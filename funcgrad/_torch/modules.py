@@ -87,3 +87,18 @@ def gradient_hook_table(tensor: Tensor) -> dict[int, Any] | None:
 def gradient_hooks(tensor: Tensor) -> list[Callable[[Tensor], Tensor | None]]:
     """The hooks that `tensor.register_hook` has added."""
     return list((_gradient_hooks(tensor) or {}).values())
+
+
+def has_fused_settings(layer: nn.TransformerEncoderLayer) -> bool:
+    """Whether the layer's settings allow torch to run it as one inference kernel."""
+    attention = layer.self_attn
+    return (
+        not layer.training
+        and attention.batch_first
+        and attention.in_proj_bias is not None
+        and attention._qkv_same_embed_dim
+        and attention.num_heads % 2 == 0
+        and bool(layer.activation_relu_or_gelu)
+        and layer.norm1.eps == layer.norm2.eps
+        and not any(module._forward_hooks or module._forward_pre_hooks for module in layer.modules())
+    )

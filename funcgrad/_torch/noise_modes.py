@@ -50,7 +50,7 @@ def _call_without_dropout(func: Callable[..., Any], args: tuple[Any, ...], kwarg
         return args[0].clone(), torch.ones_like(args[0], dtype=torch.bool)
     if name == "aten.native_dropout_backward.default":
         return func(args[0], args[1], 1.0)
-    names = [argument.name for argument in calls.schema_of(func).arguments]
+    names = operators.argument_names(func)
     if "dropout_p" in names[: len(args)]:
         place = names.index("dropout_p")
         args = (*args[:place], 0.0, *args[place + 1 :])

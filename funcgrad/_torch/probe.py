@@ -2,6 +2,7 @@
 
 import operator
 import pkgutil
+import sys
 import types
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -12,18 +13,24 @@ from funcgrad._errors import TransformError
 
 TESTED_TORCH = "2.13.0"
 
-PROBED: dict[str, bool] = {}
-"""Every name asked for, and whether this torch has it."""
-
 
 def optional(path: str) -> Any:
     """The object at a dotted path, or None. The caller has a slower fallback for None."""
     try:
-        found = pkgutil.resolve_name(path)
+        return pkgutil.resolve_name(path)
     except (AttributeError, ImportError):
-        found = None
-    PROBED[path] = found is not None
-    return found
+        return None
+
+
+def if_imported(path: str) -> Any:
+    """The object at "module:name", or None. It never imports the module."""
+    module, _, name = path.partition(":")
+    if sys.modules.get(module) is None:
+        return None
+    try:
+        return operator.attrgetter(name)(sys.modules[module])
+    except AttributeError:
+        return None
 
 
 def required(path: str) -> Any:
@@ -34,9 +41,7 @@ def required(path: str) -> Any:
 
 def has_attribute(example: object, name: str) -> bool:
     """Whether objects like `example` have a private attribute. The caller has a slower fallback if not."""
-    path = _path_of(example, name)
-    PROBED[path] = hasattr(example, name)
-    return PROBED[path]
+    return hasattr(example, name)
 
 
 def attribute(example: object, name: str) -> Callable[[Any], Any]:
