@@ -8,26 +8,27 @@ from torch import Tensor
 
 from funcgrad._factors.factors import Dense, Factors
 from funcgrad._primitives.kernel import BatchedKernel, Operand, Tensors
+from funcgrad._runtime.devices import wide_dtype
 from funcgrad._torch import levels
 
-FEWEST_BYTES = 8 << 20
+_FEWEST_BYTES = 8 << 20
 """Smaller factors, over all samples, are not worth two calls of a kernel."""
 
 
 def saves_memory(factors: Sequence[Tensor], shapes: Sequence[torch.Size]) -> bool:
     """Whether float32 gradients of these shapes take at most half as much as tensors like these."""
-    if sum([levels.physical(t).nbytes for t in factors]) < FEWEST_BYTES:
+    if sum([levels.physical(t).nbytes for t in factors]) < _FEWEST_BYTES:
         return False
     return 2 * torch.float32.itemsize * sum(shape.numel() for shape in shapes) <= sum(t.nbytes for t in factors)
 
 
-def as_rows(factors: Factors, shape: torch.Size) -> Dense:
+def as_dense(factors: Factors, shape: torch.Size) -> Dense:
     """One sample's gradient, in float32 or better. Under `vmap`, one kernel writes those of all samples."""
-    return Dense(None, _Write(factors, shape)(factors.cotangent, factors.input)[0])
+    return Dense(None, _Materialize(factors, shape)(factors.cotangent, factors.input)[0])
 
 
 @dataclass(frozen=True)
-class _Write(BatchedKernel):
+class _Materialize(BatchedKernel):
     """(cotangent, input) -> per-sample gradients"""
 
     of_one_sample: Factors
@@ -40,15 +41,18 @@ class _Write(BatchedKernel):
         def by_sample(tensor: Tensor) -> Tensor:
             return tensor.reshape(lead.numel(), *tensor.shape[len(lead) :])
 
-        rows = cotangent.new_empty(lead + self.shape, dtype=torch.promote_types(cotangent.dtype, torch.float32))
+        grads = cotangent.new_empty(lead + self.shape, dtype=wide_dtype(cotangent.dtype))
         factors = self.of_one_sample.with_tensors(None if input is None else by_sample(input), by_sample(cotangent))
-        factors.write(by_sample(rows), add=False)
-        return (rows,)
+        factors.write(by_sample(grads), add=False)
+        return (grads,)
 
 
 @dataclass(frozen=True)
 class OnCotangent(BatchedKernel):
-    """(x, parameter) -> x, which shows its cotangent to `receive`. The parameter makes autograd come this way."""
+    """(x, parameter) -> x, whose backward passes the cotangent to `receive`.
+
+    The parameter is an input only so that autograd runs this backward, also where x needs no gradient.
+    """
 
     receive: Callable[[Tensor], None]
 

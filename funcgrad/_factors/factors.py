@@ -5,7 +5,7 @@ linear in each of the two, which is why the same factors also give their tangent
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
@@ -69,9 +69,10 @@ class Factors:
             x = x * weights.view(-1, *[1] * (x.ndim - 1))
         else:
             g = g * weights.view(-1, *[1] * (g.ndim - 1))
-        return replace(self, input=None if x is None else self.as_one(x), cotangent=self.as_one(g))
+        return replace(self, input=None if x is None else self.as_one_sample(x), cotangent=self.as_one_sample(g))
 
-    def as_one(self, samples: Tensor) -> Tensor:
+    def as_one_sample(self, samples: Tensor) -> Tensor:
+        """A factor of several samples, as that of one sample which makes all their calls."""
         return samples[None]
 
     def basic(self) -> "Factors":
@@ -87,20 +88,23 @@ class Factors:
         raise NotImplementedError
 
 
-def _store(out: Tensor, rows: Tensor, add: bool) -> None:
-    rows = rows if rows.shape == out.shape else rows.reshape(out.shape)
+def _store(out: Tensor, grads: Tensor, add: bool) -> None:
+    grads = grads if grads.shape == out.shape else grads.reshape(out.shape)
     if add:
-        out.add_(rows)
+        out.add_(grads)
     else:
-        out.copy_(rows)
+        out.copy_(grads)
 
 
-def _pieces(samples: Tensor) -> list[slice]:
+def slices_that_fit(count: int, numbers: float, like: Tensor, room: tuning.PerDevice[int]) -> Iterator[slice]:
+    """Slices of `count` samples whose temporaries fit in `room`, if each needs this many numbers like `like`'s."""
+    step = max(1, int(room.on(like.device) // max(1, numbers * like.element_size())))
+    return (slice(start, min(start + step, count)) for start in range(0, count, step))
+
+
+def _pieces(samples: Tensor) -> Iterator[slice]:
     """Slices of the samples for which a temporary of their size is small. On a CPU it then stays in the cache."""
-    room = tuning.FACTOR_PIECE_BYTES.on(samples.device)
-    count = samples.shape[0]
-    step = max(1, room * count // samples.nbytes)
-    return [slice(start, start + step) for start in range(0, count, step)]
+    return slices_that_fit(samples.shape[0], math.prod(samples.shape[1:]), samples, tuning.FACTOR_PIECE_BYTES)
 
 
 def _operands(use: Factors, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -221,7 +225,7 @@ class Experts(Factors):
 
     def merged(self, weights: Tensor) -> Self:
         g = self.cotangent * weights.view(-1, *[1] * (self.cotangent.ndim - 1))
-        return self.with_tensors(self.as_one(self.input), self.as_one(g))
+        return self.with_tensors(self.as_one_sample(self.input), self.as_one_sample(g))
 
 
 @dataclass(frozen=True)
@@ -295,7 +299,7 @@ class Convolution(Factors):
             else:
                 _store(out[piece], self.as_groups(x[piece].to(out.dtype), g[piece].to(out.dtype), out[piece]), add)
 
-    def as_one(self, samples: Tensor) -> Tensor:
+    def as_one_sample(self, samples: Tensor) -> Tensor:
         return samples.flatten(0, 1)[None]
 
     def terms(self) -> int | None:
@@ -371,5 +375,5 @@ def with_tensors(uses: Uses, tensors: Iterable[Tensor]) -> Uses:
 
 def dense_rows(uses: Uses, params: Sequence[Tensor], count: int) -> list[Tensor]:
     """The per-sample gradients, by out-of-place operations that an outer transform can follow."""
-    rows = {index: factors.cotangent for index, factors in uses}
-    return [rows[i] if i in rows else p.new_zeros((count, *p.shape)) for i, p in enumerate(params)]
+    grads = {index: factors.cotangent for index, factors in uses}
+    return [grads[i] if i in grads else p.new_zeros((count, *p.shape)) for i, p in enumerate(params)]

@@ -10,8 +10,19 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from funcgrad._factors.factors import Convolution, Dense, Embedding, Factors, OuterProducts, Uses, write_rows
+from funcgrad._factors.factors import (
+    Convolution,
+    Dense,
+    Embedding,
+    Factors,
+    Linear,
+    OuterProducts,
+    Uses,
+    slices_that_fit,
+    write_rows,
+)
 from funcgrad._runtime import tensor_cores, tuning
+from funcgrad._runtime.devices import wide_dtype
 from funcgrad._runtime.memory import allocate
 from funcgrad._torch import matmul
 
@@ -19,13 +30,16 @@ from funcgrad._torch import matmul
 def widened(param: Tensor) -> Tensor:
     """A tensor without memory of its own, like the parameter's gradient in a reduction: real, and float32 or better."""
     real = torch.view_as_real(param) if param.is_complex() else param
-    return real.new_empty_strided(real.shape, (0,) * real.ndim, dtype=torch.promote_types(real.dtype, torch.float32))
+    return real.new_empty_strided(real.shape, (0,) * real.ndim, dtype=wide_dtype(real.dtype))
 
 
 @dataclass(frozen=True)
 class ParameterGrads:
+    """The gradients of one parameter for `count` samples. Each is the sum of those of its `uses`."""
+
     uses: list[Factors]
     like: Tensor
+    """It has the shape, dtype and device of one gradient."""
     count: int
 
     @classmethod
@@ -52,10 +66,24 @@ class ParameterGrads:
         return sum(math.inf if (terms := use.terms()) is None else terms for use in self.uses)
 
     @property
+    def is_one_outer_product(self) -> bool:
+        """As for a linear layer that sees one vector for each sample."""
+        return len(self.uses) == 1 and isinstance(self.uses[0], Linear) and self.terms == 1
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether the gradients exist already."""
+        return len(self.uses) == 1 and isinstance(self.uses[0], Dense)
+
+    @property
+    def is_lookup(self) -> bool:
+        return all(isinstance(use, Embedding) for use in self.uses)
+
+    @property
     def width(self) -> int:
         """The numbers in the two vectors of an outer product."""
         rows, columns = self.matrix
-        return columns + (1 if all(isinstance(use, Embedding) for use in self.uses) else rows)
+        return columns + (1 if self.is_lookup else rows)
 
     @property
     def product_cost(self) -> float:
@@ -89,13 +117,11 @@ class ParameterGrads:
 
     def slices(self, numbers: float) -> Iterator[slice]:
         """Slices of the samples whose temporaries stay in the cache, if each sample needs this many numbers."""
-        room = tuning.GRADIENT_PIECE_BYTES.on(self.like.device)
-        step = max(1, int(room // max(1, numbers * self.like.element_size())))
-        return (slice(start, min(start + step, self.count)) for start in range(0, self.count, step))
+        return slices_that_fit(self.count, numbers, self.like, tuning.GRADIENT_PIECE_BYTES)
 
     def dense(self, out: Tensor | None = None) -> Tensor:
         """`(count, size)`. It may share memory with the factors."""
-        if out is None and len(self.uses) == 1 and isinstance(self.uses[0], Dense):
+        if out is None and self.is_dense:
             return self.uses[0].cotangent.reshape(self.count, self.size).to(self.like.dtype)
         out = allocate((self.count, self.size), self.like) if out is None else out
         write_rows([(0, use) for use in self.uses], [out.view(self.count, *self.like.shape)])
@@ -129,10 +155,10 @@ class ParameterGrads:
         stack = stack.to(self.like).reshape(len(stack), *self.matrix)
         if not self.uses:
             return stack.new_zeros(self.count, len(stack))
-        if len(self.uses) == 1 and isinstance(self.uses[0], Dense):
+        if self.is_dense:
             return self.dense() @ stack.flatten(1).T
-        if self.terms == math.inf or self.dots_by_rows_are_cheaper(len(stack)):
-            return torch.cat([rows @ stack.flatten(1).T for _, rows in self.pieces()])
+        if self.terms == math.inf or self.dense_dots_are_cheaper(len(stack)):
+            return torch.cat([grads @ stack.flatten(1).T for _, grads in self.pieces()])
         return torch.cat(
             [
                 torch.stack([torch.stack([_dot(outer, v) for outer in outers]).sum(0) for v in stack], 1)
@@ -140,7 +166,7 @@ class ParameterGrads:
             ]
         )
 
-    def dots_by_rows_are_cheaper(self, directions: int) -> bool:
+    def dense_dots_are_cheaper(self, directions: int) -> bool:
         # Tensor cores take a float32 direction in three parts, and materialised gradients at float32's speed.
         parts = 3 if any(tensor_cores.is_half(use.cotangent) for use in self.uses) else 1
         return directions * parts * self.product_cost > self.dense_cost + directions * self.size * self.speedup
@@ -156,15 +182,6 @@ def _dot(outer: OuterProducts, matrix: Tensor) -> Tensor:
     else:
         projected = matmul.linear(wide, matrix.T)
     return (projected * narrow).sum((1, 2))
-
-
-def sum_of_squares(outer: OuterProducts) -> Tensor:
-    """`(m, n)`, over samples of one term each. The square of an outer product is the outer product of the squares."""
-    left, right = (vectors[:, 0] for vectors in outer)
-    if tensor_cores.is_half(left) or tensor_cores.is_half(right):
-        left, right = tensor_cores.as_bfloat16_terms(left.float().square(), right.float().square())
-        return tensor_cores.product(left.T, right)
-    return left.square().T @ right.square()
 
 
 def term_products(a: OuterProducts, b: OuterProducts) -> Tensor:

@@ -106,13 +106,15 @@ class Sites(scope.Observer):
         if self.may_write_early and early_grads.saves_memory(factors, [site.shape for site in sites]):
             for site in sites:
                 site.output = None
-            return early_grads.OnCotangent(functools.partial(self.write_rows, sites))(output, anchor)[0]
+            return early_grads.OnCotangent(functools.partial(self.materialize, sites))(output, anchor)[0]
         self.edges.append(get_gradient_edge(output))
         return kernels.alias(output)
 
-    def write_rows(self, sites: list[Site], cotangent: Tensor) -> None:
+    def materialize(self, sites: list[Site], cotangent: Tensor) -> None:
         for site in sites:
-            self.early_grads.append((site.parameter, early_grads.as_rows(site.make(site.input, cotangent), site.shape)))
+            self.early_grads.append(
+                (site.parameter, early_grads.as_dense(site.make(site.input, cotangent), site.shape))
+            )
             site.input = None
 
     def writes(self, target: Tensor) -> None:

@@ -50,7 +50,8 @@ def damped_inverse(
     if curvature is None:
         curvature = _ekfac(job, data)
     require_same_parameters(curvature, job, "curvature")
-    matrix, approximation = sum_of(curvature), None
+    matrix = sum_of(curvature)
+    approximation = None
     scale, part = matrix.sole_part() or (0.0, None)
     if getattr(part, "name", None) == GAUSS_NEWTON_NAME and not isinstance(part, BlockDiagonal) and scale > 0:
         approximation = (scale * _ekfac(job, data)).damped(dict(zip(job.values, matrix.total_shifts())))
@@ -61,12 +62,12 @@ def damped_inverse(
                 f"The curvature's mean eigenvalue is {mean:.3g}, which suggests no damping. Pass damping=."
             )
         damping = RELATIVE_DAMPING * mean
-    damped, preconditioner = curvature.damped(damping), None
+    preconditioner = None
     if approximation is not None:
         # It must be positive definite even where the damping is zero.
         floor = 1e-4 * float(trace(approximation).value) / approximation.shape[0]
         preconditioner = approximation.damped(damping or floor).inverse()
-    return damped.inverse(tol=tol, preconditioner=preconditioner)
+    return curvature.damped(damping).inverse(tol=tol, preconditioner=preconditioner)
 
 
 def _seeded_generator() -> torch.Generator:

@@ -1,12 +1,13 @@
-"""`self_influence` and `output_covariance`: for each sample, its own gradients under a matrix."""
+"""`self_influence` and `output_covariance`: a quadratic form of each sample's own gradients."""
 
 import torch
 from torch import Tensor, nn
 
-from funcgrad._curvature.fisher import eigenrows, terms
+from funcgrad._curvature.fisher import eigenbasis, terms
 from funcgrad._data.samples import Randomness, expected_count
 from funcgrad._engine import pullbacks
 from funcgrad._engine.request import SampleRequest
+from funcgrad._factors import squares
 from funcgrad._factors.factors import Uses
 from funcgrad._influence.eval_mode import eval_mode
 from funcgrad._influence.inverse import damped_inverse, require_same_parameters
@@ -65,9 +66,8 @@ def self_influence(
     with eval_mode(model), job.running():
         form = _QuadraticForm("self_influence", job, damped_inverse(job, data, curvature, damping, tol))
         with job.all_reduce_on_exit():
-            for chunk in job.run(job.groups(data)):
-                uses = [(index, use.with_tensors(use.input, use.cotangent[:, None])) for index, use in chunk.uses]
-                results.add(chunk.places, form.of(uses, len(chunk.places), 1).flatten())
+            for chunk, _ in job.chunks(data):
+                results.add(chunk.places, form.of(terms.with_one_cotangent(chunk.uses), len(chunk.places), 1).flatten())
         return results.result(job.empty(0))
 
 
@@ -120,7 +120,7 @@ def output_covariance(
     with eval_mode(model), job.running(), job.all_reduce_on_exit():
         require_same_parameters(covariance, job, "covariance")
         form = _QuadraticForm("output_covariance", job, covariance)
-        for chunk in job.run(job.groups(data)):
+        for chunk, _ in job.chunks(data):
             results.add(chunk.places, form.of(chunk.uses, len(chunk.places), work.size))
         return results.result(job.empty(0, 0, 0))
 
@@ -139,19 +139,20 @@ class _QuadraticForm:
 
     def of(self, uses: Uses, count: int, k: int) -> Tensor:
         """`(count, k, k)`, from factors with k cotangents for each sample."""
-        job, each = self.job, terms.by_parameter(uses, len(self.job.likes))
+        job = self.job
+        each = terms.by_parameter(uses, len(job.likes))
         result = job.empty(count, k, k).zero_()
         if self.blocks is not None:
             for block in self.blocks:
-                for samples, grads in eigenrows.rotated(block, each, job.likes, count, k):
-                    result[samples] += eigenrows.weighted_products(eigenrows.in_layout(block), grads, k).to(result)
+                for samples, grads in eigenbasis.rotated(block, each, job.likes, count, k):
+                    result[samples] += squares.weighted_products(eigenbasis.in_layout(block), grads, k).to(result)
             if k and (check := job.result_check(self.call)):
                 with check.running():
-                    last = job.rows(pullbacks.of_one(uses, k - 1), count)
-                    check.quadratic_form(last, lambda row: self.op @ row, result[-1, -1, -1])
+                    last = job.grads(pullbacks.of_one(uses, k - 1), count)
+                    check.quadratic_form(last, lambda grad: self.op @ grad, result[-1, -1, -1])
         else:
-            for samples in eigenrows.pieces(count, k * self.op.shape[0], result):
-                parts = [eigenrows.plain_rows(own, like, samples, k).dense() for own, like in zip(each, job.likes)]
+            for samples in eigenbasis.pieces(count, k * self.op.shape[0], result):
+                parts = [eigenbasis.unrotated(own, like, samples, k).dense() for own, like in zip(each, job.likes)]
                 dense = torch.cat([part.to(result) for part in parts], 1)
                 products = (self.op @ dense.T).T.to(result)
                 result[samples] = dense.unflatten(0, (-1, k)) @ products.unflatten(0, (-1, k)).mT

@@ -1,6 +1,6 @@
-"""Scores that arrive by chunks of training samples: all of them, or the largest for each query."""
+"""The largest scores of each query, among scores that arrive by chunks of training samples."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,7 +8,6 @@ from torch import Tensor
 
 from funcgrad._engine.outcome import padded_cat
 from funcgrad._runtime.display import Result
-from funcgrad._samples.per_sample import PerSample
 
 
 @dataclass(frozen=True, repr=False)
@@ -21,38 +20,19 @@ class TopInfluence(Result):
     """`(Q, k)`: the samples' indices in the data."""
 
 
-class AllScores:
-    """Scores come as `(samples, terms, queries)`."""
+def top_scores(chunks: Iterable[tuple[Sequence[int], Tensor]], k: int, empty: Tensor) -> tuple[Tensor, Tensor]:
+    """The best scores `(k, terms, queries)` and their samples' indices `(k, queries)`.
 
-    def __init__(self, empty: Tensor) -> None:
-        self.empty = empty
-        self.found = PerSample()
-
-    def add(self, places: Sequence[int], scores: Tensor) -> None:
-        self.found.add(places, scores)
-
-    def result(self) -> list[Tensor]:
-        """`(queries, samples, terms)`"""
-        return [self.found.result(self.empty).permute(2, 0, 1)]
-
-
-class TopScores:
-    def __init__(self, empty: Tensor, k: int) -> None:
-        self.k = k
-        self.scores = empty
-        self.indices = torch.zeros(0, empty.shape[2], dtype=torch.int64, device=empty.device)
-
-    def add(self, places: Sequence[int], scores: Tensor) -> None:
-        numbers = torch.tensor(places, device=scores.device)[:, None].expand(-1, scores.shape[2])
-        scores = padded_cat([self.scores, scores], [len(self.scores), len(scores)])
-        totals = scores.sum(1)
+    A chunk has the indices of some samples and their scores `(samples, terms, queries)`. `empty` is those of none.
+    """
+    best = empty
+    indices = torch.zeros(0, empty.shape[2], dtype=torch.int64, device=empty.device)
+    for places, new in chunks:
+        scores = padded_cat([best, new], [len(best), len(new)])
+        indices = torch.cat([indices, indices.new_tensor(places)[:, None].expand(-1, new.shape[2])])
         # An ascending sort of the negated totals puts NaN last. Ties go by sample number, whatever the chunks were.
-        order = torch.cat([self.indices, numbers]).argsort(dim=0)
-        order = order.gather(0, totals.gather(0, order).neg().argsort(dim=0, stable=True))
-        best = order[: self.k]
-        self.indices = torch.cat([self.indices, numbers]).gather(0, best)
-        self.scores = scores.gather(0, best[:, None].expand(-1, scores.shape[1], -1))
-
-    def result(self) -> list[Tensor]:
-        """The scores `(queries, k, terms)` and the indices `(queries, k)`."""
-        return [self.scores.permute(2, 0, 1), self.indices.T]
+        order = indices.argsort(dim=0)
+        order = order.gather(0, scores.sum(1).gather(0, order).neg().argsort(dim=0, stable=True))[:k]
+        indices = indices.gather(0, order)
+        best = scores.gather(0, order[:, None].expand(-1, scores.shape[1], -1))
+    return best, indices

@@ -1,7 +1,7 @@
 """`influence`: which training samples made the model answer as it does."""
 
 import numbers
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +13,7 @@ from funcgrad._data.samples import Randomness, SampleGroup, Samples, expected_co
 from funcgrad._engine.request import SampleRequest
 from funcgrad._influence.eval_mode import eval_mode
 from funcgrad._influence.inverse import damped_inverse
-from funcgrad._influence.ranking import AllScores, TopInfluence, TopScores
+from funcgrad._influence.ranking import TopInfluence, top_scores
 from funcgrad._influence.tokens import TokenDots
 from funcgrad._linalg.blocks import BlockDiagonal
 from funcgrad._linalg.operator import Operator, sum_of
@@ -91,20 +91,22 @@ def influence(
     of_data = replace(of_queries, keeps_padding=bool(per_token))
     job = Reduction(model, loss, forward, params, batch_dim, of_data, group, progress, verify, allows_terms=True)
     measure = loss if measure is None else measure
-    asked = Reduction(model, measure, forward, params, batch_dim, of_queries, None, False, verify, allows_terms=True)
+    query_job = Reduction(
+        model, measure, forward, params, batch_dim, of_queries, None, False, verify, allows_terms=True
+    )
     with eval_mode(model), job.running():
         with job.all_reduce_on_exit():
             queries = in_dataset_order(queries, "queries")
             count = expected_count(queries, batch_dim)
             _check(job, count, expected_count(data, batch_dim), top_k, max_memory)
         inverse = damped_inverse(job, data, curvature, damping, tol)
-        row_bytes = inverse.shape[0] * job.widest.element_size()
+        query_bytes = inverse.shape[0] * job.widest.element_size()
         room = free_bytes(job.widest.device) / 3 if max_memory is None else max_memory
-        capacity = max(1, int(min(room // row_bytes, 1 << 30)))
+        capacity = max(1, int(min(room // query_bytes, 1 << 30)))
         if job.ranks is not None:
             capacity = min(job.ranks.gather(lambda: capacity))
-        is_closed = all(isinstance(part, BlockDiagonal) for _, part in sum_of(inverse).parts)
-        step = max(1, min(capacity, ALWAYS_FITS // row_bytes) if is_closed else capacity // _VECTORS_OF_A_SOLVE)
+        has_closed_form = all(isinstance(part, BlockDiagonal) for _, part in sum_of(inverse).parts)
+        step = min(capacity, ALWAYS_FITS // query_bytes) if has_closed_form else capacity // _VECTORS_OF_A_SOLVE
         with job.all_reduce_on_exit():
             # Several passes read copies, so that each finds the same samples, also if the loader augments them.
             is_one_pass = count is not None and count <= capacity
@@ -112,19 +114,25 @@ def influence(
             spooled = None
             if not (is_one_pass or is_in_memory):
                 spooled = list(job.groups(data, Spool(min(room, ALWAYS_FITS))))
-        found = [PerSample(), PerSample()]
-        for places, rows in query_rows(asked, queries, min(capacity, count or capacity)):
-            for piece in rows.split(step):
+        scores = PerSample()
+        indices = PerSample()
+        for places, directions in query_rows(query_job, queries, min(capacity, count or capacity)):
+            for piece in directions.split(max(1, step)):
                 piece.copy_((inverse @ piece.T).T)
             with job.all_reduce_on_exit():
                 groups = job.groups(data) if spooled is None else map(_without_caches, spooled)
-                for result, tensor in zip(found, _scores(job, groups, rows, per_token, top_k)):
-                    result.add(places, tensor)
-        if not found[0].values:
+                chunks = _scores(job, groups, expected_count(data), directions, per_token)
+                empty = job.empty(0, 1, len(places))
+                if top_k is None:
+                    found = _all_scores(chunks, empty)
+                else:
+                    found, samples = top_scores(chunks, top_k, empty)
+                    indices.add(places, samples.T)
+                scores.add(places, found.permute(2, 0, 1))
+        if not scores.values:
             raise ValueError("queries has no samples, so there is nothing to explain. Pass at least one.")
-        scores = found[0].in_order(found[0].values)
-        scores = (scores if per_token else scores.sum(2)).contiguous()
-        return scores if top_k is None else TopInfluence(scores, found[1].in_order(found[1].values))
+        result = (scores.joined() if per_token else scores.joined().sum(2)).contiguous()
+        return result if top_k is None else TopInfluence(result, indices.joined())
 
 
 def _without_caches(group: SampleGroup) -> SampleGroup:
@@ -146,11 +154,11 @@ def query_rows(job: Reduction, queries: PyTree, capacity: int) -> Iterator[tuple
     buffer = allocate((capacity, sum(like.numel() for like in job.likes)), job.widest)
     columns = buffer.split([like.numel() for like in job.likes], 1)
     places: list[int] = []
-    for chunk, rows in job.chunks(queries, root="queries"):
+    for chunk, grads in job.chunks(queries, root="queries"):
         start = 0
         while start < len(chunk.places):
             stop = min(len(chunk.places), start + capacity - len(places))
-            for own, out in zip(rows, columns):
+            for own, out in zip(grads, columns):
                 own.part(slice(start, stop)).dense(out[len(places) : len(places) + stop - start])
             places += chunk.places[start:stop]
             start = stop
@@ -162,13 +170,17 @@ def query_rows(job: Reduction, queries: PyTree, capacity: int) -> Iterator[tuple
 
 
 def _scores(
-    job: Reduction, groups: Iterable[SampleGroup], directions: Tensor, per_token: bool, top_k: int | None
-) -> list[Tensor]:
-    """One pass over the training data."""
+    job: Reduction, groups: Iterable[SampleGroup], expected: int | None, directions: Tensor, per_token: bool
+) -> Iterator[tuple[Sequence[int], Tensor]]:
+    """One pass over the training data: the indices of each chunk's samples, and scores `(samples, terms, queries)`."""
     stacks = split_rows(directions, [like.shape for like in job.likes])
-    empty = job.empty(0, 1, len(directions))
-    kept = AllScores(empty) if top_k is None else TopScores(empty, top_k)
-    for chunk, dots in (TokenDots if per_token else Dots)(job, stacks, job.batch_dim).of(groups):
+    for chunk, dots in (TokenDots if per_token else Dots)(job, stacks).of(groups, expected):
         dots = dots.reshape(len(dots), -1, len(directions))
-        kept.add(chunk.places, dots if per_token else dots.sum(1, keepdim=True))
-    return kept.result()
+        yield chunk.places, dots if per_token else dots.sum(1, keepdim=True)
+
+
+def _all_scores(chunks: Iterable[tuple[Sequence[int], Tensor]], empty: Tensor) -> Tensor:
+    found = PerSample()
+    for places, scores in chunks:
+        found.add(places, scores)
+    return found.result(empty)

@@ -4,7 +4,6 @@ import math
 import numbers
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +21,7 @@ from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._runtime.memory import allocate
 from funcgrad._runtime.ranks import Group
 from funcgrad._runtime.sharded_ranks import ShardedRanks, ShardedSums
-from funcgrad._samples.norms import Norms, joint
+from funcgrad._samples.norms import Norms, total_norms
 from funcgrad._samples.per_sample import PerSample
 from funcgrad._samples.reduction import Reduction
 from funcgrad._samples.sharded import accepts_sharded_model
@@ -47,7 +46,7 @@ def per_sample_norms(
     group: Group = None,
     progress: bool = False,
     verify: bool | None = None,
-) -> Any:
+) -> PyTree:
     """The Euclidean norm of each sample's gradient, from factors and without the gradients. `data` is read once.
 
     Args:
@@ -66,17 +65,21 @@ def per_sample_norms(
     found = PerSample()
     with job.running():
         with job.all_reduce_on_exit():
-            for chunk, rows in job.chunks(data):
-                measured = Norms(rows, for_sum=False, apart=per_param)
-                measured.settle()
-                norms = measured.norms
-                found.add(chunk.places, (norms.T if per_param else joint(norms)).to(job.widest))
+            for chunk, grads in job.chunks(data):
+                found.add(chunk.places, _norms_of(grads, per_param).to(job.widest))
                 if check := job.result_check("per_sample_norms"):
                     with check.running():
-                        check.norms(rows, found.values[-1])
+                        check.norms(grads, found.values[-1])
         if per_param:
             return dict(zip(job.values, found.result(job.empty(0, len(job.values))).T.contiguous()))
         return found.result(job.empty(0))
+
+
+def _norms_of(grads: list[ParameterGrads], per_param: bool) -> Tensor:
+    """`Norms` refers to the chunk's factors, so it must not live on into the next chunk."""
+    measured = Norms(grads, for_sum=False, per_param=per_param)
+    measured.recompute()
+    return measured.norms.T if per_param else total_norms(measured.norms)
 
 
 @dataclass(frozen=True, repr=False)
@@ -136,8 +139,8 @@ def clipped_grad_sum(
         totals = [allocate(like.shape, like) for like in job.likes]
         with job.all_reduce_on_exit(totals):
             clipper = _Clipper(job, max_norm, totals)
-            for chunk, rows in job.chunks(data):
-                clipper.add(chunk, rows)
+            for chunk, grads in job.chunks(data):
+                clipper.add(chunk, grads)
             clipper.finish()
         return ClippedSum(job.named(totals), clipper.norms.result(job.empty(0)), clipper.losses.result(job.empty(0)))
 
@@ -149,8 +152,8 @@ def _sharded_sum(
     sums = ShardedSums(ranks, shardings, [sharding.empty(1) for sharding in shardings])
     with job.all_reduce_on_exit():
         clipper = _ShardedClipper(job, max_norm, sums)
-        for chunk, rows in job.chunks(data):
-            clipper.add(chunk, rows)
+        for chunk, grads in job.chunks(data):
+            clipper.add(chunk, grads)
     grads = {name: own.as_parameter(total[0]) for (name, own), total in zip(ranks.shardings.items(), sums.finish())}
     return ClippedSum(grads, clipper.norms.result(job.empty(0)), clipper.losses.result(job.empty(0)))
 
@@ -171,35 +174,35 @@ class _Clipper:
         self.norms = PerSample()
         self.losses = PerSample()
 
-    def add(self, chunk: Chunk, rows: list[ParameterGrads]) -> None:
-        measured = Norms(rows, for_sum=True, apart=self.is_per_parameter)
-        # On a CPU there is nothing to wait for, so doubtful norms are recomputed first, and one sum covers all samples.
+    def add(self, chunk: Chunk, grads: list[ParameterGrads]) -> None:
+        measured = Norms(grads, for_sum=True, per_param=self.is_per_parameter)
+        # On a CPU there is nothing to wait for, so unreliable norms are recomputed first, and one sum covers all.
         if measured.norms.is_cpu:
-            self.settle(measured, chunk)
-        is_doubtful = measured.doubtful.any(0)
-        self.add_samples(measured, ~is_doubtful, add=bool(self.norms.values))
+            self.recompute(measured, chunk)
+        is_unreliable = measured.is_unreliable.any(0)
+        self.add_samples(measured, ~is_unreliable, add=bool(self.norms.values))
         # An accelerator has been given all its work by now. The few samples that were left out follow.
-        if not measured.norms.is_cpu and self.settle(measured, chunk):
-            self.add_samples(measured, is_doubtful.cpu(), add=True)
-        self.norms.add(chunk.places, joint(measured.norms).to(self.job.widest))
+        if not measured.norms.is_cpu and self.recompute(measured, chunk):
+            self.add_samples(measured, is_unreliable.cpu(), add=True)
+        self.norms.add(chunk.places, total_norms(measured.norms).to(self.job.widest))
         self.losses.add(chunk.places, chunk.losses)
         if check := self.job.result_check("clipped_grad_sum"):
             with check.running():
-                self.verify(check, rows, measured)
+                self.verify(check, grads, measured)
 
-    def verify(self, check: ResultCheck, rows: list[ParameterGrads], measured: Norms) -> None:
-        bounds = measured.bounds if self.is_per_parameter else joint(measured.bounds)
-        check.clipped_sum(rows, self.norms.values[-1], bounds, self.limits, self.totals)
+    def verify(self, check: ResultCheck, grads: list[ParameterGrads], measured: Norms) -> None:
+        bounds = measured.bounds if self.is_per_parameter else total_norms(measured.bounds)
+        check.clipped_sum(grads, self.norms.values[-1], bounds, self.limits, self.totals)
 
-    def settle(self, measured: Norms, chunk: Chunk) -> bool:
-        """Recompute the doubtful norms, which include all that are not finite. It returns whether there were any."""
-        had_doubts = measured.settle()
-        if had_doubts:
+    def recompute(self, measured: Norms, chunk: Chunk) -> bool:
+        """Recompute the unreliable norms, which include all that are not finite. Return whether there were any."""
+        has_any = measured.recompute()
+        if has_any:
             _require_finite(measured.norms, chunk.places, list(self.job.values))
-        return had_doubts
+        return has_any
 
     def add_samples(self, measured: Norms, is_chosen: Tensor, add: bool) -> None:
-        bounds = measured.bounds if self.is_per_parameter else joint(measured.bounds)
+        bounds = measured.bounds if self.is_per_parameter else total_norms(measured.bounds)
         weights = (self.limits.to(bounds.device) / bounds).clamp(max=1)
         self.add_weighted(measured, weights.where(is_chosen, 0), add)
 
@@ -220,12 +223,12 @@ class _ShardedClipper(_Clipper):
         self.sums = sums
 
     def add_weighted(self, measured: Norms, weights: Tensor, add: bool) -> None:
-        for place, total in measured.each_sum(weights, self.sums.ranks.mesh.pool):
-            self.sums.add(place, total)
+        for index, total in measured.each_sum(weights, self.sums.ranks.mesh.pool):
+            self.sums.add(index, total)
             del total
 
-    def verify(self, check: ResultCheck, rows: list[ParameterGrads], measured: Norms) -> None:
-        check.norms(rows, self.norms.values[-1])
+    def verify(self, check: ResultCheck, grads: list[ParameterGrads], measured: Norms) -> None:
+        check.norms(grads, self.norms.values[-1])
 
 
 def _limits(max_norm: float | Mapping[str, float], names: list[str]) -> list[float]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from funcgrad._data.batch import Batch
-from funcgrad._data.samples import Randomness, SampleGroup
+from funcgrad._data.samples import Randomness, SampleGroup, expected_count
 from funcgrad._engine import pullbacks, tape
 from funcgrad._engine.driver import Route
 from funcgrad._engine.outcome import Outcome
@@ -97,7 +97,7 @@ def grad_dots(
             if any(p.is_complex() for p in leaves):
                 raise TypeError("grad_dots needs real parameters. Leave the complex ones out with params=.")
             tangents = read_tangents(direction, leaves, spec, layout, "direction")
-            for chunk, dots in Dots(job, tangents.stacks, batch_dim).of(job.groups(data)):
+            for chunk, dots in Dots(job, tangents.stacks).of(job.groups(data), expected_count(data)):
                 found.add(chunk.places, dots)
         dots = found.result(job.empty(0, tangents.count))
         return dots if tangents.has_axis else dots[..., 0]
@@ -115,20 +115,19 @@ def _lazy_direction(ranks: ShardedRanks, spec: tree.Spec, direction: PyTree, lay
 class Dots(WorkCheck):
     """The slopes along k directions: of each sample's loss, or of each of its terms. `job` must allow terms."""
 
-    def __init__(self, job: Reduction, stacks: Sequence[Tensor], batch_dim: tree.PyTree) -> None:
+    def __init__(self, job: Reduction, stacks: Sequence[Tensor]) -> None:
         self.job = job
         self.problem = job.problem.with_work(self.backward, self, wraps_gradient=True)
         self.stacks = [self.problem.differentiator.prepared(stack) for stack in stacks]
-        self.batch_dim = batch_dim
         # Several directions share the backward pass of a scalar loss. Whether it is one shows in the first pass.
         self.awaits_terms = len(stacks[0]) != 1
         if self.awaits_terms:
             self.problem.driver.rule_out(FORWARD_MODE, None)
 
-    def of(self, groups: Iterable[SampleGroup]) -> Iterator[tuple[Chunk, Tensor]]:
-        """Each chunk with its slopes `(samples, *terms, k)`."""
+    def of(self, groups: Iterable[SampleGroup], expected: int | None) -> Iterator[tuple[Chunk, Tensor]]:
+        """Each chunk with its slopes `(samples, *terms, k)`. The progress bar counts up to `expected` samples."""
         chunks = self.problem.chunks(groups, [self.route] if self.allows_forward_mode() else [])
-        for chunk in self.job.tracked(chunks, self.job.expected):
+        for chunk in self.job.tracked(chunks, expected):
             if chunk.plan.route == FORWARD_MODE:
                 yield chunk, chunk.values[1].to(self.job.widest)
             elif len(chunk.values) == 1:
@@ -155,7 +154,7 @@ class Dots(WorkCheck):
         """None for a scalar loss."""
         terms = recorded.evaluation.terms
         self.has_terms |= terms is not None
-        return None if terms is None else without_sample_axis(terms, self.batch_dim)
+        return None if terms is None else without_sample_axis(terms, self.job.batch_dim)
 
     def backward(self, recorded: Tape) -> Outcome:
         terms = self.terms(recorded)
@@ -168,21 +167,22 @@ class Dots(WorkCheck):
         return pullbacks.of_each_entry(recorded, terms)
 
     def from_factors(self, uses: Uses, count: int) -> Tensor:
-        rows = self.job.rows(uses, count)
-        dots = torch.stack([own.dots(stack).to(self.job.widest) for own, stack in zip(rows, self.stacks)]).sum(0)
+        grads = self.job.grads(uses, count)
+        dots = torch.stack([own.dots(stack).to(self.job.widest) for own, stack in zip(grads, self.stacks)]).sum(0)
         if check := self.job.result_check("grad_dots"):
             with check.running():
-                check.dots(rows, self.stacks, dots)
+                check.dots(grads, self.stacks, dots)
         return dots
 
     def from_pullbacks(self, chunk: Chunk) -> Tensor:
-        count, present = len(chunk.places), pullbacks.present(chunk)
-        windows = [
-            self.from_factors(self.problem.hooked(pullbacks.folded(uses), count * size), count * size).view(
-                count, size, -1
-            )
-            for size, uses in pullbacks.windows(self.problem, chunk, self.job.users_autocast)
-        ]
+        count = len(chunk.places)
+
+        def of_window(size: int, uses: Uses) -> Tensor:
+            of_terms = self.problem.hooked(pullbacks.folded(uses), count * size)
+            return self.from_factors(of_terms, count * size).view(count, size, -1)
+
+        windows = [of_window(*window) for window in pullbacks.windows(self.problem, chunk, self.job.users_autocast)]
+        present = pullbacks.present(chunk)
         dots = self.job.empty(*present.shape, len(self.stacks[0])).zero_()
         sizes = present.reshape(count, -1).sum(1)
         if windows:
@@ -199,22 +199,23 @@ class Dots(WorkCheck):
         return is_precise and len(self.stacks[0]) > 0 and not problem.hooks and problem.request.randomness != "error"
 
     def route(self, group: SampleGroup) -> Route[Outcome] | None:
-        """One forward-mode pass. It gives way to the backward pass, which words any error."""
+        """One forward-mode pass. If it fails, the backward pass runs instead, and reports any error."""
         if not group.is_uniform:
             return None
         return Route(FORWARD_MODE, functools.partial(self.forward, group), is_optional=True)
 
     def forward(self, group: SampleGroup, attempt: Attempt, items: range) -> tuple[Outcome, int]:
-        watch, problem = _OnlyFormulas(), self.problem
+        guard = _CustomBackwardGuard()
+        problem = self.problem
         stacks = [stack.to(p) for stack, p in zip(self.stacks, problem.params)]
 
         def of_sample(state: ModelState, sample: Batch) -> Outcome:
             along = functools.partial(self.along, attempt, problem.evaluate(attempt, state, sample))
-            rules = scope.with_rules({Tensor.register_hook: watch.refuse, torch.embedding: watch.embedding})
+            rules = scope.with_rules({Tensor.register_hook: guard.refuse, torch.embedding: guard.embedding})
             # The attempt counts what the pass produces once for each direction.
             with (
                 torch.enable_grad(),
-                scope.changed(order=1, rules=rules, observers=(watch, *[attempt] * len(stacks[0]))),
+                scope.changed(order=1, rules=rules, observers=(guard, *[attempt] * len(stacks[0]))),
             ):
                 if len(stacks[0]) == 1:
                     loss, slopes = along(*(stack[0] for stack in stacks))
@@ -224,8 +225,8 @@ class Dots(WorkCheck):
 
         outcome = problem.mapped(group.part(items.start, items.stop), attempt, of_sample)
         # A mean over no labels has the tangent 0 / 0, but the gradient zero.
-        if watch.has_refused or outcome.values[1].isnan().any():
-            watch.refuse()
+        if guard.has_refused or outcome.values[1].isnan().any():
+            guard.refuse()
         return outcome, len(items)
 
     def along(self, attempt: Attempt, evaluate: Evaluate, *tangents: Tensor) -> tuple[Tensor, Tensor]:
@@ -233,14 +234,15 @@ class Dots(WorkCheck):
 
         def terms(*params: Tensor) -> tuple[Tensor, Tensor]:
             with evaluate(params) as evaluation:
-                found = evaluation.terms
-                return evaluation.loss, evaluation.loss if found is None else without_sample_axis(found, self.batch_dim)
+                if evaluation.terms is None:
+                    return evaluation.loss, evaluation.loss
+                return evaluation.loss, without_sample_axis(evaluation.terms, self.job.batch_dim)
 
         (loss, _), (_, slopes) = levels.jvp(terms, tuple(self.problem.params), tangents)
         return loss, slopes
 
 
-class _OnlyFormulas(scope.Observer):
+class _CustomBackwardGuard(scope.Observer):
     """Stops a pass whose gradient may not be the derivative of its forward computation."""
 
     has_refused = False

@@ -1,7 +1,6 @@
 """`per_sample_grads`: the gradient of each sample's loss."""
 
-import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from torch import Tensor, nn
 
@@ -9,18 +8,16 @@ from funcgrad._data.batch import list_of_batches_hint
 from funcgrad._data.samples import Randomness, read_samples
 from funcgrad._engine.request import SampleRequest
 from funcgrad._engine.sample_routes import SampleProblem
-from funcgrad._factors.factors import Uses, dense_rows, write_rows
-from funcgrad._factors.parameter_grads import ParameterGrads, widened
 from funcgrad._model.bound import BoundModel
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.docstrings import shared_arguments
-from funcgrad._runtime.memory import allocate, require_memory
+from funcgrad._runtime.memory import require_memory
 from funcgrad._runtime.progress import progress_bar
+from funcgrad._samples.dense import DenseGrads
 from funcgrad._samples.per_sample import PerSample
 from funcgrad._trees.tree import PyTree
-from funcgrad._verify.reductions import ResultCheck
 
 
 @shared_arguments
@@ -62,8 +59,8 @@ def per_sample_grads_and_losses(
     bound = BoundModel(model, loss, forward, params, verify)
     problem = SampleProblem(bound, SampleRequest(chunk_size, randomness, create_graph))
     with list_of_batches_hint(batch, forward is not None):
-        alike = read_samples(batch, batch_dim)
-    size = sum(len(rows.places) for rows in alike)
+        groups = read_samples(batch, batch_dim)
+    size = sum(len(group.places) for group in groups)
     functional, values = problem.differentiator.functional, list(bound.values.values())
     if out is None:
         remedy = (
@@ -79,37 +76,13 @@ def per_sample_grads_and_losses(
         problem.differentiator.grad_mode(),
         progress_bar(progress, size, "sample") as advance,
     ):
-        rows = []
-        if not (functional and size):
-            rows = [out[name] if out else allocate((size, *p.shape), p) for name, p in bound.values.items()]
-        parts: list[list[Tensor]] = []
+        grads = DenseGrads("per_sample_grads", problem, size, out)
         losses = PerSample()
-        for chunk in problem.chunks(alike):
-            if functional:
-                parts.append(dense_rows(chunk.uses, values, len(chunk.places)))
-            else:
-                write_at(chunk.places, chunk.uses, rows, problem.verifier.result_check("per_sample_grads"))
+        for chunk in problem.chunks(groups):
+            grads.add(chunk.places, chunk.uses)
             losses.add(chunk.places, chunk.losses)
             advance(len(chunk.places))
-        rows = rows or [losses.in_order(chunks) for chunks in zip(*parts)]
-        return dict(zip(bound.values, rows)) if out is None else out, losses.result(values[0].new_empty(0))
-
-
-def write_at(places: Sequence[int], uses: Uses, rows: list[Tensor], check: ResultCheck | None) -> None:
-    """Materialise the gradients at the samples' indices, with one write for each run of consecutive indices."""
-    start = 0
-    for _, run in itertools.groupby(enumerate(places), lambda pair: pair[1] - pair[0]):
-        first, count = places[start], len(list(run))
-        part = uses
-        if count < len(places):
-            part = [(index, factors.part(slice(start, start + count))) for index, factors in uses]
-        write_rows(part, [own[first : first + count] for own in rows])
-        start += count
-    if check:
-        with check.running():
-            check.dense_rows(
-                ParameterGrads.each(uses, [widened(own[0]) for own in rows], len(places)), rows, places[-1]
-            )
+        return grads.result() if out is None else out, losses.result(values[0].new_empty(0))
 
 
 @shared_arguments
@@ -130,7 +103,7 @@ def per_sample_grads(
 ) -> dict[str, Tensor]:
     """The gradient of each sample's loss.
 
-    Row i is the gradient of the loss of sample i, passed to the model as a batch of one.
+    Entry i is the gradient of the loss of sample i, passed to the model as a batch of one.
 
     Args:
         out: An earlier result to overwrite, which saves faulting in new memory.
@@ -173,9 +146,11 @@ def _check_out(out: object, params: Mapping[str, Tensor], size: int, functional:
     if odd := sorted(out.keys() ^ params.keys()):
         raise ValueError(f'out {"has an extra" if odd[0] in out else "has no"} entry "{odd[0]}". {remedy}')
     for name, p in params.items():
-        rows, needed = out[name], ((size, *p.shape), p.dtype, str(p.device))
-        has = (tuple(rows.shape), rows.dtype, str(rows.device)) if isinstance(rows, Tensor) else type(rows).__name__
+        grads, needed = out[name], ((size, *p.shape), p.dtype, str(p.device))
+        has = (
+            (tuple(grads.shape), grads.dtype, str(grads.device)) if isinstance(grads, Tensor) else type(grads).__name__
+        )
         if has != needed:
             raise ValueError(f'out["{name}"] is {has}, but must be {needed}. {remedy}')
-        if not rows.is_contiguous() or rows.requires_grad:
+        if not grads.is_contiguous() or grads.requires_grad:
             raise ValueError(f'out["{name}"] must be contiguous and not require grad. {remedy}')

@@ -7,6 +7,7 @@ Other pairs, if there are any, are computed again from copies of their batches, 
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
@@ -32,43 +33,49 @@ from funcgrad._torch import matmul
 from funcgrad._trees.tree import PyTree
 
 _DEFAULT_MEMORY = 2 << 30
-_SLAB_BYTES = 128 << 20
-_RUN_BYTES = 4 << 20
+_DENSE_BYTES = 128 << 20
+"""Of each of the two sets of dense gradients that are multiplied at a time."""
+_JOINED_BYTES = 4 << 20
+"""Chunks are joined as long as their factors take less than this."""
+
+ChunkGrads = list[ParameterGrads]
+"""The gradients of one chunk, or of several that were joined, for each parameter."""
 
 
-class Tile:
-    def __init__(self) -> None:
-        self.places: list[int] = []
-        self.chunks: list[Chunk] = []
-        self.held: list[list[ParameterGrads]] | None = []
-        self.size = 0
+@dataclass(eq=False)
+class _Tile:
+    """Chunks whose factors fit in memory together."""
 
-    def rows(self, job: Reduction) -> list[list[ParameterGrads]]:
-        """For each run of chunks, the per-sample gradients of each parameter."""
-        return self.held or _in_runs([job.again(chunk) for chunk in self.chunks])
+    places: list[int] = field(default_factory=list)
+    chunks: list[Chunk] = field(default_factory=list)
+    grads: list[ChunkGrads] = field(default_factory=list)
+    """Empty once they have been freed."""
+    nbytes: int = 0
 
 
-def _in_runs(chunks: list[list[ParameterGrads]]) -> list[list[ParameterGrads]]:
-    """Join small chunks, since each pair of runs costs some calls for each parameter. Joining pads to the largest."""
-    runs: list[list[list[ParameterGrads]]] = []
+def _with_small_chunks_joined(chunks: list[ChunkGrads]) -> list[ChunkGrads]:
+    """Each pair of chunks costs some calls for each parameter. Joining pads the factors to the largest."""
+    runs: list[list[ChunkGrads]] = []
     count = largest = 0
-    for rows in chunks:
-        own = sum(t.nbytes for t in tensors_of(_uses(rows))) // rows[0].count
-        count, largest = count + rows[0].count, max(largest, own)
-        if not runs or count * largest > _RUN_BYTES:
+    for grads in chunks:
+        own = sum(t.nbytes for t in tensors_of(_uses(grads))) // grads[0].count
+        count += grads[0].count
+        largest = max(largest, own)
+        if not runs or count * largest > _JOINED_BYTES:
             runs.append([])
-            count, largest = rows[0].count, own
-        runs[-1].append(rows)
+            count = grads[0].count
+            largest = own
+        runs[-1].append(grads)
     found = []
     for run in runs:
-        counts = [rows[0].count for rows in run]
-        uses = joined([Outcome([], _uses(rows)) for rows in run], counts).uses
+        counts = [grads[0].count for grads in run]
+        uses = joined([Outcome([], _uses(grads)) for grads in run], counts).uses
         found.append(ParameterGrads.each(uses, [own.like for own in run[0]], sum(counts)))
     return found
 
 
-def _uses(rows: list[ParameterGrads]) -> Uses:
-    return [(index, factors) for index, own in enumerate(rows) for factors in own.uses]
+def _uses(grads: ChunkGrads) -> Uses:
+    return [(index, factors) for index, own in enumerate(grads) for factors in own.uses]
 
 
 @shared_arguments
@@ -130,30 +137,41 @@ class Gram:
         self.job = job
         self.tile_bytes = room / 2
         self.spool = Spool(ALWAYS_FITS)
-        self.blocks: dict[tuple[Tile, Tile], Tensor] = {}
+        self.blocks: dict[tuple[_Tile, _Tile], Tensor] = {}
 
-    def tiles(self, data: PyTree, root: str, first: Tile | None, require: Callable[[int], None] | None) -> list[Tile]:
+    def grads(self, uses: Uses, count: int) -> ChunkGrads:
+        """The gradients to multiply, from the factors of a chunk of `count` samples."""
+        return self.job.grads(uses, count)
+
+    def recomputed(self, tile: _Tile) -> list[ChunkGrads]:
+        chunks = []
+        for chunk in tile.chunks:
+            with self.job.users_autocast():
+                chunks.append(self.grads(self.job.problem.again(chunk), len(chunk.places)))
+        return _with_small_chunks_joined(chunks)
+
+    def tiles(self, data: PyTree, root: str, first: _Tile | None, require: Callable[[int], None] | None) -> list[_Tile]:
         """Read the data. Each tile is multiplied with `first`, by default the first tile, which alone is kept."""
-        tiles = [Tile()]
+        tiles = [_Tile()]
+        kept = first or tiles[0]
 
-        def close(tile: Tile) -> None:
-            anchor = first or tiles[0]
-            tile.held = _in_runs(tile.held or [])
-            if anchor is not tile:
-                if tile.places and anchor.places:
-                    self.blocks[tile, anchor] = self.block(tile.rows(self.job), anchor.rows(self.job))
-                tile.held = None
+        def close(tile: _Tile) -> None:
+            tile.grads = _with_small_chunks_joined(tile.grads)
+            if tile is not kept:
+                if tile.places and kept.places:
+                    self.blocks[tile, kept] = self.block(tile.grads, kept.grads)
+                tile.grads = []
 
-        for chunk, rows in self.job.chunks(data, spool=self.spool, root=root, require=require):
-            size = sum(t.nbytes for t in {t.data_ptr(): t for t in tensors_of(chunk.uses)}.values())
-            if tiles[-1].places and tiles[-1].size + size > self.tile_bytes:
+        for chunk, _ in self.job.chunks(data, spool=self.spool, root=root, require=require):
+            nbytes = sum(t.nbytes for t in {t.data_ptr(): t for t in tensors_of(chunk.uses)}.values())
+            if tiles[-1].places and tiles[-1].nbytes + nbytes > self.tile_bytes:
                 close(tiles[-1])
-                tiles.append(Tile())
+                tiles.append(_Tile())
             tile = tiles[-1]
-            tile.held = [*(tile.held or ()), list(rows)]
+            tile.grads.append(self.grads(chunk.uses, len(chunk.places)))
             tile.places += chunk.places
             tile.chunks.append(chunk)
-            tile.size += size
+            tile.nbytes += nbytes
         close(tiles[-1])
         return [tile for tile in tiles if tile.places]
 
@@ -164,7 +182,8 @@ class Gram:
             rows = columns = self.tiles(data, "data", None, lambda count: self.require(count, count))
         else:
             columns = self.tiles(other, "other", None, None)
-            width, first = sum(len(tile.places) for tile in columns), columns[0] if columns else Tile()
+            width = sum(len(tile.places) for tile in columns)
+            first = columns[0] if columns else _Tile()
             rows = self.tiles(data, "data", first, lambda count: self.require(count, width))
         shape = [sum(len(tile.places) for tile in tiles) for tiles in (rows, columns)]
         self.require(*shape)
@@ -172,12 +191,13 @@ class Gram:
         left = len(columns) - 1 if columns else 0
         with progress_bar(job.progress and left > 0, left, "pass") as advance:
             for j, column in enumerate(columns):
-                held, column.held = column.rows(job), None
+                held = column.grads or self.recomputed(column)
+                column.grads = []
                 start = j if other is None else 0  # A symmetric matrix needs one triangle.
                 for row in rows[start:]:
                     block = self.blocks.pop((row, column), None)
                     if block is None:
-                        block = self.block(held if row is column else row.rows(job), held)
+                        block = self.block(held if row is column else self.recomputed(row), held)
                     at = [torch.tensor(tile.places, device=gram.device) for tile in (row, column)]
                     gram[at[0][:, None], at[1]] = block
                     if other is None:
@@ -198,11 +218,11 @@ class Gram:
         """The block with the two sets of samples exchanged."""
         return block.T
 
-    def block(self, a: list[list[ParameterGrads]], b: list[list[ParameterGrads]]) -> Tensor:
+    def block(self, a: list[ChunkGrads], b: list[ChunkGrads]) -> Tensor:
         block = self.job.empty(*(sum(chunk[0].count for chunk in tile) for tile in (a, b))).zero_()
         with without_autocast(block.device):
             for left, right in zip(zip(*a), zip(*b)):
-                if any(rows.uses for rows in left) and any(rows.uses for rows in right):
+                if any(grads.uses for grads in left) and any(grads.uses for grads in right):
                     _add_products(block, left, left if a is b else right)
         if check := self.job.result_check(self.call):
             with check.running():
@@ -213,49 +233,45 @@ class Gram:
 def _add_products(block: Tensor, left: Sequence[ParameterGrads], right: Sequence[ParameterGrads]) -> None:
     """Add one parameter's part, by whichever way multiplies less."""
     size = left[0].size
-    pair_cost = max(rows.pair_cost for rows in (*left, *right)) + 4
-    terms = [sum(rows.count * rows.terms for rows in side) for side in (left, right)]
-    slab = max(1, _SLAB_BYTES // (size * left[0].like.element_size()))
-    writes = [sum(rows.count * rows.dense_cost for rows in side) for side in (left, right)]
-    row_products = block.numel() * size * left[0].speedup
-    if terms[0] * terms[1] * pair_cost < writes[0] + writes[1] * -(-len(block) // slab) + row_products:
+    pair_cost = max(grads.pair_cost for grads in (*left, *right)) + 4
+    terms = [sum(grads.count * grads.terms for grads in side) for side in (left, right)]
+    step = max(1, _DENSE_BYTES // (size * left[0].like.element_size()))
+    writes = [sum(grads.count * grads.dense_cost for grads in side) for side in (left, right)]
+    dense_product = block.numel() * size * left[0].speedup
+    if terms[0] * terms[1] * pair_cost < writes[0] + writes[1] * -(-len(block) // step) + dense_product:
         for (i, ours), (j, theirs) in itertools.product(_outers(left), list(_outers(right))):
             part = block[i, j]
             for a, b in itertools.product(ours, theirs):
-                part += (
-                    term_products(a, b)
-                    .reshape(len(part), -1, part.shape[1], b.right.shape[1] // part.shape[1])
-                    .sum((1, 3))
-                    .to(part)
-                )
+                by_sample = len(part), -1, part.shape[1], b.right.shape[1] // part.shape[1]
+                part += term_products(a, b).reshape(by_sample).sum((1, 3)).to(part)
         return
-    for i, first in _slabs(left, slab):
+    for i, first in _dense_slices(left, step):
         if left is right and len(first) == len(block):
             lower = first.new_zeros(block.shape)
             matmul.add_own_row_products(lower, first)
             block += (lower.tril() + lower.tril(-1).T).to(block)
             continue
-        for j, second in _slabs(right, slab):
+        for j, second in _dense_slices(right, step):
             block[i, j] += matmul.linear(first, second).to(block)
 
 
 def _outers(side: Sequence[ParameterGrads]) -> Iterator[tuple[slice, list[OuterProducts]]]:
-    """Runs of samples, with the terms of each run as those of one sample."""
+    """Slices of the samples, with all outer products of a slice as those of one sample."""
     start = 0
-    for rows in side:
-        for piece, outers in rows.outers(1024 * rows.terms):
+    for grads in side:
+        for piece, outers in grads.outers(1024 * grads.terms):
             merged = [OuterProducts(*(t.flatten(0, 1)[None] for t in outer)) for outer in outers]
             yield slice(start + piece.start, start + piece.stop), merged
-        start += rows.count
+        start += grads.count
 
 
-def _slabs(side: Sequence[ParameterGrads], slab: int) -> Iterator[tuple[slice, Tensor]]:
-    """Dense gradients, up to `slab` at a time, across chunks."""
-    starts = [0, *itertools.accumulate(rows.count for rows in side)]
-    buffer = allocate((min(slab, starts[-1]), side[0].size), side[0].like)
-    for start in range(0, starts[-1], slab):
-        stop = min(start + slab, starts[-1])
-        for rows, first in zip(side, starts):
-            if (low := max(start, first)) < (high := min(stop, first + rows.count)):
-                rows.part(slice(low - first, high - first)).dense(buffer[low - start : high - start])
+def _dense_slices(side: Sequence[ParameterGrads], step: int) -> Iterator[tuple[slice, Tensor]]:
+    """Dense gradients, up to `step` at a time, across chunks."""
+    starts = [0, *itertools.accumulate(grads.count for grads in side)]
+    buffer = allocate((min(step, starts[-1]), side[0].size), side[0].like)
+    for start in range(0, starts[-1], step):
+        stop = min(start + step, starts[-1])
+        for grads, first in zip(side, starts):
+            if (low := max(start, first)) < (high := min(stop, first + grads.count)):
+                grads.part(slice(low - first, high - first)).dense(buffer[low - start : high - start])
         yield slice(start, stop), buffer[: stop - start]

@@ -78,7 +78,7 @@ def per_sample_input_grads(
     if not count:
         raise ValueError("batch has no samples, so it has no gradients. Pass at least one.")
     options = bound, chunk_size, randomness, create_graph
-    problem = _AtInputs(*options, _Check(InputGradient())) if at is None else _AtModule(*options, at, batch_dim)
+    problem = _AtInputs(*options, _InputCheck(InputGradient())) if at is None else _AtModule(*options, at, batch_dim)
     chunks = []
     with problem.differentiator.grad_mode(), progress_bar(progress, count, "sample") as advance:
         for chunk in problem.chunks(groups):
@@ -88,22 +88,23 @@ def per_sample_input_grads(
 
 
 @dataclass
-class _Check(WorkCheck):
+class _InputCheck(WorkCheck):
     derivative: Gradient
-    place: str | None = None
+    module: str | None = None
+    """The name of the module at whose output the gradient is taken."""
 
     @property
     def kind(self) -> Hashable:
-        return "input gradient", self.place
+        return "input gradient", self.module
 
     def claim(self, plan: Plan, outcome: Outcome) -> Claim:
-        read = lambda params, own, name: own.values[1 + (int(name) if self.place is None else 0)][0]
+        read = lambda params, own, name: own.values[1 + (int(name) if self.module is None else 0)][0]
         return Claim(self.derivative, read)
 
 
-class _Problem(SampleProblem):
+class _InputProblem(SampleProblem):
     def __init__(
-        self, bound: BoundModel, chunk_size: int | None, randomness: Randomness, create_graph: bool, check: _Check
+        self, bound: BoundModel, chunk_size: int | None, randomness: Randomness, create_graph: bool, check: _InputCheck
     ) -> None:
         request = SampleRequest(
             chunk_size,
@@ -125,13 +126,13 @@ class _Problem(SampleProblem):
         params = {name: p.view_as(p) for name, p in zip(self.bound.values, self.params)}
         return self.bound.evaluated(state, params, sample, attached=True, copies=attempt.plan.copies_parameters)
 
-    def gradient_at(self, recorded: tape.Tape, places: Sequence[tape.Root], likes: Sequence[Tensor]) -> Outcome:
-        grads = recorded.grad([recorded.loss], [None], places, retain_graph=False, create_graph=recorded.functional)
+    def gradient_at(self, recorded: tape.Tape, targets: Sequence[tape.Root], likes: Sequence[Tensor]) -> Outcome:
+        grads = recorded.grad([recorded.loss], [None], targets, retain_graph=False, create_graph=recorded.functional)
         dense = [torch.zeros_like(like) if grad is None else grad for grad, like in zip(grads, likes)]
         return Outcome([recorded.loss, *(grad.to_dense() if grad.is_sparse else grad for grad in dense)], [])
 
 
-class _AtInputs(_Problem):
+class _AtInputs(_InputProblem):
     def of_sample(self, attempt: Attempt, state: ModelState, sample: Batch) -> Outcome:
         given = [self.differentiator.prepared(tensor) for tensor in inputs.floating(sample)]
         if not given:
@@ -148,11 +149,11 @@ class _AtInputs(_Problem):
     def result(self, chunks: Sequence[Chunk], batch: PyTree, batch_dim: PyTree) -> PyTree:
         samples: dict[int, tuple[Batch, list[Tensor]]] = {}
         for chunk in chunks:
-            for row, place in enumerate(chunk.places):
-                sample = chunk.group.sample(row)
+            for at, place in enumerate(chunk.places):
+                sample = chunk.group.sample(at)
                 # A loop pads the gradients of small samples to the largest.
                 cuts = [tuple(map(slice, tensor.shape)) for tensor in inputs.floating(sample)]
-                samples[place] = sample, [grads[row][cut] for grads, cut in zip(chunk.values[1:], cuts, strict=True)]
+                samples[place] = sample, [grads[at][cut] for grads, cut in zip(chunk.values[1:], cuts, strict=True)]
         ordered = [samples[place] for place in sorted(samples)]
         if isinstance(batch, Samples):
             return [inputs.mirrored(sample, grads) for sample, grads in ordered]
@@ -160,7 +161,7 @@ class _AtInputs(_Problem):
         return inputs.mirrored(whole, inputs.joined(whole, [grads for _, grads in ordered]))
 
 
-class _AtModule(_Problem):
+class _AtModule(_InputProblem):
     def __init__(
         self,
         bound: BoundModel,
@@ -182,14 +183,14 @@ class _AtModule(_Problem):
         self.batch_dim = batch_dim
         self.seen: list[tuple[Tensor, tape.Root]] = []
         self.axis = 0
-        check = _Check(ModuleGradient(name=name, module=self.module, batch_dim=batch_dim), name)
+        check = _InputCheck(ModuleGradient(name=name, module=self.module, batch_dim=batch_dim), name)
         super().__init__(bound, chunk_size, randomness, create_graph, check)
 
     def of_sample(self, attempt: Attempt, state: ModelState, sample: Batch) -> Outcome:
         @contextmanager
         def evaluate(leaves: Sequence[Tensor]) -> Iterator[Evaluation]:
             self.seen = []
-            hook = self.module.register_forward_hook(lambda module, args, output: self.marked(output, leaves[0]))
+            hook = self.module.register_forward_hook(lambda module, args, output: self.track(output, leaves[0]))
             # A checkpoint would keep no graph at the module's output.
             with hook, scope.changed(rules=without_checkpoints()), self.evaluated(attempt, state, sample) as evaluation:
                 yield evaluation
@@ -197,7 +198,7 @@ class _AtModule(_Problem):
         zero = self.params[0].new_zeros((), dtype=torch.float32)
         return tape.record(evaluate, [zero], attempt, self.grads, functional=self.differentiator.functional)
 
-    def marked(self, output: PyTree, zero: Tensor) -> PyTree:
+    def track(self, output: PyTree, zero: Tensor) -> PyTree:
         """The output plus a zero that requires grad, so that the graph passes through it."""
         first = output[0] if type(output) in (tuple, list) and output else output
         if not (isinstance(first, Tensor) and first.is_floating_point() and torch.is_grad_enabled()):
@@ -205,11 +206,11 @@ class _AtModule(_Problem):
                 f"Module {self.name!r} gives no floating-point tensor with gradients on, so there is no gradient at "
                 f"its output. Name another module with at=."
             )
-        marked = first + zero.to(first)
-        self.seen.append((marked, torch.autograd.graph.get_gradient_edge(marked)))
+        tracked = first + zero.to(first)
+        self.seen.append((tracked, torch.autograd.graph.get_gradient_edge(tracked)))
         # What the model then writes in place goes to a copy.
-        marked = marked.clone()
-        return marked if first is output else type(output)([marked, *output[1:]])
+        tracked = tracked.clone()
+        return tracked if first is output else type(output)([tracked, *output[1:]])
 
     def grads(self, recorded: tape.Tape) -> Outcome:
         seen, self.seen = self.seen, []
@@ -228,4 +229,4 @@ class _AtModule(_Problem):
         found = PerSample()
         for chunk in chunks:
             found.add(chunk.places, chunk.values[1])
-        return found.in_order(found.values).movedim(0, self.axis)
+        return found.joined().movedim(0, self.axis)

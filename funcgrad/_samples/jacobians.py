@@ -14,17 +14,15 @@ from funcgrad._engine.request import SampleRequest
 from funcgrad._engine.sample_routes import SampleProblem
 from funcgrad._engine.sample_verification import Claim, WorkCheck, read_pullbacks
 from funcgrad._engine.tape import Tape
-from funcgrad._factors.factors import dense_rows
 from funcgrad._model import outputs
 from funcgrad._model.bound import BoundModel
 from funcgrad._model.loss import Forward
 from funcgrad._model.parameters import Selection
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.docstrings import shared_arguments
-from funcgrad._runtime.memory import allocate, require_memory
+from funcgrad._runtime.memory import require_memory
 from funcgrad._runtime.progress import progress_bar
-from funcgrad._samples.grads import write_at
-from funcgrad._samples.per_sample import PerSample
+from funcgrad._samples.dense import DenseGrads
 from funcgrad._trees.tree import PyTree
 from funcgrad._verify.derivatives import Gradient, probe_values, weighted_sum
 from funcgrad._verify.reference import ReferencePass
@@ -36,7 +34,7 @@ _REMEDY = (
 
 
 def pullback_claim(plan: Plan, tensor: Callable[[ReferencePass], Tensor]) -> Claim:
-    """For `pullbacks.of_each_entry` of this tensor: a weighted sum of its rows is one backward pass."""
+    """For `pullbacks.of_each_entry` of this tensor: a weighted sum of its entries' gradients is one backward pass."""
     scalar = lambda run: weighted_sum(tensor(run), len(plan.cotangents))
     return Claim(Gradient(scalar), functools.partial(read_pullbacks, probe_values))
 
@@ -122,38 +120,26 @@ def per_sample_jacobians(
     """
     bound = BoundModel(model, outputs.projection, forward, params, verify)
     groups = read_samples(batch, batch_dim)
-    count, values = sum(len(group.places) for group in groups), list(bound.values.values())
+    count = sum(len(group.places) for group in groups)
     if not count:
         raise ValueError("batch has no samples, so the shape of their outputs is unknown. Pass at least one.")
 
     def require(size: int) -> None:
-        sizes = [(count * size * p.numel() * p.element_size(), p.device) for p in values]
+        sizes = [(count * size * p.nbytes, p.device) for p in bound.values.values()]
         require_memory(sizes, f"Jacobians of {count:,} samples with {size:,} outputs", _REMEDY)
 
     work = JacobianWork(batch_dim, require)
     problem = SampleProblem(bound, work.request(chunk_size, randomness, create_graph=create_graph))
-    rows: list[Tensor] = []
-    parts: list[list[Tensor]] = []
-    order = PerSample()
+    grads = None
     with problem.differentiator.grad_mode(), progress_bar(progress, count, "sample") as advance:
         for chunk in problem.chunks(groups):
-            samples, start = len(chunk.places), 0
-            if problem.differentiator.functional:
-                blocks = [[p.new_zeros(samples, 0, *p.shape) for p in values]]
-                for size, uses in pullbacks.windows(problem, chunk):
-                    dense = dense_rows(pullbacks.folded(uses), values, samples * size)
-                    blocks.append([block.unflatten(0, (samples, size)) for block in dense])
-                parts.append([torch.cat(own, 1) for own in zip(*blocks)])
-                order.add(chunk.places, chunk.losses)
-            else:
-                rows = rows or [allocate((count * work.size, *p.shape), p) for p in values]
-                for size, uses in pullbacks.windows(problem, chunk):
-                    places = [i * work.size + entry for i in chunk.places for entry in range(start, start + size)]
-                    write_at(
-                        places, pullbacks.folded(uses), rows, problem.verifier.result_check("per_sample_jacobians")
-                    )
-                    start += size
-            advance(samples)
-        rows = rows or [order.in_order(chunks) for chunks in zip(*parts)]
-        assert work.shape is not None
-        return {name: own.reshape(count, *work.shape, *p.shape) for (name, p), own in zip(bound.values.items(), rows)}
+            # Each entry of each sample's prediction has a gradient. The first chunk shows how many entries there are.
+            grads = grads or DenseGrads("per_sample_jacobians", problem, count * work.size)
+            start = 0
+            for size, uses in pullbacks.windows(problem, chunk):
+                places = [i * work.size + entry for i in chunk.places for entry in range(start, start + size)]
+                grads.add(places, pullbacks.folded(uses))
+                start += size
+            advance(len(chunk.places))
+        assert grads is not None and work.shape is not None
+        return {name: own.reshape(count, *work.shape, *own.shape[1:]) for name, own in grads.result().items()}

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from funcgrad._data.samples import Randomness
 from funcgrad._engine.request import SampleRequest
-from funcgrad._factors.factors import Linear
-from funcgrad._factors.parameter_grads import ParameterGrads, sum_of_squares
+from funcgrad._factors.parameter_grads import ParameterGrads
+from funcgrad._factors.squares import sum_of_squares
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
 from funcgrad._runtime import interrupts, tensor_cores
@@ -41,7 +41,7 @@ class Moments(Result):
     """
 
 
-class _Running:
+class _RunningMoments:
     """A mean and a sum of squared deviations, joined with those of further samples by Chan's formula."""
 
     def __init__(self, like: Tensor) -> None:
@@ -51,27 +51,29 @@ class _Running:
 
     def join(self, count: int, mean: Tensor, deviations: Tensor | None) -> None:
         """It overwrites `mean`."""
-        total, shift = self.count + count, mean.sub_(self.mean)
+        total = self.count + count
+        shift = mean.sub_(self.mean)
         self.deviations.addcmul_(shift, shift, value=self.count * count / total)
         if deviations is not None:
             self.deviations += deviations
         self.mean.add_(shift, alpha=count / total)
         self.count = total
 
-    def add(self, rows: ParameterGrads) -> None:
-        if len(rows.uses) == 1 and isinstance(rows.uses[0], Linear) and rows.terms == 1 and rows.count > 8:
-            outer = rows.uses[0].outer(rows.like)
-            mean = tensor_cores.product(outer.left[:, 0].T, outer.right[:, 0]).div_(rows.count).view(-1)
+    def add(self, grads: ParameterGrads) -> None:
+        if grads.is_one_outer_product and grads.count > 8:
+            outer = grads.uses[0].outer(grads.like)
+            mean = tensor_cores.product(outer.left[:, 0].T, outer.right[:, 0]).div_(grads.count).view(-1)
             squares = sum_of_squares(outer).view(-1)
-            deviations = torch.addcmul(squares, mean, mean, value=-rows.count)
+            deviations = torch.addcmul(squares, mean, mean, value=-grads.count)
             if (squares.div_(_CANCELLATION) <= deviations).all():
-                return self.join(rows.count, mean, deviations)
-        for _, piece in rows.pieces():
+                return self.join(grads.count, mean, deviations)
+        for _, piece in grads.pieces():
             if len(piece) < 4:
-                for row in piece:
-                    self.join(1, row, None)
+                for grad in piece:
+                    self.join(1, grad, None)
             else:
-                self.join(len(piece), (mean := piece.mean(0)).clone(), piece.sub_(mean).square_().sum(0))
+                mean = piece.mean(0)
+                self.join(len(piece), mean, piece.sub_(mean).square_().sum(0))
 
 
 @shared_arguments
@@ -112,14 +114,14 @@ def grad_moments(
     with job.running():
         if job.sharded is not None:
             return _sharded_moments(job, job.sharded, data)
-        running = [_Running(like) for like in job.likes]
+        running = [_RunningMoments(like) for like in job.likes]
         with job.all_reduce_on_exit():
-            for _, rows in job.chunks(data, numbered=False):
+            for _, grads in job.chunks(data, numbered=False):
                 for i, moments in enumerate(running):
-                    moments.add(rows[i])
+                    moments.add(grads[i])
                 if check := job.result_check("grad_moments"):
                     with check.running():
-                        check.moments(rows, [own.mean for own in running], [own.deviations for own in running])
+                        check.moments(grads, [own.mean for own in running], [own.deviations for own in running])
         count = _count_of_all(job.ranks, running)
         means = [moments.mean.view(like.shape) for moments, like in zip(running, job.likes)]
         variances = [moments.deviations.div_(count - 1).view(like.shape) for moments, like in zip(running, job.likes)]
@@ -130,7 +132,7 @@ def grad_moments(
 def _sharded_moments(job: Reduction, ranks: ShardedRanks, data: PyTree) -> Moments:
     """The moments of one parameter over the ranks' chunks are made at a time, and joined to those of each shard."""
     mesh, shardings = ranks.mesh, list(ranks.shardings.values())
-    running = [_Running(sharding.empty()) for sharding in shardings]
+    running = [_RunningMoments(sharding.empty()) for sharding in shardings]
 
     def join(index: int, tensors: Sequence[Tensor]) -> None:
         sharding, like = shardings[index], job.likes[index]
@@ -147,10 +149,10 @@ def _sharded_moments(job: Reduction, ranks: ShardedRanks, data: PyTree) -> Momen
 
     ranks.reducer = join
     with job.all_reduce_on_exit():
-        for _, rows in job.chunks(data, numbered=False):
+        for _, grads in job.chunks(data, numbered=False):
             for index, like in enumerate(job.likes):
-                own = _Running(like)
-                own.add(rows[index])
+                own = _RunningMoments(like)
+                own.add(grads[index])
                 ranks.reduce(
                     index, like.new_tensor(own.count), own.mean.view(like.shape), own.deviations.view(like.shape)
                 )
@@ -179,7 +181,7 @@ def _noise_scale(totals: Tensor, count: int) -> Tensor:
     return noise / (signal - noise / count).clamp(min=0)
 
 
-def _count_of_all(ranks: Ranks | None, running: list[_Running]) -> int:
+def _count_of_all(ranks: Ranks | None, running: list[_RunningMoments]) -> int:
     """In a group, the moments become those of all ranks too."""
     count = running[0].count if ranks is None else _join_ranks(ranks, running)
     if count < 2:
@@ -187,7 +189,7 @@ def _count_of_all(ranks: Ranks | None, running: list[_Running]) -> int:
     return count
 
 
-def _join_ranks(ranks: Ranks, running: list[_Running]) -> int:
+def _join_ranks(ranks: Ranks, running: list[_RunningMoments]) -> int:
     count = sum(ranks.gather(lambda: running[0].count))
     means = [moments.mean * (moments.count / max(count, 1)) for moments in running]
     ranks.add_up(lambda: None, means, "", [])

@@ -1,4 +1,7 @@
-"""Three ways to compute per-sample gradient norms, each with a weighted sum of exactly the gradients it measured."""
+"""Three ways to compute per-sample gradient norms, each with a weighted sum of exactly the gradients it measured.
+
+Each serves the parameters at its `indices`.
+"""
 
 import itertools
 from collections import defaultdict
@@ -7,8 +10,8 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from funcgrad._factors.factors import Convolution, Dense, Embedding, OuterProducts, write_rows
-from funcgrad._factors.parameter_grads import ParameterGrads, left_products
+from funcgrad._factors.factors import Convolution, Embedding, OuterProducts, write_rows
+from funcgrad._factors.parameter_grads import ParameterGrads, left_products, term_products
 from funcgrad._runtime import devices, tensor_cores, tuning
 from funcgrad._runtime.memory import allocate
 from funcgrad._torch import foreach
@@ -16,15 +19,15 @@ from funcgrad._torch import foreach
 _BLOCK = 1024
 
 
-def squares_of(rows: Tensor) -> Tensor:
+def squared_norms(vectors: Tensor) -> Tensor:
     """Squared norms over the last axis, in blocks: torch sums a long norm in its own dtype, which loses digits."""
-    size = rows.shape[-1]
+    size = vectors.shape[-1]
     blocks = []
     if whole := size - size % _BLOCK:
-        blocks.append(torch.linalg.vector_norm(rows[..., :whole].unflatten(-1, (-1, _BLOCK)), dim=-1))
+        blocks.append(torch.linalg.vector_norm(vectors[..., :whole].unflatten(-1, (-1, _BLOCK)), dim=-1))
     if size % _BLOCK or not size:
-        blocks.append(torch.linalg.vector_norm(rows[..., whole:], dim=-1, keepdim=True))
-    return _joined(blocks, -1).to(devices.widest_float(rows.device)).square().sum(-1)
+        blocks.append(torch.linalg.vector_norm(vectors[..., whole:], dim=-1, keepdim=True))
+    return _joined(blocks, -1).to(devices.widest_float(vectors.device)).square().sum(-1)
 
 
 def _joined(tensors: list[Tensor], axis: int = 0) -> Tensor:
@@ -34,35 +37,35 @@ def _joined(tensors: list[Tensor], axis: int = 0) -> Tensor:
 class MaterializedGrads:
     """Parameters of one shape whose gradients stay materialised, so that a few launches serve them all."""
 
-    def __init__(self, places: list[int], group: list[ParameterGrads]) -> None:
-        self.places = places
+    def __init__(self, indices: list[int], group: list[ParameterGrads]) -> None:
+        self.indices = indices
         first = group[0]
         shape = len(group), first.count, first.size
-        self.is_small = _written_bytes(first) <= tuning.SMALL_GRADIENT_BYTES.on(first.like.device)
+        self.is_small = _dense_bytes(first) <= tuning.SMALL_GRADIENT_BYTES.on(first.like.device)
         if len(group) == 1:
-            self.rows = first.dense().view(shape)
+            self.grads = first.dense().view(shape)
         elif self.is_small and _factor_bytes(first) <= tuning.SMALL_GRADIENT_BYTES.on(first.like.device):
-            self.rows = _as_more_samples(group).dense().view(shape)
+            self.grads = _as_more_samples(group).dense().view(shape)
         else:
-            self.rows = allocate(shape, first.like)
-            for rows, out in zip(group, self.rows):
-                rows.dense(out)
-        self.squares = squares_of(self.rows)
+            self.grads = allocate(shape, first.like)
+            for grads, out in zip(group, self.grads):
+                grads.dense(out)
+        self.squares = squared_norms(self.grads)
 
     def add_to(self, totals: Sequence[Tensor], weights: Tensor, add: bool) -> None:
-        """`totals` and `weights`, `(parameters, samples)`, are those of `places`."""
+        """`totals` and `weights`, `(parameters, samples)`, are those of `indices`."""
         if len(totals) == 1 or not self.is_small:
-            for total, rows, own in zip(totals, self.rows, weights):
-                total.view(-1).addmv_(rows.T, own, beta=int(add))
+            for total, grads, own in zip(totals, self.grads, weights):
+                total.view(-1).addmv_(grads.T, own, beta=int(add))
             return
-        sums = torch.bmm(weights[:, None], self.rows).view(len(totals), *totals[0].shape)
+        sums = torch.bmm(weights[:, None], self.grads).view(len(totals), *totals[0].shape)
         (foreach.add if add else foreach.copy)(totals, sums.unbind())
 
 
 def _as_more_samples(group: list[ParameterGrads]) -> ParameterGrads:
     """The gradients of parameters with like factors, concatenated as if they were more samples of one."""
     uses = []
-    for alike in zip(*(rows.uses for rows in group)):
+    for alike in zip(*(grads.uses for grads in group)):
         inputs = None if alike[0].input is None else torch.cat([use.input for use in alike])
         uses.append(alike[0].with_tensors(inputs, torch.cat([use.cotangent for use in alike])))
     return ParameterGrads(uses, group[0].like, len(group) * group[0].count)
@@ -71,63 +74,64 @@ def _as_more_samples(group: list[ParameterGrads]) -> ParameterGrads:
 class StreamedGrads:
     """A parameter whose gradients are materialised a few at a time: once for their norms, and again for their sum."""
 
-    def __init__(self, place: int, rows: ParameterGrads) -> None:
-        self.places = [place]
-        self.rows = rows
-        self.squares = _joined([squares_of(values) for _, values in rows.pieces()])[None]
+    def __init__(self, index: int, grads: ParameterGrads) -> None:
+        self.indices = [index]
+        self.grads = grads
+        self.squares = _joined([squared_norms(values) for _, values in grads.pieces()])[None]
 
     def add_to(self, totals: Sequence[Tensor], weights: Tensor, add: bool) -> None:
-        for piece, values in self.rows.pieces():
+        for piece, values in self.grads.pieces():
             totals[0].view(-1).addmv_(values.T, weights[0, piece], beta=int(add or piece.start > 0))
 
 
 class FactoredGrads:
-    """A parameter whose per-sample gradients are never materialised.
+    """A parameter whose per-sample gradients are never materialised, as in ghost clipping.
 
     A gradient sum_t l_t r_t' has the squared norm sum_ts <l_t, l_s> <r_t, r_s>. `sums` is `(3, samples)`: that square;
     S^2, where S = sum_t |l_t| |r_t|, which bounds its rounding; and sum_t |l_t|^2 + |r_t|^2, which bounds how much a
     product that underflowed is then magnified.
     """
 
-    def __init__(self, place: int, rows: ParameterGrads) -> None:
-        self.places = [place]
-        self.rows = rows
-        self.sums = _joined([_factored_sums(outers) for _, outers in self.outers(2 * rows.terms**2)], 1)
+    def __init__(self, index: int, grads: ParameterGrads) -> None:
+        self.indices = [index]
+        self.grads = grads
+        self.sums = _joined([_factored_sums(outers) for _, outers in self.outers(2 * grads.terms**2)], 1)
 
     def outers(self, numbers: float) -> Iterator[tuple[slice, list[OuterProducts]]]:
         """Under TF32, the norm and the sum must both be those of the rounded vectors."""
-        for piece, outers in self.rows.outers(numbers):
+        for piece, outers in self.grads.outers(numbers):
             yield piece, [outer.map(tensor_cores.rounded) for outer in outers]
 
     def add_to(self, totals: Sequence[Tensor], weights: Tensor, add: bool) -> None:
-        rows, total = self.rows, totals[0]
-        convolves = any(isinstance(use, Convolution) for use in rows.uses)
+        grads = self.grads
+        total = totals[0]
+        convolves = any(isinstance(use, Convolution) for use in grads.uses)
         rounding = (devices.rounding if convolves else devices.matmul_rounding)(total.dtype, total.device)
-        if rows.speedup == 1 and rounding < torch.finfo(total.dtype).eps:
-            write_rows([(0, use) for use in rows.merged(weights[0])], [total[None]], add)
+        if grads.speedup == 1 and rounding < torch.finfo(total.dtype).eps:
+            write_rows([(0, use) for use in grads.merged(weights[0])], [total[None]], add)
             return
-        # The product would round a weighted factor, and the sum would not be that of the measured gradients.
-        weighs_rows = rows.speedup > 1 and rows.traffic * rows.size < _split_cost(rows)
-        add_weighted = _add_weighted_rows if weighs_rows else _add_weighted_factors
-        for piece, outers in self.outers(rows.size if weighs_rows else 4 * rows.terms * rows.width):
+        # On tensor cores a product rounds a weighted factor, so the sum would not be that of the measured gradients.
+        weighs_dense = grads.speedup > 1 and grads.traffic * grads.size < _split_cost(grads)
+        add_weighted = _add_weighted_dense if weighs_dense else _add_weighted_factors
+        for piece, outers in self.outers(grads.size if weighs_dense else 4 * grads.terms * grads.width):
             for outer in sorted(outers, key=lambda outer: -outer.left.ndim):
                 own = weights[0, piece]
                 if outer.left.ndim == 2:
-                    Embedding(outer.left, outer.right).merged(own).write(total.view(1, *rows.matrix), add)
+                    Embedding(outer.left, outer.right).merged(own).write(total.view(1, *grads.matrix), add)
                 else:
-                    add_weighted(total.view(rows.matrix), outer, own, add)
+                    add_weighted(total.view(grads.matrix), outer, own, add)
                 add = True
 
 
-def _split_cost(rows: ParameterGrads) -> float:
+def _split_cost(grads: ParameterGrads) -> float:
     """What `_add_weighted_factors` takes beyond one product, on tensor cores."""
-    return 2 * rows.product_cost
+    return 2 * grads.product_cost
 
 
-def _add_weighted_rows(total: Tensor, outer: OuterProducts, weights: Tensor, add: bool) -> None:
+def _add_weighted_dense(total: Tensor, outer: OuterProducts, weights: Tensor, add: bool) -> None:
     """Weigh the float32 product of each sample."""
-    rows = tensor_cores.product(outer.left.mT, outer.right)
-    total.view(-1).addmv_(rows.flatten(1).T, weights, beta=int(add))
+    grads = tensor_cores.product(outer.left.mT, outer.right)
+    total.view(-1).addmv_(grads.flatten(1).T, weights, beta=int(add))
 
 
 def _add_weighted_factors(total: Tensor, outer: OuterProducts, weights: Tensor, add: bool) -> None:
@@ -145,8 +149,7 @@ def _factored_sums(outers: list[OuterProducts]) -> Tensor:
     each = [(_terms_of_lookup if outer.left.ndim == 2 else _terms_of_product)(outer).to(wide) for outer in outers]
     sums = _joined(each, 2).sum(2)
     for pair in itertools.combinations(outers, 2):
-        lefts, rights = _gram_matrices(*pair)
-        sums[0].add_(rights.mul_(lefts).sum(2).sum(1, dtype=wide), alpha=2)
+        sums[0].add_(term_products(*pair).sum(2).sum(1, dtype=wide), alpha=2)
     sums[1].square_()
     return sums
 
@@ -154,55 +157,47 @@ def _factored_sums(outers: list[OuterProducts]) -> Tensor:
 def _terms_of_product(outer: OuterProducts) -> Tensor:
     """`(3, samples, terms)`: what each term adds to `FactoredGrads.sums`, before S is squared."""
     if outer.right.shape[1] == 1:
-        lefts, rights = (squares_of(_widened(vectors))[:, None] for vectors in outer)
+        lefts, rights = (squared_norms(vectors.to(devices.wide_dtype(vectors.dtype)))[:, None] for vectors in outer)
     else:
-        lefts, rights = _gram_matrices(outer, outer)
+        lefts, rights = (tensor_cores.product(vectors, vectors.mT) for vectors in outer)
     magnitudes = lefts.diagonal(0, 1, 2) + rights.diagonal(0, 1, 2)
     products = rights.mul_(lefts)
     return torch.stack([products.sum(2), products.diagonal(0, 1, 2).sqrt(), magnitudes])
 
 
 def _terms_of_lookup(outer: OuterProducts) -> Tensor:
-    """The same without a product. The vectors of a repeated index are added up in the place of its first."""
+    """The same without a product. The vectors of a repeated index are added up at its first occurrence."""
     vectors = outer.right
     first = left_products(outer, outer).byte().argmax(2)
-    rows = torch.zeros_like(vectors).scatter_add_(1, first[..., None].expand_as(vectors), vectors)
-    squares = squares_of(vectors)
-    return torch.stack([squares_of(rows), squares.sqrt(), squares + 1])
+    summed = torch.zeros_like(vectors).scatter_add_(1, first[..., None].expand_as(vectors), vectors)
+    squares = squared_norms(vectors)
+    return torch.stack([squared_norms(summed), squares.sqrt(), squares + 1])
 
 
-def _gram_matrices(a: OuterProducts, b: OuterProducts) -> tuple[Tensor, Tensor]:
-    return left_products(a, b), tensor_cores.product(a.right, b.right.mT)
+def _dense_bytes(grads: ParameterGrads) -> int:
+    return grads.count * grads.size * grads.like.element_size()
 
 
-def _widened(vectors: Tensor) -> Tensor:
-    return vectors.to(torch.promote_types(vectors.dtype, torch.float32))
+def _factor_bytes(grads: ParameterGrads) -> int:
+    return sum([use.cotangent.nbytes + (0 if use.input is None else use.input.nbytes) for use in grads.uses])
 
 
-def _written_bytes(rows: ParameterGrads) -> int:
-    return rows.count * rows.size * rows.like.element_size()
-
-
-def _factor_bytes(rows: ParameterGrads) -> int:
-    return sum([use.cotangent.nbytes + (0 if use.input is None else use.input.nbytes) for use in rows.uses])
-
-
-def _form(rows: ParameterGrads) -> tuple[object, ...]:
+def _join_key(grads: ParameterGrads) -> tuple[object, ...]:
     """Equal for parameters whose factors can be joined."""
     uses = [
         (use.kind(), use.cotangent.shape, None if use.input is None else (use.input.shape, use.input.dtype))
-        for use in rows.uses
+        for use in grads.uses
     ]
-    return rows.like.shape, rows.like.dtype, rows.like.device, *uses
+    return grads.like.shape, grads.like.dtype, grads.like.device, *uses
 
 
-def _gram_matrices_are_cheaper(rows: ParameterGrads, may_stay: bool, for_sum: bool) -> bool:
-    cost = rows.terms**2 * rows.pair_cost
-    if not (may_stay and for_sum):
-        return cost < rows.dense_cost
+def _gram_matrices_are_cheaper(grads: ParameterGrads, may_keep: bool, for_sum: bool) -> bool:
+    cost = grads.terms**2 * grads.pair_cost
+    if not (may_keep and for_sum):
+        return cost < grads.dense_cost
     # Materialised gradients make the sum nearly free. Without them, tensor cores need more than one product for it.
-    traffic = rows.traffic * rows.size
-    return cost + (min(traffic, _split_cost(rows)) if rows.speedup > 1 else 0) < traffic
+    traffic = grads.traffic * grads.size
+    return cost + (min(traffic, _split_cost(grads)) if grads.speedup > 1 else 0) < traffic
 
 
 def _kept_bytes(parameters: Sequence[ParameterGrads]) -> int:
@@ -210,34 +205,34 @@ def _kept_bytes(parameters: Sequence[ParameterGrads]) -> int:
     least = tuning.KEPT_GRADIENT_BYTES.on(parameters[0].like.device)
     if parameters[0].like.is_cpu:
         return least
-    tensors = {id(t): t for rows in parameters for use in rows.uses for t in (use.input, use.cotangent)}
+    tensors = {id(t): t for grads in parameters for use in grads.uses for t in (use.input, use.cotangent)}
     return max(least, sum(t.nbytes for t in tensors.values() if t is not None))
 
 
-def measure(
+def choose_methods(
     parameters: Sequence[ParameterGrads], for_sum: bool
 ) -> tuple[list[MaterializedGrads | StreamedGrads], list[FactoredGrads]]:
-    """Each parameter that has a use, in the way that costs it least on its device."""
+    """Compute the norms of each parameter that has a use, in the way that costs it least on its device."""
     groups: defaultdict[tuple[object, ...], list[int]] = defaultdict(list)
-    direct: list[MaterializedGrads | StreamedGrads] = []
+    dense: list[MaterializedGrads | StreamedGrads] = []
     factored = []
     free = _kept_bytes(parameters)
     small = tuning.SMALL_GRADIENT_BYTES.on(parameters[0].like.device)
-    for place, rows in enumerate(parameters):
-        if not rows.uses:
+    for index, grads in enumerate(parameters):
+        if not grads.uses:
             continue
-        size = _written_bytes(rows)
-        is_small = max(_factor_bytes(rows), size) <= small
-        may_stay = size <= free and (for_sum or size <= small)
-        if not is_small and len(rows.uses) == 1 and isinstance(rows.uses[0], Dense) and _factor_bytes(rows) == size:
-            # The gradients are already dense.
-            direct.append(MaterializedGrads([place], [rows]))
-        elif not (may_stay and is_small) and _gram_matrices_are_cheaper(rows, may_stay, for_sum):
-            factored.append(FactoredGrads(place, rows))
-        elif may_stay:
-            groups[_form(rows)].append(place)
+        size = _dense_bytes(grads)
+        is_small = max(_factor_bytes(grads), size) <= small
+        may_keep = size <= free and (for_sum or size <= small)
+        if not is_small and grads.is_dense and _factor_bytes(grads) == size:
+            # They exist already, in the dtype of the sum.
+            dense.append(MaterializedGrads([index], [grads]))
+        elif not (may_keep and is_small) and _gram_matrices_are_cheaper(grads, may_keep, for_sum):
+            factored.append(FactoredGrads(index, grads))
+        elif may_keep:
+            groups[_join_key(grads)].append(index)
             free -= size
         else:
-            direct.append(StreamedGrads(place, rows))
-    direct += [MaterializedGrads(places, [parameters[place] for place in places]) for places in groups.values()]
-    return direct, factored
+            dense.append(StreamedGrads(index, grads))
+    dense += [MaterializedGrads(indices, [parameters[index] for index in indices]) for indices in groups.values()]
+    return dense, factored

@@ -7,22 +7,19 @@ from torch import Tensor, nn
 
 from funcgrad._data.samples import Randomness, expected_count
 from funcgrad._engine import pullbacks
-from funcgrad._engine.request import SampleRequest
 from funcgrad._factors.factors import Uses
-from funcgrad._factors.parameter_grads import ParameterGrads
 from funcgrad._model.loss import Forward
 from funcgrad._model.outputs import projection
 from funcgrad._model.parameters import Selection
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._runtime.ranks import Group
-from funcgrad._samples.gram import Gram
+from funcgrad._samples.gram import ChunkGrads, Gram
 from funcgrad._samples.jacobians import JacobianWork
 from funcgrad._samples.reduction import Reduction
 from funcgrad._trees.tree import PyTree
 
 Outputs = Literal["full", "diagonal", "trace"]
-Tile = list[list[ParameterGrads]]
 
 _OUTPUT_AXES = {"full": 2, "diagonal": 1, "trace": 0}
 
@@ -70,59 +67,41 @@ def ntk(
     work = JacobianWork(batch_dim, on_size=lambda size: kernel.require(*counts))
     # Every output meets every other, so all of a sample's factors are needed at once.
     request = work.request(chunk_size, randomness, splits_cotangents=False)
-    job = _Jacobians(model, forward, params, work, request, group, progress, verify, outputs)
+    job = Reduction(model, projection, forward, params, batch_dim, request, group, progress, verify)
     with job.running(), job.all_reduce_on_exit():
         if not isinstance(outputs, str) or outputs not in _OUTPUT_AXES:
             raise ValueError(f'outputs is {outputs!r}. Pass "full", "diagonal" or "trace".')
         counts: list[int] = [expected_count(part, batch_dim) or 0 for part in (data, data if other is None else other)]
-        kernel: _Kernel = _Kernel(job, max_memory)
+        kernel: _TangentKernel = _TangentKernel(job, max_memory, work, _OUTPUT_AXES[outputs])
         return kernel.between(data, other)
 
 
-class _Jacobians(Reduction):
-    """A reduction over the rows of Jacobians, in place of per-sample gradients."""
+class _TangentKernel(Gram):
+    """Each output of a sample has a gradient, and the result has `axes` axes over the outputs."""
 
-    def __init__(
-        self,
-        model: nn.Module,
-        forward: Forward | None,
-        params: Selection,
-        work: JacobianWork,
-        request: SampleRequest,
-        group: Group,
-        progress: bool,
-        verify: bool | None,
-        outputs: Outputs,
-    ) -> None:
-        super().__init__(model, projection, forward, params, work.batch_dim, request, group, progress, verify)
-        self.work = work
-        self.outputs = outputs
-
-    def rows(self, uses: Uses, count: int) -> list[ParameterGrads]:
-        """For the full kernel each output is a sample. Otherwise each has a list of the parameters of its own."""
-        if self.outputs == "full":
-            return ParameterGrads.each(pullbacks.folded(uses), self.likes, count * self.work.size)
-        each = (ParameterGrads.each(pullbacks.of_one(uses, c), self.likes, count) for c in range(self.work.size))
-        return [rows for own in each for rows in own]
-
-
-class _Kernel(Gram):
-    job: _Jacobians
     call = "ntk"
     remedy = 'Use outputs="diagonal" or "trace", pick fewer outputs with forward=, or pass fewer samples as other=.'
 
-    def __init__(self, job: _Jacobians, max_memory: int | None) -> None:
+    def __init__(self, job: Reduction, max_memory: int | None, work: JacobianWork, axes: int) -> None:
         super().__init__(job, max_memory)
-        self.axes = _OUTPUT_AXES[job.outputs]
+        self.work = work
+        self.axes = axes
+
+    def grads(self, uses: Uses, count: int) -> ChunkGrads:
+        """For the full kernel each output counts as a sample. Otherwise the parameters are listed once for each."""
+        if self.axes == 2:
+            return self.job.grads(pullbacks.folded(uses), count * self.work.size)
+        return [own for c in range(self.work.size) for own in self.job.grads(pullbacks.of_one(uses, c), count)]
 
     def pair_shape(self) -> list[int]:
-        return [self.job.work.size] * self.axes
+        return [self.work.size] * self.axes
 
     def mirrored(self, block: Tensor) -> Tensor:
         return block.permute(1, 0, 3, 2) if self.axes == 2 else block.transpose(0, 1)
 
-    def block(self, a: Tile, b: Tile) -> Tensor:
-        size, width = self.job.work.size, len(self.job.likes)
+    def block(self, a: list[ChunkGrads], b: list[ChunkGrads]) -> Tensor:
+        size = self.work.size
+        width = len(self.job.likes)
         if self.axes == 2:
             return super().block(a, b).unflatten(1, (-1, size)).unflatten(0, (-1, size)).transpose(1, 2)
         if self.axes == 0:

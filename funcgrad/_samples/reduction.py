@@ -1,6 +1,6 @@
 """What all reductions share: their arguments, and one pass over the data.
 
-A reduction is an accumulator in a loop, `for chunk, rows in job.chunks(data)`, which sees each sample exactly once.
+A reduction is an accumulator in a loop, `for chunk, grads in job.chunks(data)`, which sees each sample exactly once.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,7 +14,6 @@ from funcgrad._data.batch import is_one_batch
 from funcgrad._data.loaders import in_dataset_order
 from funcgrad._data.samples import SampleGroup, expected_count, stream_samples
 from funcgrad._data.tiny_batches import merge_tiny_batches
-from funcgrad._engine import pullbacks
 from funcgrad._engine.request import SampleRequest
 from funcgrad._engine.sample_routes import Chunk, SampleProblem
 from funcgrad._factors.factors import Uses
@@ -34,6 +33,8 @@ from funcgrad._verify.reductions import ResultCheck
 
 
 class Reduction:
+    """One call that reduces per-sample gradients: its engine, its ranks, and the dtypes that it sums in."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -62,8 +63,6 @@ class Reduction:
         self.batch_dim = batch_dim
         self.chunk_size = request.chunk_size
         self.progress = progress
-        self.expected: int | None = None
-        """How many samples the data that was last read says it has."""
         self.values = self.problem.bound.values
         if levels.depth():
             raise ValueError(
@@ -71,7 +70,9 @@ class Reduction:
             )
         with levels.outside_inference_mode():
             self.likes = [widened(p.detach()) for p in self.values.values()]
+            """For each parameter, a tensor with the shape, dtype and device of a sum of its gradients."""
         self.widest = max(self.likes, key=Tensor.element_size)
+        """The one that gives its dtype and device to results over all parameters."""
         device = self.widest.device
         self.users_autocast = autocast.context_factory([device]) if autocast.is_on(device) else nullcontext
 
@@ -93,7 +94,7 @@ class Reduction:
         with self.problem.differentiator.grad_mode(), autocast.without_autocast(self.widest.device):
             yield
 
-    def rows(self, uses: Uses, count: int) -> list[ParameterGrads]:
+    def grads(self, uses: Uses, count: int) -> list[ParameterGrads]:
         return ParameterGrads.each(uses, self.likes, count)
 
     def groups(
@@ -105,14 +106,13 @@ class Reduction:
         *,
         numbered: bool = True,
     ) -> Iterable[SampleGroup]:
-        """With a spool, batches are copied there, so that a chunk can run `again` later, and tiny ones are joined.
+        """With a spool, batches are copied there, so that a chunk can run again later, and tiny ones are joined.
 
         `require` is told how many samples there are at least, as early as that is known, and may refuse.
         `numbered` says whether the result has an entry for each sample, so that their order matters.
         """
         if numbered:
             data = in_dataset_order(data, root)
-        self.expected = expected_count(data)
         groups = stream_samples(data, self.batch_dim, root)
         if require is not None:
             is_in_memory = isinstance(data, list) and not is_one_batch(data)
@@ -123,9 +123,6 @@ class Reduction:
             # Joining makes new tensors, so it comes first.
             groups = (group.kept(spool) for group in merge_tiny_batches(groups))
         return groups
-
-    def run(self, groups: Iterable[SampleGroup]) -> Iterator[Chunk]:
-        return self.tracked(self.problem.chunks(groups), self.expected)
 
     def tracked(self, chunks: Iterator[Chunk], expected: int | None) -> Iterator[Chunk]:
         """The same chunks, computed under the caller's autocast, with a progress bar for `expected` samples."""
@@ -148,22 +145,20 @@ class Reduction:
         numbered: bool = True,
     ) -> Iterator[tuple[Chunk, list[ParameterGrads]]]:
         """Each chunk with its gradients. Both are emptied when the next is asked for, to keep one in memory."""
-        for chunk in self.run(self.groups(data, spool, root, require, numbered=numbered)):
-            rows = self.rows(chunk.uses, len(chunk.places))
-            yield chunk, rows
-            rows.clear()
-
-    def windows(self, chunk: Chunk) -> Iterator[tuple[int, Uses]]:
-        """For work that pulls back several cotangents: see `pullbacks.windows`."""
-        return pullbacks.windows(self.problem, chunk, self.users_autocast)
-
-    def again(self, chunk: Chunk) -> list[ParameterGrads]:
-        with self.users_autocast():
-            return self.rows(self.problem.again(chunk), len(chunk.places))
+        groups = self.groups(data, spool, root, require, numbered=numbered)
+        for chunk in self.tracked(self.problem.chunks(groups), expected_count(data)):
+            grads = self.grads(chunk.uses, len(chunk.places))
+            yield chunk, grads
+            grads.clear()
 
     def all_reduce_on_exit(self, sums: Sequence[Tensor] = ()) -> AbstractContextManager[object]:
         """In a group, the ranks leave this context together: all with their `sums` added up, or all with an error."""
         return nullcontext() if self.ranks is None else all_reduce_on_exit(self.ranks, sums, "", [self.empty(0)])
+
+    def all_reduce(self, sums: Sequence[Tensor]) -> None:
+        """In a group, add these up over the ranks, in place."""
+        with self.all_reduce_on_exit(sums):
+            pass
 
 
 def _counted(groups: Iterable[SampleGroup], require: Callable[[int], None]) -> Iterator[SampleGroup]:

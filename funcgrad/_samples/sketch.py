@@ -48,36 +48,36 @@ def _hashed(
 
 
 class _Sketch:
-    def __init__(self, seed: int, name: str, dim: int, rows: ParameterGrads) -> None:
+    def __init__(self, seed: int, name: str, dim: int, grads: ParameterGrads) -> None:
         self.dim = dim
         # A tracer's tensors must not be kept.
         hashed = _hashed.__wrapped__ if kernels.is_traced() else _hashed
         self.left, self.right = (
-            hashed(seed, name, axis, size, dim, rows.like.device, rows.like.dtype)
-            for axis, size in enumerate(rows.matrix)
+            hashed(seed, name, axis, size, dim, grads.like.device, grads.like.dtype)
+            for axis, size in enumerate(grads.matrix)
         )
 
-    def add(self, out: Tensor, rows: ParameterGrads) -> None:
+    def add(self, out: Tensor, grads: ParameterGrads) -> None:
         """Add the gradients' sketches to `out`, which has 2 dim buckets, so that no sum of two needs a remainder."""
-        transforms = 0 if rows.width <= rows.matrix[1] + 1 else 2 * _FOURIER_COST * self.dim * math.log2(self.dim + 1)
-        cost_by_factors = rows.terms * (_SCATTER_COST * rows.width + transforms)
-        if cost_by_factors < rows.dense_cost / rows.speedup + _SCATTER_COST * rows.size:
-            for piece, outers in rows.outers(rows.terms * (4 * self.dim + rows.width)):
+        transforms = 0 if grads.width <= grads.matrix[1] + 1 else 2 * _FOURIER_COST * self.dim * math.log2(self.dim + 1)
+        cost_by_factors = grads.terms * (_SCATTER_COST * grads.width + transforms)
+        if cost_by_factors < grads.dense_cost / grads.speedup + _SCATTER_COST * grads.size:
+            for piece, outers in grads.outers(grads.terms * (4 * self.dim + grads.width)):
                 for outer in outers:
-                    self.add_outer(out[piece], outer.map(lambda t: t.to(rows.like.dtype)))
+                    self.add_outer(out[piece], outer.map(lambda t: t.to(grads.like.dtype)))
             return
         entries = tuning.SKETCH_ENTRIES.on(out.device)
-        step = max(1, entries // rows.matrix[1])
+        step = max(1, entries // grads.matrix[1])
 
         @functools.lru_cache(maxsize=4)
         def hashes(start: int) -> tuple[Tensor, Tensor]:
             buckets, signs = (t[start : start + step, None] for t in self.left)
             return (buckets + self.right[0]).view(-1), (signs * self.right[1]).view(-1)
 
-        for piece, values in rows.pieces():
-            for start in range(0, rows.matrix[0], step):
+        for piece, values in grads.pieces():
+            for start in range(0, grads.matrix[0], step):
                 buckets, signs = hashes(start)
-                part = values.narrow(1, start * rows.matrix[1], len(signs)).mul_(signs)
+                part = values.narrow(1, start * grads.matrix[1], len(signs)).mul_(signs)
                 out[piece].scatter_add_(1, buckets.expand_as(part), part.to(out))
 
     def add_outer(self, out: Tensor, outer: OuterProducts) -> None:
@@ -140,9 +140,9 @@ def projected_grads(
     found = PerSample()
     sketches: dict[str, _Sketch] = {}
 
-    def projected(rows: list[ParameterGrads]) -> Tensor:
-        out = job.empty(rows[0].count, 2 * dim).zero_()
-        for name, own in zip(job.values, rows):
+    def projected(grads: list[ParameterGrads]) -> Tensor:
+        out = job.empty(grads[0].count, 2 * dim).zero_()
+        for name, own in zip(job.values, grads):
             if own.uses:
                 sketches[name] = sketches.get(name) or _Sketch(int(seed), name, int(dim), own)
                 sketches[name].add(out, own)
@@ -150,7 +150,7 @@ def projected_grads(
 
     def require(count: int) -> None:
         # The chunks' results are in memory beside the one that joins them.
-        size = (max(4, 2 * count) - sum(map(len, found.places))) * dim * job.widest.element_size()
+        size = (max(4, 2 * count) - len(found.places)) * dim * job.widest.element_size()
         remedy = "Pass a smaller dim, or fewer samples at a time."
         require_memory([(size, job.widest.device)], f"The projections of {count:,} samples", remedy)
 
@@ -158,10 +158,10 @@ def projected_grads(
         with job.all_reduce_on_exit():
             if any(isinstance(n, bool) or not isinstance(n, numbers.Integral) for n in (dim, seed)) or dim < 1:
                 raise ValueError(f"dim is {dim!r} and seed is {seed!r}. Pass a positive int and an int.")
-            for chunk, rows in job.chunks(data, require=require):
-                found.add(chunk.places, projected(rows))
+            for chunk, grads in job.chunks(data, require=require):
+                found.add(chunk.places, projected(grads))
                 if check := job.result_check("projected_grads"):
                     with check.running():
                         hashes = [(own.left, own.right) if own else None for own in map(sketches.get, job.values)]
-                        check.sketch(rows, hashes, found.values[-1])
+                        check.sketch(grads, hashes, found.values[-1])
         return found.result(job.empty(0, dim))

@@ -167,7 +167,7 @@ def training_influence(
             if verify is not False:
                 with progress_bar(progress, len(run.steps), "step of check") as advance:
                     smoothness.warn_if_chaotic(advance)
-        return TrainingInfluence(found.in_order(found.values), {name: p.clone() for name, p in trained.items()})
+        return TrainingInfluence(found.joined(), {name: p.clone() for name, p in trained.items()})
 
 
 def _check(batches: object, max_grad_norm: object, max_memory: int | None, chunk_size: int | None) -> None:

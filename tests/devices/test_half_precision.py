@@ -130,8 +130,8 @@ def test_a_clipped_row_is_within_its_bound(accelerator, dtype, terms, is_tied, r
     total = torch.empty(96, 96, device=accelerator)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(norm_methods, "_kept_bytes", lambda parameters: rows_may_stay << 30)
-        measured = Norms([ParameterGrads(uses, total, 1)], for_sum=True, apart=False)
-    assert not measured.settle()
+        measured = Norms([ParameterGrads(uses, total, 1)], for_sum=True, per_param=False)
+    assert not measured.recompute()
     measured.add_to([total], 1 / measured.bounds, add=False)
     assert total.cpu().double().norm() <= 1 + 3e-7
     ref.assert_close(total.cpu().double(), row / row.norm(), 1e-5)

@@ -114,7 +114,7 @@ def test_under_short_products_the_sum_is_that_of_the_rows_that_were_measured(kin
     total = torch.empty(row.shape)
     monkeypatch.setattr(devices, "_libraries", lambda device: [type("Library", (), {"fp32_precision": precision})])
     with ShortProducts(bits):
-        measured = Norms([ParameterGrads(uses, total, 1)], for_sum=True, apart=False)
+        measured = Norms([ParameterGrads(uses, total, 1)], for_sum=True, per_param=False)
         measured.add_to([total], 1 / measured.norms, add=False)
-    assert measured.factored and not measured.settle()
+    assert measured.factored and not measured.recompute()
     ref.assert_close((measured.norms[0, 0], total.double()), (row.norm(), row / row.norm()), 2e-6)

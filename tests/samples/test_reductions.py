@@ -62,7 +62,7 @@ def test_random_architectures(width, kinds, flags, length, cut, chunk_size, smal
         mock.patch.object(tuning, "GRADIENT_PIECE_BYTES", tuning.PerDevice(piece_bytes, piece_bytes)),
         mock.patch.object(tuning, "KEPT_GRADIENT_BYTES", tuning.PerDevice(piece_bytes, piece_bytes)),
         mock.patch.object(tuning, "SMALL_GRADIENT_BYTES", tuning.PerDevice(small_bytes, small_bytes)),
-        mock.patch("funcgrad._samples.gram._SLAB_BYTES", piece_bytes),
+        mock.patch("funcgrad._samples.gram._DENSE_BYTES", piece_bytes),
     ):
         check_reductions(model, [(ids[:cut],), (ids[cut:],)], rows, forward=ref.bowl, chunk_size=chunk_size)
 

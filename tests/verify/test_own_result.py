@@ -10,10 +10,9 @@ from torch import nn
 import funcgrad
 from funcgrad import FallbackWarning, TransformError
 from funcgrad._curvature import verification
-from funcgrad._curvature.fisher import eigenrows
 from funcgrad._engine import tape
-from funcgrad._factors import factors, parameter_grads
-from funcgrad._samples import clipping, grads, gram, moments, sketch
+from funcgrad._factors import factors, parameter_grads, squares
+from funcgrad._samples import clipping, dense, gram, moments, sketch
 from funcgrad._torch import levels
 from funcgrad._verify import comparison
 from tests import references as ref
@@ -259,22 +258,22 @@ def weights_are_off():
     return factors.Factors, "merged", lambda self, weights: merged(self, 1.01 * weights)
 
 
-WRITING = target_is_off(grads, "write_rows", lambda uses, outs: outs[0])
+WRITING = target_is_off(dense, "_write_at", lambda places, uses, outs: outs[0])
 PRODUCTS = target_is_off(gram, "_add_products", lambda block, *_: block)
-SQUARES = target_is_off(eigenrows, "add_squares", lambda total, *_: total)
-FORMS = result_is_off(eigenrows, "weighted_products")
+SQUARES = target_is_off(squares, "add_squares", lambda total, *_: total)
+FORMS = result_is_off(squares, "weighted_products")
 DOTS = result_is_off(parameter_grads.ParameterGrads, "dots")
 REDUCTIONS = {
     "per_sample_grads": (of_samples(funcgrad.per_sample_grads), WRITING),
     "per_sample_jacobians": (of_samples(funcgrad.per_sample_jacobians), WRITING),
-    "per_sample_norms": (of_samples(funcgrad.per_sample_norms), result_is_off(clipping, "joint")),
+    "per_sample_norms": (of_samples(funcgrad.per_sample_norms), result_is_off(clipping, "total_norms")),
     "clipped_grad_sum": (
         of_samples(funcgrad.clipped_grad_sum, max_norm=0.5),
         target_is_off(clipping.Norms, "add_to", lambda self, totals, *_: totals[0]),
     ),
     "grad_moments": (
         of_samples(funcgrad.grad_moments),
-        target_is_off(moments._Running, "join", lambda self, *_: self.deviations),
+        target_is_off(moments._RunningMoments, "join", lambda self, *_: self.deviations),
     ),
     "grad_dots": (of_samples(funcgrad.grad_dots, direction=torch.ones(31, 2).double()), DOTS),
     "grad_gram": (of_samples(funcgrad.grad_gram), PRODUCTS),

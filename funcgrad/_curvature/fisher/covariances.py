@@ -30,7 +30,7 @@ Sharing = Literal["expand", "reduce"]
 _ROUNDINGS = 64
 
 
-class _Moments:
+class _FactorSums:
     """The sums for the uses of one parameter that have one layout."""
 
     def __init__(self, layout: MatrixLayout, like: Tensor, sharing: Sharing, max_side: int) -> None:
@@ -43,7 +43,7 @@ class _Moments:
         self.input_sum = like.new_zeros(inputs)
         self.count = like.new_zeros(())
 
-    def sums(self) -> list[Tensor]:
+    def tensors(self) -> list[Tensor]:
         return [*self.inputs.parts, *self.cotangents.parts, self.input_sum, self.count]
 
     def add_cotangents(self, uses: Sequence[Factors], scale: float) -> Tensor:
@@ -67,14 +67,14 @@ class _Moments:
                 rows = shares.new_zeros(len(x), self.layout.rows).scatter_add_(1, x, shares)
             else:
                 rows = tensor_cores.product(shares[:, None], x.masked_fill(counts[..., None] == 0, 0))[:, 0]
-            self.add_rows(rows, counts.amax(1), scale)
+            self.add_vectors(rows, counts.amax(1), scale)
         elif self.layout.is_lookup:
             self.inputs.parts[0].index_add_(0, x.flatten(), counts.flatten(), alpha=scale)
             self.count.add_(counts.sum(), alpha=scale)
         else:
-            self.add_rows(x.flatten(0, 1), counts.flatten(), scale)
+            self.add_vectors(x.flatten(0, 1), counts.flatten(), scale)
 
-    def add_rows(self, rows: Tensor, counts: Tensor, scale: float) -> None:
+    def add_vectors(self, rows: Tensor, counts: Tensor, scale: float) -> None:
         """Rows that do not count may hold NaN."""
         weighted = rows
         if not (counts == 1).all():
@@ -85,7 +85,7 @@ class _Moments:
         self.input_sum.add_(tensor_cores.product(counts[None], rows)[0], alpha=scale)
         self.count.add_(counts.sum(), alpha=scale)
 
-    def sides(self, has_bias: bool, scale: float) -> tuple[KroneckerFactor, KroneckerFactor]:
+    def kronecker_factors(self, has_bias: bool, scale: float) -> tuple[KroneckerFactor, KroneckerFactor]:
         """That of the matrix's rows, and that of its columns."""
         inputs = self.inputs.with_ones(self.input_sum, self.count) if has_bias else self.inputs
         pair = inputs.scaled_(1 / self.count.where(self.count > 0, 1)), self.cotangents.scaled_(scale)
@@ -107,9 +107,10 @@ class Covariances:
 
     def __init__(self, job: Reduction, sharing: Sharing, max_side: int) -> None:
         self.job = job
-        self.make = functools.partial(_Moments, sharing=sharing, max_side=max_side)
-        self.moments: dict[tuple[int, MatrixLayout], _Moments] = {}
-        self.others: dict[int, str | None] = {}
+        self.sharing = sharing
+        self.max_side = max_side
+        self.sums: dict[tuple[int, MatrixLayout], _FactorSums] = {}
+        self.diagonal: dict[int, str | None] = {}
         """The parameters with a use that is no product with a matrix. Unless it is a shift or a scale, the reason."""
         self.biases: dict[int, set[int]] = {}
         """For each weight, the parameters of its module that have been its bias so far."""
@@ -118,62 +119,62 @@ class Covariances:
         for index, module in enumerate(self.modules):
             self.siblings[module].append(index)
 
-    def moments_of(self, index: int, layout: MatrixLayout) -> _Moments:
-        if (index, layout) not in self.moments:
-            self.moments[index, layout] = self.make(layout, self.job.likes[index])
-        return self.moments[index, layout]
+    def sums_of(self, index: int, layout: MatrixLayout) -> _FactorSums:
+        if (index, layout) not in self.sums:
+            self.sums[index, layout] = _FactorSums(layout, self.job.likes[index], self.sharing, self.max_side)
+        return self.sums[index, layout]
 
     def add(self, part: FisherChunk) -> None:
-        seen: dict[_Moments, tuple[list[Factors], Tensor]] = {}
+        seen: dict[_FactorSums, tuple[list[Factors], Tensor]] = {}
         for _, uses in part.windows:
-            for moments, own in self.sorted(terms.by_parameter(uses, len(self.job.likes)), part.why_no_factors):
-                squares = moments.add_cotangents(own, part.scale)
-                seen[moments] = own, (squares + seen[moments][1] if moments in seen else squares)
-        for moments, (own, squares) in seen.items():
-            moments.add_inputs(own, squares, part.emphasis)
+            for sums, own in self.uses_by_layout(terms.by_parameter(uses, len(self.job.likes)), part.why_no_factors):
+                squares = sums.add_cotangents(own, part.scale)
+                seen[sums] = own, (squares + seen[sums][1] if sums in seen else squares)
+        for sums, (own, squares) in seen.items():
+            sums.add_inputs(own, squares, part.user_weight)
 
-    def sorted(
+    def uses_by_layout(
         self, uses: Sequence[list[Factors]], why_no_factors: str | None
-    ) -> Iterator[tuple[_Moments, list[Factors]]]:
+    ) -> Iterator[tuple[_FactorSums, list[Factors]]]:
+        """The uses that add to each Kronecker product. It notes which parameters are biases or get a diagonal."""
         likes = self.job.likes
         for index, own in enumerate(uses):
             layouts = [terms.layout_of(use, likes[index]) for use in own]
             for use, layout in zip(own, layouts):
-                if layout is None and not self.others.get(index):
-                    self.others[index] = why_no_factors or _why_no_layout(use, among_products=any(layouts))
-            if not own or index in self.others:
+                if layout is None and not self.diagonal.get(index):
+                    self.diagonal[index] = why_no_factors or _why_no_layout(use, among_products=any(layouts))
+            if not own or index in self.diagonal:
                 continue
             candidates = self.biases.get(index, self.siblings[self.modules[index]])
             self.biases[index] = {at for at in candidates if terms.is_bias_of(uses[at], likes[at], own)}
             for layout in filter(None, dict.fromkeys(layouts)):
-                yield self.moments_of(index, layout), [use for use, its in zip(own, layouts) if its == layout]
+                yield self.sums_of(index, layout), [use for use, its in zip(own, layouts) if its == layout]
 
     def add_up_ranks(self) -> None:
         """A shard may not have shown every use."""
         assert self.job.ranks is not None
-        for keys, others, biases in self.job.ranks.gather(lambda: (list(self.moments), self.others, self.biases)):
+        for keys, diagonal, biases in self.job.ranks.gather(lambda: (list(self.sums), self.diagonal, self.biases)):
             for key in keys:
-                self.moments_of(*key)
-            self.others = self.others | others
+                self.sums_of(*key)
+            self.diagonal = self.diagonal | diagonal
             self.biases = {**biases, **{i: own & biases.get(i, own) for i, own in self.biases.items()}}
-        with self.job.all_reduce_on_exit([t for key in sorted(self.moments) for t in self.moments[key].sums()]):
-            pass
+        self.job.all_reduce([t for key in sorted(self.sums) for t in self.sums[key].tensors()])
 
     def blocks(self, scale: float) -> Iterator[KroneckerBlock]:
         """It uses up the sums."""
         taken: set[int] = set()
-        for index in sorted({index for index, _ in self.moments} - self.others.keys()):
-            own = [self.moments.pop(key) for key in sorted(self.moments) if key[0] == index]
-            if len({moments.layout[:2] for moments in own}) > 1:
-                self.others[index] = "it is read as matrices of different shapes"
+        for index in sorted({index for index, _ in self.sums} - self.diagonal.keys()):
+            own = [self.sums.pop(key) for key in sorted(self.sums) if key[0] == index]
+            if len({sums.layout[:2] for sums in own}) > 1:
+                self.diagonal[index] = "it is read as matrices of different shapes"
                 continue
             bias = min(self.biases[index] - taken, default=None) if len(own) == 1 else None
             if bias is not None:
                 taken.add(bias)
-            rows, columns = _nearest_product([moments.sides(bias is not None, scale) for moments in own])
+            rows, columns = _nearest_product([sums.kronecker_factors(bias is not None, scale) for sums in own])
             if not all(part.isfinite().all() for part in (*rows.parts, *columns.parts)):
                 raise not_finite(list(self.job.values)[index])
-            transposed = all(moments.layout.inputs_first for moments in own)
+            transposed = all(sums.layout.inputs_first for sums in own)
             inputs, outputs = (rows, columns) if transposed else (columns, rows)
             (inputs_basis, a), (outputs_basis, g) = inputs.decomposed(), outputs.decomposed()
             yield KroneckerBlock(index, bias, outputs_basis, inputs_basis, torch.outer(g, a), transposed)

@@ -15,16 +15,17 @@ from funcgrad._curvature.products import second_backward
 from funcgrad._engine.criterion import criterion_inputs
 from funcgrad._engine.tape import Tape
 from funcgrad._model.prediction import as_independent
+from funcgrad._runtime.devices import wide_dtype
 from funcgrad._torch import levels
 
-Product = Callable[[Tensor], Tensor]
+HessianProduct = Callable[[Tensor], Tensor]
 """With the block of H that belongs to one tensor of the prediction."""
 
 _LARGEST_DECOMPOSED = 2048
 _ROUNDING = 16
 
 
-class Form(Protocol):
+class HessianForm(Protocol):
     def times(self, v: Tensor) -> Tensor:
         """H v"""
 
@@ -35,13 +36,13 @@ class Form(Protocol):
         """Numbers with the signs and sizes of H's eigenvalues."""
 
 
-class Elementwise(NamedTuple):
+class DiagonalHessian(NamedTuple):
     """Squared errors, binary cross-entropy, Huber's loss, and all else that acts on each entry alone."""
 
     diagonal: Tensor
 
     @classmethod
-    def fitted(cls, z: Tensor, product: Product) -> "Elementwise":
+    def fitted(cls, z: Tensor, product: HessianProduct) -> "DiagonalHessian":
         return cls(product(torch.ones_like(z)))
 
     def times(self, v: Tensor) -> Tensor:
@@ -54,7 +55,7 @@ class Elementwise(NamedTuple):
         return self.diagonal
 
 
-class Softmax(NamedTuple):
+class SoftmaxHessian(NamedTuple):
     """Cross-entropy with any masks, weights and smoothing: w (diag(p) - p p') for each row of logits."""
 
     p: Tensor
@@ -63,7 +64,7 @@ class Softmax(NamedTuple):
     """It is negative, so that it holds for stacks too."""
 
     @classmethod
-    def fitted(cls, axis: int, z: Tensor, product: Product) -> "Softmax":
+    def fitted(cls, axis: int, z: Tensor, product: HessianProduct) -> "SoftmaxHessian":
         # A probe that is zero at the likeliest class loses no digits however sure the model is.
         top = z.argmax(axis, keepdim=True)
         others = torch.ones_like(z).scatter(axis, top, 0.0)
@@ -83,7 +84,7 @@ class Softmax(NamedTuple):
         return self.w
 
 
-class Rowwise(NamedTuple):
+class RowwiseHessian(NamedTuple):
     """Any matrix for each row along the last axis, from one product for each entry of a row."""
 
     matrices: Tensor
@@ -91,7 +92,7 @@ class Rowwise(NamedTuple):
     eigenvectors: Tensor
 
     @classmethod
-    def fitted(cls, z: Tensor, product: Product) -> "Rowwise":
+    def fitted(cls, z: Tensor, product: HessianProduct) -> "RowwiseHessian":
         units = torch.eye(z.shape[-1], dtype=z.dtype, device=z.device)
         matrices = torch.stack([product(unit.expand(z.shape)) for unit in units], -1)
         # The NaN of a sample without labels would stop eigh. Any other must still reach the result.
@@ -108,15 +109,15 @@ class Rowwise(NamedTuple):
         return self.eigenvalues
 
 
-def _forms(shape: torch.Size) -> list[Callable[[Tensor, Product], Form]]:
+def _forms(shape: torch.Size) -> list[Callable[[Tensor, HessianProduct], HessianForm]]:
     """The cheap and common ones first."""
     axes = [axis for axis in range(-1, -len(shape) - 1, -1) if shape[axis] > 1]
-    softmaxes = [functools.partial(Softmax.fitted, axis) for axis in axes]
-    rowwise = [Rowwise.fitted] if shape and shape[-1] <= _LARGEST_DECOMPOSED else []
-    return [*softmaxes[:1], Elementwise.fitted, *softmaxes[1:], *rowwise]
+    softmaxes = [functools.partial(SoftmaxHessian.fitted, axis) for axis in axes]
+    rowwise = [RowwiseHessian.fitted] if shape and shape[-1] <= _LARGEST_DECOMPOSED else []
+    return [*softmaxes[:1], DiagonalHessian.fitted, *softmaxes[1:], *rowwise]
 
 
-def scrambled(likes: Sequence[Tensor]) -> list[Tensor]:
+def fixed_probes(likes: Sequence[Tensor]) -> list[Tensor]:
     """Fixed numbers without a pattern, within or between the tensors, that a matrix could map to zero."""
     probes, start = [], 1
     for like in likes:
@@ -143,34 +144,34 @@ class CriterionRoot:
         if any(t.is_complex() for t in tensors):
             raise TypeError("The model's output is complex. Return torch.view_as_real of it with forward=.")
         self.eps = max(torch.finfo(t.dtype).eps for t in (tape.loss, *tensors))
-        self.z = [t.to(torch.promote_types(t.dtype, torch.float32)) for t in tensors]
+        self.z = [t.to(wide_dtype(t.dtype)) for t in tensors]
         self.sizes = [z.numel() for z in self.z]
         with as_independent(self.outputs):
-            self.slopes = tape.grad([tape.loss], [None], self.edges, retain_graph=True, create_graph=True)
-        probes = scrambled(self.z)
+            self.grads = tape.grad([tape.loss], [None], self.edges, retain_graph=True, create_graph=True)
+        probes = fixed_probes(self.z)
         self.forms = [self.form_of(i, *pair) for i, pair in enumerate(zip(probes, self.product(probes)))]
         self.joint = self.decomposed() if None in self.forms else None
 
     def product(self, vectors: Sequence[Tensor | None]) -> list[Tensor]:
         with as_independent(self.outputs):
-            products = second_backward(self.tape, self.slopes, vectors, self.edges)
+            products = second_backward(self.tape, self.grads, vectors, self.edges)
         return [torch.zeros_like(z) if t is None else t.to(z.dtype) for t, z in zip(products, self.z)]
 
-    def form_of(self, index: int, probe: Tensor, expected: Tensor) -> Form | None:
+    def form_of(self, index: int, probe: Tensor, expected: Tensor) -> HessianForm | None:
         """The first form that gives this output's part of a product with the whole of H."""
-        z, slope = self.z[index], self.slopes[index]
+        z, grad = self.z[index], self.grads[index]
         alone = lambda v: self.product([v if i == index else None for i in range(len(self.z))])[index]
-        candidates = _forms(z.shape) if z.numel() else [Elementwise.fitted]
+        candidates = _forms(z.shape) if z.numel() else [DiagonalHessian.fitted]
         for fitted in candidates:
             form = fitted(z, alone)
-            # Terms of the size of the slope, or of a softmax's weight, cancel in a product.
-            cancelled = form.curvatures().norm() + (0 if slope is None else slope.detach().to(z.dtype).norm())
+            # Terms of the size of the gradient, or of a softmax's weight, cancel in a product.
+            cancelled = form.curvatures().norm() + (0 if grad is None else grad.detach().to(z.dtype).norm())
             allowed = self.eps**0.6 * expected.norm() + min(_ROUNDING * self.eps, 1e-2) * cancelled
             if not _for_any_sample((form.times(probe) - expected).norm() > allowed):
                 return self.convex(form)
         return None
 
-    def decomposed(self) -> Form:
+    def decomposed(self) -> HessianForm:
         """H as one matrix, for a criterion that ties the rows or the tensors of a prediction together."""
         if sum(self.sizes) > _LARGEST_DECOMPOSED:
             raise ValueError(
@@ -179,9 +180,9 @@ class CriterionRoot:
                 f'pass fisher="empirical".'
             )
         flat = lambda tensors: torch.cat([t.reshape(-1) for t in tensors])
-        return self.convex(Rowwise.fitted(flat(self.z), lambda v: flat(self.product(self.split(v)))))
+        return self.convex(RowwiseHessian.fitted(flat(self.z), lambda v: flat(self.product(self.split(v)))))
 
-    def convex(self, form: Form) -> Form:
+    def convex(self, form: HessianForm) -> HessianForm:
         curvatures = form.curvatures()
         if curvatures.numel():
             allowed = max(self.eps**0.5, 1e-5) * curvatures.abs().max() + min(_ROUNDING * self.eps, 2e-6)

@@ -4,17 +4,17 @@ import numbers
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import repeat
 
 import torch
 from torch import Tensor
 
-from funcgrad._curvature.fisher import eigenrows, penalty, terms, ties, verification
+from funcgrad._curvature.fisher import eigenbasis, penalty, terms, ties, verification
 from funcgrad._curvature.fisher.covariances import Covariances, Sharing, not_finite
 from funcgrad._curvature.fisher.passes import Fisher, FisherChunk, FisherPasses
 from funcgrad._curvature.objective import Objective, require_objective
 from funcgrad._engine import pullbacks
 from funcgrad._errors import warn
+from funcgrad._factors import squares
 from funcgrad._linalg import vectors
 from funcgrad._linalg.blocks import Block, BlockDiagonal, DiagonalBlock
 from funcgrad._linalg.kronecker import KroneckerBlock
@@ -27,7 +27,7 @@ from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._torch import levels
 from funcgrad._trees.layouts import real_leaves
 
-_FLAT = (
+_NO_CURVATURE = (
     "The loss has no curvature in the model's output, so its Gauss-Newton matrix is zero. For a loss such as L1Loss, "
     'use fisher="empirical".'
 )
@@ -89,14 +89,12 @@ def kfac_operator(
         blocks = list(covariances.blocks(scale))
         if job.ranks is not None:
             _take_first_ranks_bases(passes, blocks)
-        _warn_of_diagonal_matrices(job.values, covariances.others)
+        _warn_of_diagonal_matrices(job.values, covariances.diagonal)
         covered = {index for block in blocks for index in block.parameters()}
         diagonals = [DiagonalBlock(i, like) for i, like in enumerate(job.likes) if i not in covered]
-        if corrected:
-            return _operator(
-                "EKFAC", objective, passes, _with_true_diagonal("kfac_operator", passes, [*blocks, *diagonals])
-            )
-        return _operator("KFAC", objective, passes, [*blocks, *_with_true_diagonal("kfac_operator", passes, diagonals)])
+        kept, refitted = ([], [*blocks, *diagonals]) if corrected else (blocks, diagonals)
+        fitted = _with_true_diagonal("kfac_operator", passes, refitted)
+        return _operator("EKFAC" if corrected else "KFAC", objective, passes, [*kept, *fitted])
 
 
 @shared_arguments
@@ -179,18 +177,16 @@ def _with_true_diagonal(call: str, passes: FisherPasses, blocks: Sequence[Block]
         for k, uses in part.windows:
             each = terms.by_parameter(uses, len(job.likes))
             for block, total in zip(blocks, totals):
-                for _, rows in eigenrows.rotated(block, each, job.likes, part.samples, k):
-                    eigenrows.add_squares(total, rows, part.scale)
+                for _, grads in eigenbasis.rotated(block, each, job.likes, part.samples, k):
+                    squares.add_squares(total, grads, part.scale)
             if check := job.result_check(call):
                 with check.running():
-                    folded = job.rows(pullbacks.folded(uses), part.samples * k)
-                    check.eigenvalues(
-                        folded, map(verification.largest_eigenpair, blocks, totals, repeat(job.likes)), part.scale
-                    )
+                    folded = job.grads(pullbacks.folded(uses), part.samples * k)
+                    pairs = (verification.largest_eigenpair(*pair, job.likes) for pair in zip(blocks, totals))
+                    check.eigenvalues(folded, pairs, part.scale)
 
     scale = passes.run(add)
-    with job.all_reduce_on_exit(totals):
-        pass
+    job.all_reduce(totals)
     result: list[Block] = []
     for block, total in zip(blocks, totals):
         if not total.mul_(scale).sum().isfinite():
@@ -202,7 +198,7 @@ def _with_true_diagonal(call: str, passes: FisherPasses, blocks: Sequence[Block]
 
 def _cleared(block: Block) -> Tensor:
     """Zeros in the block's layout. A Kronecker block's own eigenvalues are no longer needed, and give their memory."""
-    shape = eigenrows.in_layout(block).shape
+    shape = eigenbasis.in_layout(block).shape
     if isinstance(block, KroneckerBlock):
         return block.eigenvalues.view(shape).zero_()
     return block.eigenvalues.new_zeros(shape)
@@ -211,7 +207,7 @@ def _cleared(block: Block) -> Tensor:
 def _operator(name: str, objective: Objective, passes: FisherPasses, blocks: Sequence[Block]) -> Operator:
     space = Space.of(*real_leaves(objective.params, "params"))
     if passes.fisher != "empirical" and not any(block.eigenvalues.any() for block in blocks):
-        warn(_FLAT, UserWarning)
+        warn(_NO_CURVATURE, UserWarning)
     shifts = [0.0] * len(space.likes)
     if passes.source.penalty is not None and passes.fisher != "empirical":
         diagonals = penalty.diagonal_of(objective, passes.source.penalty)

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from funcgrad._curvature.fisher import terms
 from funcgrad._curvature.fisher.criterion import CriterionRoot
 from funcgrad._curvature.fisher.sample_weights import NO_WEIGHT, CountingProblem, SampleWeights
 from funcgrad._curvature.fisher.verification import FisherCheck
@@ -38,8 +39,8 @@ class FisherChunk(NamedTuple):
     """Of their outer products."""
     why_no_factors: str | None
     """If the plan has given up on factors altogether."""
-    emphasis: float = 1.0
-    """How much of that the user's `weight` accounts for."""
+    user_weight: float = 1.0
+    """The part of `scale` that comes from the user's `weight`."""
 
 
 class FisherPasses:
@@ -71,13 +72,8 @@ class FisherPasses:
             allows_terms=bound.allows_terms,
             make_problem=SampleProblem if fisher == "empirical" else self.gauss_newton_problem,
         )
-        if fisher != "empirical":
-            self.sample_weights = SampleWeights(source)
-        if fisher == "sampled":
-            device = torch.device("cpu") if generator is None else generator.device
-            seed = int(torch.randint(2**62, (), generator=generator, device=device))
-            self.noise = torch.Generator(job.widest.device if job.widest.is_cuda else "cpu")
-            self.noise.manual_seed(seed + (job.ranks.rank if job.ranks else 0))
+        self.sample_weights = SampleWeights(source)
+        self.noise = _sign_generator(job, generator) if fisher == "sampled" else None
 
     def gauss_newton_problem(self, bound: BoundModel, request: SampleRequest) -> SampleProblem:
         check = FisherCheck(bound, self.fisher == "exact", self.name)
@@ -89,23 +85,21 @@ class FisherPasses:
         root = CriterionRoot(tape, self.name)
         like = torch.empty((), dtype=self.job.widest.dtype, device=tape.loss.device).expand(sum(root.sizes))
 
-        def signs(numbers: range) -> Tensor:
+        def columns(numbers: range) -> list[Tensor]:
+            if self.noise is None:
+                return root.times(pullbacks.unit_vectors(numbers, like))
             shape = len(numbers), len(like)
             bits = torch.randint(2, shape, generator=self.noise, dtype=torch.int8, device=self.noise.device)
-            return (2 * bits - 1).to(like)
+            return root.times((2 * bits - 1).to(like))
 
-        if self.fisher == "sampled":
-            return pullbacks.pull_back(tape, root.edges, [self.samples], lambda numbers: root.times(signs(numbers)))
-        stacks = lambda numbers: root.times(pullbacks.unit_vectors(numbers, like))
-        return pullbacks.pull_back(tape, root.edges, like.shape, stacks)
+        return pullbacks.pull_back(tape, root.edges, like.shape if self.noise is None else [self.samples], columns)
 
     def run(self, add: Callable[[FisherChunk], None]) -> float:
         """Hand each part of this rank's data to `add`. The matrix is the sum over all ranks, times the result."""
         job = self.job
         with job.all_reduce_on_exit():
-            total, is_mean = self.empirical(add) if self.fisher == "empirical" else self.gauss_newton(add)
-        if self.fisher == "empirical":
-            is_mean = not self.source.is_summed()
+            total = self.empirical(add) if self.fisher == "empirical" else self.gauss_newton(add)
+        is_mean = not self.source.is_summed() if self.fisher == "empirical" else self.sample_weights.is_mean
         if job.ranks is not None:
             totals, means = zip(*job.ranks.gather(lambda: (total, is_mean)))
             total, is_mean = sum(totals), any(means)
@@ -113,17 +107,20 @@ class FisherPasses:
             raise ValueError(NO_WEIGHT)
         return 1 / (self.samples * (total if is_mean else 1))
 
-    def empirical(self, add: Callable[[FisherChunk], None]) -> tuple[float, bool]:
+    def empirical(self, add: Callable[[FisherChunk], None]) -> float:
+        """It returns the number of samples."""
         count = 0
-        for chunk in self.job.run(self.job.groups(self.source.data, numbered=False)):
-            uses = _with_cotangents(chunk.uses, lambda cotangent: cotangent[:, None])
-            add(FisherChunk(len(chunk.places), iter([(1, uses)]), 1.0, chunk.plan.why_no_factors))
+        for chunk, _ in self.job.chunks(self.source.data, numbered=False):
+            windows = iter([(1, terms.with_one_cotangent(chunk.uses))])
+            add(FisherChunk(len(chunk.places), windows, 1.0, chunk.plan.why_no_factors))
             count += len(chunk.places)
-        return count, True
+        return count
 
-    def gauss_newton(self, add: Callable[[FisherChunk], None]) -> tuple[float, bool]:
-        job, count = self.job, 0
+    def gauss_newton(self, add: Callable[[FisherChunk], None]) -> float:
+        """It returns the sum of the samples' weights, or their number if the loss is a sum."""
+        job = self.job
         sample_weights = self.sample_weights
+        count = 0
 
         def groups() -> Iterator[SampleGroup]:
             for batch in self.source.batches():
@@ -138,24 +135,26 @@ class FisherPasses:
                 windows, reason = self.weighted(chunk, weights), chunk.plan.why_no_factors
                 add(FisherChunk(sum(map(bool, weights)), windows, max(weights), reason, sample_weights.factor))
         total = sample_weights.end()
-        return total if sample_weights.is_mean else count, sample_weights.is_mean
+        return total if sample_weights.is_mean else count
 
     def weighted(self, chunk: Chunk, weights: Sequence[float]) -> Iterator[tuple[int, Uses]]:
         """Weights relative to the largest go into the cotangents. A sample of no weight, maybe with NaN, is dropped."""
-        kept, largest = [row for row, weight in enumerate(weights) if weight], max(weights)
-        roots = self.job.widest.new_tensor([(weights[row] / largest) ** 0.5 for row in kept])
-        for size, uses in self.job.windows(chunk):
+        kept, largest = [at for at, weight in enumerate(weights) if weight], max(weights)
+        roots = self.job.widest.new_tensor([(weights[at] / largest) ** 0.5 for at in kept])
+        for size, uses in pullbacks.windows(self.job.problem, chunk, self.job.users_autocast):
             if len(kept) < len(weights):
                 uses = Outcome([], uses).map(lambda t: t[kept]).uses
-            if any(weights[row] != largest for row in kept):
-                uses = _with_cotangents(uses, lambda g: g * roots.to(g.device).view(-1, *[1] * (g.ndim - 1)))
+            if any(weights[at] != largest for at in kept):
+                uses = terms.with_cotangents(uses, lambda g: g * roots.to(g.device).view(-1, *[1] * (g.ndim - 1)))
             yield size, uses
 
 
-def _with_cotangents(uses: Uses, change: Callable[[Tensor], Tensor]) -> Uses:
-    """Factors that share a cotangent still do."""
-    changed = {key: change(g) for key, g in {id(use.cotangent): use.cotangent for _, use in uses}.items()}
-    return [(index, use.with_tensors(use.input, changed[id(use.cotangent)])) for index, use in uses]
+def _sign_generator(job: Reduction, generator: torch.Generator | None) -> torch.Generator:
+    """Seeded from the user's generator, and different on each rank."""
+    device = torch.device("cpu") if generator is None else generator.device
+    seed = int(torch.randint(2**62, (), generator=generator, device=device))
+    signs = torch.Generator(job.widest.device if job.widest.is_cuda else "cpu")
+    return signs.manual_seed(seed + (job.ranks.rank if job.ranks else 0))
 
 
 def _name_of(loss: object) -> str:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from funcgrad._curvature.fisher.criterion import scrambled
+from funcgrad._curvature.fisher.criterion import fixed_probes
 from funcgrad._curvature.hessian import HESSIAN
 from funcgrad._curvature.objective import Objective, stream_of
 from funcgrad._curvature.products import Products
@@ -17,7 +17,7 @@ def diagonal_of(objective: Objective, penalty: Penalty) -> list[Tensor]:
     """It is the product with ones, if that also explains the product with another vector."""
     names, params = list(objective.params), list(objective.params.values())
     term = PenaltyTerm(stream_of(objective, objective.params, attached=False), penalty, 1.0)
-    probes = scrambled(params)
+    probes = fixed_probes(params)
     stacks = [torch.stack([torch.ones_like(probe), probe]) for probe in probes]
     found, products = [torch.empty_like(stack) for stack in stacks], Products(params, 1, False, term.stream.model)
     function = lambda attempt: lambda leaves: term.evaluated(attempt, dict(zip(names, leaves)))

@@ -26,6 +26,7 @@ from funcgrad._engine.sample_routes import Chunk, SampleProblem
 from funcgrad._model.bound import BoundModel, Evaluation
 from funcgrad._model.counts import CountKey, CountRecorder
 from funcgrad._model.model_state import ModelState
+from funcgrad._runtime.devices import wide_dtype
 
 NO_WEIGHT = "data gave no samples with any weight. Check that not all labels are ignored."
 _REMEDY = (
@@ -51,7 +52,7 @@ class CountingProblem(SampleProblem):
 
         def work(recorded: tape.Tape) -> Outcome:
             counts, like = recorder.counts(), self.params[0]
-            zero = torch.zeros(1, dtype=torch.promote_types(like.dtype, torch.float32), device=like.device)
+            zero = torch.zeros(1, dtype=wide_dtype(like.dtype), device=like.device)
             numbers = [zero + (counts[key].number if key in counts else math.nan) for key in self.keys()]
             values, uses = self.request.work(recorded)
             return Outcome([*values, torch.cat([zero[:0], *(n.detach().reshape(1) for n in numbers)])], uses)
@@ -135,13 +136,13 @@ class SampleWeights:
         """The weights of a chunk of the batch in progress."""
         own = [1.0] * len(chunk.places)
         if self.weigher.kind is not None and self.weigher.kind.is_mean:
-            for row, (loss, counts) in enumerate(zip(chunk.losses.tolist(), chunk.values[-1].tolist())):
-                own[row] = self.of_sample(chunk, row, loss, dict(zip(self.keys, counts)))
+            for at, (loss, counts) in enumerate(zip(chunk.losses.tolist(), chunk.values[-1].tolist())):
+                own[at] = self.of_sample(chunk, at, loss, dict(zip(self.keys, counts)))
         if self.source.weight is None:
             self.total += sum(own)
         return [self.factor * weight for weight in own]
 
-    def of_sample(self, chunk: Chunk, row: int, loss: float, counts: Mapping[CountKey, float]) -> float:
+    def of_sample(self, chunk: Chunk, at: int, loss: float, counts: Mapping[CountKey, float]) -> float:
         candidates = [counts[key] / unit for key, unit in (self.units or {}).items() if key in counts]
         # A count may have been clamped to keep the loss of a sample without labels at zero.
         may_be_blank = not abs(loss) > 0
@@ -149,5 +150,5 @@ class SampleWeights:
             return candidates[0]
         name = may_be_blank, *((key, str(count)) for key, count in counts.items())
         if name not in self.by_counts or not candidates:
-            self.by_counts[name] = self.weigh(chunk.group.sample(row))
+            self.by_counts[name] = self.weigh(chunk.group.sample(at))
         return self.by_counts[name]

@@ -4,7 +4,7 @@ Factors here have several cotangents for each sample, as in `_engine/pullbacks.p
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -44,10 +44,21 @@ def by_parameter(uses: Uses, count: int) -> list[list[Factors]]:
     return found
 
 
+def with_cotangents(uses: Uses, change: Callable[[Tensor], Tensor]) -> Uses:
+    """With `change` applied to each cotangent. Factors that share a cotangent still do."""
+    changed = {key: change(g) for key, g in {id(use.cotangent): use.cotangent for _, use in uses}.items()}
+    return [(index, use.with_tensors(use.input, changed[id(use.cotangent)])) for index, use in uses]
+
+
+def with_one_cotangent(uses: Uses) -> Uses:
+    """The factors of ordinary gradients, with an axis for the cotangents."""
+    return with_cotangents(uses, lambda cotangent: cotangent[:, None])
+
+
 def layout_of(use: Factors, like: Tensor) -> MatrixLayout | None:
     """None for a use that is no product with a matrix."""
     if isinstance(use, Linear | Submatrix):
-        columns = use.cotangent.shape[-1] if use.transposed else use.input.shape[-1]
+        columns = _columns(use)
         is_aligned = like.numel() % columns == 0 and getattr(use, "start", 0) % columns == 0
         return MatrixLayout(like.numel() // columns, columns, use.transposed) if is_aligned else None
     if isinstance(use, Experts):
@@ -57,6 +68,10 @@ def layout_of(use: Factors, like: Tensor) -> MatrixLayout | None:
     if isinstance(use, Convolution) and use.groups == 1:
         return MatrixLayout(len(like), like[0].numel(), inputs_first=isinstance(use, TransposedConvolution))
     return None
+
+
+def _columns(use: Linear | Submatrix) -> int:
+    return use.cotangent.shape[-1] if use.transposed else use.input.shape[-1]
 
 
 def inputs_of(use: Factors, like: Tensor) -> Tensor:
@@ -99,7 +114,7 @@ def _by_position(channels: Tensor) -> Tensor:
 
 def _in_all_rows(side: Tensor, use: Submatrix, like: Tensor) -> Tensor:
     """A use of some rows of the matrix, such as one expert's, is a use of all with zeros for the others."""
-    columns = use.cotangent.shape[-1] if use.transposed else use.input.shape[-1]
+    columns = _columns(use)
     before = use.start // columns
     return F.pad(side, (before, like.numel() // columns - before - side.shape[-1]))
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from funcgrad._rules import scope
 from funcgrad._rules.registry import built_in
+from funcgrad._runtime.devices import wide_dtype
 
 _ROUNDINGS = 32
 _MASKED = 1e4
@@ -25,7 +26,7 @@ def _tied(values: Tensor, best: Tensor) -> Tensor:
     # Masks fill with zeros or with huge numbers, which are left out.
     is_ordinary = (sizes > 0) & (sizes < _MASKED)
     typical = sizes.where(is_ordinary, 0).sum() / is_ordinary.sum().clamp(min=1)
-    eps = torch.finfo(torch.promote_types(values.dtype, torch.float32)).eps
+    eps = torch.finfo(wide_dtype(values.dtype)).eps
     is_tied = (values.detach() - best).abs() < _ROUNDINGS * eps * (sizes + typical)
     return torch.where(is_tied, best + (values - values.detach()), values)
 

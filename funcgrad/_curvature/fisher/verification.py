@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from funcgrad._curvature.fisher import eigenrows
+from funcgrad._curvature.fisher import eigenbasis
 from funcgrad._curvature.fisher.criterion import CriterionRoot
 from funcgrad._engine import pullbacks
 from funcgrad._engine.outcome import Outcome
@@ -46,7 +46,7 @@ class FisherCheck(WorkCheck):
         entries = outcome.values[1][0].numel()
         if self.is_exact and entries <= len(plan.cotangents):
             return self.of_all_columns()
-        # The chunk has some columns or random sums of them, which no plain quantity is made of.
+        # The chunk has some columns or random sums of them, which plain autograd has no counterpart of.
         halves = functools.partial(read_pullbacks, lambda shape, like: like.new_full(shape, 1 / shape[0]))
         return Claim(Gradient(weighted_criterion_grads, needs_second_derivative=True), halves, self.pull_back_product)
 
@@ -85,7 +85,7 @@ def largest_eigenpair(block: Block, totals: Tensor, likes: Sequence[Tensor]) -> 
     unit = torch.zeros_like(block.eigenvalues, memory_format=torch.contiguous_format)
     projector = replace(block, eigenvalues=unit)  # type: ignore[type-var]
     place = torch.unravel_index(totals.argmax(), totals.shape)
-    eigenrows.in_layout(projector)[place] = 1
+    eigenbasis.in_layout(projector)[place] = 1
     probes = [probe_values((1, *like.shape), like) if i in block.parameters() else like for i, like in enumerate(likes)]
     outs = [torch.empty_like(probe) if i in block.parameters() else probe for i, probe in enumerate(probes)]
     projector.write(outs, probes, 1.0)
@@ -95,9 +95,9 @@ def largest_eigenpair(block: Block, totals: Tensor, likes: Sequence[Tensor]) -> 
 def _slopes(outcome: Outcome, vector: Sequence[Tensor]) -> Tensor:
     """The inner product of the vector with each of one sample's gradients."""
     count = outcome.values[1].numel()
-    rows = ParameterGrads.each(
+    grads = ParameterGrads.each(
         pullbacks.folded(pullbacks.padded(outcome.uses, count)), list(map(widened, vector)), count
     )
     with without_autocast(vector[0].device):
-        parts = [own.dots(v[None])[:, 0] for own, v in zip(rows, vector)]
+        parts = [own.dots(v[None])[:, 0] for own, v in zip(grads, vector)]
     return torch.stack([part.to(parts[0]) for part in parts]).sum(0)

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from funcgrad._curvature.fisher import terms
 from funcgrad._engine import pullbacks
-from funcgrad._factors.factors import Dense, Embedding, Factors, Linear
-from funcgrad._factors.parameter_grads import ParameterGrads, sum_of_squares
+from funcgrad._factors.factors import Dense, Embedding, Factors, Linear, slices_that_fit
+from funcgrad._factors.parameter_grads import ParameterGrads
 from funcgrad._linalg.basis import Basis
 from funcgrad._linalg.blocks import Block
 from funcgrad._linalg.kronecker import KroneckerBlock
@@ -26,12 +26,11 @@ def in_layout(block: Block) -> Tensor:
 
 def pieces(count: int, numbers: int, like: Tensor) -> Iterator[slice]:
     """Slices of the samples that fit in a working set, if each takes this many numbers."""
-    room = tuning.EIGENBASIS_PIECE_BYTES.on(like.device)
-    step = max(1, room // max(1, numbers * like.element_size()))
-    return (slice(start, min(start + step, count)) for start in range(0, count, step))
+    return slices_that_fit(count, numbers, like, tuning.EIGENBASIS_PIECE_BYTES)
 
 
-def plain_rows(uses: Sequence[Factors], like: Tensor, samples: slice, k: int) -> ParameterGrads:
+def unrotated(uses: Sequence[Factors], like: Tensor, samples: slice, k: int) -> ParameterGrads:
+    """The gradients of some samples, in the parameter's own basis."""
     parts = pullbacks.folded([(0, use.part(samples)) for use in uses])
     return ParameterGrads.each(parts, [like], (samples.stop - samples.start) * k)[0]
 
@@ -44,16 +43,16 @@ def rotated(
         return
     if not isinstance(block, KroneckerBlock):
         (index,) = block.parameters()
-        yield slice(0, count), plain_rows(uses[index], likes[index], slice(0, count), k)
+        yield slice(0, count), unrotated(uses[index], likes[index], slice(0, count), k)
         return
     weight = uses[block.weight]
     like = likes[block.weight]
     layout = in_layout(block)
     positions = _positions(block, uses, likes)
-    if positions is None or _rotating_rows_is_cheaper(block, positions, k, _speedup(weight, like)):
+    if positions is None or _rotating_dense_is_cheaper(block, positions, k, _speedup(weight, like)):
         for samples in pieces(count, 2 * k * layout.numel(), like):
-            rows = {index: plain_rows(uses[index], likes[index], samples, k).dense() for index in block.parameters()}
-            matrices = block.into_eigenbasis(block.gather([rows.get(index, like) for index in range(len(likes))]))
+            grads = {index: unrotated(uses[index], likes[index], samples, k).dense() for index in block.parameters()}
+            matrices = block.into_eigenbasis(block.gather([grads.get(index, like) for index in range(len(likes))]))
             dense = Dense(None, matrices.mT if block.transposed else matrices)
             yield samples, ParameterGrads([dense], layout, len(matrices))
         return
@@ -82,7 +81,7 @@ def _speedup(uses: Sequence[Factors], like: Tensor) -> float:
     return tensor_cores.speedup(cotangent) / 3 if tensor_cores.is_half(cotangent) else 1
 
 
-def _rotating_rows_is_cheaper(block: KroneckerBlock, positions: int, k: int, speedup: float) -> bool:
+def _rotating_dense_is_cheaper(block: KroneckerBlock, positions: int, k: int, speedup: float) -> bool:
     outputs, inputs = block.eigenvalues.shape
     of_output, of_input = (sum(map(Tensor.numel, basis.blocks)) for basis in (block.outputs, block.inputs))
     return speedup * k * (inputs * of_output + outputs * of_input) < positions * (k * of_output + of_input)
@@ -113,63 +112,3 @@ def _rotated_use(block: KroneckerBlock, use: Factors, like: Tensor, k: int) -> F
 def _into(basis: Basis, vectors: Tensor) -> Tensor:
     """As one matrix product, whatever the strides."""
     return basis.into(vectors.reshape(-1, vectors.shape[-1])).view(vectors.shape) if basis.blocks else vectors
-
-
-def _is_one_outer_product(rows: ParameterGrads) -> bool:
-    return len(rows.uses) == 1 and isinstance(rows.uses[0], Linear) and rows.terms == 1
-
-
-def _is_sparse(rows: ParameterGrads) -> bool:
-    return all(isinstance(use, Embedding) for use in rows.uses)
-
-
-def _nonzero_rows(rows: ParameterGrads) -> tuple[Tensor, Tensor, Tensor]:
-    """Of the gradients of a table: each row that was looked up, after the number of its gradient and its index."""
-    outers = [use.outer(rows.like) for use in rows.uses]
-    indices, values = torch.cat([outer.left for outer in outers], 1), torch.cat([outer.right for outer in outers], 1)
-    size = len(rows.like)
-    keys = indices + size * torch.arange(rows.count, device=indices.device)[:, None]
-    keys, places = keys.flatten().unique(return_inverse=True)
-    sums = values.new_zeros(len(keys), values.shape[-1]).index_add_(0, places, values.flatten(0, 1))
-    return keys // size, keys % size, sums
-
-
-def add_squares(total: Tensor, rows: ParameterGrads, scale: float) -> None:
-    """Add the sum of the gradients' squares to a contiguous tensor of one gradient's shape."""
-    if not rows.uses:
-        return
-    if _is_one_outer_product(rows):
-        total.add_(sum_of_squares(rows.uses[0].outer(rows.like)).view(total.shape), alpha=scale)
-    elif _is_sparse(rows):
-        _, indices, values = _nonzero_rows(rows)
-        total.view(len(total), -1).index_add_(0, indices, values.square_(), alpha=scale)
-    else:
-        for _, piece in rows.pieces():
-            if len(piece) == 1:
-                total.view(-1).addcmul_(piece[0], piece[0], value=scale)
-            else:
-                total.view(-1).add_(piece.square_().sum(0), alpha=scale)
-
-
-def weighted_products(weights: Tensor, rows: ParameterGrads, k: int) -> Tensor:
-    """`(samples, k, k)`: inner products between each sample's k gradients, with a weight for each entry."""
-    count = rows.count // k
-    if not rows.uses:
-        return weights.new_zeros(count, k, k)
-    if _is_one_outer_product(rows):
-        (use,) = rows.uses
-        assert isinstance(use, Linear)
-        x, g = (t.reshape(count, k, -1).to(weights.dtype) for t in (use.input, use.cotangent))
-        matrix = weights.reshape(rows.matrix)
-        # A sample's k gradients share their input.
-        of_outputs = x[:, 0].square() @ (matrix if use.transposed else matrix.mT)
-        return (g * of_outputs[:, None]) @ g.mT
-    if _is_sparse(rows) and k == 1:
-        samples, indices, values = _nonzero_rows(rows)
-        parts = (values.square_() * weights[indices].flatten(1)).sum(1)
-        return weights.new_zeros(count).index_add_(0, samples, parts).view(count, 1, 1)
-    flat, products = weights.reshape(-1), []
-    for run in pieces(count, 8 * k * rows.size, weights):
-        dense = rows.part(slice(run.start * k, run.stop * k)).dense().view(-1, k, rows.size)
-        products.append((dense * flat) @ dense.mT)
-    return torch.cat(products)
