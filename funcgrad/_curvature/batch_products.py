@@ -91,13 +91,12 @@ class TermProduct(BatchProduct):
             yield evaluation._replace(scale=self.scale(self.term.weight))
 
     def multiply(self, stacks: Sequence[Tensor]) -> Iterator[tuple[range, Uses]]:
-        function = lambda attempt: lambda leaves: self.evaluated(attempt, leaves)
         verification_error = lambda chunk: self.term.verification_error(
             ProductResult(chunk, self.as_params, self.scale(self.term.weight))
         )
         # A later run has the copies of a frozen model, which are not the real parameters.
         for done in self.products.chunks(
-            self.matrix, function, stacks, None if self.first_route else verification_error
+            self.matrix, self.evaluated, stacks, None if self.first_route else verification_error
         ):
             if self.is_kept:
                 self.first_route = self.first_route or done.plan.route

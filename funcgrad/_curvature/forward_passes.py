@@ -1,7 +1,7 @@
 """Plain forward passes on pieces of the data, which show how the loss depends on the batch."""
 
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from types import NotImplementedType
 from typing import NamedTuple
@@ -12,11 +12,10 @@ from torch import Tensor
 from funcgrad._data.batch import Batch
 from funcgrad._engine import tape
 from funcgrad._engine.batch_statistics import BatchNormCheck
-from funcgrad._engine.budget import Budget
-from funcgrad._engine.driver import Driver, Route
-from funcgrad._engine.outcome import Outcome
-from funcgrad._engine.plan import Attempt, Plan
-from funcgrad._model.bound import BoundModel, Evaluation
+from funcgrad._engine.driver import BatchDriver
+from funcgrad._engine.plan import Attempt
+from funcgrad._engine.runner import Runner
+from funcgrad._model.bound import BoundModel
 from funcgrad._model.counts import Count, CountKey, CountRecorder
 from funcgrad._model.model_state import as_autograd_input
 from funcgrad._model.summands import Summand, SummandReader
@@ -60,54 +59,35 @@ class ForwardPasses:
     """At one point. Make it and run it outside the transforms of the call in progress."""
 
     def __init__(self, bound: BoundModel, params: Mapping[str, Tensor], batch_norm_check: BatchNormCheck) -> None:
-        self.bound = bound
-        self.batch_norm_check = batch_norm_check
+        self.runner = Runner(bound, batch_norm_check=batch_norm_check)
         self.params = [as_autograd_input(plain_tensor(params[name]), False) for name in bound.values]
         self.device = self.params[0].device
         dtypes = autocast.dtypes_used(bound.model.parameters(), self.device)
         self.eps = 2 * max(rounding(dtype, self.device) for dtype in dtypes)
-        plan = Plan(order=1, chunk_size=1, factoring="none")
-        self.driver = Driver(plan, Budget.unlimited(self.device), self.params, bound.model)
+        self.driver = BatchDriver(1, self.params, bound.model)
 
     def run(self, batch: Batch, noise: PinnedNoise | None, nudge: int = 0) -> ForwardPass:
         """A `nudge` moves the parameters by some roundings, in a pattern of that number."""
         nudged = functools.partial(_nudged, step=min(32 * self.eps, 2**-7), pattern=nudge)
         params = [lazily(nudged, p) for p in self.params] if nudge else self.params
-        route = Route("a forward pass", functools.partial(self.attempted, batch, params))
         with pinned(noise):
-            (done,) = self.driver.chunks(1, [route])
-        return done.result
+            return self.driver.run("a forward pass", functools.partial(self.attempted, batch, params)).result
 
-    def attempted(self, batch: Batch, params: list[Tensor], attempt: Attempt, items: range) -> tuple[ForwardPass, int]:
-        bound = self.bound
+    def attempted(self, batch: Batch, params: list[Tensor], attempt: Attempt) -> ForwardPass:
         recorder = CountRecorder(batch.size or 0)
         reader = SummandReader()
         thresholds: set[float] = set()
-        found: list[ForwardPass] = []
 
-        @contextmanager
-        def evaluate(leaves: Sequence[Tensor]) -> Iterator[Evaluation]:
-            values, copies = dict(zip(bound.values, leaves)), attempt.plan.copies_parameters
-            with (
-                scope.changed(rules=self.batch_norm_check.rules(attempt, batch)),
-                scope.changed(rules=scope.with_rules(reader.rules() | _threshold_rules(thresholds))),
-                bound.saved_state([batch]) as state,
-                recorder.listening(),
-                bound.evaluated(state, values, batch, attached=False, copies=copies) as evaluation,
-            ):
-                yield evaluation
-
-        def read(recorded: tape.Tape) -> Outcome:
+        def read(recorded: tape.Tape) -> ForwardPass:
             loss = recorded.loss
             eps = max(self.eps, torch.finfo(loss.dtype).eps)
             # A dispatch mode cannot take the Python numbers that the graph has saved as tensors.
             with dispatch_modes.unrecorded():
                 counts = {key: count._replace(number=float(count)) for key, count in recorder.counts().items()}
-                found.append(ForwardPass(float(loss.detach()), reader.summands(loss), counts, thresholds, eps))
-            return Outcome([], [])
+                return ForwardPass(float(loss.detach()), reader.summands(loss), counts, thresholds, eps)
 
-        tape.record(evaluate, params, attempt, read, functional=False)
-        return found[0], 1
+        with scope.changed(rules=scope.with_rules(reader.rules() | _threshold_rules(thresholds))), recorder.listening():
+            return self.runner.on_tape(attempt, batch, dict(zip(self.runner.bound.values, params)), read)
 
 
 def _threshold_rules(thresholds: set[float]) -> dict[scope.TorchFunction, scope.Rule]:

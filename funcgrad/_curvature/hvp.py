@@ -18,12 +18,13 @@ from funcgrad._curvature.objective import (
 )
 from funcgrad._curvature.products import Products
 from funcgrad._curvature.sharded import ShardedSource
+from funcgrad._curvature.term_products import term_products
 from funcgrad._curvature.terms import FunctionTerm, Term
-from funcgrad._curvature.verification import ProductResult
 from funcgrad._engine.outcome import Outcome
 from funcgrad._factors.factors import dense_rows, write_rows
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.arguments import check_chunk_size
+from funcgrad._runtime.devices import wide_dtype
 from funcgrad._runtime.display import Result
 from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._runtime.progress import progress_bar
@@ -149,17 +150,8 @@ def _run(
         total = _WithGradient(of_products, spec) if with_gradient else of_products
         terms: Iterable[Term] = stream or [FunctionTerm(f, args, differentiator)]
         with stream.all_reduce_on_exit(total.sums, [*leaves, *tangents.stacks]) if stream else nullcontext():
-            if not tangents.count:
-                terms = []
-            for term in terms:
-                function = lambda attempt, term=term: lambda leaves: term.evaluated(attempt, spec.unflatten(leaves))
-                verification_error = lambda chunk, term=term: term.verification_error(
-                    ProductResult(chunk, spec.unflatten)
-                )
-                for done in products.chunks(total.matrix, function, tangents.stacks, verification_error):
-                    total.add(done.items, done.result, term.weight)
-                    advance(len(done.items))
-                total.end_batch(term.weight)
+            for done, weight in term_products(products, total.matrix, terms, spec.unflatten, tangents.stacks, advance):
+                total.add(done.items, done.result, weight)
             total.end_data()
         return total.finish(stream.divisor() if stream else 1.0)
 
@@ -200,24 +192,25 @@ class _Total:
         if not (functional and tangents.count):
             self.sums, self.result = allocate_products(tangents, params)
         self.parts: list[list[Tensor]] = []
+        """The chunks of the batch in progress, if the sum is out of place."""
         self.started = False
+        """Whether a whole batch has been added."""
 
     def add(self, columns: range, outcome: Outcome, weight: float) -> None:
-        # A batch whose labels are all ignored has no weight, and may have products of NaN.
-        if not weight:
-            return
         uses = [(index, factors.scaled(weight)) for index, factors in outcome.uses]
         if self.functional:
             self.parts.append(dense_rows(uses, self.params, len(columns)))
         else:
             write_rows(uses, [total[columns.start : columns.stop] for total in self.sums], add=self.started)
+        if columns.stop == self.tangents.count:
+            self.end_batch()
 
-    def end_batch(self, weight: float) -> None:
-        if self.parts:
+    def end_batch(self) -> None:
+        if self.functional:
             products = [torch.cat(chunks) for chunks in zip(*self.parts)]
             self.sums = list(map(torch.add, self.sums, products)) if self.started else products
             self.parts = []
-        self.started |= bool(weight)
+        self.started = True
 
     def end_data(self) -> None:
         if not self.started:
@@ -244,21 +237,17 @@ class _WithGradient:
         self.products = products
         self.gradient = _Total(single, params, products.functional)
         widest = max(params, key=Tensor.element_size)
-        self.value = torch.zeros((), dtype=torch.promote_types(widest.dtype, torch.float32), device=widest.device)
+        self.value = torch.zeros((), dtype=wide_dtype(widest.dtype), device=widest.device)
         self.sums = [*products.sums, *self.gradient.sums, self.value]
 
     def add(self, columns: range, outcome: Outcome, weight: float) -> None:
         self.products.add(columns, outcome._replace(uses=[use for use in outcome.uses if use[0] >= 0]), weight)
-        if columns.start or not weight:
+        if columns.start:
             return
         uses = [(~index, factors.part(slice(1))) for index, factors in outcome.uses if index < 0]
         self.gradient.add(range(1), outcome._replace(uses=uses), weight)
         loss = outcome.values[0][0].to(self.value) * weight
         self.value = self.value + loss if self.products.functional else self.value.add_(loss)
-
-    def end_batch(self, weight: float) -> None:
-        self.products.end_batch(weight)
-        self.gradient.end_batch(weight)
 
     def end_data(self) -> None:
         self.products.end_data()

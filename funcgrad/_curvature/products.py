@@ -2,20 +2,20 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple, Protocol
 
-import torch
 from torch import Tensor, nn
 
 from funcgrad._engine import failures, tape
 from funcgrad._engine.budget import Budget
 from funcgrad._engine.driver import Driver, FinishedChunk, Route
-from funcgrad._engine.outcome import Outcome, apply_transform, joined
+from funcgrad._engine.outcome import Outcome, joined
 from funcgrad._engine.plan import Attempt, ModelNeeds, Plan
-from funcgrad._engine.tape import Differentiator, Evaluate, Root, Tape, Work
+from funcgrad._engine.tape import Differentiator, Root, Tape, Work
 from funcgrad._errors import TransformError
 from funcgrad._factors.factors import Dense
+from funcgrad._model.bound import Evaluation
 from funcgrad._runtime import tuning
 from funcgrad._runtime.memory import is_out_of_memory
 from funcgrad._state.random import RandomState
@@ -24,8 +24,15 @@ from funcgrad._torch import flat_transforms
 FORWARD_OVER_REVERSE = "forward-over-reverse"
 DOUBLE_BACKWARD = "double backward"
 
-Function = Callable[[Attempt], Evaluate]
-"""Gives the forward pass for an attempt."""
+Function = Callable[[Attempt, Sequence[Tensor]], AbstractContextManager[Evaluation]]
+"""The forward pass of an attempt, at these parameters."""
+
+
+class Stack(Protocol):
+    """One parameter's part of each vector. Except on a sharded model, it is a tensor with the vectors first."""
+
+    def __len__(self) -> int: ...
+    def __getitem__(self, vectors: slice, /) -> Tensor: ...
 
 
 class CurvatureKind(NamedTuple):
@@ -44,7 +51,7 @@ class ProductChunk(NamedTuple):
     attempt: Attempt
     matrix: CurvatureKind
     params: Sequence[Tensor]
-    stacks: Sequence[Tensor]
+    stacks: Sequence[Stack]
     items: range
     outcome: Outcome
 
@@ -75,57 +82,54 @@ class Products:
         self,
         matrix: CurvatureKind,
         function: Function,
-        stacks: Sequence[Tensor],
+        stacks: Sequence[Stack],
         verification_error: Callable[[ProductChunk], str | None] | None = None,
     ) -> Iterator[FinishedChunk[Outcome]]:
         """Outcomes with one "sample" for each vector of the stacks. All see the same random numbers.
 
         The factors of each are emptied when the next is asked for. `verification_error` verifies a chunk.
         """
-        self.driver.plan = replace(self.driver.plan, model_needs=matrix.model_needs)
         forward = functools.partial(self.forward_over_reverse, matrix, function, stacks)
         reverse = functools.partial(self.double_backward, matrix, function, stacks)
 
         def verified(attempt: Attempt, items: range, outcome: Outcome) -> str | None:
-            return (
-                None
-                if verification_error is None
-                else verification_error(ProductChunk(attempt, matrix, self.params, stacks, items, outcome))
-            )
+            if verification_error is None:
+                return None
+            return verification_error(ProductChunk(attempt, matrix, self.params, stacks, items, outcome))
 
         routes = [
             Route(FORWARD_OVER_REVERSE, forward, verification_error=verified),
-            Route(DOUBLE_BACKWARD, reverse, is_batched=False, verification_error=verified),
+            # A twin would hide the parameter from the second pass.
+            Route(
+                DOUBLE_BACKWARD,
+                reverse,
+                is_batched=False,
+                verification_error=verified,
+                why_no_factors="double backward needs whole gradients",
+            ),
         ]
-        for done in self.driver.chunks(len(stacks[0]), routes, RandomState(self.params)):
+        for done in self.driver.chunks(len(stacks[0]), routes, RandomState(self.params), matrix.model_needs):
             yield done
             done.result.uses.clear()
 
-    def vectors(self, stacks: Sequence[Tensor], items: range) -> list[Tensor]:
+    def vectors(self, stacks: Sequence[Stack], items: range) -> list[Tensor]:
         prepared = self.differentiator.prepared
         return [prepared(stack[items.start : items.stop]).to(p) for stack, p in zip(stacks, self.params)]
 
     def forward_over_reverse(
-        self, matrix: CurvatureKind, function: Function, stacks: Sequence[Tensor], attempt: Attempt, items: range
+        self, matrix: CurvatureKind, function: Function, stacks: Sequence[Stack], attempt: Attempt, items: range
     ) -> tuple[Outcome, int]:
+        evaluate = functools.partial(function, attempt)
         options = {"functional": self.differentiator.functional, "for_products": True}
-
-        def product(*duals: Tensor) -> Outcome:
-            values, uses = matrix.in_forward_mode(
-                lambda work: tape.record(function(attempt), duals, attempt, work, **options)
-            )
-            return Outcome(values, [(index, factors.basic()) for index, factors in uses])
-
-        def of_vector(*tangents: Tensor) -> Outcome:
-            return apply_transform(lambda flat: flat_transforms.with_tangents(flat, self.params, tangents), product)
-
-        vectors = self.vectors(stacks, items)
-        if len(items) == 1:
-            return of_vector(*(stack[0] for stack in vectors)).map(lambda t: t[None]), 1
-        return apply_transform(lambda flat: torch.vmap(flat, randomness="same")(*vectors), of_vector), len(items)
+        with _each_vector(self.vectors(stacks, items)) as (tangents, stacked):
+            with flat_transforms.jvp(self.params, tangents) as (duals, unwrap):
+                record = functools.partial(tape.record, evaluate, duals, attempt, **options)
+                values, uses = matrix.in_forward_mode(record)
+                outcome = Outcome(values, [(index, factors.basic()) for index, factors in uses]).map(unwrap)
+            return outcome.map(stacked), len(items)
 
     def double_backward(
-        self, matrix: CurvatureKind, function: Function, stacks: Sequence[Tensor], attempt: Attempt, items: range
+        self, matrix: CurvatureKind, function: Function, stacks: Sequence[Stack], attempt: Attempt, items: range
     ) -> tuple[Outcome, int]:
         """The vectors share one forward pass and gradient."""
         vectors = list(zip(*self.vectors(stacks, items)))
@@ -142,10 +146,15 @@ class Products:
                 ) from error
             return joined(each, [1] * len(each))
 
-        # A twin would hide the parameter from the second pass.
-        attempt.plan = replace(attempt.plan, factoring="none", why_no_factors="double backward needs whole gradients")
-        outcome = tape.record(function(attempt), self.params, attempt, work, functional=self.differentiator.functional)
-        return outcome, len(items)
+        evaluate = functools.partial(function, attempt)
+        return tape.record(evaluate, self.params, attempt, work, functional=self.differentiator.functional), len(items)
+
+
+def _each_vector(stacks: Sequence[Tensor]) -> AbstractContextManager[tuple[list[Tensor], flat_transforms.Unwrap]]:
+    """`vmap` over the stacks, which a single vector does without."""
+    if len(stacks[0]) == 1:
+        return nullcontext(([stack[0] for stack in stacks], lambda result: result[None]))
+    return flat_transforms.vmap(stacks, [0] * len(stacks), "same")
 
 
 def second_backward(

@@ -6,7 +6,7 @@ parameter's part is materialised at a time and reduce-scattered.
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 
@@ -17,8 +17,7 @@ from funcgrad._curvature.hessian import HESSIAN, HESSIAN_AND_GRADIENT
 from funcgrad._curvature.losses import weighted_losses
 from funcgrad._curvature.products import Products
 from funcgrad._curvature.stream import ObjectiveSource, TermStream, check_params
-from funcgrad._curvature.terms import Term
-from funcgrad._curvature.verification import ProductResult
+from funcgrad._curvature.term_products import term_products
 from funcgrad._factors.factors import Uses, write_rows
 from funcgrad._model.parameters import Selection
 from funcgrad._model.sharded import ShardedModel
@@ -30,7 +29,6 @@ from funcgrad._runtime.ranks import Group
 from funcgrad._runtime.sharded_ranks import ShardedSums
 from funcgrad._runtime.sharded_vectors import ShardedSpace
 from funcgrad._runtime.unwatched import Unwatched
-from funcgrad._state.random import RandomState
 from funcgrad._torch import levels
 from funcgrad._trees import tree
 from funcgrad._trees.tree import PyTree, matching_name
@@ -129,39 +127,41 @@ class ShardedPass:
     def hvp(self, stacks: Sequence[Tensor], with_gradient: bool, progress: bool = False) -> tuple[Tensor, list[Tensor]]:
         """The loss, and the shards of the products. With `with_gradient`, the gradient follows as one more row."""
         stream, count = self.stream, len(stacks[0])
-        vectors = self.lazy_vectors(stacks)
+        lazy = [_LazyStack(rows) for rows in zip(*self.lazy_vectors(stacks))] if count else stacks
+        matrix = HESSIAN_AND_GRADIENT if with_gradient else HESSIAN
         products = self.products()
         value = self.scalar()
         shardings = self.space.shardings
         sums = ShardedSums(self.space.ranks, shardings, [own.empty(count + with_gradient) for own in shardings])
         batches = stream.source.batch_count()
-        terms: Iterable[Term] = stream
-        if not count:
-            terms = []
         with (
             products.differentiator.grad_mode(),
             progress_bar(progress, batches and batches * count, "product") as advance,
             self.product_rules(),
             self.all_reduce_on_exit([value]),
         ):
-            for term in terms:
-                function = lambda attempt, term=term: lambda leaves: term.evaluated(attempt, self.as_params(leaves))
-                verification_error = lambda chunk, term=term: term.verification_error(
-                    ProductResult(chunk, self.as_params)
-                )
-                random = RandomState(products.params)
-                for row, vector in enumerate(vectors):
-                    random.rewind()
-                    matrix = HESSIAN_AND_GRADIENT if with_gradient and not row else HESSIAN
-                    for done in products.chunks(matrix, function, vector, verification_error):
-                        uses = done.result.uses
-                        add_factors(sums, [use for use in uses if use[0] >= 0], row, term.weight)
-                        add_factors(sums, [(~i, factors) for i, factors in uses if i < 0], count, term.weight)
-                        if term.weight and not row:
-                            value += done.result.values[0][0].to(value) * term.weight
-                    advance(1)
+            for done, weight in term_products(products, matrix, stream, self.as_params, lazy, advance):
+                values, uses = done.result
+                add_factors(sums, [use for use in uses if use[0] >= 0], done.items.start, weight)
+                if not done.items.start:
+                    add_factors(sums, [(~i, factors) for i, factors in uses if i < 0], count, weight)
+                    value += values[0][0].to(value) * weight
         divisor = stream.divisor()
         return value / divisor, [total.div_(divisor).to(own.dtype) for total, own in zip(sums.finish(), shardings)]
+
+
+@dataclass(frozen=True)
+class _LazyStack:
+    """One parameter's lazy stacks of one vector each, for products that run one vector at a time."""
+
+    rows: Sequence[Tensor]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, vectors: slice) -> Tensor:
+        (row,) = self.rows[vectors]
+        return row
 
 
 def add_factors(sums: ShardedSums, uses: Uses, row: int, weight: float = 1.0) -> None:

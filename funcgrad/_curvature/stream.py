@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -15,12 +15,12 @@ from funcgrad._data.batch import Batch
 from funcgrad._data.samples import stream_batches
 from funcgrad._engine.batch_statistics import BatchNormCheck
 from funcgrad._engine.plan import Attempt
+from funcgrad._engine.runner import Runner, function_evaluated
 from funcgrad._engine.verification import RouteResult, Verifier
 from funcgrad._errors import TransformError
 from funcgrad._model.bound import BoundModel, Evaluation
 from funcgrad._model.counts import CountRecorder
-from funcgrad._model.loss import require_scalar
-from funcgrad._model.model_state import as_autograd_input, saved_state
+from funcgrad._model.model_state import as_autograd_input
 from funcgrad._model.parameters import check_value
 from funcgrad._rules import checkpoint, scope
 from funcgrad._runtime.all_reduce import all_reduce_on_exit
@@ -240,25 +240,20 @@ class BatchTerm(Term):
     @contextmanager
     def evaluated(self, attempt: Attempt, params: Mapping[str, Tensor]) -> Iterator[Evaluation]:
         stream = self.stream
-        bound = self.stream.source.bound
+        runner = Runner(stream.source.bound, stream.attached, stream.batch_norm_check)
         counted = self.counted
         params = stream.completed(params)
         with ExitStack() as stack:
-            if stream.batch_norm_check is not None:
-                stack.enter_context(scope.changed(rules=stream.batch_norm_check.rules(attempt, self.batch)))
             if self.noise is not None:
                 stack.enter_context(pinned(self.noise))
                 stack.enter_context(scope.changed(rules=checkpoint.without_checkpoints()))
-            state = stack.enter_context(bound.saved_state([self.batch]))
             recorder = CountRecorder(
                 self.batch.size or 0, {key.kind for key in itertools.islice(counted.units if counted else (), 1)}
             )
-            stack.enter_context(recorder.listening())
-            options = {"attached": stream.attached, "copies": attempt.plan.copies_parameters}
-            evaluation = stack.enter_context(bound.evaluated(state, params, self.batch, **options))
-            if counted is not None:
-                self.weight = counted.read_from(recorder.counts())
-            yield evaluation
+            with recorder.listening(), runner.evaluated(attempt, self.batch, params) as evaluation:
+                if counted is not None:
+                    self.weight = counted.read_from(recorder.counts())
+                yield evaluation
 
     def verification_error(self, result: RouteResult) -> str | None:
         return self.stream.verifier.verification_error(result, self.batch)
@@ -275,18 +270,12 @@ class PenaltyTerm(Term):
     penalty: Penalty
     weight: float
 
-    @contextmanager
-    def evaluated(self, attempt: Attempt, params: Mapping[str, Tensor]) -> Iterator[Evaluation]:
+    def evaluated(self, attempt: Attempt, params: Mapping[str, Tensor]) -> AbstractContextManager[Evaluation]:
         stream, bound = self.stream, self.stream.source.bound
-        params = stream.completed(params)
-        given = {id(bound.originals[name]): p for name, p in params.items()}
-        with (
-            saved_state([self.penalty, bound.model]) as state,
-            state.running(given, attached=stream.attached, copies=attempt.plan.copies_parameters) as run,
-        ):
-            with run.forward_pass():
-                value = self.penalty(params)
-            yield Evaluation(require_scalar(value, "penalty(params)"))
+        values = stream.completed(params)
+        given = {id(bound.originals[name]): p for name, p in values.items()}
+        call = lambda: self.penalty(values)
+        return function_evaluated(attempt, call, "penalty(params)", [self.penalty, bound.model], given, stream.attached)
 
     def keep(self, spool: Spool) -> None:
         pass

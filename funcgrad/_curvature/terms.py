@@ -1,16 +1,15 @@
 """The terms that a function to differentiate is a weighted sum of: one for each batch."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 
 from torch import Tensor
 
 from funcgrad._engine.plan import Attempt
+from funcgrad._engine.runner import function_evaluated
 from funcgrad._engine.tape import Differentiator
 from funcgrad._engine.verification import RouteResult
 from funcgrad._model.bound import Evaluation
-from funcgrad._model.loss import require_scalar
-from funcgrad._model.model_state import saved_state
 from funcgrad._runtime.spool import Spool
 from funcgrad._trees import tree
 from funcgrad._trees.tree import PyTree
@@ -40,13 +39,9 @@ class FunctionTerm(Term):
         self.args = [differentiator.prepared(arg) if isinstance(arg, Tensor) else arg for arg in args]
         self.attached = differentiator.recording
 
-    @contextmanager
-    def evaluated(self, attempt: Attempt, params: PyTree) -> Iterator[Evaluation]:
-        copies = attempt.plan.copies_parameters
-        with saved_state([self.f, self.args]) as state, state.running({}, attached=self.attached, copies=copies) as run:
-            with run.forward_pass():
-                value = self.f(params, *self.args)
-            yield Evaluation(require_scalar(value, "f(params)"))
+    def evaluated(self, attempt: Attempt, params: PyTree) -> AbstractContextManager[Evaluation]:
+        call = lambda: self.f(params, *self.args)
+        return function_evaluated(attempt, call, "f(params)", [self.f, self.args], {}, self.attached)
 
     def keep(self, spool: Spool) -> None:
         copies = iter(spool.keep(tree.tensors(self.args)))

@@ -27,6 +27,7 @@ from funcgrad._data.batch import Batch
 from funcgrad._engine import tape
 from funcgrad._engine.outcome import Outcome, joined
 from funcgrad._engine.plan import Attempt, Plan
+from funcgrad._engine.runner import Runner
 from funcgrad._engine.tape import Tape
 from funcgrad._engine.verification import dense_gradient
 from funcgrad._model.bound import BoundModel, Evaluation
@@ -72,20 +73,18 @@ class _Problem:
     is_whole: bool
 
     def run(self, matrix: CurvatureKind, stacks: Sequence[Tensor]) -> Outcome:
-        bound = self.bound.at_own_values()
+        runner = Runner(self.bound.at_own_values())
         point = {name: plain_tensor(p) for name, p in self.bound.values.items()}
 
         def evaluated(attempt: Attempt, leaves: Sequence[Tensor]) -> AbstractContextManager[Evaluation]:
-            params = {**point, **dict(zip(self.names, leaves))}
-            return bound.evaluated_once(params, self.batch, copies=attempt.plan.copies_parameters)
+            return runner.evaluated(attempt, self.batch, {**point, **dict(zip(self.names, leaves))})
 
         with outside_the_call():
             other = DOUBLE_BACKWARD if self.plan.route == FORWARD_OVER_REVERSE else FORWARD_OVER_REVERSE
             plan = replace(self.plan, chunk_size=len(stacks[0]), ruled_out={other: None})
-            products = Products([point[name] for name in self.names], plan.chunk_size, False, bound.model, plan)
-            function = lambda attempt: functools.partial(evaluated, attempt)
+            products = Products([point[name] for name in self.names], plan.chunk_size, False, self.bound.model, plan)
             # The factors of each chunk are emptied when the next is asked for.
-            parts = [done.result.map(Tensor.detach) for done in products.chunks(matrix, function, stacks)]
+            parts = [done.result.map(Tensor.detach) for done in products.chunks(matrix, evaluated, stacks)]
             return joined(parts, [len(part.values[0]) for part in parts])
 
     def found(self, outcome: Outcome, weights: Mapping[int, float]) -> TensorLookup:
@@ -159,9 +158,9 @@ class ProductResult:
         returned = chunk.outcome.map(plain_tensor)
         numbers = sorted({(self.count - 1) * i // (_MOST_VECTORS - 1) for i in range(_MOST_VECTORS)})
         point = {name: plain_tensor(problem.bound.values[name]) for name in problem.names}
-        rows = [chunk.items[number] for number in numbers]
         is_returned = problem.is_whole and self.scale != 0 and len(point) == len(chunk.params)
-        stacks = [plain_tensor(stack)[rows].to(p) for stack, p in zip(chunk.stacks, point.values()) if is_returned]
+        given = [stack[chunk.items.start : chunk.items.stop] for stack in chunk.stacks if is_returned]
+        stacks = [plain_tensor(stack)[numbers].to(p) for stack, p in zip(given, point.values())]
         has_own_vectors = is_returned and _shows_everything(stacks)
         if not has_own_vectors:
             directions = [random_direction(point, seed) for seed in range(min(2, self.count))]

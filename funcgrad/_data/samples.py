@@ -1,6 +1,7 @@
 """What counts as one sample, and which samples can run under one `vmap`."""
 
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -16,7 +17,6 @@ from funcgrad._trees import tree
 from funcgrad._trees.tree import Leaf, PyTree
 
 Randomness = Literal["different", "same", "error"]
-OfSample = Callable[[Batch], list[Tensor]]
 
 
 class Samples:
@@ -224,12 +224,12 @@ class SampleGroup:
         copies = iter(spool.keep([tensor for batch in self.batches for tensor in batch.all_tensors()]))
         return replace(self, batches=[batch.with_all_tensors(copies) for batch in self.batches])
 
-    def mapped(self, fn: OfSample, randomness: Randomness) -> list[Tensor]:
-        """The results of `fn` for each sample, stacked."""
+    @contextmanager
+    def under_vmap(self, randomness: Randomness) -> Iterator[tuple[Batch, flat_transforms.Unwrap]]:
+        """It gives the sample that stands for all, and a function that stacks a result over them."""
         (batch,) = self.batches
-        return flat_transforms.vmap(
-            lambda *sample: fn(batch.of_one(sample)), batch.samples, [*batch.axes.values()], randomness
-        )
+        with flat_transforms.vmap(batch.samples, [*batch.axes.values()], randomness) as (sample, unwrap):
+            yield batch.of_one(sample), unwrap
 
 
 class ListedGroup(SampleGroup):
@@ -238,10 +238,11 @@ class ListedGroup(SampleGroup):
     def part(self, start: int, stop: int) -> "ListedGroup":
         return ListedGroup(self.places[start:stop], self.batches[start:stop], self.is_uniform)
 
-    def mapped(self, fn: OfSample, randomness: Randomness) -> list[Tensor]:
-        first = self.batches[0]
-        stacks = map(torch.stack, zip(*(batch.tensors for batch in self.batches)))
-        return torch.vmap(lambda *sample: fn(first.with_tensors(sample)), randomness=randomness)(*stacks)
+    @contextmanager
+    def under_vmap(self, randomness: Randomness) -> Iterator[tuple[Batch, flat_transforms.Unwrap]]:
+        stacks = list(map(torch.stack, zip(*(batch.tensors for batch in self.batches))))
+        with flat_transforms.vmap(stacks, [0] * len(stacks), randomness) as (sample, unwrap):
+            yield self.batches[0].with_tensors(sample), unwrap
 
 
 def _stacking_key(batch: Batch) -> Hashable:

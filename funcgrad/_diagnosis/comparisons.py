@@ -6,16 +6,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import torch
-
 from funcgrad._curvature.hvp import hvp
 from funcgrad._curvature.objective import Objective
 from funcgrad._curvature.stream import ObjectiveSource
 from funcgrad._data.batch import Batch
 from funcgrad._errors import FallbackWarning, TransformError
 from funcgrad._model.bound import BoundModel
-from funcgrad._model.model_state import as_autograd_input
-from funcgrad._rules import scope
 from funcgrad._runtime import autocast
 from funcgrad._samples.grads import per_sample_grads_and_losses
 from funcgrad._state.random import RandomState
@@ -113,7 +109,7 @@ class ModelUnderCheck:
 
 def _reference(bound: BoundModel, state: RandomState, batch: Batch) -> Reference:
     """With the rules only if stock autograd raises, as it does on a loop that writes in place."""
-    copies = needs_copies(bound) or _writes_parameters(bound, state, batch)
+    copies = needs_copies(bound) or _writes_parameters(bound, batch)
     reference = Reference(bound, copies, state, checkpoints=False)
     try:
         reference.gradient(batch)
@@ -122,16 +118,10 @@ def _reference(bound: BoundModel, state: RandomState, batch: Batch) -> Reference
     return reference
 
 
-def _writes_parameters(bound: BoundModel, state: RandomState, batch: Batch) -> bool:
+def _writes_parameters(bound: BoundModel, batch: Batch) -> bool:
     """Whether the model may write to its parameters. It runs on substitutes, which raise on a write."""
-    params = {name: as_autograd_input(p, False).detach().requires_grad_() for name, p in bound.values.items()}
     try:
-        with (
-            state.replayed(),
-            scope.fresh(order=1, observers=(scope.SuppressWarnings(),)),
-            torch.enable_grad(),
-            bound.evaluated_once(params, batch, copies=False),
-        ):
-            return False
+        bound.dry_run(batch, {}, copies=False)
     except Exception:
         return True
+    return False

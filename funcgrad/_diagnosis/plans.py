@@ -47,7 +47,7 @@ def plan_of_hvp(bound: BoundModel, batch: Batch) -> Plan:
     params = {name: p.detach() for name, p in bound.values.items()}
     (term,) = TermStream(ObjectiveSource(bound, batch, None, None), params, params, attached=False)
     products = Products(list(params.values()), None, False, bound.model)
-    function = lambda attempt: lambda leaves: term.evaluated(attempt, dict(zip(params, leaves)))
+    function = lambda attempt, leaves: term.evaluated(attempt, dict(zip(params, leaves)))
     with warnings.catch_warnings(action="ignore"), products.differentiator.grad_mode():
         (done,) = products.chunks(HESSIAN, function, [torch.zeros_like(p)[None] for p in products.params])
     return done.plan

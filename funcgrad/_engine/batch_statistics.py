@@ -19,17 +19,16 @@ from funcgrad._engine.plan import Attempt
 from funcgrad._errors import TransformError
 from funcgrad._model.bound import BoundModel
 from funcgrad._rules import scope
-from funcgrad._state.random import RandomState
 from funcgrad._torch import levels
 
 
-def _on_batch_statistics(handle: Callable[[Tensor], None]) -> dict[scope.TorchFunction, tuple[scope.Rule, ...]]:
+def _on_batch_statistics(handle: Callable[[Tensor], None]) -> dict[scope.TorchFunction, scope.Rule]:
     def rule(input: Tensor, *args: object, **kwargs: object) -> NotImplementedType:
         if args[4] if len(args) > 4 else kwargs.get("training"):
             handle(input)
         return NotImplemented
 
-    return scope.with_rules({F.batch_norm: rule, torch.batch_norm: rule})
+    return {F.batch_norm: rule, torch.batch_norm: rule}
 
 
 def _hidden_batch_norm(module: nn.Module) -> str | None:
@@ -59,7 +58,7 @@ class BatchNormCheck:
     def rules(self, attempt: Attempt, batch: Batch) -> dict[scope.TorchFunction, tuple[scope.Rule, ...]]:
         """The scope rules for an attempt on this batch. It raises if the model is found to mix samples."""
         if not attempt.plan.has_batch_statistics:
-            return _on_batch_statistics(lambda input: attempt.abandon(has_batch_statistics=True))
+            return scope.with_rules(_on_batch_statistics(lambda input: attempt.abandon(has_batch_statistics=True)))
         if not self.is_shown:
             self.require_unmixed(batch)
             self.is_shown = True
@@ -96,16 +95,4 @@ class BatchNormCheck:
             raise TransformError(self.message)
 
     def run(self, batch: Batch, handle: Callable[[Tensor], None]) -> None:
-        bound = self.bound
-        params = {name: levels.first_sample(p).detach() for name, p in bound.values.items()}
-        with (
-            RandomState(params.values()).replayed(),
-            torch.enable_grad(),
-            scope.fresh(order=1, observers=(scope.SuppressWarnings(),)),
-        ):
-            params = {name: p.requires_grad_() for name, p in params.items()}
-            with (
-                scope.changed(rules=_on_batch_statistics(handle)),
-                bound.evaluated_once(params, batch, copies=True),
-            ):
-                pass
+        self.bound.dry_run(batch, _on_batch_statistics(handle), copies=True)

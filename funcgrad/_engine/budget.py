@@ -30,11 +30,6 @@ class Budget:
     splits_cotangents: bool = True
     """Whether an attempt may pull back fewer cotangents than its plan asks for."""
 
-    @classmethod
-    def unlimited(cls, device: torch.device) -> "Budget":
-        """For a pass on a whole batch, which cannot be split."""
-        return cls(device, 0, 0, is_automatic=False)
-
     @functools.cached_property
     def total(self) -> float:
         free = free_bytes(self.device)

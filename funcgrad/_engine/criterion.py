@@ -17,7 +17,7 @@ _TWICE_DIFFERENTIABLE = graph.SAME_IN_BOTH_MODES | {
 
 def criterion_inputs(tape: Tape) -> list[Output]:
     """The prediction. If the pass was not run as its criterion needs, this ends the attempt for one that is."""
-    attempt, sites = tape.attempt, tape.watcher.sites
+    attempt, sites = tape.attempt, tape.recorder.sites
     trials = attempt.take_trials()
     try:
         outputs = tape.outputs()

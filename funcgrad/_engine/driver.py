@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from funcgrad._engine import failures
 from funcgrad._engine.budget import Budget
-from funcgrad._engine.plan import Attempt, AttemptAbandoned, Plan
+from funcgrad._engine.plan import Attempt, AttemptAbandoned, ModelNeeds, Plan
 from funcgrad._engine.verification import refusal
 from funcgrad._errors import FallbackWarning, TransformError
 from funcgrad._model.model_state import WritesHeldTensor
@@ -35,6 +35,8 @@ class Route(NamedTuple, Generic[T]):
     """Verifies the result for these items, and says how it departs from the untouched model if it does."""
     is_reserve: bool = False
     """Whether it serves only where the others fail verification, and not where they raise."""
+    why_no_factors: str | None = None
+    """Given if it has only dense gradients, whatever the plan says."""
 
 
 class FinishedChunk(NamedTuple, Generic[T]):
@@ -66,7 +68,11 @@ class Driver:
         """Where the last route that was ruled out failed."""
 
     def chunks(
-        self, count: int, routes: Sequence[Route[T]], random: RandomState | None = None
+        self,
+        count: int,
+        routes: Sequence[Route[T]],
+        random: RandomState | None = None,
+        model_needs: ModelNeeds = "order",
     ) -> Iterator[FinishedChunk[T]]:
         """Results that cover `range(count)`, each item once and in order. With `random`, all chunks draw from there."""
         start, ran_out = 0, False
@@ -76,9 +82,16 @@ class Driver:
             if random is not None:
                 random.rewind()
             at_once = len(items) if route.is_batched else 1
-            attempt = Attempt(self.plan, random or RandomState(self.params), self.budget, at_once)
+            plan = self.plan
+            if route.why_no_factors is not None:
+                plan = replace(plan, factoring="none", why_no_factors=route.why_no_factors)
+            attempt = Attempt(plan, random or RandomState(self.params), self.budget, at_once, model_needs)
             try:
-                result, covered = _run(route, attempt, items)
+                attempt.produced(0)
+                result, covered = route.run(attempt, items)
+                if attempt.wanted is not None:
+                    del result
+                    raise AttemptAbandoned
             except Exception as error:
                 if causing_interrupt(error) is not None:
                     raise
@@ -98,7 +111,7 @@ class Driver:
                 verification_error := route.verification_error(attempt, items[:covered], result)
             ):
                 del result
-                self.rule_out(route.name, None if route.is_optional else verification_error)
+                self.plan = self.plan.without(route.name, None if route.is_optional else verification_error)
                 attempt.random.rewind()
                 continue
             self._warn(attempt, routes)
@@ -106,10 +119,6 @@ class Driver:
             if self.budget.is_automatic and start < count:
                 self.plan = replace(self.plan, chunk_size=self.budget.items(attempt.size if route.is_batched else 0))
             yield FinishedChunk(items[:covered], result, attempt.plan, attempt.random)
-
-    def rule_out(self, route: str, reason: str | None) -> None:
-        """Skip this route from now on. With a reason, the user is warned once another has succeeded."""
-        self.plan = self.plan.without(route, reason)
 
     def _open(self, routes: Sequence[Route[T]]) -> list[Route[T]]:
         return [route for route in routes if route.name not in self.plan.ruled_out]
@@ -155,9 +164,23 @@ class Driver:
                 scope.warn(topic, message)
 
 
-def _run(route: Route[T], attempt: Attempt, items: range) -> tuple[T, int]:
-    attempt.produced(0)
-    result = route.run(attempt, items)
-    if attempt.wanted is not None:
-        raise AttemptAbandoned
-    return result
+class BatchDriver(Driver):
+    """For passes over a whole batch, which have one route, no factors, and nothing that could be split."""
+
+    def __init__(
+        self, order: int, params: Sequence[Tensor], model: nn.Module, has_inner_derivative: bool = False
+    ) -> None:
+        plan = Plan(order, chunk_size=1, factoring="none", has_inner_derivative=has_inner_derivative)
+        super().__init__(plan, Budget(params[0].device, fixed=0, factor=0, is_automatic=False), params, model)
+
+    def run(
+        self,
+        name: str,
+        compute: Callable[[Attempt], T],
+        verification_error: Callable[[Attempt, T], str | None] | None = None,
+    ) -> FinishedChunk[T]:
+        """`compute` is the route of this name."""
+        verified = verification_error and (lambda attempt, items, result: verification_error(attempt, result))
+        route = Route(name, lambda attempt, items: (compute(attempt), 1), verification_error=verified)
+        (done,) = self.chunks(1, [route])
+        return done

@@ -8,8 +8,8 @@ for mixing that has none, as through inputs or detached values.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
@@ -24,11 +24,11 @@ from funcgrad._engine.outcome import Outcome
 from funcgrad._engine.owners import NOBODY, Placement, UnsplittableBatch
 from funcgrad._engine.plain_loop import PlainLoop
 from funcgrad._engine.plan import Attempt
+from funcgrad._engine.runner import Runner
 from funcgrad._engine.sample_passes import SamplePasses
 from funcgrad._engine.tape import Tape
 from funcgrad._errors import TransformError
 from funcgrad._factors.factors import Uses
-from funcgrad._model.bound import Evaluation
 from funcgrad._model.graph_losses import GraphLosses
 from funcgrad._model.model_state import ModelState
 from funcgrad._rules import scope
@@ -69,10 +69,7 @@ class GraphPass:
         try:
             if attempt.plan.factoring == "none":
                 raise TransformError("There are no factors.")
-            with (
-                scope.changed(rules=passes.batch_norm_check.rules(attempt, batch)),
-                passes.bound.saved_state([batch]) as state,
-            ):
+            with passes.runner.saved_state(attempt, [batch]) as state:
                 outcome = self.recorded(attempt, state, batch, self.factors_of_each)
                 self.require_same_alone(attempt, state, batch, outcome.values[0])
         except TransformError as error:
@@ -87,11 +84,7 @@ class GraphPass:
         """One forward pass in which each graph has its own loss, and then the work."""
         losses = GraphLosses(batch, self.passes.bound.loss)
         bound = self.passes.bound.with_loss(losses, allows_terms=self.passes.bound.allows_terms)
-
-        def evaluate(params: Sequence[Tensor]) -> AbstractContextManager[Evaluation]:
-            copies = attempt.plan.copies_parameters
-            return bound.evaluated(state, dict(zip(bound.values, params)), batch, attached=False, copies=copies)
-
+        evaluate = Runner(bound).forward_pass(attempt, batch, state)
         with scope.changed(rules=scope.with_rules(losses.rules())):
             return tape.record(evaluate, self.passes.params, attempt, functools.partial(work, losses), functional=False)
 
@@ -151,7 +144,7 @@ class GraphPass:
         with torch.no_grad():
             if not attempt.plan.copies_parameters:
                 return PlainLoop(self.passes, attempt, state).loss_alone(sample)
-            with self.passes.evaluate(attempt, state, sample)(self.passes.params) as evaluation:
+            with self.passes.runner.forward_pass(attempt, sample, state)(self.passes.params) as evaluation:
                 return evaluation.loss
 
 

@@ -10,8 +10,6 @@ from torch import Tensor
 
 from funcgrad._factors.factors import Factors, Uses, tensors_of, with_tensors
 
-Flat = Callable[..., list[Tensor]]
-
 
 class Outcome(NamedTuple):
     values: list[Tensor]
@@ -30,21 +28,6 @@ class Outcome(NamedTuple):
         tensors = self.tensors()
         results = {key: fn(t) for key, t in {id(t): t for t in tensors}.items()}
         return self.with_tensors([results[id(t)] for t in tensors])
-
-
-def apply_transform(transform: Callable[[Flat], Sequence[Tensor]], fn: Callable[..., Outcome]) -> Outcome:
-    """Run `fn` under a transform that takes a function with a list of tensors as its result."""
-    inner: list[Outcome] = []
-
-    def flat(*args: object) -> list[Tensor]:
-        inner.append(fn(*args))
-        return list({id(t): t for t in inner[0].tensors()}.values())
-
-    results = transform(flat)
-    outcome = inner.pop()
-    keys = [id(t) for t in outcome.tensors()]
-    by_key = dict(zip(dict.fromkeys(keys), results))
-    return outcome.with_tensors([by_key[key] for key in keys])
 
 
 class UseKey(NamedTuple):

@@ -6,7 +6,6 @@ but on copies of all that the model holds. Whatever is then out of the ordinary 
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -82,8 +81,6 @@ class PlainLoop:
         outcome = self.try_run([group.sample(i) for i in range(min(len(group.places), max(1, room)))])
         if outcome is None:
             attempt.random.rewind()
-        else:
-            attempt.plan = replace(attempt.plan, factoring="none", why_no_factors="the loop's samples are small")
         return outcome
 
     def is_usable(self, sample: Batch) -> bool:

@@ -42,11 +42,11 @@ class Plan:
     why_no_factors: str | None = None
     dense_parameters: frozenset[int] = frozenset()
     """Those that get no factors, since the model returns them."""
-    model_needs: ModelNeeds = "order"
     cotangents: range = range(sys.maxsize)
     """Of the many cotangents that a sample may have: those that one forward pass serves."""
 
     def without(self, route: str, reason: str | None) -> "Plan":
+        """Skip this route from now on. With a reason, the user is warned once another has succeeded."""
         return replace(self, ruled_out={**self.ruled_out, route: reason})
 
     def __str__(self) -> str:
@@ -63,12 +63,13 @@ class AttemptAbandoned(Exception):
 class Attempt(scope.Observer):
     """One try at one chunk. It watches the forward pass, and may ask for another plan."""
 
-    def __init__(self, plan: Plan, random: RandomState, budget: Budget, items: int) -> None:
+    def __init__(self, plan: Plan, random: RandomState, budget: Budget, items: int, model_needs: ModelNeeds) -> None:
         """`items` is how many samples or vectors are in memory at once."""
         self.plan = plan
         self.random = random
         self.budget = budget
         self.items = items
+        self.model_needs = model_needs
         self.size = 0
         """The bytes that the forward pass has produced for each item."""
         self.warnings: dict[str, str] = {}
@@ -117,12 +118,12 @@ class Attempt(scope.Observer):
             self.abandon(factoring="none", why_no_factors="a hook from register_backward_hook may change any gradient")
 
     def needs_criterion(self) -> bool:
-        return self.plan.model_needs != "order"
+        return self.model_needs != "order"
 
     def postpones_backward_check(self, results: list[Tensor], trial: scope.BackwardCheck) -> bool:
         if not self.needs_criterion() or self.plan.has_inner_derivative:
             return False
-        if self.plan.model_needs == "jvp and vjp":
+        if self.model_needs == "jvp and vjp":
             trial(False)
         with calls.disable_torch_function():
             self.trials |= {result.grad_fn: functools.partial(trial, True) for result in results}

@@ -17,7 +17,7 @@ from funcgrad._engine.batch_losses import BatchLossCheck
 from funcgrad._engine.budget import Budget
 from funcgrad._engine.driver import Driver, FinishedChunk, Route
 from funcgrad._engine.graph_pass import GraphPass
-from funcgrad._engine.outcome import Outcome, apply_transform, joined
+from funcgrad._engine.outcome import Outcome, joined
 from funcgrad._engine.plain_loop import PlainLoop
 from funcgrad._engine.plan import Attempt, Plan
 from funcgrad._engine.request import SampleRequest
@@ -38,6 +38,7 @@ from funcgrad._verify.reference import Reference, needs_copies
 
 GroupRoute = Callable[[SampleGroup], Route[Outcome] | None]
 """Gives a route for this group, if it has one."""
+OfSample = Callable[[Attempt, ModelState, Batch], Outcome]
 
 VMAP = "vmap"
 LOOP = "a loop over the samples"
@@ -85,7 +86,6 @@ def _first_plan(request: SampleRequest, differentiator: Differentiator) -> Plan:
         int(request.chunk_size or _FIRST_CHUNK),
         request.factoring,
         keeps_padding=request.keeps_padding,
-        model_needs=request.model_needs,
     )
     return differentiator.adapted(plan)
 
@@ -129,7 +129,7 @@ class SampleProblem(SamplePasses):
                 route._replace(verification_error=route.verification_error or verification_error)
                 for route in self.routes(group, preferred)
             ]
-            for done in self.driver.chunks(len(group.places), routes, self.first_random):
+            for done in self.driver.chunks(len(group.places), routes, self.first_random, self.request.model_needs):
                 chunk = self.finished(group, done)
                 losses.append(chunk.losses)
                 yield chunk
@@ -145,9 +145,8 @@ class SampleProblem(SamplePasses):
         driver = Driver(plan, self.driver.budget.for_rerun(), self.params, self.bound.model, self.driver.warned)
         with chunk.random.replayed():
             before = chunk.random if self.first_random else None
-            parts = [
-                self.finished(chunk.group, done) for done in driver.chunks(count, self.routes(chunk.group), before)
-            ]
+            finished = driver.chunks(count, self.routes(chunk.group), before, self.request.model_needs)
+            parts = [self.finished(chunk.group, done) for done in finished]
             has_other_masks = chunk.random.has_moved() and (len(parts) > 1 or parts[0].plan.route != chunk.plan.route)
         if has_other_masks and self.request.randomness == "different":
             raise RuntimeError(
@@ -160,7 +159,7 @@ class SampleProblem(SamplePasses):
         offered = [*(offer(group) for offer in preferred), GraphPass.offer(self, group, self.driver.plan.chunk_size)]
         routes = [route for route in offered if route is not None]
         if group.is_uniform:
-            routes.append(Route(VMAP, functools.partial(self.by_vmap, group)))
+            routes.append(Route(VMAP, functools.partial(self.by_vmap, self.of_sample, group)))
         routes.append(Route(LOOP, functools.partial(self.by_loop, group), is_batched=False))
         if group.batches[0].cut is not None:
             run = functools.partial(self.by_loop, group.padded())
@@ -171,7 +170,14 @@ class SampleProblem(SamplePasses):
             # It gives only the gradient of the sum of a loss's terms.
             verification_error = lambda *_: self.driver.plan.ruled_out[LOOP] if self.request.check.has_terms else None
             routes.append(
-                Route(UNTOUCHED, run, is_batched=False, verification_error=verification_error, is_reserve=True)
+                Route(
+                    UNTOUCHED,
+                    run,
+                    is_batched=False,
+                    verification_error=verification_error,
+                    is_reserve=True,
+                    why_no_factors="the model runs untouched",
+                )
             )
         return routes
 
@@ -196,44 +202,30 @@ class SampleProblem(SamplePasses):
         (route,) = (route for route in problem.routes(group, preferred) if route.name == plan.route)
         run = lambda attempt, _: route.run(attempt, range(item, item + 1))
         driver = Driver(plan, self.driver.budget.for_rerun(), self.params, self.bound.model)
-        (done,) = driver.chunks(1, [route._replace(run=run)])
+        (done,) = driver.chunks(1, [route._replace(run=run)], model_needs=request.model_needs)
         return done.result
 
-    def mapped(self, group: SampleGroup, attempt: Attempt, one: Callable[[ModelState, Batch], Outcome]) -> Outcome:
-        """`one` for all samples of the group, under `vmap`."""
-        group = _as_planned(group, attempt.plan)
+    def by_vmap(self, of_sample: OfSample, group: SampleGroup, attempt: Attempt, items: range) -> tuple[Outcome, int]:
+        part = _as_planned(group.part(items.start, items.stop), attempt.plan)
         with (
-            scope.changed(rules=self.batch_norm_check.rules(attempt, group.batches[0])),
-            self.bound.saved_state(group.batches) as state,
+            self.runner.saved_state(attempt, part.batches) as state,
+            part.under_vmap(self.request.randomness) as (sample, unwrap),
         ):
-            outcome = apply_transform(
-                lambda flat: group.mapped(flat, self.request.randomness), functools.partial(one, state)
-            )
+            outcome = of_sample(attempt, state, sample).map(unwrap)
         if self.request.randomness == "error" and attempt.random.has_moved():
             raise TransformError(_RANDOMNESS_FORBIDDEN)
-        if (
-            self.request.randomness == "different"
-            and len(group.places) > 1
-            and attempt.random.has_moved_outside_torch()
-        ):
+        if self.request.randomness == "different" and len(items) > 1 and attempt.random.has_moved_outside_torch():
             raise TransformError(
                 "The model draws random numbers from Python or NumPy, and under vmap all samples would share one draw. "
                 'Draw them with torch, or pass randomness="same".'
             )
-        if self.differentiator.functional or not any(t.requires_grad for t in outcome.tensors()):
-            return outcome
-        return outcome.map(Tensor.detach)
-
-    def by_vmap(self, group: SampleGroup, attempt: Attempt, items: range) -> tuple[Outcome, int]:
-        part = group.part(items.start, items.stop)
-        return self.mapped(part, attempt, functools.partial(self.of_sample, attempt)), len(items)
+        if not self.differentiator.functional and any(t.requires_grad for t in outcome.tensors()):
+            outcome = outcome.map(Tensor.detach)
+        return outcome, len(items)
 
     def by_loop(self, group: SampleGroup, attempt: Attempt, items: range) -> tuple[Outcome, int]:
         part = _as_planned(group, attempt.plan).part(items.start, items.stop)
-        with (
-            scope.changed(rules=self.batch_norm_check.rules(attempt, part.batches[0])),
-            self.bound.saved_state(part.batches) as state,
-        ):
+        with self.runner.saved_state(attempt, part.batches) as state:
             outcome = PlainLoop(self, attempt, state).outcome(part) or self.one_by_one(part, attempt, state)
         if self.request.randomness == "error" and attempt.random.has_moved():
             raise TransformError(_RANDOMNESS_FORBIDDEN)
@@ -257,7 +249,6 @@ class SampleProblem(SamplePasses):
         """One sample, with dense gradients. The parameters' hooks act later, as on every route."""
         sample = group.sample(items.start)
         reference = Reference(self.bound, attempt.plan.copies_parameters or needs_copies(self.bound))
-        attempt.plan = replace(attempt.plan, factoring="none", why_no_factors="the model runs untouched")
         with (
             scope.changed(observers=scope.with_observer(attempt)),
             without_gradient_hooks(list(self.bound.originals.values())),

@@ -7,13 +7,13 @@ A tape lives at a reverse-mode level of `torch.func`, or in plain autograd. It i
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from funcgrad._engine.outcome import Outcome, apply_transform
+from funcgrad._engine.outcome import Outcome
 from funcgrad._engine.plan import Attempt, Plan
 from funcgrad._errors import TransformError
 from funcgrad._factors import views
@@ -83,57 +83,58 @@ def record(
 ) -> Outcome:
     """Run a forward pass, and then `work` on its tape."""
     plan = attempt.plan
-
-    def inside(leaves: Sequence[Tensor], twins: Sequence[Tensor]) -> Outcome:
+    outer = scope.current()
+    with _new_leaves(params, [] if plan.factoring == "none" else params, functional) as (leaves, twins, unwrap):
         known = [views.of_parameter(i, *pair) for i, pair in enumerate(zip(leaves, twins))]
         known = [view for view in known if view.parameter not in plan.dense_parameters]
         is_lean = plan.factoring == "lean"
         has_one_pullback = work is gradient and plan.order == 1 and not (functional or for_products)
         sites = Sites(known, is_lean=is_lean, for_products=for_products, has_one_pullback=has_one_pullback)
-        tape = Tape(attempt, leaves, sites, functional)
-        rules = scope.with_rules(tape.watcher.rules() if twins else {})
+        recorder = SiteRecorder(sites)
+        rules = scope.with_rules(recorder.rules() if twins else {})
         with (
             Undo(sites.release),
-            scope.changed(order=plan.order, rules=rules, observers=(*tape.outer, attempt, sites)),
-            evaluate(leaves) as tape.evaluation,
+            scope.changed(order=plan.order, rules=rules, observers=(*outer.observers, attempt, sites)),
+            evaluate(leaves) as evaluation,
         ):
             if not sites.inputs_are_intact():
                 attempt.abandon(factoring="none", why_no_factors="code that no rule sees writes to a layer's input")
-            with scope.changed(rules=tape.outer_rules, observers=tape.outer):
-                return work(tape)
+            with scope.changed(rules=outer.rules, observers=outer.observers):
+                outcome = work(Tape(attempt, leaves, recorder, evaluation, functional))
+        return outcome.map(unwrap)
 
-    return _with_leaves(inside, params, [] if plan.factoring == "none" else params, keeps_graph=functional)
 
+@contextmanager
+def _new_leaves(
+    params: Sequence[Tensor], twins: Sequence[Tensor], keeps_graph: bool
+) -> Iterator[tuple[list[Tensor], list[Tensor], flat_transforms.Unwrap]]:
+    """Leaves with these values, and a function that takes a result out of their graph.
 
-def _with_leaves(
-    fn: Callable[[Sequence[Tensor], Sequence[Tensor]], Outcome],
-    params: Sequence[Tensor],
-    twins: Sequence[Tensor],
-    keeps_graph: bool,
-) -> Outcome:
-    """Call `fn` on new leaves with these values: at a new level inside a transform, and else in plain autograd."""
+    They are at a new level inside a transform, and else in plain autograd.
+    """
     if levels.depth():
-        return apply_transform(lambda flat: flat_transforms.at_new_level(flat, list(params), list(twins)), fn)
+        with flat_transforms.vjp([*params, *twins]) as (leaves, unwrap):
+            yield leaves[: len(params)], leaves[len(params) :], unwrap
+        return
 
     def leaf(p: Tensor) -> Tensor:
         return p.view_as(p) if p.requires_grad and keeps_graph else p.detach().requires_grad_()
 
     with torch.enable_grad():
-        outcome = fn(list(map(leaf, params)), list(map(leaf, twins)))
-    return outcome if keeps_graph else outcome.map(Tensor.detach)
+        yield list(map(leaf, params)), list(map(leaf, twins)), (lambda t: t) if keeps_graph else Tensor.detach
 
 
+@dataclass(frozen=True, eq=False)
 class Tape:
+    attempt: Attempt
+    leaves: Sequence[Tensor]
+    recorder: "SiteRecorder"
     evaluation: Evaluation
+    functional: bool
 
-    def __init__(self, attempt: Attempt, leaves: Sequence[Tensor], sites: Sites, functional: bool) -> None:
-        self.attempt = attempt
-        self.order = attempt.plan.order
-        self.leaves = leaves
-        self.functional = functional
-        self.watcher = _SiteRecorder(sites, [])
-        self.outer = scope.current().observers
-        self.outer_rules = scope.current().rules
+    @property
+    def order(self) -> int:
+        return self.attempt.plan.order
 
     @property
     def loss(self) -> Tensor:
@@ -183,7 +184,7 @@ class Tape:
         create_graph: bool | None = None,
     ) -> Uses:
         """The parameters' gradients for these cotangents of the loss, or of the prediction, as factors."""
-        sites, count = self.watcher.sites, len(self.leaves)
+        sites, count = self.recorder.sites, len(self.leaves)
         inputs: list[Root] = [*self.leaves, *sites.edges]
         grads = self.grad(roots, cotangents, inputs, retain_graph=retain_graph, create_graph=create_graph)
         uses: Uses = []
@@ -194,13 +195,13 @@ class Tape:
                 leaf.grad = None
             if grad is not None:
                 uses.append((index, Dense(None, dense(grad))))
-        uses += [*sites.factors(grads[count:]), *self.watcher.replayed]
-        self.watcher.replayed.clear()
+        uses += [*sites.factors(grads[count:]), *self.recorder.replayed]
+        self.recorder.replayed.clear()
         return uses
 
     def window(self, count: int) -> range:
         """Which of a sample's `count` cotangents this pass serves."""
-        factored = {site.parameter for site in self.watcher.sites.sites}
+        factored = {site.parameter for site in self.recorder.sites.sites}
         dense = sum(p.numel() * p.element_size() for i, p in enumerate(self.leaves) if i not in factored)
         return self.attempt.window(count, dense)
 
@@ -211,7 +212,7 @@ class Tape:
         """
         count = len(stacks[0])
         inputs: list[Tensor | None] = []
-        is_batched = count > 1 and levels.depth() and not self.watcher.has_checkpoints
+        is_batched = count > 1 and levels.depth() and not self.recorder.has_checkpoints
 
         def one(*cotangents: Tensor) -> Outcome:
             uses = self.pullback(roots, cotangents, retain_graph=count > 1, create_graph=self.functional)
@@ -219,7 +220,8 @@ class Tape:
             return Outcome([], [(i, factors.with_tensors(None, factors.cotangent)) for i, factors in uses])
 
         if is_batched:
-            outcome = apply_transform(lambda flat: torch.vmap(flat, randomness="same")(*stacks), one)
+            with flat_transforms.vmap(stacks, [0] * len(stacks), "same") as (batched, unwrap):
+                outcome = one(*batched).map(unwrap)
         else:
             each = [one(*cotangents) for cotangents in zip(*stacks)]
             outcome = each[0].with_tensors(_stacked([own.tensors() for own in each]))
@@ -247,12 +249,12 @@ def _grad(
         return torch.autograd.grad(roots, inputs, cotangents, retain_graph, create_graph, allow_unused=True)  # type: ignore[arg-type]
 
 
-class _SiteRecorder:
+class SiteRecorder:
     """Fills the sites of a forward pass. A checkpoint keeps no activations, so its sites are found in its replay."""
 
-    def __init__(self, sites: Sites, replayed: Uses) -> None:
+    def __init__(self, sites: Sites) -> None:
         self.sites = sites
-        self.replayed = replayed
+        self.replayed: Uses = []
         """The factors that replays have given in the backward pass in progress."""
         self.has_checkpoints = False
 
@@ -276,29 +278,25 @@ class _SiteRecorder:
     ) -> Tensors:
         places = [i for i, want in enumerate(wanted) if want]
         known = {i: view for i in places if (view := self.sites.views.get(id(originals[i]))) is not None}
-        has_gradient: list[bool] = []
-
-        def inside(leaves: Sequence[Tensor], twins: Sequence[Tensor]) -> Outcome:
+        with _new_leaves([inputs[i] for i in places], [inputs[i] for i in known], False) as (leaves, twins, unwrap):
             given = dict(zip(places, leaves))
             inner = [
                 replace(view, tensor=given[i], twin=functools.partial(twins.__getitem__, at))
                 for at, (i, view) in enumerate(known.items())
             ]
             sites = Sites(inner, is_lean=self.sites.is_lean, for_products=False, in_replay=True)
-            watcher = _SiteRecorder(sites, [])
-            watched = lambda: scope.changed(rules=scope.with_rules(watcher.rules()), observers=(sites,))
-            outputs = rerun([given.get(i, t) for i, t in enumerate(inputs)], watched)
+            recorder = SiteRecorder(sites)
+            recording = lambda: scope.changed(rules=scope.with_rules(recorder.rules()), observers=(sites,))
+            outputs = rerun([given.get(i, t) for i, t in enumerate(inputs)], recording)
             if not sites.inputs_are_intact():
                 raise TransformError("Code that no rule sees writes to a layer's input inside a checkpoint.")
             live = [(y, g) for y, g in zip(outputs, cotangents) if g is not None and y.requires_grad]
             targets = [*leaves, *sites.edges]
             grads = _grad(*zip(*live), targets, False, False) if live else [None] * len(targets)  # type: ignore[call-arg]
-            has_gradient.extend(grad is not None for grad in grads[: len(leaves)])
+            has_gradient = [grad is not None for grad in grads[: len(leaves)]]
             values = [dense(grad) for grad in grads[: len(leaves)] if grad is not None]
-            uses = sites.factors(grads[len(leaves) :]) + watcher.replayed
+            uses = sites.factors(grads[len(leaves) :]) + recorder.replayed
             sites.release()
-            return Outcome(values, uses)
-
-        outcome = _with_leaves(inside, [inputs[i] for i in places], [inputs[i] for i in known], keeps_graph=False)
+            outcome = Outcome(values, uses).map(unwrap)
         self.replayed += outcome.uses
         return spread(spread(outcome.values, has_gradient), wanted)

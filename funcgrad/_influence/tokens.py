@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from funcgrad._engine import tape
-from funcgrad._engine.outcome import Outcome, apply_transform
+from funcgrad._engine.outcome import Outcome
 from funcgrad._engine.plan import Attempt, Plan
 from funcgrad._engine.sample_verification import GRADIENT, Claim, read_pullbacks
 from funcgrad._engine.tape import Evaluate, Tape
@@ -58,12 +58,9 @@ class TokenDots(Dots):
             slopes = tangents.below_top_level(terms)
             return Outcome([recorded.loss, torch.zeros_like(terms) if slopes is None else slopes], [])
 
-        def of_duals(*duals: Tensor) -> Outcome:
-            return tape.record(evaluate, duals, attempt, work, functional=False, for_products=True)
-
-        loss, slopes = apply_transform(
-            lambda flat: flat_transforms.with_tangents(flat, self.problem.params, directions), of_duals
-        ).values
+        with flat_transforms.jvp(self.problem.params, directions) as (duals, unwrap):
+            outcome = tape.record(evaluate, duals, attempt, work, functional=False, for_products=True)
+            loss, slopes = outcome.map(unwrap).values
         return loss, slopes
 
 

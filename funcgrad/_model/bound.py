@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from funcgrad._data import graphs
@@ -13,11 +14,13 @@ from funcgrad._data.targets import target_of
 from funcgrad._model import float32_criterion, parameters, sharding
 from funcgrad._model.loss import Forward, Loss, criterion, predict, require_whole_batch_used
 from funcgrad._model.loss_checks import LossChecks
-from funcgrad._model.model_state import ModelState, private_copy, saved_state
+from funcgrad._model.model_state import ModelState, as_autograd_input, private_copy, saved_state
 from funcgrad._model.prediction import Prediction
 from funcgrad._rules import scope
 from funcgrad._runtime.ranks import checksum
 from funcgrad._state import module_locks
+from funcgrad._state.random import RandomState
+from funcgrad._torch import levels
 
 
 class Evaluation(NamedTuple):
@@ -123,14 +126,21 @@ class BoundModel:
             self.loss_checks.may_be_prediction |= bool(unused) and loss is prediction.output
             yield Evaluation(loss, prediction, terms=terms if terms.ndim else None, target=target_of(value))
 
-    @contextmanager
-    def evaluated_once(self, params: Mapping[str, Tensor], batch: Batch, *, copies: bool) -> Iterator[Evaluation]:
-        """One forward pass under a snapshot of its own. The loss has a graph only to `params`."""
+    def dry_run(self, batch: Batch, rules: Mapping[scope.TorchFunction, scope.Rule], *, copies: bool) -> None:
+        """One forward pass, for what it raises or shows to the `rules`. It gives no warning and uses up no draws."""
+        params = {name: as_autograd_input(levels.first_sample(p), False).detach() for name, p in self.values.items()}
         with (
-            self.saved_state([batch]) as state,
-            self.evaluated(state, params, batch, attached=False, copies=copies) as evaluation,
+            RandomState(params.values()).replayed(),
+            torch.enable_grad(),
+            scope.fresh(order=1, observers=(scope.SuppressWarnings(),)),
         ):
-            yield evaluation
+            params = {name: p.requires_grad_() for name, p in params.items()}
+            with (
+                scope.changed(rules=scope.with_rules(rules)),
+                self.saved_state([batch]) as state,
+                self.evaluated(state, params, batch, attached=False, copies=copies),
+            ):
+                pass
 
     def identity(self) -> dict[str, object]:
         """What the ranks of a group must agree on, keyed by its description in the error message."""

@@ -121,8 +121,6 @@ class Dots(WorkCheck):
         self.stacks = [self.problem.differentiator.prepared(stack) for stack in stacks]
         # Several directions share the backward pass of a scalar loss. Whether it is one shows in the first pass.
         self.awaits_terms = len(stacks[0]) != 1
-        if self.awaits_terms:
-            self.problem.driver.rule_out(FORWARD_MODE, None)
 
     def of(self, groups: Iterable[SampleGroup], expected: int | None) -> Iterator[tuple[Chunk, Tensor]]:
         """Each chunk with its slopes `(samples, *terms, k)`. The progress bar counts up to `expected` samples."""
@@ -205,12 +203,16 @@ class Dots(WorkCheck):
         return Route(FORWARD_MODE, functools.partial(self.forward, group), is_optional=True)
 
     def forward(self, group: SampleGroup, attempt: Attempt, items: range) -> tuple[Outcome, int]:
+        if self.awaits_terms:
+            raise TransformError(
+                "Several directions share the backward pass, unless that shows the loss to have terms."
+            )
         guard = _CustomBackwardGuard()
         problem = self.problem
         stacks = [stack.to(p) for stack, p in zip(self.stacks, problem.params)]
 
-        def of_sample(state: ModelState, sample: Batch) -> Outcome:
-            along = functools.partial(self.along, attempt, problem.evaluate(attempt, state, sample))
+        def of_sample(attempt: Attempt, state: ModelState, sample: Batch) -> Outcome:
+            along = functools.partial(self.along, attempt, problem.runner.forward_pass(attempt, sample, state))
             rules = scope.with_rules({Tensor.register_hook: guard.refuse, torch.embedding: guard.embedding})
             # The attempt counts what the pass produces once for each direction.
             with (
@@ -223,11 +225,11 @@ class Dots(WorkCheck):
                 losses, slopes = torch.vmap(along, out_dims=(0, -1), randomness="same")(*stacks)
                 return Outcome([losses[0].detach(), slopes.detach()], [])
 
-        outcome = problem.mapped(group.part(items.start, items.stop), attempt, of_sample)
+        outcome, count = problem.by_vmap(of_sample, group, attempt, items)
         # A mean over no labels has the tangent 0 / 0, but the gradient zero.
         if guard.has_refused or outcome.values[1].isnan().any():
             guard.refuse()
-        return outcome, len(items)
+        return outcome, count
 
     def along(self, attempt: Attempt, evaluate: Evaluate, *tangents: Tensor) -> tuple[Tensor, Tensor]:
         """The loss, and the tangent of its terms."""

@@ -15,6 +15,7 @@ from funcgrad._engine import tape
 from funcgrad._engine.outcome import Outcome
 from funcgrad._engine.plan import Attempt, Plan
 from funcgrad._engine.request import SampleRequest
+from funcgrad._engine.runner import Runner
 from funcgrad._engine.sample_routes import Chunk, SampleProblem
 from funcgrad._engine.sample_verification import Claim, WorkCheck
 from funcgrad._model.bound import BoundModel, Evaluation
@@ -124,7 +125,7 @@ class _InputProblem(SampleProblem):
     def evaluated(self, attempt: Attempt, state: ModelState, sample: Batch) -> AbstractContextManager[Evaluation]:
         """The parameters are constants here, and the graph leads to the batch."""
         params = {name: p.view_as(p) for name, p in zip(self.bound.values, self.params)}
-        return self.bound.evaluated(state, params, sample, attached=True, copies=attempt.plan.copies_parameters)
+        return Runner(self.bound, attached=True).evaluated(attempt, sample, params, state)
 
     def gradient_at(self, recorded: tape.Tape, targets: Sequence[tape.Root], likes: Sequence[Tensor]) -> Outcome:
         grads = recorded.grad([recorded.loss], [None], targets, retain_graph=False, create_graph=recorded.functional)

@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -13,17 +13,14 @@ from funcgrad._curvature.hessian import HESSIAN
 from funcgrad._curvature.products import DOUBLE_BACKWARD, ProductChunk, as_dense
 from funcgrad._curvature.verification import LossResult, ProductResult
 from funcgrad._data.batch import Batch
-from funcgrad._engine import tape
 from funcgrad._engine.batch_statistics import BatchNormCheck
-from funcgrad._engine.budget import Budget
-from funcgrad._engine.driver import Driver, FinishedChunk, Route
-from funcgrad._engine.outcome import Outcome
-from funcgrad._engine.plan import Attempt, Plan
+from funcgrad._engine.driver import BatchDriver, FinishedChunk
+from funcgrad._engine.plan import Attempt
+from funcgrad._engine.runner import Runner
 from funcgrad._engine.tape import Tape
 from funcgrad._engine.verification import Verifier
 from funcgrad._factors.parameter_grads import widened
-from funcgrad._model.bound import BoundModel, Evaluation
-from funcgrad._rules import scope
+from funcgrad._model.bound import BoundModel
 from funcgrad._runtime.autocast import without_autocast
 from funcgrad._runtime.sizes import norms_of
 from funcgrad._state.random import RandomState
@@ -61,14 +58,14 @@ class BatchPasses:
     def __init__(self, bound: BoundModel) -> None:
         self.bound = bound
         self.batch_norm_check = BatchNormCheck(bound, "a sample has no part of the loss that could be given a weight")
+        self.runner = Runner(bound, batch_norm_check=self.batch_norm_check)
         self.verifier = Verifier(bound)
         self.state_check: ModelStateCheck | None = ModelStateCheck(bound.model)
         self.cuts: dict[tuple[object, ...], list[CutEdge] | None] = {}
         params = list(bound.values.values())
         self.like = max((widened(p.detach()) for p in params), key=Tensor.element_size)
         """It has the dtype and device of weights and scores."""
-        budget = Budget.unlimited(self.like.device)
-        self.drivers = {order: Driver(Plan(order, 1, "none"), budget, params, bound.model) for order in (1, 2)}
+        self.drivers = {order: BatchDriver(order, params, bound.model) for order in (1, 2)}
 
     def gradient(self, params: NamedTensors, batch: Batch) -> BatchGradient:
         def verification_error(attempt: Attempt, result: tuple[Tensor, NamedTensors]) -> str | None:
@@ -171,40 +168,17 @@ class BatchPasses:
         work: Callable[[Tape], T],
         verification_error: Callable[[Attempt, T], str | None] | None = None,
     ) -> FinishedChunk[T]:
-        def attempted(attempt: Attempt, items: range) -> tuple[T, int]:
-            results = []
-
-            def keep_result(recorded: Tape) -> Outcome:
-                # A training loop leaves autocast before its backward pass.
-                with without_autocast(self.like.device):
-                    results.append(work(recorded))
-                return Outcome([], [])
-
-            evaluate = functools.partial(self.evaluated, attempt, params, batch)
-            tape.record(evaluate, list(params.values()), attempt, keep_result, functional=False)
-            return results.pop(), 1
-
-        verified = (
-            None if verification_error is None else lambda attempt, items, result: verification_error(attempt, result)
-        )
-        name = DOUBLE_BACKWARD if order == 2 else "a backward pass"
-        (done,) = self.drivers[order].chunks(1, [Route(name, attempted, verification_error=verified)])
-        return done
-
-    @contextmanager
-    def evaluated(
-        self, attempt: Attempt, params: NamedTensors, batch: Batch, leaves: Sequence[Tensor]
-    ) -> Iterator[Evaluation]:
-        bound = self.bound
-        copies = attempt.plan.copies_parameters
-        with (
-            scope.changed(rules=self.batch_norm_check.rules(attempt, batch)),
-            bound.evaluated_once(dict(zip(params, leaves)), batch, copies=copies) as evaluation,
-        ):
+        def checked_work(recorded: Tape) -> T:
             if self.state_check is not None:
-                self.state_check.require_unchanged(params if copies else None)
+                self.state_check.require_unchanged(params if recorded.attempt.plan.copies_parameters else None)
                 self.state_check = None
-            yield evaluation
+            # A training loop leaves autocast before its backward pass.
+            with without_autocast(self.like.device):
+                return work(recorded)
+
+        name = DOUBLE_BACKWARD if order == 2 else "a backward pass"
+        compute = lambda attempt: self.runner.on_tape(attempt, batch, params, checked_work)
+        return self.drivers[order].run(name, compute, verification_error)
 
 
 class _NewGraph(NamedTuple):

@@ -1,5 +1,6 @@
 """Whatever goes wrong in an attempt, each sample, batch and vector counts exactly once."""
 
+import functools
 import itertools
 import warnings
 from unittest import mock
@@ -60,12 +61,22 @@ CALLS = {
 }
 
 
+def around_each_attempt(step):
+    """Makes the driver call `step(route, attempt, items)` in place of each route."""
+    chunks = driver.Driver.chunks
+
+    def wrapped(self, count, routes, *args, **kwargs):
+        return chunks(self, count, [own._replace(run=functools.partial(step, own)) for own in routes], *args, **kwargs)
+
+    return mock.patch.object(driver.Driver, "chunks", wrapped)
+
+
 def disturbing(faults):
-    """A stand-in for the driver's step, which makes some attempts fail after they have done all their work."""
-    run, numbers, failed = driver._run, itertools.count(), [False]
+    """A step that makes some attempts fail after they have done all their work."""
+    numbers, failed = itertools.count(), [False]
 
     def disturbed(route, attempt, items):
-        result, fault = run(route, attempt, items), faults.get(next(numbers))
+        result, fault = route.run(attempt, items), faults.get(next(numbers))
         # Memory that runs out twice in a row for one item is an error.
         if fault == "memory" and (len(items) > 1 or not failed[0]):
             failed[0] = True
@@ -91,7 +102,7 @@ def test_disturbances_change_nothing(name, faults, chunk_size):
     model = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2))
     data = [(torch.randn(size, 3), torch.randint(2, (size,))) for size in (5, 3)]
     expected = UNDISTURBED.get(name) or UNDISTURBED.setdefault(name, [CALLS[name](model, data, None)])
-    with mock.patch.object(driver, "_run", disturbing(faults)), warnings.catch_warnings():
+    with around_each_attempt(disturbing(faults)), warnings.catch_warnings():
         warnings.simplefilter("ignore", funcgrad.FallbackWarning)
         ref.assert_close([CALLS[name](model, data, chunk_size)], expected)
 
@@ -102,16 +113,16 @@ UNDISTURBED = {}
 @pytest.mark.parametrize("most_samples", [1, 2, 4])
 def test_running_out_of_memory_shrinks_the_chunk_and_keeps_the_route(most_samples):
     model, batch = ref.sandwich(nn.Tanh())
-    run, failures = driver._run, []
+    failures = []
 
     def short_of_memory(route, attempt, items):
         # Only a batched route fails, so leaving it for the loop would also give the right result, with a warning.
         if route.is_batched and len(items) > most_samples:
             failures.append(len(items))
             raise torch.OutOfMemoryError
-        return run(route, attempt, items)
+        return route.run(attempt, items)
 
-    with mock.patch.object(driver, "_run", short_of_memory), warnings.catch_warnings():
+    with around_each_attempt(short_of_memory), warnings.catch_warnings():
         warnings.simplefilter("error", funcgrad.FallbackWarning)
         grads = funcgrad.per_sample_grads(model, batch, forward=ref.bowl, verify=False)
     assert failures
@@ -121,7 +132,7 @@ def test_running_out_of_memory_shrinks_the_chunk_and_keeps_the_route(most_sample
 
 def test_running_out_of_memory_on_one_sample_raises():
     model, batch = ref.sandwich(nn.Tanh())
-    with mock.patch.object(driver, "_run", side_effect=torch.OutOfMemoryError), pytest.raises(torch.OutOfMemoryError):
+    with around_each_attempt(mock.Mock(side_effect=torch.OutOfMemoryError)), pytest.raises(torch.OutOfMemoryError):
         funcgrad.per_sample_grads(model, batch, forward=ref.bowl, verify=False)
 
 

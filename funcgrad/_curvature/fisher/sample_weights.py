@@ -43,7 +43,8 @@ class CountingProblem(SampleProblem):
         self.keys = keys
 
     def of_sample(self, attempt: Attempt, state: ModelState, sample: Batch) -> Outcome:
-        recorder, uncounted = CountRecorder(1, {key.kind for key in self.keys()}), self.evaluate(attempt, state, sample)
+        recorder = CountRecorder(1, {key.kind for key in self.keys()})
+        uncounted = self.runner.forward_pass(attempt, sample, state)
 
         @contextmanager
         def evaluate(params: Sequence[Tensor]) -> Iterator[Evaluation]:
