@@ -3,17 +3,23 @@
 `once_differentiable`, a saved intermediate, or a backward in NumPy or C++ all make second derivatives silently wrong.
 Nothing in a Function says which kind it is, so each call is checked: on copies of its inputs, the derivative that
 autograd takes of its backward must match finite differences of that backward.
+
+Where a second derivative is known to come, the check runs at the call. Plain autograd gives no such notice, so there
+the check is a node of the gradient's graph, and runs only if a second backward pass reaches it.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from funcgrad._errors import TransformError
+from funcgrad._primitives.kernel import Context
 from funcgrad._rules import scope
 from funcgrad._state.random import RandomState
-from funcgrad._torch import levels
+from funcgrad._torch import calls, compiled, dispatch_modes, levels
 from funcgrad._trees import tree
 
 # (dtype, relative step, tolerance). The second is for code that cannot run in float64, or rounds inside.
@@ -42,6 +48,70 @@ def require_second_order(
     )
 
 
+class DoubleBackwardGuard:
+    """A hook for the node of one call of a Function. Make it before the call, which may change its inputs in place.
+
+    It multiplies the Function's gradients by ones that depend on its inputs and on its cotangents. So a derivative of
+    those gradients reaches the check, even if the Function's backward has cut them off from the graph.
+    """
+
+    def __init__(self, name: str, apply: Callable[..., tree.PyTree], args: tuple[tree.Leaf, ...]) -> None:
+        inputs = [arg for arg in args if isinstance(arg, Tensor)]
+        self.has_tangents = levels.in_plain_forward_mode() and any(map(levels.has_tangent, inputs))
+        with _in_plain_autograd():
+            values = tuple(_as_leaf(arg) if isinstance(arg, Tensor) else arg for arg in args)
+        self.check = functools.partial(require_second_order, name, apply, values)
+        self.one_from_inputs = _checked_one(functools.partial(self.check, True), inputs)
+
+    def __call__(
+        self, grads: Sequence[Tensor | None], cotangents: Sequence[Tensor | None]
+    ) -> tuple[Tensor | None, ...]:
+        if self.has_tangents:
+            self.check(True)
+        if not torch.is_grad_enabled():
+            return tuple(grads)
+        one = self.one_from_inputs * _checked_one(functools.partial(self.check, False), tree.tensors(cotangents))
+        return tuple(None if grad is None else grad * one.to(grad.dtype) for grad in grads)
+
+
+class _CheckInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Context, check: Callable[[], None], *tensors: Tensor) -> Tensor:
+        ctx.check = check
+        return torch.ones((), dtype=torch.float32, device="cpu")
+
+    @staticmethod
+    def backward(ctx: Context, cotangent: Tensor) -> tuple[None, ...]:
+        with dispatch_modes.unrecorded(), scope.within(scope.FUNCTION):
+            ctx.check()
+        return (None,) * len(ctx.needs_input_grad)
+
+
+compiled.exclude_from_compilation(DoubleBackwardGuard, _CheckInBackward)
+
+
+def _checked_one(check: Callable[[], None], tensors: list[Tensor]) -> Tensor:
+    """The number one, which runs `check` when plain autograd differentiates it with respect to these tensors."""
+    with _in_plain_autograd():
+        return _CheckInBackward.apply(check, *map(levels.physical, tensors))
+
+
+def _as_leaf(tensor: Tensor) -> Tensor:
+    return levels.first_sample(tensor).detach().requires_grad_(levels.is_tracked(tensor))
+
+
+@contextmanager
+def _in_plain_autograd() -> Iterator[None]:
+    with (
+        calls.disable_torch_function(),
+        scope.within(scope.FUNCTION),
+        levels.outside_transforms(),
+        levels.forward_grad_enabled(False),
+        torch.enable_grad(),
+    ):
+        yield
+
+
 class _BackwardCheck:
     """A Function's backward, g(x, u), around the point x where it was called."""
 
@@ -49,7 +119,10 @@ class _BackwardCheck:
         self, apply: Callable[..., tree.PyTree], args: tuple[tree.Leaf, ...], dtype: torch.dtype, state: RandomState
     ) -> None:
         def plain(tensor: Tensor) -> Tensor:
-            return levels.first_sample(tensor).detach().to(dtype if tensor.is_floating_point() else tensor.dtype)
+            value = levels.first_sample(tensor).detach()
+            if value.is_complex():
+                return value.to(dtype.to_complex())
+            return value.to(dtype) if value.is_floating_point() else value
 
         self.apply = apply
         self.state = state
@@ -59,7 +132,8 @@ class _BackwardCheck:
         self.cotangents: list[Tensor] = []
 
     def noise(self, like: Tensor) -> Tensor:
-        return torch.randn(like.shape, generator=self.generator, dtype=torch.float64, device="cpu").to(like)
+        dtype = torch.complex128 if like.is_complex() else torch.float64
+        return torch.randn(like.shape, generator=self.generator, dtype=dtype, device="cpu").to(like)
 
     def gradient(self, point: list[Tensor]) -> Tensor:
         given = dict(zip(self.places, point))
@@ -101,7 +175,9 @@ class _BackwardCheck:
 
 
 def _join(tensors: list[Tensor]) -> Tensor:
-    return torch.cat([t.reshape(-1) for t in tensors])
+    """One real vector of all entries."""
+    real = [torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in tensors]
+    return torch.cat([t.reshape(-1) for t in real])
 
 
 def _stock_grad(outputs: list[Tensor], inputs: list[Tensor], cotangents: list[Tensor] | None) -> list[Tensor]:
