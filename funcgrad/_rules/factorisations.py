@@ -48,15 +48,41 @@ def _log_ratio(matrix: Tensor) -> Tensor:
     return torch.where(pivots == 0, 1, pivots / pivots.detach()).log().sum(-1)
 
 
-@rule(torch.det, Tensor.det, torch.linalg.det)
+@rule(torch.det, Tensor.det, torch.linalg.det, torch.ops.aten.det.default, torch.ops.aten.linalg_det.default)
 def _det(input: Tensor, **out: Tensor | None) -> Result:
     """At a singular matrix, even the stock gradient in plain autograd is zero where it should not be."""
     if out or not _is_square(input) or is_constant(input):
         return NotImplemented
-    is_singular = not levels.physical(torch.linalg.slogdet(input.detach())[0]).all()
-    if is_singular:
+    if _is_singular(input.detach()):
         return _singular_det(input)
     return _regular_det(input) if _needs_formula(input) else NotImplemented
+
+
+def _is_singular(matrix: Tensor) -> bool:
+    """Whether the derivatives of some matrix's det cannot be taken through its inverse.
+
+    Rounding often leaves a singular matrix a tiny pivot. The gradient is then right, but the terms of higher
+    derivatives cancel. Such a pivot is much smaller than the entries that were subtracted to give it, unlike that of
+    a matrix with small rows.
+    """
+    LU = torch.linalg.lu_factor_ex(matrix)[0].abs()
+    pivots = LU.diagonal(0, -2, -1)
+    if not levels.physical(pivots).all():
+        return True
+    if scope.first_order_only():
+        return False
+    subtracted = (LU.tril(-1) * LU.mT).sum(-1)
+    has_tiny_pivot = (pivots < torch.finfo(LU.dtype).eps ** 0.5 * subtracted).any(-1)
+    if not levels.physical(has_tiny_pivot).any() or not levels.physical(LU).isfinite().all():
+        return False
+    zeros = _is_zero(torch.linalg.svdvals(matrix)).sum(-1)
+    is_too_many = levels.physical(zeros).max() > _MOST_ZERO_SINGULAR_VALUES
+    return bool(levels.physical(has_tiny_pivot & (zeros > 0)).any()) and not is_too_many
+
+
+def _is_zero(singular_values: Tensor) -> Tensor:
+    rounding = singular_values.shape[-1] * torch.finfo(singular_values.dtype).eps
+    return singular_values <= rounding * singular_values[..., :1]
 
 
 def _regular_det(matrix: Tensor) -> Tensor:
@@ -70,7 +96,7 @@ def _singular_det(matrix: Tensor) -> Tensor:
     """
     U, values, Vh = torch.linalg.svd(matrix.detach())
     largest = values[..., :1].where(values[..., :1] > 0, 1)
-    is_zero = values <= matrix.shape[-1] * torch.finfo(values.dtype).eps * largest
+    is_zero = _is_zero(values)
     k = max(1, int(levels.physical(is_zero.sum(-1)).max()))
     if k > _MOST_ZERO_SINGULAR_VALUES:
         raise TransformError(

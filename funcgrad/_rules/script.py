@@ -8,7 +8,7 @@ from funcgrad._rules import scope
 from funcgrad._rules.mode import respecting_no_grad
 from funcgrad._rules.registry import redirects
 from funcgrad._state.random import note_draw
-from funcgrad._torch import levels, redirect, script
+from funcgrad._torch import calls, levels, nodes, redirect, saved, script
 from funcgrad._trees import tree
 
 # Operators that need their rule: in forward mode, and from a given order in reverse mode.
@@ -38,10 +38,21 @@ def _call(original: Callable[..., Any], scripted: Any, /, *args: object, **kwarg
     if operators & {"aten::grad", "aten::backward"} and scope.current().order == 1:
         scope.note_inner_derivative()
     if wrong := _wrong_operators(operators):
-        raise TransformError(
-            f"The TorchScript function {scripted.name} calls {', '.join(sorted(wrong))}, which torch differentiates "
-            f"wrongly here and no rule can reach inside scripted code. Use the unscripted model, or set PYTORCH_JIT=0."
-        )
+        raise _refusal(scripted.name, ", ".join(sorted(wrong)))
     note_draw()
     args = tree.substitute(args, scope.current().substitutes)
-    return script.run_unoptimised(scripted, lambda: respecting_no_grad(original, scripted, *args, **kwargs))
+    first_node = saved.next_node_number()
+    result = script.run_unoptimised(scripted, lambda: respecting_no_grad(original, scripted, *args, **kwargs))
+    if operators & {"aten::det", "aten::linalg_det"}:
+        with calls.disable_torch_function():
+            roots = [layer.grad_fn for tensor in tree.tensors(result) for layer in levels.layers(tensor)]
+            if nodes.has_singular_det(saved.nodes_since(first_node, roots)):
+                raise _refusal(scripted.name, "det on a singular matrix")
+    return result
+
+
+def _refusal(function: str, call: str) -> TransformError:
+    return TransformError(
+        f"The TorchScript function {function} calls {call}, which torch differentiates wrongly here and no rule can "
+        f"reach inside scripted code. Use the unscripted model, or set PYTORCH_JIT=0."
+    )

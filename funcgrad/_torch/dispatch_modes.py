@@ -1,4 +1,4 @@
-"""Which listeners are active, and work that they are not to hear."""
+"""Which dispatch modes are active, and work that they are not to see."""
 
 from contextlib import AbstractContextManager, nullcontext
 
@@ -12,7 +12,7 @@ AVAILABLE = bool(_stack and _count and _suspended)
 
 
 def has_dispatch_mode() -> bool:
-    """Whether some dispatch mode hears the operators of this thread."""
+    """Whether some dispatch mode sees the operators of this thread."""
     return AVAILABLE and bool(_count())
 
 
@@ -23,6 +23,12 @@ def active_dispatch_modes() -> list[object]:
 
 def has_own_listener() -> bool:
     return any(type(mode).__module__.startswith("funcgrad.") for mode in active_dispatch_modes())
+
+
+def users_dispatch_modes() -> list[object]:
+    """The active ones that are not funcgrad's, nor those of torch's own tracers, whose values are not used."""
+    others = [mode for mode in active_dispatch_modes() if not type(mode).__module__.startswith("funcgrad.")]
+    return [mode for mode in others if not mode.is_infra_mode()]  # type: ignore[attr-defined]
 
 
 def unrecorded() -> AbstractContextManager[object]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
-from funcgrad._torch import examples
+from funcgrad._torch import examples, levels
 from funcgrad._torch.probe import attribute
 
 Edge: TypeAlias = tuple[Node, int]
@@ -92,3 +92,9 @@ def dtype(edge: Edge) -> torch.dtype:
 
 def is_leaf(node: Node) -> bool:
     return operation(node) == "AccumulateGrad"
+
+
+def has_singular_det(graph: Iterable[Node]) -> bool:
+    """Whether one of these nodes is a det of zero. Stock torch gives it a gradient of zero, which is wrong."""
+    results = (tensor_argument(node, "result") for node in graph if operation(node) == "LinalgDet")
+    return any(not levels.physical(result).all() for result in results)

@@ -156,6 +156,27 @@ def test_det_at_a_singular_matrix(second_row):
     ref.assert_close(grads, ref.loop_rows(shifted(det_as_polynomial), (matrices,)))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_det_at_a_matrix_that_is_singular_up_to_rounding(dtype):
+    for rank in [1, 2] * 10:
+        a, v = (torch.randn(3, rank) @ torch.randn(rank, 3)).to(dtype), torch.randn(3, 3, dtype=dtype)
+        expected = functional.hvp(det_as_polynomial, a, v)[1]
+        ref.assert_close(funcgrad.hvp(torch.det, a, v), expected, 1e4 * torch.finfo(dtype).eps)
+
+
+def test_det_of_a_matrix_with_a_small_row_keeps_its_relative_accuracy():
+    a, scales = torch.randn(3, 3), torch.tensor([[1.0], [1e-30], [1.0]])
+    with funcgrad.composable():
+        ref.assert_close(grad(lambda a: (a * scales).det().abs().log())(a), a.inverse().T)
+
+
+@pytest.mark.parametrize("det", [torch.det, torch.ops.aten.linalg_det.default])
+def test_det_at_a_singular_matrix_in_plain_autograd(det):
+    a = torch.tensor([[1.0, 2.0], [2.0, 4.0]], requires_grad=True)
+    with funcgrad.composable():
+        ref.assert_close(torch.autograd.grad(det(a), a)[0], torch.tensor([[4.0, -2.0], [-2.0, 1.0]]))
+
+
 def test_a_loss_that_depends_on_the_phase_of_an_eigenvector_raises():
     with funcgrad.composable(), pytest.raises(RuntimeError, match="phase"):
         grad(lambda a: linalg.eig(complex_from(a)).eigenvectors.imag.sum())(torch.randn(3, 3))

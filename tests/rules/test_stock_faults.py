@@ -319,14 +319,32 @@ def test_only_constants_are_written_to_a_captured_tensor(transform):
             transform(lambda x: average.add_(x))(x)
 
 
-def test_a_kernel_that_conjugates_inside_a_recording():
-    class Passing(torch.utils._python_dispatch.TorchDispatchMode):
-        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            return func(*args, **(kwargs or {}))
+class Passing(torch.utils._python_dispatch.TorchDispatchMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}))
 
+
+CONJUGATE_INSIDE = [torch.linalg.pinv, torch.pinverse, lambda a: torch.linalg.lstsq(a, a.cos()).solution]
+
+
+def test_a_kernel_that_conjugates_inside_a_recording():
     f = lambda x: torch.linalg.pinv(torch.complex(*x)).real.sin().sum()
     x, v = torch.randn(2, 2, 3, 3)
-    with Passing():
-        stock = f(x)
-    assert not torch.allclose(stock, f(x))
     assert_close(funcgrad.hessian_operator(f, x) @ v, function_differences(f, x, v), 1e-7)
+
+
+@pytest.mark.parametrize("solve", CONJUGATE_INSIDE, ids=["pinv", "pinverse", "lstsq"])
+def test_a_kernel_that_conjugates_is_refused_under_the_users_dispatch_mode(solve):
+    shift = torch.nn.Parameter(torch.randn(3, 2))
+    model = Lambda(lambda m, x: solve(torch.complex(x[0], m.shift)).real, shift=shift)
+    x = torch.randn(2, 3, 2)
+    gradient = lambda: torch.autograd.grad(bowl(model, (x,)), shift)[0]
+    expected, of_real = gradient(), solve(x)
+    with Passing():
+        assert not torch.allclose(gradient(), expected), "stock torch is right now"
+        with pytest.raises(funcgrad.TransformError, match="Passing is active"):
+            funcgrad.per_sample_grads(model, (x,), forward=bowl)
+        with funcgrad.composable():
+            assert_close(solve(x), of_real)
+            with pytest.raises(funcgrad.TransformError, match="Passing is active"):
+                gradient()
