@@ -62,9 +62,9 @@ def by_rows(uses: Uses, params: Sequence[Tensor]) -> Uses:
         if not g.numel():
             continue
         if isinstance(factors, Linear | Submatrix):
-            factors = factors.with_tensors(shaped(x, x.shape[-1]), shaped(g, g.shape[-1]))
+            factors = factors.with_tensors(shaped(factors.input, factors.input.shape[-1]), shaped(g, g.shape[-1]))
         elif isinstance(factors, Embedding):
-            factors = factors.with_tensors(shaped(x), shaped(g, g.shape[-1]))
+            factors = factors.with_tensors(shaped(factors.input), shaped(g, g.shape[-1]))
         elif isinstance(factors, Affine):
             row = params[index].numel(), *g.shape[g.ndim - factors.trailing :]
             factors = factors.with_tensors(None if x is None else shaped(x, *row), shaped(g, *row))

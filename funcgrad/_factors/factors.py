@@ -7,7 +7,7 @@ linear in each of the two, which is why the same factors also give their tangent
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -37,7 +37,7 @@ class OuterProducts(NamedTuple):
 class Factors:
     """One use of one parameter. Its per-sample gradients have shape `(samples, *param.shape)`."""
 
-    input: Any
+    input: Tensor | None
     """None where the gradients depend on the cotangent alone."""
     cotangent: Tensor
 
@@ -107,7 +107,7 @@ def _pieces(samples: Tensor) -> Iterator[slice]:
     return slices_that_fit(samples.shape[0], math.prod(samples.shape[1:]), samples, tuning.FACTOR_PIECE_BYTES)
 
 
-def _operands(use: Factors, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def _operands(use: "Linear | Convolution", dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Its input and cotangent, for products with results of this dtype."""
     return tensor_cores.as_operand(use.input, dtype), tensor_cores.as_operand(use.cotangent, dtype)
 
@@ -148,6 +148,7 @@ class Dense(Factors):
 class Linear(Factors):
     """The weight `(out, in)` of `input @ weight.T`, or, if `transposed`, `(in, out)` of `input @ weight`."""
 
+    input: Tensor
     transposed: bool = False
 
     def write(self, out: Tensor, add: bool) -> None:
@@ -168,6 +169,7 @@ class Linear(Factors):
 class Submatrix(Factors):
     """As `Linear`, for a matrix that is a run of the parameter's entries: one expert's weight, or one projection's."""
 
+    input: Tensor
     transposed: bool
     start: int
     """Where the matrix begins in the flattened parameter."""
@@ -194,6 +196,7 @@ class Experts(Factors):
     be cut and padded as all others are. Any floating dtype holds the digits exactly.
     """
 
+    input: Tensor
     transposed: bool
 
     BASE = 128
@@ -259,6 +262,7 @@ class Affine(Factors):
 class Embedding(Factors):
     """A table of which the input picks rows. The padding row gets no gradient."""
 
+    input: Tensor
     padding_idx: int = -1
 
     def write(self, out: Tensor, add: bool) -> None:
@@ -280,6 +284,7 @@ class Embedding(Factors):
 class Convolution(Factors):
     """The kernel of a convolution. Each sample is a batch of its own: the tensors are `(samples, n, channels, ...)`."""
 
+    input: Tensor
     stride: tuple[int, ...]
     padding: tuple[int, ...]
     dilation: tuple[int, ...]

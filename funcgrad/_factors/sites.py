@@ -2,7 +2,7 @@
 
 Each parameter enters the pass as two leaves of one value. A site computes with the twin, whose gradient is never asked
 for, so autograd skips that work. Every other use, seen or not, goes through the parameter itself and gets a dense
-gradient from autograd. Which calls are sites is decided in `site_rules.py`.
+gradient from autograd. `site_rules.py` lists the calls that can be sites.
 """
 
 import functools
@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import NotImplementedType
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,8 +22,16 @@ from funcgrad._rules import scope
 from funcgrad._torch import calls, kernels, levels
 from funcgrad._trees.tree import PyTree
 
-Make = Callable[[Any, Tensor], Factors]
-"""The factors of a site, from its input and the cotangent of its output."""
+MakeFactors = Callable[..., Factors]
+"""The factors of a site, from its input, which may be None, and the cotangent of its output."""
+
+SiteRules = dict[Callable[..., PyTree], Sequence[scope.TorchFunction]]
+"""Each rule with the functions that it is for. A rule takes the `Sites`, the function, and the call's arguments.
+
+It returns NotImplemented for a call that takes no parameter in a way that it knows. That one gets a dense gradient.
+"""
+
+RuleResult = Tensor | NotImplementedType
 
 
 @dataclass
@@ -32,7 +39,7 @@ class Site:
     parameter: int
     shape: torch.Size
     """The shape of the parameter."""
-    make: Make
+    make: MakeFactors
     input: Tensor | None
     input_version: int
     output: int | None
@@ -40,6 +47,8 @@ class Site:
 
 
 class Sites(scope.Observer):
+    """If it `is_lean`, dense gradients take the place of factors where they need less memory."""
+
     def __init__(
         self,
         known: Sequence[View],
@@ -63,6 +72,7 @@ class Sites(scope.Observer):
         self.edges: list[GradientEdge] = []
         self.by_storage: dict[int, list[Site | View]] = defaultdict(list)
         self.unsorted: list[Site | View] = list(known)
+        """Those that are not yet in `by_storage`."""
 
     def is_own_pass(self) -> bool:
         """Whether our own backward pass differentiates this call, and not a replay or an inner transform."""
@@ -73,6 +83,15 @@ class Sites(scope.Observer):
         view = self.views.get(id(tensor))
         return view if view is not None and self.is_own_pass() else None
 
+    def vector(self, tensor: object) -> View | None:
+        """As `view`, for a bias or a scale, which must be the whole parameter."""
+        view = self.view(tensor)
+        return view if view is not None and view.is_whole else None
+
+    def is_worth_keeping(self, factor_size: int, weight: Tensor) -> bool:
+        """A checkpoint is there to save memory, so in one, factors larger than the gradients are multiplied at once."""
+        return not (self.in_replay and self.is_lean) or factor_size < weight.numel()
+
     def follow(self, func: scope.TorchFunction, /, *args: object, **kwargs: object) -> PyTree:
         """The rule for views and casts."""
         if not args or (source := self.view(args[0])) is None:
@@ -82,16 +101,14 @@ class Sites(scope.Observer):
         self.unsorted += found
         return result
 
-    def forget(self, tensor: Tensor, *args: object, **kwargs: object) -> NotImplementedType:
+    def forget(
+        self, func: scope.TorchFunction, tensor: Tensor, /, *args: object, **kwargs: object
+    ) -> NotImplementedType:
         """The rule for hooks, which must see the tensor's gradient."""
         self.views.pop(id(tensor), None)
         return NotImplemented
 
-    def rules(self) -> dict[scope.TorchFunction, scope.Rule]:
-        following = {func: functools.partial(self.follow, func) for func in (*views.VIEWS, *views.COPIES)}
-        return following | {Tensor.register_hook: self.forget, Tensor.retain_grad: self.forget}
-
-    def record(self, output: Tensor, *uses: tuple[View | None, Tensor | None, Make]) -> Tensor:
+    def record(self, output: Tensor, *uses: tuple[View | None, Tensor | None, MakeFactors]) -> Tensor:
         """Note each (parameter, input, kind of factors). Hooks and in-place writes then reach only an alias."""
         sites = []
         factors = [output]
@@ -99,7 +116,7 @@ class Sites(scope.Observer):
             if view is not None:
                 anchor = view.tensor
                 version = 0 if input is None else levels.version(input)
-                sites.append(Site(view.parameter, view.shape, make, input, version, len(self.edges)))
+                sites.append(Site(view.parameter, view.shape, _with_scale(view, make), input, version, len(self.edges)))
                 factors += [] if input is None else [input]
         self.sites += sites
         self.unsorted += sites
@@ -149,3 +166,26 @@ class Sites(scope.Observer):
             for site in self.sites
             if site.output is not None and (cotangent := cotangents[site.output]) is not None
         ]
+
+
+def _with_scale(view: View, make: MakeFactors) -> MakeFactors:
+    """A weight's scale goes into the input where it can, so that the weight and its bias keep one cotangent."""
+    if (scale := view.scale) is None:
+        return make
+
+    def scaled(input: Tensor | None, cotangent: Tensor) -> Factors:
+        if input is not None and input.is_floating_point():
+            return make(input * scale, cotangent)
+        return make(input, cotangent * scale)
+
+    return scaled
+
+
+def twin_or(view: View | None, tensor: Tensor | None) -> Tensor | None:
+    """The argument that a site computes with: the parameter's twin, or else the tensor as it was given."""
+    return tensor if view is None else view.twin()
+
+
+def is_plain(input: object) -> bool:
+    """Whether it is a real, strided tensor."""
+    return isinstance(input, Tensor) and input.layout == torch.strided and not (input.is_nested or input.is_complex())

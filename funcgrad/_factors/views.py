@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,10 +10,11 @@ from torch import Tensor
 from funcgrad._rules.registry import built_in
 from funcgrad._rules.scope import TorchFunction
 from funcgrad._torch import levels
+from funcgrad._trees.tree import PyTree
 
 _METHODS = "view reshape flatten unflatten squeeze unsqueeze expand expand_as view_as t transpose permute select narrow"
 _SPLITS = "split chunk unbind split_with_sizes"
-VIEWS = [
+VIEWS: list[TorchFunction] = [
     Tensor.__getitem__,
     Tensor.T.__get__,  # type: ignore[attr-defined]
     Tensor.mT.__get__,  # type: ignore[attr-defined]
@@ -25,12 +25,12 @@ VIEWS = [
         if hasattr(owner, name)
     ),
 ]
-COPIES = [
+COPIES: list[TorchFunction] = [
     getattr(Tensor, name)
     for name in ["to", "type", "type_as", "float", "double", "half", "bfloat16", "contiguous", "clone"]
 ]
-PRODUCTS = [torch.mul, Tensor.mul]
-QUOTIENTS = [torch.div, torch.true_divide, Tensor.div]
+PRODUCTS: list[TorchFunction] = [torch.mul, Tensor.mul]
+QUOTIENTS: list[TorchFunction] = [torch.div, torch.true_divide, Tensor.div]
 
 
 @dataclass(frozen=True)
@@ -63,28 +63,28 @@ def of_parameter(index: int, leaf: Tensor, twin: Tensor) -> View:
 
 
 def followed(
-    source: View, func: TorchFunction, args: Sequence[Any], kwargs: dict[str, object]
+    source: View, func: TorchFunction, args: Sequence[PyTree], kwargs: dict[str, object]
 ) -> tuple[object, list[View]]:
-    """The result of `func(source.tensor, *args, **kwargs)`, and those of its tensors that show the parameter."""
+    """The result of `func(source.tensor, *args, **kwargs)`, and those of its tensors that still hold the parameter."""
     result = built_in(func, source.tensor, *args, **kwargs)
     of_twin = functools.cache(lambda: built_in(func, source.twin(), *args, **kwargs))
     if isinstance(result, tuple | list):
-        found = [_placed(source, part, lambda i=i: of_twin()[i]) for i, part in enumerate(result)]  # type: ignore[misc]
+        found = [_located(source, part, lambda i=i: of_twin()[i]) for i, part in enumerate(result)]  # type: ignore[misc]
     elif not isinstance(result, Tensor) or result is source.tensor:
         found = []
     elif func in COPIES:
-        is_faithful = result.is_floating_point() and result.device == source.tensor.device
-        found = [replace(source, tensor=result, twin=of_twin) if is_faithful else None]
+        is_same_weight = result.is_floating_point() and result.device == source.tensor.device
+        found = [replace(source, tensor=result, twin=of_twin) if is_same_weight else None]
     elif func in PRODUCTS or func in QUOTIENTS:
         factor = 1.0 * args[0] if func in PRODUCTS else 1 / args[0]
         scale = factor if source.scale is None else source.scale * factor
         found = [replace(source, tensor=result, twin=of_twin, scale=scale)]
     else:
-        found = [_placed(source, result, of_twin)]
+        found = [_located(source, result, of_twin)]
     return result, [view for view in found if view is not None]
 
 
-def _placed(source: View, tensor: Tensor, twin: Callable[[], Tensor]) -> View | None:
+def _located(source: View, tensor: Tensor, twin: Callable[[], Tensor]) -> View | None:
     """Read off the strides where a view lies in the parameter."""
     base = source.tensor.mT if source.is_transposed else source.tensor
     storage = levels.storage_key(tensor)

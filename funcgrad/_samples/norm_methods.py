@@ -66,8 +66,9 @@ def _as_more_samples(group: list[ParameterGrads]) -> ParameterGrads:
     """The gradients of parameters with like factors, concatenated as if they were more samples of one."""
     uses = []
     for alike in zip(*(grads.uses for grads in group)):
-        inputs = None if alike[0].input is None else torch.cat([use.input for use in alike])
-        uses.append(alike[0].with_tensors(inputs, torch.cat([use.cotangent for use in alike])))
+        inputs = [use.input for use in alike if use.input is not None]
+        cotangents = [use.cotangent for use in alike]
+        uses.append(alike[0].with_tensors(torch.cat(inputs) if inputs else None, torch.cat(cotangents)))
     return ParameterGrads(uses, group[0].like, len(group) * group[0].count)
 
 

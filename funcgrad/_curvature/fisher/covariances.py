@@ -56,9 +56,9 @@ class _FactorSums:
     def add_inputs(self, uses: Sequence[Factors], squared_norms: Tensor, scale: float) -> None:
         x = _joined([terms.inputs_of(use, self.like) for use in uses], 1)
         counts = _position_counts(squared_norms.sqrt())
-        is_image = all(isinstance(use, Convolution) and len(use.stride) > 1 for use in uses)
-        if is_image:
-            counts = counts.masked_fill(uses[0].input.flatten(1).any(1, keepdim=True), 1)
+        images = [use.input for use in uses if isinstance(use, Convolution) and len(use.stride) > 1]
+        if len(images) == len(uses):
+            counts = counts.masked_fill(images[0].flatten(1).any(1, keepdim=True), 1)
         elif x.shape[1] == 1 and not self.layout.is_lookup:
             counts = counts.masked_fill(x.any(-1), 1)
         if self.sharing == "reduce":

@@ -92,9 +92,11 @@ def kfac_operator(
         _warn_of_diagonal_matrices(job.values, covariances.diagonal)
         covered = {index for block in blocks for index in block.parameters()}
         diagonals = [DiagonalBlock(i, like) for i, like in enumerate(job.likes) if i not in covered]
-        kept, refitted = ([], [*blocks, *diagonals]) if corrected else (blocks, diagonals)
-        fitted = _with_true_diagonal("kfac_operator", passes, refitted)
-        return _operator("EKFAC" if corrected else "KFAC", objective, passes, [*kept, *fitted])
+        if corrected:
+            fitted = _with_true_diagonal("kfac_operator", passes, [*blocks, *diagonals])
+        else:
+            fitted = [*blocks, *_with_true_diagonal("kfac_operator", passes, diagonals)]
+        return _operator("EKFAC" if corrected else "KFAC", objective, passes, fitted)
 
 
 @shared_arguments

@@ -77,6 +77,7 @@ def _columns(use: Linear | Submatrix) -> int:
 def inputs_of(use: Factors, like: Tensor) -> Tensor:
     """`(samples, positions, size)` for `tensor_cores.product`, or for a lookup `(samples, positions)`."""
     x = use.input
+    assert x is not None
     if isinstance(use, Embedding):
         return x.reshape(len(x), -1).long()
     if isinstance(use, Experts):
