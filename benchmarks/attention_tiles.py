@@ -8,8 +8,9 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
-from funcgrad._primitives.attention_triton.launch import Tiling, TritonAttention
-from funcgrad._primitives.attention_triton.tuning import milliseconds
+from funcgrad._primitives.attention_blocks import BlockAttention
+from funcgrad._primitives.attention_triton.launch import StageLaunch, Tiling
+from funcgrad._primitives.attention_triton.selection import milliseconds
 
 STAGES = "forward", "pullback", "pushforward", "curvature"
 HEADS = "bfloat16/64", "bfloat16/128", "bfloat16/256", "float32/64", "float32/128", "float32/256"
@@ -34,8 +35,8 @@ def stage_call(stage, dtype, features, tiling, length):
         "pushforward": [cache, (dq, dk, dv)],
         "curvature": [cache, g, dg, (dq, dk, dv), wanted],
     }[stage]
-    method = getattr(TritonAttention(features**-0.5, True, 0.0, tiling), stage)
-    return lambda: method(inputs, *arguments)
+    launch = StageLaunch(stage, tiling)
+    return lambda: launch(BlockAttention(features**-0.5, True, 0.0), inputs, *arguments)
 
 
 def fits(case):

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from funcgrad._primitives import attention_fused
-from funcgrad._primitives.attention_blocks import ROWS, BlockAttention
-from funcgrad._primitives.attention_triton.guard import run_stage
+from funcgrad._primitives.attention_blocks import MOST_QUERIES_FOR_WHOLE_MASK, BlockAttention
+from funcgrad._primitives.attention_triton.selection import run_stage
 from funcgrad._primitives.kernel import Kernel, Tensors
 from funcgrad._primitives.second_order_op import STAGES
 from funcgrad._runtime import autocast
@@ -85,7 +85,7 @@ def attention(
         return query @ key.mT @ value
     seeds: tuple[Tensor | None, ...] = (None, None)
     # Drawn here, outside the autograd Function, so that vmap's `randomness` applies to them.
-    if dropout_p > 0 and rows <= ROWS:
+    if dropout_p > 0 and rows <= MOST_QUERIES_FOR_WHOLE_MASK:
         seeds = torch.dropout(query.new_ones(*lead, rows, columns), dropout_p, True) != 0, None
     elif dropout_p > 0:
         seeds = tuple(

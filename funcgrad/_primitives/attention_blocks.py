@@ -11,8 +11,8 @@ from torch import Tensor
 from funcgrad._primitives.attention_derivatives import AttentionInputs, BlockDerivatives, QueryBlock, Weights
 from funcgrad._primitives.kernel import Tensors
 
-ROWS = 64
-"""Up to this many queries, dropout's mask is drawn whole. Beyond, it is a hash of seeds."""
+MOST_QUERIES_FOR_WHOLE_MASK = 64
+"""Up to this many queries, dropout's mask is drawn whole, as stock torch draws it. Beyond, it is a hash of seeds."""
 
 
 class BlockSize(NamedTuple):
@@ -138,7 +138,7 @@ class BlockAttention(BlockDerivatives):
     def kept(self, row_seeds: Tensor, column_seeds: Tensor | None, rows: slice, columns: slice, like: Tensor) -> Tensor:
         """M, from a hash of each pair of seeds, so that any block of it can be made again with no generator.
 
-        For up to `ROWS` queries, `row_seeds` is the boolean mask itself.
+        Without `column_seeds`, `row_seeds` is the boolean mask itself.
         """
         if column_seeds is None:
             keep = row_seeds[..., rows, columns]

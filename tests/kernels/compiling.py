@@ -11,8 +11,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from funcgrad._primitives.attention_triton import self_test, tuning
-from funcgrad._primitives.attention_triton.launch import TritonAttention
+from funcgrad._primitives import triton_use
+from funcgrad._primitives.attention_triton import selection, self_test
+from funcgrad._primitives.attention_triton.launch import StageLaunch
 
 SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}
 """The most that one program may have, by compute capability."""
@@ -48,25 +49,26 @@ def compiling_for(capability):
         yield compiled
 
 
-def configuration(dtype, features, with_everything):
+def configuration(stage, dtype, features, with_everything):
     """Causal, and perhaps with an additive mask and dropout, which take the most memory."""
-    mask, seeds = (dtype, torch.int32) if with_everything else (None, None)
-    return self_test.Configuration(torch.device("cpu"), dtype, features, features, True, mask, False, seeds, True, True)
+    q = torch.empty(16, features, dtype=dtype)
+    mask, seeds = (q[:, :16], torch.empty(16, 1, dtype=torch.int32)) if with_everything else (None, None)
+    return self_test.Configuration.of(stage, [q, q, q, mask, seeds, seeds], causal=True, is_tuned=False)
 
 
-def first_that_fits(stage, case, capability):
+def first_that_fits(case, capability):
     """The tiling that a first use on this chip would take, and its kernels."""
-    arguments = self_test.on_device(self_test.trial_arguments(stage, case), case)
-    for tiling in tuning.candidates(stage, case):
+    arguments = triton_use.on_device(self_test.example_arguments(case), case)
+    for tiling in selection.candidates(case):
         with compiling_for(capability) as kernels:
-            getattr(TritonAttention(0.1, case.causal, 0.3, tiling), stage)(*arguments)
+            StageLaunch(case.stage, tiling)(*arguments)
         if all(kernel.metadata.shared <= SHARED_MEMORY[capability] for kernel in kernels):
             return tiling, kernels
-    raise AssertionError(f"No tiling of {stage} fits on sm_{capability}, for {case}")
+    raise AssertionError(f"No tiling fits on sm_{capability}, for {case!r}")
 
 
 if __name__ == "__main__":
     sizes = itertools.product([torch.bfloat16, torch.float16, torch.float32], [64, 80, 256], [False, True])
     for size, stage, capability in itertools.product(sizes, STAGES, SHARED_MEMORY):
-        tiling, kernels = first_that_fits(stage, configuration(*size), capability)
+        tiling, kernels = first_that_fits(configuration(stage, *size), capability)
         print(*size, stage, f"sm_{capability}", tiling, [kernel.metadata.shared for kernel in kernels], flush=True)

@@ -3,8 +3,7 @@ import os
 import pytest
 
 from funcgrad._primitives import triton_use
-from funcgrad._primitives.attention_triton import guard, launch, tuning
-from funcgrad._primitives.row_triton import launch as row_launch
+from funcgrad._primitives.attention_triton import launch, selection, self_test
 
 
 def mend_loop_bounds(monkeypatch):
@@ -25,38 +24,34 @@ def mend_loop_bounds(monkeypatch):
 
 @pytest.fixture
 def device(accelerator, monkeypatch):
-    """A GPU, or the CPU under Triton's interpreter. Trials, which are slow there, are left to `first_use`."""
+    """A GPU, or the CPU under Triton's interpreter. Attention's self-tests, slow there, are left to `first_use`."""
     pytest.importorskip("triton")
     if accelerator.type == "cpu":
         if os.environ.get("TRITON_INTERPRET") != "1":
             pytest.skip("kernels run on the CPU only with TRITON_INTERPRET=1")
-        monkeypatch.setattr(tuning, "run_self_test", lambda *case: None)
+        monkeypatch.setattr(selection, "run_self_test", lambda *case: None)
         mend_loop_bounds(monkeypatch)
-    monkeypatch.setattr(row_launch, "_verdicts", {})
-    monkeypatch.setattr(guard, "_tilings", {})
-    monkeypatch.setattr(guard, "_failed", set())
+    monkeypatch.setattr(triton_use, "_launches", {})
     monkeypatch.setattr(triton_use, "_reported", set())
     return accelerator
 
 
 @pytest.fixture
 def first_use(device, monkeypatch):
-    """The stages that have been put on trial."""
-    from funcgrad._primitives.attention_triton.self_test import run_self_test
-
+    """The stages that have had a self-test."""
     stages = []
 
-    def noted(stage, *rest):
-        stages.append(stage)
-        run_self_test(stage, *rest)
+    def noted(configuration, tiling):
+        stages.append(configuration.stage)
+        self_test.run_self_test(configuration, tiling)
 
-    monkeypatch.setattr(tuning, "run_self_test", noted)
+    monkeypatch.setattr(selection, "run_self_test", noted)
     return stages
 
 
 @pytest.fixture
 def stages(monkeypatch):
-    """The stages that kernels have run to the end, in trials too."""
+    """The stages that kernels have run to the end, in self-tests too."""
     names = []
 
     def noted(name, method):

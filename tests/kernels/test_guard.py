@@ -5,7 +5,8 @@ import torch
 
 import funcgrad
 from funcgrad import FallbackWarning, attention
-from funcgrad._primitives.attention_triton import guard, launch, tuning
+from funcgrad._primitives import triton_use
+from funcgrad._primitives.attention_triton import launch, selection
 from tests.primitives.blocks import plain_attention
 from tests.references import assert_close
 
@@ -19,11 +20,15 @@ def assert_tangent_is_right(device, features=16):
     assert_close(actual.cpu(), tangent(plain_attention, q, k, v), 1e-5)
 
 
-def test_a_configuration_has_one_trial_which_draws_nothing(device, first_use, stages):
+def chosen_tilings():
+    return [chosen.tiling for chosen in triton_use._launches.values()]
+
+
+def test_a_configuration_has_one_self_test_which_draws_nothing(device, first_use, stages):
     for _ in range(2):
         assert_tangent_is_right(device)
     assert first_use == ["pushforward"] and stages == ["pushforward"] * 3
-    guard._tilings.clear()
+    triton_use._launches.clear()
     q = torch.ones(1, 9, 16, device=device)
     before = torch.get_rng_state()
     torch.func.jvp(attention, (q, q, q), (q, q, q))
@@ -31,7 +36,7 @@ def test_a_configuration_has_one_trial_which_draws_nothing(device, first_use, st
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(1, 9), (9, 1)])
-def test_a_length_of_one_has_a_trial_of_its_own(device, first_use, rows, columns):
+def test_a_length_of_one_has_a_self_test_of_its_own(device, first_use, rows, columns):
     def product(fn, q, k):
         return torch.func.jvp(torch.func.grad(lambda k: fn(q, k, k).square().sum()), (k,), (k,))[1]
 
@@ -39,7 +44,7 @@ def test_a_length_of_one_has_a_trial_of_its_own(device, first_use, rows, columns
     actual = product(attention, q.to(device), k.to(device))
     assert_close(actual.cpu().double(), product(plain_attention, q.double(), k.double()), 5e-3)
     assert "curvature" in first_use
-    lengths = {(case.has_one_row, case.has_one_column) for _, case, _ in guard._tilings}
+    lengths = {(case.has_one_row, case.has_one_column) for case in triton_use._launches}
     assert lengths == {(rows == 1, columns == 1)}
 
 
@@ -53,8 +58,8 @@ def test_a_float32_mask_beside_half_precision(device, first_use, stages):
 
 def test_a_wrong_kernel_never_sees_the_users_tensors(device, first_use, monkeypatch):
     right = launch.TritonAttention.pushforward
-    monkeypatch.setattr(launch.TritonAttention, "pushforward", lambda *arguments: 1.001 * right(*arguments))
-    with pytest.warns(FallbackWarning, match="pushforward failed .* differs from the blocks by 1.0e-03") as caught:
+    monkeypatch.setattr(launch.TritonAttention, "pushforward", lambda *arguments: [1.001 * right(*arguments)[0]])
+    with pytest.warns(FallbackWarning, match="pushforward .* failed .* differs .* by 1.0e-03") as caught:
         for _ in range(2):
             assert_tangent_is_right(device)
     assert sum(warning.category is FallbackWarning for warning in caught) == len(first_use) == 1
@@ -64,7 +69,7 @@ def test_kernels_that_do_not_compile_give_one_warning(device, first_use, monkeyp
     def broken(*arguments):
         raise RuntimeError("Failed to find C compiler.")
 
-    monkeypatch.setattr(launch._Call, "launch", broken)
+    monkeypatch.setattr(launch.TritonAttention, "launch", broken)
     with pytest.warns(FallbackWarning, match="(?s)Failed to find C compiler.*use_triton") as caught:
         for features in (16, 32, 16):
             assert_tangent_is_right(device, features)
@@ -74,16 +79,16 @@ def test_kernels_that_do_not_compile_give_one_warning(device, first_use, monkeyp
 def test_tilings_that_do_not_fit_are_passed_over(device, first_use, monkeypatch):
     from triton.runtime.errors import OutOfResources
 
-    fitting = launch._Call.launch
+    fitting = launch.TritonAttention.launch
 
     def on_a_small_chip(call, *arguments):
         if call.tiling.held > 32:
             raise OutOfResources(2, 1, "shared memory")
         fitting(call, *arguments)
 
-    monkeypatch.setattr(launch._Call, "launch", on_a_small_chip)
+    monkeypatch.setattr(launch.TritonAttention, "launch", on_a_small_chip)
     assert_tangent_is_right(device)
-    assert [tiling.held for tiling in guard._tilings.values()] == [32]
+    assert [tiling.held for tiling in chosen_tilings()] == [32]
 
 
 def test_running_out_of_memory_is_no_fault_of_the_kernel(device, stages, monkeypatch):
@@ -91,7 +96,7 @@ def test_running_out_of_memory_is_no_fault_of_the_kernel(device, stages, monkeyp
         raise torch.OutOfMemoryError
 
     with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
-        patch.setattr(launch._Call, "empty", full)
+        patch.setattr(launch.TritonAttention, "empty", full)
         assert_tangent_is_right(device)
     assert_tangent_is_right(device)
     assert "pushforward" in stages
@@ -156,7 +161,7 @@ def test_jit_replays_the_kernels_at_any_address_and_follows_the_switch(device, f
         assert_is_right(0)
     stages.clear()
     with monkeypatch.context() as patch:
-        patch.setattr(guard, "_covers", lambda *case: pytest.fail("the function itself ran"))
+        patch.setattr(triton_use, "can_run_on", lambda *case: pytest.fail("the function itself ran"))
         for offset in (0, 1):
             assert_is_right(offset)
     assert stages == ["pushforward"] * 2
@@ -169,9 +174,9 @@ def test_jit_replays_the_kernels_at_any_address_and_follows_the_switch(device, f
 def test_large_inputs_get_the_fastest_tiling_unless_bits_must_repeat(device, first_use, monkeypatch):
     q = torch.randn(32, 2048, 64, device=device, dtype=torch.bfloat16)
     slow, fast = launch.Tiling(16, 16, 4, 1), launch.Tiling(64, 64, 4, 2)
-    monkeypatch.setattr(tuning, "candidates", lambda *case: [slow, fast])
+    monkeypatch.setattr(selection, "candidates", lambda *case: [slow, fast])
     torch.func.jvp(attention, (q, q, q), (q, q, q))
-    assert list(guard._tilings.values()) == [fast] and first_use == ["pushforward"] * 2
+    assert chosen_tilings() == [fast] and first_use == ["pushforward"] * 2
     monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
     torch.func.jvp(attention, (q, q, q), (q, q, q))
-    assert list(guard._tilings.values()) == [fast, slow]
+    assert chosen_tilings() == [fast, slow]

@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import funcgrad
+from funcgrad._primitives import triton_use
 from funcgrad._primitives.row_triton import launch
 from funcgrad._rules import elementwise
 from tests.kernels.test_values import TOLERANCES, assert_each_close
@@ -27,7 +28,7 @@ FUNCTIONS = {
 
 @pytest.fixture
 def launched(device, monkeypatch):
-    """The kernels that have run, in trials too."""
+    """The kernels that have run, in self-tests too."""
     names, stock = [], launch._launch
     monkeypatch.setattr(elementwise, "FEWEST_FOR_GELU", 0)
     monkeypatch.setattr(launch, "_launch", lambda name, *rest: names.append(name) or stock(name, *rest))
@@ -70,11 +71,11 @@ def test_any_shape_lying_transposed_in_memory(name, rows, width, seed, device, l
 
 
 @pytest.mark.parametrize("enabled", [True, False])
-def test_gelu_far_from_zero_where_float16_cannot_hold_the_square(enabled, device, launched):
+def test_gelu_far_from_zero_where_float16_cannot_hold_the_square(enabled, device, launched, monkeypatch):
     x, weights, V = drawn(2, 8, dtype=torch.float16)
     x[0, :2] = torch.tensor([300.0, -300.0])
     if not enabled:
-        launch._verdicts[launch.gelu_curvature, x.to(device).device, x.dtype, 8, True] = False
+        monkeypatch.setattr(triton_use, "can_run_on", lambda *tensors: False)
     assert_products_are_right("gelu", device, [x, weights, V], is_linear=True)
     assert bool(launched) == enabled
 
@@ -87,6 +88,22 @@ def test_a_wrong_kernel_gives_one_warning_and_right_products(name, device, launc
         for _ in range(2):
             assert_products_are_right(name, device, drawn(3, 20))
     assert sum(warning.category is funcgrad.FallbackWarning for warning in caught) == len(launched) == 1
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_kernel_that_fails_after_its_self_test_is_not_launched_again(name, device, launched, monkeypatch):
+    def fails_on_three_rows(name, programs, tensors, *sizes):
+        results = right(name, programs, tensors, *sizes)
+        if tensors[0].shape[-2] == 3:
+            raise RuntimeError("PTX assembly aborted")
+        return results
+
+    right = launch._launch
+    monkeypatch.setattr(launch, "_launch", fails_on_three_rows)
+    with pytest.warns(funcgrad.FallbackWarning, match="PTX assembly aborted"):
+        for _ in range(2):
+            assert_products_are_right(name, device, drawn(3, 20))
+    assert len(launched) == 2
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)

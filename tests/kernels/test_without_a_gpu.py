@@ -44,8 +44,8 @@ def test_this_folder_passes_in_the_interpreter(request):
 def test_each_kernel_compiles_within_the_chips_shared_memory(stage, dtype, features, with_everything, capability):
     from tests.kernels import compiling
 
-    case = compiling.configuration(dtype, features, with_everything)
-    _, kernels = compiling.first_that_fits(stage, case, capability)
+    case = compiling.configuration(stage, dtype, features, with_everything)
+    _, kernels = compiling.first_that_fits(case, capability)
     assert len(kernels) == (2 if stage in ("pullback", "curvature") else 1)
     for kernel in kernels:
         assert kernel.asm["cubin"] and f"sm_{capability}" in kernel.asm["ptx"]

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from funcgrad._primitives.attention_blocks import dropout_boost, dropout_threshold, fold
-from funcgrad._primitives.kernel import Tensors
+from funcgrad._primitives.attention_blocks import BlockAttention, dropout_boost, dropout_threshold, fold
+from funcgrad._primitives.kernel import Operand, Tensors
 from funcgrad._torch import operators
 
 ALIGNMENT = 16
@@ -93,13 +93,24 @@ def _with_features(tensor: Tensor) -> Strided:
     return Strided(tensor, *_strides(tensor), _constant(size), _constant(1 << (size - 1).bit_length()))
 
 
-class _Call:
-    """The launches of one stage."""
+@dataclass(frozen=True)
+class StageLaunch:
+    """Computes what the method called `stage` of a `BlockAttention` does. `forward` also gives the log-sum-exp."""
 
-    def __init__(self, settings: "TritonAttention", inputs: Tensors) -> None:
+    stage: str
+    tiling: Tiling
+
+    def __call__(self, settings: BlockAttention, inputs: Tensors, *arguments: Tensors | Operand) -> list[Tensor]:
+        return getattr(TritonAttention(settings, self.tiling, inputs), self.stage)(*arguments)
+
+
+class TritonAttention:
+    """The stages of attention on these inputs, for a mask that is constant."""
+
+    def __init__(self, settings: BlockAttention, tiling: Tiling, inputs: Tensors) -> None:
         query, key, value, mask, row_seeds, column_seeds = inputs
         self.inputs = inputs
-        self.tiling = settings.tiling
+        self.tiling = tiling
         self.lead = query.shape[:-2]
         self.problem = Problem(
             self.operand(query),
@@ -116,6 +127,27 @@ class _Call:
             causal=_constant(settings.causal),
             additive=_constant(mask is not None and mask.is_floating_point()),
         )
+
+    def forward(self) -> list[Tensor]:
+        output = self.empty(self.inputs[0], self.inputs[2].shape[-1])
+        log_sum_exp = self.per_query()
+        self.launch("forward", output, log_sum_exp)
+        return [self.finished(output, self.inputs[2]), log_sum_exp]
+
+    def pullback(self, cache: Tensors, cotangent: Tensor, wanted: Sequence[bool]) -> list[Tensor]:
+        return self.gradients(cache, self.operand(cotangent), None, None, wanted)
+
+    def pushforward(self, cache: Tensors, tangents: Tensors) -> list[Tensor]:
+        result = self.empty(self.inputs[0], self.inputs[2].shape[-1])
+        self.launch("pushforward", self.tangents(tangents), _log_sum_exp(cache), result)
+        return [self.finished(result, self.inputs[2])]
+
+    def curvature(
+        self, cache: Tensors, g: Tensor, dg: Tensor | None, tangents: Tensors, wanted: Sequence[bool]
+    ) -> list[Tensor]:
+        if dg is None:
+            dg = torch.zeros_like(g)
+        return self.gradients(cache, self.operand(g), self.operand(dg), self.tangents(tangents), wanted)
 
     def folded(self, tensor: Tensor) -> Tensor:
         return tensor if tensor.ndim <= 5 else fold(tensor, self.lead, 5)
@@ -182,7 +214,7 @@ class _Call:
 
     def gradients(
         self, cache: Tensors, g: Strided, dg: Strided | None, tangents: StridedTangents | None, wanted: Sequence[bool]
-    ) -> Tensors:
+    ) -> list[Tensor]:
         output = self.operand(cache[0]) if tangents is None else None
         log_sum_exp = _log_sum_exp(cache)
         sums = self.per_query(4)
@@ -196,43 +228,3 @@ class _Call:
 
 def _log_sum_exp(cache: Tensors) -> Tensor:
     return cache[1].float().contiguous()
-
-
-@dataclass(frozen=True)
-class TritonAttention:
-    """The stages of `BlockAttention`, for a mask that is constant."""
-
-    scale: float
-    causal: bool
-    dropout: float
-    tiling: Tiling
-
-    def forward(self, inputs: Tensors) -> tuple[Tensor, Tensor]:
-        call = _Call(self, inputs)
-        output = call.empty(inputs[0], inputs[2].shape[-1])
-        log_sum_exp = call.per_query()
-        call.launch("forward", output, log_sum_exp)
-        return call.finished(output, inputs[2]), log_sum_exp
-
-    def pullback(self, inputs: Tensors, cache: Tensors, cotangent: Tensor, wanted: Sequence[bool]) -> Tensors:
-        call = _Call(self, inputs)
-        return call.gradients(cache, call.operand(cotangent), None, None, wanted)
-
-    def pushforward(self, inputs: Tensors, cache: Tensors, tangents: Tensors) -> Tensor:
-        call = _Call(self, inputs)
-        result = call.empty(inputs[0], inputs[2].shape[-1])
-        call.launch("pushforward", call.tangents(tangents), _log_sum_exp(cache), result)
-        return call.finished(result, inputs[2])
-
-    def curvature(
-        self,
-        inputs: Tensors,
-        cache: Tensors,
-        cotangent: Tensor,
-        cotangent_tangent: Tensor | None,
-        tangents: Tensors,
-        wanted: Sequence[bool],
-    ) -> Tensors:
-        call = _Call(self, inputs)
-        dg = call.operand(torch.zeros_like(cotangent) if cotangent_tangent is None else cotangent_tangent)
-        return call.gradients(cache, call.operand(cotangent), dg, call.tangents(tangents), wanted)

@@ -3,20 +3,20 @@
 import math
 from typing import NamedTuple
 
-import optree
 import torch
 from torch import Tensor
 
-from funcgrad._primitives.attention_blocks import ROWS, BlockAttention
-from funcgrad._primitives.attention_triton.launch import ALIGNMENT, Tiling, TritonAttention, padded_size
+from funcgrad._primitives import triton_use
+from funcgrad._primitives.attention_blocks import MOST_QUERIES_FOR_WHOLE_MASK, BlockAttention
+from funcgrad._primitives.attention_triton.launch import ALIGNMENT, StageLaunch, Tiling, padded_size
 from funcgrad._primitives.kernel import Tensors
-from funcgrad._primitives.triton_use import require_close
 from funcgrad._trees import tree
 
 
 class Configuration(NamedTuple):
     """What a stage's kernels are compiled for."""
 
+    stage: str
     device: torch.device
     dtype: torch.dtype
     features: int
@@ -28,14 +28,17 @@ class Configuration(NamedTuple):
     """bool where dropout's mask is given, and int32 where it is hashed."""
     rows_are_aligned: bool
     columns_are_aligned: bool
-    has_one_row: bool = False
-    has_one_column: bool = False
+    has_one_row: bool
+    has_one_column: bool
     """Triton compiles a length of 1 in as a constant."""
+    is_tuned: bool
+    """Whether the inputs are large enough to time several tilings on."""
 
     @classmethod
-    def of(cls, inputs: Tensors, causal: bool) -> "Configuration":
+    def of(cls, stage: str, inputs: Tensors, causal: bool, is_tuned: bool) -> "Configuration":
         query, key, value, mask, seeds, _ = inputs
         return cls(
+            stage,
             query.device,
             query.dtype,
             padded_size(query.shape[-1]),
@@ -48,54 +51,38 @@ class Configuration(NamedTuple):
             key.shape[-2] % ALIGNMENT == 0,
             query.shape[-2] == 1,
             key.shape[-2] == 1,
+            is_tuned,
         )
 
+    def __str__(self) -> str:
+        return f"attention's {self.stage} with heads of size {self.features}"
 
-def run_self_test(stage: str, configuration: Configuration, tiling: Tiling) -> None:
+
+def run_self_test(configuration: Configuration, tiling: Tiling) -> None:
     """Raise unless the kernels agree, on a small input, with `BlockAttention` in float64 on the CPU."""
-    blocks = _blocks(configuration)
-    arguments = trial_arguments(stage, configuration)
-    kernels = TritonAttention(blocks.scale, blocks.causal, blocks.dropout, tiling)
-    actual = getattr(kernels, stage)(*on_device(arguments, configuration))
-    expected = _cache(blocks, arguments[0]) if stage == "forward" else getattr(blocks, stage)(*arguments)
-    sizes = [reference.norm() for reference in tree.tensors(expected)]
-    if configuration.has_one_row or configuration.has_one_column:
-        # A query that sees one key has no gradient, so some results are zero but for rounding.
-        sizes = [torch.stack(sizes).max().clamp(min=1)] * len(sizes)
-    for ours, reference, size in zip(tree.tensors(actual), tree.tensors(expected), sizes, strict=True):
-        require_close(ours, reference, size, configuration.dtype, "the blocks")
+    stage = configuration.stage
+    blocks, *arguments = example_arguments(configuration)
+    expected = _cache(blocks, *arguments) if stage == "forward" else getattr(blocks, stage)(*arguments)
+    # A query that sees one key has no gradient.
+    may_be_zero = configuration.has_one_row or configuration.has_one_column
+    launch = StageLaunch(stage, tiling)
+    triton_use.self_test(launch, configuration, [blocks, *arguments], tree.tensors(expected), may_be_zero)
 
 
-def trial_arguments(stage: str, configuration: Configuration) -> Tensors:
-    """For the method called `stage`, on the CPU, with float64 in the place of the configuration's dtype."""
-    inputs, tangents, cotangent, cotangent_tangent = _trial_input(configuration)
-    cache = _cache(_blocks(configuration), inputs)
-    wanted = True, True, True, False, False, False
-    arguments: dict[str, Tensors] = {
-        "forward": [inputs],
-        "pullback": [inputs, cache, cotangent, wanted],
-        "pushforward": [inputs, cache, tangents],
-        "curvature": [inputs, cache, cotangent, cotangent_tangent, tangents, wanted],
-    }
-    return arguments[stage]
-
-
-def on_device(arguments: Tensors, configuration: Configuration) -> Tensors:
-    def move(value: object) -> object:
-        if not isinstance(value, Tensor):
-            return value
-        return value.to(configuration.device, configuration.dtype if value.dtype == torch.float64 else value.dtype)
-
-    moved: Tensors = [optree.tree_map(move, argument) for argument in arguments]
-    inputs, *others = moved
-    if configuration.mask is not None:
-        inputs[3] = inputs[3].to(configuration.mask)
-    return [inputs, *others]
-
-
-def _blocks(configuration: Configuration) -> BlockAttention:
+def example_arguments(configuration: Configuration) -> list[tree.PyTree]:
+    """For a `StageLaunch`, on the CPU, with float64 in the place of the configuration's dtype."""
     dropout = 0.0 if configuration.seeds is None else 0.3
-    return BlockAttention(configuration.features**-0.5, configuration.causal, dropout)
+    blocks = BlockAttention(configuration.features**-0.5, configuration.causal, dropout)
+    inputs, tangents, cotangent, cotangent_tangent = _random_inputs(configuration)
+    cache = _cache(blocks, inputs)
+    wanted = True, True, True, False, False, False
+    arguments: dict[str, list[tree.PyTree]] = {
+        "forward": [],
+        "pullback": [cache, cotangent, wanted],
+        "pushforward": [cache, tangents],
+        "curvature": [cache, cotangent, cotangent_tangent, tangents, wanted],
+    }
+    return [blocks, inputs, *arguments[configuration.stage]]
 
 
 def _cache(blocks: BlockAttention, inputs: Tensors) -> Tensors:
@@ -109,12 +96,16 @@ def _cache(blocks: BlockAttention, inputs: Tensors) -> Tensors:
     return blocks.forward(inputs)[0], scores.logsumexp(-1).nan_to_num(neginf=0).float()
 
 
-def _trial_input(configuration: Configuration) -> tuple[Tensors, Tensors, Tensor, Tensor]:
+def _random_inputs(configuration: Configuration) -> tuple[Tensors, Tensors, Tensor, Tensor]:
     """Inputs, their tangents, a cotangent and its tangent: in float64, but exact in the configuration's dtype."""
     generator = torch.Generator().manual_seed(0)
     # More than one tile each way, and a last one that is not full.
-    rows = (ROWS - 16 if configuration.seeds == torch.bool else 144) - 5 * (not configuration.rows_are_aligned)
-    columns = 176 - 3 * (not configuration.columns_are_aligned)
+    rows = MOST_QUERIES_FOR_WHOLE_MASK - ALIGNMENT if configuration.seeds == torch.bool else 144
+    columns = 176
+    if not configuration.rows_are_aligned:
+        rows -= 5
+    if not configuration.columns_are_aligned:
+        columns -= 3
     if configuration.has_one_row:
         rows = 1
     if configuration.has_one_column:
@@ -132,7 +123,7 @@ def _trial_input(configuration: Configuration) -> tuple[Tensors, Tensors, Tensor
         mask = normal(1 if configuration.mask_is_shared_by_queries else rows, columns)
         seen = mask > -0.5
         seen[:, 3:4] = False
-        mask = seen if configuration.mask == torch.bool else mask.masked_fill(~seen, -math.inf)
+        mask = seen if configuration.mask == torch.bool else mask.masked_fill(~seen, -math.inf).to(configuration.mask)
     dropout: Tensors = None, None
     if configuration.seeds == torch.bool:
         dropout = normal(rows, columns) > -0.5, None

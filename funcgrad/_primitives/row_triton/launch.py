@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,12 +11,11 @@ from torch import Tensor
 from funcgrad._primitives import triton_use
 from funcgrad._primitives.kernel import Operand, Tensors
 from funcgrad._primitives.second_order_op import SecondOrderOp
-from funcgrad._torch import dispatch_modes, opaque, operators
+from funcgrad._primitives.triton_use import Launch
+from funcgrad._torch import operators
 
 _BLOCK = 1024
 
-Launch = Callable[..., list[Tensor]]
-"""(x, the cache beyond the output, g, dg, dx) -> [result]"""
 Curvature = Callable[..., Tensors]
 
 
@@ -40,8 +39,17 @@ def _launch(name: str, programs: int, tensors: Tensors, size: int, block: int) -
     return [result]
 
 
-_verdicts: dict[tuple[object, ...], bool] = {}
-"""For each kernel, device, dtype and width, and with or without dg."""
+class Configuration(NamedTuple):
+    launch: Launch
+    """(x, the cache beyond the output, g, dg, dx) -> [result]"""
+    device: torch.device
+    dtype: torch.dtype
+    width: int
+    """That of the input, or a smaller one for which the same code is compiled."""
+    has_dg: bool
+
+    def __str__(self) -> str:
+        return self.launch.__name__
 
 
 def fused_by(launch: Launch) -> Callable[[Curvature], Curvature]:
@@ -49,49 +57,41 @@ def fused_by(launch: Launch) -> Callable[[Curvature], Curvature]:
 
     def decorate(method: Curvature) -> Curvature:
         @functools.wraps(method)
-        def run(smooth: SecondOrderOp, inputs: Tensors, cache: Tensors, g: Tensor, dg: Operand, *rest: Any) -> Tensors:
-            x, dx = inputs[0], rest[0][0]
-            arguments = x, cache[1:], g, dg, dx
-            if x.numel() and triton_use.can_run_on(*arguments):
-                case = launch, x.device, x.dtype, _trial_width(x.shape[-1:].numel()), dg is None
-                if case not in _verdicts and triton_use.can_synchronise(x.device):
-                    _verdicts[case] = _passes_trial(smooth, method, *case)
-                if _verdicts.get(case):
-                    return opaque.call(launch, *arguments)
-            return method(smooth, inputs, cache, g, dg, *rest)
+        def curvature(
+            op: SecondOrderOp,
+            inputs: Tensors,
+            cache: Tensors,
+            g: Tensor,
+            dg: Tensor | None,
+            tangents: Tensors,
+            wanted: Sequence[bool],
+        ) -> Tensors:
+            x = inputs[0]
+            arguments = x, cache[1:], g, dg, tangents[0]
+            results = None
+            if triton_use.can_run_on(*arguments):
+                configuration = Configuration(launch, x.device, x.dtype, _test_width(x), dg is not None)
+                results = triton_use.run(configuration, lambda: _tested_launch(configuration, op, method), *arguments)
+            return results or method(op, inputs, cache, g, dg, tangents, wanted)
 
-        return run
+        return curvature
 
     return decorate
 
 
-def _trial_width(width: int) -> int:
-    """A small one for which the same code is compiled."""
+def _test_width(x: Tensor) -> int:
+    width = x.shape[-1:].numel()
     return width if width <= 2 * _BLOCK else _BLOCK + width % _BLOCK + 16
 
 
-def _passes_trial(
-    smooth: SecondOrderOp,
-    method: Curvature,
-    launch: Launch,
-    device: torch.device,
-    dtype: torch.dtype,
-    width: int,
-    lacks_dg: bool,
-) -> bool:
-    """Whether the kernel compiles, and agrees with the method in float64 on the CPU. If not, it warns."""
-    try:
-        with dispatch_modes.unrecorded():
-            drawn = torch.randn(4, 5, width, generator=torch.Generator().manual_seed(0), dtype=dtype, device="cpu")
-            x, g, dg, dx = drawn.double()
-            [expected] = method(smooth, [x], smooth.forward([x]), g, None if lacks_dg else dg, [dx], [True])
-            x, g, dg, dx = (t.to(device) for t in drawn)
-            [found] = launch(x, smooth.forward([x])[1:], g, None if lacks_dg else dg, dx)
-            # Over a width of one or two, a normalisation's curvature is zero or next to it.
-            triton_use.require_close(found, expected, expected.norm().clamp(min=1), dtype, "torch's operations")
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as failure:  # Triton's compiler, its assembler and the C compiler each raise types of their own.
-        triton_use.report(f"{launch.__name__} failed on {device}, for {dtype}", device, failure)
-        return False
-    return True
+def _tested_launch(configuration: Configuration, op: SecondOrderOp, method: Curvature) -> Launch:
+    generator = torch.Generator().manual_seed(0)
+    drawn = torch.randn(4, 5, configuration.width, generator=generator, dtype=configuration.dtype, device="cpu")
+    x, g, dg, dx = drawn.double()
+    tangent_of_g = dg if configuration.has_dg else None
+    cache = op.forward([x])
+    expected = method(op, [x], cache, g, tangent_of_g, [dx], [True])
+    arguments = x, [statistic.float() for statistic in cache[1:]], g, tangent_of_g, dx
+    # Over a width of one or two, a normalisation's curvature is zero or next to it.
+    triton_use.self_test(configuration.launch, configuration, arguments, expected, may_be_zero=True)
+    return configuration.launch
