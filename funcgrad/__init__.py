@@ -47,7 +47,7 @@ from funcgrad._diagnosis.check import check
 from funcgrad._diagnosis.report import Finding, Report
 from funcgrad._errors import ConvergenceError, FallbackWarning, TransformError
 from funcgrad._files import pickles as _pickles
-from funcgrad._files.loading import load
+from funcgrad._files.operator_files import load
 from funcgrad._influence.quadratic import output_covariance, self_influence
 from funcgrad._influence.ranking import TopInfluence
 from funcgrad._influence.scores import influence

@@ -1,5 +1,6 @@
 """One batch's part of a curvature matrix, as a computation that can be recorded or run again."""
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -71,7 +72,8 @@ class TermProduct(BatchProduct):
         scale: Callable[[float], float],
     ) -> None:
         self.matrix = matrix
-        self.term = term
+        self.term: Callable[[], Term] = lambda: term
+        self.weight = term.weight
         self.products = products
         self.as_params = as_params
         self.scale = scale
@@ -80,23 +82,28 @@ class TermProduct(BatchProduct):
         self.first_route: str | None = None
 
     @contextmanager
-    def evaluated(self, attempt: Attempt, leaves: Sequence[Tensor]) -> Iterator[Evaluation]:
-        with self.term.evaluated(attempt, self.as_params(leaves)) as evaluation:
+    def evaluated(self, term: Term, attempt: Attempt, leaves: Sequence[Tensor]) -> Iterator[Evaluation]:
+        with term.evaluated(attempt, self.as_params(leaves)) as evaluation:
+            self.weight = term.weight
             self.precision = max(self.precision, torch.finfo(evaluation.loss.dtype).eps)
             if self.is_kept:
                 outputs = evaluation.prediction.outputs.values() if evaluation.prediction else ()
                 with levels.outside_transforms(), calls.disable_torch_function():
                     tensors = [evaluation.loss, *(output.tensor for output in outputs)]
                     self.seen = [levels.first_sample(t).detach() for t in tensors if t.layout == torch.strided]
-            yield evaluation._replace(scale=self.scale(self.term.weight))
+            yield evaluation._replace(scale=self.scale(self.weight))
 
     def multiply(self, stacks: Sequence[Tensor]) -> Iterator[tuple[range, Uses]]:
-        verification_error = lambda chunk: self.term.verification_error(
-            ProductResult(chunk, self.as_params, self.scale(self.term.weight))
+        term = self.term()
+        verification_error = lambda chunk: term.verification_error(
+            ProductResult(chunk, self.as_params, self.scale(self.weight))
         )
         # A later run has the copies of a frozen model, which are not the real parameters.
         for done in self.products.chunks(
-            self.matrix, self.evaluated, stacks, None if self.first_route else verification_error
+            self.matrix,
+            functools.partial(self.evaluated, term),
+            stacks,
+            None if self.first_route else verification_error,
         ):
             if self.is_kept:
                 self.first_route = self.first_route or done.plan.route
@@ -107,13 +114,13 @@ class TermProduct(BatchProduct):
 
     def keep(self, spool: Spool, stacks: Sequence[Tensor] = ()) -> None:
         """`stacks` are a vector to run it on, by default zero."""
-        self.term.keep(spool)
         self.is_kept = True
         for _ in self.multiply(stacks or [torch.zeros_like(p)[None] for p in self.products.params]):
             pass
+        self.term = self.term().kept(spool)
 
     def has_weight(self) -> bool:
-        return self.term.weight != 0
+        return self.weight != 0
 
 
 class FisherProduct(BatchProduct):
@@ -121,7 +128,8 @@ class FisherProduct(BatchProduct):
 
     def __init__(self, problem: SampleProblem, chunk: Chunk, chosen: list[int], params: list[Tensor]) -> None:
         self.problem = problem
-        self.chunk = chunk
+        self.chunk: Callable[[], Chunk] = lambda: chunk
+        self.count = len(chunk.places)
         self.chosen = chosen
         self.likes = [widened(p) for p in params]
         self.rows: list[ParameterGrads] | None = self.read(chunk.uses)
@@ -132,7 +140,7 @@ class FisherProduct(BatchProduct):
         places = {index: place for place, index in enumerate(self.chosen)}
         uses = [(places[index], factors) for index, factors in uses if index in places]
         with without_autocast(self.likes[0].device):
-            return [rows.compact() for rows in ParameterGrads.each(uses, self.likes, len(self.chunk.places))]
+            return [rows.compact() for rows in ParameterGrads.each(uses, self.likes, self.count)]
 
     def confirm_rows(self, rows: list[ParameterGrads]) -> None:
         """By their products with a fixed vector, which do not depend on the form that the factors have."""
@@ -143,7 +151,7 @@ class FisherProduct(BatchProduct):
     def multiply(self, stacks: Sequence[Tensor]) -> Iterator[tuple[range, Uses]]:
         rows = self.rows
         if rows is None:
-            rows = self.read(self.problem.again(self.chunk))
+            rows = self.read(self.problem.again(self.chunk()))
             self.confirm_rows(rows)
         with without_autocast(self.likes[0].device):
             first, *others = (own.dots(stack) for own, stack in zip(rows, stacks))
@@ -160,3 +168,4 @@ class FisherProduct(BatchProduct):
         assert self.rows is not None
         self.confirm_rows(self.rows)
         self.rows = None
+        self.chunk = self.chunk().kept(spool)

@@ -2,17 +2,15 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from funcgrad._curvature.batch_products import FisherProduct, TermProduct
+from funcgrad._curvature.batch_sum import BatchSum, PieceBuilder
 from funcgrad._curvature.frozen import Frozen
 from funcgrad._curvature.gauss_newton import GAUSS_NEWTON
 from funcgrad._curvature.hessian import HESSIAN
-from funcgrad._curvature.linearised import Builder
 from funcgrad._curvature.objective import (
     Objective,
     ShardedObjective,
@@ -22,7 +20,6 @@ from funcgrad._curvature.objective import (
     stream_of,
 )
 from funcgrad._curvature.products import CurvatureKind, Products
-from funcgrad._curvature.saving import Saveable
 from funcgrad._curvature.sharded_operator import ShardedMatrix
 from funcgrad._curvature.stream import PenaltyTerm
 from funcgrad._curvature.terms import FunctionTerm, Term
@@ -32,7 +29,7 @@ from funcgrad._engine.sample_routes import SampleProblem
 from funcgrad._linalg.linear_maps import LinearCombination
 from funcgrad._linalg.operator import Operator, from_sum
 from funcgrad._linalg.space import Space
-from funcgrad._runtime import autocast, interrupts
+from funcgrad._runtime import interrupts
 from funcgrad._runtime.all_reduce import all_reduce_on_exit
 from funcgrad._runtime.arguments import check_chunk_size, check_max_memory
 from funcgrad._runtime.docstrings import shared_arguments
@@ -178,44 +175,45 @@ def _on_shards(
 
 
 class _OperatorBuilder:
-    def __init__(self, name: str, f: Any, params: PyTree, chunk_size: int | None, max_memory: int | None) -> None:
+    def __init__(
+        self, name: str, f: Callable[..., Tensor], params: PyTree, chunk_size: int | None, max_memory: int | None
+    ) -> None:
         check_chunk_size(chunk_size)
         check_max_memory(max_memory)
         if params is None and not isinstance(f, Objective):
             raise TypeError("params is missing. Pass the point at which to take the Hessian of this function.")
         if levels.depth():
             raise ValueError("An operator is a fixed matrix, so it cannot be made inside a transform. Use hvp there.")
-        params = f.params if params is None else params
+        own = f.params if isinstance(f, Objective) else {}
+        params = own if params is None else params
         require_values(params)
         leaves, self.spec = real_leaves(params, "params")
-        self.f, self.chunk_size = f, chunk_size
+        self.name = name
+        self.f = f
+        self.chunk_size = chunk_size
         self.stream = stream_of(f, self.spec.unflatten(leaves), False) if isinstance(f, Objective) else None
         with levels.outside_inference_mode():
             self.params = [leaf.detach().clone() for leaf in leaves]
-            self.rest = {n: p.detach().clone() for n, p in f.params.items() if n not in params} if self.stream else {}
-            space, device = Space.of(self.params, self.spec), leaves[0].device
-        dtypes = autocast.dtypes_used(leaves, device)
-        self.pieces = Saveable(name, space, max(torch.finfo(dtype).eps for dtype in dtypes), chunk_size)
-        self.pieces.ranks = self.stream.source.ranks if self.stream else None
-        self.room = free_bytes(device) / 3 if max_memory is None else max_memory
+            self.rest = {name: p.detach().clone() for name, p in own.items() if name not in params}
+            self.space = Space.of(self.params, self.spec)
+        self.room = free_bytes(leaves[0].device) / 3 if max_memory is None else max_memory
+
+    def freeze(self) -> Frozen:
+        if self.stream is None:
+            return Frozen([self.f], self.params)
+        bound = self.stream.source.bound
+        return Frozen([bound.model, bound.loss, bound.forward, self.stream.source.penalty], [*bound.originals.values()])
 
     @contextlib.contextmanager
-    def building(self) -> Iterator[Builder]:
-        def freeze() -> Frozen:
-            if self.stream is None:
-                return Frozen([self.f], self.params)
-            bound = self.stream.source.bound
-            return Frozen(
-                [bound.model, bound.loss, bound.forward, self.stream.source.penalty], list(bound.originals.values())
-            )
-
+    def building(self) -> Iterator[PieceBuilder]:
         with levels.outside_inference_mode(), torch.no_grad():
-            yield Builder(self.pieces, self.params, self.room, freeze)
+            yield PieceBuilder(self.params, self.space, self.room, self.freeze)
 
-    def operator(self) -> Operator:
-        if self.pieces.ranks is not None:
-            self.pieces.precision = max(self.pieces.ranks.gather(lambda: self.pieces.precision))
-        return from_sum(LinearCombination(self.pieces.space, ((1.0, self.pieces),)))
+    def operator(self, builder: PieceBuilder, scale: float) -> Operator:
+        ranks = self.stream.source.ranks if self.stream else None
+        precision = builder.precision if ranks is None else max(ranks.gather(lambda: builder.precision))
+        total = BatchSum(self.name, self.space, precision, builder.pieces, scale, self.chunk_size, ranks)
+        return from_sum(LinearCombination.of(total))
 
     def from_terms(self, matrix: CurvatureKind, args: Sequence[PyTree], progress: bool) -> Operator:
         stream = self.stream
@@ -246,8 +244,7 @@ class _OperatorBuilder:
                     TermProduct(HESSIAN if isinstance(term, PenaltyTerm) else matrix, term, products, as_params, scale)
                 )
                 advance(1)
-        self.pieces.scale = (units[0] if units else 0) / (stream.divisor() if stream else 1)
-        return self.operator()
+        return self.operator(builder, (units[0] if units else 0) / (stream.divisor() if stream else 1))
 
     def from_samples(self, progress: bool) -> Operator:
         assert self.stream is not None
@@ -263,14 +260,11 @@ class _OperatorBuilder:
             all_reduce_on_exit(source.ranks, [], "The parameters", self.params) as count,
         ):
             problem = SampleProblem(bound, SampleRequest(self.chunk_size, "different"))
-            groups = stream_samples(source.data, source.batch_dim)
-            kept = (replace(group, batches=[batch.kept(builder.spool) for batch in group.batches]) for group in groups)
             with problem.differentiator.grad_mode():
-                for chunk in problem.chunks(kept):
+                for chunk in problem.chunks(stream_samples(source.data, source.batch_dim)):
                     builder.add(FisherProduct(problem, chunk, chosen, self.params))
                     count.value += len(chunk.places)
                     advance(len(chunk.places))
         if not count.value:
             raise ValueError("data gave no samples. Pass a DataLoader or a list of batches.")
-        self.pieces.scale = 1.0 if source.is_summed() else 1 / count.value
-        return self.operator()
+        return self.operator(builder, 1.0 if source.is_summed() else 1 / count.value)

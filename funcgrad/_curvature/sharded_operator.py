@@ -11,7 +11,6 @@ from funcgrad._curvature.hessian import HESSIAN
 from funcgrad._curvature.products import CurvatureKind
 from funcgrad._curvature.sharded import ShardedPass, add_factors
 from funcgrad._curvature.stream import PenaltyTerm
-from funcgrad._linalg.files import Json, Writer
 from funcgrad._linalg.linear_maps import LinearMap
 from funcgrad._linalg.space import Space
 from funcgrad._runtime import autocast
@@ -85,8 +84,3 @@ class ShardedMatrix(LinearMap):
                             for _, uses in product.multiply(vector):
                                 add_factors(sums, uses, row, scale * self.unit / self.divisor)
             sums.finish()
-
-    def state(self, writer: Writer, scale: float) -> Json:
-        raise ValueError(
-            "An operator of a model under fully_shard (FSDP2) cannot be saved, since no rank holds all of it."
-        )

@@ -258,8 +258,9 @@ class BatchTerm(Term):
     def verification_error(self, result: RouteResult) -> str | None:
         return self.stream.verifier.verification_error(result, self.batch)
 
-    def keep(self, spool: Spool) -> None:
-        self.batch = self.batch.kept(spool)
+    def kept(self, spool: Spool) -> Callable[[], Term]:
+        stream, batch, others = self.stream, self.batch.kept(spool), (self.weight, self.counted, self.noise)
+        return lambda: BatchTerm(stream, batch(), *others)
 
 
 @dataclass
@@ -276,6 +277,3 @@ class PenaltyTerm(Term):
         given = {id(bound.originals[name]): p for name, p in values.items()}
         call = lambda: self.penalty(values)
         return function_evaluated(attempt, call, "penalty(params)", [self.penalty, bound.model], given, stream.attached)
-
-    def keep(self, spool: Spool) -> None:
-        pass

@@ -11,7 +11,6 @@ from funcgrad._engine.tape import Differentiator
 from funcgrad._engine.verification import RouteResult
 from funcgrad._model.bound import Evaluation
 from funcgrad._runtime.spool import Spool
-from funcgrad._trees import tree
 from funcgrad._trees.tree import PyTree
 
 
@@ -26,9 +25,9 @@ class Term:
         """How a route's result departs from the untouched model. A plain function has no model to compare with."""
         return None
 
-    def keep(self, spool: Spool) -> None:
-        """Take a copy of the term's data, so that it can be evaluated again later."""
-        raise NotImplementedError
+    def kept(self, spool: Spool) -> Callable[[], "Term"]:
+        """A function that gives the term with a copy of its data, so that it can be evaluated again later."""
+        return lambda: self
 
 
 class FunctionTerm(Term):
@@ -37,12 +36,12 @@ class FunctionTerm(Term):
     def __init__(self, f: Callable[..., Tensor], args: Sequence[PyTree], differentiator: Differentiator) -> None:
         self.f = f
         self.args = [differentiator.prepared(arg) if isinstance(arg, Tensor) else arg for arg in args]
-        self.attached = differentiator.recording
+        self.differentiator = differentiator
 
     def evaluated(self, attempt: Attempt, params: PyTree) -> AbstractContextManager[Evaluation]:
         call = lambda: self.f(params, *self.args)
-        return function_evaluated(attempt, call, "f(params)", [self.f, self.args], {}, self.attached)
+        return function_evaluated(attempt, call, "f(params)", [self.f, self.args], {}, self.differentiator.recording)
 
-    def keep(self, spool: Spool) -> None:
-        copies = iter(spool.keep(tree.tensors(self.args)))
-        self.args = tree.map_tensors(lambda _: next(copies), self.args)
+    def kept(self, spool: Spool) -> Callable[[], Term]:
+        f, args, differentiator = self.f, spool.keep(self.args), self.differentiator
+        return lambda: FunctionTerm(f, args(), differentiator)

@@ -1,8 +1,9 @@
 """A batch as users pass it, and where its samples are."""
 
 import functools
+import itertools
 import numbers
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -158,9 +159,11 @@ class Batch:
         """A copy with the same history, which a loader cannot overwrite."""
         return self.copied(t.clone() for t in self.tensors)
 
-    def kept(self, spool: Spool) -> "Batch":
-        """A copy that stays as it is, whatever the loader or the user do next."""
-        return self.with_all_tensors(iter(spool.keep(self.all_tensors())))
+    def kept(self, spool: Spool) -> Callable[[], "Batch"]:
+        """A function that gives a copy of the batch as it is now, whatever the loader or the user do next."""
+        copies = spool.keep(self.all_tensors())
+        emptied = self.with_all_tensors(itertools.repeat(torch.empty(0, device="cpu")))
+        return lambda: emptied.with_all_tensors(iter(copies()))
 
     def all_tensors(self) -> list[Tensor]:
         """Also those in its graphs, and those of the sample that it was cut from."""

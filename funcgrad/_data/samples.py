@@ -1,6 +1,6 @@
 """What counts as one sample, and which samples can run under one `vmap`."""
 
-from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -219,10 +219,11 @@ class SampleGroup:
         """The same samples with the padding that was cut off."""
         return replace(self, batches=[batch.uncut or batch for batch in self.batches])
 
-    def kept(self, spool: Spool) -> "SampleGroup":
-        """A copy in one piece of the spool, since a process can map only so many files."""
-        copies = iter(spool.keep([tensor for batch in self.batches for tensor in batch.all_tensors()]))
-        return replace(self, batches=[batch.with_all_tensors(copies) for batch in self.batches])
+    def kept(self, spool: Spool) -> Callable[[], "SampleGroup"]:
+        """As `Batch.kept`."""
+        copies = [batch.kept(spool) for batch in self.batches]
+        emptied = replace(self, batches=[])
+        return lambda: replace(emptied, batches=[copy() for copy in copies])
 
     @contextmanager
     def under_vmap(self, randomness: Randomness) -> Iterator[tuple[Batch, flat_transforms.Unwrap]]:
@@ -324,6 +325,11 @@ def stream_samples(data: PyTree, batch_dim: PyTree, root: str = "data") -> Itera
         for group in read_samples(batch, batch_dim, root if single else f"{root}[{i}]", count):
             count += len(group.places)
             yield group
+
+
+def is_in_memory(data: PyTree) -> bool:
+    """Whether it gives the same tensors each time that it is read. A loader may overwrite or augment them."""
+    return isinstance(data, list | Samples) or is_one_batch(data)
 
 
 def expected_count(data: PyTree, batch_dim: PyTree = None) -> int | None:

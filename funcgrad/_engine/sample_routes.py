@@ -31,6 +31,7 @@ from funcgrad._model.model_state import ModelState
 from funcgrad._rules import scope
 from funcgrad._runtime import autocast, tuning
 from funcgrad._runtime.memory import ALWAYS_FITS
+from funcgrad._runtime.spool import Spool
 from funcgrad._state.random import RandomState
 from funcgrad._torch import modules
 from funcgrad._verify.isolation import without_gradient_hooks
@@ -74,6 +75,11 @@ class Chunk:
     @property
     def losses(self) -> Tensor:
         return self.values[0]
+
+    def kept(self, spool: Spool) -> Callable[[], "Chunk"]:
+        """A function that gives the chunk without its results, for `SampleProblem.again`."""
+        group, plan, random = self.group.kept(spool), self.plan, self.random
+        return lambda: Chunk(group(), [], [], plan, random)
 
 
 def _as_planned(group: SampleGroup, plan: Plan) -> SampleGroup:

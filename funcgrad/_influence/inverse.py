@@ -54,7 +54,7 @@ def damped_inverse(
     approximation = None
     scale, part = matrix.sole_part() or (0.0, None)
     if getattr(part, "name", None) == GAUSS_NEWTON_NAME and not isinstance(part, BlockDiagonal) and scale > 0:
-        approximation = (scale * _ekfac(job, data)).damped(dict(zip(job.values, matrix.total_shifts())))
+        approximation = (scale * _ekfac(job, data)).damped(dict(zip(job.values, matrix.shifts)))
     if damping is None:
         mean = float(trace(approximation or curvature, generator=_seeded_generator()).value) / curvature.shape[0]
         if not mean > 0:

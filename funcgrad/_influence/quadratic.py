@@ -168,7 +168,7 @@ def _blocks_of(op: Operator, job: Reduction) -> list[Block] | None:
     scale, part = matrix.sole_part() or (0.0, None)
     if not isinstance(part, BlockDiagonal) or part.space.shapes != [like.shape for like in job.likes]:
         return None
-    blocks = [block.shifted(scale, matrix.total_shifts()) for block in part.blocks]
+    blocks = [block.shifted(scale, matrix.shifts) for block in part.blocks]
     supported = [
         block
         for block in blocks

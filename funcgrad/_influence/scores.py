@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from funcgrad._data.batch import is_one_batch
 from funcgrad._data.loaders import in_dataset_order
-from funcgrad._data.samples import Randomness, SampleGroup, Samples, expected_count
+from funcgrad._data.samples import Randomness, SampleGroup, expected_count, is_in_memory
+from funcgrad._data.tiny_batches import merge_tiny_batches
 from funcgrad._engine.request import SampleRequest
 from funcgrad._influence.eval_mode import eval_mode
 from funcgrad._influence.inverse import damped_inverse
@@ -110,17 +110,17 @@ def influence(
         with job.all_reduce_on_exit():
             # Several passes read copies, so that each finds the same samples, also if the loader augments them.
             is_one_pass = count is not None and count <= capacity
-            is_in_memory = isinstance(data, list | Samples) or is_one_batch(data)
             spooled = None
-            if not (is_one_pass or is_in_memory):
-                spooled = list(job.groups(data, Spool(min(room, ALWAYS_FITS))))
+            if not (is_one_pass or is_in_memory(data)):
+                spool = Spool(min(room, ALWAYS_FITS))
+                spooled = [group.kept(spool) for group in merge_tiny_batches(job.groups(data))]
         scores = PerSample()
         indices = PerSample()
         for places, directions in query_rows(query_job, queries, min(capacity, count or capacity)):
             for piece in directions.split(max(1, step)):
                 piece.copy_((inverse @ piece.T).T)
             with job.all_reduce_on_exit():
-                groups = job.groups(data) if spooled is None else map(_without_caches, spooled)
+                groups = job.groups(data) if spooled is None else (read() for read in spooled)
                 chunks = _scores(job, groups, expected_count(data), directions, per_token)
                 empty = job.empty(0, 1, len(places))
                 if top_k is None:
@@ -133,11 +133,6 @@ def influence(
             raise ValueError("queries has no samples, so there is nothing to explain. Pass at least one.")
         result = (scores.joined() if per_token else scores.joined().sum(2)).contiguous()
         return result if top_k is None else TopInfluence(result, indices.joined())
-
-
-def _without_caches(group: SampleGroup) -> SampleGroup:
-    """A batch keeps the single graphs that it was cut into, which must not pile up."""
-    return replace(group, batches=[replace(batch) for batch in group.batches])
 
 
 def _check(job: Reduction, queries: int | None, samples: int | None, top_k: int | None, max_memory: int | None) -> None:

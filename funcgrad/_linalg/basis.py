@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from funcgrad._linalg.files import Json, Writer
 from funcgrad._runtime import tensor_cores
 from funcgrad._runtime.devices import widest_float
 from funcgrad._torch import matmul
@@ -55,9 +54,6 @@ class Basis:
     def diagonal_of(self, eigenvalues: Tensor, axis: int = -1) -> Tensor:
         """The diagonal of Q diag(v) Q', for each vector v along the axis."""
         return _multiply([block.square() for block in self.blocks], eigenvalues, axis)
-
-    def state(self, writer: Writer) -> Json:
-        return [writer.constant(block) for block in self.blocks]
 
 
 def _eigh(covariance: Tensor) -> tuple[Tensor, Tensor]:

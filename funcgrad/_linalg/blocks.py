@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from funcgrad._linalg.coefficients import Coefficients, Scalar, is_same
-from funcgrad._linalg.files import Json, Writer, write_space
 from funcgrad._linalg.linear_maps import LinearCombination, LinearMap, SpectrumError
 from funcgrad._linalg.space import Space
 from funcgrad._runtime.autocast import without_autocast
@@ -65,9 +64,6 @@ class Block:
         """Whether it has a basis, so that each eigenvalue bears the rounding of the largest."""
         return False
 
-    def state(self, writer: Writer) -> Json:
-        raise NotImplementedError
-
 
 def wide_sum(values: Tensor) -> Tensor:
     """Rows are added up in their own dtype, since a sum in a wider one would first copy them."""
@@ -113,9 +109,6 @@ class DiagonalBlock(Block):
 
     def power(self, exponent: float) -> Block:
         return replace(self, eigenvalues=self.eigenvalues.pow(exponent))
-
-    def state(self, writer: Writer) -> Json:
-        return {"kind": "diagonal", "parameter": self.parameter, "eigenvalues": writer.constant(self.eigenvalues)}
 
 
 class BlockDiagonal(LinearMap):
@@ -242,17 +235,6 @@ class BlockDiagonal(LinearMap):
             f"The operator is singular to rounding{self._where(block)}: an eigenvalue cannot be told from zero, so it "
             f"has no {wanted}. Use op.damped(amount), with a larger amount if it is damped already."
         )
-
-    def state(self, writer: Writer, scale: float) -> Json:
-        writer.needs_version(2)
-        return {
-            "kind": "blocks",
-            "name": self.name,
-            "scale": scale,
-            "singular": self.is_singular,
-            "space": write_space(self.space),
-            "blocks": [block.state(writer) for block in self.blocks],
-        }
 
     def _shifted(self, scale: Scalar, shifts: Sequence[Scalar]) -> Iterator[Block | None]:
         """One at a time, so that only one block's temporaries are alive."""

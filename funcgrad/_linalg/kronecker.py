@@ -13,7 +13,6 @@ from torch import Tensor
 from funcgrad._linalg.basis import Basis
 from funcgrad._linalg.blocks import Block, scaled_and_shifted, wide_sum
 from funcgrad._linalg.coefficients import Scalar, is_same
-from funcgrad._linalg.files import Json, Writer
 from funcgrad._linalg.rank_one import RankOneUpdates
 from funcgrad._runtime.devices import widest_float
 from funcgrad._runtime.memory import ALWAYS_FITS
@@ -119,17 +118,6 @@ class KroneckerBlock(Block):
     def power(self, exponent: float) -> Block:
         return replace(self, eigenvalues=self.eigenvalues.pow(exponent))
 
-    def state(self, writer: Writer) -> Json:
-        return {
-            "kind": "kronecker",
-            "weight": self.weight,
-            "bias": self.bias,
-            "transposed": self.transposed,
-            "outputs": self.outputs.state(writer),
-            "inputs": self.inputs.state(writer),
-            "eigenvalues": writer.constant(self.eigenvalues),
-        }
-
 
 @dataclass(frozen=True, eq=False)
 class BiasShiftedBlock(Block):
@@ -214,14 +202,3 @@ class BiasShiftedBlock(Block):
 
     def power(self, exponent: float) -> Block:
         return replace(self, exponent=self.exponent * exponent, factor=self.factor**exponent)
-
-    def state(self, writer: Writer) -> Json:
-        return {
-            "kind": "bias_shifted",
-            "base": self.base.state(writer),
-            "scale": self.scale,
-            "weight_shift": self.weight_shift,
-            "bias_shift": self.bias_shift,
-            "exponent": self.exponent,
-            "factor": self.factor,
-        }

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from funcgrad._linalg.files import Json, Writer, write_space
 from funcgrad._linalg.space import Space, joined
 from funcgrad._runtime.autocast import without_autocast
 from funcgrad._runtime.ranks import Ranks
@@ -57,13 +56,6 @@ class LinearMap:
     def require_fixed(self) -> None:
         """Raise if the matrix depends on a value that an active transform follows."""
 
-    def state(self, writer: Writer, scale: float) -> Json:
-        """`scale * M` as a part of a file. Its tensors go to the writer."""
-        raise ValueError(
-            "An Operator made from a function cannot be saved, since a file holds no code. Save the operators that "
-            "hessian_operator and its siblings return, or the tensor from to_dense()."
-        )
-
 
 @contextmanager
 def plain_arithmetic(device: torch.device) -> Iterator[None]:
@@ -77,14 +69,12 @@ class LinearCombination(NamedTuple):
 
     space: Space
     parts: tuple[tuple[float, LinearMap], ...]
-    shift: float = 0.0
-    """Added to the whole diagonal."""
-    shifts: tuple[float, ...] = ()
-    """Added besides, one to each parameter's diagonal. Empty for none."""
+    shifts: tuple[float, ...]
+    """What is added to each parameter's diagonal."""
 
     @classmethod
     def of(cls, part: LinearMap) -> "LinearCombination":
-        return cls(part.space, ((1.0, part),))
+        return cls(part.space, ((1.0, part),), (0.0,) * len(part.space.likes))
 
     @property
     def ranks(self) -> Ranks | None:
@@ -94,31 +84,19 @@ class LinearCombination(NamedTuple):
     def precision(self) -> float:
         return max(part.precision for _, part in self.parts)
 
-    def total_shifts(self) -> list[float]:
-        """All that is added to each parameter's diagonal."""
-        own = self.shifts or [0.0] * len(self.space.likes)
-        return [self.shift + shift for shift in own]
-
     def scaled(self, factor: float) -> "LinearCombination":
         parts = tuple((scale * factor, part) for scale, part in self.parts)
-        shifts = tuple(shift * factor for shift in self.shifts)
-        return LinearCombination(self.space, parts, self.shift * factor, shifts)
+        return LinearCombination(self.space, parts, tuple(shift * factor for shift in self.shifts))
 
     def damped(self, amounts: Sequence[float]) -> "LinearCombination":
         """With one more amount on each parameter's diagonal."""
-        totals = tuple(shift + amount for shift, amount in zip(self.total_shifts(), amounts, strict=True))
-        if len(set(totals)) == 1:
-            return LinearCombination(self.space, self.parts, totals[0])
-        return LinearCombination(self.space, self.parts, 0.0, totals)
+        return self._replace(shifts=tuple(shift + amount for shift, amount in zip(self.shifts, amounts, strict=True)))
 
     def plus(self, other: "LinearCombination") -> "LinearCombination":
         """The spaces match, or one is a plain vector, which takes the structure of the other."""
         space = other.space if self.space.is_vector else self.space
-        total = LinearCombination(space, self.parts + other.parts, self.shift + other.shift)
-        for shifts in (self.shifts, other.shifts):
-            if shifts:
-                total = total.damped(shifts)
-        return total
+        ours, theirs = (m.shifts * len(space.likes) if m.space.is_vector else m.shifts for m in (self, other))
+        return LinearCombination(space, self.parts + other.parts, ours).damped(theirs)
 
     def write(self, outs: list[Tensor], stacks: Sequence[Tensor]) -> None:
         """Overwrite `outs` with the products."""
@@ -131,7 +109,7 @@ class LinearCombination(NamedTuple):
         for scale, part in others:
             for out, product in zip(outs, self._products(part, scale, outs, stacks)):
                 out.add_(product)
-        for out, stack, shift in zip(outs, stacks, self.total_shifts()):
+        for out, stack, shift in zip(outs, stacks, self.shifts):
             if shift:
                 out.add_(stack.to(out), alpha=shift)
 
@@ -159,12 +137,12 @@ class LinearCombination(NamedTuple):
                     return None
                 total = entries.mul_(scale) if total is None else total.add_(entries, alpha=scale)
             assert total is not None
-            for entries, shift in zip(self.space.split(total), self.total_shifts()):
+            for entries, shift in zip(self.space.split(total), self.shifts):
                 entries.add_(shift)
         return total
 
     def trace(self) -> float | None:
-        total = sum(shift * like.numel() for shift, like in zip(self.total_shifts(), self.space.likes))
+        total = sum(shift * like.numel() for shift, like in zip(self.shifts, self.space.likes))
         with plain_arithmetic(self.space.widest.device):
             for scale, part in self.parts:
                 value = part.trace()
@@ -178,33 +156,25 @@ class LinearCombination(NamedTuple):
             return None
         scale, part = sole
         with plain_arithmetic(self.space.widest.device):
-            return part.power(exponent, scale, self.total_shifts())
+            return part.power(exponent, scale, self.shifts)
 
     def logdet(self) -> float | None:
         if (sole := self.sole_part()) is None:
             return None
         scale, part = sole
         with plain_arithmetic(self.space.widest.device):
-            return part.logdet(scale, self.total_shifts())
+            return part.logdet(scale, self.shifts)
 
     def require_fixed(self) -> None:
         for _, part in self.parts:
             part.require_fixed()
 
-    def state(self, writer: Writer) -> Json:
-        parts = [part.state(writer, scale) for scale, part in self.parts]
-        written = {"space": write_space(self.space), "shift": self.shift, "parts": parts}
-        if self.shifts:
-            writer.needs_version(2)
-            written["shifts"] = list(self.shifts)
-        return written
-
     def __str__(self) -> str:
         terms = [repr(part) if scale == 1 else f"{scale:g} * {part!r}" for scale, part in self.parts]
-        if self.shifts:
-            terms.append(f"damping from {min(self.total_shifts()):g} to {max(self.total_shifts()):g}")
-        elif self.shift:
-            terms.append(f"{self.shift:g} * I")
+        if len(set(self.shifts)) > 1:
+            terms.append(f"damping from {min(self.shifts):g} to {max(self.shifts):g}")
+        elif self.shifts[0]:
+            terms.append(f"{self.shifts[0]:g} * I")
         return " + ".join(terms)
 
 

@@ -2,16 +2,16 @@
 
 import math
 import numbers
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import IO, TYPE_CHECKING, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from funcgrad._errors import needing_extra
-from funcgrad._linalg import files
 from funcgrad._linalg.arguments import flat_copy, read_amounts, read_number, read_vectors
 from funcgrad._linalg.blocks import BlockDiagonal
 from funcgrad._linalg.coefficients import Coefficients, Scalar, needs_derivative
@@ -193,7 +193,7 @@ class Operator:
         scale, part = self._sum.sole_part() or (0.0, None)
         if not isinstance(part, BlockDiagonal):
             raise not_differentiable()
-        return Coefficients(scale, self._sum.total_shifts())
+        return Coefficients(scale, self._sum.shifts)
 
     def _scalar(self, value: Scalar) -> Scalar:
         if needs_derivative(value):
@@ -305,9 +305,12 @@ class Operator:
         return LinearOperator(self.shape, product, product, product, numpy_dtype, product)
 
     @interrupts.safe
-    def save(self, file: files.File) -> None:
+    def save(self, file: str | os.PathLike[str] | IO[bytes]) -> None:
         """Write the operator to a path, atomically, or to a binary buffer. The file reveals the data and weights."""
-        files.save(sum_of(self).state, file)
+        # The one import of a higher package: a file must know every kind of matrix, also those that come from models.
+        from funcgrad._files.operator_files import save
+
+        save(sum_of(self), file)
 
     def _fields(self) -> list[tuple[str, str]]:
         return [

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from funcgrad._linalg.blocks import BlockDiagonal, wide_sum
-from funcgrad._linalg.files import Json, Writer
 from funcgrad._linalg.linear_maps import LinearCombination, LinearMap, SpectrumError
 
 
@@ -65,6 +64,3 @@ class Scaled(LinearMap):
 
     def require_fixed(self) -> None:
         self.matrix.require_fixed()
-
-    def state(self, writer: Writer, scale: float) -> Json:
-        raise ValueError("The result of op.scaled(d) cannot be saved. Save op and d, and scale again after loading.")

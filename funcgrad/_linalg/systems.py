@@ -9,7 +9,6 @@ from torch import Tensor
 
 from funcgrad._errors import ConvergenceError
 from funcgrad._linalg import vectors
-from funcgrad._linalg.files import Json, Writer
 from funcgrad._linalg.krylov import Krylov
 from funcgrad._linalg.linear_maps import LinearCombination, LinearMap, SpectrumError
 from funcgrad._linalg.space import joined
@@ -157,16 +156,3 @@ class Inverse(LinearMap):
 
     def require_fixed(self) -> None:
         self.matrix.require_fixed()
-
-    def state(self, writer: Writer, scale: float) -> Json:
-        writer.needs_version(2)
-        tol = self.settings.tol
-        preconditioner = self.settings.preconditioner
-        return {
-            "kind": "inverse",
-            "scale": scale,
-            "matrix": self.matrix.state(writer),
-            "tol": None if tol is None else float(tol),
-            "max_iterations": int(self.settings.max_iterations),
-            "preconditioner": None if preconditioner is None else preconditioner.state(writer),
-        }

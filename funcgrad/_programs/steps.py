@@ -14,7 +14,6 @@ from torch import Tensor
 from funcgrad._primitives.attention import attention_stage
 from funcgrad._primitives.kernel import Kernel, Operand
 from funcgrad._primitives.recurrence import Recurrence
-from funcgrad._programs import portable
 from funcgrad._programs.operands import Argument
 from funcgrad._torch import levels, matmul, operators, replaying
 from funcgrad._torch.replaying import Operator
@@ -126,7 +125,7 @@ def operation(name: str) -> Operation:
     in_place = operators.find(name.replace(facts.short, f"{facts.short}_", 1)) if facts.short in _IN_PLACE else None
     # Only the allowed operators are trusted never to return an alias that their schema does not declare.
     fresh = not facts.is_view and is_allowed(name)
-    call = portable.on_any_device(func)
+    call = replaying.without_python_wrapper(func)
     return Operation(
         name, call, not fresh, operators.has_vmap_rule(func), in_place and replaying.without_python_wrapper(in_place)
     )
@@ -138,7 +137,12 @@ def as_step(target: Argument, args: list[Argument]) -> tuple[str, list[Argument]
         return target.name, args
     if target is operator.getitem:
         return "item", args
-    return portable.as_native_operator(operators.facts(target).name, args)
+    name = operators.facts(target).name
+    if name in ("aten.cudnn_batch_norm_backward.default", "aten.miopen_batch_norm_backward.default"):
+        # A file may name only the native operator, which every device has.
+        input, cotangent, *statistics, eps = args[:8]
+        return "aten.native_batch_norm_backward.default", [cotangent, input, *statistics, True, eps, [True] * 3]
+    return name, args
 
 
 def is_allowed(name: str) -> bool:

@@ -1,69 +1,116 @@
-"""Copies of tensors that outlast their originals: in memory up to a limit, and beyond it in temporary files."""
+"""Copies of tensors that outlast their originals: in memory up to a limit, and beyond it in an encrypted file.
 
-import mmap
+What is stored is handed back as a function without arguments, which gives the value whenever it is called.
+"""
+
+import functools
 import os
-import sys
+import secrets
 import tempfile
-from collections.abc import Sequence
-from typing import IO
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import IO, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-_ALIGNMENT = 64
-_CAN_DELETE_MAPPED_FILES = sys.platform != "win32"
+from funcgrad._runtime.unwatched import Unwatched
+from funcgrad._torch.operators import is_dense
+from funcgrad._trees import tree
+
+T = TypeVar("T")
+
+_PIECE_BYTES = 1 << 20
+_AES_BLOCK_BYTES = 16
 
 
-def raw_bytes(tensor: Tensor) -> NDArray[np.uint8]:
+def byte_pieces(tensor: Tensor) -> Iterator[bytes]:
     """The values in row-major order."""
-    flat = tensor.detach().cpu().resolve_conj().contiguous()
-    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy()
+    dense = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    raw: NDArray[np.uint8] = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
+    for start in range(0, len(raw), _PIECE_BYTES):
+        yield raw[start : start + _PIECE_BYTES].tobytes()
 
 
 class Spool:
-    """Keeps the first `in_memory` bytes in memory."""
+    """Keeps the first `in_memory` bytes of CPU tensors in memory. Tensors on an accelerator stay there."""
 
     def __init__(self, in_memory: float) -> None:
         self.room = in_memory
+        self.file = EncryptedFile()
 
-    def keep(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Copies without a graph. Only dense tensors on the CPU move to a file."""
-        movable = [t for t in tensors if t.device.type == "cpu" and t.layout == torch.strided and t.numel()]
-        self.room -= sum(t.nbytes for t in movable)
-        moved = {}
-        if movable and self.room < 0:
-            moved = dict(zip(map(id, movable), mapped(movable)))
-        copies = [moved[id(t)] if id(t) in moved else t.detach().clone() for t in tensors]
-        return [copy.requires_grad_(t.requires_grad) for copy, t in zip(copies, tensors)]
+    def keep(self, value: T) -> Callable[[], T]:
+        """Take a copy of a tree of tensors, without their graphs."""
+        return _stored(value, self._keep_tensor)
 
-
-def mapped(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Copies on the CPU that are read from a temporary file on demand. The file goes when they do."""
-    if _CAN_DELETE_MAPPED_FILES:
-        # Torch maps a file by its name and then closes it. Python's map would use up a descriptor for each batch.
-        descriptor, path = tempfile.mkstemp()
-        try:
-            with open(descriptor, "wb") as file:
-                offsets = _write(file, tensors)
-            whole = torch.from_file(path, shared=False, size=os.path.getsize(path), dtype=torch.uint8, device="cpu")
-        finally:
-            os.unlink(path)
-    else:
-        # Windows deletes this file when its last handle is closed, and the map holds one.
-        with tempfile.TemporaryFile() as unnamed:
-            offsets = _write(unnamed, tensors)
-            whole = torch.frombuffer(mmap.mmap(unnamed.fileno(), 0, access=mmap.ACCESS_COPY), dtype=torch.uint8)
-    return [whole[at : at + t.nbytes].view(t.dtype).view(t.shape) for at, t in zip(offsets, tensors)]
+    def _keep_tensor(self, tensor: Tensor) -> Callable[[], Tensor]:
+        if tensor.is_cpu and is_dense(tensor):
+            if tensor.nbytes > self.room:
+                return self.file.write(tensor)
+            self.room -= tensor.nbytes
+        return _constant(tensor.detach().clone().requires_grad_(tensor.requires_grad))
 
 
-def _write(file: IO[bytes], tensors: Sequence[Tensor]) -> list[int]:
-    """Write the values, and return where each tensor starts. Padding comes first, as an empty file cannot be mapped."""
-    offsets = []
-    for tensor in tensors:
-        file.write(bytes(_ALIGNMENT - file.tell() % _ALIGNMENT))
-        offsets.append(file.tell())
-        file.write(raw_bytes(tensor).data)
-    file.flush()
-    return offsets
+class EncryptedFile(Unwatched):
+    """A temporary file for private data. It is opened at the first write.
+
+    The system removes the file when the process ends, however it ends, but its blocks stay on the disk. So each tensor
+    is encrypted with a key of its own, which exists only in the function that reads it.
+    """
+
+    def __init__(self) -> None:
+        self._unused: dict[int, list[int]] = defaultdict(list)
+        """For each size, the offsets of tensors that can no longer be read. Later ones take their places."""
+
+    @functools.cached_property
+    def _file(self) -> IO[bytes]:
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        return file
+
+    def write(self, value: T) -> Callable[[], T]:
+        """Store a tree of tensors. They come back without their graphs, on their devices and in their memory format."""
+        return _stored(value, self._write_tensor)
+
+    def _write_tensor(self, tensor: Tensor) -> Callable[[], Tensor]:
+        if not (is_dense(tensor) and tensor.numel()):
+            return _constant(tensor)
+        # Most programs never get here, and need not wait for this import.
+        from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
+
+        # The key serves only once, so the counter can start from zero.
+        cipher = Cipher(algorithms.AES(secrets.token_bytes(32)), modes.CTR(bytes(_AES_BLOCK_BYTES)))
+        # A clone has no gaps, and keeps the order of the axes in memory, which dropout's masks depend on.
+        dense = tensor.detach() if tensor.is_contiguous() else tensor.detach().clone()
+        size, shape, stride = dense.nbytes, dense.shape, dense.stride()
+        dtype, device, requires_grad = tensor.dtype, tensor.device, tensor.requires_grad
+        unused = self._unused[size]
+        offset = self._file.seek(unused.pop()) if unused else self._file.seek(0, os.SEEK_END)
+        encryptor = cipher.encryptor()
+        for piece in byte_pieces(dense.as_strided((dense.numel(),), (1,))):
+            self._file.write(encryptor.update(piece))
+        self._file.flush()
+
+        def read() -> Tensor:
+            # A map does not depend on the file's position, which threads and forked processes share.
+            encrypted = np.memmap(self._file, np.uint8, "r", offset, (size,))
+            raw = np.empty(size + _AES_BLOCK_BYTES, np.uint8)
+            cipher.decryptor().update_into(encrypted.data, raw.data)
+            values = torch.from_numpy(raw[:size]).view(dtype).as_strided(shape, stride)
+            return values.to(device).requires_grad_(requires_grad)
+
+        weakref.finalize(read, unused.append, offset)
+        return read
+
+
+def _constant(value: T) -> Callable[[], T]:
+    return lambda: value
+
+
+def _stored(value: T, store: Callable[[Tensor], Callable[[], Tensor]]) -> Callable[[], T]:
+    leaves, spec = tree.flatten(value)
+    readers = [store(leaf) if isinstance(leaf, Tensor) else _constant(leaf) for leaf in leaves]
+    return lambda: spec.unflatten([read() for read in readers])  # type: ignore[return-value]

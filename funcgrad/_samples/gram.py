@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from funcgrad._data.samples import Randomness, expected_count
+from funcgrad._data.samples import Randomness, expected_count, is_in_memory
+from funcgrad._data.tiny_batches import merge_tiny_batches
 from funcgrad._engine.outcome import Outcome, joined
 from funcgrad._engine.request import SampleRequest
 from funcgrad._engine.sample_routes import Chunk
@@ -47,7 +48,7 @@ class _Tile:
     """Chunks whose factors fit in memory together."""
 
     places: list[int] = field(default_factory=list)
-    chunks: list[Chunk] = field(default_factory=list)
+    chunks: list[Callable[[], Chunk]] = field(default_factory=list)
     grads: list[ChunkGrads] = field(default_factory=list)
     """Empty once they have been freed."""
     nbytes: int = 0
@@ -145,7 +146,8 @@ class Gram:
 
     def recomputed(self, tile: _Tile) -> list[ChunkGrads]:
         chunks = []
-        for chunk in tile.chunks:
+        for read in tile.chunks:
+            chunk = read()
             with self.job.users_autocast():
                 chunks.append(self.grads(self.job.problem.again(chunk), len(chunk.places)))
         return _with_small_chunks_joined(chunks)
@@ -162,7 +164,11 @@ class Gram:
                     self.blocks[tile, kept] = self.block(tile.grads, kept.grads)
                 tile.grads = []
 
-        for chunk, _ in self.job.chunks(data, spool=self.spool, root=root, require=require):
+        groups = merge_tiny_batches(self.job.groups(data, root, require))
+        if not is_in_memory(data):
+            # The first layer's factors share memory with the batch, which the loader may overwrite.
+            groups = (group.kept(Spool(math.inf))() for group in groups)
+        for chunk in self.job.tracked(self.job.problem.chunks(groups), expected_count(data)):
             nbytes = sum(t.nbytes for t in {t.data_ptr(): t for t in tensors_of(chunk.uses)}.values())
             if tiles[-1].places and tiles[-1].nbytes + nbytes > self.tile_bytes:
                 close(tiles[-1])
@@ -170,7 +176,7 @@ class Gram:
             tile = tiles[-1]
             tile.grads.append(self.grads(chunk.uses, len(chunk.places)))
             tile.places += chunk.places
-            tile.chunks.append(chunk)
+            tile.chunks.append(chunk.kept(self.spool))
             tile.nbytes += nbytes
         close(tiles[-1])
         return [tile for tile in tiles if tile.places]

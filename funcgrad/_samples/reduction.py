@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from funcgrad._data.batch import is_one_batch
 from funcgrad._data.loaders import in_dataset_order
 from funcgrad._data.samples import SampleGroup, expected_count, stream_samples
-from funcgrad._data.tiny_batches import merge_tiny_batches
 from funcgrad._engine.request import SampleRequest
 from funcgrad._engine.sample_routes import Chunk, SampleProblem
 from funcgrad._factors.factors import Uses
@@ -26,7 +25,6 @@ from funcgrad._runtime.all_reduce import all_reduce_on_exit
 from funcgrad._runtime.progress import progress_bar
 from funcgrad._runtime.ranks import Ranks
 from funcgrad._runtime.sharded_ranks import ShardedRanks
-from funcgrad._runtime.spool import Spool
 from funcgrad._torch import levels
 from funcgrad._trees.tree import PyTree
 from funcgrad._verify.reductions import ResultCheck
@@ -100,13 +98,12 @@ class Reduction:
     def groups(
         self,
         data: PyTree,
-        spool: Spool | None = None,
         root: str = "data",
         require: Callable[[int], None] | None = None,
         *,
         numbered: bool = True,
     ) -> Iterable[SampleGroup]:
-        """With a spool, batches are copied there, so that a chunk can run again later, and tiny ones are joined.
+        """The samples of `data`, in groups that run together.
 
         `require` is told how many samples there are at least, as early as that is known, and may refuse.
         `numbered` says whether the result has an entry for each sample, so that their order matters.
@@ -119,9 +116,6 @@ class Reduction:
             listed = stream_samples(data, self.batch_dim, root) if is_in_memory else ()
             require(expected_count(data) or sum(len(group.places) for group in listed))
             groups = _counted(groups, require)
-        if spool is not None:
-            # Joining makes new tensors, so it comes first.
-            groups = (group.kept(spool) for group in merge_tiny_batches(groups))
         return groups
 
     def tracked(self, chunks: Iterator[Chunk], expected: int | None) -> Iterator[Chunk]:
@@ -139,13 +133,12 @@ class Reduction:
         self,
         data: PyTree,
         *,
-        spool: Spool | None = None,
         root: str = "data",
         require: Callable[[int], None] | None = None,
         numbered: bool = True,
     ) -> Iterator[tuple[Chunk, list[ParameterGrads]]]:
         """Each chunk with its gradients. Both are emptied when the next is asked for, to keep one in memory."""
-        groups = self.groups(data, spool, root, require, numbered=numbered)
+        groups = self.groups(data, root, require, numbered=numbered)
         for chunk in self.tracked(self.problem.chunks(groups), expected_count(data)):
             grads = self.grads(chunk.uses, len(chunk.places))
             yield chunk, grads

@@ -1,37 +1,31 @@
-"""Keep training states for the way back through a run: in memory up to a limit, and beyond it in temporary files."""
+"""Keep training states for the way back through a run: in memory up to a limit, and beyond it in an encrypted file."""
 
-import itertools
-import tempfile
-from pathlib import Path
+from collections.abc import Callable
 
-import torch
-
+from funcgrad._runtime.spool import EncryptedFile
 from funcgrad._trees import tree
 from funcgrad._trees.tree import PyTree
 
 
 class StateStore:
-    """Dicts, lists and tuples of tensors that nothing writes to, by key. `close` deletes the files."""
+    """Dicts, lists and tuples of tensors that nothing writes to, by key."""
 
     def __init__(self, max_memory: float) -> None:
         self.room = max_memory
         self.in_memory: dict[object, PyTree] = {}
-        self.on_disk: dict[object, Path] = {}
-        self.folder: tempfile.TemporaryDirectory[str] | None = None
-        self.file_numbers = itertools.count()
+        self.on_disk: dict[object, Callable[[], PyTree]] = {}
+        self.file = EncryptedFile()
 
     def put(self, key: object, value: PyTree) -> None:
         size = _bytes_of(value)
         if size <= self.room:
             self.room -= size
             self.in_memory[key] = value
-            return
-        self.folder = self.folder or tempfile.TemporaryDirectory(prefix="funcgrad-")
-        self.on_disk[key] = Path(self.folder.name, f"{next(self.file_numbers)}.pt")
-        torch.save(value, self.on_disk[key])
+        else:
+            self.on_disk[key] = self.file.write(value)
 
     def get(self, key: object) -> PyTree:
-        return self.in_memory[key] if key in self.in_memory else torch.load(self.on_disk[key], weights_only=True)
+        return self.in_memory[key] if key in self.in_memory else self.on_disk[key]()
 
     def pop(self, key: object) -> PyTree:
         value = self.get(key)
@@ -42,12 +36,11 @@ class StateStore:
         if key in self.in_memory:
             self.room += _bytes_of(self.in_memory.pop(key))
         else:
-            self.on_disk.pop(key).unlink()
+            del self.on_disk[key]
 
     def close(self) -> None:
         self.in_memory.clear()
-        if self.folder is not None:
-            self.folder.cleanup()
+        self.on_disk.clear()
 
 
 def _bytes_of(value: PyTree) -> int:

@@ -94,7 +94,7 @@ def training_influence(
         measure: What to explain of a query, written like `loss`, which is its default.
         scheduler: A copy of it steps after each step of the optimiser.
         max_grad_norm: Clip each step's gradient, as `torch.nn.utils.clip_grad_norm_` does.
-        max_memory: Bytes for checkpoints of the training state. The rest go to temporary files. None takes a third of
+        max_memory: Bytes for checkpoints of the training state. The rest go to an encrypted file. None takes a third of
             free memory.
         params: Names or glob patterns of those to train, or a mapping of values to start from. By default all that are
             trainable and in the optimiser.
@@ -149,10 +149,12 @@ def training_influence(
                 raise ValueError("queries has no samples, so there is nothing to explain. Pass at least one.")
         room = free_bytes(passes.like.device) / 3 if max_memory is None else max_memory
         with closing(StateStore(room)) as store:
-            run = TrainingRun(passes, updates, max_grad_norm, store, ranks)
+            # A loader's batches are copied, since it may shuffle, augment, or write each into the memory of the last.
+            spool = None if isinstance(batches, list) else Spool(min(room, ALWAYS_FITS))
+            run = TrainingRun(passes, updates, max_grad_norm, store, spool, ranks)
             with progress_bar(progress, _length(batches), "step") as advance:
-                kept = _kept_batches(batches, batch_dim, Spool(min(room, ALWAYS_FITS)), may_be_empty=ranks is not None)
-                trained = run.train((start, updates.copy_of_state(optimizer)), kept, settings, advance)
+                read = _read_batches(batches, batch_dim, may_be_empty=ranks is not None)
+                trained = run.train((start, updates.copy_of_state(optimizer)), read, settings, advance)
             if not run.steps:
                 raise ValueError("batches is empty, so there is no training to explain. Pass one batch for each step.")
             passes.bound.loss_checks.conclude()
@@ -209,8 +211,7 @@ def _length(batches: Iterable[PyTree]) -> int | None:
         return None
 
 
-def _kept_batches(batches: Iterable[PyTree], batch_dim: PyTree, spool: Spool, may_be_empty: bool) -> Iterator[Batch]:
-    """A loader's batches are copied, since it may shuffle, augment, or write each into the memory of the last."""
+def _read_batches(batches: Iterable[PyTree], batch_dim: PyTree, may_be_empty: bool) -> Iterator[Batch]:
     for number, item in enumerate(loaders.batches_of(batches, "batches")):
         root = f"batches[{number}]"
         if isinstance(item, Samples) and not isinstance(item, GraphSamples):
@@ -219,7 +220,7 @@ def _kept_batches(batches: Iterable[PyTree], batch_dim: PyTree, spool: Spool, ma
         if batch.size is None or not (batch.size or may_be_empty):
             raise ValueError(f"{root} has no samples. Pass tensors that have them on the axis batch_dim.")
         packing.require_unpacked(batch, root)
-        yield batch if isinstance(batches, list) else batch.kept(spool)
+        yield batch
 
 
 def _capacity(run: TrainingRun, params: NamedTensors, chunk_size: int | None, queries: int | None) -> int:

@@ -20,6 +20,7 @@ from funcgrad._runtime import autocast
 from funcgrad._runtime.all_reduce import all_reduce_on_exit
 from funcgrad._runtime.devices import rounding
 from funcgrad._runtime.ranks import Ranks
+from funcgrad._runtime.spool import Spool
 from funcgrad._state.random import RandomState
 from funcgrad._training.checkpoints import Checkpoints, StateStore
 from funcgrad._training.loss_parts import LossParts
@@ -45,7 +46,7 @@ _CLIPPING_EPS = 1e-6
 class TrainingStep:
     """What a replay needs."""
 
-    batch: Batch | None
+    batch: Callable[[], Batch] | None
     """None on a rank that has nothing to add to this step."""
     samples: slice
     share: float
@@ -66,6 +67,7 @@ class TrainingRun:
         updates: ParameterUpdates,
         max_grad_norm: float | None,
         store: StateStore,
+        spool: Spool | None,
         ranks: Ranks | None,
     ) -> None:
         self.passes = passes
@@ -73,6 +75,7 @@ class TrainingRun:
         self.updates = updates
         self.max_grad_norm = max_grad_norm
         self.store = store
+        self.spool = spool
         self.checkpoints = Checkpoints(store)
         self.ranks = ranks
         self.steps: list[TrainingStep] = []
@@ -102,7 +105,8 @@ class TrainingRun:
             self.steps.append(TrainingStep(None, samples, 0.0, groups, RandomState(), None))
             return [{}]
         loss, grads, random = self.passes.gradient(params, batch)
-        step = TrainingStep(batch, samples, share, groups, random, loss)
+        kept = (lambda: batch) if self.spool is None else batch.kept(self.spool)
+        step = TrainingStep(kept, samples, share, groups, random, loss)
         if not any(earlier.batch for earlier in self.steps):
             with random.replayed():
                 self.parts.require_parts(params, batch, step.has_drawn)
@@ -119,9 +123,9 @@ class TrainingRun:
                 return [{}]
             with step.random.replayed():
                 if weights is None:
-                    grads = self.passes.gradient(params, step.batch).grads
+                    grads = self.passes.gradient(params, step.batch()).grads
                 else:
-                    grads = self.parts.weighted_gradient(params, step.batch, weights[step.samples], step.has_drawn)
+                    grads = self.parts.weighted_gradient(params, step.batch(), weights[step.samples], step.has_drawn)
             return [_scaled(grads, step.share)]
 
         return self.added_up(params, 1, own)[0]
@@ -211,7 +215,7 @@ class TrainingRun:
         if step.batch is None or step.loss is None:
             return [{} for _ in vectors]
         with step.random.replayed():
-            loss, products, slopes = self.parts.products(params, step.batch, vectors, step.has_drawn)
+            loss, products, slopes = self.parts.products(params, step.batch(), vectors, step.has_drawn)
         assert slopes is not None, "either route gives them"
         self.require_same_loss(float(step.loss), float(loss))
         derivatives[:, step.samples] = step.share * slopes

@@ -17,7 +17,7 @@ from torch.func import grad
 
 import funcgrad
 from funcgrad._factors.factors import Dense
-from funcgrad._programs import schema
+from funcgrad._files import codes
 from funcgrad._programs.constants import Copies, FrozenValues
 from funcgrad._programs.jit import capture
 from funcgrad._programs.linearise import without_writes
@@ -190,9 +190,9 @@ def on_a_cpu(linear_map, v):
     with recorder.recording():
         result = recorder.present_value(linear_map(v)[None])
     program = Program.assemble(without_writes(recorder.graph, [result]), [(0, Dense(None, result))], [v])
-    written = json.loads(json.dumps(schema.write_code(program.code)))
+    written = json.loads(json.dumps(codes.write_code(program.code)))
     assert {"aten.bmm.dtype", "aten.mm.dtype"} <= {step[0] for step in written["steps"]}
-    code = schema.read_code(written, 1, len(program.constants), torch.device("cpu"))
+    code = codes.read_code(written, 1, len(program.constants), torch.device("cpu"))
     Program(code, [t.cpu() for t in program.constants], [v.cpu()]).write(
         [out := torch.empty(1, 8)], [v.cpu()[None]], False, 1
     )

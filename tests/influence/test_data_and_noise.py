@@ -7,7 +7,6 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import funcgrad
-from funcgrad._runtime import spool
 from tests import references as ref
 
 CALLS = {
@@ -51,13 +50,9 @@ def test_nan_ranks_last(chunk_size):
         assert torch.equal(funcgrad.influence(model, data, queries, top_k=k, **options).indices, expected[:, :k])
 
 
-def test_several_passes_read_the_data_from_files(monkeypatch):
+def test_several_passes_over_a_loader():
     model, data, queries = nn.Linear(3, 2), labelled(600), labelled(2)
     options = {"curvature": identity(model), "damping": 0.0}
     expected = funcgrad.influence(model, data, queries, **options)
-    in_files, mapped = [], spool.mapped
-    monkeypatch.setattr(spool, "mapped", lambda tensors: in_files.append(len(tensors[0])) or mapped(tensors))
     loader = DataLoader(TensorDataset(*data), 20)
     ref.assert_close(funcgrad.influence(model, loader, queries, max_memory=64, **options), expected)
-    # Small batches are joined before they are written. Joined afterwards, they would be back in memory.
-    assert in_files == [240, 240, 120]

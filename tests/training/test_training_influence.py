@@ -1,6 +1,4 @@
 import copy
-import os
-import tempfile
 
 import pytest
 import torch
@@ -261,8 +259,7 @@ def test_the_same_under_inference_mode_and_with_progress(capsys):
 
 
 @pytest.mark.parametrize("steps", [1, 7, 100, 400])
-def test_checkpoints_grow_with_the_root_of_the_length_and_spill_to_disk(steps, tmp_path, monkeypatch):
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+def test_checkpoints_grow_with_the_root_of_the_length_and_spill_to_disk(steps):
     store = StateStore(max_memory=3 * 8)
     checkpoints = Checkpoints(store)
     for step in range(steps):
@@ -270,11 +267,7 @@ def test_checkpoints_grow_with_the_root_of_the_length_and_spill_to_disk(steps, t
     assert checkpoints.steps == list(range(0, steps, checkpoints.interval))
     assert max(len(checkpoints.steps), checkpoints.interval) <= (2 * steps) ** 0.5 + 1
     assert [store.get(step)["w"].item() for step in checkpoints.steps] == checkpoints.steps
-    assert len(store.in_memory) <= 3 and len(list(tmp_path.glob("*/*"))) == len(checkpoints.steps) - len(
-        store.in_memory
-    )
-    store.close()
-    assert not os.listdir(tmp_path)
+    assert len(store.in_memory) <= 3 and len(store.on_disk) == len(checkpoints.steps) - len(store.in_memory)
 
 
 def test_a_replay_that_differs_is_refused():

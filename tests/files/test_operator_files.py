@@ -4,6 +4,7 @@ import copy
 import hashlib
 import io
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -16,8 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import funcgrad
-from funcgrad._files import loading
-from funcgrad._linalg import files
+from funcgrad._files import container
 from tests.curvature.test_operators import classifier
 from tests.references import assert_close
 
@@ -63,8 +63,7 @@ def test_a_fresh_process_needs_neither_model_nor_data(example, tmp_path):
 
 
 def test_a_loaded_operator_saves_again_over_its_own_file(example, tmp_path, monkeypatch):
-    monkeypatch.setattr(loading, "ALWAYS_FITS", 0)
-    monkeypatch.setattr(files, "ALWAYS_FITS", 0)
+    monkeypatch.setattr(container, "_COPIED_UP_TO", 0)
     example[0].save(path := tmp_path / "op")
     first = funcgrad.load(path)
     (3 * first).save(path)
@@ -118,18 +117,36 @@ def test_an_operator_that_the_first_release_pickled_still_opens():
     assert_close(op @ (op.inverse() @ v), v, 1e-4)
 
 
-def test_saving_by_the_rules_of_windows(example, tmp_path, monkeypatch):
-    """A file that is open cannot be written by name, and one that is mapped cannot be replaced."""
-    save_file = safetensors.torch.save_file
+@pytest.mark.parametrize("place", range(3), ids=["kronecker", "power", "inverse"])
+def test_operators_that_the_second_release_pickled_still_open(place):
+    op, dense = torch.load(DATA / "operators-2.pt", weights_only=False)[place]
+    assert_close(op.to_dense(), dense, 1e-8)
+    assert_close(op.inverse().to_dense(), dense.inverse(), 1e-8)
 
-    def save_if_closed(tensors, path, metadata):
-        assert str(path) not in [file.path for file in psutil.Process().open_files()]
-        save_file(tensors, path, metadata)
+
+def test_the_tensors_of_a_file_are_aligned(tmp_path, monkeypatch):
+    monkeypatch.setattr(container, "_COPIED_UP_TO", 0)
+    mask, half = torch.tensor([True, False, True]), torch.randn(3).half()
+    f = lambda x: torch.fft.fft(x.masked_fill(mask, 0) * half + x).abs().pow(3).sum()
+    op = funcgrad.hessian_operator(f, torch.randn(3))
+    op.save(tmp_path / "op")
+    raw = (tmp_path / "op").read_bytes()
+    length = int.from_bytes(raw[:8], "little")
+    header = json.loads(raw[8 : 8 + length])
+    starts = {
+        tensor.element_size(): length + header[name]["data_offsets"][0] for name, tensor in parts_of(raw)[0].items()
+    }
+    assert len(starts) > 1 and not any(start % size for size, start in starts.items())
+    assert_close(funcgrad.load(tmp_path / "op").to_dense(), op.to_dense())
+
+
+def test_saving_by_the_rules_of_windows(example, tmp_path, monkeypatch):
+    """A file that is open cannot be renamed, and one that is mapped cannot be replaced."""
 
     def locked(self, target):
+        assert str(self) not in [file.path for file in psutil.Process().open_files()]
         raise PermissionError(13, "Access is denied")
 
-    monkeypatch.setattr(safetensors.torch, "save_file", save_if_closed)
     example[0].save(path := tmp_path / "op")
     before = path.read_bytes()
     assert len(saved(example[0])) == len(before)
@@ -140,19 +157,20 @@ def test_saving_by_the_rules_of_windows(example, tmp_path, monkeypatch):
 
 
 def test_a_failed_save_leaves_the_old_file(example, tmp_path, monkeypatch):
-    def interrupted(tensors, path, metadata):
-        Path(path).write_bytes(b"half")
+    def interrupted(descriptor):
+        assert os.fstat(descriptor).st_mode == path.stat().st_mode, "the draft is no more readable than the file"
         raise KeyboardInterrupt
 
     (path := tmp_path / "op").write_bytes(b"old")
-    monkeypatch.setattr(safetensors.torch, "save_file", interrupted)
+    path.chmod(0o600)
+    monkeypatch.setattr(os, "fsync", interrupted)
     with pytest.raises(KeyboardInterrupt):
         example[0].save(path)
     assert list(tmp_path.iterdir()) == [path] and path.read_bytes() == b"old"
 
 
 def test_a_large_file_is_checked_as_it_is_used(example, monkeypatch):
-    monkeypatch.setattr(loading, "_CHECKED_AT_ONCE", 0)
+    monkeypatch.setattr(container, "_CHECKED_AT_ONCE", 0)
     op = funcgrad.load(io.BytesIO(example[1][:-1] + bytes([example[1][-1] ^ 1])))
     with pytest.raises(ValueError, match="checksum"):
         op.to_dense()

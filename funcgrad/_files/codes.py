@@ -1,54 +1,23 @@
-"""The JSON that describes saved programs. docs/file-format.md states it; nothing in it may change."""
+"""The description of a program's code in an operator file. docs/file-format.md states it; nothing in it may change."""
 
-import itertools
 import keyword
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 from torch.fx import Graph, Node
 
 from funcgrad._errors import TransformError
 from funcgrad._factors import factors
-from funcgrad._linalg.files import DEEPEST, Json, symbol
-from funcgrad._linalg.space import Space
+from funcgrad._files import portable
+from funcgrad._files.fields import SYMBOLS, Json, read_flag, read_index, require, symbol
 from funcgrad._programs import graph, steps
 from funcgrad._programs.operands import Argument
 from funcgrad._programs.program import Code, operation_of
-from funcgrad._trees import tree
 
 Known = Sequence[Node]
 """The values of a code so far, by their numbers: the inputs, the constants, then the result of each step."""
-
-_SYMBOLS = {
-    symbol(value): value
-    for value in vars(torch).values()
-    if isinstance(value, torch.dtype | torch.layout | torch.memory_format)
-}
-
-
-def require(condition: object, what: str) -> None:
-    if not condition:
-        raise ValueError(what)
-
-
-def read_index(value: Json, below: float = 2**62) -> int:
-    require(type(value) is int and 0 <= value < below, f"{value!r:.40} is not a count or index in range")
-    return int(value)
-
-
-def real(value: Json) -> float:
-    require(type(value) in (int, float) and math.isfinite(value), f"{value!r:.40} is not a finite number")
-    return float(value)
-
-
-def dtype_named(name: Json) -> torch.dtype:
-    dtype = _SYMBOLS.get(name)
-    if not isinstance(dtype, torch.dtype):
-        raise ValueError(f"{name!r:.40} is not a dtype")
-    return dtype
 
 
 def _write_value(value: object, numbers: Mapping[Node, int]) -> Json:
@@ -76,7 +45,7 @@ def _read_value(value: Json, known: Known, device: torch.device) -> Argument:
     if kind == "value":
         return known[read_index(content, len(known))]
     if kind == "symbol":
-        return device if content == "device" else _SYMBOLS[content]
+        return device if content == "device" else SYMBOLS[content]
     return {"float": float, "complex": complex}[kind](content)
 
 
@@ -93,9 +62,8 @@ def _null(written: Json, known: Known) -> None:
     require(written is None, f"{written!r:.40} is not null")
 
 
-def flag(written: Json, known: Known = ()) -> bool:
-    require(type(written) is bool, f"{written!r:.40} is not true or false")
-    return bool(written)
+def _flag(written: Json, known: Known) -> bool:
+    return read_flag(written)
 
 
 def _integer(written: Json, known: Known) -> int:
@@ -122,7 +90,7 @@ class _OutputKind(NamedTuple):
 
 _OUTPUT_KINDS = {
     "dense": _OutputKind(factors.Dense, {"input": _null, "cotangent": _value}),
-    "linear": _OutputKind(factors.Linear, {"input": _value, "cotangent": _value, "transposed": flag}),
+    "linear": _OutputKind(factors.Linear, {"input": _value, "cotangent": _value, "transposed": _flag}),
     "affine": _OutputKind(factors.Affine, {"input": _value_or_null, "cotangent": _value, "trailing": _count}),
     "embedding": _OutputKind(factors.Embedding, {"input": _value, "cotangent": _value, "padding_idx": _integer}),
     "convolution": _OutputKind(
@@ -161,17 +129,6 @@ def _write_output(use: factors.Factors, numbers: Mapping[Node, int]) -> tuple[st
     raise TransformError(f"{message}.")
 
 
-def can_write(use: factors.Factors) -> bool:
-    """Whether a file has a form for these factors, whatever stands in place of their tensors."""
-    placeholder: Argument = graph.add_input(Graph())
-    [(_, abstract)] = factors.with_tensors([(0, use)], itertools.repeat(placeholder))
-    try:
-        _write_output(abstract, {placeholder: 0})
-    except TransformError:
-        return False
-    return True
-
-
 def write_code(code: Code) -> Json:
     names = [operation_of(step).name for step in code.steps]
     if forbidden := sorted({name for name in names if not steps.is_allowed(name)}):
@@ -200,38 +157,9 @@ def read_code(written: Json, parameters: int, most_constants: int, device: torch
         # Keywords are the only text of a file that goes into the source of the function that runs the graph.
         require(all(key.isidentifier() and not keyword.iskeyword(key) for key in kwargs), "a keyword is not a name")
         keywords = {key: _read_value(value, known, device) for key, value in kwargs.items()}
-        known.append(graph.add_call(found, steps.operation(op), _read_value(args, known, device), keywords))
+        known.append(graph.add_call(found, portable.operation(op), _read_value(args, known, device), keywords))
     outputs: factors.Uses = []
     for index, kind, fields in written["outputs"]:
         require(written["steps"], "a code has outputs but no steps")
         outputs.append((read_index(index, parameters), _read_output(kind, fields, known)))
     return Code(found, outputs, read_index(written["traffic"]))
-
-
-def read_space(written: Json, device: torch.device) -> Space:
-    """Containers come back as dicts, with their keys, indices or field names."""
-    root: dict[str | int | None, tree.PyTree] = {}
-    for path, dtype, shape in written:
-        require(len(path) < DEEPEST and all(isinstance(key, str | int) for key in path), "a path is not valid")
-        require(dtype_named(dtype).is_floating_point, "a parameter is not real")
-        keys = [None, *path]
-        table = root
-        for key in keys[:-1]:
-            table = table.setdefault(key, {})
-        table[keys[-1]] = torch.zeros((), dtype=dtype_named(dtype), device=device).expand(list(map(read_index, shape)))
-    likes, spec = tree.flatten(root[None])
-    require(list(map(list, spec.paths())) == [path for path, _, _ in written], "the paths do not form a tree")
-    return Space(likes, spec)
-
-
-def read_constant(written: Json, blocks: Sequence[Tensor]) -> Tensor:
-    if isinstance(written, dict):
-        indices, values = (read_constant(written[key], blocks) for key in ("indices", "values"))
-        return torch.sparse_coo_tensor(indices, values, list(map(read_index, written["shape"])), check_invariants=True)
-    index, offset, shape, stride = written
-    block = blocks[read_index(index, len(blocks))]
-    shape = [read_index(size) for size in shape]
-    stride = [read_index(step) for step in stride]
-    last_index = read_index(offset) + sum((size - 1) * step for size, step in zip(shape, stride, strict=True))
-    require(0 in shape or last_index < len(block), "a constant reaches beyond its tensor")
-    return block.as_strided(shape, stride, block.storage_offset() + offset)

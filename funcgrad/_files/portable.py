@@ -1,39 +1,39 @@
-"""Let a step that was recorded on one kind of device run on another.
+"""Let a step that was saved on one kind of device run on another.
 
 An accelerator's kernels take operands that the CPU's refuse: half precision with float32 statistics or sums. They also
 keep other things for their backward pass.
 """
 
 import functools
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from funcgrad._programs import steps
 from funcgrad._programs.operands import Argument, instances_in, mapped_call
-from funcgrad._torch import operators, replaying
+from funcgrad._torch import operators
 from funcgrad._torch.replaying import Operator
 
 _HALF = (torch.float16, torch.bfloat16)
 _PRODUCTS = ("mm", "bmm", "addmm", "baddbmm")
 
 
-def as_native_operator(name: str, args: list[Argument]) -> tuple[str, list[Argument]]:
-    """Replace a cuDNN or MIOpen operator by the native one, which every device has."""
-    if name not in ("aten.cudnn_batch_norm_backward.default", "aten.miopen_batch_norm_backward.default"):
-        return name, args
-    input, cotangent, *statistics, eps = args[:8]
-    return "aten.native_batch_norm_backward.default", [cotangent, input, *statistics, True, eps, [True] * 3]
-
-
-def on_any_device(func: Operator) -> Operator:
+@functools.cache
+def operation(name: str) -> steps.Operation:
+    """The operation that a file names, in a form that every device can run."""
+    found = steps.operation(name)
+    if not name.startswith("aten."):
+        return found
+    func = operators.find(name)
     facts = operators.facts(func)
     if facts.short in _FORMULAS:
-        return _FORMULAS[facts.short]
+        return replace(found, call=_FORMULAS[facts.short])
     if facts.is_view or facts.is_pointwise:
-        return replaying.without_python_wrapper(func)
-    if facts.short in _PRODUCTS and facts.name.endswith(".dtype"):
-        return functools.partial(_product_with_float32_sums, func)
-    return functools.partial(_retry_in_float32, func, replaying.without_python_wrapper(func))
+        return found
+    if facts.short in _PRODUCTS and name.endswith(".dtype"):
+        return replace(found, call=functools.partial(_product_with_float32_sums, func))
+    return replace(found, call=functools.partial(_retry_in_float32, func, found.call))
 
 
 def _widened(value: Argument) -> Argument:

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from funcgrad._files import portable
 from funcgrad._programs import steps
 from tests import references as ref
 
@@ -55,7 +56,7 @@ def test_a_backward_step_of_cudas_runs_on_a_cpu(case, dtype):
     target, args, forward = case(g, x, w)
     name, args = steps.as_step(target, args)
     assert steps.is_allowed(name)
-    found = steps.operation(name)(*args)
+    found = portable.operation(name)(*args)
     found = [found] if isinstance(found, torch.Tensor) else found[:2]
     expected = torch.func.vjp(forward, x.double(), w.double())[1](g.double())
     for actual, wanted in zip(found, expected):
@@ -65,6 +66,6 @@ def test_a_backward_step_of_cudas_runs_on_a_cpu(case, dtype):
 
 def test_a_product_with_float32_sums_runs_on_a_cpu():
     left, right = torch.randn(2, 5, 5).bfloat16()
-    found = steps.operation("aten.mm.dtype")(left, right, torch.float32)
+    found = portable.operation("aten.mm.dtype")(left, right, torch.float32)
     assert found.dtype == torch.float32
     ref.assert_close(found.double(), left.double() @ right.double(), 1e-6)

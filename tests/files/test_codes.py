@@ -7,7 +7,8 @@ import torch
 
 from funcgrad import TransformError
 from funcgrad._factors import factors
-from funcgrad._programs import graph, schema, steps
+from funcgrad._files import codes
+from funcgrad._programs import graph, steps
 from funcgrad._programs.program import Code
 
 GRAPH = torch.fx.Graph()
@@ -25,19 +26,19 @@ OUTPUTS = [
 
 
 def written(use):
-    return schema.write_code(Code(GRAPH, [(0, use)], 0))
+    return codes.write_code(Code(GRAPH, [(0, use)], 0))
 
 
 @pytest.mark.parametrize(("use", "kind", "fields"), OUTPUTS)
 def test_each_kind_has_its_fields(use, kind, fields):
     code = written(use)
-    assert code["outputs"] == [[0, kind, fields]] and schema.can_write(use)
-    assert repr(schema.read_code(code, 1, 0, torch.device("cpu")).outputs) == repr([(0, use)])
+    assert code["outputs"] == [[0, kind, fields]]
+    assert repr(codes.read_code(code, 1, 0, torch.device("cpu")).outputs) == repr([(0, use)])
     mistyped = [{**fields, name: "text"} for name in fields]
     missing = [{key: fields[key] for key in fields if key != name} for name in fields]
     for wrong in [*mistyped, *missing, {**fields, "further": 1}]:
         with pytest.raises(ValueError):
-            schema.read_code({**code, "outputs": [[0, kind, wrong]]}, 1, 0, torch.device("cpu"))
+            codes.read_code({**code, "outputs": [[0, kind, wrong]]}, 1, 0, torch.device("cpu"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,13 +48,12 @@ class Scaled(factors.Linear):
 
 @pytest.mark.parametrize("use", [Scaled(INPUT, STEP), factors.Affine(None, STEP, trailing=-1)])
 def test_what_the_schema_does_not_know_is_refused(use):
-    assert not schema.can_write(use)
     with pytest.raises(TransformError, match="no form"):
         written(use)
 
 
 def test_a_new_field_is_written_only_at_its_default(monkeypatch):
-    monkeypatch.setitem(schema._OUTPUT_KINDS, "linear", schema._OUTPUT_KINDS["linear"]._replace(factor_class=Scaled))
+    monkeypatch.setitem(codes._OUTPUT_KINDS, "linear", codes._OUTPUT_KINDS["linear"]._replace(factor_class=Scaled))
     assert written(Scaled(INPUT, STEP))["outputs"][0][2] == {"input": X, "cotangent": G, "transposed": False}
     with pytest.raises(TransformError, match="further settings"):
         written(Scaled(INPUT, STEP, factor=2.0))
@@ -63,4 +63,4 @@ def test_a_new_field_is_written_only_at_its_default(monkeypatch):
 def test_a_keyword_must_be_a_name(name):
     code = {**written(OUTPUTS[0][0]), "steps": [["contiguous", [X], {name: 1}]]}
     with pytest.raises(ValueError, match="keyword"):
-        schema.read_code(code, 1, 0, torch.device("cpu"))
+        codes.read_code(code, 1, 0, torch.device("cpu"))
