@@ -8,9 +8,11 @@ import itertools
 import pathlib
 import queue
 import random
+import sys
 import threading
 import time
 import types
+import uuid
 import warnings
 
 import numpy as np
@@ -365,6 +367,11 @@ def on_a_thread(x):
     return found[0]
 
 
+def seeds_a_fork(x):
+    with torch.random.fork_rng():
+        return x * (torch.seed() >= 0)
+
+
 def takes_from(rates):
     return lambda x: x * next(rates)
 
@@ -411,6 +418,13 @@ OBSTACLES = {
     "`synchronize`": lambda: lambda x: (torch.cpu.synchronize(), x + 0)[1],
     "`wait_stream`": lambda: lambda x: (torch.cpu.Stream().wait_stream(None), x + 0)[1],
     "fresh entropy": lambda: lambda x: x * (random.Random().random() < 2),
+    "Generator` with fresh entropy": lambda: lambda x: x * (torch.Generator().seed() >= 0),
+    "seeds a `torch": lambda: lambda x: x * (getattr(torch.Generator(), "seed")() >= 0),  # noqa: B009
+    "torch.Generator`": lambda: seeds_a_fork,
+    "uses `seed`": lambda: functools.partial(lambda draw, x: x * (draw(torch.Generator()) >= 0), torch.Generator.seed),
+    "posix.urandom|nt.urandom": lambda: lambda x: x * (np.random.SeedSequence().entropy >= 0),
+    "uses `.*urandom": lambda: lambda x: x * (uuid.uuid4().int >= 0),
+    "datetime64": lambda: lambda x: x * (np.datetime64("now").item().year > 0),
     "urandom": lambda: lambda x: x * (np.random.default_rng().random() < 2),
     "requires_grad`": lambda: functools.partial(
         lambda w, x: (w.requires_grad_(not w.requires_grad), x + 0)[1], torch.ones(1)
@@ -431,6 +445,14 @@ def test_what_cannot_be_replayed_runs_with_one_warning(cause):
         results = run(funcgrad.jit)
     assert len(caught) == 1 and not found
     assert_same(results, run(lambda fn: fn))
+
+
+def test_a_fixed_seed_is_no_obstacle():
+    options = types.SimpleNamespace(seed=3)
+    fn = lambda x: x + torch.rand(3, generator=torch.Generator().manual_seed(options.seed))
+    step = funcgrad.jit(fn)
+    assert [agrees(step, fn, torch.randn(3)) for _ in range(3)] == [False, False, True]
+    assert sys.getprofile() is None
 
 
 def test_work_that_no_operator_shows_is_not_replayed():

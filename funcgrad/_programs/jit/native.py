@@ -18,10 +18,11 @@ _PURE_PACKAGES = frozenset(
 _IMPURE_FUNCTIONS = frozenset(
     """
     builtins.breakpoint builtins.globals builtins.input builtins.print thread.start_new_thread
-    numpy.fromfile torch.from_file torch.load torch.save
+    builtins.seed numpy.datetime64 numpy.fromfile torch.from_file torch.load torch.save
     torch.max_memory_allocated torch.mem_get_info torch.memory_allocated torch.memory_reserved
     """.split()  # noqa: SIM905
 )
+"""A method that is held unbound, such as `torch.Generator.seed`, has no module and counts as a built-in."""
 _PURE_FUNCTIONS = frozenset({"posix.fspath", "nt.fspath", "posix.getpid", "nt.getpid"})
 
 _LOCKS = type(threading.Lock()), type(threading.RLock())

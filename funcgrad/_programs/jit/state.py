@@ -89,7 +89,8 @@ class State(Walker):
             return "it reaches too many Python objects to watch, such as a whole data set"
         for value in self.unreadable:
             if isinstance(value, type) or callable(value):
-                name = f"{getattr(value, '__module__', None)}.{getattr(value, '__name__', type(value).__name__)}"
+                module = getattr(value, "__module__", None) or "builtins"
+                name = f"{module}.{getattr(value, '__name__', type(value).__name__)}"
                 return f"it uses `{name.removeprefix('builtins.')}`, whose inputs and effects jit cannot see"
             place = f"`{holder}`, " if (holder := self.name_of(value)) else ""
             return f"it reaches {place}a {type(value).__name__}, whose state jit cannot read"

@@ -124,6 +124,8 @@ class Watcher:
         def stop() -> None:
             if sys.gettrace() is on_call:
                 sys.settrace(before)
+            if sys.getprofile() == self.on_native_call:
+                sys.setprofile(None)
             _modules.release(self)
 
         # A device's backward pass would run on a thread of its own, which is not traced.
@@ -143,6 +145,8 @@ class Watcher:
         if when is None:
             when = self.when_watched[id(code)] = _when_watched(frame)
             self.consulted.codes[id(code)] = code
+            if "seed" in (*code.co_names, *code.co_consts) and package_of(frame.f_globals) != "funcgrad":
+                self.watch_native_calls()
         if when is _Watched.NEVER:
             if code.co_name in _STREAM_METHODS:
                 self.note_stream_call(code.co_name)
@@ -159,6 +163,19 @@ class Watcher:
         elif code is random.Random.seed.__code__ and frame.f_locals["a"] is None:
             self.obstacle = "it seeds a `random.Random` with fresh entropy"
         return self
+
+    def watch_native_calls(self) -> None:
+        """`torch.Generator.seed` is written in C, and only a profile function sees it. That slows the recording."""
+        if sys.getprofile() is None:
+            sys.setprofile(self.on_native_call)
+        elif sys.getprofile() != self.on_native_call:
+            self.obstacle = "a profiler keeps jit from seeing whether it reads a seed from the system"
+
+    def on_native_call(self, frame: types.FrameType, event: str, function: object) -> None:
+        if event != "c_call" or not isinstance(function, types.BuiltinMethodType):
+            return
+        if function.__name__ == "seed" and isinstance(function.__self__, torch.Generator):
+            self.obstacle = "it seeds a `torch.Generator` with fresh entropy"
 
     def __call__(self, frame: types.FrameType, event: str, argument: object) -> "Watcher":
         """The trace function of each watched frame."""
