@@ -5,12 +5,13 @@ import gc
 import itertools
 import types
 from collections.abc import Hashable
-from typing import Any
+from typing import TypeAlias
 
 from funcgrad._state.state_holders import Contents, Table
 from funcgrad._torch import redirect
 
 MEMOISED = type(functools.cache(len))
+Memoised: TypeAlias = "functools._lru_cache_wrapper[object]"  # noqa: SLF001
 
 
 class MemoTable(Table):
@@ -60,7 +61,7 @@ class MemoTable(Table):
                 args, kwargs = self.arguments_of(key)
                 self.holder(*args, **kwargs)
 
-    def arguments_of(self, key: Any) -> tuple[list[object], dict[str, object]]:
+    def arguments_of(self, key: Hashable) -> tuple[list[object], dict[str, object]]:
         """A key is a lone number or string, or: the arguments, a mark, keywords and values in turn, and any types."""
         if type(key) is not tuple:
             return [key], {}

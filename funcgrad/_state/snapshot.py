@@ -1,44 +1,61 @@
 """Everything that some code can reach, as it is now, so that it can be put back or visited again.
 
 Every change to what is owned is undone. A change to the program around the model, such as a list that counts calls, is
-undone only if it involves a tensor. Where another thread may have made a change, only the call's tensors are removed.
+undone only if it involves a tensor or an array. What another thread has written stays.
 """
 
-import functools
 import operator
+import threading
 import types
-from collections import deque
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
+from funcgrad._runtime import interrupts
 from funcgrad._runtime.interrupts import Undo
-from funcgrad._state import state_holders, threads
-from funcgrad._state.memoised import MemoTable
-from funcgrad._state.state_holders import MISSING, Contents, Table, are_same
-from funcgrad._state.walker import ATOMIC_TYPES, Walker, is_installed, is_users_class, is_users_module
+from funcgrad._state import iterators, state_holders, threads, walker
+from funcgrad._state.code_uses import Use, names_in
+from funcgrad._state.memoised import Memoised, MemoTable
+from funcgrad._state.state_holders import MISSING, ArrayTable, Contents, Table
+from funcgrad._state.usage import Usage
+from funcgrad._state.walker import ATOMIC_TYPES, LONGEST_SEARCHED, Walker, is_users_class, is_users_module
 from funcgrad._torch import levels, modules
 
-# The search is bounded, since a model may refer to its trainer, and a notebook's globals to anything.
-_LONGEST_SEARCHED = 2000
+# A model may refer to its trainer, and a notebook's globals to anything. So beyond these limits, a value is copied only
+# if the code may change it.
 _LONGEST_KEPT = 100_000
 _LARGEST_ARRAY = 1 << 16
 _LARGEST_OWNED_ARRAY = 1 << 20
 _NESTED_OBJECTS = 3
 _MOST_DEEP_OBJECTS = 1000
 _MOST_VALUES_OF_LONG_CONTAINERS = 20_000
+# A larger array, which may be a mapped file, is not copied merely because the code passes it to a function.
+_LARGEST_PASSED_ARRAY = 1 << 28
 # A larger integer may be an `id`.
 _LOWEST_ADDRESS = 1 << 20
 
-# Objects that other threads change while a call runs, or that exist to count calls.
-_SKIPPED_PACKAGES = frozenset(
-    "_thread threading queue logging multiprocessing concurrent asyncio weakref unittest _pytest tqdm IPython "  # noqa: SIM905
-    "ipykernel ipywidgets".split()
-)
+
+class _Thread(threading.local):
+    owns_program = False
+
+
+_thread = _Thread()
+interrupts.protect(_thread)
+
+
+@contextmanager
+def owning_program() -> Iterator[None]:
+    """In here, snapshots restore closures, globals and classes in full, as they do the model."""
+    before = _thread.owns_program
+    try:
+        _thread.owns_program = True
+        yield
+    finally:
+        _thread.owns_program = before
 
 
 class Snapshot(Walker):
@@ -46,42 +63,84 @@ class Snapshot(Walker):
 
     def __init__(self, owned: Iterable[object]) -> None:
         super().__init__()
+        self.roots = list(owned)
+        self.owns_program = _thread.owns_program
         self.keyed: list[Table] = []
         """The dicts and sets whose keys are tensors, or may be their `id`s."""
         self.names: set[str] = set()
         """The globals and attributes that the code mentions."""
         self.originals: dict[int, tuple[Tensor, Tensor]] = {}
         """By the `id` of each substitute that is in place: itself, and the tensor that it stands for."""
+        self.iterators: list[tuple[Table, Hashable, Iterator[object] | None]] = []
+        """The place of each iterator that the code uses, and the items that it had left."""
         self.other_frames = threads.other_frames()
         self.deep_objects_left = _MOST_DEEP_OBJECTS
         self.long_values_left = _MOST_VALUES_OF_LONG_CONTAINERS
         self.python_modules: list[types.ModuleType] = []
-        self.follow(list(owned)[::-1], 0, True)
+        self.postponed: list[tuple[object, bool]] = []
+        """The values that are beyond a limit, each with whether it is owned."""
+        self.search()
+
+    def search(self) -> None:
+        self.follow(self.roots[::-1], 0, True)
         self.walk()
-        while self.python_modules:
-            namespace = vars(self.python_modules.pop())
-            self.keep(state_holders.NamesTable(namespace, self.names, False), 1)
+        usage: Usage | None = None
+        while self.python_modules or self.postponed:
+            if self.python_modules:
+                self.keep(state_holders.NamesTable(vars(self.python_modules.pop()), self.names, False), 1)
+            else:
+                usage = usage or Usage(self.roots)
+                value, is_owned = self.postponed.pop()
+                self.open_postponed(value, usage.use_of(value), is_owned)
             self.walk()
 
-    def open_container(self, container: Any, depth: int, is_owned: bool) -> None:
-        if len(container) > _LONGEST_KEPT:
-            if not isinstance(container, set):
+    def open_postponed(self, value: object, use: Use, is_owned: bool) -> None:
+        kind = type(value)
+        if issubclass(kind, np.ndarray):
+            self.open_large_array(cast(NDArray[np.generic], value), use, is_owned)
+        elif issubclass(kind, state_holders.CONTAINERS):
+            self.open_long_container(cast(Collection[object], value), use, is_owned)
+        elif use and iterators.is_native_iterator(kind):
+            remaining = iterators.remaining_items(cast(Iterator[object], value))
+            for table in self.tables:
+                self.iterators += [(table, key, remaining) for key, held in table.saved.items() if held is value]
+        elif use:
+            self.open_attributes(value, _NESTED_OBJECTS, is_owned)
+
+    def open_large_array(self, array: NDArray[np.generic], use: Use, is_owned: bool) -> None:
+        is_passed = use & (Use.PASS | Use.PASS_ITEM) and array.nbytes <= _LARGEST_PASSED_ARRAY
+        if is_passed or use & (Use.WRITE | Use.WRITE_ITEM):
+            self.tables.append(ArrayTable(array, is_owned))
+
+    def open_long_container(self, container: Collection[object], use: Use, is_owned: bool) -> None:
+        if len(container) > _LONGEST_KEPT and not isinstance(container, tuple | frozenset):
+            if use & (Use.WRITE | Use.PASS):
+                self.tables.append(self.table_of(container, is_owned))
+            elif not isinstance(container, set):
                 self.tables.append(state_holders.TailTable(container, is_owned))
+        if Use.WRITE_ITEM in use:
+            self.follow(state_holders.items_of(container), 0, is_owned)
+
+    def open_container(self, container: Collection[object], depth: int, is_owned: bool) -> None:
+        if len(container) > LONGEST_SEARCHED:
+            self.open_tuple(container, depth, is_owned)
+            if len(container) <= _LONGEST_KEPT:
+                self.tables.append(self.table_of(container, is_owned))
             return
-        table = (
-            state_holders.DictTable(container, is_owned)
-            if type(container) is dict
-            else self.table_of(container, is_owned)
-        )
-        if len(container) > _LONGEST_SEARCHED:
-            self.tables.append(table)
-            self.follow_long(list(table.saved.values()), depth, is_owned)
-            return
+        table = self.table_of(container, is_owned)
         self.keep(table, depth)
         key = next(iter(table.saved), None)
         if issubclass(type(key), Tensor) or (type(key) is int and key > _LOWEST_ADDRESS):
             self.keyed.append(table)
             self.follow(table.saved, depth, is_owned)
+
+    def open_tuple(self, values: Collection[object], depth: int, is_owned: bool) -> None:
+        if len(values) <= LONGEST_SEARCHED:
+            self.follow(values, depth, is_owned)
+            return
+        self.postponed.append((values, is_owned))
+        if len(values) <= _LONGEST_KEPT:
+            self.follow_long(state_holders.items_of(values), depth, is_owned)
 
     def follow_long(self, values: list[object], depth: int, is_owned: bool) -> None:
         """Tensors and tuples in such numbers are data. Only what can be added to is searched."""
@@ -93,37 +152,40 @@ class Snapshot(Walker):
             self.long_values_left -= len(found)
             self.follow(found, depth, is_owned)
 
-    def open_tuple(self, values: Collection[object], depth: int, is_owned: bool) -> None:
-        if len(values) <= _LONGEST_SEARCHED:
-            self.follow(values, depth, is_owned)
-        elif len(values) <= _LONGEST_KEPT:
-            self.follow_long(list(values), depth, is_owned)
-
     def open_array(self, array: NDArray[np.generic], depth: int, is_owned: bool) -> None:
-        limit = _LARGEST_OWNED_ARRAY if is_owned else _LARGEST_ARRAY
-        if 0 < array.nbytes <= limit and array.flags.writeable and not array.dtype.hasobject:
-            self.tables.append(state_holders.ArrayTable(array, is_owned))
+        if not array.nbytes or not array.flags.writeable or array.dtype.hasobject:
+            return
+        if array.nbytes > (_LARGEST_OWNED_ARRAY if is_owned else _LARGEST_ARRAY):
+            self.postponed.append((array, is_owned))
+        else:
+            self.tables.append(ArrayTable(array, is_owned))
 
-    def open_memoised(self, cache: Any, depth: int, is_owned: bool) -> None:
+    def open_memoised(self, cache: Memoised, depth: int, is_owned: bool) -> None:
         if cache.cache_info().currsize <= _LONGEST_KEPT:
             self.tables.append(MemoTable(cache, False))
         self.follow([cache.__wrapped__], depth, False)
 
     def open_object(self, value: object, depth: int, is_owned: bool) -> None:
         kind = type(value)
-        if (kind.__module__ or "").partition(".")[0] in _SKIPPED_PACKAGES:
+        if walker.is_of_skipped_package(kind):
             return
-        if depth >= _NESTED_OBJECTS:
-            if not self.deep_objects_left:
-                return
+        if iterators.is_native_iterator(kind):
+            if is_owned or self.owns_program:
+                self.postponed.append((value, is_owned))
+        elif depth < _NESTED_OBJECTS:
+            self.open_attributes(value, depth, is_owned)
+        elif self.deep_objects_left:
             self.deep_objects_left -= 1
-        super().open_object(value, depth, is_owned)
-        if callable(value) or is_users_class(kind):
-            self.follow([kind], depth + 1, False)
+            self.open_attributes(value, depth, is_owned)
+        else:
+            self.postponed.append((value, is_owned))
 
-    def open_method(
-        self, method: types.MethodType | types.BuiltinMethodType | types.MethodWrapperType, depth: int, is_owned: bool
-    ) -> None:
+    def open_attributes(self, value: object, depth: int, is_owned: bool) -> None:
+        super().open_object(value, depth, is_owned)
+        if callable(value) or is_users_class(type(value)):
+            self.follow([type(value)], depth + 1, False)
+
+    def open_method(self, method: types.MethodType, depth: int, is_owned: bool) -> None:
         # The list behind `record = log.append` is the program's.
         if isinstance(method, types.MethodType):
             super().open_method(method, depth, is_owned)
@@ -146,90 +208,114 @@ class Snapshot(Walker):
             self.python_modules.append(module)
 
     def open_function(self, function: types.FunctionType, depth: int, is_owned: bool) -> None:
-        namespace = function.__globals__
-        if namespace.get("__name__", "").startswith(("torch.", "funcgrad.")):
-            # These hold no state of the model's, but their decorators hold the user's functions.
-            self.follow(_closed_over_functions(function), depth, False)
+        if walker.is_torchs_or_ours(function):
+            self.follow(walker.closed_over_functions(function), depth, False)
             return
         self.follow([function.__defaults__, function.__kwdefaults__, vars(function)], depth, False)
         self.keep_cells(function, depth)
-        names = _names_in(function.__code__)
+        names = names_in(function.__code__)
         self.names.update(names)
-        table = state_holders.NamesTable(namespace, names, False)
+        table = state_holders.NamesTable(function.__globals__, names, False)
         for name, value in table.saved.items():
-            # The functions of other libraries are not searched.
-            if type(value) is types.FunctionType and not _is_same_file_or_users(value, namespace):
-                continue
             if issubclass(type(value), Tensor):
                 self.places.setdefault(table, []).append(name)
-            if not issubclass(type(value), type) or is_users_class(value):  # type: ignore[arg-type]
+            if walker.is_searched(value, function.__globals__):
                 self.follow([value], depth, False)
         self.tables.append(table)
 
     def substitute(self, substitutes: Mapping[int, Tensor]) -> None:
-        """Put other tensors in the places of those with these `id`s."""
+        """Put other tensors in the places of those with these `id`s, and stand-ins in the places of iterators."""
+        self.originals.update({id(t): (t, self.tensors[key]) for key, t in substitutes.items() if key in self.tensors})
         for table, keys in self.places.items():
-            changes: Contents = {}
-            for key in keys:
-                original: Any = table.saved[key]
-                if id(original) in substitutes:
-                    changes[key] = substitute = substitutes[id(original)]
-                    self.originals[id(substitute)] = substitute, original
+            saved = table.saved
+            changes: Contents = {key: substitutes[id(saved[key])] for key in keys if id(saved[key]) in substitutes}
             if changes:
                 table.update(changes)
         for table in self.keyed:
             table.write({_substituted(key, substitutes): value for key, value in table.read().items()})
+        stand_ins: dict[int, object] = {}
+        for table, key, remaining in self.iterators:
+            iterator = table.saved[key]
+            if table.read().get(key) is iterator:
+                stand_in = iterators.IteratorStandIn(f"`{key}`, a {type(iterator).__name__}", remaining)
+                table.update({key: stand_ins.setdefault(id(iterator), stand_in)})
 
     def assignable(self) -> set[int]:
         """The `id`s of the tensors that `substitute` reaches."""
         return {id(table.saved[key]) for table, keys in self.places.items() for key in keys}
 
+    def changed_tables(self, candidates: Iterable[Table]) -> list[Table]:
+        """Those that have changed, and a table for each container that was empty and no longer is."""
+        filled = [self.table_of(holder, True) for holder in filter(None, self.empty)]
+        for table in filled:
+            table.saved = {}
+        return [*filled, *(table for table in candidates if table.has_changed())]
+
+    def contents_of(self, table: Table, kept: Collection[int] = ()) -> Contents:
+        """What it holds now, with the originals in place of their substitutes, but for those with the `id`s `kept`."""
+        originals = self.originals
+        now = {
+            key: originals[id(value)][1] if id(value) in originals and id(value) not in kept else value
+            for key, value in table.read().items()
+        }
+        if table not in self.keyed:
+            return now
+        back = {key: original for key, (_, original) in originals.items()}
+        return {_substituted(key, back): value for key, value in now.items()}
+
     def restore(self, sweep: state_holders.ChangeDetector | None = None) -> None:
         """Undo what has changed since the snapshot. A sweep of its tables, made at once, speeds up many restores."""
-        candidates = sweep.others if sweep is not None and sweep.is_identical() else self.tables
-        writer = _ThreadAwareWriter(self, self.other_frames)
-        for table in candidates:
-            if not table.has_changed():
-                continue
-            if table.is_owned or table in self.keyed or _differ_in_tensors(table.read(), table.saved):
-                writer.write(table, table.saved)
-        for holder in filter(None, self.empty):
-            table = self.table_of(holder, True)
-            table.saved = {}
-            writer.write(table, {})
+        changed = self.changed_tables(sweep.others if sweep is not None and sweep.is_identical() else self.tables)
+        # An array goes with the numbers that say which parts of it are filled.
+        has_array = any(type(table) is ArrayTable and not table.is_owned for table in changed)
+        undone = [table for table in changed if self.is_undone(table, self.owns_program or has_array)]
+        self.write({table: table.saved for table in undone}, self.other_frames)
         _set_classes(self.objects, self.classes)
         self.originals.clear()
+
+    def is_undone(self, table: Table, owns_program: bool) -> bool:
+        """Whether a change to this table is undone."""
+        if table.is_owned or table in self.keyed or (owns_program and type(table) is not MemoTable):
+            return True
+        return _differ_in_tensors(table.read(), table.saved)
+
+    def write(self, contents: Mapping[Table, Contents], earlier_frames: list[types.FrameType]) -> None:
+        """Write these contents, but keep what other threads have written since they were at those frames."""
+        others = threads.OtherThreads(earlier_frames, self.roots, self.is_from_call)
+        if others.frames:
+            merge = others.with_their_writes
+            contents = {table: merge(table, self.contents_of(table), wanted) for table, wanted in contents.items()}
+        for table, wanted in contents.items():
+            table.write(wanted)
+
+    def is_from_call(self, value: object) -> bool:
+        """Whether it is a stand-in, or holds a tensor of a transform or one computed from the call's parameters."""
+        if type(value) is iterators.IteratorStandIn:
+            return True
+        own = [*self.tensors.values(), *(substitute for substitute, _ in self.originals.values())]
+        leaves = {leaf for tensor in own if tensor.requires_grad for leaf in modules.leaves_of(tensor) or [id(tensor)]}
+        return any(levels.is_wrapped(t) or modules.leaves_of(t) & leaves for t in tensors_in([value]))
 
     def ignore_counters(self) -> None:
         """Leave alone from now on what is not owned and has just been changed by the code itself, without tensors."""
 
         def is_counter(table: Table) -> bool:
-            if table.is_owned or table in self.places or table in self.keyed:
-                return False
-            return table.has_changed() and not _differ_in_tensors(table.read(), table.saved)
+            return table not in self.places and table.has_changed() and not self.is_undone(table, False)
 
         self.tables = [table for table in self.tables if not is_counter(table)]
 
     @contextmanager
     def revisited(self, substitutes: Mapping[int, Tensor]) -> Iterator[None]:
         """Go back to the snapshot for a while, with substitutes for some tensors, and then return to the present."""
-        filled = [self.table_of(holder, True) for holder in filter(None, self.empty)]
-        for table in filled:
-            table.saved = {}
-        present = {table: table.read() for table in [*filled, *self.tables] if table.has_changed()}
+        present = {table: table.read() for table in self.changed_tables(self.tables)}
         classes = list(map(type, self.objects))
         frames = threads.other_frames()
         originals = self.originals.copy()
 
         def restore_present() -> None:
-            writer = _ThreadAwareWriter(self, frames)
-            for table in [*filled, *self.tables]:
-                if table in present or table.has_changed():
-                    writer.write(table, present.get(table, table.saved))
-            refilled = {id(table.holder) for table in filled}
-            for holder in filter(None, self.empty):
-                if id(holder) not in refilled:
-                    holder.clear()
+            # A container that was empty has a new table each time, so it is listed twice. The later entry counts.
+            changed = {table: table.saved for table in self.changed_tables(self.tables)}
+            self.write(changed | present, frames)
             _set_classes(self.objects, classes)
             self.originals = originals
 
@@ -239,77 +325,6 @@ class Snapshot(Walker):
             _set_classes(self.objects, self.classes)
             self.substitute(substitutes)
             yield
-
-
-class _ThreadAwareWriter:
-    """Writes old contents back, but keeps what another thread may have put there since the snapshot's were in place.
-
-    Python does not say which thread wrote. A write counts as another thread's only if that thread's code reaches the
-    place, and if the place is owned, only if that code names it and the call's own does not.
-    """
-
-    def __init__(self, snapshot: Snapshot, earlier_frames: list[types.FrameType]) -> None:
-        self.snapshot = snapshot
-        self.frames = [*earlier_frames, *threads.other_frames()]
-
-    @functools.cached_property
-    def others(self) -> threads.OtherThreads:
-        return threads.OtherThreads(self.frames)
-
-    @functools.cached_property
-    def reached(self) -> set[int]:
-        found = Snapshot(self.others.values)
-        return {*found.seen, *map(id, found.empty), *self.others.namespaces}
-
-    def write(self, table: Table, contents: Contents) -> None:
-        if self.frames and not isinstance(table, state_holders.ArrayTable) and table not in self.snapshot.keyed:
-            contents = self.with_foreign_changes(table, contents)
-        table.write(contents)
-
-    def with_foreign_changes(self, table: Table, contents: Contents) -> Contents:
-        originals, saved = self.snapshot.originals, table.saved
-        now = {key: originals[id(v)][1] if id(v) in originals else v for key, v in table.read().items()}
-        if are_same(now, saved):
-            return contents
-        may_be_foreign = self.foreign_keys(table)
-        if isinstance(table.holder, list | deque):
-            if not may_be_foreign(None):
-                return contents
-            old, new = list(saved.values()), list(now.values())
-            is_extended = len(new) >= len(old) and all(map(operator.is_, new, old))
-            start, rest = (list(contents.values()), new[len(old) :]) if is_extended else ([], new)
-            known = set(map(id, old))
-            return dict(
-                enumerate(start + [value for value in rest if id(value) in known or not self.holds_call_tensor(value)])
-            )
-        merged = dict(contents)
-        for key in filter(may_be_foreign, {**saved, **now}):
-            if key not in now:
-                merged.pop(key, None)
-            elif now[key] is not saved.get(key, MISSING) and not self.holds_call_tensor(now[key]):
-                merged[key] = now[key]
-        return merged
-
-    def foreign_keys(self, table: Table) -> Callable[[Hashable], bool]:
-        """Tells for each key of the table whether another thread may have written it."""
-        others, own_names = self.others, self.snapshot.names
-        if isinstance(table, state_holders.CellTable | state_holders.NamesTable):
-            return lambda key: key in others.assigned
-        if id(table.holder) not in self.reached:
-            return lambda key: False
-        if not table.is_owned:
-            return lambda key: True
-        labels = {key for each in self.snapshot.tables for key, value in each.saved.items() if value is table.holder}
-        if not labels:
-            return lambda key: key in others.assigned and key not in own_names
-        is_referenced = any(value is table.holder for value in others.values) or bool(labels & others.names)
-        return lambda key: is_referenced and not labels & own_names
-
-    def holds_call_tensor(self, value: object) -> bool:
-        """Whether it holds a tensor that belongs to a transform, or was computed from the call's parameters."""
-        own = [*self.snapshot.tensors.values(), *(substitute for substitute, _ in self.snapshot.originals.values())]
-        leaves = {leaf for tensor in own if tensor.requires_grad for leaf in modules.leaves_of(tensor) or [id(tensor)]}
-        return any(levels.is_wrapped(t) or modules.leaves_of(t) & leaves for t in _tensors_in([value]))
 
 
 def _set_classes(objects: list[object], classes: list[type]) -> None:
@@ -325,35 +340,15 @@ def _substituted(key: object, substitutes: Mapping[int, Tensor]) -> object:
     return substitutes.get(id(key), key)
 
 
-def _tensors_in(values: list[object]) -> list[Any]:
+def tensors_in(values: Iterable[object]) -> list[Tensor]:
     """With those that a finished transform has left behind."""
-    return [value for value in Snapshot(values).seen.values() if issubclass(type(value), Tensor)]
+    return [cast(Tensor, value) for value in Snapshot(values).seen.values() if issubclass(type(value), Tensor)]
 
 
 def _differ_in_tensors(now: Contents, saved: Contents) -> bool:
     changed = [(key, value) for key, value in now.items() if saved.get(key, MISSING) is not value]
     changed += [(key, value) for key, value in saved.items() if now.get(key, MISSING) is not value]
-    return bool(_tensors_in(list(changed)))
-
-
-def _is_same_file_or_users(function: types.FunctionType, namespace: dict[str, object]) -> bool:
-    """Whether it is from the same file, or from another of the user's own."""
-    return function.__globals__ is namespace or not is_installed(function.__code__.co_filename)
-
-
-def _closed_over_functions(function: types.FunctionType) -> list[object]:
-    values = [
-        value for cell in function.__closure__ or () for value in state_holders.CellTable(cell, "").saved.values()
-    ]
-    values += [item for value in values if isinstance(value, list | tuple) for item in value[:_LONGEST_SEARCHED]]
-    return list(filter(callable, values))
-
-
-@functools.lru_cache(maxsize=4096)
-def _names_in(code: types.CodeType) -> tuple[str, ...]:
-    """The globals and attributes that some code mentions, with those of the functions that it defines."""
-    inner = [name for part in code.co_consts if isinstance(part, types.CodeType) for name in _names_in(part)]
-    return tuple(dict.fromkeys([*code.co_names, *inner]))
+    return bool(tensors_in(changed))
 
 
 def _methods(kind: type, entries: list[object]) -> list[object]:
@@ -369,7 +364,7 @@ def _methods(kind: type, entries: list[object]) -> list[object]:
         if not isinstance(function, types.FunctionType):
             continue
         for namespace in own:
-            for name in namespace.keys() & _names_in(function.__code__):
+            for name in namespace.keys() & names_in(function.__code__):
                 if id(namespace[name]) not in found:
                     found[id(namespace[name])] = namespace[name]
                     pending.append(namespace[name])

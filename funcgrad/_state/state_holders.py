@@ -4,12 +4,14 @@ import itertools
 import operator
 import types
 from collections import OrderedDict, deque
-from collections.abc import Hashable, Iterable, Mapping
-from typing import Any
+from collections.abc import Collection, Hashable, Iterable, Mapping
+from typing import Any, cast
 
 import numpy as np
 
 Contents = dict[Hashable, object]
+
+CONTAINERS = dict, list, deque, set, tuple, frozenset
 
 MISSING = object()
 """Stands for the value of a key that is absent."""
@@ -18,6 +20,30 @@ MISSING = object()
 def are_same(a: Contents, b: Contents) -> bool:
     """Whether both have the very same objects under the same keys."""
     return a.keys() == b.keys() and all(map(operator.is_, a.values(), b.values()))
+
+
+def differences(old: Contents, new: Contents) -> Contents:
+    """The entries of `new` that `old` does not have, and `MISSING` for those that have gone."""
+    found = {key: value for key, value in new.items() if not _is_same(old.get(key, MISSING), value)}
+    return found | dict.fromkeys(old.keys() - new.keys(), MISSING)
+
+
+def _is_same(a: object, b: object) -> bool:
+    """Each read of an array makes new bytes."""
+    return a is b or (type(a) is bytes and type(b) is bytes and a == b)
+
+
+def patched(contents: Contents, changes: Contents) -> Contents:
+    """The inverse of `differences`."""
+    return {key: value for key, value in (contents | changes).items() if value is not MISSING}
+
+
+def items_of(container: Collection[object]) -> list[object]:
+    """The values of a dict, or the members of another container. No method of a subclass runs."""
+    if isinstance(container, dict):
+        return list(dict.values(container))
+    kind = next(base for base in type(container).__mro__ if base in CONTAINERS)
+    return list(vars(kind)["__iter__"](container))
 
 
 class Table:
@@ -88,11 +114,12 @@ class DictTable(Table):
 class ListTable(Table):
     __slots__ = ()
 
-    def kind(self) -> Any:
-        return deque if isinstance(self.holder, deque) else list
-
     def read(self) -> Contents:
-        return dict(enumerate(self.kind().__iter__(self.holder)))
+        return dict(enumerate(items_of(self.holder)))
+
+    def has_changed(self) -> bool:
+        now = items_of(self.holder)
+        return len(now) != len(self.saved) or not all(map(operator.is_, now, self.saved.values()))
 
     def write(self, contents: Contents) -> None:
         if isinstance(self.holder, list):
@@ -145,16 +172,19 @@ class SetTable(Table):
 
 
 class ArrayTable(Table):
-    """A NumPy array. Its bytes are the one key, since keys are compared by value."""
+    """A NumPy array, as a single entry with its bytes."""
 
     __slots__ = ()
 
     def read(self) -> Contents:
-        return {self.holder.tobytes(): None}
+        return {None: self.holder.tobytes()}
 
     def write(self, contents: Contents) -> None:
-        values: Any = next(iter(contents))
+        values = cast(bytes, contents[None])
         self.holder[...] = np.frombuffer(values, self.holder.dtype).reshape(self.holder.shape)
+
+    def has_changed(self) -> bool:
+        return self.read() != self.saved
 
 
 class CellTable(Table):

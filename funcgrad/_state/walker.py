@@ -1,7 +1,7 @@
 """One search through Python objects, which copies each container and set of attributes that it meets into a table.
 
 `Snapshot` uses the tables to put state back, and `jit`'s guard to see that it has not changed. They differ only in how
-far they search, and in how they learn which globals matter.
+far they search, and in how they learn which globals matter. `Usage` makes no tables, and follows the names in the code.
 
 What a module or a root holds, through attributes and containers, is *owned*. What is reached only through a
 closure, a global or a weak reference belongs to the program around the model.
@@ -27,20 +27,29 @@ from torch import Tensor, nn
 from funcgrad._errors import LIBRARIES
 from funcgrad._runtime.unwatched import Unwatched
 from funcgrad._state import state_holders
-from funcgrad._state.memoised import MEMOISED
+from funcgrad._state.memoised import MEMOISED, Memoised
 from funcgrad._state.random import Source
 from funcgrad._state.state_holders import Table
 from funcgrad._torch import modules
 
+Container: TypeAlias = "dict[str, object] | set[object]"
 Descriptor: TypeAlias = "property | staticmethod[..., object] | classmethod[object, ..., object]"
 
 ATOMIC_TYPES = frozenset({str, bytes, int, float, bool, complex, types.NoneType, torch.dtype, torch.device, torch.Size})
 """Types that hold nothing to search."""
 
+LONGEST_SEARCHED = 2000
+"""A longer container is likely to be data."""
+
+# Their objects are changed by other threads while a call runs, or exist to count calls.
+_SKIPPED_PACKAGES = frozenset(
+    "_thread threading queue logging multiprocessing concurrent asyncio weakref unittest _pytest tqdm IPython "  # noqa: SIM905
+    "ipykernel ipywidgets".split()
+)
 _INSTALLED = (*LIBRARIES, "<frozen", *(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")))
 
 
-_OPENERS: list[tuple[Any, str]] = [
+_OPENERS: list[tuple[type | types.UnionType | tuple[type, ...], str]] = [
     (Unwatched, "skip"),
     (Tensor, "open_tensor"),
     (torch.jit.ScriptModule, "open_scripted_module"),
@@ -73,7 +82,7 @@ class Walker:
 
     def __init__(self) -> None:
         self.tables: list[Table] = []
-        self.empty: list[Any] = []
+        self.empty: list[Container] = []
         """Owned containers with nothing in them. A module has a dozen, so they get no table each."""
         self.tensors: dict[int, Tensor] = {}
         self.places: dict[Table, list[Hashable]] = {}
@@ -162,19 +171,14 @@ class Walker:
             return state_holders.ListTable(container, is_owned)
         return state_holders.SetTable(container, is_owned)
 
-    def open_method(self, method: Any, depth: int, is_owned: bool) -> None:
+    def open_method(self, method: types.MethodType, depth: int, is_owned: bool) -> None:
         if not isinstance(method.__self__, types.ModuleType):
             self.follow([method.__self__, getattr(method, "__func__", None)], depth, is_owned)
 
     def open_partial(self, partial: functools.partial[object], depth: int, is_owned: bool) -> None:
         self.follow([partial.func, partial.args, partial.keywords], depth, is_owned)
 
-    def open_descriptor(
-        self,
-        descriptor: Descriptor,
-        depth: int,
-        is_owned: bool,
-    ) -> None:
+    def open_descriptor(self, descriptor: Descriptor, depth: int, is_owned: bool) -> None:
         self.follow([descriptor.fget if isinstance(descriptor, property) else descriptor.__func__], depth, False)
 
     @staticmethod
@@ -200,7 +204,7 @@ class Walker:
     def open_object(self, value: object, depth: int, is_owned: bool) -> None:
         self.objects.append(value)
         self.classes.append(type(value))
-        if type(value).__dictoffset__ and isinstance(attributes := getattr(value, "__dict__", None), dict):
+        if (attributes := attributes_of(value)) is not None:
             self.follow([attributes], depth + 1, is_owned)
         if hasattr(type(value), "__slots__"):
             self.keep(state_holders.SlotsTable(value, is_owned), depth + 1)
@@ -211,7 +215,7 @@ class Walker:
                 self.seen[id(cell)] = cell
                 self.keep(state_holders.CellTable(cell, name), depth)
 
-    def open_container(self, container: Any, depth: int, is_owned: bool) -> None:
+    def open_container(self, container: Collection[object], depth: int, is_owned: bool) -> None:
         raise NotImplementedError
 
     def open_tuple(self, values: Collection[object], depth: int, is_owned: bool) -> None:
@@ -227,10 +231,39 @@ class Walker:
         raise NotImplementedError
 
     def open_array(self, array: NDArray[np.generic], depth: int, is_owned: bool) -> None:
+        pass
+
+    def open_memoised(self, cache: Memoised, depth: int, is_owned: bool) -> None:
         raise NotImplementedError
 
-    def open_memoised(self, cache: Any, depth: int, is_owned: bool) -> None:
-        raise NotImplementedError
+
+def attributes_of(value: object) -> dict[str, object] | None:
+    attributes = getattr(value, "__dict__", None) if type(value).__dictoffset__ else None
+    return attributes if isinstance(attributes, dict) else None
+
+
+def is_of_skipped_package(kind: type) -> bool:
+    return (kind.__module__ or "").partition(".")[0] in _SKIPPED_PACKAGES
+
+
+def is_torchs_or_ours(function: types.FunctionType) -> bool:
+    """Such a function holds no state of the model's, but as a decorator it holds the user's functions."""
+    return str(function.__globals__.get("__name__")).startswith(("torch.", "funcgrad."))
+
+
+def closed_over_functions(function: types.FunctionType) -> list[object]:
+    values = [
+        value for cell in function.__closure__ or () for value in state_holders.CellTable(cell, "").saved.values()
+    ]
+    values += [item for value in values if isinstance(value, list | tuple) for item in value[:LONGEST_SEARCHED]]
+    return list(filter(callable, values))
+
+
+def is_searched(value: object, namespace: dict[str, object]) -> bool:
+    """Whether a search follows this global. It leaves out libraries' classes, and their functions from other files."""
+    if type(value) is types.FunctionType:
+        return value.__globals__ is namespace or not is_installed(value.__code__.co_filename)
+    return not issubclass(type(value), type) or is_users_class(value)  # type: ignore[arg-type]
 
 
 def is_installed(file: str) -> bool:

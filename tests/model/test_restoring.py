@@ -2,10 +2,13 @@
 
 import collections
 import functools
+import queue
 import threading
 import types
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -185,6 +188,73 @@ def test_another_threads_writes_are_kept(name):
         thread.join()
     assert [t.tolist() for t in results] == [[1]] and list(table) == ["theirs"] and latest is table["theirs"]
     assert model.inbox == ["message"] and model.stop
+
+
+class Tuned(nn.Linear):
+    """It reads settings that another thread changes, beside state that it changes itself."""
+
+    def __init__(self):
+        super().__init__(3, 3)
+        self.temperature, self.calls = 1.0, 0
+        self.config = types.SimpleNamespace(scale=1.0)
+        self.options, self.gains, self.shift = {"scale": 1.0}, [1.0], np.zeros(3)
+        self.counts = {"ours": 0, "theirs": 0}
+        self.register_buffer("offset", torch.zeros(3))
+
+    def forward(self, x):
+        self.calls += 1
+        self.counts["ours"] += 1
+        scale = self.config.scale * self.options["scale"] * self.gains[-1] * (2 if self.training else 1)
+        return super().forward(x + self.offset + torch.tensor(self.shift)) * scale / self.temperature
+
+
+def tune(model):
+    model.temperature = model.config.scale = model.options["scale"] = model.shift[0] = 2.0
+    model.gains.append(2.0)
+    model.eval()
+
+
+def tune_more(model):
+    tune(model)
+    model.counts["theirs"] += 1
+    model.offset = torch.ones(3)
+
+
+@pytest.mark.parametrize("in_a_pool", [False, True])
+def test_another_threads_writes_to_what_the_model_reads_are_kept(in_a_pool):
+    """A pool's task begins and ends within the forward pass, so its code is never seen."""
+    model, go, done = Tuned(), threading.Event(), threading.Event()
+
+    def loss(output, target):
+        go.set()
+        done.wait()
+        return F.cross_entropy(output, target)
+
+    def work():
+        go.wait()
+        if in_a_pool:
+            pool.submit(tasks.get()).result()
+        else:
+            tasks.get()()
+        done.set()
+
+    # A queue hides what it holds. Without a pool, the thread's arguments show its work.
+    tasks = queue.SimpleQueue()
+    tasks.put(functools.partial(tune if in_a_pool else tune_more, model))
+    shown = () if in_a_pool else (model, tune_more)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        thread = threading.Thread(target=lambda *shown: work(), args=shown)
+        thread.start()
+        try:
+            funcgrad.per_sample_norms(model, classes(), loss, verify=False)
+        finally:
+            go.set()
+            thread.join()
+    assert model.temperature == model.config.scale == model.options["scale"] == model.shift[0] == 2
+    assert model.gains == [1, 2] and not model.training
+    assert model.calls == model.counts["ours"] == 0
+    assert in_a_pool or (model.counts["theirs"] == 1 and model.offset.all())
 
 
 REPLACEMENTS = {
