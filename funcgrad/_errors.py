@@ -42,6 +42,13 @@ def warn(message: str, category: type[Warning] = FallbackWarning) -> None:
     warnings.warn(message, category, stacklevel=level)
 
 
+def warn_unverified(obstacle: str) -> None:
+    warn(
+        f"This result is not verified, since {obstacle}\nThe next call tries again. Pass verify=False to go without.",
+        UserWarning,
+    )
+
+
 @contextmanager
 def needing_extra(extra: str, user: str) -> Iterator[None]:
     """Around an import of an optional dependency."""

@@ -168,6 +168,7 @@ class TermStream:
     def __iter__(self) -> Iterator[Term]:
         yield from self.batch_terms()
         self.source.bound.loss_checks.conclude()
+        self.verifier.conclude()
         if self.source.penalty is not None:
             # Under a mean, each rank adds its own share of the weight, and the shares add up to one.
             leads = self.source.ranks.rank == 0 if self.source.ranks else True

@@ -109,7 +109,7 @@ class _Problem:
 
 
 def _problems(bound: BoundModel, plan: Plan, batch: Batch, names: Sequence[str], size: int) -> Iterator[_Problem]:
-    """The first few samples of a large batch, and for a model that rejects those, the whole."""
+    """The first few samples of a large batch, and then the whole, for a model that has no reference on those."""
     # BatchNorm maps two samples to plus and minus one, and leaves the layers before it only rounding.
     few = 8 if any(module.training and hasattr(module, "running_mean") for module in bound.members) else 2
     names = verified_names(bound, names)

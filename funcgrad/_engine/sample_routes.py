@@ -143,6 +143,7 @@ class SampleProblem(SamplePasses):
                 done.result.uses.clear()
             batch_loss.add(group, losses)
         self.bound.loss_checks.conclude()
+        self.verifier.conclude()
 
     def again(self, chunk: Chunk) -> Uses:
         """The factors of a chunk once more, with the same dropout masks. Its own factors need not have been kept."""

@@ -1,6 +1,7 @@
 """Verification for the routes over samples: the first and the last sample of the first chunk."""
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -18,9 +19,12 @@ from funcgrad._model.bound import BoundModel
 from funcgrad._torch import levels
 from funcgrad._verify.comparison import Trial
 from funcgrad._verify.derivatives import Derivative, Gradient
-from funcgrad._verify.isolation import plain_batch, plain_tensor
+from funcgrad._verify.isolation import outside_the_call, plain_batch, plain_tensor
 from funcgrad._verify.reference import NamedTensors
 from funcgrad._verify.tolerance import LOSS, TensorLookup
+
+# If the first or the last sample has no reference, this many with a finite loss are tried in their place.
+_MOST_OTHER_SAMPLES = 3
 
 Reader = Callable[[NamedTensors, Outcome, str], Tensor]
 """From the parameters and the outcome of one sample, its part of the derivative of that name."""
@@ -95,11 +99,15 @@ class SampleResult:
 
     def trials(self, bound: BoundModel, batch: Batch, has_drawn: bool) -> Iterator[Sequence[Trial]]:
         claim = self.check.claim(self.attempt.plan, self.outcome)
-        if has_drawn or claim.work is not None:
-            # Only a sample by itself draws the numbers that it would draw in plain torch.
-            yield [self.trial(claim, self.items[0], is_returned=claim.work is None and self.count == 1)]
-        else:
-            yield [self.trial(claim, item, is_returned=True) for item in dict.fromkeys([self.items[0], self.items[-1]])]
+        # Only a sample by itself draws the numbers that it would draw in plain torch.
+        runs_alone = has_drawn or claim.work is not None
+        is_returned = not runs_alone or (claim.work is None and self.count == 1)
+        ends = [self.items[0]] if runs_alone else dict.fromkeys([self.items[0], self.items[-1]])
+        yield [self.trial(claim, item, is_returned) for item in ends]
+        with outside_the_call():
+            is_finite = plain_tensor(self.outcome.values[0]).isfinite().tolist()
+        for item in list(itertools.compress(self.items, is_finite))[::-1][:_MOST_OTHER_SAMPLES]:
+            yield [self.trial(claim, item, is_returned)]
 
     def trial(self, claim: Claim, item: int, is_returned: bool) -> Trial:
         with levels.outside_transforms():
@@ -111,8 +119,8 @@ class SampleResult:
             fallback = self.trial(GRADIENT._replace(work=gradient), item, is_returned=False)
         return Trial(sample.uncut or sample, claim.derivative, result, rerun, fallback, self.attempt.size * self.count)
 
-    def found(self, claim: Claim, outcome: Outcome, row: int) -> TensorLookup:
+    def found(self, claim: Claim, outcome: Outcome, sample: int) -> TensorLookup:
         with levels.outside_transforms():
-            own = outcome.map(lambda t: plain_tensor(t)[row : row + 1])
+            own = outcome.map(lambda t: plain_tensor(t)[sample : sample + 1])
         read = functools.partial(claim.read, self.params, own)
         return lambda name: own.values[0][0] if name == LOSS else read(name)

@@ -1,6 +1,7 @@
 """When a call is verified: once for each kind of call on a model, after the first chunk that a route has computed."""
 
 import functools
+from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Protocol
 
@@ -11,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from funcgrad._data.batch import Batch
 from funcgrad._engine import failures
 from funcgrad._engine.plan import Attempt
-from funcgrad._errors import warn
+from funcgrad._errors import TransformError, warn_unverified
 from funcgrad._factors.factors import Uses
 from funcgrad._factors.parameter_grads import ParameterGrads, widened
 from funcgrad._model.bound import BoundModel
@@ -22,8 +23,7 @@ from funcgrad._runtime.interrupts import causing_interrupt
 from funcgrad._runtime.memory import is_out_of_memory
 from funcgrad._torch import levels
 from funcgrad._trees.tree import with_matching_names
-from funcgrad._verify.comparison import Trial, Verdict, verdict
-from funcgrad._verify.derivatives import is_unsupported
+from funcgrad._verify.comparison import NO_MEMORY, Trial, Verdict, verdict
 from funcgrad._verify.isolation import isolated, plain_batch, without_side_effects
 from funcgrad._verify.reductions import ResultCheck
 from funcgrad._verify.reference import Reference, needs_copies
@@ -31,6 +31,13 @@ from funcgrad._verify.sharded import for_reference
 
 _verdicts: WeakIdKeyDictionary = WeakIdKeyDictionary()
 """For each model, what was found for each kind of call. The keys are hashes, so that nothing is kept alive."""
+_remembered: WeakIdKeyDictionary = WeakIdKeyDictionary()
+"""For each model, its `Verifier.remembered`."""
+
+_TOO_LATE = (
+    "Earlier chunks of this call have come from the same route, and could not be verified. Call it again: with "
+    "verify=None, it avoids that route from the start."
+)
 
 
 class RouteResult(Protocol):
@@ -51,7 +58,7 @@ class RouteResult(Protocol):
         """The parameters that it was computed at, where those are not the call's."""
 
     def trials(self, bound: BoundModel, batch: Batch, has_drawn: bool) -> Iterator[Sequence[Trial]]:
-        """Trials that must all pass. Each further set is for a model that rejects the one before."""
+        """Trials that must all pass. Each further set is tried only if the one before could not be finished."""
 
 
 class Verifier:
@@ -61,6 +68,11 @@ class Verifier:
         self.bound = bound
         self.found: dict[int, str | None] = {}
         self.earlier: dict[int, str | None] = _verdicts.setdefault(bound.model, {})
+        self.remembered: dict[Hashable, bool] = _remembered.setdefault(bound.model, {})
+        """What routes have learnt of the model in any call. Each key includes `kind_of_model`."""
+        self.obstacles: dict[int, str] = {}
+        """For each kind of chunk that has been let through unverified, the reason."""
+        self.chunks_seen: Counter[int] = Counter()
         bound.loss_checks.forget()
 
     def verification_error(self, result: RouteResult, batch: Batch) -> str | None:
@@ -72,14 +84,36 @@ class Verifier:
         plan = result.attempt.plan
         kind = hash((plan.route, plan.order, plan.factoring, result.kind, self.kind_of_model, _kind_of_batch(batch)))
         # One sample or vector shows no fault of `vmap`, so its verdict does not hold for several.
-        if result.count == 1 and self.is_due(kind):
-            kind = hash((kind, "one"))
-        if self.is_due(kind):
-            error, is_complete = self.first_verdict(result, batch)
-            self.found[kind] = error
-            if is_complete:
-                self.earlier[kind] = error
-        return self.found[kind]
+        of_one = hash((kind, "one"))
+        own = of_one if result.count == 1 and self.is_due(kind) else kind
+        if not self.is_due(own):
+            return self.found[own]
+        # There is no model to compare with, as for a plain function. Only `verify=True` is told so.
+        if self.bound.verify is None and self.has_no_real_parameters():
+            return self.found.setdefault(own, None)
+        # A check that cannot finish is tried again on the 2nd, 4th, 8th chunk and so on, so that it costs little.
+        self.chunks_seen[own] += 1
+        if self.chunks_seen[own].bit_count() > 1:
+            return None
+        error, obstacle = self.verdict_on(result, batch)
+        if obstacle is None:
+            self.earlier[own] = error
+        elif error is None:
+            self.obstacles[own] = obstacle
+            return None
+        if error is not None and self.obstacles.keys() & {kind, of_one}:
+            raise TransformError(f"{error}\n{_TOO_LATE}")
+        for covered in (own, of_one):
+            self.obstacles.pop(covered, None)
+        self.found[own] = error
+        return error
+
+    def conclude(self) -> None:
+        """After the last chunk: warn if a check has never finished."""
+        obstacles = list(self.obstacles.values())
+        self.obstacles.clear()
+        if obstacles:
+            warn_unverified(obstacles[0])
 
     def result_check(self, call: str) -> ResultCheck | None:
         """For the first chunk of a reduction, if that is to be verified. `call` names it."""
@@ -94,34 +128,27 @@ class Verifier:
             self.found.setdefault(kind, self.earlier[kind])
         return kind not in self.found
 
-    def first_verdict(self, result: RouteResult, batch: Batch) -> Verdict:
+    def verdict_on(self, result: RouteResult, batch: Batch) -> Verdict:
         if self.has_no_real_parameters():
-            return Verdict(None, is_complete=False)
+            return Verdict(obstacle="the model's parameters come from a transform")
         attempt = result.attempt
         bound = self.bound.with_values(self.bound.values | with_matching_names(result.values(), self.bound.values))
         has_drawn = attempt.random.has_moved()
-        failure: str | None = None
         with attempt.random.replayed(), without_side_effects(bound) as random:
             verified = for_reference(bound, with_matching_names(result.values(), bound.values) or bound.values)
             reference = Reference(verified, attempt.plan.copies_parameters or needs_copies(bound), random)
             for trials in result.trials(bound, batch, has_drawn):
                 try:
-                    return _joint_verdict(reference, trials)
+                    found = _joint_verdict(reference, trials)
                 except Exception as error:
                     if causing_interrupt(error) or failures.is_our_fault(error):
                         raise
-                    if is_unsupported(error):
-                        return Verdict(None, is_complete=True)
-                    failure, is_short_of_memory = failures.summary(error), is_out_of_memory(error)
-                    if is_short_of_memory:
+                    found = Verdict(obstacle=f"the run in plain torch failed with {failures.summary(error)}")
+                    if is_out_of_memory(error):
                         break
-        if failure is not None and (is_short_of_memory or bound.verify):
-            warn(
-                f"This result is not verified, since the run in plain torch failed with {failure}\n"
-                f"The next call tries again. Pass verify=False to go without.",
-                UserWarning,
-            )
-        return Verdict(None, is_complete=False)
+                if found.error is not None or found.obstacle in (None, NO_MEMORY):
+                    break
+        return found
 
     def has_no_real_parameters(self) -> bool:
         """As inside `functional_call` under a transform."""
@@ -157,14 +184,13 @@ class Verifier:
 
 
 def _joint_verdict(reference: Reference, trials: Sequence[Trial]) -> Verdict:
-    """One complete trial is enough, as another sample may have no finite loss."""
-    is_complete = False
+    obstacle = None
     for trial in trials:
         found = verdict(reference, trial)
         if found.error is not None:
             return found
-        is_complete |= found.is_complete
-    return Verdict(None, is_complete)
+        obstacle = obstacle or found.obstacle
+    return Verdict(obstacle=obstacle)
 
 
 def _code_of(fn: object) -> object:
@@ -181,10 +207,10 @@ def _kind_of_batch(batch: Batch) -> object:
 def dense_gradient(uses: Uses, index: int, param: Tensor, sample: int) -> Tensor:
     """One sample's gradient for one parameter, in float32 or better."""
     own = [(0, factors.part(slice(sample, sample + 1))) for i, factors in uses if i == index]
-    (rows,) = ParameterGrads.each(own, [widened(param.detach())], 1)
+    (grads,) = ParameterGrads.each(own, [widened(param.detach())], 1)
     with autocast.without_autocast(param.device):
-        row = rows.dense().view(rows.like.shape)
-    return torch.view_as_complex(row) if param.is_complex() else row
+        grad = grads.dense().view(grads.like.shape)
+    return torch.view_as_complex(grad) if param.is_complex() else grad
 
 
 def refusal(reason: str) -> str:

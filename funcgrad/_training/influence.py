@@ -169,6 +169,7 @@ def training_influence(
             if verify is not False:
                 with progress_bar(progress, len(run.steps), "step of check") as advance:
                     smoothness.warn_if_chaotic(advance)
+        passes.verifier.conclude()
         return TrainingInfluence(found.joined(), {name: p.clone() for name, p in trained.items()})
 
 

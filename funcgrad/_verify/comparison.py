@@ -60,14 +60,23 @@ class Trial(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    error: str | None
-    """How the result differs from that of the unmodified model. None if they agree."""
-    is_complete: bool
-    """Whether the verdict is final, so that it may be cached."""
+    error: str | None = None
+    """How the result differs from that of the unmodified model, if a difference was found."""
+    obstacle: str | None = None
+    """What kept the comparison from finishing, as a clause. Such a verdict is no pass, and must not be cached."""
+
+
+NO_MEMORY = "the reference in plain torch does not fit in memory"
+_NOT_FINITE = "the loss or its derivative is not finite in plain torch"
+_NO_RUN = "the model runs neither in a double backward nor on the copies that finite differences need"
 
 
 class NoReference(Exception):
     """Neither plain autograd nor differences can give this derivative."""
+
+    def __init__(self, obstacle: str | None = None) -> None:
+        """Without an `obstacle` there is none in principle, as at a kink."""
+        self.obstacle = obstacle
 
 
 class Comparison:
@@ -298,7 +307,11 @@ class Comparison:
         if not math.isfinite(self.losses[1]):
             return gaps
         on_copies = self.try_run(lambda: gradient.values(self.reference, batch, Variant()))
-        if gaps.too_large or on_copies is None or len(plain) == 1 or on_copies.keys() != plain.keys():
+        if gaps.too_large or len(plain) == 1:
+            raise NoReference
+        if on_copies is None:
+            raise NoReference(_NO_RUN)
+        if on_copies.keys() != plain.keys():
             raise NoReference
         if Discrepancy.between(on_copies.__getitem__, plain, self.tolerance).too_large:
             raise NoReference
@@ -310,15 +323,18 @@ class Comparison:
             if check is not None and check.is_smooth and check.is_derivative and not check.gaps.too_large:
                 return check.gaps
         check = self.check_product(product, ours)
-        if check is None or not check.is_derivative or (check.gaps.too_large and not check.is_smooth):
+        if check is None:
+            raise NoReference(_NO_RUN if self.wide_dtypes() else NO_MEMORY)
+        if not check.is_derivative or (check.gaps.too_large and not check.is_smooth):
             raise NoReference
         return check.gaps
 
     def verdict(self, gaps: Discrepancy) -> Verdict:
         if gaps.too_large:
             # A run that ran out of memory might have explained the difference.
-            return Verdict(self.describe(gaps), is_complete=not self.ran_out_of_memory)
-        return Verdict(None, is_complete=math.isfinite(self.losses[1]))
+            return Verdict(self.describe(gaps), NO_MEMORY if self.ran_out_of_memory else None)
+        is_finite = all(map(math.isfinite, [self.losses[1], *gaps.sizes.values()]))
+        return Verdict(obstacle=None if is_finite else _NOT_FINITE)
 
     def describe(self, gaps: Discrepancy) -> str:
         if LOSS in gaps.too_large:
@@ -347,9 +363,9 @@ def verdict(reference: Reference, trial: Trial) -> Verdict:
     comparison = Comparison(reference, trial)
     try:
         gaps = comparison.gaps()
-    except NoReference:
-        error, is_complete = verdict(reference, trial.fallback) if trial.fallback else (None, True)
-        return Verdict(error, is_complete and not comparison.ran_out_of_memory)
+    except NoReference as missing:
+        error, obstacle = verdict(reference, trial.fallback) if trial.fallback else Verdict()
+        return Verdict(error, NO_MEMORY if comparison.ran_out_of_memory else obstacle or missing.obstacle)
     if gaps.too_large and trial.fallback is not None:
         first_order = Comparison(reference, trial.fallback)
         first_gaps = first_order.gaps()

@@ -19,8 +19,8 @@ from funcgrad._verify.tolerance import LOSS, norms
 _LIMITS_OF_AUTOGRAD = ("modified by an inplace operation", "not implemented", "in-place operation", "modified inplace")
 
 
-def is_unsupported(error: Exception) -> bool:
-    """Whether plain torch can never run this code, so that trying again is of no use."""
+def _is_unsupported(error: Exception) -> bool:
+    """Whether plain torch has no backward pass for this code."""
     return isinstance(error, NotImplementedError) or any(words in str(error) for words in _LIMITS_OF_AUTOGRAD)
 
 
@@ -67,7 +67,7 @@ class Derivative:
             try:
                 return {LOSS: run.loss.detach(), **self.by_autograd(run)}
             except RuntimeError as error:
-                if not is_unsupported(error):
+                if not _is_unsupported(error):
                     raise
                 return {LOSS: run.loss.detach()}
 

@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol, Self
 import torch
 from torch import Tensor
 
-from funcgrad._errors import TransformError
+from funcgrad._errors import TransformError, warn_unverified
 from funcgrad._runtime.autocast import without_autocast
 from funcgrad._runtime.devices import widest_float
 from funcgrad._runtime.memory import is_out_of_memory
@@ -61,6 +61,7 @@ class ResultCheck:
         self.device = device
         self.on_pass = on_pass
         self.has_compared = False
+        self.has_skipped = False
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -71,15 +72,20 @@ class ResultCheck:
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
+            warn_unverified(f"the check of {self.call} ran out of memory")
         else:
             if self.has_compared:
                 self.on_pass()
+            elif self.has_skipped:
+                warn_unverified(f"the entries of {self.call} that were to be checked are not finite")
 
     def require(self, grads: Sequence[FactoredGrads], entries: Sequence[Entry]) -> None:
         """Raise if any entry is outside the tolerance. The entries must be of one kind, such as norms."""
         dtypes = [t.dtype for factors in grads for t in (factors.like, *(use.cotangent for use in factors.uses))]
         # An entry that is out of its dtype's range has no reference.
+        given = len(entries)
         entries = [entry for entry in entries if entry.scale < torch.finfo(entry.found.dtype).max / 2]
+        self.has_skipped |= len(entries) < given
         tolerance = Tolerance.of([*dtypes, *(entry.found.dtype for entry in entries)], self.device)
         differences = {str(i): abs(float(entry.found) - entry.expected) for i, entry in enumerate(entries)}
         gaps = Discrepancy(differences, {str(i): entry.scale for i, entry in enumerate(entries)}, tolerance)

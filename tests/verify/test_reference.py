@@ -1,10 +1,14 @@
 """The reference is the model as the user sees it, and only a check that finished counts."""
 
 import types
+import warnings
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
 
 import funcgrad
@@ -13,6 +17,8 @@ from funcgrad._curvature import verification
 from funcgrad._data.batch import Batch
 from funcgrad._model.bound import BoundModel
 from funcgrad._runtime import devices
+from funcgrad._verify import comparison
+from funcgrad._verify.reductions import ResultCheck
 from funcgrad._verify.reference import Reference
 from tests import references as ref
 
@@ -36,7 +42,6 @@ class FailsInBackward(torch.autograd.Function):
         raise ctx.error("for a moment")
 
 
-@pytest.mark.filterwarnings("ignore:This result is not verified")
 @pytest.mark.parametrize("place", ["forward", "backward"])
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError, RuntimeError, OSError])
 def test_a_check_that_crashed_is_not_remembered(error, place):
@@ -51,12 +56,103 @@ def test_a_check_that_crashed_is_not_remembered(error, place):
         return squash(x)
 
     model, batch = ref.sandwich(middle)
-    per_sample_grads(model, batch, forward=ref.bowl)
-    with pytest.warns(UserWarning, match="not verified.*for a moment"):
-        per_sample_grads(model, batch, forward=ref.bowl, verify=True)
+    for verify in (None, None, True):
+        with pytest.warns(UserWarning, match="not verified.*for a moment"):
+            per_sample_grads(model, batch, forward=ref.bowl, verify=verify)
     state.fails = False
     with pytest.warns(FallbackWarning, match="computes something else"):
         ref.assert_close(per_sample_grads(model, batch, forward=ref.bowl), ref.loop_rows(model, batch))
+
+
+def unverified_warnings(call):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        call()
+    return [str(warning.message) for warning in caught if "not verified" in str(warning.message)]
+
+
+def of_objective(call):
+    return lambda model, batch: call(objective(model, batch, forward=ref.bowl))
+
+
+CALLS = {
+    "per_sample_grads": lambda model, batch: per_sample_grads(model, batch, forward=ref.bowl, chunk_size=2),
+    "objective": of_objective(lambda f: f(f.params)),
+    "hvp": of_objective(lambda f: hvp(f, f.params, f.params)),
+    "hessian_operator": of_objective(funcgrad.hessian_operator),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_each_call_says_once_that_its_reference_raises(name):
+    def middle(x):
+        if is_untouched():
+            raise NotImplementedError("only under funcgrad")
+        return x.tanh()
+
+    model, batch = ref.sandwich(middle)
+    for _ in range(2):
+        (message,) = unverified_warnings(lambda: CALLS[name](model, batch))
+        assert "only under funcgrad" in message
+
+
+@pytest.mark.parametrize("name", ["per_sample_grads", "hvp"])
+def test_a_finite_loss_without_a_finite_gradient_is_no_pass(name):
+    model, batch = ref.sandwich(lambda x: x + (0 * x).sqrt())
+    for _ in range(2):
+        assert "not finite" in unverified_warnings(lambda: CALLS[name](model, batch))[0]
+
+
+@given(st.lists(st.booleans(), min_size=2, max_size=6).filter(any), st.booleans())
+@settings(max_examples=12)
+def test_any_sample_with_a_finite_loss_shows_a_wrong_rule(is_finite, has_dropout):
+    funcgrad.register_rule(squash)(lambda x: 1.1 * x.tanh())
+    model, _ = ref.sandwich(nn.Sequential(ref.Lambda(lambda m, x: squash(x)), nn.Dropout(0.2 * has_dropout)))
+    x = torch.randn(len(is_finite), 3).where(torch.tensor(is_finite)[:, None], torch.nan)
+    with (
+        warnings.catch_warnings(action="error"),
+        pytest.raises((FallbackWarning, funcgrad.TransformError), match="something else"),
+    ):
+        per_sample_grads(model, (x,), forward=ref.bowl)
+
+
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_a_later_chunk_is_checked_if_the_first_could_not_be(is_wrong):
+    funcgrad.register_rule(squash)(lambda x: x.tanh() * (1.1 if is_wrong else 1))
+
+    def middle(x):
+        if is_untouched() and x.abs().max() > 100:
+            raise torch.OutOfMemoryError
+        return squash(x)
+
+    model, (x,) = ref.sandwich(middle)
+    x[:2] *= 1e6
+    call = lambda: per_sample_grads(model, (x,), forward=ref.bowl, chunk_size=2)
+    if is_wrong:
+        with pytest.raises(funcgrad.TransformError, match=r"(?s)something else.*Earlier chunks"):
+            call()
+    else:
+        assert not unverified_warnings(call)
+
+
+def test_a_product_whose_reference_does_not_fit_is_no_pass(monkeypatch):
+    funcgrad.register_rule(squash)(lambda x: x.tanh() + 0.1 * (x - x.detach()) ** 2)
+    model, batch = ref.sandwich(squash)
+    with monkeypatch.context() as short_of_memory:
+        short_of_memory.setattr(comparison, "ALWAYS_FITS", 0)
+        short_of_memory.setattr(comparison, "free_bytes", lambda device: 0)
+        (message,) = unverified_warnings(lambda: CALLS["hvp"](model, batch))
+    assert "does not fit in memory" in message
+    with pytest.raises(funcgrad.TransformError, match="Hessian product"):
+        CALLS["hvp"](model, batch)
+
+
+def test_a_reduction_whose_check_runs_out_of_memory_says_so():
+    model, batch = ref.sandwich(torch.tanh)
+    call = lambda: funcgrad.per_sample_norms(model, batch, forward=ref.bowl)
+    with mock.patch.object(ResultCheck, "require", side_effect=torch.OutOfMemoryError):
+        assert len(unverified_warnings(call)) == len(unverified_warnings(call)) == 1
+    assert not unverified_warnings(call)
 
 
 @pytest.mark.parametrize("verify", [False, True])

@@ -106,7 +106,8 @@ def test_dropout_hides_nothing(name):
 
 def test_a_sample_without_a_finite_loss_settles_nothing():
     model, (x,) = planted(DIFFERENCES["value"])
-    per_sample_grads(model, (x * torch.nan,), forward=ref.bowl)
+    with pytest.warns(UserWarning, match="not verified.*not finite"):
+        per_sample_grads(model, (x * torch.nan,), forward=ref.bowl)
     with pytest.warns(FallbackWarning, match="untouched model"):
         ref.assert_close(per_sample_grads(model, (x,), forward=ref.bowl), ref.loop_rows(model, (x,)))
 
