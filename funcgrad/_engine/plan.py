@@ -115,7 +115,10 @@ class Attempt(scope.Observer):
 
     def hooks_a_node(self) -> None:
         if self.plan.factoring != "none":
-            self.abandon(factoring="none", why_no_factors="a hook from register_backward_hook may change any gradient")
+            self.abandon(
+                factoring="none",
+                why_no_factors="a hook on a grad_fn, or from register_backward_hook, may change any gradient",
+            )
 
     def needs_criterion(self) -> bool:
         return self.model_needs != "order"

@@ -56,8 +56,10 @@ def _only_observing(hook: _Hook) -> _Hook:
     def checked(*args: object) -> None:
         gradients = tree.tensors(args)
         versions = list(map(levels.version, gradients))
-        returned = tree.tensors(hook(*args))
-        is_replaced = any(new is not old for new, old in zip(returned, gradients))
+        returned = hook(*args)
+        # What a hook returns takes the place of its first argument after the module.
+        given = args[isinstance(args[0], nn.Module)]
+        is_replaced = returned is not None and [*map(id, tree.tensors(returned))] != [*map(id, tree.tensors(given))]
         if is_replaced or versions != list(map(levels.version, gradients)):
             raise TransformError("A backward hook changes a gradient, and forward mode would leave that change out.")
 
@@ -67,6 +69,17 @@ def _only_observing(hook: _Hook) -> _Hook:
 @rule(Tensor.register_hook)
 def _register_hook(tensor: Tensor, hook: _Hook) -> RemovableHandle | NotImplementedType:
     return tensor.register_hook(_only_observing(hook)) if scope.is_within(scope.JACOBIAN_PRODUCT) else NotImplemented
+
+
+@redirects(calls.register_node_hook)
+def _register_node_hook(original: Callable[..., object], /, hooks: object, hook: _Hook) -> object:
+    """Autograd calls this for `register_hook` and `register_prehook` of any `grad_fn`, however it was reached."""
+    # Torch's own call the full backward hooks of a module, which `_hooks_of` has seen.
+    if str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith(("funcgrad.", "torch.utils.hooks")):
+        return original(hooks, hook)
+    scope.note_custom_backward()
+    scope.note_node_hook()
+    return original(hooks, _only_observing(hook) if scope.is_within(scope.JACOBIAN_PRODUCT) else hook)
 
 
 @redirects(*calls.backward_hook_getters)

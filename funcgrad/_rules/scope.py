@@ -47,7 +47,7 @@ class Observer:
         """A hand-written Function or a hook will decide part of the gradient."""
 
     def hooks_a_node(self) -> None:
-        """A hook will see the last node of a module's graph, which must then be the one that plain torch makes."""
+        """A hook will see a node of the graph, which must then be the one that plain torch makes."""
 
     def postpones_backward_check(self, results: list[Tensor], trial: BackwardCheck) -> bool:
         """Whether it takes over checking the backward of the Function that gave these results."""

@@ -30,6 +30,7 @@ renormalise_rows = optional("torch.nn.functional._no_grad_embedding_renorm_")
 grouped_mm = optional("torch._grouped_mm")
 prepare_functional_inputs = optional("torch.autograd.functional._grad_preprocess")
 hook_function = optional("torch.nn.modules._functions.BackwardHookFunction")
+register_node_hook = optional("torch.autograd.function:_HookMixin._register_hook")
 backward_hook_getters = [optional(f"torch.nn:Module._get_backward_{name}") for name in ("hooks", "pre_hooks")]
 differentiating_transforms = [
     optional(f"torch._functorch.eager_transforms:{name}")
