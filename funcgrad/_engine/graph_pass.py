@@ -13,7 +13,6 @@ from contextlib import nullcontext
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from funcgrad._data import graphs
 from funcgrad._data.batch import Batch
@@ -22,7 +21,6 @@ from funcgrad._engine import owners, tape
 from funcgrad._engine.driver import Route
 from funcgrad._engine.outcome import Outcome
 from funcgrad._engine.owners import NOBODY, Placement, UnsplittableBatch
-from funcgrad._engine.plain_loop import PlainLoop
 from funcgrad._engine.plan import Attempt
 from funcgrad._engine.runner import Runner
 from funcgrad._engine.sample_passes import SamplePasses
@@ -37,11 +35,9 @@ from funcgrad._runtime.devices import rounding
 from funcgrad._state.random import RandomState
 from funcgrad._torch import operators
 from funcgrad._torch.noise_modes import WithoutDropout
+from funcgrad._verify.reference import Reference, needs_copies
 
 ONE_PASS = "one pass over all graphs"
-
-_refused: WeakIdKeyDictionary = WeakIdKeyDictionary()
-"""For each model, the kinds of call on which the route was found not to apply, so that they waste no more passes."""
 
 
 class GraphPass:
@@ -58,7 +54,8 @@ class GraphPass:
             return None
         if passes.request.work is not tape.gradient or passes.differentiator.functional:
             return None
-        if passes.verifier.kind_of_model in _refused.get(passes.bound.model, ()):
+        # Once the route is found not to apply to a kind of call, later calls waste no passes on it.
+        if not passes.verifier.remembered.get((ONE_PASS, passes.verifier.kind_of_model), True):
             return None
         # The pass takes the memory that the user's own would, whatever the number of graphs.
         return Route(ONE_PASS, cls(passes, group).run, is_batched=False, is_optional=True)
@@ -74,7 +71,7 @@ class GraphPass:
                 self.require_same_alone(attempt, state, batch, outcome.values[0])
         except TransformError as error:
             if not isinstance(error, UnsplittableBatch):
-                _refused.setdefault(passes.bound.model, set()).add(passes.verifier.kind_of_model)
+                passes.verifier.remembered[ONE_PASS, passes.verifier.kind_of_model] = False
             raise
         return outcome, len(items)
 
@@ -126,11 +123,13 @@ class GraphPass:
         if has_drawn and not (self.passes.request.randomness == "different" and operators.HAS_DISPATCH_MODES):
             raise UnsplittableBatch("Each graph has its own draws.")
         after = RandomState(self.passes.params)
+        # The rules would take longer than one graph does.
+        reference = Reference(self.passes.bound, attempt.plan.copies_parameters or needs_copies(self.passes.bound))
         with WithoutDropout() if has_drawn else nullcontext():
             if has_drawn:
                 in_batch = self.recorded(attempt, state, batch, lambda losses, _: Outcome([losses.each], [])).values[0]
             ends = [0, len(in_batch) - 1]
-            alone = torch.stack([self.loss_of(attempt, state, _sample(batch, end)) for end in ends])
+            alone = torch.stack([reference.loss(_sample(batch, end)) for end in ends])
         if after.has_moved():
             raise TransformError("It has noise other than dropout, which would hide a difference.")
         dtypes = autocast.dtypes_used(self.passes.params, self.device)
@@ -138,14 +137,6 @@ class GraphPass:
         allowed = math.sqrt(roundoff) / 4 * alone.abs() + 16 * roundoff * in_batch.abs().mean()
         if not ((alone - in_batch[ends]).abs() <= allowed).all():
             raise (TransformError if allowed.isfinite().all() else UnsplittableBatch)("A graph has another loss alone.")
-
-    def loss_of(self, attempt: Attempt, state: ModelState, sample: Batch) -> Tensor:
-        """Without the rules, which would take longer than one graph does, unless they must catch the model's writes."""
-        with torch.no_grad():
-            if not attempt.plan.copies_parameters:
-                return PlainLoop(self.passes, attempt, state).loss_alone(sample)
-            with self.passes.runner.forward_pass(attempt, sample, state)(self.passes.params) as evaluation:
-                return evaluation.loss
 
 
 def _sample(batch: Batch, place: int) -> Batch:

@@ -18,12 +18,13 @@ from funcgrad._engine.budget import Budget
 from funcgrad._engine.driver import Driver, FinishedChunk, Route
 from funcgrad._engine.graph_pass import GraphPass
 from funcgrad._engine.outcome import Outcome, joined
-from funcgrad._engine.plain_loop import PlainLoop
+from funcgrad._engine.plain_loop import loop_without_rules
 from funcgrad._engine.plan import Attempt, Plan
 from funcgrad._engine.request import SampleRequest
 from funcgrad._engine.sample_passes import SamplePasses
 from funcgrad._engine.sample_verification import SampleResult, WorkCheck
 from funcgrad._engine.tape import Differentiator, Work
+from funcgrad._engine.verification import refusal
 from funcgrad._errors import TransformError
 from funcgrad._factors.factors import Dense, Uses, dense_rows, write_rows
 from funcgrad._model.bound import BoundModel
@@ -33,9 +34,9 @@ from funcgrad._runtime import autocast, tuning
 from funcgrad._runtime.memory import ALWAYS_FITS
 from funcgrad._runtime.spool import Spool
 from funcgrad._state.random import RandomState
-from funcgrad._torch import modules
+from funcgrad._torch import modules, nodes
 from funcgrad._verify.isolation import without_gradient_hooks
-from funcgrad._verify.reference import Reference, needs_copies
+from funcgrad._verify.reference import Reference, gradient_of, needs_copies
 
 GroupRoute = Callable[[SampleGroup], Route[Outcome] | None]
 """Gives a route for this group, if it has one."""
@@ -51,6 +52,7 @@ _PADDING_MATTERS = (
     "Samples.unpadded has cut that sample, and the padding may count: the model may number positions from the left, or "
     "ignore the mask. Pad on the right or pass position_ids."
 )
+_SINGULAR_DET = "Plain torch cannot take over, since its gradient of det is wrong at a singular matrix."
 _RANDOMNESS_FORBIDDEN = (
     'The model draws random numbers, but randomness="error". Use model.eval(), "different" or "same".'
 )
@@ -233,7 +235,7 @@ class SampleProblem(SamplePasses):
     def by_loop(self, group: SampleGroup, attempt: Attempt, items: range) -> tuple[Outcome, int]:
         part = _as_planned(group, attempt.plan).part(items.start, items.stop)
         with self.runner.saved_state(attempt, part.batches) as state:
-            outcome = PlainLoop(self, attempt, state).outcome(part) or self.one_by_one(part, attempt, state)
+            outcome = loop_without_rules(self, attempt, state, part) or self.one_by_one(part, attempt, state)
         if self.request.randomness == "error" and attempt.random.has_moved():
             raise TransformError(_RANDOMNESS_FORBIDDEN)
         return outcome, len(outcome.values[0])
@@ -260,8 +262,11 @@ class SampleProblem(SamplePasses):
             scope.changed(observers=scope.with_observer(attempt)),
             without_gradient_hooks(list(self.bound.originals.values())),
             autocast.context_factory(p.device for p in self.params)(),
+            reference.running(sample.uncut or sample) as run,
         ):
-            loss, grads = reference.gradient(sample.uncut or sample)
+            if nodes.has_singular_det(nodes.walk([run.loss.grad_fn])):
+                raise TransformError(f"{refusal(self.driver.plan.ruled_out[LOOP] or '')} {_SINGULAR_DET}")
+            loss, grads = run.loss.detach(), gradient_of([run.loss], run.variables)
         return Outcome([loss[None]], [(i, Dense(None, grad[None])) for i, grad in enumerate(grads.values())]), 1
 
     def finished(self, group: SampleGroup, done: FinishedChunk[Outcome]) -> Chunk:

@@ -2,14 +2,14 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from funcgrad._runtime.devices import matmul_rounding, rounding
+from funcgrad._runtime.devices import matmul_rounding, rounding, wide_dtype
 from funcgrad._runtime.sizes import norms_of
 
 LOSS = ""
@@ -35,22 +35,6 @@ class Tolerance(NamedTuple):
         """Two ways of computing one gradient share at least half their digits, less a little."""
         return min(max(3 * math.sqrt(self.eps), 1e-5), 0.2)
 
-    def scales(self, sizes: Sequence[float]) -> list[float]:
-        """What the differences in a loss and in each parameter's gradient, of these norms, are measured against."""
-        loss, *parts = sizes
-        # A gradient that is zero in exact arithmetic, as that of a key's bias is, has the rounding of the others.
-        floor = min(10 * self.relative, 0.05) * math.hypot(*filter(math.isfinite, parts))
-        return [size + min(10 * self.eps, 1e-6) / self.relative for size in (loss, *(part + floor for part in parts))]
-
-    def allowed(self, sizes: Sequence[float]) -> list[float]:
-        """The largest allowed difference for each of these norms."""
-        return [self.relative * scale for scale in self.scales(sizes)]
-
-
-def exceeding(differences: Sequence[float], allowed: Sequence[float]) -> list[int]:
-    """The indices of the differences that are too large. Those whose reference is not finite are skipped."""
-    return [place for place, limit in enumerate(allowed) if math.isfinite(limit) and not differences[place] <= limit]
-
 
 def distances(found: TensorLookup, expected: Mapping[str, Tensor]) -> dict[str, float]:
     """The norm of each difference. A loop pads small samples' results with zeros, which are left out."""
@@ -66,7 +50,7 @@ def dot(a: Mapping[str, Tensor], b: Mapping[str, Tensor]) -> float:
     """The inner product, summed over the names in `b`."""
     total = 0.0
     for name, right in b.items():
-        wide = torch.promote_types(torch.promote_types(a[name].dtype, right.dtype), torch.float32)
+        wide = wide_dtype(torch.promote_types(a[name].dtype, right.dtype))
         total += float((a[name].to(wide).conj() * right.to(wide)).sum().real)
     return total
 
@@ -92,14 +76,19 @@ class Discrepancy:
 
     @functools.cached_property
     def scales(self) -> dict[str, float]:
-        sizes = {LOSS: 0.0, **self.sizes}
-        return dict(zip(sizes, self.tolerance.scales(list(sizes.values()))))
+        """What the difference in the loss, and in each parameter's derivative, is measured against."""
+        eps, relative = self.tolerance.eps, self.tolerance.relative
+        parts = {name: size for name, size in self.sizes.items() if name != LOSS}
+        # A gradient that is zero in exact arithmetic, as that of a key's bias is, has the rounding of the others.
+        floor = min(10 * relative, 0.05) * math.hypot(*filter(math.isfinite, parts.values()))
+        sizes = {LOSS: self.sizes.get(LOSS, 0.0), **{name: size + floor for name, size in parts.items()}}
+        return {name: size + min(10 * eps, 1e-6) / relative for name, size in sizes.items()}
 
     @property
     def too_large(self) -> list[str]:
-        names = list(self.sizes)
-        allowed = [self.tolerance.relative * self.scales[name] + self.slack.get(name, 0) for name in names]
-        return [names[place] for place in exceeding(list(self.differences.values()), allowed)]
+        """The names whose difference is more than is allowed. Those whose reference is not finite are skipped."""
+        allowed = {name: self.tolerance.relative * self.scales[name] + self.slack.get(name, 0) for name in self.sizes}
+        return [name for name, limit in allowed.items() if math.isfinite(limit) and not self.differences[name] <= limit]
 
     @property
     def largest(self) -> float:

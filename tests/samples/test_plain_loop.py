@@ -85,3 +85,14 @@ def test_a_rule_that_mends_stock_torch_is_kept():
     plain, _ = ref.sandwich(lambda h: 2 * h.tanh())
     plain.load_state_dict(model.state_dict())
     ref.assert_close({name: t[2] for name, t in rows.items()}, ref.gradient(plain, items[2], ref.bowl))
+
+
+def test_a_later_sample_at_a_singular_matrix_gets_the_true_gradient_of_det():
+    model = ref.Lambda(
+        lambda m, a: (a[0] + m.shift).det() * (1 + 0 * a.sum().item()), shift=nn.Parameter(torch.zeros(2, 2))
+    )
+    matrices = torch.randn(6, 2, 2)
+    matrices[3] = torch.tensor([[1.0, 2.0], [2.0, 4.0]])
+    with pytest.warns(funcgrad.FallbackWarning, match="a loop over the samples"):
+        grads = funcgrad.per_sample_grads(model, matrices)
+    ref.assert_close(grads["shift"][3], torch.tensor([[4.0, -2.0], [-2.0, 1.0]]))
