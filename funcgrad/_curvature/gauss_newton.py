@@ -32,23 +32,23 @@ def _with_tangents(tape: Tape) -> Outcome:
     return Outcome([tape.loss], uses)
 
 
-def _in_reverse_mode(plain: Tape, vectors: Sequence[Sequence[Tensor]]) -> list[Outcome]:
-    outputs = criterion_inputs(plain)
+def _in_reverse_mode(tape: Tape, vectors: Sequence[Sequence[Tensor]]) -> list[Outcome]:
+    outputs = criterion_inputs(tape)
     edges = [output.edge for output in outputs]
     # J' u is linear in u, so its gradient with respect to u, along v, is J v.
     dummies = [torch.zeros_like(output.tensor).requires_grad_() for output in outputs]
-    transposed = plain.grad(edges, dummies, plain.leaves, retain_graph=True)
+    transposed = tape.grad(edges, dummies, tape.leaves, retain_graph=True)
     with as_independent(outputs):
-        slopes = plain.grad([plain.loss], [plain.seed], edges, retain_graph=True)
+        slopes = tape.grad([tape.loss], [tape.seed], edges, retain_graph=True)
     outcomes = []
     for vector in vectors:
-        pushed = second_backward(plain, transposed, vector, dummies)
+        pushed = second_backward(tape, transposed, vector, dummies)
         with as_independent(outputs):
-            curved = second_backward(plain, slopes, pushed, edges)
+            curved = second_backward(tape, slopes, pushed, edges)
         live = [i for i, cotangent in enumerate(curved) if cotangent is not None]
         roots, cotangents = [edges[i] for i in live], [curved[i] for i in live]
         outcomes.append(
-            as_dense(plain.loss, plain.grad(roots, cotangents, plain.leaves, retain_graph=True, create_graph=False))
+            as_dense(tape.loss, tape.grad(roots, cotangents, tape.leaves, retain_graph=True, create_graph=False))
         )
     return outcomes
 

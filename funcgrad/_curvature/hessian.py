@@ -29,11 +29,13 @@ def _in_forward_mode(with_gradient: bool, record: Callable[[Work], Outcome]) -> 
     return Outcome(values, found)
 
 
-def _in_reverse_mode(with_gradient: bool, plain: Tape, vectors: Sequence[Sequence[Tensor]]) -> list[Outcome]:
-    grads = plain.grad([plain.loss], [plain.seed], plain.leaves, retain_graph=True)
-    outcomes = [as_dense(plain.loss, second_backward(plain, grads, vector, plain.leaves)) for vector in vectors]
+def _in_reverse_mode(with_gradient: bool, recorded: Tape, vectors: Sequence[Sequence[Tensor]]) -> list[Outcome]:
+    grads = recorded.grad([recorded.loss], [recorded.seed], recorded.leaves, retain_graph=True)
+    outcomes = [
+        as_dense(recorded.loss, second_backward(recorded, grads, vector, recorded.leaves)) for vector in vectors
+    ]
     if with_gradient:
-        outcomes[0].uses.extend((~index, factors) for index, factors in as_dense(plain.loss, grads).uses)
+        outcomes[0].uses.extend((~index, factors) for index, factors in as_dense(recorded.loss, grads).uses)
     return outcomes
 
 

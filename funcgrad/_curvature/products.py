@@ -134,11 +134,11 @@ class Products:
         """The vectors share one forward pass and gradient."""
         vectors = list(zip(*self.vectors(stacks, items)))
 
-        def work(plain: Tape) -> Outcome:
+        def work(recorded: Tape) -> Outcome:
             try:
-                each = [outcome.map(lambda t: t[None]) for outcome in matrix.in_reverse_mode(plain, vectors)]
+                each = [outcome.map(lambda t: t[None]) for outcome in matrix.in_reverse_mode(recorded, vectors)]
             except RuntimeError as error:
-                if isinstance(error, TransformError) or is_out_of_memory(error) or not _has_gradient(plain):
+                if isinstance(error, TransformError) or is_out_of_memory(error) or not _has_gradient(recorded):
                     raise
                 raise TransformError(
                     f"The gradient cannot be differentiated, in forward or in reverse mode. {failures.summary(error)}\n"
@@ -158,18 +158,18 @@ def _each_vector(stacks: Sequence[Tensor]) -> AbstractContextManager[tuple[list[
 
 
 def second_backward(
-    plain: Tape, grads: Sequence[Tensor | None], vector: Sequence[Tensor | None], inputs: Sequence[Root]
+    recorded: Tape, grads: Sequence[Tensor | None], vector: Sequence[Tensor | None], inputs: Sequence[Root]
 ) -> Sequence[Tensor | None]:
     """The gradient of the inner product of `grads`, which have a graph, with a vector."""
     pairs = [(grad, v.to(grad.dtype)) for grad, v in zip(grads, vector) if grad is not None and v is not None]
     roots, cotangents = [grad for grad, _ in pairs], [v for _, v in pairs]
-    return plain.grad(roots, cotangents, inputs, retain_graph=True, create_graph=plain.functional)
+    return recorded.grad(roots, cotangents, inputs, retain_graph=True, create_graph=recorded.functional)
 
 
-def _has_gradient(plain: Tape) -> bool:
+def _has_gradient(recorded: Tape) -> bool:
     """If an ordinary backward pass fails too, the error is the user's own."""
     try:
-        plain.grad([plain.loss], [plain.seed], plain.leaves, retain_graph=True, create_graph=False)
+        recorded.grad([recorded.loss], [recorded.seed], recorded.leaves, retain_graph=True, create_graph=False)
     except RuntimeError:
         return False
     return True

@@ -54,8 +54,8 @@ _SMALL_PROBLEM = ALWAYS_FITS // 4
 _MOST_VECTORS = 4
 
 
-def _gradient(plain: Tape, vectors: Sequence[Sequence[Tensor]]) -> list[Outcome]:
-    return [as_dense(plain.loss, plain.grad([plain.loss], [None], plain.leaves, retain_graph=False))]
+def _gradient(recorded: Tape, vectors: Sequence[Sequence[Tensor]]) -> list[Outcome]:
+    return [as_dense(recorded.loss, recorded.grad([recorded.loss], [None], recorded.leaves, retain_graph=False))]
 
 
 _GRADIENT = CurvatureKind(lambda record: record(tape.gradient), _gradient)
@@ -93,8 +93,10 @@ class _Problem:
         def tensor(name: str) -> Tensor:
             if name == LOSS:
                 return outcome.values[0][0]
-            row = functools.partial(dense_gradient, outcome.uses, self.names.index(name), self.bound.originals[name])
-            return functools.reduce(torch.add, (weight * row(number) for number, weight in weights.items()))
+            product = functools.partial(
+                dense_gradient, outcome.uses, self.names.index(name), self.bound.originals[name]
+            )
+            return functools.reduce(torch.add, (weight * product(number) for number, weight in weights.items()))
 
         return tensor
 

@@ -71,9 +71,9 @@ def check(
     bound = BoundModel(model, loss, forward, params)
     if any(p.is_complex() for p in bound.values.values()):
         raise TypeError("check needs real parameters. Leave the complex ones out with params=.")
-    state = RandomState(bound.values.values())
-    with module_locks.held(bound.members), state.replayed(), _restoring_train_modes(model):
-        checks = _Checks(bound, state, batch, batch_dim, max_samples)
+    random = RandomState(bound.values.values())
+    with module_locks.held(bound.members), random.replayed(), _restoring_train_modes(model):
+        checks = _Checks(bound, random, batch, batch_dim, max_samples)
         found = {finding.name: finding for finding in checks.findings()}
     findings = (
         found.get(name) or Finding(name, None, "An earlier failure leaves nothing to compare.")
@@ -84,7 +84,7 @@ def check(
 
 class _Checks:
     def __init__(
-        self, bound: BoundModel, state: RandomState, batch: PyTree, batch_dim: PyTree, max_samples: int
+        self, bound: BoundModel, random: RandomState, batch: PyTree, batch_dim: PyTree, max_samples: int
     ) -> None:
         self.batch_dim = batch_dim
         self.routes: dict[str, str] = {}
@@ -94,91 +94,93 @@ class _Checks:
         placed = {at: group.sample(i) for group in groups for i, at in enumerate(group.places)}
         if not placed:
             raise ValueError("batch has no samples, so there is nothing to check. Pass at least one.")
-        self.samples, count = [placed[at] for at in sorted(placed)], min(max_samples, len(placed))
-        self.compared, self.is_listed = self.samples[:count], isinstance(batch, Samples)
+        count = min(max_samples, len(placed))
+        self.samples = [placed[at] for at in sorted(placed)]
+        self.compared = self.samples[:count]
+        self.is_listed = isinstance(batch, Samples)
         # Listed samples never share a forward pass.
         self.whole = self.samples[0] if self.is_listed else Batch.read(batch, batch_dim)
         self.head = self.whole if self.is_listed else self.whole.part(0, count)
         self.given = Samples(batch.items[:count]) if self.is_listed else self.head.value()
-        self.subject = ModelUnderCheck(bound, state, self.whole)
+        self.checked = ModelUnderCheck(bound, random, self.whole)
 
     def findings(self) -> Iterator[Finding]:
-        subject = self.subject
+        checked = self.checked
         yield (finite := self.finite())
         if not finite.ok:
             return
-        v, u = subject.direction(0), subject.direction(1)
+        v, u = checked.direction(0), checked.direction(1)
         run = lambda: {
-            "per_sample_grads": subject.rows(self.given, self.batch_dim),
-            "hvp": subject.product(self.head, v),
+            "per_sample_grads": checked.per_sample_grads(self.given, self.batch_dim),
+            "hvp": checked.product(self.head, v),
         }
-        attempts = run()
-        self.routes = {call: attempt.route for call, attempt in attempts.items()}
-        self.record_plans(attempts)
-        yield (repeatable := self.repeatable(attempts, run()))
+        outcomes = run()
+        self.routes = {call: outcome.route for call, outcome in outcomes.items()}
+        self.record_plans(outcomes)
+        yield (repeatable := self.repeatable(outcomes, run()))
         if not repeatable.ok:
             return
         if self.is_random():
-            _turn_dropout_off(subject.bound.model)
-            attempts = run()
+            _turn_dropout_off(checked.bound.model)
+            outcomes = run()
         if self.is_listed or len(self.samples) < 2:
             yield Finding("independence", None, "No two samples share a batch.")
         else:
             yield self.independence()
-        grads, product = attempts.values()
+        grads, product = outcomes.values()
         yield self.comparison_finding(
             "rows",
             grads,
-            lambda grads: subject.compare_per_sample_grads(grads, self.compared),
+            lambda grads: checked.compare_per_sample_grads(grads, self.compared),
             failing_module.per_sample_grads_fail,
         )
         yield self.comparison_finding(
-            "hvp", product, lambda Hv: subject.compare_product(Hv, self.head, v), failing_module.hvp_fails
+            "hvp", product, lambda Hv: checked.compare_product(Hv, self.head, v), failing_module.hvp_fails
         )
-        if (Hv := product.result) is not None and (Hu := subject.product(self.head, u).result) is not None:
+        if (Hv := product.result) is not None and (Hu := checked.product(self.head, u).result) is not None:
             # The typical size of either side, which its terms may have cancelled.
             typical = math.hypot(
                 *(size for a, b in ((u, Hv), (v, Hu)) for size in norms({n: a[n] * b[n] for n in a}).values())
             )
             gap = abs(dot(u, Hv) - dot(v, Hu)) / max(typical, 1e-30)
-            yield Finding("symmetry", gap < subject.tolerance, f"u' H v and v' H u are {gap:.1e} apart.")
+            yield Finding("symmetry", gap < checked.tolerance, f"u' H v and v' H u are {gap:.1e} apart.")
 
-    def record_plans(self, attempts: dict[str, CallOutcome]) -> None:
-        bound = self.subject.bound
-        if attempts["per_sample_grads"].result is not None:
+    def record_plans(self, outcomes: dict[str, CallOutcome]) -> None:
+        bound = self.checked.bound
+        if outcomes["per_sample_grads"].result is not None:
             plan, self.without_factors = plans.plan_of_per_sample_grads(bound, read_samples(self.given, self.batch_dim))
             self.plans["per_sample_grads"] = str(plan)
-        if attempts["hvp"].result is not None:
+        if outcomes["hvp"].result is not None:
             self.plans["hvp"] = str(plans.plan_of_hvp(bound, self.head))
 
     def is_random(self) -> bool:
-        self.subject.plain.gradient(self.head)
-        return self.subject.state.has_moved()
+        self.checked.reference.gradient(self.head)
+        return self.checked.random.has_moved()
 
     def finite(self) -> Finding:
-        plain = self.subject.plain
-        whole = plain.gradient(self.whole)
+        reference = self.checked.reference
+        whole = reference.gradient(self.whole)
         for i, sample in enumerate(self.samples):
             # BatchNorm may reject a batch of one, which the other findings tell.
             with contextlib.suppress(ValueError):
-                if not is_finite(plain.gradient(sample)):
-                    cause, call = first_nan(plain, sample)
+                if not is_finite(reference.gradient(sample)):
+                    cause, call = first_nan(reference, sample)
                     return Finding("finite", False, f"In sample {i}: {cause}.", call.name if call else None)
         if not is_finite(whole):
-            cause, call = first_nan(plain, self.whole)
+            cause, call = first_nan(reference, self.whole)
             return Finding("finite", False, f"{cause}.", call.name if call else None)
-        rules = " Stock autograd raises on this model, so the references use funcgrad's rules." * plain.rules
+        rules = " Stock autograd raises on this model, so the references use funcgrad's rules." * reference.uses_rules
         return Finding("finite", True, f"The losses and gradients of {len(self.samples)} samples are finite.{rules}")
 
     def repeatable(self, first: dict[str, CallOutcome], second: dict[str, CallOutcome]) -> Finding:
         pairs = [(a.result, b.result) for a, b in zip(first.values(), second.values())]
-        pairs.append((self.subject.plain.gradient(self.head)[1], self.subject.plain.gradient(self.head)[1]))
+        pairs.append((self.checked.reference.gradient(self.head)[1], self.checked.reference.gradient(self.head)[1]))
         gap = max(
-            self.subject.distance(a, b) for a, b in pairs if a is not None and b is not None and is_finite((a, b))
+            self.checked.distance(a, b) for a, b in pairs if a is not None and b is not None and is_finite((a, b))
         )
-        if gap < self.subject.tolerance / 10:
+        if gap < self.checked.tolerance / 10:
             return Finding("repeatable", True, f"Two runs from one seed are {gap:.1e} apart.")
-        call = independence.first_to_vary(self.subject, self.head)
+        call = independence.first_to_vary(self.checked, self.head)
         detail = (
             f"Two runs from one seed are {gap:.1e} apart{f', starting in {call}' if call else ''}. The code keeps "
             f"state outside its modules, or draws random numbers that are not torch's."
@@ -187,21 +189,21 @@ class _Checks:
 
     def independence(self) -> Finding:
         try:
-            return independence.independence(self.subject, self.samples[0], self.samples[1], self.is_random())
+            return independence.independence(self.checked, self.samples[0], self.samples[1], self.is_random())
         except (RuntimeError, ValueError, IndexError) as error:
             return Finding("independence", None, f"The model does not run on two samples: {error}")
 
     def comparison_finding(
         self,
         name: str,
-        attempt: CallOutcome,
+        outcome: CallOutcome,
         compare: Callable[[NamedTensors], ComparisonResult],
         fails: Callable[[ModelUnderCheck, Batch], bool],
     ) -> Finding:
-        ok, detail = (False, "It is refused.") if attempt.result is None else compare(attempt.result)
+        ok, detail = (False, "It is refused.") if outcome.result is None else compare(outcome.result)
         if ok is not False:
             return Finding(name, ok, detail)
-        call = failing_module.find_failing_call(self.subject, self.head, fails)
+        call = failing_module.find_failing_call(self.checked, self.head, fails)
         where = f"The cause is in {call}." if call else "No module fails alone, which leaves the loss."
         return Finding(name, False, f"{detail} {where}", call.name if call else None)
 

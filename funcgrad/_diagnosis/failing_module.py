@@ -18,7 +18,8 @@ class _IsolatedCall(nn.Module):
 
     def __init__(self, call: ModuleCall) -> None:
         super().__init__()
-        self.module, (self.leaves, self.spec) = call.module, tree.flatten(call.inputs)
+        self.module = call.module
+        self.leaves, self.spec = tree.flatten(call.inputs)
         # A mask holds infinities or the most negative number.
         self.places = [
             i for i, leaf in enumerate(self.leaves) if float_tensors(leaf) and bool((leaf.abs() < 6e4).all())
@@ -32,26 +33,26 @@ class _IsolatedCall(nn.Module):
         return (flat.asinh() + (torch.arange(len(flat), device=flat.device) % 7).to(flat)).sin().sum()
 
 
-def per_sample_grads_fail(subject: ModelUnderCheck, ones: Batch) -> bool:
-    rows = subject.rows(ones.value(), 0).result
-    return rows is None or not subject.compare_per_sample_grads(rows, [ones.part(0, 1)]).ok
+def per_sample_grads_fail(checked: ModelUnderCheck, ones: Batch) -> bool:
+    grads = checked.per_sample_grads(ones.value(), 0).result
+    return grads is None or not checked.compare_per_sample_grads(grads, [ones.part(0, 1)]).ok
 
 
-def hvp_fails(subject: ModelUnderCheck, ones: Batch) -> bool:
-    product = subject.product(ones, v := subject.direction(0)).result
-    return product is None or subject.compare_product(product, ones, v).ok is False
+def hvp_fails(checked: ModelUnderCheck, ones: Batch) -> bool:
+    product = checked.product(ones, v := checked.direction(0)).result
+    return product is None or checked.compare_product(product, ones, v).ok is False
 
 
 def find_failing_call(
-    subject: ModelUnderCheck, batch: Batch, fails: Callable[[ModelUnderCheck, Batch], bool]
+    checked: ModelUnderCheck, batch: Batch, fails: Callable[[ModelUnderCheck, Batch], bool]
 ) -> ModuleCall | None:
     """The innermost call that fails by itself. None if no module does, which leaves the loss."""
-    ones = Batch.read(torch.ones(2, device=subject.device), 0)
+    ones = Batch.read(torch.ones(2, device=checked.device), 0)
 
     def fails_in_isolation(call: ModuleCall) -> bool:
         try:
-            isolated = ModelUnderCheck(BoundModel(_IsolatedCall(call), None, None, None), subject.state, ones)
-            first, second = isolated.plain.gradient(ones), isolated.plain.gradient(ones)
+            isolated = ModelUnderCheck(BoundModel(_IsolatedCall(call), None, None, None), checked.random, ones)
+            first, second = isolated.reference.gradient(ones), isolated.reference.gradient(ones)
             # A call that fills a cache, say, cannot be run alone.
             return (
                 is_finite(first)
@@ -61,7 +62,7 @@ def find_failing_call(
         except Exception:
             return False
 
-    ended = trace(subject.plain, batch)
+    ended = trace(checked.reference, batch)
     culprit = None
     while inner := next((call for call in ended if call.parent is culprit and fails_in_isolation(call)), None):
         culprit = inner

@@ -30,9 +30,9 @@ def _changes(first: PyTree, second: PyTree, tolerance: float) -> list[Tensor | N
     ]
 
 
-def first_to_vary(subject: ModelUnderCheck, batch: Batch) -> ModuleCall | None:
+def first_to_vary(checked: ModelUnderCheck, batch: Batch) -> ModuleCall | None:
     """The first call whose output differs between two runs from the same seed."""
-    for first, second in zip(trace(subject.plain, batch), trace(subject.plain, batch)):
+    for first, second in zip(trace(checked.reference, batch), trace(checked.reference, batch)):
         if any(changed is None or changed.any() for changed in _changes(first.output, second.output, 1e-6)):
             while (
                 first.parent
@@ -44,13 +44,13 @@ def first_to_vary(subject: ModelUnderCheck, batch: Batch) -> ModuleCall | None:
     return None
 
 
-def independence(subject: ModelUnderCheck, a: Batch, b: Batch, is_random: bool) -> Finding:
+def independence(checked: ModelUnderCheck, a: Batch, b: Batch, is_random: bool) -> Finding:
     """An entry that belongs to one sample is the same for the batch (a, b) as for (a, a) or for (b, b)."""
     batches = a.joined(b), a.joined(a), b.joined(b)
-    runs = [trace(subject.plain, batch) for batch in batches]
+    runs = [trace(checked.reference, batch) for batch in batches]
 
     def is_mixed(own: PyTree, *others: PyTree) -> bool:
-        pairs = zip(*(_changes(own, other, subject.tolerance) for other in others))
+        pairs = zip(*(_changes(own, other, checked.tolerance) for other in others))
         return any(x is not None and y is not None and x.numel() > 1 and (x & y).any() for x, y in pairs)
 
     # Inside a model, entries may be sorted across samples, as they are for experts. Its last outputs decide.
@@ -66,14 +66,14 @@ def independence(subject: ModelUnderCheck, a: Batch, b: Batch, is_random: bool) 
             calls = [call.parent for call in calls if call.parent]
         detail = f"Samples influence each other in {calls[0]}. {_CONSEQUENCE}"
         return Finding("independence", False, detail, calls[0].name)
-    if not is_random and _residual(subject, batches[0], [a, b, batches[1]]) > subject.tolerance:
+    if not is_random and _residual(checked, batches[0], [a, b, batches[1]]) > checked.tolerance:
         return Finding("independence", False, f"Samples influence each other's gradients. {_CONSEQUENCE}")
     return Finding("independence", True, "Two samples do not influence each other.")
 
 
-def _residual(subject: ModelUnderCheck, both: Batch, parts: list[Batch]) -> float:
+def _residual(checked: ModelUnderCheck, both: Batch, parts: list[Batch]) -> float:
     """However a loss weights its samples and a penalty, the batch's gradient lies in the span of these parts'."""
-    grads = [subject.plain.gradient(batch)[1] for batch in (*parts, both)]
+    grads = [checked.reference.gradient(batch)[1] for batch in (*parts, both)]
     gram = torch.tensor([[dot(g, h) for h in grads] for g in grads], dtype=torch.float64, device="cpu")
     if not (gram.isfinite().all() and gram[-1, -1] > 0):
         return 0.0

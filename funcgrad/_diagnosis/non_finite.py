@@ -22,14 +22,14 @@ def is_finite(values: PyTree) -> bool:
     return not _any(lambda t: ~t.isfinite(), values)
 
 
-def first_nan(plain: Reference, batch: Batch) -> tuple[str, ModuleCall | None]:
+def first_nan(reference: Reference, batch: Batch) -> tuple[str, ModuleCall | None]:
     """Where a loss or gradient that is not finite comes from, in words, and the call at fault."""
-    if name := next((name for name, p in plain.bound.model.named_parameters() if not is_finite(p.detach())), None):
+    if name := next((name for name, p in reference.bound.model.named_parameters() if not is_finite(p.detach())), None):
         return f"The parameter {name!r} is not finite", None
     for i, leaf in enumerate(batch.leaves):
         if _any(torch.isnan, leaf):
             return f"{tree.leaf_name('batch', batch.spec, i)} holds a NaN", None
-    with tracing(plain.bound.model) as ended, plain.running(batch) as run:
+    with tracing(reference.bound.model) as ended, reference.running(batch) as run:
         return (
             _in_backward(run.loss, list(run.variables.values()), ended) if run.loss.isfinite() else _in_forward(ended)
         )

@@ -1,13 +1,13 @@
 """The plans that the driver arrives at for a model, and why some parameters have no factors."""
 
-import re
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from funcgrad._curvature.hessian import HESSIAN
 from funcgrad._curvature.products import Products
@@ -21,8 +21,9 @@ from funcgrad._engine.request import SampleRequest
 from funcgrad._engine.sample_routes import SampleProblem
 from funcgrad._factors.factors import Dense
 from funcgrad._model.bound import BoundModel
+from funcgrad._torch import nodes
 
-_VIEWS = {"T", "Transpose", "Permute", "View", "UnsafeView", "Reshape", "Expand", "Unsqueeze", "Squeeze", "ToCopy"}
+_VIEWS = nodes.RESHAPES | {"T", "Transpose", "Permute", "Reshape", "Expand", "ToCopy", "AccumulateGrad"}
 
 
 def plan_of_per_sample_grads(bound: BoundModel, groups: Sequence[SampleGroup]) -> tuple[Plan, dict[str, str]]:
@@ -76,18 +77,24 @@ def _dense_parameters(
     return chunk.plan, [names[index] for index in sorted(dense)], users
 
 
-def _direct_uses(loss: Tensor, leaves: Sequence[Tensor]) -> set[tuple[int, str]]:
-    """Each leaf's number, with the first operation behind it in the graph that is more than a view."""
+def _direct_uses(loss: Tensor, leaves: Sequence[Tensor]) -> Iterator[tuple[int, str]]:
+    """Each leaf's number, with each operation that takes it or a view of it."""
     numbers = {id(leaf): index for index, leaf in enumerate(leaves)}
-    found, seen = set(), set()
-    pending = [(loss.grad_fn, "the loss")]
-    while pending:
-        node, user = entry = pending.pop()
-        if node is None or entry in seen:
-            continue
-        seen.add(entry)
-        if id(getattr(node, "variable", None)) in numbers:
-            found.add((numbers[id(node.variable)], user))  # type: ignore[attr-defined]
-        operation = re.sub(r"(Generated)?Backward\d*$|^.*::", "", node.name())
-        pending += [(child, user if operation in _VIEWS else operation) for child, _ in node.next_functions]
-    return found
+    users = [
+        (_name_of(node), [edge[0] for edge in nodes.operands(node)])
+        for node in nodes.walk([loss.grad_fn])
+        if not _is_view(node)
+    ]
+    for name, operands in [("the loss", [loss.grad_fn]), *users]:
+        for node in nodes.walk(operands, _is_view):
+            if (key := id(getattr(node, "variable", None))) in numbers:
+                yield numbers[key], name
+
+
+def _is_view(node: Node) -> bool:
+    return nodes.operation(node) in _VIEWS
+
+
+def _name_of(node: Node) -> str:
+    operation = nodes.operation(node)
+    return node.name().removesuffix("Backward").removesuffix("Generated") if operation == nodes.FUNCTION else operation

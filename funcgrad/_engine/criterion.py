@@ -17,8 +17,9 @@ _TWICE_DIFFERENTIABLE = graph.SAME_IN_BOTH_MODES | {
 
 def criterion_inputs(tape: Tape) -> list[Output]:
     """The prediction. If the pass was not run as its criterion needs, this ends the attempt for one that is."""
-    attempt, sites = tape.attempt, tape.recorder.sites
-    trials = attempt.take_trials()
+    attempt = tape.attempt
+    sites = tape.recorder.sites
+    backward_checks = attempt.take_backward_checks()
     try:
         outputs = tape.outputs()
     except ValueError:
@@ -31,9 +32,9 @@ def criterion_inputs(tape: Tape) -> list[Output]:
     for node, _ in walk_back(root, {output.key for output in outputs}).passed:
         if tape.order < 2 and not _is_twice_differentiable(node):
             attempt.abandon(order=2)
-        if node in trials:
+        if node in backward_checks:
             with scope.within(scope.FUNCTION):
-                trials.pop(node)()
+                backward_checks.pop(node)()
     return outputs
 
 

@@ -35,7 +35,7 @@ from funcgrad._runtime.devices import rounding
 from funcgrad._state.random import RandomState
 from funcgrad._torch import operators
 from funcgrad._torch.noise_modes import WithoutDropout
-from funcgrad._verify.reference import Reference, needs_copies
+from funcgrad._verify.reference import Reference
 
 ONE_PASS = "one pass over all graphs"
 
@@ -124,7 +124,7 @@ class GraphPass:
             raise UnsplittableBatch("Each graph has its own draws.")
         after = RandomState(self.passes.params)
         # The rules would take longer than one graph does.
-        reference = Reference(self.passes.bound, attempt.plan.copies_parameters or needs_copies(self.passes.bound))
+        reference = Reference(self.passes.bound, attempt.plan.copies_parameters)
         with WithoutDropout() if has_drawn else nullcontext():
             if has_drawn:
                 in_batch = self.recorded(attempt, state, batch, lambda losses, _: Outcome([losses.each], [])).values[0]

@@ -4,7 +4,7 @@ import functools
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NoReturn
+from typing import Literal, NoReturn
 
 from torch import Tensor
 from torch.autograd.graph import Node
@@ -73,13 +73,14 @@ class Attempt(scope.Observer):
         self.size = 0
         """The bytes that the forward pass has produced for each item."""
         self.warnings: dict[str, str] = {}
-        self.trials: dict[Node | None, Callable[[], None]] = {}
-        """For each Function's node, the trial that it needs if it turns out to be in the criterion."""
+        self.backward_checks: dict[Node | None, Callable[[], None]] = {}
+        """For each Function's node, the check that it needs if it turns out to be in the criterion."""
         self.wanted: Plan | None = None
         """The plan that it was abandoned for."""
 
-    def abandon(self, **changes: Any) -> NoReturn:
-        self.wanted = replace(self.wanted or self.plan, **changes)
+    def abandon(self, **changes: object) -> NoReturn:
+        """End this attempt, for one whose plan has these changes."""
+        self.wanted = replace(self.wanted or self.plan, **changes)  # type: ignore[arg-type]
         raise AttemptAbandoned
 
     def produced(self, size: int) -> None:
@@ -123,20 +124,20 @@ class Attempt(scope.Observer):
     def needs_criterion(self) -> bool:
         return self.model_needs != "order"
 
-    def postpones_backward_check(self, results: list[Tensor], trial: scope.BackwardCheck) -> bool:
+    def postpones_backward_check(self, results: list[Tensor], check: scope.BackwardCheck) -> bool:
         if not self.needs_criterion() or self.plan.has_inner_derivative:
             return False
         if self.model_needs == "jvp and vjp":
-            trial(False)
+            check(False)
         with calls.disable_torch_function():
-            self.trials |= {result.grad_fn: functools.partial(trial, True) for result in results}
+            self.backward_checks |= {result.grad_fn: functools.partial(check, True) for result in results}
         return True
 
-    def take_trials(self) -> dict[Node | None, Callable[[], None]]:
+    def take_backward_checks(self) -> dict[Node | None, Callable[[], None]]:
         """They hold the graph, which must not outlive the pass."""
-        trials = self.trials
-        self.trials = {}
-        return trials
+        backward_checks = self.backward_checks
+        self.backward_checks = {}
+        return backward_checks
 
     def reaches(self, generators: Iterable[object]) -> None:
         self.random.include(generators)

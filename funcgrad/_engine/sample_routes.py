@@ -36,7 +36,7 @@ from funcgrad._runtime.spool import Spool
 from funcgrad._state.random import RandomState
 from funcgrad._torch import modules, nodes
 from funcgrad._verify.isolation import without_gradient_hooks
-from funcgrad._verify.reference import Reference, gradient_of, needs_copies
+from funcgrad._verify.reference import Reference, gradient_of
 
 GroupRoute = Callable[[SampleGroup], Route[Outcome] | None]
 """Gives a route for this group, if it has one."""
@@ -257,7 +257,7 @@ class SampleProblem(SamplePasses):
     def untouched(self, group: SampleGroup, attempt: Attempt, items: range) -> tuple[Outcome, int]:
         """One sample, with dense gradients. The parameters' hooks act later, as on every route."""
         sample = group.sample(items.start)
-        reference = Reference(self.bound, attempt.plan.copies_parameters or needs_copies(self.bound))
+        reference = Reference(self.bound, attempt.plan.copies_parameters)
         with (
             scope.changed(observers=scope.with_observer(attempt)),
             without_gradient_hooks(list(self.bound.originals.values())),
@@ -280,11 +280,11 @@ class SampleProblem(SamplePasses):
         for index, hooks in self.hooks.items():
             own, param = [(0, factors) for i, factors in uses if i == index], self.params[index]
             if self.differentiator.functional:
-                (rows,) = dense_rows(own, [param], count)
+                (grads,) = dense_rows(own, [param], count)
             else:
-                rows = param.new_empty((count, *param.shape))
-                write_rows(own, [rows])
+                grads = param.new_empty((count, *param.shape))
+                write_rows(own, [grads])
             for hook in hooks:
-                rows = torch.stack([row if (result := hook(row)) is None else result for row in rows])
-            uses = [*(use for use in uses if use[0] != index), (index, Dense(None, rows))]
+                grads = torch.stack([grad if (result := hook(grad)) is None else result for grad in grads])
+            uses = [*(use for use in uses if use[0] != index), (index, Dense(None, grads))]
         return uses

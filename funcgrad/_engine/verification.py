@@ -26,7 +26,7 @@ from funcgrad._trees.tree import with_matching_names
 from funcgrad._verify.comparison import NO_MEMORY, Trial, Verdict, verdict
 from funcgrad._verify.isolation import isolated, plain_batch, without_side_effects
 from funcgrad._verify.reductions import ResultCheck
-from funcgrad._verify.reference import Reference, needs_copies
+from funcgrad._verify.reference import Reference
 from funcgrad._verify.sharded import for_reference
 
 _verdicts: WeakIdKeyDictionary = WeakIdKeyDictionary()
@@ -136,7 +136,7 @@ class Verifier:
         has_drawn = attempt.random.has_moved()
         with attempt.random.replayed(), without_side_effects(bound) as random:
             verified = for_reference(bound, with_matching_names(result.values(), bound.values) or bound.values)
-            reference = Reference(verified, attempt.plan.copies_parameters or needs_copies(bound), random)
+            reference = Reference(verified, attempt.plan.copies_parameters, random)
             for trials in result.trials(bound, batch, has_drawn):
                 try:
                     found = _joint_verdict(reference, trials)

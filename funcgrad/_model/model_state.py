@@ -4,7 +4,6 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -121,17 +120,18 @@ class Run:
     def forward_pass(self) -> Iterator[None]:
         """The user's code runs inside this, under the rules."""
         scope.note_generators(self.generators)
-        flags: list[tuple[Any, set[int], object]] = [
-            (Tensor.requires_grad, self.trainable, True),
-            (Tensor.is_leaf, self.leaves, True),
-            (Tensor.grad_fn, self.leaves, None),
+        flags = [
+            ("requires_grad", self.trainable, True),
+            ("is_leaf", self.leaves, True),
+            ("grad_fn", self.leaves, None),
         ]
         rules: dict[scope.TorchFunction, scope.Rule] = dict.fromkeys(
             scope.SETTERS_OF_REQUIRES_GRAD, self.set_requires_grad
         )
-        rules |= {flag.__get__: functools.partial(_as_original, ids, value) for flag, ids, value in flags if ids}
-        grad: Any = Tensor.grad
-        rules |= {grad.__get__: self.read_grad, grad.__set__: self.write_grad}
+        for name, ids, value in flags:
+            if ids:
+                rules[getattr(Tensor, name).__get__] = functools.partial(_as_original, ids, value)
+        rules |= {Tensor.grad.__get__: self.read_grad, Tensor.grad.__set__: self.write_grad}  # type: ignore[union-attr]
         # The substitutes reach a tensor that has no place to swap, such as one in a tuple.
         self.substitutes = {**scope.current().substitutes, **self.stand_ins}
         with (

@@ -1,6 +1,5 @@
 """Update a `BoundModel` after its model's parameters, their memory or its submodules have been replaced."""
 
-import copy
 import itertools
 import operator
 
@@ -44,7 +43,7 @@ def rebound(bound: BoundModel, check: BindingCheck) -> tuple[BoundModel, Binding
     # Inside a call on the model, what it holds are stand-ins.
     if check.holds() or module_locks.is_claimed_here(bound.model):
         return None
-    with module_locks.claimed(lambda: list(bound.model.modules()), iter) as members:
+    with module_locks.claimed(lambda: list(bound.model.modules()), iter):
         # Another thread's stand-ins may have been in place until now.
         if check.holds():
             return None
@@ -52,7 +51,7 @@ def rebound(bound: BoundModel, check: BindingCheck) -> tuple[BoundModel, Binding
         if gone := [name for name in bound.originals if name not in named]:
             raise ValueError(f'The model no longer has the parameter "{gone[0]}". Call funcgrad.objective on it again.')
         values = {name: named[name] if p is bound.originals[name] else p for name, p in bound.values.items()}
-        present = copy.copy(bound)
-        present.originals, present.values = parameters.select(bound.model, values)
-        present.members = members
+        present = BoundModel(
+            bound.model, bound.loss, bound.forward, values, bound.verify, allows_terms=bound.allows_terms
+        )
         return present, BindingCheck(present)

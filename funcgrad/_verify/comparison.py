@@ -55,7 +55,7 @@ class Trial(NamedTuple):
     """Computes it again, on the same route."""
     fallback: "Trial | None" = None
     """A trial of the gradient, for a derivative that plain torch may have no reference for."""
-    room: int = 0
+    forward_bytes: int = 0
     """The bytes that the call's own forward pass has produced. A double backward may take about as many."""
 
 
@@ -147,25 +147,25 @@ class Comparison:
         return replace(gaps, tolerance=self.tolerance) if gaps.too_large else gaps
 
     @functools.cached_property
-    def survey(self) -> OperatorStatistics | None:
-        def run_survey() -> OperatorStatistics:
-            with OperatorStatistics() as survey, self.trial.derivative.running(self.reference, self.trial.batch):
-                return survey
+    def statistics(self) -> OperatorStatistics | None:
+        def collect() -> OperatorStatistics:
+            with OperatorStatistics() as statistics, self.trial.derivative.running(self.reference, self.trial.batch):
+                return statistics
 
-        return self.try_run(run_survey) if operators.HAS_DISPATCH_MODES else None
+        return self.try_run(collect) if operators.HAS_DISPATCH_MODES else None
 
     @functools.cached_property
     def tolerance(self) -> Tolerance:
-        if self.survey is None:
+        if self.statistics is None:
             dtypes = autocast.dtypes_used(self.reference.bound.model.parameters(), self.device)
             return Tolerance.of(dtypes, self.device, has_convolutions=True)
-        dtypes = [*self.survey.dtypes, *(p.dtype for p in self.params.values())]
-        return Tolerance.of(dtypes, self.device, self.survey.has_convolutions)
+        dtypes = [*self.statistics.dtypes, *(p.dtype for p in self.params.values())]
+        return Tolerance.of(dtypes, self.device, self.statistics.has_convolutions)
 
     @property
     def second_order_bytes(self) -> int:
         """What the forward pass produces with math attention, which keeps the scores, their softmax and a mask."""
-        return 0 if self.survey is None else self.survey.result_bytes + 3 * self.survey.attention_bytes
+        return 0 if self.statistics is None else self.statistics.result_bytes + 3 * self.statistics.attention_bytes
 
     def try_run(self, run: Callable[[], T]) -> T | None:
         """The result, or None if the run raises. A correct model may fail in some runs, such as one in float64."""
@@ -179,10 +179,10 @@ class Comparison:
 
     def double_backward(self, product: Product) -> NamedTensors | None:
         """None if it would take much more memory than the call does, or if stock torch has no second derivative."""
-        survey, size = self.survey, self.second_order_bytes
-        if size > ALWAYS_FITS and size > min(3 * self.trial.room, free_bytes(self.device) / 8):
+        statistics, size = self.statistics, self.second_order_bytes
+        if size > ALWAYS_FITS and size > min(3 * self.trial.forward_bytes, free_bytes(self.device) / 8):
             return None
-        has_attention = survey is None or survey.attention_bytes > 0
+        has_attention = statistics is None or statistics.attention_bytes > 0
         reference = replace(
             self.reference, checkpoints=False, math_attention=has_attention, compiled_control_flow=False
         )
@@ -241,17 +241,17 @@ class Comparison:
 
     def wide_dtypes(self) -> list[torch.dtype]:
         """The dtypes in which finite differences fit in memory, the widest first."""
-        bound, survey = self.reference.bound, self.survey
+        bound, statistics = self.reference.bound, self.statistics
         entries = sum(p.numel() for p in bound.model.parameters())
         entries += _COPIES_FOR_DIFFERENCES * sum(p.numel() for p in self.params.values())
         found = []
         for dtype in dict.fromkeys([widest_float(self.device), torch.float32]):
             size = entries * dtype.itemsize
-            if survey is not None:
-                size += survey.result_bytes * dtype.itemsize // 2
+            if statistics is not None:
+                size += statistics.result_bytes * dtype.itemsize // 2
                 # Only a CPU has fused attention in float64.
                 if self.reference.math_attention or (dtype == torch.float64 and self.device.type != "cpu"):
-                    size += 6 * survey.attention_bytes
+                    size += 6 * statistics.attention_bytes
             if size <= ALWAYS_FITS or size <= free_bytes(self.device) / 2:
                 found.append(dtype)
         return found

@@ -7,37 +7,19 @@ no further pass of the model, and holds under dropout too.
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple, Protocol, Self
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from funcgrad._errors import TransformError, warn_unverified
+from funcgrad._factors.parameter_grads import ParameterGrads
 from funcgrad._runtime.autocast import without_autocast
 from funcgrad._runtime.devices import widest_float
 from funcgrad._runtime.memory import is_out_of_memory
 from funcgrad._torch import dispatch_modes
 from funcgrad._verify.isolation import outside_the_call
 from funcgrad._verify.tolerance import Discrepancy, Tolerance
-
-
-class Use(Protocol):
-    @property
-    def cotangent(self) -> Tensor: ...
-
-
-class FactoredGrads(Protocol):
-    """One parameter's gradients for some samples, as factors."""
-
-    @property
-    def uses(self) -> Sequence[Use]: ...
-    @property
-    def like(self) -> Tensor: ...
-    @property
-    def count(self) -> int: ...
-    def part(self, samples: slice) -> Self: ...
-    def dense(self) -> Tensor: ...
-    def dots(self, stack: Tensor) -> Tensor: ...
 
 
 class Entry(NamedTuple):
@@ -79,7 +61,7 @@ class ResultCheck:
             elif self.has_skipped:
                 warn_unverified(f"the entries of {self.call} that were to be checked are not finite")
 
-    def require(self, grads: Sequence[FactoredGrads], entries: Sequence[Entry]) -> None:
+    def require(self, grads: Sequence[ParameterGrads], entries: Sequence[Entry]) -> None:
         """Raise if any entry is outside the tolerance. The entries must be of one kind, such as norms."""
         dtypes = [t.dtype for factors in grads for t in (factors.like, *(use.cotangent for use in factors.uses))]
         # An entry that is out of its dtype's range has no reference.
@@ -98,7 +80,7 @@ class ResultCheck:
             )
         self.has_compared |= any(entry.scale for entry in entries)
 
-    def dense_rows(self, grads: Sequence[FactoredGrads], results: Sequence[Tensor], position: int) -> None:
+    def dense_rows(self, grads: Sequence[ParameterGrads], results: Sequence[Tensor], position: int) -> None:
         """The last sample's gradient has been written to this position of the results."""
         entries = []
         for factors, result in zip(grads, results):
@@ -108,12 +90,12 @@ class ResultCheck:
             entries.append(Entry(written.new_tensor(_norm(grad) + gap), _norm(grad), _norm(grad)))
         self.require(grads, entries)
 
-    def norms(self, grads: Sequence[FactoredGrads], norms: Tensor) -> None:
+    def norms(self, grads: Sequence[ParameterGrads], norms: Tensor) -> None:
         """`(samples,)`, or `(samples, parameters)`."""
         self.require(grads, _norm_entries(grads, norms))
 
     def clipped_sum(
-        self, grads: Sequence[FactoredGrads], norms: Tensor, bounds: Tensor, limits: Tensor, totals: Sequence[Tensor]
+        self, grads: Sequence[ParameterGrads], norms: Tensor, bounds: Tensor, limits: Tensor, totals: Sequence[Tensor]
     ) -> None:
         """Gradients are clipped by `bounds` on their norms.
 
@@ -123,7 +105,7 @@ class ResultCheck:
         weights = (limits.cpu().double() / bounds.cpu().double()).clamp(max=1).expand(len(grads), -1)
         self.require(grads, _sum_entries(grads, weights, totals))
 
-    def moments(self, grads: Sequence[FactoredGrads], means: Sequence[Tensor], deviations: Sequence[Tensor]) -> None:
+    def moments(self, grads: Sequence[ParameterGrads], means: Sequence[Tensor], deviations: Sequence[Tensor]) -> None:
         """`deviations` are the sums of the squared distances from the means."""
         of_means, of_deviations = [], []
         for factors, mean, deviation in zip(grads, means, deviations):
@@ -135,24 +117,24 @@ class ResultCheck:
         self.require(grads, of_means)
         self.require(grads, of_deviations)
 
-    def dots(self, grads: Sequence[FactoredGrads], stacks: Sequence[Tensor], dots: Tensor) -> None:
+    def dots(self, grads: Sequence[ParameterGrads], stacks: Sequence[Tensor], dots: Tensor) -> None:
         """`(samples, k)`, for k directions."""
         if dots.numel():
             self.require(grads, [_dot_entry(grads, (stack[-1] for stack in stacks), dots[-1, -1])])
 
-    def gram(self, grads: Sequence[FactoredGrads], others: Sequence[FactoredGrads], last_row: Tensor) -> None:
+    def gram(self, grads: Sequence[ParameterGrads], others: Sequence[ParameterGrads], last_row: Tensor) -> None:
         """The products of the last sample with some others, which begin with `others`."""
         for position in dict.fromkeys([0, others[0].count - 1]):
             other = (_sample_grad(factors, position) for factors in others)
             self.require(grads, [_dot_entry(grads, other, last_row[position], is_pair=True)])
 
-    def quadratic_form(self, grads: Sequence[FactoredGrads], times: Callable[[Tensor], Tensor], found: Tensor) -> None:
+    def quadratic_form(self, grads: Sequence[ParameterGrads], times: Callable[[Tensor], Tensor], found: Tensor) -> None:
         """g' A g for the last sample's gradient g, and the matrix A that `times` multiplies a flat vector by."""
         flat = torch.cat([_sample_grad(factors, -1).to(found) for factors in grads])
         self.require(grads, [_dot_entry(grads, times(flat).split([factors.like.numel() for factors in grads]), found)])
 
     def sketch(
-        self, grads: Sequence[FactoredGrads], hashes: Sequence[tuple[Hash, Hash] | None], sketches: Tensor
+        self, grads: Sequence[ParameterGrads], hashes: Sequence[tuple[Hash, Hash] | None], sketches: Tensor
     ) -> None:
         """A Fourier coefficient of a tensor sketch is a bilinear form of the gradient, read as a matrix."""
         dim = sketches.shape[1]
@@ -173,7 +155,7 @@ class ResultCheck:
         self.require(grads, [Entry(found.to(sketches.dtype), expected, size)])
 
     def outer_product_sum(
-        self, grads: Sequence[FactoredGrads], vector: Sequence[Tensor], products: Sequence[FactoredGrads]
+        self, grads: Sequence[ParameterGrads], vector: Sequence[Tensor], products: Sequence[ParameterGrads]
     ) -> None:
         """The sum of g g' v over the per-sample gradients g."""
         slopes = _dot_products(grads, vector)
@@ -182,7 +164,7 @@ class ResultCheck:
         self.require(grads, _sum_entries(grads, slopes.expand(len(grads), -1), totals))
 
     def eigenvalues(
-        self, grads: Sequence[FactoredGrads], pairs: Iterable[tuple[Tensor, dict[int, Tensor]]], scale: float
+        self, grads: Sequence[ParameterGrads], pairs: Iterable[tuple[Tensor, dict[int, Tensor]]], scale: float
     ) -> None:
         """Each eigenvalue is `scale` times the sum of the gradients' squared projections on its eigenvector.
 
@@ -197,7 +179,7 @@ class ResultCheck:
         self.require(grads, entries)
 
 
-def _sample_grad(grads: FactoredGrads, sample: int) -> Tensor:
+def _sample_grad(grads: ParameterGrads, sample: int) -> Tensor:
     sample %= grads.count
     return grads.part(slice(sample, sample + 1)).dense()[0].to(widest_float(grads.like.device))
 
@@ -206,12 +188,12 @@ def _norm(tensor: Tensor) -> float:
     return float(torch.linalg.vector_norm(tensor, dtype=widest_float(tensor.device)))
 
 
-def _dot_products(grads: Sequence[FactoredGrads], vector: Sequence[Tensor]) -> Tensor:
+def _dot_products(grads: Sequence[ParameterGrads], vector: Sequence[Tensor]) -> Tensor:
     """Each sample's gradient times the vector, in float64 on the host."""
     return torch.stack([factors.dots(part[None])[:, 0].cpu().double() for factors, part in zip(grads, vector)]).sum(0)
 
 
-def _largest_entry(grads: FactoredGrads) -> tuple[int, Tensor]:
+def _largest_entry(grads: ParameterGrads) -> tuple[int, Tensor]:
     """The index of the largest entry of the last sample's gradient, and each sample's value there.
 
     No other sample's gradient is materialised.
@@ -222,14 +204,14 @@ def _largest_entry(grads: FactoredGrads) -> tuple[int, Tensor]:
     return position, _dot_products([grads], [unit])
 
 
-def _norm_entries(grads: Sequence[FactoredGrads], norms: Tensor) -> list[Entry]:
+def _norm_entries(grads: Sequence[ParameterGrads], norms: Tensor) -> list[Entry]:
     sizes = [_norm(_sample_grad(factors, -1)) for factors in grads]
     if norms.ndim == 1:
         return [Entry(norms[-1], math.hypot(*sizes), math.hypot(*sizes))]
     return [Entry(found, size, size) for found, size in zip(norms[-1], sizes)]
 
 
-def _sum_entries(grads: Sequence[FactoredGrads], weights: Tensor, totals: Sequence[Tensor]) -> list[Entry]:
+def _sum_entries(grads: Sequence[ParameterGrads], weights: Tensor, totals: Sequence[Tensor]) -> list[Entry]:
     entries = []
     for factors, own_weights, total in zip(grads, weights, totals):
         if factors.like.numel():
@@ -239,7 +221,9 @@ def _sum_entries(grads: Sequence[FactoredGrads], weights: Tensor, totals: Sequen
     return entries
 
 
-def _dot_entry(grads: Sequence[FactoredGrads], vector: Iterable[Tensor], found: Tensor, is_pair: bool = False) -> Entry:
+def _dot_entry(
+    grads: Sequence[ParameterGrads], vector: Iterable[Tensor], found: Tensor, is_pair: bool = False
+) -> Entry:
     """The last sample's gradient times a vector.
 
     The rounding error of a product of two gradients is proportional to their norms.

@@ -9,7 +9,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -66,7 +66,7 @@ class Reference:
 
     bound: BoundModel
     copies: bool
-    """Whether it runs on copies of the parameters, as it must if the model writes to them."""
+    """Whether it is to run on copies of the parameters, as it must if the model writes to them."""
     random: RandomState | None = None
     """Each run starts from this state."""
     checkpoints: bool = True
@@ -74,8 +74,12 @@ class Reference:
     """Fused attention has no second derivative."""
     compiled_control_flow: bool = True
     """Without it, `torch.cond` and the like run as Python. Their stock double backward is silently wrong."""
-    rules: bool = False
+    uses_rules: bool = False
     """For `check` on a model that stock autograd cannot differentiate."""
+
+    @functools.cached_property
+    def needs_copies(self) -> bool:
+        return self.copies or needs_copies(self.bound)
 
     @functools.cached_property
     def other_values(self) -> NamedTensors:
@@ -96,7 +100,7 @@ class Reference:
             stack.enter_context(calls.without_function_modes())
             state = stack.enter_context(bound.saved_state([batch]))
             scope.note_generators(state.snapshot.generators)
-            on_copies = self.copies or variant is not None or self.has_stale_views(state)
+            on_copies = self.needs_copies or variant is not None or self.has_stale_views(state)
             stand_ins = self.copies_of(state, variant) if on_copies else _copies_of_constants(state.buffers)
             params = {name: stand_ins.get(id(p), p) for name, p in bound.originals.items()}
             stack.enter_context(state.swapped(stand_ins))
@@ -109,7 +113,7 @@ class Reference:
             batch = batch.copied(_widened(private_copy(t, attached), dtype) for t in batch.tensors)
             note_draw()
             with ExitStack() as modes:
-                if self.rules:
+                if self.uses_rules:
                     modes.enter_context(composable())
                 if on_copies:
                     own_dtype = next(iter(bound.originals.values())).dtype
@@ -153,7 +157,7 @@ class Reference:
         dtype, shift = (variant.dtype, variant.shift) if variant else (None, {})
         selected = {id(p): p for p in originals.values()}
         others = [t for key, t in state.snapshot.tensors.items() if key not in selected]
-        found = _copies_of_constants(others if self.copies or dtype else state.buffers)
+        found = _copies_of_constants(others if self.needs_copies or dtype else state.buffers)
         found = {key: _widened(copy, dtype) for key, copy in found.items()}
         for name, original in originals.items():
             value = _widened(self.other_values.get(name, original).detach(), dtype)
@@ -193,8 +197,8 @@ def backward(
         live = [i for i in live if cotangents[i] is not None]
     if not (live and inputs):
         return [None] * len(inputs)
-    outputs: Any = [roots[i] for i in live]
-    seeds: Any = None if cotangents is None else [cotangents[i] for i in live]
+    outputs = [roots[i] for i in live]
+    seeds = None if cotangents is None else [cotangents[i] for i in live]
     # A device's own thread would replay checkpoints without this thread's redirects.
     with torch.autograd.set_multithreading_enabled(False):
         return torch.autograd.grad(outputs, inputs, seeds, retain_graph, create_graph, allow_unused=True)  # type: ignore[arg-type]
@@ -274,7 +278,7 @@ def _without_any_cast_cache() -> Iterator[None]:
         torch.set_autocast_cache_enabled(False)
         return result
 
-    entering: Any = torch.autocast.__enter__
+    entering = vars(torch.autocast)["__enter__"]
     with autocast.without_cast_cache(), redirect.redirected([(redirect.of_function(entering), enter)]):
         yield
 
