@@ -27,8 +27,8 @@ from funcgrad._trees.tree import PyTree
 class BatchProduct:
     precision = 0.0
     """The machine epsilon of the coarsest arithmetic that has been seen in it."""
-    witness: list[float] | None = None
-    """Numbers from the first run that was kept, which any later run must give too."""
+    first_norms: list[float] | None = None
+    """Norms from the first run that was kept, which any later run must give too."""
 
     def multiply(self, stacks: Sequence[Tensor]) -> Iterator[tuple[range, Uses]]:
         """The factors of the products with the stacks' vectors, a chunk of vectors at a time."""
@@ -42,16 +42,16 @@ class BatchProduct:
         """Once it has run: whether it adds anything."""
         return True
 
-    def confirm(self, tensors: Sequence[Tensor], is_same_route: bool = True) -> None:
+    def require_same_norms(self, tensors: Sequence[Tensor], is_same_route: bool = True) -> None:
         """Compare the norms of these tensors with those of the first run. The same route rounds in the same way."""
         now = norms_of(tensors)
-        if self.witness is None:
-            self.witness = now
+        if self.first_norms is None:
+            self.first_norms = now
         # Accelerators add in no fixed order, which half precision magnifies.
         tolerance = max(self.precision / 4, min(1e3 * self.precision, 1e-4))
         tolerance = tolerance if is_same_route else math.sqrt(self.precision)
-        scale = tolerance * max(self.witness, default=0) / 100
-        for before, after in zip(self.witness, now):
+        scale = tolerance * max(self.first_norms, default=0) / 100
+        for before, after in zip(self.first_norms, now):
             if abs(after - before) > tolerance * before + scale or math.isnan(before) != math.isnan(after):
                 raise RuntimeError(
                     f"A batch that this operator computes again has changed ({before:.6g} is now {after:.6g}), so it "
@@ -78,7 +78,8 @@ class TermProduct(BatchProduct):
         self.as_params = as_params
         self.scale = scale
         self.is_kept = False
-        self.seen: list[Tensor] = []
+        self.observed: list[Tensor] = []
+        """The loss and the prediction of the latest pass, once the batch is kept."""
         self.first_route: str | None = None
 
     @contextmanager
@@ -90,7 +91,7 @@ class TermProduct(BatchProduct):
                 outputs = evaluation.prediction.outputs.values() if evaluation.prediction else ()
                 with levels.outside_transforms(), calls.disable_torch_function():
                     tensors = [evaluation.loss, *(output.tensor for output in outputs)]
-                    self.seen = [levels.first_sample(t).detach() for t in tensors if t.layout == torch.strided]
+                    self.observed = [levels.first_sample(t).detach() for t in tensors if t.layout == torch.strided]
             yield evaluation._replace(scale=self.scale(self.weight))
 
     def multiply(self, stacks: Sequence[Tensor]) -> Iterator[tuple[range, Uses]]:
@@ -98,7 +99,7 @@ class TermProduct(BatchProduct):
         verification_error = lambda chunk: term.verification_error(
             ProductResult(chunk, self.as_params, self.scale(self.weight))
         )
-        # A later run has the copies of a frozen model, which are not the real parameters.
+        # Only the first run is verified: a later one has copies in place of the model's real parameters.
         for done in self.products.chunks(
             self.matrix,
             functools.partial(self.evaluated, term),
@@ -108,8 +109,8 @@ class TermProduct(BatchProduct):
             if self.is_kept:
                 self.first_route = self.first_route or done.plan.route
                 with unrecorded():
-                    self.confirm(self.seen, done.plan.route == self.first_route)
-                self.seen = []
+                    self.require_same_norms(self.observed, done.plan.route == self.first_route)
+                self.observed = []
             yield done.items, done.result.uses
 
     def keep(self, spool: Spool, stacks: Sequence[Tensor] = ()) -> None:
@@ -132,40 +133,40 @@ class FisherProduct(BatchProduct):
         self.count = len(chunk.places)
         self.chosen = chosen
         self.likes = [widened(p) for p in params]
-        self.rows: list[ParameterGrads] | None = self.read(chunk.uses)
+        self.grads: list[ParameterGrads] | None = self.chosen_grads(chunk.uses)
         for _, factors in chunk.uses:
             self.precision = max(self.precision, torch.finfo(factors.cotangent.dtype).eps)
 
-    def read(self, uses: Uses) -> list[ParameterGrads]:
+    def chosen_grads(self, uses: Uses) -> list[ParameterGrads]:
         places = {index: place for place, index in enumerate(self.chosen)}
         uses = [(places[index], factors) for index, factors in uses if index in places]
         with without_autocast(self.likes[0].device):
-            return [rows.compact() for rows in ParameterGrads.each(uses, self.likes, self.count)]
+            return [grads.compact() for grads in ParameterGrads.each(uses, self.likes, self.count)]
 
-    def confirm_rows(self, rows: list[ParameterGrads]) -> None:
-        """By their products with a fixed vector, which do not depend on the form that the factors have."""
+    def require_same_grads(self, grads: list[ParameterGrads]) -> None:
+        """Compare their products with a fixed vector, which do not depend on the form that the factors have."""
         with without_autocast(self.likes[0].device), unrecorded():
-            slopes = [own.dots(own.like.new_ones(1, *own.like.shape).cumsum(-1).cos()) for own in rows]
-            self.confirm(slopes)
+            dots = [own.dots(own.like.new_ones(1, *own.like.shape).cumsum(-1).cos()) for own in grads]
+            self.require_same_norms(dots)
 
     def multiply(self, stacks: Sequence[Tensor]) -> Iterator[tuple[range, Uses]]:
-        rows = self.rows
-        if rows is None:
-            rows = self.read(self.problem.again(self.chunk()))
-            self.confirm_rows(rows)
+        grads = self.grads
+        if grads is None:
+            grads = self.chosen_grads(self.problem.again(self.chunk()))
+            self.require_same_grads(grads)
         with without_autocast(self.likes[0].device):
-            first, *others = (own.dots(stack) for own, stack in zip(rows, stacks))
-            slopes = sum((other.to(first) for other in others), first)
-        for at, weights in enumerate(slopes.T):
+            first, *others = (own.dots(stack) for own, stack in zip(grads, stacks))
+            dots = sum((other.to(first) for other in others), first)
+        for at, weights in enumerate(dots.T):
             with without_autocast(self.likes[0].device):
-                uses = [(i, use) for i, own in enumerate(rows) for use in own.merged(weights)]
+                uses = [(i, use) for i, own in enumerate(grads) for use in own.merged(weights)]
             if check := self.problem.verifier.result_check("empirical_fisher_operator"):
                 with check.running():
-                    check.outer_product_sum(rows, [s[at] for s in stacks], ParameterGrads.each(uses, self.likes, 1))
+                    check.outer_product_sum(grads, [s[at] for s in stacks], ParameterGrads.each(uses, self.likes, 1))
             yield range(at, at + 1), uses
 
     def keep(self, spool: Spool) -> None:
-        assert self.rows is not None
-        self.confirm_rows(self.rows)
-        self.rows = None
+        assert self.grads is not None
+        self.require_same_grads(self.grads)
+        self.grads = None
         self.chunk = self.chunk().kept(spool)

@@ -1,4 +1,4 @@
-"""Code and all that it holds, as they are now, to be run again later."""
+"""A copy of the state that some code can reach, so that the code can run again later as it would now."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -13,7 +13,7 @@ from funcgrad._torch import saved
 
 
 class Frozen:
-    """`replaced` are tensors that the caller puts others in place of anyway, so they and their views need no copies."""
+    """The caller substitutes other tensors for those in `replaced`, so they and their views need no copies."""
 
     def __init__(self, roots: Iterable[object], replaced: list[Tensor]) -> None:
         self.replaced = replaced

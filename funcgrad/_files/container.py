@@ -141,8 +141,11 @@ class FileReader:
     def __init__(self, file: File, device: torch.device) -> None:
         self.name = os.fspath(file) if isinstance(file, str | os.PathLike) else "The buffer"
         self.device = device
+        mapped = None
         if isinstance(file, str | os.PathLike):
-            metadata, stored = self._map(Path(file).expanduser())
+            path = Path(file).expanduser().absolute()
+            mapped = path, path.stat()
+            metadata, stored = self._map(path)
         else:
             metadata, stored = self._parse(bytes(file.read()))
         self.version = self._read_version(metadata)
@@ -155,8 +158,9 @@ class FileReader:
         size = sum(tensor.nbytes for tensor in self.tensors)
         self._fits_on_device = size < free_bytes(device) / 2
         self._moved: dict[int, Tensor] = {}
-        if size <= _COPIED_UP_TO:
-            # Nothing then depends on the file.
+        self._mapped = mapped if size > _COPIED_UP_TO else None
+        """The path and the status of the file, if the tensors depend on it."""
+        if mapped and not self._mapped:
             self.tensors = [tensor.clone() for tensor in self.tensors]
         if size <= _CHECKED_AT_ONCE:
             for index in range(len(self.tensors)):
@@ -172,6 +176,26 @@ class FileReader:
             raise ValueError(
                 f"{self.name} is damaged: it has been truncated or altered ({error!s:.200}). Save or copy it again."
             ) from None
+
+    def require_unchanged(self) -> None:
+        """A map outlasts the removal or the replacement of its file, but it shows what is written into that file."""
+        if self._mapped is None:
+            return
+        path, before = self._mapped
+        try:
+            now = path.stat()
+        except OSError:
+            return
+        if os.path.samestat(now, before) and (now.st_size, now.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
+            raise ValueError(
+                f"{self.name} has been written to since this operator was loaded, and the operator reads it on demand. "
+                f"Load it again. To keep a loaded operator usable, pass the path itself to op.save."
+            )
+
+    def copy_on_device(self, index: int) -> Tensor:
+        """Like `on_device`, but it does not depend on the file."""
+        tensor = self.on_device(index)
+        return tensor.clone() if self._mapped and tensor.is_cpu else tensor
 
     def on_device(self, index: int) -> Tensor:
         """One of the tensors, checked."""

@@ -127,6 +127,7 @@ class _StoredProgram(Program):
         return {index: self.reader.tensors[index].nbytes for index in self.needs}
 
     def ready(self) -> list[Tensor]:
+        self.reader.require_unchanged()
         tensors = list(self.reader.tensors)
         for index in self.needs:
             tensors[index] = self.reader.on_device(index)
@@ -214,7 +215,7 @@ def _read_kronecker(written: Json, reader: FileReader) -> KroneckerBlock:
 
 
 def _read_tensor(written: Json, reader: FileReader) -> Tensor:
-    """A dense constant, checked and on the device now."""
+    """A dense constant of a block. It is read now, since a block was all in memory when it was made."""
     index, *geometry = written
-    flat = reader.on_device(read_index(index, len(reader.tensors)))
+    flat = reader.copy_on_device(read_index(index, len(reader.tensors)))
     return read_constant([0, *geometry], [flat])

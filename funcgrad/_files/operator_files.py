@@ -22,8 +22,8 @@ def load(file: File, *, device: torch.device | str | int | None = None) -> Opera
     """The operator that `Operator.save` wrote. It needs neither the model nor the data.
 
     Args:
-        file: A path or a binary buffer. A large file at a path is mapped and read on demand, so it must stay in place.
-            A buffer is read into memory.
+        file: A path or a binary buffer. A large file at a path is mapped and read on demand, and a product raises if
+            it has been written to since. A buffer is read into memory.
         device: Where products run. By default the CPU.
 
     Returns:

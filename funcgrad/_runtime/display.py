@@ -3,7 +3,7 @@
 import dataclasses
 import html
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -34,7 +34,9 @@ def html_table(title: str, rows: Iterable[Sequence[str]]) -> str:
 class Result:
     """A mixin that gives a dataclass a short text and HTML representation."""
 
-    def _fields(self: Any) -> list[tuple[str, str]]:
+    __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[object]]]
+
+    def _fields(self) -> list[tuple[str, str]]:
         return [(field.name, describe(getattr(self, field.name))) for field in dataclasses.fields(self) if field.repr]
 
     def __repr__(self) -> str:

@@ -63,11 +63,10 @@ class ResultTooLarge(MemoryError):
 
 
 def is_out_of_memory(error: Exception) -> bool:
+    if isinstance(error, ResultTooLarge):
+        return False
     is_from_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
-    is_from_allocator = isinstance(error, torch.OutOfMemoryError | MemoryError) and not isinstance(
-        error, ResultTooLarge
-    )
-    return is_from_cpu or is_from_allocator
+    return is_from_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def require_memory(parts: Iterable[tuple[int, torch.device]], what: str, remedy: str) -> None:

@@ -52,7 +52,7 @@ def ravel(tree: PyTree, *, start_dim: int = 0) -> Tensor:
 
     Args:
         tree: A tensor, or tensors in any nesting of dicts, tuples, lists and dataclasses.
-        start_dim: How many leading axes to keep. With 1, the rows of `per_sample_grads` become a matrix `(B, n)`.
+        start_dim: How many leading axes to keep. With 1, per-sample gradients become a matrix `(B, n)`.
 
     Returns:
         A new tensor `(*kept axes, n)`.

@@ -74,7 +74,8 @@ def _flatten_record(container: PyTree) -> tuple[list[PyTree], _Template, tuple[H
     return list(items.values()), _Template(container, tuple(items)), tuple(items)
 
 
-def _unflatten_record(template: Any, children: Iterable[PyTree]) -> PyTree:
+def _unflatten_record(template: Hashable, children: Iterable[PyTree]) -> PyTree:
+    assert isinstance(template, _Template)
     return template.build(children)
 
 

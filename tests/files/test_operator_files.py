@@ -1,6 +1,7 @@
 """Saved operators: round trips, the file of each format version, and files that are not right."""
 
 import copy
+import functools
 import hashlib
 import io
 import json
@@ -38,6 +39,7 @@ def example():
     return op, saved(op)
 
 
+@functools.cache
 def parts_of(raw):
     metadata = json.loads(raw[8 : 8 + int.from_bytes(raw[:8], "little")])["__metadata__"]
     return safetensors.torch.load(raw), metadata
@@ -47,7 +49,7 @@ def rewritten(raw, text=None, **changes):
     """With another description, and a checksum to match."""
     tensors, metadata = parts_of(raw)
     if text is not None:
-        metadata.update(description=text, sha256=hashlib.sha256(text.encode()).hexdigest())
+        changes.update(description=text, sha256=hashlib.sha256(text.encode()).hexdigest())
     return io.BytesIO(safetensors.torch.save(tensors, {**metadata, **changes}))
 
 
@@ -69,6 +71,22 @@ def test_a_loaded_operator_saves_again_over_its_own_file(example, tmp_path, monk
     (3 * first).save(path)
     assert_close(funcgrad.load(path).to_dense(), 3 * first.to_dense())
     assert first.blocks == example[0].blocks
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows locks a mapped file")
+def test_a_file_that_is_overwritten_in_place_never_gives_other_products(example, tmp_path, monkeypatch):
+    monkeypatch.setattr(container, "_COPIED_UP_TO", 0)
+    model, x, y = classifier()
+    kfac = funcgrad.kfac_operator(funcgrad.objective(model, (x, y)))
+    kfac.save(tmp_path / "kfac")
+    example[0].save(tmp_path / "exact")
+    os.utime(tmp_path / "exact", (0, 0))
+    blocks, batches = funcgrad.load(tmp_path / "kfac"), funcgrad.load(tmp_path / "exact")
+    for path in tmp_path.iterdir():
+        path.write_bytes(bytes(path.stat().st_size))
+    assert_close(blocks.to_dense(), kfac.to_dense())
+    with pytest.raises(ValueError, match="Load it again"):
+        batches.to_dense()
 
 
 @pytest.mark.parametrize("params", [torch.tensor(2.0), (torch.ones(2), {"a": [torch.ones(1, 2)], 3: torch.ones(0)})])
