@@ -1,4 +1,4 @@
-"""Products with a constant, such as a frozen weight, a rotary table or a dropout mask.
+"""Matrix products and convolutions with a constant, such as a frozen weight.
 
 Stock forward mode gives the constant a tangent of zeros and multiplies by it, in the forward and in the backward pass:
 six matrix products for a frozen layer, where four do. Such a call is linear in its other operand, so the tangent and
@@ -12,20 +12,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from funcgrad._primitives.products import ConvolveByConstant, MultiplyByConstant, ScaleByConstant
+from funcgrad._primitives.products import ConvolveByConstant, MultiplyByConstant
 from funcgrad._rules import scope
 from funcgrad._rules.operands import Result, in_forward_mode, is_constant, is_plain_float_tensor, physical_size
 from funcgrad._rules.registry import rule
 from funcgrad._runtime import autocast
-from funcgrad._runtime.sizes import broadcasts_to
 from funcgrad._torch import levels, matmul
 
-# Below these sizes, the wasted arithmetic costs less than the call of a kernel.
+# Below this size, the wasted arithmetic costs less than the call of a kernel.
 FEWEST_MULTIPLICATIONS = 1 << 22
-FEWEST_ENTRIES = 1 << 15
 
 
-def are_alike(first: Tensor, *others: Tensor | None) -> bool:
+def _are_alike(first: Tensor, *others: Tensor | None) -> bool:
     """Whether a kernel can take these operands. For any others, torch promotes them or raises its own error."""
     if not is_plain_float_tensor(first) or autocast.is_on(first.device):
         return False
@@ -49,7 +47,7 @@ def _is_worth_a_kernel(input: Tensor, weight: Tensor) -> bool:
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, **out: Tensor | None) -> Result:
     if out or weight.ndim != 2 or input.is_nested or not _is_worth_a_kernel(input, weight):
         return NotImplemented
-    if not are_alike(input, weight, bias) or input.shape[-1:] != weight.shape[1:]:
+    if not _are_alike(input, weight, bias) or input.shape[-1:] != weight.shape[1:]:
         return NotImplemented
     if bias is not None and bias.shape != weight.shape[:1]:
         return NotImplemented
@@ -106,7 +104,7 @@ def _convolution(
     dilation: int | Sequence[int] = 1,
     groups: int = 1,
 ) -> Result:
-    if not in_forward_mode() or isinstance(padding, str) or not are_alike(input, weight, bias):
+    if not in_forward_mode() or isinstance(padding, str) or not _are_alike(input, weight, bias):
         return NotImplemented
     space = (F.conv1d, F.conv2d, F.conv3d).index(func) + 1
     if not input.ndim == weight.ndim == space + 2 or (bias is not None and bias.shape != weight.shape[:1]):
@@ -119,29 +117,3 @@ def _convolution(
     if bias is None or _is_shared_constant(bias):
         return convolve(input, weight, bias)[0]
     return convolve(input, weight, None)[0] + bias.view(-1, *[1] * space)
-
-
-@rule(torch.mul, Tensor.mul)
-def _scale(input: Tensor | complex, other: Tensor | complex, **out: Tensor | None) -> Result:
-    if out or not in_forward_mode():
-        return NotImplemented
-    for values, factor in ((input, other), (other, input)):
-        if (
-            not isinstance(values, Tensor)
-            or not is_plain_float_tensor(values)
-            or physical_size(values) < FEWEST_ENTRIES
-        ):
-            continue
-        if isinstance(factor, int | float):
-            return ScaleByConstant(factor)(values)[0]
-        if isinstance(factor, Tensor) and _only_scales(factor, values) and is_constant(factor):
-            missing_axes = (None,) * (values.ndim - factor.ndim)
-            return ScaleByConstant()(values, factor[missing_axes])[0]
-    return NotImplemented
-
-
-def _only_scales(factor: Tensor, values: Tensor) -> bool:
-    """Whether the product has the shape and dtype of the values."""
-    if not is_plain_float_tensor(factor) or (factor.dtype, factor.device) != (values.dtype, values.device):
-        return False
-    return broadcasts_to(factor.shape, values.shape)
