@@ -6,7 +6,6 @@ does not wrap, nor anything under `vmap`, and would report such a tensor as unus
 
 from collections.abc import Callable, Sequence
 from types import NotImplementedType
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,6 +18,7 @@ from funcgrad._rules.operands import Result
 from funcgrad._rules.registry import redirects, rule
 from funcgrad._torch import calls, levels
 from funcgrad._trees import tree
+from funcgrad._trees.tree import PyTree
 
 _Ends = Sequence[Tensor | GradientEdge]
 _Gradients = tuple[Tensor | None, ...]
@@ -35,7 +35,7 @@ _FROM_OUTSIDE = (
 
 @rule(torch.autograd.grad)
 def _grad(
-    outputs: _Ends, inputs: _Ends, grad_outputs: tree.PyTree = None, **options: Any
+    outputs: _Ends, inputs: _Ends, grad_outputs: PyTree = None, **options: PyTree
 ) -> _Gradients | NotImplementedType:
     scope.note_inner_derivative()
     if scope.is_within(scope.OWN_GRADIENT):
@@ -61,7 +61,7 @@ def _require_one_level(outputs: list[Tensor], inputs: list[Tensor]) -> None:
             raise TransformError(_FROM_OUTSIDE)
 
 
-def _batched_grad(outputs: Any, inputs: Any, cotangents: tree.PyTree, options: dict[str, Any]) -> _Gradients:
+def _batched_grad(outputs: PyTree, inputs: PyTree, cotangents: PyTree, options: dict[str, PyTree]) -> _Gradients:
     """Stock `is_grads_batched` uses a legacy vmap, which drops part of the graph where a backward calls a Function."""
     if cotangents is None or isinstance(cotangents, Tensor):
         cotangents = [cotangents]

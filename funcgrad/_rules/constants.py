@@ -6,7 +6,6 @@ the gradient are each one more call of the same kind.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,6 +17,7 @@ from funcgrad._rules.operands import Result, in_forward_mode, is_constant, is_pl
 from funcgrad._rules.registry import rule
 from funcgrad._runtime import autocast
 from funcgrad._torch import levels, matmul
+from funcgrad._trees.tree import PyTree
 
 # Below this size, the wasted arithmetic costs less than the call of a kernel.
 FEWEST_MULTIPLICATIONS = 1 << 22
@@ -82,7 +82,7 @@ def _mm(input: Tensor, mat2: Tensor, *out_dtype: torch.dtype, **options: object)
 
 
 @rule(torch.addmm, Tensor.addmm)
-def _addmm(*args: Any, **options: object) -> Result:
+def _addmm(*args: PyTree, **options: object) -> Result:
     """Hugging Face's Conv1D."""
     if options or len(args) != 3 or [getattr(operand, "ndim", None) for operand in args] != [1, 2, 2]:
         return NotImplemented

@@ -1,7 +1,6 @@
 """Python code that looks at tensor values, which `vmap` cannot run."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,6 +8,7 @@ from torch import Tensor
 from funcgrad._errors import TransformError
 from funcgrad._rules.registry import once_imported, redirects, rule
 from funcgrad._torch import levels
+from funcgrad._trees.tree import PyTree
 
 
 @rule(Tensor.__bool__, Tensor.__int__, Tensor.__float__, Tensor.__complex__, Tensor.__index__, takes_function=True)
@@ -41,7 +41,7 @@ def _equal(input: Tensor, other: Tensor) -> object:
 
 
 @rule(torch.allclose, Tensor.allclose)
-def _allclose(input: Tensor, other: Tensor, *args: Any, **kwargs: Any) -> object:
+def _allclose(input: Tensor, other: Tensor, *args: PyTree, **kwargs: PyTree) -> object:
     if not _any_is_batched(input, other):
         return NotImplemented
     return _is_nonzero(torch.isclose(input, other, *args, **kwargs).all())

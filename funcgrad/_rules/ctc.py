@@ -10,6 +10,7 @@ from funcgrad._rules import scope
 from funcgrad._rules.autocast import autocast_as
 from funcgrad._rules.operands import Result, count_temporaries
 from funcgrad._rules.registry import rule
+from funcgrad._runtime.devices import wide_dtype
 from funcgrad._torch import levels
 
 # Stands for the logarithm of zero, at which derivatives would be NaN.
@@ -44,7 +45,7 @@ def _ctc_loss(
         return NotImplemented
 
     labels = _padded_labels(targets.to(steps), lengths, blank)
-    wide_scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
+    wide_scores = scores.to(wide_dtype(scores.dtype))
     losses = -_log_likelihood(wide_scores, labels, steps, lengths, blank)
     # The stock gradient also holds that of the total probability, which is constant after a log_softmax.
     is_live = torch.arange(len(scores), device=steps.device)[:, None] < steps

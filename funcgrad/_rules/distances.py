@@ -10,7 +10,7 @@ then written out, as are the functions that call one inside torch.
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -23,7 +23,9 @@ from funcgrad._rules import scope
 from funcgrad._rules.autocast import autocast_as
 from funcgrad._rules.operands import Dims, Result, count_temporaries, tangent_is_differentiated
 from funcgrad._rules.registry import rule
+from funcgrad._runtime.devices import wide_dtype
 from funcgrad._torch import levels
+from funcgrad._trees.tree import PyTree
 
 _LARGEST_DIFFERENCE_TENSOR = 1 << 24
 # Beyond this many points, torch itself takes distances from a matrix product.
@@ -78,7 +80,7 @@ def _p_norm(x: Tensor, p: float, dim: Dims, keepdim: bool) -> Tensor:
     if not _is_written_out(x, p):
         return torch.linalg.vector_norm(x, p, dim, keepdim)
     count_temporaries(x, 2)
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    wide = x.to(wide_dtype(x.dtype))
     powers = (wide * wide.conj()).real if p == 2 else wide.abs() ** p
     total = powers.sum(dim, keepdim)
     zero = total == 0
@@ -127,7 +129,7 @@ def _vector_norm(
 
 @rule(torch.linalg.norm)
 def _norm(
-    input: Tensor, ord: float | str | None = None, dim: Dims = None, keepdim: bool = False, **options: Any
+    input: Tensor, ord: float | str | None = None, dim: Dims = None, keepdim: bool = False, **options: PyTree
 ) -> Result:
     if dim is None:
         axes = input.ndim
@@ -142,7 +144,7 @@ def _norm(
 
 @rule(torch.linalg.matrix_norm)
 def _matrix_norm(
-    input: Tensor, ord: float | str = "fro", dim: Dims = (-2, -1), keepdim: bool = False, **options: Any
+    input: Tensor, ord: float | str = "fro", dim: Dims = (-2, -1), keepdim: bool = False, **options: PyTree
 ) -> Result:
     return _norm(input, ord, dim, keepdim, **options)
 
@@ -245,7 +247,7 @@ def _product(input: Tensor | float, other: Tensor | float, **out: Tensor | None)
 
 
 @rule(torch.clamp, Tensor.clamp, torch.clamp_min, Tensor.clamp_min, torch.clip, Tensor.clip)
-def _clamped(input: Tensor, min: object = None, max: Any = None, **out: Tensor | None) -> Result:
+def _clamped(input: Tensor, min: object = None, max: PyTree = None, **out: Tensor | None) -> Result:
     known = _recorded_norm(input)
     if known is None or out or not isinstance(min, int | float) or min <= 0:
         return NotImplemented

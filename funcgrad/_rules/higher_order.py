@@ -93,5 +93,7 @@ def _redirect_operator(name: str, replacement: _Body) -> None:
         return replacement(original, *args, **kwargs)
 
 
-for _name, _replacement in {"cond": _cond, "while_loop": _while_loop, "scan": _scan, "map": _map}.items():
-    _redirect_operator(_name, _replacement)
+_redirect_operator("cond", _cond)
+_redirect_operator("while_loop", _while_loop)
+_redirect_operator("scan", _scan)
+_redirect_operator("map", _map)

@@ -5,7 +5,6 @@ Nothing is copied until a write happens, and then only what a backward pass woul
 
 import weakref
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,6 +14,7 @@ from funcgrad._rules.operands import Result, is_constant
 from funcgrad._rules.registry import rule
 from funcgrad._torch import calls, levels, saved
 from funcgrad._trees import tree
+from funcgrad._trees.tree import PyTree
 
 # Their backward needs no values, so on part of a tensor they can run as they are.
 _SAVE_NOTHING = {"__setitem__", "copy_", "add_", "sub_", "fill_", "zero_", "masked_fill_", "index_add_", "scatter_add_"}
@@ -58,10 +58,10 @@ class History:
     def write(
         self,
         func: scope.TorchFunction,
-        args: tuple[Any, ...],
+        args: tuple[PyTree, ...],
         kwargs: dict[str, object],
-        call: Callable[[tuple[Any, ...]], Any],
-    ) -> Any:
+        call: Callable[[tuple[PyTree, ...]], PyTree],
+    ) -> PyTree:
         """Run an in-place function through `call(args)`."""
         target = args[0] if args else None
         if not isinstance(target, Tensor) or not calls.writes_values(func) or target.layout != torch.strided:
@@ -89,7 +89,7 @@ class History:
         return result
 
 
-def _updates_captured_state(target: Tensor, operands: tree.PyTree) -> bool:
+def _updates_captured_state(target: Tensor, operands: PyTree) -> bool:
     """Whether constants are written to a tensor from outside the user's transforms, such as BatchNorm's counter.
 
     Stock torch refuses that. A funcgrad call has no need of it, as the model then holds copies.

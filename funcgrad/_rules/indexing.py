@@ -14,6 +14,7 @@ from funcgrad._rules.in_place import through_copy
 from funcgrad._rules.operands import Result, in_forward_mode
 from funcgrad._rules.registry import rule
 from funcgrad._torch import levels
+from funcgrad._trees.tree import PyTree
 
 Index = Any
 """What may stand between brackets: a number, a slice, a tensor, a list, None, `...`, or a tuple of those."""
@@ -130,7 +131,7 @@ def _index_fill(input: Tensor, dim: int, index: Tensor, value: Tensor | complex)
 
 
 @rule(torch.tensor_split, Tensor.tensor_split)
-def _tensor_split(input: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...] | NotImplementedType:
+def _tensor_split(input: Tensor, *args: PyTree, **kwargs: PyTree) -> tuple[Tensor, ...] | NotImplementedType:
     """It reads a tensor of indices directly from memory, which a transform's wrapper does not have."""
     if not (args and isinstance(args[0], Tensor) and levels.depth()):
         return NotImplemented
@@ -142,7 +143,7 @@ def _tensor_split(input: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...
 
 
 @rule(torch.view_copy)
-def _view_copy(input: Tensor, *args: Any, **kwargs: Any) -> Result:
+def _view_copy(input: Tensor, *args: PyTree, **kwargs: PyTree) -> Result:
     """Its tangent is a view, which not every layout allows."""
     return torch.view_copy(input.contiguous(), *args, **kwargs) if in_forward_mode() else NotImplemented
 

@@ -12,6 +12,7 @@ from funcgrad._rules.autocast import autocast_as
 from funcgrad._rules.operands import Result, count_temporaries, in_forward_mode, is_plain_float_tensor, physical_size
 from funcgrad._rules.registry import rule
 from funcgrad._runtime import autocast
+from funcgrad._runtime.devices import wide_dtype
 from funcgrad._torch import calls, levels
 
 _REDUCTIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -119,7 +120,7 @@ def _cross_entropy(
         return NotImplemented
     if not 0 <= label_smoothing <= 1:
         return NotImplemented
-    dtype = torch.promote_types(input.dtype, torch.float32) if autocast.is_on(input.device) else input.dtype
+    dtype = wide_dtype(input.dtype) if autocast.is_on(input.device) else input.dtype
     is_counted = target != ignore_index
     # Looking at the values is free only on the CPU.
     counts_all = input.is_cpu and bool(levels.physical(is_counted).all())
@@ -132,7 +133,7 @@ def _cross_entropy(
     if reduction == _MEAN and counts_all and weight is None:
         return losses.mean()
     # Half precision could hold neither the sum nor the count.
-    wide = torch.promote_types(losses.dtype, torch.float32)
+    wide = wide_dtype(losses.dtype)
     total = losses.sum(dtype=wide)
     if reduction == _MEAN:
         label_weights = is_counted if weight is None else _weights_of(labels, weight) * is_counted

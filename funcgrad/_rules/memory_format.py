@@ -12,7 +12,8 @@ _CHANNELS_LAST = (torch.channels_last, torch.channels_last_3d)
 
 
 @rule(Tensor.contiguous, Tensor.is_contiguous, Tensor.to, takes_function=True)
-@rule(Tensor.half, Tensor.bfloat16, Tensor.float, Tensor.double, Tensor.cfloat, Tensor.cdouble, takes_function=True)
+@rule(Tensor.half, Tensor.bfloat16, Tensor.float, Tensor.double, takes_function=True)
+@rule(Tensor.cfloat, Tensor.cdouble, takes_function=True)  # type: ignore[attr-defined]
 def _in_plain_order(func: TorchFunction, tensor: Tensor, /, *args: object, **kwargs: object) -> Result | bool:
     formats = [value for value in (*args, *kwargs.values()) if isinstance(value, torch.memory_format)]
     if not formats or formats[0] not in _CHANNELS_LAST or "vmap" not in levels.transforms():

@@ -6,7 +6,7 @@ put on another fake `ctx` for its `backward`. Code that a transform does not sup
 
 import enum
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from funcgrad._rules import scope
 from funcgrad._rules.mode import composable
 from funcgrad._torch import compiled, levels
 from funcgrad._trees import tree
+from funcgrad._trees.tree import PyTree
 
 _SIMPLE = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, enum.Enum)
 
@@ -45,12 +46,12 @@ def can_adapt(function: type[torch.autograd.Function], args: Sequence[object]) -
     return "jvp" not in derivatives or (derivatives == ["jvp", "grad"] and order == 2)
 
 
-def adapted(function: type[torch.autograd.Function], args: Sequence[object]) -> tree.PyTree:
+def adapted(function: type[torch.autograd.Function], args: Sequence[object]) -> PyTree:
     """`function.apply(*args)`"""
     call = _Call(function, args)
     remaining = iter(_Adapter.apply(call, *(arg for arg in args if isinstance(arg, Tensor))))
-    results = tuple(next(remaining) if result is Tensor else result for result in call.results)
-    return results if call.returns_tuple else results[0]
+    results = tuple(next(remaining) if result is Tensor else result for result in call.record.results)
+    return results if call.record.returns_tuple else results[0]
 
 
 class _FakeContext:
@@ -82,53 +83,66 @@ class _TensorIndex(int):
     """Replaces a tensor by its index among the adapter's inputs, followed by its outputs."""
 
 
+class _ForwardRecord(NamedTuple):
+    results: list[object]
+    returns_tuple: bool
+    is_constant: list[bool]
+    """For each tensor among the results, whether it has no derivative."""
+    context: PyTree
+    """The attributes of `ctx`, with a `_TensorIndex` for each tensor."""
+
+
 class _Call:
-    """The non-tensor state of one call."""
+    """What one call has besides tensors. In `args` and `results`, the class Tensor stands for each tensor."""
 
     def __init__(self, function: type[torch.autograd.Function], args: Sequence[object]) -> None:
         self.function = function
         self.args = [Tensor if isinstance(arg, Tensor) else arg for arg in args]
         self.needs_input_grad = tuple(isinstance(arg, Tensor) and levels.is_tracked(arg) for arg in args)
+        self.record: _ForwardRecord
+        """Set by `forward`, since a Function can return only tensors through a transform."""
 
     def forward(self, inputs: Sequence[Tensor]) -> tuple[Tensor, ...]:
         ctx = _FakeContext(self.needs_input_grad)
         remaining = iter(inputs)
         result = self.function.forward(ctx, *(next(remaining) if arg is Tensor else arg for arg in self.args))
-        self.returns_tuple = isinstance(result, tuple)
-        results = result if self.returns_tuple else (result,)
-        self.results = [Tensor if isinstance(each, Tensor) else each for each in results]
-        if tree.tensors(self.results):
+        results = result if isinstance(result, tuple) else (result,)
+        without_tensors = [Tensor if isinstance(each, Tensor) else each for each in results]
+        if tree.tensors(without_tensors):
             raise TransformError("A Function without setup_context returns tensors inside a container.")
         outputs = [each for each in results if isinstance(each, Tensor)]
-        self.is_constant = [not is_inexact(t) or any(t is c for c in ctx.non_differentiable) for t in outputs]
+        is_constant = [not is_inexact(t) or any(t is c for c in ctx.non_differentiable) for t in outputs]
 
         # As in autograd, a saved tensor that is both an input and an output is the output.
         known = [*inputs, *outputs]
         places = {id(tensor): place for place, tensor in enumerate(known)}
-        leaves, self.spec = tree.flatten(vars(ctx))
+        leaves, spec = tree.flatten(vars(ctx))
         for leaf in leaves:
             if isinstance(leaf, Tensor) and id(leaf) not in places:
                 places[id(leaf)] = len(known)
                 known.append(leaf)
             elif not isinstance(leaf, (Tensor, *_SIMPLE)):
                 raise TransformError(f"A Function without setup_context keeps a {type(leaf).__name__} on its ctx.")
-        self.stored = [_TensorIndex(places[id(leaf)]) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        stored = [_TensorIndex(places[id(leaf)]) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
+        self.record = _ForwardRecord(without_tensors, isinstance(result, tuple), is_constant, spec.unflatten(stored))
         # Copies, since a Function with rules for transforms may not return an input or a view of one.
         return tuple(tensor.clone() for tensor in known[len(inputs) :])
 
     def backward(self, tensors: Sequence[Tensor], cotangents: Sequence[Operand]) -> list[Operand]:
         """From the adapter's inputs and outputs, the gradient of each input."""
         ctx = _FakeContext(self.needs_input_grad)
-        vars(ctx).update(self.spec.unflatten([tensors[s] if isinstance(s, _TensorIndex) else s for s in self.stored]))
+        leaves, spec = tree.flatten(self.record.context)
+        vars(ctx).update(spec.unflatten(tensors[leaf] if isinstance(leaf, _TensorIndex) else leaf for leaf in leaves))
         outputs = tensors[self.args.count(Tensor) :]
         given = [
             torch.zeros_like(output) if cotangent is None and ctx.materialize_grads else cotangent
-            for output, cotangent in zip(outputs, cotangents[: len(self.is_constant)])
+            for output, cotangent in zip(outputs, cotangents[: len(self.record.is_constant)])
         ]
         remaining = iter(given)
+        by_result = [next(remaining) if result is Tensor else None for result in self.record.results]
         # The rules refuse what forward mode would get wrong in it.
         with scope.within(scope.FUNCTION), composable():
-            grads = self.function.backward(ctx, *(next(remaining) if r is Tensor else None for r in self.results))
+            grads = self.function.backward(ctx, *by_result)
         grads = grads if isinstance(grads, tuple) else (grads,)
         if len(grads) < len(self.args) or any(grad is not None for grad in grads[len(self.args) :]):
             raise TransformError(f"The backward of {self.function.__name__} does not give one gradient for each input.")
@@ -137,7 +151,7 @@ class _Call:
     def tangents(self, tensors: Sequence[Tensor], tangents: Sequence[Operand]) -> list[Operand]:
         """`backward` is u -> J' u, so its own pullback, at any u, is v -> J v."""
         outputs = tensors[len(tangents) :]
-        varying = [place for place, constant in enumerate(self.is_constant) if not constant]
+        varying = [place for place, constant in enumerate(self.record.is_constant) if not constant]
 
         def slope(*cotangents: Tensor) -> Tensor:
             given = dict(zip(varying, cotangents))
@@ -158,9 +172,10 @@ class _Adapter(torch.autograd.Function):
         return call.forward(inputs)
 
     @staticmethod
-    def setup_context(ctx: Context, inputs: tuple[Any, ...], outputs: tuple[Tensor, ...]) -> None:
+    def setup_context(ctx: Context, inputs: tuple[PyTree, ...], outputs: tuple[Tensor, ...]) -> None:
         ctx.call = call = inputs[0]
-        is_constant = call.is_constant + [True] * (len(outputs) - len(call.is_constant))
+        # The outputs after the results are what it has saved.
+        is_constant = call.record.is_constant + [True] * (len(outputs) - len(call.record.is_constant))
         ctx.mark_non_differentiable(*(output for output, constant in zip(outputs, is_constant) if constant))
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*inputs[1:], *outputs)

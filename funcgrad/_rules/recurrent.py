@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 from types import NotImplementedType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +14,7 @@ from funcgrad._rules import scope
 from funcgrad._rules.operands import Result, count_temporaries
 from funcgrad._rules.registry import redirects, routed, rule
 from funcgrad._torch import calls, levels
+from funcgrad._trees.tree import PyTree
 
 State = tuple[Tensor, ...]
 Cell = Callable[[Tensor, Tensor, State], State]
@@ -142,7 +143,7 @@ def _all_layers(cell: Cell, data: Tensor, sizes: list[int], stack: _Stack) -> tu
     return data, *map(torch.stack, zip(*final_states))
 
 
-def _layers(stock: Callable[..., _Results], cell: Cell, /, input: Tensor, *args: Any) -> _Results:
+def _layers(stock: Callable[..., _Results], cell: Cell, /, input: Tensor, *args: PyTree) -> _Results:
     """The padded form ends in `batch_first`. The packed form starts with `batch_sizes` instead."""
     if len(args) != 8 or not input.numel():
         return NotImplemented

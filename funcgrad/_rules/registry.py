@@ -4,7 +4,7 @@ import functools
 import types
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -12,10 +12,10 @@ from funcgrad._rules import scope
 from funcgrad._rules.scope import Rule, TorchFunction
 from funcgrad._torch import canonical_arguments, redirect
 from funcgrad._torch.probe import if_imported
+from funcgrad._trees.tree import PyTree
 
 R = TypeVar("R", bound=Rule)
 Decorator = Callable[[Rule], Rule]
-Context = AbstractContextManager[object]
 
 _NO_MODE = nullcontext()
 
@@ -65,7 +65,12 @@ def once_imported(path: str, register: Callable[..., Decorator]) -> Callable[[R]
     return add
 
 
-def dispatch(func: TorchFunction, args: tuple[object, ...], kwargs: dict[str, object], mode: Context = _NO_MODE) -> Any:
+def dispatch(
+    func: TorchFunction,
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+    mode: AbstractContextManager[object] = _NO_MODE,
+) -> PyTree:
     """The result of the first rule that takes this call, or NotImplemented.
 
     The user's rule comes first, and runs under `mode`. Those of the call in progress follow, then the built-in ones.
@@ -82,7 +87,7 @@ def dispatch(func: TorchFunction, args: tuple[object, ...], kwargs: dict[str, ob
 
 def _first_result(
     rules: tuple[Rule, ...], func: TorchFunction, args: tuple[object, ...], kwargs: dict[str, object]
-) -> Any:
+) -> PyTree:
     if kwargs:
         args, kwargs = canonical_arguments.canonical(func, args, kwargs)
     for candidate in rules:
@@ -92,13 +97,13 @@ def _first_result(
     return NotImplemented
 
 
-def built_in(func: TorchFunction, *args: object, **kwargs: object) -> Any:
+def built_in(func: TorchFunction, *args: object, **kwargs: object) -> PyTree:
     """Call a torch function through its built-in rules, from within another rule."""
     result = _first_result(BUILT_IN.get(func, ()), func, args, kwargs)
     return func(*args, **kwargs) if result is NotImplemented else result
 
 
-def routed(func: TorchFunction, *args: object) -> Any:
+def routed(func: TorchFunction, *args: object) -> PyTree:
     """Call a torch function from within a rule as the model would: all rules apply, and its result is counted."""
     result = dispatch(func, args, {})
     if result is NotImplemented:
@@ -128,7 +133,7 @@ def handlers() -> list[tuple[redirect.Redirect, redirect.Handler]]:
 
 
 def _user_handler(func: TorchFunction, next_handler: redirect.Handler | None) -> redirect.Handler:
-    def handle(original: TorchFunction, /, *args: object, **kwargs: object) -> Any:
+    def handle(original: TorchFunction, /, *args: object, **kwargs: object) -> PyTree:
         result = dispatch(func, args, kwargs)
         if result is not NotImplemented:
             return result

@@ -9,6 +9,7 @@ from funcgrad._rules import scope
 from funcgrad._rules.operands import Result, count_temporaries, in_forward_mode
 from funcgrad._rules.registry import rule
 from funcgrad._runtime import autocast
+from funcgrad._runtime.devices import wide_dtype
 from funcgrad._torch import levels
 
 _LINEAR, _NEAREST, _CUBIC = range(3)
@@ -74,7 +75,7 @@ def _grid_sample(input: Tensor, grid: Tensor, mode: int, padding: int, align_cor
     if not fits or not input.numel() or _stock_kernel_suffices(input):
         return NotImplemented
     sizes = input.shape[2:]
-    points = grid.to(torch.promote_types(grid.dtype, torch.float32)).flatten(1, -2)
+    points = grid.to(wide_dtype(grid.dtype)).flatten(1, -2)
     # The grid lists the last axis first.
     coordinates = reversed(points.unbind(-1))
     axes = [_neighbours(x, size, mode, padding, align_corners) for x, size in zip(coordinates, sizes)]
@@ -91,5 +92,5 @@ def _grid_sample(input: Tensor, grid: Tensor, mode: int, padding: int, align_cor
     # The CPU's autocast runs the stock call in float32, and that of accelerators in the wider dtype of the two.
     dtype = torch.promote_types(input.dtype, grid.dtype)
     if input.is_cpu and autocast.is_on(input.device):
-        dtype = torch.promote_types(dtype, torch.float32)
+        dtype = wide_dtype(dtype)
     return total.unflatten(2, grid.shape[1:-1]).to(dtype)

@@ -1,7 +1,6 @@
 """TorchScript. Once optimised it gives zero second derivatives, and no rule reaches the operators inside it."""
 
 from collections.abc import Callable
-from typing import Any
 
 from funcgrad._errors import TransformError
 from funcgrad._rules import scope
@@ -10,6 +9,7 @@ from funcgrad._rules.registry import redirects
 from funcgrad._state.random import note_draw
 from funcgrad._torch import calls, levels, nodes, redirect, saved, script
 from funcgrad._trees import tree
+from funcgrad._trees.tree import PyTree
 
 # Operators that need their rule: in forward mode, and from a given order in reverse mode.
 _WRONG_FORWARD = {"embedding", "embedding_bag", "set_grad_enabled", "scatter_reduce", "scatter_reduce_", "grad"}
@@ -33,7 +33,7 @@ def _wrong_operators(operators: set[str]) -> set[str]:
 
 
 @redirects(*[redirect.of_method(kind, "__call__") for kind in script.CALLABLE_TYPES])
-def _call(original: Callable[..., Any], scripted: Any, /, *args: object, **kwargs: object) -> Any:
+def _call(original: Callable[..., PyTree], scripted: script.Scripted, /, *args: object, **kwargs: object) -> PyTree:
     operators = script.operators(scripted)
     if operators & {"aten::grad", "aten::backward"} and scope.current().order == 1:
         scope.note_inner_derivative()

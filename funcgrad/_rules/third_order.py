@@ -5,7 +5,6 @@ The backward of most of them overwrites a tensor that its own tangent needs, whi
 
 import functools
 from types import NotImplementedType
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +16,7 @@ from funcgrad._rules.in_place import through_copy
 from funcgrad._rules.operands import Result, in_forward_mode, tangent_is_differentiated
 from funcgrad._rules.registry import built_in, rule
 from funcgrad._torch import levels
+from funcgrad._trees.tree import PyTree
 
 
 def _root(variance: Tensor) -> Tensor:
@@ -26,14 +26,14 @@ def _root(variance: Tensor) -> Tensor:
 
 
 @rule(torch.std, Tensor.std)
-def _std(input: Tensor, *args: Any, **kwargs: Any) -> Result:
+def _std(input: Tensor, *args: PyTree, **kwargs: PyTree) -> Result:
     if "out" in kwargs or not tangent_is_differentiated(input):
         return NotImplemented
     return _root(torch.var(input, *args, **kwargs))
 
 
 @rule(torch.std_mean)
-def _std_mean(input: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor] | NotImplementedType:
+def _std_mean(input: Tensor, *args: PyTree, **kwargs: PyTree) -> tuple[Tensor, Tensor] | NotImplementedType:
     if not tangent_is_differentiated(input):
         return NotImplemented
     variance, mean = torch.var_mean(input, *args, **kwargs)

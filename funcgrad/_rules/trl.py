@@ -17,6 +17,7 @@ from funcgrad._rules import scope
 from funcgrad._rules.registry import once_imported, redirects, rule
 from funcgrad._torch import levels
 from funcgrad._torch.probe import if_imported
+from funcgrad._trees.tree import PyTree
 
 _FUSED_HEAD = "trl.kernels.chunked_logprob:ChunkedLogProbFunction"
 _STATISTICS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
@@ -27,7 +28,7 @@ Trainer = Any
 
 
 @once_imported(_FUSED_HEAD, rule)
-def _chunked_log_probs(*args: Any) -> tuple[Tensor | None, ...] | types.NotImplementedType:
+def _chunked_log_probs(*args: PyTree) -> tuple[Tensor | None, ...] | types.NotImplementedType:
     """It writes tiles of logits into one buffer, and has a first derivative only."""
     if scope.plain_first_order():
         return NotImplemented

@@ -6,7 +6,6 @@ Its parser takes any argument by keyword, and NumPy's names beside its own, and 
 import functools
 import types
 from collections.abc import Callable
-from typing import Any
 
 from funcgrad._torch.probe import optional
 
@@ -16,8 +15,8 @@ _ALIASES = {"axis": "dim", "keepdims": "keepdim", "x2": "other", **dict.fromkeys
 
 
 def canonical(
-    func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    func: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]
+) -> tuple[tuple[object, ...], dict[str, object]]:
     """The same call, by position up to the first argument that it leaves out, and by torch's own names from there."""
     if not kwargs or not isinstance(func, types.BuiltinFunctionType | types.MethodDescriptorType):
         return args, kwargs
@@ -26,7 +25,7 @@ def canonical(
 
 
 @functools.cache
-def signatures(func: Callable[..., Any]) -> list[tuple[list[str], list[str]]]:
+def signatures(func: Callable[..., object]) -> list[tuple[list[str], list[str]]]:
     """For each overload, the names of the arguments that have a position, and of those that have only a keyword."""
     packet = getattr(_aten, func.__name__, None)
     if not hasattr(packet, "overloads"):
@@ -40,7 +39,9 @@ def signatures(func: Callable[..., Any]) -> list[tuple[list[str], list[str]]]:
 
 
 @functools.cache
-def _arrangement(func: Callable[..., Any], count: int, keywords: tuple[str, ...]) -> tuple[list[str], dict[str, str]]:
+def _arrangement(
+    func: Callable[..., object], count: int, keywords: tuple[str, ...]
+) -> tuple[list[str], dict[str, str]]:
     """The keywords that go by position after the first `count` arguments, and the others by their own name."""
     for positional, keyword_only in signatures(func):
         known = positional + keyword_only

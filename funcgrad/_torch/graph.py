@@ -11,10 +11,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
-from funcgrad._torch import examples, nodes
-from funcgrad._torch.probe import has_attribute
-
-_SHOWS_FUNCTIONS = has_attribute(examples.FUNCTION_NODE, "_forward_cls")
+from funcgrad._torch import nodes
 
 SAME_IN_BOTH_MODES = frozenset(
     """
@@ -34,7 +31,8 @@ _SUFFIX = re.compile(r"Backward\d*$")
 def _is_users_function(node: Node) -> bool:
     if not isinstance(node, BackwardCFunction):
         return False
-    return not (_SHOWS_FUNCTIONS and node._forward_cls.__module__.startswith("funcgrad"))
+    function = getattr(node, "_forward_cls", None)
+    return function is None or not function.__module__.startswith("funcgrad")
 
 
 def _is_same_in_both_modes(node: Node) -> bool:

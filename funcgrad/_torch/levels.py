@@ -1,10 +1,11 @@
 """The stack of active `torch.func` transforms, and the wrappers that they put around tensors."""
 
+import enum
 import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ from torch.autograd import forward_ad
 from funcgrad._torch.lazy import LazyTensor
 from funcgrad._torch.locks import new_lock
 from funcgrad._torch.probe import attribute, optional, required
+
+T = TypeVar("T")
 
 _stack = required("torch._C._functorch.get_interpreter_stack")
 _is_wrapped = required("torch._C._functorch.is_functorch_wrapped_tensor")
@@ -54,7 +57,7 @@ def transforms() -> list[str]:
 
 
 @functools.cache
-def _name_of(kind: Any) -> str:
+def _name_of(kind: enum.Enum) -> str:
     return str(kind.name).lower()
 
 
@@ -193,13 +196,13 @@ def in_forward_mode(primals: Sequence[Tensor]) -> Iterator[tuple[Tensor, ...]]:
         yield tuple(p.contiguous() if 0 in physical(p).stride() else p for p in primals)
 
 
-def jvp(fn: Callable[..., Any], primals: Sequence[Tensor], tangents: tuple[Any, ...]) -> Any:
+def jvp(fn: Callable[..., T], primals: Sequence[Tensor], tangents: tuple[Tensor, ...]) -> tuple[T, T]:
     """`torch.func.jvp`."""
     with in_forward_mode(primals) as primals:
-        return torch.func.jvp(fn, primals, tangents)
+        return torch.func.jvp(fn, primals, tangents)[:2]
 
 
-def outside_inference_mode() -> AbstractContextManager[Any]:
+def outside_inference_mode() -> AbstractContextManager[object]:
     """Undo the caller's `inference_mode`, under which derivatives come out as zeros."""
     return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
 

@@ -1,13 +1,14 @@
 """The private dicts in which modules keep their tensors and hooks."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, MutableMapping
 
 from torch import Tensor, nn
 
 from funcgrad._torch import levels, nodes
 from funcgrad._torch.probe import attribute, optional
+
+Hook = Callable[[Tensor], Tensor | None]
 
 _parameters = attribute(nn.Module(), "_parameters")
 _buffers = attribute(nn.Module(), "_buffers")
@@ -23,12 +24,12 @@ TABLE_TYPES = frozenset({dict, OrderedDict, set})
 """The types of the private containers that every module has, most of them empty."""
 
 
-def scripted_tables(module: nn.Module) -> list[tuple[Any, list[str]]]:
+def scripted_tables(module: nn.Module) -> list[tuple[MutableMapping[str, Tensor], list[str]]]:
     """The views through which a scripted module's parameters and buffers are set, each with their names."""
     return [(table, list(table.keys())) for table in (_parameters(module), _buffers(module))]
 
 
-def hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+def hook_tables(module: nn.Module) -> list[dict[int, object]]:
     return [table for name, table in vars(module).items() if "_hooks" in name and isinstance(table, dict)]
 
 
@@ -37,12 +38,12 @@ def parameters_of(modules: Iterable[nn.Module]) -> list[Tensor]:
     return [p for module in modules for p in _parameters(module).values() if p is not None]
 
 
-def tensor_tables(modules: Iterable[nn.Module]) -> list[dict[str, Any]]:
-    """The dicts of their parameters and of their buffers."""
+def tensor_tables(modules: Iterable[nn.Module]) -> list[dict[str, Tensor]]:
+    """The dicts of their parameters and of their buffers. One that is registered but absent has the value None."""
     return [table for module in modules for table in (_parameters(module), _buffers(module))]
 
 
-def structure_tables(modules: Iterable[nn.Module]) -> list[dict[str, Any]]:
+def structure_tables(modules: Iterable[nn.Module]) -> list[dict[str, object]]:
     """The dicts that decide which parameter has which name."""
     return [table for module in modules for table in (_parameters(module), _children(module))]
 
@@ -79,12 +80,12 @@ def unwrapped(module: nn.Module) -> nn.Module:
     return module if inner is None else unwrapped(inner)
 
 
-def gradient_hook_table(tensor: Tensor) -> dict[int, Any] | None:
+def gradient_hook_table(tensor: Tensor) -> dict[int, Hook] | None:
     """The dict of hooks, not a copy, that autograd reads when it computes the tensor's gradient."""
     return _gradient_hooks(tensor)
 
 
-def gradient_hooks(tensor: Tensor) -> list[Callable[[Tensor], Tensor | None]]:
+def gradient_hooks(tensor: Tensor) -> list[Hook]:
     """The hooks that `tensor.register_hook` has added."""
     return list((_gradient_hooks(tensor) or {}).values())
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node
 
-from funcgrad._torch import examples, levels
+from funcgrad._torch import levels
 from funcgrad._torch.probe import attribute
 
 Edge: TypeAlias = tuple[Node, int]
@@ -22,7 +22,12 @@ FUNCTION = "Function"
 
 RESHAPES = {"View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze"}
 
-_metadata = attribute(examples.BUILT_IN_NODE, "_input_metadata")
+# The import may happen under `no_grad` or `inference_mode`.
+with torch.inference_mode(False), torch.enable_grad():
+    EXAMPLE = torch.zeros((), device="cpu", requires_grad=True).sin().grad_fn
+    """A node on which to probe the private attributes that its class does not show."""
+
+_metadata = attribute(EXAMPLE, "_input_metadata")
 
 
 def walk(roots: Iterable[Node | None], enters: Callable[[Node], bool] = lambda node: True) -> Iterator[Node]:

@@ -27,7 +27,8 @@ class PinnedNoise(WithoutDropout):
         self.rows: dict[Hashable, Tensor] = {}
 
     def on_dispatch(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result, facts = super().on_dispatch(func, args, kwargs), operators.facts(func)
+        result = super().on_dispatch(func, args, kwargs)
+        facts = operators.facts(func)
         if not (facts.is_random and isinstance(result, Tensor) and result.numel()) or facts.name in _NOT_NOISE:
             return result
         with calls.disable_torch_function():

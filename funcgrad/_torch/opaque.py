@@ -42,8 +42,8 @@ def is_possible() -> bool:
 
 
 def _is_recorded() -> bool:
-    listeners = dispatch_modes.active_dispatch_modes()
-    return len(listeners) == 1 and isinstance(listeners[0], reads.ReadObserver) and not torch.compiler.is_compiling()
+    modes = dispatch_modes.active_dispatch_modes()
+    return len(modes) == 1 and isinstance(modes[0], reads.ReadObserver) and not torch.compiler.is_compiling()
 
 
 def call(function: Callable[..., Results], *arguments: object) -> Results:
@@ -65,7 +65,7 @@ def is_call(target: object) -> bool:
     return getattr(target, "namespace", None) == NAMESPACE
 
 
-def with_layouts(arguments: Sequence[object], layouts: Mapping[Any, Layout]) -> tuple[Any, ...]:
+def with_layouts(arguments: Sequence[object], layouts: Mapping[Any, Layout]) -> tuple[object, ...]:
     """The operator's arguments, with the layouts that a recording found for the results at these indices.
 
     A compiler needs those beforehand. As an argument, they are also part of the key of its cache.

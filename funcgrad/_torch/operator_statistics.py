@@ -25,7 +25,8 @@ class OperatorStatistics(operators.DispatchMode):
 
     def on_dispatch(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with calls.disable_torch_function():
-            result, facts = func(*args, **kwargs), operators.facts(func)
+            result = func(*args, **kwargs)
+            facts = operators.facts(func)
             first = result[0] if isinstance(result, tuple) and result else result
             if facts.is_view or facts.short in _COPIES or not isinstance(first, Tensor):
                 return result

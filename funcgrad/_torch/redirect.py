@@ -4,15 +4,16 @@ Libraries bind functions by name at import, so replacing a module attribute miss
 the function's code object instead. Threads that have not asked for the redirect reach the original through it.
 """
 
+import abc
+import inspect
 import threading
 import types
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from funcgrad._torch.locks import new_lock
 
-Handler = Callable[..., Any]
+Handler = Callable[..., object]
 """Called as `handler(original, *args, **kwargs)`."""
 
 _lock = new_lock()
@@ -26,48 +27,35 @@ class _Thread(threading.local):
 _thread = _Thread()
 
 
-class Redirect:
+class Redirect(abc.ABC):
     """A function or method that can be redirected. It is patched only while some thread uses it."""
 
-    original: Callable[..., Any]
-
-    def __init__(self) -> None:
+    def __init__(self, original: Callable[..., object]) -> None:
+        self.original = original
         self.users: set[int] = set()
         """The threads that have asked for it."""
 
-    def install(self) -> None:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def install(self) -> None: ...
 
-    def uninstall(self) -> None:
-        raise NotImplementedError
+    @abc.abstractmethod
+    def uninstall(self) -> None: ...
 
-    def dispatch(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def dispatch(self, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         handler = _thread.active.get(self)
         return self.original(*args, **kwargs) if handler is None else handler(self.original, *args, **kwargs)
 
 
-class _Code(Redirect):
+class _FunctionRedirect(Redirect):
     def __init__(self, function: types.FunctionType) -> None:
-        super().__init__()
-        self.function, self.code = function, function.__code__
-        self.original = types.FunctionType(
-            self.code, function.__globals__, function.__name__, function.__defaults__, function.__closure__
+        copy = types.FunctionType(
+            function.__code__, function.__globals__, function.__name__, function.__defaults__, function.__closure__
         )
-        self.original.__kwdefaults__ = function.__kwdefaults__
-        # A function accepts only code with as many free variables as it has cells.
-        cells = "".join(f"cell{i}, " for i in range(len(self.code.co_freevars)))
-        source = (
-            f"def outer({cells}):\n"
-            f"    def {self.code.co_name if self.code.co_name.isidentifier() else 'call'}(*args, **kwargs):\n"
-            f"        if False: ({cells})\n"
-            f"        return 'redirect'.dispatch(args, kwargs)\n"
-        )
-        trampoline = compile(source, __file__, "exec")
-        for _ in range(2):
-            trampoline = next(c for c in trampoline.co_consts if isinstance(c, types.CodeType))
-        self.trampoline = trampoline.replace(
-            co_consts=tuple(self if c == "redirect" else c for c in trampoline.co_consts)
-        )
+        copy.__kwdefaults__ = function.__kwdefaults__
+        super().__init__(copy)
+        self.function = function
+        self.code = function.__code__
+        self.trampoline = _trampoline(self.code, self)
 
     def install(self) -> None:
         self.function.__code__ = self.trampoline
@@ -76,15 +64,33 @@ class _Code(Redirect):
         self.function.__code__ = self.code
 
 
-class _Method(Redirect):
+def _trampoline(code: types.CodeType, redirect: Redirect) -> types.CodeType:
+    """Code that can take the place of `code` in its function, and calls `redirect.dispatch`."""
+    name = code.co_name if code.co_name.isidentifier() else "call"
+    # A function accepts only code with as many free variables as it has cells.
+    cells = "".join(f"cell{i}, " for i in range(len(code.co_freevars)))
+    source = (
+        f"def outer({cells}):\n"
+        f"    def {name}(*args, **kwargs):\n"
+        f"        if False: ({cells})\n"
+        f"        return 'redirect'.dispatch(args, kwargs)\n"
+    )
+    module = compile(source, __file__, "exec")
+    (outer,) = filter(inspect.iscode, module.co_consts)
+    (inner,) = filter(inspect.iscode, outer.co_consts)
+    # The function's globals are not ours, so the redirect goes in as a constant.
+    return inner.replace(co_consts=tuple(redirect if value == "redirect" else value for value in inner.co_consts))
+
+
+class _MethodRedirect(Redirect):
     def __init__(self, owner: type, name: str) -> None:
-        super().__init__()
         self.owner = owner
         self.name = name
         self.stock = vars(owner).get(name)
+        """None if the class inherits the method."""
         found = next(vars(base)[name] for base in owner.__mro__ if name in vars(base))
         self.of_class = isinstance(found, types.ClassMethodDescriptorType)
-        self.original = found if self.of_class or self.stock is None else getattr(owner, name)
+        super().__init__(found if self.of_class or self.stock is None else getattr(owner, name))
 
     def install(self) -> None:
         method = lambda *args, **kwargs: self.dispatch(args, kwargs)
@@ -97,14 +103,14 @@ class _Method(Redirect):
             delattr(self.owner, self.name)
 
 
-_known: dict[Any, Redirect] = {}
+_known: dict[types.FunctionType | tuple[type, str], Redirect] = {}
 
 
 def of_function(function: types.FunctionType) -> Redirect:
     """The redirect of a function written in Python."""
     with _lock:
         if function not in _known:
-            _known[function] = _Code(function)
+            _known[function] = _FunctionRedirect(function)
         return _known[function]
 
 
@@ -112,7 +118,7 @@ def of_method(owner: type, name: str) -> Redirect:
     """The redirect of a method that is written in C. A caller that has bound it earlier is missed."""
     with _lock:
         if (owner, name) not in _known:
-            _known[owner, name] = _Method(owner, name)
+            _known[owner, name] = _MethodRedirect(owner, name)
         return _known[owner, name]
 
 

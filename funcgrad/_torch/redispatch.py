@@ -6,11 +6,13 @@ A torch without it (2.11 and older) gets a copy of the function that sees no mod
 
 import types
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TypeVar, cast
 
 import torch
 
 from funcgrad._torch.probe import optional
+
+T = TypeVar("T")
 
 _stock = optional("torch.overrides.redispatch_function")
 
@@ -18,8 +20,8 @@ _CHECKS = ("has_torch_function", "has_torch_function_unary", "has_torch_function
 
 
 def redispatch(
-    func: Callable[..., Any], kinds: Sequence[type], args: Sequence[object], kwargs: Mapping[str, object]
-) -> Any:
+    func: Callable[..., T], kinds: Sequence[type], args: Sequence[object], kwargs: Mapping[str, object]
+) -> T:
     """Call `func` without dispatching to the mode again."""
     if _stock is not None:
         return _stock(func, kinds, args, kwargs)
@@ -54,11 +56,11 @@ class _Globals(dict[str, object]):
         return _without_check(value) if name.startswith("_") else value
 
 
-def _without_check(func: Any) -> Any:
+def _without_check(func: T) -> T:
     if not isinstance(func, types.FunctionType):
         return func
     # `max_pool2d` and similar functions choose between two functions that they hold in their closure.
     cells = tuple(types.CellType(_without_check(cell.cell_contents)) for cell in func.__closure__ or ())
     copy = types.FunctionType(func.__code__, _Globals(func.__globals__), func.__name__, func.__defaults__, cells)
     copy.__kwdefaults__ = func.__kwdefaults__
-    return copy
+    return cast(T, copy)

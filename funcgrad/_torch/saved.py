@@ -1,25 +1,25 @@
 """The tensors that autograd's nodes have saved, and the memory that they share with others."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
-from funcgrad._torch import examples, levels, nodes
-from funcgrad._torch.probe import attribute, has_attribute, optional, required
+from funcgrad._torch import levels, nodes
+from funcgrad._torch.probe import attribute, optional, required
 
 next_node_number = required("torch._C._autograd._get_sequence_nr")
+swap_tensor_impl: Callable[[Tensor, Tensor], None] = required("torch._C._swap_tensor_impl")
+"""Make the first Python object refer to the second tensor from now on. The first must have no aliases."""
 _unwrap = required("torch._C._functorch.get_unwrapped")
 _wrap = required("torch._C._functorch._wrap_for_grad")
-_swap = optional("torch._C._swap_tensor_impl")
-_storage_users = optional("torch._C._storage_Use_Count")
+_storage_users = required("torch._C._storage_Use_Count")
+_storage_address = attribute(torch.UntypedStorage, "_cdata")
 _base = attribute(Tensor, "_base")
-_node_number = attribute(examples.BUILT_IN_NODE, "_sequence_nr")
-_saved_entry = attribute(examples.BUILT_IN_NODE, "_raw_saved_self")
+_node_number = attribute(nodes.EXAMPLE, "_sequence_nr")
+_saved_entry = attribute(nodes.EXAMPLE, "_raw_saved_self")
 
-_CAN_COUNT_ALIASES = all([_swap, _storage_users, has_attribute(torch.UntypedStorage, "_cdata")])
 _SHOWS_SAVED_DATA = optional("torch._C._autograd.SavedTensor.data") is not None
 """If False, as on torch 2.9, a saved tensor has to be unpacked to find its storage."""
 _LEAF_NUMBER = 2**64 - 1
@@ -47,7 +47,7 @@ def copy_saved_tensors(node: Node, storage: int) -> None:
     """Make the node keep copies of what it has saved from this storage, so that a write there does not reach it."""
     if type(node) not in _saved_names:
         # This raises on a torch whose nodes name their saved tensors otherwise, where none would be found.
-        _saved_entry(examples.BUILT_IN_NODE)
+        _saved_entry(nodes.EXAMPLE)
         _saved_names[type(node)] = [name for name in dir(node) if name.startswith("_raw_saved_")]
     for name in _saved_names[type(node)]:
         try:
@@ -59,7 +59,8 @@ def copy_saved_tensors(node: Node, storage: int) -> None:
                 else:
                     data = entry.data if entry.unpack_hook is None else None
                 if isinstance(data, Tensor) and levels.storage_key(data) == storage:
-                    _pack(entry, _copy_within_level(_unpacked(node, name, i)))
+                    copy = _copy_within_level(_unpacked(node, name, i))
+                    entry.register_hooks(lambda _, copy=copy: copy, lambda packed: packed)
         except RuntimeError:
             # Freed by a backward pass, or modified in place earlier. Autograd reports it if it is ever needed.
             continue
@@ -69,10 +70,6 @@ def _unpacked(node: Node, raw_name: str, place: int) -> Tensor:
     """Only the node can unpack its own output."""
     value = getattr(node, "saved_tensors" if raw_name == "_raw_saved_tensors" else raw_name.removeprefix("_raw"))
     return value[place] if isinstance(value, tuple) else value
-
-
-def _pack(entry: Any, copy: Tensor) -> None:
-    entry.register_hooks(lambda _: copy, lambda packed: packed)
 
 
 def _copy_within_level(tensor: Tensor) -> Tensor:
@@ -90,12 +87,7 @@ def _copy_within_level(tensor: Tensor) -> Tensor:
 
 def has_aliases(tensor: Tensor) -> bool:
     """Whether another tensor may share its memory."""
-    if not _CAN_COUNT_ALIASES or _base(tensor) is not None:
+    if _base(tensor) is not None:
         return True
     storage = levels.physical(tensor).untyped_storage()
-    return bool(_storage_users(storage._cdata) > 2)  # The tensor, and `storage` itself.
-
-
-def swap_tensor_impl(tensor: Tensor, other: Tensor) -> None:
-    """Make the Python object `tensor` refer to the tensor `other` from now on. `tensor` must have no aliases."""
-    _swap(tensor, other)
+    return bool(_storage_users(_storage_address(storage)) > 2)  # The tensor, and `storage` itself.

@@ -1,21 +1,25 @@
 """TorchScript's executor, which no torch function mode can see into."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from funcgrad._errors import TransformError
 from funcgrad._torch.probe import TESTED_TORCH, has_attribute, optional
 
+T = TypeVar("T")
+Scripted = Any
+"""A scripted function or method. Torch declares none of the attributes that are used here."""
+
 CALLABLE_TYPES = [t for t in (optional("torch._C.ScriptFunction"), optional("torch._C.ScriptMethod")) if t]
 _CAN_FLUSH = all(has_attribute(kind, "_debug_flush_compilation_cache") for kind in CALLABLE_TYPES)
 
 
-def operators(scripted: Any) -> set[str]:
+def operators(scripted: Scripted) -> set[str]:
     """The names of the operators in a scripted function or method, such as "aten::linear"."""
 
-    def walk(block: Any) -> Iterator[str]:
+    def walk(block: "torch.Graph | torch.Block") -> Iterator[str]:
         for node in block.nodes():
             yield node.kind()
             for inner in node.blocks():
@@ -25,7 +29,7 @@ def operators(scripted: Any) -> set[str]:
     return set(walk(graph))
 
 
-def run_unoptimised(scripted: Any, call: Callable[[], Any]) -> Any:
+def run_unoptimised(scripted: Scripted, call: Callable[[], T]) -> T:
     """Run `call` with `scripted` interpreted operator by operator, then let it optimise itself again.
 
     An executor caches its first execution plan, so its cache is flushed on both sides.

@@ -202,6 +202,12 @@ def test_library_operator():
     first_order = library_sine("first_order", once_differentiable(honest))
     with pytest.raises(funcgrad.TransformError, match="first_order"):
         funcgrad.hvp(lambda x: first_order(x).sum(), x, x)
+    x.requires_grad_()
+    with funcgrad.composable():
+        right, partial = (plain_gradient(lambda x, f=f: (f(x) * x).sum(), x) for f in (operator, first_order))
+    assert_close(torch.autograd.grad(right.sum(), x)[0], 2 * x.cos() - x * x.sin())
+    with pytest.raises(funcgrad.TransformError, match="first_order"):
+        torch.autograd.grad(partial.sum(), x)
 
 
 def test_warmed_up_script():
