@@ -110,7 +110,7 @@ def mean_flow(model, batch):
 
 GROUPS = torch.tensor([0, 1, 0, 1])
 CALLS = {
-    "rows": funcgrad.per_sample_grads,
+    "sample_grads": funcgrad.per_sample_grads,
     "objective": with_objective,
     "products": with_operator(lambda op: (op @ torch.ones(8), (op - 2 * op) @ torch.ones(8), op.to_dense())),
     "solve": with_operator(lambda op: funcgrad.solve(op, torch.ones(8)).x),
@@ -203,8 +203,8 @@ def test_control_flow_with_a_parameter_in_its_closure(body):
 
     model, plain, batch = build(STOCK_CONTROL_FLOW), build(PLAIN_CONTROL_FLOW), (torch.randn(2, 3, 2),)
     v = ref.direction(ref.trainable(model))
-    rows = funcgrad.per_sample_grads(model, batch, forward=ref.bowl, verify=False)
-    ref.assert_close(rows, ref.loop_rows(plain, batch))
+    sample_grads = funcgrad.per_sample_grads(model, batch, forward=ref.bowl, verify=False)
+    ref.assert_close(sample_grads, ref.loop_rows(plain, batch))
     f = funcgrad.objective(model, batch, forward=ref.bowl, verify=False)
     ref.assert_close(funcgrad.hvp(f, f.params, v), ref.double_backward(plain, batch, v))
 

@@ -45,7 +45,7 @@ assert state() == before and not torch._C._len_torch_function_stack() and "trans
 
 
 @pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
-@pytest.mark.parametrize("call", ["rows", "hvp"])
+@pytest.mark.parametrize("call", ["sample_grads", "hvp"])
 def test_an_exception_leaves_torch_and_the_model_as_they_were(error, call):
     def fail(h):
         raise error("mine")
@@ -97,10 +97,10 @@ def test_the_users_own_transforms(name):
         return forward(lambda *args, **kwargs: functional_call(model, params, args, kwargs), batch)
 
     with funcgrad.composable():
-        rows = vmap(grad(loss), (None, 0))(params, torch.utils._pytree.tree_map(lambda t: t[:, None], batch))
+        sample_grads = vmap(grad(loss), (None, 0))(params, torch.utils._pytree.tree_map(lambda t: t[:, None], batch))
         product = jvp(lambda p: grad(loss)(p, batch), (params,), (v,))[1]
         twice = ref.double_backward(model, batch, v, forward)
-    ref.assert_close(rows, ref.loop_rows(model, batch, forward), 1e-5)
+    ref.assert_close(sample_grads, ref.loop_rows(model, batch, forward), 1e-5)
     ref.assert_close(product, twice, 1e-5)
     ref.assert_close(
         product, (ref.differences if name == "forces" else ref.double_backward)(model, batch, v, forward), 1e-5

@@ -76,11 +76,11 @@ def test_experts_have_factors(mixture, is_ragged):
     model, eager, (ids,) = mixture
     items = [(row[None, : 6 - is_ragged * i],) for i, row in enumerate(ids)]
     grads = [ref.gradient(eager, item, own_loss) for item in items]
-    rows = in_float32({name: torch.stack([grad[name] for grad in grads]) for name in grads[0]})
+    sample_grads = in_float32({name: torch.stack([grad[name] for grad in grads]) for name in grads[0]})
     with mock.patch.object(Experts, "write", autospec=True, side_effect=Experts.write) as write:
-        assert_close(funcgrad.per_sample_grads(model, funcgrad.Samples(items), forward=own_loss), rows, 1e-4)
+        assert_close(funcgrad.per_sample_grads(model, funcgrad.Samples(items), forward=own_loss), sample_grads, 1e-4)
     assert {call.args[1].shape[1:] for call in write.call_args_list} == {(4, 16, 16), (4, 16, 8)}
-    check_reductions(model, funcgrad.Samples(items), rows, 1e-4, forward=own_loss)
+    check_reductions(model, funcgrad.Samples(items), sample_grads, 1e-4, forward=own_loss)
 
 
 @pytest.mark.float32
@@ -121,5 +121,5 @@ def test_a_mixture_has_kronecker_blocks(mixture):
     model, eager, batch = mixture
     op = funcgrad.kfac_operator(funcgrad.objective(model, batch, forward=own_loss), fisher="empirical")
     assert [form for name, form in op.forms.items() if "experts" in name] == ["kronecker"] * 2
-    rows = funcgrad.ravel(ref.loop_rows(eager, batch, own_loss), start_dim=1)
-    assert_close(funcgrad.trace(op).value, rows.square().sum(1).mean().float(), 1e-4)
+    sample_grads = funcgrad.ravel(ref.loop_rows(eager, batch, own_loss), start_dim=1)
+    assert_close(funcgrad.trace(op).value, sample_grads.square().sum(1).mean().float(), 1e-4)

@@ -27,7 +27,7 @@ HOOKS = {
 
 
 @pytest.mark.parametrize("name", HOOKS)
-def test_hooks_change_rows_and_reductions(name):
+def test_hooks_change_gradients_and_reductions(name):
     model, batch = ref.sandwich(torch.tanh)
     unhooked = ref.loop_rows(model, batch)
     HOOKS[name](model)
@@ -93,10 +93,12 @@ def test_wrapped_models(name):
     v = {key: t.to(device) for key, t in ref.direction(ref.trainable(plain)).items()}
     named = {"x": batch[0], "labels": batch[1]}
     f = funcgrad.objective(model, named)
-    rows, product = funcgrad.per_sample_grads(model, named), funcgrad.hvp(f, f.params, funcgrad.ravel(v))
-    ref.assert_close(list(rows.values()), list(ref.loop_rows(plain, batch, forward).values()))
+    sample_grads, product = funcgrad.per_sample_grads(model, named), funcgrad.hvp(f, f.params, funcgrad.ravel(v))
+    ref.assert_close(list(sample_grads.values()), list(ref.loop_rows(plain, batch, forward).values()))
     ref.assert_close(product, funcgrad.ravel(ref.differences(plain, batch, v, forward)), 1e-7)
-    ref.assert_close(ref.gradient(model, batch, forward), dict(zip(rows, ref.gradient(plain, batch, forward).values())))
+    ref.assert_close(
+        ref.gradient(model, batch, forward), dict(zip(sample_grads, ref.gradient(plain, batch, forward).values()))
+    )
 
 
 def test_a_lazy_module_is_refused_until_it_has_run():

@@ -105,9 +105,9 @@ def test_inside_a_model(name):
     model.last, model.middle = torch.nn.Linear(2, 2), loop
     f = funcgrad.objective(model, batch, forward=ref.bowl)
     v = ref.direction(f.params)
-    rows, products = funcgrad.per_sample_grads(model, batch, forward=ref.bowl), funcgrad.hvp(f, f.params, v)
+    sample_grads, products = funcgrad.per_sample_grads(model, batch, forward=ref.bowl), funcgrad.hvp(f, f.params, v)
     model.middle = formula
-    ref.assert_close(rows, ref.loop_rows(model, batch))
+    ref.assert_close(sample_grads, ref.loop_rows(model, batch))
     ref.assert_close(products, ref.differences(model, batch, v), 1e-7)
 
 

@@ -105,14 +105,14 @@ def test_stock_torch_is_still_wrong(name):
 
 
 @pytest.mark.parametrize("name", ["slogdet", "solve", "prelu"])
-def test_rows_and_jacobians_of_a_model(name):
+def test_gradients_and_jacobians_of_a_model(name):
     def layer(h):
         outputs = [FUNCTIONS[name](part[:, :3] + 3 * torch.eye(3), part[:, 3]) for part in h.view(-1, 3, 4)]
         return torch.stack(outputs).reshape(len(h), -1).sum(1, keepdim=True) * h
 
     model, (x,) = ref.sandwich(layer, 12)
-    rows = funcgrad.per_sample_grads(model, (x,), forward=ref.bowl, verify=False)
-    ref.assert_close(rows, ref.loop_rows(model, (x,)))
+    sample_grads = funcgrad.per_sample_grads(model, (x,), forward=ref.bowl, verify=False)
+    ref.assert_close(sample_grads, ref.loop_rows(model, (x,)))
     expected = [torch.autograd.grad(z, model.first.bias, retain_graph=True)[0] for z in model(x).flatten()]
     found = funcgrad.per_sample_jacobians(model, x, verify=False)["first.bias"]
     ref.assert_close(found, torch.stack(expected).view(5, 2, 12))

@@ -18,8 +18,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(nested tensors|mismatched|ena
 
 
 def assert_both_calls_agree(model, batch, forward=ref.bowl):
-    rows = funcgrad.per_sample_grads(model, batch, forward=forward)
-    ref.assert_close(rows, ref.loop_rows(model, batch, forward))
+    sample_grads = funcgrad.per_sample_grads(model, batch, forward=forward)
+    ref.assert_close(sample_grads, ref.loop_rows(model, batch, forward))
     f, v = funcgrad.objective(model, batch, forward=forward), ref.direction(ref.trainable(model))
     ref.assert_close(funcgrad.hvp(f, f.params, v), ref.differences(model, batch, v, forward), 1e-6)
 

@@ -265,8 +265,8 @@ def test_norm_of_one_sample_with_a_permuted_cotangent(norm):
 
     model = Lambda(lambda m, scale: f(m.x * scale.item()), x=torch.nn.Parameter(x.detach()))
     with pytest.warns(funcgrad.FallbackWarning):
-        rows = funcgrad.per_sample_grads(model, torch.tensor([1.0, 2.0]), forward=lambda m, scale: m(scale))
-    assert_close(rows["x"][0], expected)
+        sample_grads = funcgrad.per_sample_grads(model, torch.tensor([1.0, 2.0]), forward=lambda m, scale: m(scale))
+    assert_close(sample_grads["x"][0], expected)
 
 
 @pytest.mark.float32

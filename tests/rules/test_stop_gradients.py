@@ -76,8 +76,8 @@ CONSTANTS = {
 }
 
 
-def assert_slopes_follow_the_rows(model, batch, rows, v):
-    expected = funcgrad.ravel(rows, start_dim=1) @ funcgrad.ravel(v)
+def assert_slopes_follow_the_gradients(model, batch, sample_grads, v):
+    expected = funcgrad.ravel(sample_grads, start_dim=1) @ funcgrad.ravel(v)
     ref.assert_close(funcgrad.grad_dots(model, batch, forward=ref.bowl, direction=v, verify=False), expected)
 
 
@@ -91,7 +91,7 @@ def test_a_constant_has_no_tangent(name):
 
     f = funcgrad.objective(model, batch, forward=ref.bowl, verify=False)
     ref.assert_close(funcgrad.hvp(f, f.params, v), ref.double_backward(plain, batch, v))
-    assert_slopes_follow_the_rows(model, batch, ref.loop_rows(plain, batch), v)
+    assert_slopes_follow_the_gradients(model, batch, ref.loop_rows(plain, batch), v)
 
     x, tangent = torch.randn(2, 3, 4)
     with funcgrad.composable():
@@ -162,7 +162,7 @@ READS_THE_GRAPH = {
 @pytest.mark.parametrize("name", READS_THE_GRAPH)
 def test_slopes_where_the_code_looks_at_the_graph(name):
     model, batch = ref.sandwich(READS_THE_GRAPH[name]())
-    assert_slopes_follow_the_rows(model, batch, ref.loop_rows(model, batch), ref.direction(ref.trainable(model)))
+    assert_slopes_follow_the_gradients(model, batch, ref.loop_rows(model, batch), ref.direction(ref.trainable(model)))
 
 
 def assert_gauss_newton_follows_the_jacobian(model, x):

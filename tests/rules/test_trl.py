@@ -31,18 +31,20 @@ def trainer_of(kind, config, rows, tmp_path, **options):
     return kind(llama(), args=args, train_dataset=dataset, processing_class=tokenizer, **options)
 
 
-def rows_by_loop(trainer, samples):
-    rows = [gradient(trainer.model, sample, trainer.compute_loss) for sample in samples]
-    return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
+def grads_by_loop(trainer, samples):
+    sample_grads = [gradient(trainer.model, sample, trainer.compute_loss) for sample in samples]
+    return {name: torch.stack([grads[name] for grads in sample_grads]) for name in sample_grads[0]}
 
 
 def test_sft(tmp_path):
     texts = [{"input_ids": torch.randint(2, 32, (length,)).tolist()} for length in (5, 7, 4)]
     trainer = trainer_of(trl.SFTTrainer, trl.SFTConfig, texts, tmp_path)
     model, batch = trainer.model, trainer.data_collator(list(trainer.train_dataset))
-    rows = funcgrad.per_sample_grads(model, batch, forward=trainer.compute_loss)
+    sample_grads = funcgrad.per_sample_grads(model, batch, forward=trainer.compute_loss)
     assert not any(trainer._metrics["train"].values()) and trainer._total_train_tokens == 0
-    assert_close(rows, rows_by_loop(trainer, [{k: t[i : i + 1] for k, t in batch.items()} for i in range(3)]), 1e-5)
+    assert_close(
+        sample_grads, grads_by_loop(trainer, [{k: t[i : i + 1] for k, t in batch.items()} for i in range(3)]), 1e-5
+    )
 
     f = funcgrad.objective(model, batch, forward=trainer.compute_loss)
     v = direction(f.params)
@@ -57,8 +59,8 @@ def test_dpo(tmp_path):
     examples = [{"prompt_ids": ids(2), "chosen_ids": ids(3), "rejected_ids": ids(n)} for n in (1, 2, 3)]
     model, batch = trainer.model, trainer.data_collator(examples)
     samples = [trainer.data_collator([example]) for example in examples]
-    rows = funcgrad.per_sample_grads(model, funcgrad.Samples(samples), forward=trainer.compute_loss)
-    assert_close(rows, rows_by_loop(trainer, samples), 1e-5)
+    sample_grads = funcgrad.per_sample_grads(model, funcgrad.Samples(samples), forward=trainer.compute_loss)
+    assert_close(sample_grads, grads_by_loop(trainer, samples), 1e-5)
     with pytest.raises(funcgrad.TransformError, match=r"Samples\(\[trainer.data_collator"):
         funcgrad.per_sample_grads(model, batch, forward=trainer.compute_loss)
 
