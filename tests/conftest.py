@@ -13,6 +13,10 @@ settings.register_profile(
 settings.load_profile("quick")
 torch.set_num_threads(1)
 
+# torch 2.16 keeps TorchScript's compiler but no longer exports it. The tests of scripted code need it, and so does
+# importing torch_geometric.
+torch.jit.script = torch.jit._script.script
+
 # The search for doctests would import it, and a process that has the stand-in can run no backward pass on CUDA.
 collect_ignore = ["standin"]
 

@@ -68,12 +68,17 @@ def test_every_rule_takes_the_arguments_of_its_operator():
     assert refused == []
 
 
+ASSIGNMENTS = ast.Assign, ast.AnnAssign
+
+
 def forgets_an_argument(function):
     """Whether its source neither passes one to `handle_torch_function` nor reads it in an assignment before that."""
     arguments = {node.arg for node in ast.walk(function.args) if isinstance(node, ast.arg)}
     for call in ast.walk(function):
         if isinstance(call, ast.Call) and ast.unparse(call.func).endswith("handle_torch_function"):
-            before = [node for node in ast.walk(function) if isinstance(node, ast.Assign) and node.lineno < call.lineno]
+            before = [
+                node for node in ast.walk(function) if isinstance(node, ASSIGNMENTS) and node.lineno < call.lineno
+            ]
             parts = [call.args[0], *call.args[2:], *call.keywords, *before]
             if arguments - {node.id for part in parts for node in ast.walk(part) if isinstance(node, ast.Name)}:
                 return True
