@@ -62,7 +62,12 @@ class Runner:
         return lambda leaves: self.evaluated(attempt, batch, dict(zip(self.bound.values, leaves)), state)
 
     def on_tape(
-        self, attempt: Attempt, batch: Batch, params: Mapping[str, Tensor], work: Callable[[tape.Tape], T]
+        self,
+        attempt: Attempt,
+        batch: Batch,
+        params: Mapping[str, Tensor],
+        work: Callable[[tape.Tape], T],
+        state: ModelState | None = None,
     ) -> T:
         """The result of any `work` on the tape of one pass in plain autograd."""
         results = []
@@ -71,7 +76,7 @@ class Runner:
             results.append(work(recorded))
             return Outcome([], [])
 
-        evaluate = lambda leaves: self.evaluated(attempt, batch, dict(zip(params, leaves)))
+        evaluate = lambda leaves: self.evaluated(attempt, batch, dict(zip(params, leaves)), state)
         tape.record(evaluate, list(params.values()), attempt, keep_result, functional=False)
         return results.pop()
 

@@ -68,6 +68,10 @@ class Table:
     def has_changed(self) -> bool:
         return not are_same(self.read(), self.saved)
 
+    def identity(self) -> Hashable:
+        """Equal for two tables of the same entries."""
+        return type(self), id(self.holder)
+
 
 class DictTable(Table):
     """It bypasses the methods of a subclass, which may compute entries or have side effects."""
@@ -220,6 +224,9 @@ class NamesTable(Table):
 
     def read(self) -> Contents:
         return {name: self.holder[name] for name in self.names if name in self.holder}
+
+    def identity(self) -> Hashable:
+        return super().identity(), *self.names
 
     def write(self, contents: Contents) -> None:
         for name in self.names:

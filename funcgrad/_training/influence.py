@@ -1,5 +1,6 @@
 """`training_influence`: the exact derivative of a trained model's measures in the weight of each training sample."""
 
+import functools
 import numbers
 from collections.abc import Iterable, Iterator
 from contextlib import closing
@@ -32,7 +33,9 @@ from funcgrad._runtime.spool import Spool
 from funcgrad._samples.per_sample import PerSample
 from funcgrad._samples.reduction import Reduction
 from funcgrad._state.random import RandomState
+from funcgrad._state.snapshot import owning_program
 from funcgrad._torch import levels, modules
+from funcgrad._training.carried_state import CarriedState
 from funcgrad._training.checkpoints import StateStore
 from funcgrad._training.optimizer import ParameterUpdates, settings_of
 from funcgrad._training.passes import BatchPasses
@@ -110,7 +113,8 @@ def training_influence(
     Raises:
         TypeError: If the optimiser or the scheduler cannot be reproduced.
         ValueError: If the loss is neither a mean nor a sum over samples.
-        TransformError: If BatchNorm in training mode mixes the samples, or the forward pass updates a buffer.
+        TransformError: If BatchNorm in training mode mixes the samples, or a result depends on state that the
+            forward pass has computed from the parameters of earlier steps.
 
     >>> import torch
     >>> model, x, y = nn.Linear(3, 2), torch.randn(20, 3), torch.randint(2, (20,))
@@ -129,24 +133,28 @@ def training_influence(
         return made[0].bound.identity() | {"The optimisers": (settings_of(optimizer), state, max_grad_norm)}
 
     def query_gradients(
-        values: NamedTensors, capacity: int, verify: bool | None
+        values: NamedTensors, carried: CarriedState, capacity: int, verify: bool | None
     ) -> Iterator[tuple[list[int], list[NamedTensors]]]:
         of_query = loss if measure is None else measure
         request = SampleRequest(None, "different", limits_cpu_chunks=True)
         job = Reduction(model, of_query, forward, values, batch_dim, request, None, False, verify, allows_terms=True)
-        return _gradients_of(job, queries, capacity)
+        return _gradients_of(job, carried, queries, capacity)
+
+    def first_query_gradient(values: NamedTensors, carried: CarriedState) -> NamedTensors:
+        with RandomState(values.values()).replayed():
+            for _, gradients in query_gradients(values, carried, 1, False):
+                return gradients[0]
+        raise ValueError("queries has no samples, so there is nothing to explain. Pass at least one.")
 
     ranks = None if group is None else Ranks(group, model)
     # Autocast would keep a cast of the parameters of every step.
-    with Differentiator(2, create_graph=False).grad_mode(), autocast.without_cast_cache():
+    with Differentiator(2, create_graph=False).grad_mode(), autocast.without_cast_cache(), owning_program():
         passes, updates = prepare() if ranks is None else ranks.made_alike(prepare, identity)
         settings = scheduled_settings(optimizer, scheduler)
         start = {name: as_autograd_input(p, False) for name, p in passes.bound.values.items()}
         queries = list(queries) if isinstance(queries, Iterator) else loaders.in_dataset_order(queries, "queries")
         # A mistake in the queries should not wait for the end of training.
-        with RandomState(start.values()).replayed():
-            if next(query_gradients(start, 1, False), None) is None:
-                raise ValueError("queries has no samples, so there is nothing to explain. Pass at least one.")
+        first_query_gradient(start, CarriedState(passes.bound.members))
         room = free_bytes(passes.like.device) / 3 if max_memory is None else max_memory
         with closing(StateStore(room)) as store:
             # A loader's batches are copied, since it may shuffle, augment, or write each into the memory of the last.
@@ -158,10 +166,15 @@ def training_influence(
             if not run.steps:
                 raise ValueError("batches is empty, so there is no training to explain. Pass one batch for each step.")
             passes.bound.loss_checks.conclude()
+            check = functools.partial(run.require_exact, functools.partial(first_query_gradient, trained))
+            if ranks is None:
+                check()
+            else:
+                ranks.gather(check)
             capacity = _capacity(run, trained, chunk_size, expected_count(queries, batch_dim))
             smoothness = SmoothnessCheck(run, trained)
             found = PerSample()
-            for places, gradients in query_gradients(trained, capacity, verify):
+            for places, gradients in query_gradients(trained, run.carried, capacity, verify):
                 with progress_bar(progress, len(run.steps), "step back") as advance:
                     derivatives = run.weight_derivatives(gradients, advance)
                 found.add(places, -derivatives)
@@ -233,14 +246,16 @@ def _capacity(run: TrainingRun, params: NamedTensors, chunk_size: int | None, qu
     return capacity if run.ranks is None else min(run.ranks.gather(lambda: capacity))
 
 
-def _gradients_of(job: Reduction, queries: PyTree, capacity: int) -> Iterator[tuple[list[int], list[NamedTensors]]]:
+def _gradients_of(
+    job: Reduction, carried: CarriedState, queries: PyTree, capacity: int
+) -> Iterator[tuple[list[int], list[NamedTensors]]]:
     """The numbers and the gradients of up to `capacity` queries at a time. Between them the model has its own mode."""
     chunks = query_rows(job, queries, capacity)
     while True:
-        with eval_mode(job.problem.bound.model), job.running():
+        with carried.applied(), eval_mode(job.problem.bound.model), job.running():
             chunk = next(chunks, None)
         if chunk is None:
             return
         stacks = split_rows(chunk[1], [like.shape for like in job.likes])
-        rows = zip(*(stack.to(like) for stack, like in zip(stacks, job.likes)))
-        yield chunk[0], [dict(zip(job.values, row)) for row in rows]
+        by_query = zip(*(stack.to(like) for stack, like in zip(stacks, job.likes)))
+        yield chunk[0], [dict(zip(job.values, grads)) for grads in by_query]

@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple, TypeVar
 
-import torch
 from torch import Tensor
 
 from funcgrad._curvature.hessian import HESSIAN
@@ -22,10 +21,12 @@ from funcgrad._engine.verification import Verifier
 from funcgrad._factors.parameter_grads import widened
 from funcgrad._model.bound import BoundModel
 from funcgrad._runtime.autocast import without_autocast
+from funcgrad._runtime.devices import wide_dtype
 from funcgrad._runtime.sizes import norms_of
 from funcgrad._state.random import RandomState
+from funcgrad._state.snapshot import Snapshot
 from funcgrad._training import sample_cut
-from funcgrad._training.model_state import ModelStateCheck
+from funcgrad._training.carried_state import Changes, PassChanges
 from funcgrad._training.sample_cut import CutEdge, Outline
 from funcgrad._verify.reference import NamedTensors
 
@@ -40,6 +41,8 @@ class BatchGradient(NamedTuple):
     """Without the parameters that the pass did not use, which an optimiser skips."""
     random: RandomState
     """The generators that the pass has drawn from, as they were before it."""
+    changes: Changes
+    """What it would have left in the model."""
 
 
 class BatchProducts(NamedTuple):
@@ -60,7 +63,6 @@ class BatchPasses:
         self.batch_norm_check = BatchNormCheck(bound, "a sample has no part of the loss that could be given a weight")
         self.runner = Runner(bound, batch_norm_check=self.batch_norm_check)
         self.verifier = Verifier(bound)
-        self.state_check: ModelStateCheck | None = ModelStateCheck(bound.model)
         self.cuts: dict[tuple[object, ...], list[CutEdge] | None] = {}
         params = list(bound.values.values())
         self.like = max((widened(p.detach()) for p in params), key=Tensor.element_size)
@@ -68,12 +70,18 @@ class BatchPasses:
         self.drivers = {order: BatchDriver(order, params, bound.model) for order in (1, 2)}
 
     def gradient(self, params: NamedTensors, batch: Batch) -> BatchGradient:
-        def verification_error(attempt: Attempt, result: tuple[Tensor, NamedTensors]) -> str | None:
+        by_id = {id(self.bound.originals[name]): p for name, p in params.items()}
+
+        def work(recorded: Tape, snapshot: Snapshot) -> tuple[Tensor, NamedTensors, PassChanges]:
+            return recorded.loss.detach(), _gradient(list(params), recorded), PassChanges(snapshot, by_id)
+
+        def verification_error(attempt: Attempt, result: tuple[Tensor, NamedTensors, PassChanges]) -> str | None:
             return self.verifier.verification_error(LossResult(attempt, params, result[0]), batch)
 
-        done = self.run(1, params, batch, functools.partial(_loss_and_gradient, list(params)), verification_error)
+        done = self.run(1, params, batch, work, verification_error)
         done.random.forget_unused()
-        return BatchGradient(*done.result, done.random)
+        loss, grads, changes = done.result
+        return BatchGradient(loss, grads, done.random, changes.to_carry())
 
     def weighted_gradient(self, params: NamedTensors, batch: Batch, weights: Tensor) -> NamedTensors | None:
         """None if the graph has no cut."""
@@ -82,7 +90,7 @@ class BatchPasses:
             if weighted is None:
                 return None
             with weighted(weights):
-                return _loss_and_gradient(list(params), recorded)[1]
+                return _gradient(list(params), recorded)
 
         return self.run_with_cut(1, params, batch, work)
 
@@ -134,7 +142,7 @@ class BatchPasses:
         """`work` also gets a context that gives the samples weights. A new kind of graph first needs its cut found."""
         size = batch.size or 0
 
-        def work_if_known(recorded: Tape) -> T | _NewGraph:
+        def work_if_known(recorded: Tape, snapshot: Snapshot) -> T | _NewGraph:
             graph = sample_cut.nodes_in_order(recorded.loss)
             outline = sample_cut.outline_of(graph)
             kind = sample_cut.kind_of_graph(outline, size)
@@ -143,19 +151,17 @@ class BatchPasses:
             cut = self.cuts[kind]
             return work(recorded, None if cut is None else functools.partial(sample_cut.weighted, graph, cut))
 
-        def flaw_if_known(attempt: Attempt, result: T | _NewGraph) -> str | None:
-            return (
-                None
-                if verification_error is None or isinstance(result, _NewGraph)
-                else verification_error(attempt, result)
-            )
+        def error_if_known(attempt: Attempt, result: T | _NewGraph) -> str | None:
+            if verification_error is None or isinstance(result, _NewGraph):
+                return None
+            return verification_error(attempt, result)
 
         while True:
-            done = self.run(order, params, batch, work_if_known, flaw_if_known)
+            done = self.run(order, params, batch, work_if_known, error_if_known)
             if not isinstance(done.result, _NewGraph):
                 return done.result
             done.random.rewind()
-            outline_of = lambda recorded: sample_cut.outline_of(sample_cut.nodes_in_order(recorded.loss))
+            outline_of = lambda recorded, _: sample_cut.outline_of(sample_cut.nodes_in_order(recorded.loss))
             larger = self.run(order, params, batch.joined(batch.part(0, 1)), outline_of)
             larger.random.rewind()
             self.cuts[done.result.kind] = sample_cut.find_cut(done.result.outline, larger.result, size)
@@ -165,19 +171,19 @@ class BatchPasses:
         order: int,
         params: NamedTensors,
         batch: Batch,
-        work: Callable[[Tape], T],
+        work: Callable[[Tape, Snapshot], T],
         verification_error: Callable[[Attempt, T], str | None] | None = None,
     ) -> FinishedChunk[T]:
-        def checked_work(recorded: Tape) -> T:
-            if self.state_check is not None:
-                self.state_check.require_unchanged(params if recorded.attempt.plan.copies_parameters else None)
-                self.state_check = None
-            # A training loop leaves autocast before its backward pass.
-            with without_autocast(self.like.device):
-                return work(recorded)
+        def compute(attempt: Attempt) -> T:
+            def backward_pass(recorded: Tape) -> T:
+                # A training loop leaves autocast before its backward pass.
+                with without_autocast(self.like.device):
+                    return work(recorded, state.snapshot)
+
+            with self.runner.saved_state(attempt, [batch]) as state:
+                return self.runner.on_tape(attempt, batch, params, backward_pass, state)
 
         name = DOUBLE_BACKWARD if order == 2 else "a backward pass"
-        compute = lambda attempt: self.runner.on_tape(attempt, batch, params, checked_work)
         return self.drivers[order].run(name, compute, verification_error)
 
 
@@ -186,14 +192,14 @@ class _NewGraph(NamedTuple):
     outline: Outline
 
 
-def _loss_and_gradient(names: Sequence[str], recorded: Tape) -> tuple[Tensor, NamedTensors]:
+def _gradient(names: Sequence[str], recorded: Tape) -> NamedTensors:
     uses = recorded.pullback([recorded.loss], [None], retain_graph=False, create_graph=False)
-    return recorded.loss.detach(), {names[index]: factors.cotangent for index, factors in uses}
+    return {names[index]: factors.cotangent for index, factors in uses}
 
 
 def wide(tensor: Tensor) -> Tensor:
     """In float32 or better."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return tensor.to(wide_dtype(tensor.dtype))
 
 
 def _scale_for(vector: NamedTensors) -> float:

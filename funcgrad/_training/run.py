@@ -22,10 +22,11 @@ from funcgrad._runtime.devices import rounding
 from funcgrad._runtime.ranks import Ranks
 from funcgrad._runtime.spool import Spool
 from funcgrad._state.random import RandomState
+from funcgrad._training.carried_state import CarriedState, require_same_result
 from funcgrad._training.checkpoints import Checkpoints, StateStore
 from funcgrad._training.loss_parts import LossParts
 from funcgrad._training.optimizer import ParameterUpdates, Settings, State
-from funcgrad._training.passes import BatchPasses, wide
+from funcgrad._training.passes import BatchGradient, BatchPasses, wide
 from funcgrad._trees import tree
 from funcgrad._verify.reference import NamedTensors, backward
 
@@ -40,6 +41,11 @@ _PARAMETER = ""
 _DEPEND_ONLY_ON_STEP = ("step", "mu_product")
 # As in torch.nn.utils.clip_grad_norm_.
 _CLIPPING_EPS = 1e-6
+_DEPENDS_ON_PARAMETERS = (
+    "Its value comes from the parameters of earlier steps, in a way that is not differentiated. Put that module in "
+    "eval mode, or turn off what updates it."
+)
+_DIFFERS_BETWEEN_RANKS = "Each rank of a group would have its own value. Pass it in the batch."
 
 
 @dataclass(frozen=True)
@@ -54,6 +60,7 @@ class TrainingStep:
     groups: list[Settings]
     random: RandomState
     loss: Tensor | None
+    changes_state: bool = False
 
     @property
     def has_drawn(self) -> bool:
@@ -80,55 +87,93 @@ class TrainingRun:
         self.ranks = ranks
         self.steps: list[TrainingStep] = []
         self.sample_count = 0
+        self.carried = CarriedState(passes.bound.members)
+        """After the steps so far."""
+        self.control = self.carried
+        """What those steps would have left if the parameters had stayed as they began. In a group, nothing."""
+        self.carried_at_checkpoints: dict[int, CarriedState] = {}
 
     def train(
         self, state: TrainingState, batches: Iterator[Batch], settings: Iterator[list[Settings]], advance: Advance
     ) -> NamedTensors:
         """The first run. It reads each batch just before its step, so a loader draws what it does in a plain loop."""
+        start = state[0]
         for batch in batches if self.ranks is None else _until_all_end(self.ranks, batches):
             self.checkpoints.offer(len(self.steps), state)
+            earlier = self.carried_at_checkpoints
+            self.carried_at_checkpoints = {step: earlier.get(step, self.carried) for step in self.checkpoints.steps}
             share = 1.0 if self.ranks is None else self.parts.share_of_rank(self.ranks, batch)
             groups = next(settings)
-            (grads,) = self.added_up(state[0], 1, functools.partial(self.record, state[0], batch, share, groups))
+            record = functools.partial(self.record, state[0], start, batch, share, groups)
+            (grads,) = self.added_up(state[0], 1, record)
             state = self.updated(state, grads, groups)
             advance(1)
         return state[0]
 
     def record(
-        self, params: NamedTensors, batch: Batch | None, share: float, groups: list[Settings]
+        self, params: NamedTensors, start: NamedTensors, batch: Batch | None, share: float, groups: list[Settings]
     ) -> list[NamedTensors]:
-        """Add a step, and return this rank's part of its gradient."""
+        """Add a step, and return this rank's part of its gradient. `start` are the parameters of the first step."""
         size = 0 if batch is None else batch.size or 0
         samples = slice(self.sample_count, self.sample_count + size)
         self.sample_count += size
         if batch is None or not share:
             self.steps.append(TrainingStep(None, samples, 0.0, groups, RandomState(), None))
             return [{}]
-        loss, grads, random = self.passes.gradient(params, batch)
         kept = (lambda: batch) if self.spool is None else batch.kept(self.spool)
-        step = TrainingStep(kept, samples, share, groups, random, loss)
-        if not any(earlier.batch for earlier in self.steps):
-            with random.replayed():
-                self.parts.require_parts(params, batch, step.has_drawn)
+        with self.carried.applied():
+            gradient = self.passes.gradient(params, batch)
+            step = TrainingStep(kept, samples, share, groups, gradient.random, gradient.loss, bool(gradient.changes))
+            if not any(earlier.batch for earlier in self.steps):
+                with step.random.replayed():
+                    self.parts.require_parts(params, batch, step.has_drawn)
         self.steps.append(step)
-        return [_scaled(grads, share)]
+
+        def in_state(carried: CarriedState) -> NamedTensors:
+            return _with_loss(self.gradient_again(params, carried, step, batch))
+
+        self.require_exact(in_state, _with_loss(gradient))
+        self.carried = self.carried.followed_by(gradient.changes)
+        if params is start and self.ranks is None:
+            self.control = self.carried
+        elif step.changes_state and self.ranks is None:
+            self.control = self.control.followed_by(self.gradient_again(start, self.control, step, batch).changes)
+        return [_scaled(gradient.grads, share)]
+
+    def require_exact(
+        self, compute: Callable[[CarriedState], NamedTensors], expected: NamedTensors | None = None
+    ) -> None:
+        """Raise if a result depends on the parameters of earlier steps through the carried state."""
+        remedy = _DEPENDS_ON_PARAMETERS if self.ranks is None else _DIFFERS_BETWEEN_RANKS
+        require_same_result(self.carried, self.control, compute, remedy, expected)
+
+    def gradient_again(
+        self, params: NamedTensors, carried: CarriedState, step: TrainingStep, batch: Batch
+    ) -> BatchGradient:
+        with carried.applied(), step.random.replayed():
+            return self.passes.gradient(params, batch)
 
     def replayed_gradient(
-        self, params: NamedTensors, step: TrainingStep, weights: Tensor | None = None
-    ) -> NamedTensors:
-        """With `weights` for all samples of the run."""
+        self, params: NamedTensors, carried: CarriedState, step: TrainingStep, weights: Tensor | None = None
+    ) -> tuple[NamedTensors, CarriedState]:
+        """The gradient, and the carried state after the step. `weights` are for all samples of the run."""
+        after = carried
 
         def own() -> list[NamedTensors]:
+            nonlocal after
             if step.batch is None:
                 return [{}]
-            with step.random.replayed():
-                if weights is None:
-                    grads = self.passes.gradient(params, step.batch()).grads
-                else:
-                    grads = self.parts.weighted_gradient(params, step.batch(), weights[step.samples], step.has_drawn)
+            batch = step.batch()
+            if weights is None or step.changes_state:
+                _, grads, _, changes = self.gradient_again(params, carried, step, batch)
+                after = carried.followed_by(changes)
+            if weights is not None:
+                with carried.applied(), step.random.replayed():
+                    grads = self.parts.weighted_gradient(params, batch, weights[step.samples], step.has_drawn)
             return [_scaled(grads, step.share)]
 
-        return self.added_up(params, 1, own)[0]
+        (total,) = self.added_up(params, 1, own)
+        return total, after
 
     def added_up(
         self, params: NamedTensors, count: int, compute: Callable[[], list[NamedTensors]]
@@ -158,9 +203,10 @@ class TrainingRun:
 
     def retrained(self, weights: Tensor, advance: Advance) -> NamedTensors:
         """The parameters after the same run with these weights on the samples."""
-        state = self.store.get(0)
+        state, carried = self.store.get(0), self.carried_at_checkpoints[0]
         for step in self.steps:
-            state = self.updated(state, self.replayed_gradient(state[0], step, weights), step.groups)
+            grads, carried = self.replayed_gradient(state[0], carried, step, weights)
+            state = self.updated(state, grads, step.groups)
             advance(1)
         return state[0]
 
@@ -168,9 +214,9 @@ class TrainingRun:
         """`(measures, samples)`, from the measures' gradients in the trained parameters."""
         adjoints: list[Adjoint] = [{(name, _PARAMETER): t for name, t in own.items()} for own in gradients]
         derivatives = self.passes.like.new_zeros(len(adjoints), self.sample_count)
-        for step, state, grads in self.in_reverse():
+        for step, state, carried, grads in self.in_reverse():
             vectors = self.through_update(adjoints, state, grads, step.groups)
-            compute = functools.partial(self.through_gradient, state[0], step, vectors, derivatives)
+            compute = functools.partial(self.through_gradient, state[0], carried, step, vectors, derivatives)
             for adjoint, product in zip(adjoints, self.added_up(state[0], len(vectors), compute)):
                 for name, tensor in product.items():
                     adjoint[name, _PARAMETER] = adjoint[name, _PARAMETER] + tensor
@@ -178,18 +224,19 @@ class TrainingRun:
             advance(1)
         return derivatives
 
-    def in_reverse(self) -> Iterator[tuple[TrainingStep, TrainingState, NamedTensors]]:
+    def in_reverse(self) -> Iterator[tuple[TrainingStep, TrainingState, CarriedState, NamedTensors]]:
         """Each step with the state before it and its gradient, computed again from the checkpoint before it."""
         for start, stop in reversed(list(itertools.pairwise([*self.checkpoints.steps, len(self.steps)]))):
             state = self.store.get(start)
+            carried = {start: self.carried_at_checkpoints[start]}
             for number in range(start, stop):
-                grads = self.replayed_gradient(state[0], self.steps[number])
+                grads, carried[number + 1] = self.replayed_gradient(state[0], carried[number], self.steps[number])
                 self.store.put(("replay", number), (state, grads))
                 if number + 1 < stop:
                     state = self.updated(state, grads, self.steps[number].groups)
             for number in reversed(range(start, stop)):
                 state, grads = self.store.pop(("replay", number))
-                yield self.steps[number], state, grads
+                yield self.steps[number], state, carried[number], grads
 
     def through_update(
         self, adjoints: list[Adjoint], state: TrainingState, grads: NamedTensors, groups: list[Settings]
@@ -209,12 +256,17 @@ class TrainingRun:
         return vectors
 
     def through_gradient(
-        self, params: NamedTensors, step: TrainingStep, vectors: list[NamedTensors], derivatives: Tensor
+        self,
+        params: NamedTensors,
+        carried: CarriedState,
+        step: TrainingStep,
+        vectors: list[NamedTensors],
+        derivatives: Tensor,
     ) -> list[NamedTensors]:
         """Fill in the derivatives in the step's weights, and return this rank's part of the Hessian products."""
         if step.batch is None or step.loss is None:
             return [{} for _ in vectors]
-        with step.random.replayed():
+        with carried.applied(), step.random.replayed():
             loss, products, slopes = self.parts.products(params, step.batch(), vectors, step.has_drawn)
         assert slopes is not None, "either route gives them"
         self.require_same_loss(float(step.loss), float(loss))
@@ -231,8 +283,8 @@ class TrainingRun:
         if abs(now - first) > min(tolerance, 0.2) * max(abs(first), abs(initial)):
             raise TransformError(
                 f"A training step had the loss {first:.6g}, and has {now:.6g} when it is replayed, so the derivative "
-                f"would be that of another run. The code reads state that cannot be put back, such as an iterator or a "
-                f"counter. Pass that in the batch."
+                f"would be that of another run. The code reads state that cannot be put back, such as a file or the "
+                f"clock. Pass that in the batch."
             )
 
 
@@ -242,6 +294,11 @@ def _differentiable(state: TrainingState) -> dict[tuple[str, str], Tensor]:
     for name in params:
         tensors |= {(name, key): t for key, t in optimizer_state[name].items() if key not in _DEPEND_ONLY_ON_STEP}
     return tensors
+
+
+def _with_loss(gradient: BatchGradient) -> NamedTensors:
+    """The loss is under the empty name, which no parameter has."""
+    return {"": gradient.loss, **gradient.grads}
 
 
 def _scaled(vector: NamedTensors, factor: float) -> NamedTensors:

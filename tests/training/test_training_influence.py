@@ -1,4 +1,6 @@
 import copy
+import itertools
+import queue
 
 import pytest
 import torch
@@ -271,25 +273,137 @@ def test_checkpoints_grow_with_the_root_of_the_length_and_spill_to_disk(steps):
 
 
 def test_a_replay_that_differs_is_refused():
-    model, factors = classifier(), iter(range(1, 1000))
-    loss = lambda out, y: F.cross_entropy(out * (1 if next(factors) < 12 else 3), y)
+    model, calls = classifier(), queue.SimpleQueue()
+
+    def loss(out, y):
+        calls.put(None)
+        return F.cross_entropy(out * (1 if calls.qsize() < 12 else 3), y)
+
     with pytest.raises(funcgrad.TransformError, match="when it is replayed"):
         funcgrad.training_influence(model, sgd(model), examples(*[4] * 8), *examples(1), loss, verify=False)
 
 
-def test_a_forward_pass_that_counts_warns():
-    model = classifier()
-    model.calls = 0
-    model.register_forward_hook(lambda module, *_: setattr(module, "calls", module.calls + 1))
-    with pytest.warns(UserWarning, match='"calls"'):
-        funcgrad.training_influence(model, sgd(model), examples(4), *examples(1))
-    assert model.calls == 0
+class Stateful(nn.Module):
+    """`forward(self, x)` may keep state in the attributes."""
+
+    def __init__(self, forward, **attributes):
+        super().__init__()
+        self.linear = nn.Linear(4, 4)
+        self.register_buffer("count", torch.zeros(()))
+        vars(self).update(attributes, function=forward, steps=0, log=[])
+
+    def forward(self, x):
+        return self.function(self, self.linear(x))
+
+
+def annealed(m, h):
+    m.steps += m.training
+    if m.training:
+        m.log.append(h.detach().mean().item())
+    m.last = h.detach()
+    return h / (0.5 + 0.8**m.steps)
+
+
+def warms_up_in_backward(m, h):
+    """The loss is the same at every step."""
+    m.steps += m.training
+    return h.detach() + (h - h.detach()) * min(1, m.steps / 4)
+
+
+def counts_in_a_buffer(m, h):
+    h = h * (1 + m.count / 5)
+    m.count += 1
+    return h
+
+
+def counts_in_an_iterator(m, h):
+    return h * (1 + next(m.counter) / 5)
+
+
+def counts_on_a_parameter(m, h):
+    m.linear.bias.uses = getattr(m.linear.bias, "uses", 0) + 1
+    return h / m.linear.bias.uses
+
+
+def switches_late(m, h):
+    m.log.append(None)
+    return h if len(m.log) < 5 else h.tanh()
+
+
+def keeps_a_table_and_an_alias(m, h):
+    if not m.steps:
+        m.steps, m.table = 4, m.linear.bias.detach().cos()
+    if not hasattr(m, "weights"):
+        m.weights = [m.linear.weight]
+    return h @ m.weights[0] * m.table
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        annealed,
+        counts_in_a_buffer,
+        counts_in_an_iterator,
+        counts_on_a_parameter,
+        switches_late,
+        keeps_a_table_and_an_alias,
+    ],
+)
+def test_state_goes_from_step_to_step_as_in_the_plain_loop(forward):
+    model = classifier(Stateful(forward, counter=iter(range(99))), nn.Dropout(0.2))
+    assert_matches_retraining(model, sgd, examples(*[3] * 6), *examples(2))
+    assert (model[2].steps, model[2].log, model[2].count, next(model[2].counter)) == (0, [], 0, 0)
+
+
+def test_a_counter_that_scales_only_the_gradient():
+    model, batches = classifier(Stateful(warms_up_in_backward)), examples(3, 3, 3)
+    found = funcgrad.training_influence(model, sgd(model), batches, *examples(1), verify=False)
+    ref.assert_close(found.params, dict(retrained(model, sgd, batches, torch.ones(9)).named_parameters()), 1e-12)
+
+
+def test_counters_in_a_closure():
+    steps, numbers = 0, itertools.count()
+
+    def loss(out, y):
+        nonlocal steps
+        steps += 1
+        return F.cross_entropy(out * (steps + next(numbers)) / 5, y)
+
+    model, batches, (queries,) = classifier(), examples(3, 3, 3), examples(2)
+    found = funcgrad.training_influence(model, sgd(model), batches, queries, loss, measure=F.cross_entropy)
+    assert steps == next(numbers) == 0
+    scaled = [(x, y, torch.full((3, 1), (2 * t + 1) / 5)) for t, (x, y) in enumerate(batches)]
+    forward = lambda model, batch: F.cross_entropy(model(batch[0]) * batch[2], batch[1])
+    expected = funcgrad.training_influence(model, sgd(model), scaled, (*queries, torch.ones(2, 1)), forward=forward)
+    ref.assert_close((found.scores, found.params), (expected.scores, expected.params), 1e-10)
+
+
+def running_scale(m, h):
+    scale = getattr(m, "scale", 1.0)
+    m.scale = 0.9 * scale + 0.1 * m.linear.weight.detach().norm().item()
+    return h / scale
+
+
+def statistics_for_eval(m, h):
+    if m.training:
+        m.count += h.detach().mean()
+    return h if m.training else h - m.count
+
+
+def clamps_late(m, h):
+    m.steps += 1
+    if m.steps > 2:
+        m.linear.bias.data.clamp_(-0.01, 0.01)
+    return h
 
 
 contrastive = lambda out, y: F.cross_entropy(out @ out.T, torch.arange(len(out)))
 REFUSED = {
     "BatchNorm in training mode": lambda: {"model": classifier(nn.BatchNorm1d(4))},
     "changes .*_u": lambda: {"model": classifier(nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4)))},
+    'changes "scale"': lambda: {"model": classifier(Stateful(running_scale)), "batches": examples(4, 4, 4)},
+    'changes "count"': lambda: {"model": classifier(Stateful(statistics_for_eval))},
+    'changes "bias"': lambda: {"model": classifier(Stateful(clamps_late)), "batches": examples(4, 4, 4)},
     "no part of its own": lambda: {"loss": contrastive, "measure": F.cross_entropy},
     "single batch": lambda: {"batches": examples(4)[0]},
     "batches is empty": lambda: {"batches": []},
