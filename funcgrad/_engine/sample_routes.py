@@ -35,8 +35,9 @@ from funcgrad._runtime.memory import ALWAYS_FITS
 from funcgrad._runtime.spool import Spool
 from funcgrad._state.random import RandomState
 from funcgrad._torch import modules, nodes
+from funcgrad._verify.derivatives import Gradient
 from funcgrad._verify.isolation import without_gradient_hooks
-from funcgrad._verify.reference import Reference, gradient_of
+from funcgrad._verify.reference import Reference
 
 GroupRoute = Callable[[SampleGroup], Route[Outcome] | None]
 """Gives a route for this group, if it has one."""
@@ -52,7 +53,6 @@ _PADDING_MATTERS = (
     "Samples.unpadded has cut that sample, and the padding may count: the model may number positions from the left, or "
     "ignore the mask. Pad on the right or pass position_ids."
 )
-_SINGULAR_DET = "Plain torch cannot take over, since its gradient of det is wrong at a singular matrix."
 _RANDOMNESS_FORBIDDEN = (
     'The model draws random numbers, but randomness="error". Use model.eval(), "different" or "same".'
 )
@@ -264,9 +264,12 @@ class SampleProblem(SamplePasses):
             autocast.context_factory(p.device for p in self.params)(),
             reference.running(sample.uncut or sample) as run,
         ):
-            if nodes.has_singular_det(nodes.walk([run.loss.grad_fn])):
-                raise TransformError(f"{refusal(self.driver.plan.ruled_out[LOOP] or '')} {_SINGULAR_DET}")
-            loss, grads = run.loss.detach(), gradient_of([run.loss], run.variables)
+            # A derivative that plain torch lacks, or is known to get wrong, is no way out.
+            is_wrong = nodes.has_singular_det(nodes.walk([run.loss.grad_fn]))
+            grads = {} if is_wrong else Gradient().unless_unsupported(run)
+            loss = run.loss.detach()
+        if not grads:
+            raise TransformError(refusal(self.driver.plan.ruled_out[LOOP] or ""))
         return Outcome([loss[None]], [(i, Dense(None, grad[None])) for i, grad in enumerate(grads.values())]), 1
 
     def finished(self, group: SampleGroup, done: FinishedChunk[Outcome]) -> Chunk:

@@ -21,6 +21,7 @@ from funcgrad._torch.operator_statistics import OperatorStatistics
 from funcgrad._verify import tracing
 from funcgrad._verify.derivatives import (
     Derivative,
+    DirectionalDerivatives,
     GaussNewtonProduct,
     Gradient,
     JacobianProduct,
@@ -31,7 +32,7 @@ from funcgrad._verify.finite_differences import FiniteDifferences, ProductCheck
 from funcgrad._verify.isolation import outside_the_call
 from funcgrad._verify.reference import NamedTensors, Reference, Variant
 from funcgrad._verify.reference_mode import DetachedValues
-from funcgrad._verify.tolerance import LOSS, Discrepancy, TensorLookup, Tolerance, distances, norms
+from funcgrad._verify.tolerance import LOSS, Discrepancy, TensorLookup, Tolerance, distances, norms, without_padding
 
 T = TypeVar("T")
 
@@ -69,14 +70,12 @@ class Verdict(NamedTuple):
 NO_MEMORY = "the reference in plain torch does not fit in memory"
 _NOT_FINITE = "the loss or its derivative is not finite in plain torch"
 _NO_RUN = "the model runs neither in a double backward nor on the copies that finite differences need"
+_NO_SLOPE = "plain torch has no backward pass for this code, and finite differences cannot confirm the derivative"
+_SLOPE = "the slope along a direction"
 
 
 class NoReference(Exception):
     """Neither plain autograd nor differences can give this derivative."""
-
-    def __init__(self, obstacle: str | None = None) -> None:
-        """Without an `obstacle` there is none in principle, as at a kink."""
-        self.obstacle = obstacle
 
 
 class Comparison:
@@ -92,6 +91,8 @@ class Comparison:
         self.losses = (math.nan, math.nan)
         """funcgrad's loss and the reference's."""
         self.ran_out_of_memory = False
+        self.obstacle: str | None = None
+        """What has kept the derivative from being compared."""
         self.plain_is_wrong = False
         """Whether finite differences agree with funcgrad's result and not with plain autograd's."""
         self.has_dropout = True
@@ -136,9 +137,11 @@ class Comparison:
                 if len(plain) == 1 and self.trial.fallback is not None:
                     raise NoReference
             gaps = self.between(ours, plain)
-            return (
-                self.recheck_with_slack(ours, plain, gaps) if gaps.too_large and not self.can_drop_dropout() else gaps
-            )
+            if gaps.too_large:
+                return gaps if self.can_drop_dropout() else self.recheck_with_slack(ours, plain, gaps)
+            if len(plain) == 1 and isinstance(derivative, Gradient | DirectionalDerivatives):
+                return self.against_slope(derivative, ours) or gaps
+            return gaps
 
     def between(self, ours: TensorLookup, plain: NamedTensors) -> Discrepancy:
         """With the tolerance of the parameters' dtype, or if that is exceeded, of the arithmetic that really ran."""
@@ -276,7 +279,7 @@ class Comparison:
             return all(check.gaps.differences[name] < gaps.differences[name] / 2 for name in gaps.too_large)
         if not isinstance(derivative, Gradient):
             return False
-        disputed = {name: ours(name)[tuple(map(slice, plain[name].shape))] for name in gaps.too_large}
+        disputed = {name: without_padding(ours(name), plain[name]) for name in gaps.too_large}
         query = lambda own: own.confirm_gradient(derivative, disputed, plain)
         # A user's rule may replace code that has a stop-gradient in it by that code's true derivative.
         return bool(self.by_differences(query) or (registry.FROM_USERS and self.by_differences(query, False)))
@@ -310,7 +313,8 @@ class Comparison:
         if gaps.too_large or len(plain) == 1:
             raise NoReference
         if on_copies is None:
-            raise NoReference(_NO_RUN)
+            self.obstacle = _NO_RUN
+            raise NoReference
         if on_copies.keys() != plain.keys():
             raise NoReference
         if Discrepancy.between(on_copies.__getitem__, plain, self.tolerance).too_large:
@@ -324,17 +328,30 @@ class Comparison:
                 return check.gaps
         check = self.check_product(product, ours)
         if check is None:
-            raise NoReference(_NO_RUN if self.wide_dtypes() else NO_MEMORY)
+            self.obstacle = _NO_RUN if self.wide_dtypes() else NO_MEMORY
+            raise NoReference
         if not check.is_derivative or (check.gaps.too_large and not check.is_smooth):
             raise NoReference
         return check.gaps
+
+    def against_slope(self, derivative: Gradient | DirectionalDerivatives, ours: TensorLookup) -> Discrepancy | None:
+        """For a first derivative that has no backward pass. None unless finite differences show it to be wrong."""
+        query = lambda own: own.check_slope(derivative, ours, self.tolerance)
+        check = self.by_differences(query)
+        if check is not None and not check.agrees and registry.FROM_USERS:
+            # A user's rule may replace code that has a stop-gradient in it by that code's true derivative.
+            check = self.by_differences(query, holds_constants=False)
+        self.obstacle = None if check is not None and check.is_conclusive else _NO_SLOPE
+        if check is None or check.agrees or not check.is_conclusive:
+            return None
+        return Discrepancy({_SLOPE: abs(check.ours - check.expected)}, {_SLOPE: abs(check.expected)}, self.tolerance)
 
     def verdict(self, gaps: Discrepancy) -> Verdict:
         if gaps.too_large:
             # A run that ran out of memory might have explained the difference.
             return Verdict(self.describe(gaps), NO_MEMORY if self.ran_out_of_memory else None)
         is_finite = all(map(math.isfinite, [self.losses[1], *gaps.sizes.values()]))
-        return Verdict(obstacle=None if is_finite else _NOT_FINITE)
+        return Verdict(obstacle=self.obstacle if is_finite else _NOT_FINITE)
 
     def describe(self, gaps: Discrepancy) -> str:
         if LOSS in gaps.too_large:
@@ -343,7 +360,8 @@ class Comparison:
             # The backward pass meets the last parameter first.
             name = gaps.too_large[-1]
             share = gaps.differences[name] / gaps.sizes[name] if gaps.sizes[name] else math.inf
-            what = f'{self.trial.derivative.noun} "{name}" differs from plain autograd\'s by {share:.2g} of its size'
+            subject = name if name == _SLOPE else f'{self.trial.derivative.noun} "{name}"'
+            what = f"{subject} differs from plain torch's by {share:.2g} of its size"
         call = self.try_run(self.first_call_to_differ)
         where = f"The first output to differ is that of {call}." if call else "All modules give the same outputs."
         return f"The model computes something else under funcgrad: {what}. {where}"
@@ -363,9 +381,9 @@ def verdict(reference: Reference, trial: Trial) -> Verdict:
     comparison = Comparison(reference, trial)
     try:
         gaps = comparison.gaps()
-    except NoReference as missing:
+    except NoReference:
         error, obstacle = verdict(reference, trial.fallback) if trial.fallback else Verdict()
-        return Verdict(error, NO_MEMORY if comparison.ran_out_of_memory else obstacle or missing.obstacle)
+        return Verdict(error, NO_MEMORY if comparison.ran_out_of_memory else obstacle or comparison.obstacle)
     if gaps.too_large and trial.fallback is not None:
         first_order = Comparison(reference, trial.fallback)
         first_gaps = first_order.gaps()

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -14,14 +15,9 @@ from funcgrad._model.outputs import without_sample_axis
 from funcgrad._model.prediction import as_independent
 from funcgrad._trees.tree import PyTree
 from funcgrad._verify.reference import NamedTensors, Reference, ReferencePass, Variant, backward, gradient_of
-from funcgrad._verify.tolerance import LOSS, norms
+from funcgrad._verify.tolerance import LOSS, TensorLookup, dot, norms, without_padding
 
 _LIMITS_OF_AUTOGRAD = ("modified by an inplace operation", "not implemented", "in-place operation", "modified inplace")
-
-
-def _is_unsupported(error: Exception) -> bool:
-    """Whether plain torch has no backward pass for this code."""
-    return isinstance(error, NotImplementedError) or any(words in str(error) for words in _LIMITS_OF_AUTOGRAD)
 
 
 def probe_values(shape: Sequence[int], like: Tensor, start: int = 0) -> Tensor:
@@ -46,6 +42,21 @@ def rms_by_name(tensors: Mapping[str, Tensor]) -> dict[str, float]:
     return {name: size / math.sqrt(max(tensors[name].numel(), 1)) for name, size in norms(tensors).items()}
 
 
+class Slope(NamedTuple):
+    """What funcgrad's result says of the derivative of a scalar along one direction."""
+
+    direction: NamedTensors
+    value: float
+    typical: float
+    """The size of the terms that it is the sum of, which may have cancelled."""
+
+    @classmethod
+    def of(cls, gradient: NamedTensors, direction: NamedTensors) -> "Slope":
+        value = dot(gradient, direction)
+        terms = norms({name: gradient[name] * v for name, v in direction.items()})
+        return cls(direction, value, abs(value) + math.hypot(*terms.values()))
+
+
 class Derivative:
     """The base class is the derivative of order zero: the loss alone."""
 
@@ -61,15 +72,19 @@ class Derivative:
     def by_autograd(self, run: ReferencePass) -> NamedTensors:
         return {}
 
+    def unless_unsupported(self, run: ReferencePass) -> NamedTensors:
+        """`by_autograd`, or nothing where stock autograd has no backward pass, as after writes in place."""
+        try:
+            return self.by_autograd(run)
+        except RuntimeError as error:
+            if isinstance(error, NotImplementedError) or any(words in str(error) for words in _LIMITS_OF_AUTOGRAD):
+                return {}
+            raise
+
     def values(self, reference: Reference, batch: Batch, variant: Variant | None = None) -> NamedTensors:
-        """The loss and the derivative. Only the loss where stock autograd has none, as after writes in place."""
+        """The loss, and the derivative if stock autograd has one."""
         with self.running(reference, batch, variant) as run:
-            try:
-                return {LOSS: run.loss.detach(), **self.by_autograd(run)}
-            except RuntimeError as error:
-                if not _is_unsupported(error):
-                    raise
-                return {LOSS: run.loss.detach()}
+            return {LOSS: run.loss.detach(), **self.unless_unsupported(run)}
 
 
 def loss_of(run: ReferencePass) -> Tensor:
@@ -106,7 +121,14 @@ class Gradient(Derivative):
     needs_second_derivative: bool = False
 
     def by_autograd(self, run: ReferencePass) -> NamedTensors:
-        return gradient_of([self.scalar(run)], {name: run.variables[name] for name in self.names or run.variables})
+        return gradient_of([self.scalar(run)], self.block(run))
+
+    def block(self, run: ReferencePass) -> NamedTensors:
+        return {name: run.variables[name] for name in self.names or run.variables}
+
+    def slope(self, run: ReferencePass, ours: TensorLookup) -> Slope:
+        direction = random_direction(self.block(run), 0)
+        return Slope.of({name: without_padding(ours(name), v) for name, v in direction.items()}, direction)
 
 
 class InputGradient(Gradient):
@@ -178,6 +200,11 @@ class DirectionalDerivatives(Derivative):
         grads = gradient_of([self.scalar(run)], run.variables).values()
         parts = [stack.to(grad).reshape(len(stack), -1) @ grad.reshape(-1) for stack, grad in zip(self.stacks, grads)]
         return {"slopes": torch.stack([part.to(parts[0]) for part in parts]).sum(0)}
+
+    def slope(self, run: ReferencePass, ours: TensorLookup) -> Slope:
+        direction = {name: stack[-1].to(p) for (name, p), stack in zip(run.variables.items(), self.stacks)}
+        value = float(ours("slopes")[-1])
+        return Slope(direction, value, abs(value))
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ from torch.autograd.function import BackwardCFunction
 
 from funcgrad._data.batch import Batch
 from funcgrad._torch import saved
-from funcgrad._verify.derivatives import Derivative, Gradient, Product, rms_by_name
+from funcgrad._verify.derivatives import Derivative, DirectionalDerivatives, Gradient, Product, Slope, rms_by_name
 from funcgrad._verify.reference import NamedTensors, Reference, ReferencePass, Variant
 from funcgrad._verify.reference_mode import DetachedValues
-from funcgrad._verify.tolerance import Discrepancy, TensorLookup, Tolerance, distances, dot, norms
+from funcgrad._verify.tolerance import LOSS, Discrepancy, TensorLookup, Tolerance, distances, dot, norms
 
 # Relative to each variable's entries. The second is for models with so many kinks that the first crosses one.
 _STEPS = {torch.float64: (1e-6, 1e-9), torch.float32: (2e-3, 2e-4)}
@@ -23,6 +23,8 @@ _STEPS = {torch.float64: (1e-6, 1e-9), torch.float32: (2e-3, 2e-4)}
 _SMOOTH = Tolerance((0.01 / 3) ** 2)
 # The rounding of a loss or a gradient, in machine epsilons.
 _ROUNDING = 30
+# A slope that nothing but differences can check is wrong if it is off by this share of its typical size.
+_SLOPE_ERROR = 0.02
 
 
 Function = Callable[[ReferencePass], Sequence[Tensor]]
@@ -51,6 +53,16 @@ class ProductCheck(NamedTuple):
     is_derivative: bool
     """Whether plain autograd's gradient is the derivative of the loss. A straight-through estimator's is not."""
     has_custom_backward: bool
+
+
+class SlopeCheck(NamedTuple):
+    """The result of checking a first derivative against finite differences."""
+
+    ours: float
+    expected: float
+    agrees: bool
+    is_conclusive: bool
+    """Whether a difference is an error, and cannot come from a kink, from rounding or from a custom backward."""
 
 
 @dataclass(frozen=True)
@@ -91,19 +103,43 @@ class FiniteDifferences:
         limit = 0.02 * abs(our_slope - plain_slope)
         return any(abs(float(forward + backward) / 2 - our_slope) < limit for _, (forward,), (backward,) in slopes)
 
+    def has_custom_backward(self, run: ReferencePass) -> bool:
+        has_functions = any(isinstance(node, BackwardCFunction) for node in saved.nodes_since(0, [run.loss.grad_fn]))
+        return has_functions or (self.first_run is not None and self.first_run.has_hooks)
+
+    def check_slope(
+        self, derivative: Gradient | DirectionalDerivatives, ours: TensorLookup, tolerance: Tolerance
+    ) -> SlopeCheck:
+        """For code that plain autograd has no backward pass for."""
+        share = max(4 * tolerance.relative, _SLOPE_ERROR)
+        function = lambda run: [derivative.scalar(run)]
+        with self.running(derivative, {}) as run:
+            start = BasePoint.of(function, run)
+            slope = derivative.slope(run, ours)
+            is_same_function = math.isclose(float(run.loss.detach()), float(ours(LOSS)), rel_tol=share)
+            can_refute = is_same_function and self.dtype == torch.float64 and not self.has_custom_backward(run)
+        smooth = []
+        for step, (forward,), (backward,) in self.quotients(derivative, function, start, slope.direction):
+            right, left = float(forward), float(backward)
+            noise = _ROUNDING * torch.finfo(self.dtype).eps / step * abs(float(start.values[0]))
+            # At a kink, one side is still right.
+            closest = min((right + left) / 2, right, left, key=lambda estimate: abs(estimate - slope.value))
+            if abs(closest - slope.value) <= share * slope.typical + noise:
+                return SlopeCheck(slope.value, closest, agrees=True, is_conclusive=True)
+            if abs(right - left) < abs(closest - slope.value) / 10 or math.isnan(slope.value):
+                smooth.append(closest)
+        return SlopeCheck(slope.value, smooth[0] if smooth else math.nan, False, can_refute and bool(smooth))
+
     def check_product(self, product: Product, ours: TensorLookup, tolerance: Tolerance) -> ProductCheck:
         vector, eps = product.vector, torch.finfo(self.dtype).eps
         tolerance = max(tolerance, Tolerance(eps))
         function = lambda run: [run.loss, *product.first_order(run)]
         with self.running(product, {}) as run:
-            nodes = saved.nodes_since(0, [run.loss.grad_fn])
-            has_functions = any(isinstance(node, BackwardCFunction) for node in nodes)
+            has_custom_backward = self.has_custom_backward(run)
             start = BasePoint.of(function, run)
             loss, gradient = abs(float(start.values[0])), product.pull_back(run, start.values[1:])
-        has_custom_backward = has_functions or (self.first_run is not None and self.first_run.has_hooks)
-        slope, size = dot(gradient, vector), math.hypot(*norms(gradient).values())
-        # The typical size of the slope, which its terms may have cancelled.
-        typical = abs(slope) + math.hypot(*norms({name: gradient[name] * v for name, v in vector.items()}).values())
+        _, slope, typical = Slope.of(gradient, vector)
+        size = math.hypot(*norms(gradient).values())
         best: Discrepancy | None = None
         is_smooth = is_derivative = False
         for step, (forward_slope, *forward), (backward_slope, *backward) in self.quotients(

@@ -36,9 +36,14 @@ class Tolerance(NamedTuple):
         return min(max(3 * math.sqrt(self.eps), 1e-5), 0.2)
 
 
+def without_padding(found: Tensor, expected: Tensor) -> Tensor:
+    """A loop pads the results of small samples with zeros."""
+    return found[tuple(map(slice, expected.shape))]
+
+
 def distances(found: TensorLookup, expected: Mapping[str, Tensor]) -> dict[str, float]:
-    """The norm of each difference. A loop pads small samples' results with zeros, which are left out."""
-    differences = (found(name)[tuple(map(slice, tensor.shape))] - tensor for name, tensor in expected.items())
+    """The norm of each difference."""
+    differences = (without_padding(found(name), tensor) - tensor for name, tensor in expected.items())
     return dict(zip(expected, norms_of(differences)))
 
 

@@ -237,3 +237,26 @@ def test_a_parameter_hook_acts_on_losses_and_their_terms_alone(outputs):
     kernel, slopes = funcgrad.ntk(model, x), dots()
     model.weight.register_hook(lambda grad: 2 * grad)
     ref.assert_close([funcgrad.ntk(model, x), dots()], [kernel, 2 * slopes])
+
+
+def overwrites(x):
+    """Stock autograd raises in the backward pass, since `exp` has saved its result."""
+    return squash(x).exp().mul_(2)
+
+
+WITHOUT_BACKWARD = {
+    "per_sample_grads": lambda *args, **options: per_sample_grads(*args, **options)["first.bias"],
+    "per_sample_input_grads": lambda *args, **options: funcgrad.per_sample_input_grads(*args, **options)[0],
+    "grad_dots": lambda *args, **options: funcgrad.grad_dots(*args, direction=torch.ones(26), **options),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("name", WITHOUT_BACKWARD)
+def test_differences_check_a_gradient_that_plain_torch_cannot_take(name, dtype):
+    model, (x,) = ref.sandwich(nn.Sequential(ref.Lambda(lambda m, x: overwrites(x)), nn.Dropout(0.2)))
+    call = lambda: WITHOUT_BACKWARD[name](model.to(dtype), (x.to(dtype),), forward=ref.bowl)
+    assert not unverified_warnings(call)
+    funcgrad.register_rule(squash)(lambda x: x.tanh() + 0.5 * (x - x.detach()))
+    with pytest.raises(funcgrad.TransformError, match="the slope along a direction differs"):
+        call()
