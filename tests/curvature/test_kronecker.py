@@ -1,5 +1,6 @@
 """`kfac_operator` and `diagonal_operator` against dense Gauss-Newton matrices from plain autograd."""
 
+import functools
 import io
 from contextlib import nullcontext
 
@@ -122,10 +123,18 @@ def tagged():
     return nn.Sequential(nn.Linear(2, 4), nn.Tanh(), nn.Linear(4, 3)), (x, y)
 
 
+@functools.cache
+def shared_tagged():
+    """For tests that leave the model as it is, so that each kind of call on it is verified only once."""
+    torch.manual_seed(0)
+    return tagged()
+
+
+@pytest.mark.filterwarnings("ignore:The loss has no curvature")
 @pytest.mark.parametrize("name", LOSSES)
 @pytest.mark.parametrize("cuts", [[7], [4, 1, 2]], ids=["whole", "cut"])
 def test_any_convex_criterion_at_the_scale_of_the_whole_batch(name, cuts):
-    model, batch = tagged()
+    model, batch = shared_tagged()
     data = list(zip(*(t.split(cuts) for t in batch)))
     assert_approximates(funcgrad.objective(model, data, LOSSES[name]), ggn_of(model, batch, LOSSES[name]))
 
@@ -143,10 +152,8 @@ def test_a_criterion_of_several_tensors():
 def test_the_empirical_fisher(summed):
     model, (x, y) = tagged()
     batch, loss = (x[:5], y[:5]), LOSSES["summed" if summed else "cross_entropy"]
-    rows = funcgrad.ravel(ref.loop_rows(model, batch, lambda m, b: loss(m(b[0]), b[1])), start_dim=1)
-    assert_approximates(
-        funcgrad.objective(model, batch, loss), rows.T @ rows / (1 if summed else 5), fisher="empirical"
-    )
+    G = funcgrad.ravel(ref.loop_rows(model, batch, lambda m, b: loss(m(b[0]), b[1])), start_dim=1)
+    assert_approximates(funcgrad.objective(model, batch, loss), G.T @ G / (1 if summed else 5), fisher="empirical")
 
 
 def test_given_weights_and_a_penalty():
@@ -212,18 +219,25 @@ def test_padding_counts_for_nothing(sharing, corrected):
     ref.assert_close(fit((x, y)).to_dense(), fit(funcgrad.Samples(trimmed)).to_dense(), 1e-8)
 
 
+def weighted_kfac(model, data, **options):
+    f = funcgrad.objective(model, data, LOSSES["weighted"])
+    return funcgrad.kfac_operator(f, fisher="exact", corrected=False, **options).to_dense()
+
+
+@functools.cache
+def fitted_on_one_batch():
+    model, batch = shared_tagged()
+    return model, batch, weighted_kfac(model, batch)
+
+
 @settings(max_examples=15)
 @given(st.integers(1, 7), st.sampled_from([None, 1, 3]), st.sampled_from([2, 5, 1000]))
 def test_batches_chunks_and_windows_change_nothing(size, chunk_size, most_pullbacks):
-    torch.manual_seed(0)
-    model, batch = tagged()
-    fit = lambda data, **options: funcgrad.kfac_operator(
-        funcgrad.objective(model, data, LOSSES["weighted"]), fisher="exact", corrected=False, **options
-    )
-    expected = fit(batch).to_dense()
+    model, batch, expected = fitted_on_one_batch()
+    data = list(zip(*(t.split(size) for t in batch)))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(budget.Budget, "pullbacks", lambda self, wanted, size: min(wanted, most_pullbacks))
-        ref.assert_close(fit(list(zip(*(t.split(size) for t in batch))), chunk_size=chunk_size).to_dense(), expected)
+        ref.assert_close(weighted_kfac(model, data, chunk_size=chunk_size), expected)
 
 
 @pytest.mark.parametrize("make", [funcgrad.kfac_operator, funcgrad.diagonal_operator])
@@ -298,6 +312,33 @@ def wavy(z, y):
 def test_refusals(loss, more, options, words):
     with pytest.raises(ValueError, match=words):
         funcgrad.kfac_operator(funcgrad.objective(*tagged(), loss, **more), **options)
+
+
+def pairs_of_one_label(z, y):
+    i, j = (y[:, None] == y).triu(1).nonzero().T
+    return F.cross_entropy(z, y) + ((z[i] - z[j]).square().mean() if len(i) else 0)
+
+
+def sum_over_a_rare_label(z, y):
+    is_rare = y == 99
+    return F.cross_entropy(z, y) + ((z.square() * is_rare[:, None]).sum() if is_rare.any() else 0)
+
+
+@pytest.mark.filterwarnings("ignore::funcgrad.FallbackWarning")
+@pytest.mark.parametrize("loss", [pairs_of_one_label, sum_over_a_rare_label])
+def test_a_term_that_only_late_samples_have_is_refused(loss):
+    batch = torch.randn(81, 2), torch.tensor([*range(78), 99, 99, 99])
+    with pytest.raises(ValueError, match="sum over samples"):
+        funcgrad.diagonal_operator(funcgrad.objective(nn.Linear(2, 100), batch, loss), fisher="sampled")
+
+
+@pytest.mark.filterwarnings("ignore::funcgrad.FallbackWarning")
+def test_a_mean_that_branches_on_late_samples_is_exact():
+    def loss(z, y):
+        return F.cross_entropy(z, y) + ((z.square() * (y == 2)[:, None]).mean() if (y == 2).any() else 0)
+
+    model, batch = nn.Linear(2, 3), (torch.randn(12, 2), torch.tensor([0, 1] * 5 + [2, 2]))
+    assert_approximates(funcgrad.objective(model, batch, loss), ggn_of(model, batch, loss))
 
 
 def test_a_nan_is_reported():

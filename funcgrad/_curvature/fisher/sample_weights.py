@@ -2,6 +2,9 @@
 
 Under a mean over tokens a sample weighs as much as it has tokens. `BatchWeights` finds which of the numbers that a pass
 counts are that weight on a few samples of each batch. Wherever those disagree on another sample, it is asked again.
+
+It also refuses a loss that is no such sum. A few samples show that unless the loss branches on the data. So it is also
+shown samples that match each other, and the samples of a loop, which may have taken different branches.
 """
 
 import itertools
@@ -22,7 +25,7 @@ from funcgrad._engine.batch_statistics import BatchNormCheck
 from funcgrad._engine.outcome import Outcome
 from funcgrad._engine.plan import Attempt
 from funcgrad._engine.request import SampleRequest
-from funcgrad._engine.sample_routes import Chunk, SampleProblem
+from funcgrad._engine.sample_routes import LOOP, Chunk, SampleProblem
 from funcgrad._model.bound import BoundModel, Evaluation
 from funcgrad._model.counts import CountKey, CountRecorder
 from funcgrad._model.model_state import ModelState
@@ -73,6 +76,7 @@ class SampleWeights:
         self.total = 0.0
         self.has_seen_all = False
         """Whether an earlier pass of the same call has read the loss on every batch."""
+        self.has_seen_duplicates = False
         self.units: Mapping[CountKey, float] | None = None
         """The counts that have been the weight so far. None before the first batch that has one."""
         self.by_counts: dict[Hashable, float] = {}
@@ -101,6 +105,8 @@ class SampleWeights:
                     break
             else:
                 raise ValueError(NO_WEIGHT)
+            if not self.has_seen_duplicates:
+                self.weigh_duplicates(part)
             if self.weigher.shared_divisors:
                 # Only the whole batch shows whether such a number is its own count.
                 self.weigh(batch, among_others=True)
@@ -116,6 +122,13 @@ class SampleWeights:
     def all_slices(self) -> Iterator[Batch]:
         for batch in self.source.batches():
             yield from slices(batch)
+
+    def weigh_duplicates(self, batch: Batch) -> None:
+        """A term for pairs with one label may be skipped where there are none. Each sample has a pair in its copy."""
+        self.has_seen_duplicates = True
+        if batch.size:
+            half = batch.part(0, (batch.size + 1) // 2)
+            self.weigh(half.joined(half))
 
     def begin_given(self, batch: Batch, given: float) -> None:
         """The user's weight is for the batch, whose own loss says how its samples share it."""
@@ -135,6 +148,10 @@ class SampleWeights:
 
     def of(self, chunk: Chunk) -> list[float]:
         """The weights of a chunk of the batch in progress."""
+        first, *others = chunk.group.batches
+        is_part_of_batch = not others and (first.size or 1) > 1
+        if chunk.plan.route == LOOP and is_part_of_batch and self.source.weight is None and not self.has_seen_all:
+            self.weigh(first)
         own = [1.0] * len(chunk.places)
         if self.weigher.kind is not None and self.weigher.kind.is_mean:
             for at, (loss, counts) in enumerate(zip(chunk.losses.tolist(), chunk.values[-1].tolist())):
