@@ -61,14 +61,14 @@ def test_every_spelling_has_factors_on_every_route(spelling, route):
     batch = (torch.randn(3, 2, WIDTH),)
     # Stock autograd needs copies of the inputs that are overwritten.
     with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
-        rows = ref.loop_rows(ref.Lambda(lambda m, x: SPELLINGS[spelling](m, x).tanh(), **parts), batch)
+        grads = ref.loop_rows(ref.Lambda(lambda m, x: SPELLINGS[spelling](m, x).tanh(), **parts), batch)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore" if route == "loop" else "error", funcgrad.FallbackWarning)
         assert dense_parameters(model, batch, ref.bowl, "all") == set()
-        check_reductions(model, batch, rows, forward=ref.bowl)
+        check_reductions(model, batch, grads, forward=ref.bowl)
 
 
-def test_a_checkpointed_gpt_holds_no_dense_rows_of_its_matrices():
+def test_a_checkpointed_gpt_holds_no_dense_gradients_of_its_matrices():
     model, batch, forward = ARCHITECTURES["gpt2_checkpointed"].make()
     dense = dense_parameters(model, batch, forward, "lean")
     assert [name for name in dense if model.get_parameter(name).ndim > 1] == []

@@ -1,5 +1,6 @@
-"""Influence and output covariances against dense matrices and rows from a plain autograd loop."""
+"""Influence and output covariances against dense matrices and gradients from a plain autograd loop."""
 
+import functools
 import io
 
 import pytest
@@ -24,7 +25,14 @@ def setting():
     return model, *((torch.randint(9, (n, 4)), torch.randint(3, (n, 4))) for n in (11, 5))
 
 
-def rows(model, batch, loss):
+@functools.cache
+def shared_setting():
+    """For the tests that leave the model as it is, so that it is verified only once."""
+    torch.manual_seed(0)
+    return setting()
+
+
+def flat_grads(model, batch, loss):
     return funcgrad.ravel(ref.loop_rows(model, batch, lambda m, b: loss(m(b[0]), b[1])), start_dim=1)
 
 
@@ -48,13 +56,13 @@ CURVATURES = {
 
 @pytest.mark.parametrize("name", CURVATURES)
 def test_every_kind_of_curvature(name):
-    model, data, queries = setting()
+    model, data, queries = shared_setting()
     op = CURVATURES[name](funcgrad.objective(model, data, mean_loss))
-    G, M, options = rows(model, data, mean_loss), inverse(op, 0.05), {"curvature": op, "damping": 0.05}
+    G, M, options = flat_grads(model, data, mean_loss), inverse(op, 0.05), {"curvature": op, "damping": 0.05}
     scores = funcgrad.influence(model, batches(data, 4), queries, mean_loss, measure=margin, **options)
-    ref.assert_close(scores, rows(model, queries, margin) @ M @ G.T, 1e-8)
+    ref.assert_close(scores, flat_grads(model, queries, margin) @ M @ G.T, 1e-8)
     ref.assert_close(funcgrad.self_influence(model, batches(data, 4), mean_loss, **options), (G @ M * G).sum(1), 1e-8)
-    J = funcgrad.ravel(loop_jacobians(model, queries[:1], lambda m, b: m(*b)), start_dim=2)[:2]
+    J = funcgrad.ravel(loop_jacobians(model, (queries[0][:2],), lambda m, b: m(*b)), start_dim=2)
     ref.assert_close(funcgrad.output_covariance(model, queries[0][:2], op.damped(0.05).inverse()), J @ M @ J.mT, 1e-8)
     ref.assert_close(funcgrad.output_covariance(model, queries[0][:2], op), J @ op.to_dense() @ J.mT, 1e-8)
 
@@ -64,9 +72,7 @@ def test_covariances_of_a_classifier_with_convolutions():
     x, y = torch.randn(9, 2, 7), torch.randint(4, (9,))
     covariance = funcgrad.kfac_operator(funcgrad.objective(model, (x, y))).damped(0.1).inverse()
     J = funcgrad.ravel(loop_jacobians(model, (x,), lambda m, b: m(*b)), start_dim=2)
-    ref.assert_close(
-        funcgrad.output_covariance(model, x.split(4).__iter__(), covariance), J @ covariance.to_dense() @ J.mT
-    )
+    ref.assert_close(funcgrad.output_covariance(model, iter(x.split(4)), covariance), J @ covariance.to_dense() @ J.mT)
 
 
 def test_the_default_is_the_damped_ekfac_and_is_repeatable():
@@ -75,7 +81,7 @@ def test_the_default_is_the_damped_ekfac_and_is_repeatable():
     scores = funcgrad.influence(model, data, data, mean_loss)
     assert state.equal(torch.get_rng_state())
     op = funcgrad.kfac_operator(funcgrad.objective(model, data, mean_loss), generator=torch.Generator().manual_seed(0))
-    G = rows(model, data, mean_loss)
+    G = flat_grads(model, data, mean_loss)
     ref.assert_close(scores, G @ inverse(op, RELATIVE_DAMPING * op.to_dense().diagonal().mean()) @ G.T)
     ref.assert_close(funcgrad.self_influence(model, data, mean_loss), scores.diagonal())
     op.save(buffer := io.BytesIO())
@@ -104,10 +110,10 @@ class Shuffling:
 @pytest.mark.parametrize("per_token", [False, True])
 @pytest.mark.parametrize("queries_at_once", [1, 2, 100])
 def test_memory_for_few_queries_and_the_top_scores(queries_at_once, per_token):
-    model, data, queries = setting()
+    model, data, queries = shared_setting()
     op = funcgrad.diagonal_operator(funcgrad.objective(model, data, mean_loss))
     J = funcgrad.ravel(loop_jacobians(model, data, lambda m, b: by_token(m(b[0]), b[1]) / 4), start_dim=2)
-    terms = torch.einsum("qp,itp->qit", rows(model, queries, mean_loss) @ inverse(op, 0.1), J)
+    terms = torch.einsum("qp,itp->qit", flat_grads(model, queries, mean_loss) @ inverse(op, 0.1), J)
     expected = terms if per_token else terms.sum(2)
     options = {"curvature": op, "damping": 0.1, "per_token": per_token, "max_memory": 8 * op.shape[0] * queries_at_once}
     ref.assert_close(funcgrad.influence(model, Shuffling(data), batches(queries, 3), mean_loss, **options), expected)
@@ -121,7 +127,7 @@ def test_tokens_however_the_loss_is_spelled(spelling):
     model, data, queries = setting()
     identity = CURVATURES["identity"](funcgrad.objective(model, data))
     J = funcgrad.ravel(loop_jacobians(model, data, lambda m, b: by_token(m(b[0]), b[1])), start_dim=2)
-    expected = torch.einsum("qp,itp->qit", rows(model, queries, lambda z, y: by_token(z, y).sum()), J)
+    expected = torch.einsum("qp,itp->qit", flat_grads(model, queries, lambda z, y: by_token(z, y).sum()), J)
     loss, options = by_token, {}
     if spelling != "terms":
         loss, options = nn.CrossEntropyLoss(reduction="sum"), {"forward": lambda m, b: m(b[0]).mT}

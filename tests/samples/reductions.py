@@ -1,4 +1,4 @@
-"""All six reductions, held against rows that were written out."""
+"""All six reductions, compared with dense per-sample gradients."""
 
 import hashlib
 from contextlib import nullcontext
@@ -9,16 +9,16 @@ import funcgrad
 from tests.references import assert_close, direction
 
 
-def flat(rows):
-    return torch.cat([t.reshape(len(t), -1) for t in rows.values()], 1)
+def flat(grads):
+    return torch.cat([t.reshape(len(t), -1) for t in grads.values()], 1)
 
 
-def clipped(rows, max_norm):
-    weights = (max_norm / flat(rows).norm(dim=1)).clamp(max=1)
-    return {name: torch.tensordot(weights, t, 1) for name, t in rows.items()}
+def clipped(grads, max_norm):
+    weights = (max_norm / flat(grads).norm(dim=1)).clamp(max=1)
+    return {name: torch.tensordot(weights, t, 1) for name, t in grads.items()}
 
 
-def plain_sketch(rows, dim, seed):
+def plain_sketch(grads, dim, seed):
     """The projection as the manual states it."""
 
     def hashes(name, axis, length):
@@ -27,7 +27,7 @@ def plain_sketch(rows, dim, seed):
         return torch.tensor([w // 2 % dim for w in words]), torch.tensor([1 - 2 * (w % 2) for w in words])
 
     total = 0
-    for name, t in rows.items():
+    for name, t in grads.items():
         t = t.reshape(len(t), t.shape[1] if t.ndim > 1 else 1, -1)
         (h, s), (k, r) = hashes(name, 0, t.shape[1]), hashes(name, 1, t.shape[2])
         signed = (t * s[:, None] * r).flatten(1)
@@ -35,9 +35,9 @@ def plain_sketch(rows, dim, seed):
     return total
 
 
-def check_reductions(model, data, rows, tolerance=1e-9, expecting=nullcontext, **options):
+def check_reductions(model, data, grads, tolerance=1e-9, expecting=nullcontext, **options):
     """Each call runs inside `expecting()`."""
-    matrix, like = flat(rows), {name: t[0] for name, t in rows.items()}
+    matrix, like = flat(grads), {name: t[0] for name, t in grads.items()}
     limit, stack = matrix.norm(dim=1).median().item() or 1.0, direction(like, 2)
 
     def check(call, expected, pick=lambda result: result, **more):
@@ -45,16 +45,16 @@ def check_reductions(model, data, rows, tolerance=1e-9, expecting=nullcontext, *
             result = call(model, data, **options, **more)
         assert_close(pick(result), expected, tolerance)
 
-    check(funcgrad.per_sample_norms, {n: flat({n: t}).norm(dim=1) for n, t in rows.items()}, per_param=True)
+    check(funcgrad.per_sample_norms, {n: flat({n: t}).norm(dim=1) for n, t in grads.items()}, per_param=True)
     check(
         funcgrad.clipped_grad_sum,
-        (clipped(rows, limit), matrix.norm(dim=1)),
+        (clipped(grads, limit), matrix.norm(dim=1)),
         lambda r: (r.grads, r.norms),
         max_norm=limit,
     )
-    moments = {n: t.mean(0) for n, t in rows.items()}, {n: t.var(0) for n, t in rows.items()}
+    moments = {n: t.mean(0) for n, t in grads.items()}, {n: t.var(0) for n, t in grads.items()}
     check(funcgrad.grad_moments, moments, lambda r: (r.mean, r.variance))
     check(funcgrad.grad_dots, matrix @ flat(stack).T, direction=stack)
     check(funcgrad.grad_dots, matrix @ flat(stack)[0], direction=flat(stack)[0])
     check(funcgrad.grad_gram, matrix @ matrix.T)
-    check(funcgrad.projected_grads, plain_sketch(rows, 7, 3), dim=7, seed=3)
+    check(funcgrad.projected_grads, plain_sketch(grads, 7, 3), dim=7, seed=3)

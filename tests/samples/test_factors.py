@@ -1,4 +1,4 @@
-"""The tapped path: that it runs, and that it agrees with the generic one and with a loop."""
+"""Gradients from factors: that layers have them, and that they agree with dense gradients and with a loop."""
 
 import pytest
 import torch
@@ -26,7 +26,7 @@ def kinds_of_use(name):
     return kinds
 
 
-def test_standard_layers_are_tapped():
+def test_standard_layers_have_factors():
     gpt2 = kinds_of_use("gpt2")
     assert gpt2["transformer.wte.weight"] == {"Embedding", "Linear"}
     assert gpt2["transformer.h.0.attn.c_attn.weight"] == {"Linear"}
@@ -34,7 +34,7 @@ def test_standard_layers_are_tapped():
     assert set().union(*kinds_of_use("resnet").values()) == {"Convolution", "Linear", "Affine"}
 
 
-def test_other_uses_take_the_generic_path_parameter_by_parameter():
+def test_other_uses_get_dense_gradients_parameter_by_parameter():
     kinds = kinds_of_use("with_penalty")
     assert (kinds["first.weight"], kinds["last.weight"]) == ({"Linear", "Dense"}, {"Linear"})
 

@@ -24,13 +24,13 @@ def expecting(route):
 
 @each_route
 @pytest.mark.parametrize("chunk_size", [None, 1, 2, 99])
-def test_rows_and_losses_in_any_chunks(route, chunk_size):
+def test_gradients_and_losses_in_any_chunks(route, chunk_size):
     model, batch = ref.sandwich(ROUTES[route])
     with expecting(route):
-        rows, losses = funcgrad.per_sample_grads_and_losses(model, batch, forward=ref.bowl, chunk_size=chunk_size)
-    ref.assert_close(rows, ref.loop_rows(model, batch))
+        grads, losses = funcgrad.per_sample_grads_and_losses(model, batch, forward=ref.bowl, chunk_size=chunk_size)
+    ref.assert_close(grads, ref.loop_rows(model, batch))
     ref.assert_close(losses, (model(*batch) - 0.4).square().mean(1))
-    assert not any(t.requires_grad for t in [losses, *rows.values()])
+    assert not any(t.requires_grad for t in [losses, *grads.values()])
 
 
 @each_route
@@ -40,8 +40,8 @@ def test_under_no_grad_and_inference_mode(route, mode):
     expected = ref.loop_rows(model, batch)
     with mode(), expecting(route):
         torch.manual_seed(0)
-        rows = per_sample_grads(*ref.sandwich(ROUTES[route]), forward=ref.bowl)
-    ref.assert_close(rows, expected)
+        grads = per_sample_grads(*ref.sandwich(ROUTES[route]), forward=ref.bowl)
+    ref.assert_close(grads, expected)
 
 
 @each_route
@@ -58,29 +58,29 @@ def test_dropout(route):
 
 
 @each_route
-def test_differentiating_the_rows(route):
+def test_differentiating_the_gradients(route):
     model, batch = ref.sandwich(ROUTES[route])
     params = ref.trainable(model)
-    size = lambda rows: sum(r.square().sum() for r in rows)
+    size = lambda grads: sum(r.square().sum() for r in grads)
     one = lambda i: torch.autograd.grad(
         ref.bowl(model, (batch[0][i : i + 1],)), list(params.values()), create_graph=True
     )
     expected = ref.grad_by_name(sum(size(one(i)) for i in range(5)), params)
     with expecting(route):
-        rows = per_sample_grads(model, batch, forward=ref.bowl, create_graph=True, chunk_size=2)
+        grads = per_sample_grads(model, batch, forward=ref.bowl, create_graph=True, chunk_size=2)
         outer = torch.func.grad(lambda p: size(per_sample_grads(model, batch, forward=ref.bowl, params=p).values()))(
             params
         )
-    ref.assert_close(ref.grad_by_name(size(rows.values()), params), expected)
+    ref.assert_close(ref.grad_by_name(size(grads.values()), params), expected)
     ref.assert_close(outer, expected)
 
 
 def test_inside_vmap():
     model, _ = ref.sandwich(torch.tanh)
     x = torch.randn(2, 4, 3)
-    rows = torch.vmap(lambda x: per_sample_grads(model, (x,), forward=ref.bowl))(x)
-    ref.assert_close({n: r.flatten(0, 1) for n, r in rows.items()}, ref.loop_rows(model, (x.flatten(0, 1),)))
-    assert not any(r.requires_grad for r in rows.values())
+    grads = torch.vmap(lambda x: per_sample_grads(model, (x,), forward=ref.bowl))(x)
+    ref.assert_close({n: r.flatten(0, 1) for n, r in grads.items()}, ref.loop_rows(model, (x.flatten(0, 1),)))
+    assert not any(r.requires_grad for r in grads.values())
 
 
 def test_no_activation_outlives_the_call():
@@ -88,8 +88,8 @@ def test_no_activation_outlives_the_call():
     model, batch = ref.sandwich(lambda h: seen.append(weakref.ref(h)) or h.tanh())
     gc.disable()
     try:
-        rows = per_sample_grads(model, batch, forward=ref.bowl, params=ref.trainable(model))
-        assert rows and {alive() for alive in seen} == {None}
+        grads = per_sample_grads(model, batch, forward=ref.bowl, params=ref.trainable(model))
+        assert grads and {alive() for alive in seen} == {None}
     finally:
         gc.enable()
 
@@ -97,10 +97,10 @@ def test_no_activation_outlives_the_call():
 def test_out_is_overwritten():
     model, batch = ref.sandwich(torch.tanh)
     model.spare = nn.Embedding(2, 2)
-    out = {name: rows.fill_(torch.nan) for name, rows in per_sample_grads(model, batch, forward=ref.bowl).items()}
-    places = [rows.data_ptr() for rows in out.values()]
+    out = {name: grads.fill_(torch.nan) for name, grads in per_sample_grads(model, batch, forward=ref.bowl).items()}
+    places = [grads.data_ptr() for grads in out.values()]
     assert per_sample_grads(model, batch, forward=ref.bowl, out=out, chunk_size=2) is out
-    assert places == [rows.data_ptr() for rows in out.values()]
+    assert places == [grads.data_ptr() for grads in out.values()]
     ref.assert_close(out, ref.loop_rows(model, batch))
 
 
@@ -118,14 +118,14 @@ def test_bad_out_is_left_alone(spoil, message):
     out = {"weight": torch.ones(4, 2, 3), "bias": torch.ones(4, 2)}
     with pytest.raises((ValueError, TypeError), match=message):
         per_sample_grads(nn.Linear(3, 2), (torch.randn(4, 3),), forward=ref.bowl, out=spoil(out))
-    assert all((rows == 1).all() for rows in out.values())
+    assert all((grads == 1).all() for grads in out.values())
 
 
 @pytest.mark.parametrize("create_graph", [False, True])
 def test_empty_batch(create_graph):
     batch = torch.zeros(0, 3), torch.zeros(0).long()
-    rows, losses = funcgrad.per_sample_grads_and_losses(nn.Linear(3, 2), batch, create_graph=create_graph)
-    assert (rows["weight"].shape, rows["bias"].shape, losses.shape) == ((0, 2, 3), (0, 2), (0,))
+    grads, losses = funcgrad.per_sample_grads_and_losses(nn.Linear(3, 2), batch, create_graph=create_graph)
+    assert (grads["weight"].shape, grads["bias"].shape, losses.shape) == ((0, 2, 3), (0, 2), (0,))
 
 
 def test_too_large_is_refused_before_any_work():
@@ -140,9 +140,9 @@ def test_chunks_shrink_to_free_memory(monkeypatch):
     batch = (torch.randn(40, 10, 3),)
     monkeypatch.setattr(budget, "ALWAYS_FITS", 0)
     monkeypatch.setattr(budget, "free_bytes", lambda device: 600_000)
-    rows = per_sample_grads(model, batch, forward=lambda m, b: (ref.bowl(m, b), finished.append(1))[0])
+    grads = per_sample_grads(model, batch, forward=lambda m, b: (ref.bowl(m, b), finished.append(1))[0])
     assert 4 < len(finished) < 20
-    ref.assert_close(rows, ref.loop_rows(model, batch))
+    ref.assert_close(grads, ref.loop_rows(model, batch))
 
 
 def test_hooks_that_change_gradients():
@@ -163,10 +163,10 @@ def test_half_precision(dtype):
     )
     batch = (torch.randn(3, 2, 6, dtype=dtype),)
     with torch.autocast("cpu", enabled=dtype == torch.float32):
-        rows = per_sample_grads(model, batch, forward=ref.bowl)
-    assert {row.dtype for row in rows.values()} == {dtype}
+        grads = per_sample_grads(model, batch, forward=ref.bowl)
+    assert {grad.dtype for grad in grads.values()} == {dtype}
     exact = ref.loop_rows(model.float(), (batch[0].float(),))
-    ref.assert_close({name: row.float() for name, row in rows.items()}, exact, 0.03)
+    ref.assert_close({name: grad.float() for name, grad in grads.items()}, exact, 0.03)
 
 
 def test_progress(capsys):

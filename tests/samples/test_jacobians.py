@@ -1,5 +1,6 @@
 """Jacobians, kernels, input gradients and scores for each token, against plain autograd loops."""
 
+import functools
 import warnings
 
 import pytest
@@ -33,9 +34,25 @@ def few_outputs(forward):
 
 
 def loop_jacobians(model, batch, predict, fresh=lambda model: model):
-    size = predict(fresh(model), tree_map(lambda t: t[:1].clone(), batch)).numel()
-    columns = [ref.loop_rows(model, batch, lambda m, b, c=c: predict(m, b).flatten()[c], fresh) for c in range(size)]
-    return {name: torch.stack([column[name] for column in columns], 1) for name in columns[0]}
+    """One forward pass for each sample, and one backward pass for each entry of its prediction."""
+
+    def of_sample(i):
+        own = fresh(model)
+        output = predict(own, tree_map(lambda t: t[i : i + 1].clone(), batch))
+        return stacked([gradient(own, entry) for entry in output.flatten()])
+
+    def gradient(own, entry):
+        own.zero_grad()
+        entry.backward(retain_graph=True)
+        grads = {n: torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for n, p in ref.trainable(own).items()}
+        own.zero_grad()
+        return grads
+
+    return stacked([of_sample(i) for i in range(len(tree_leaves(batch)[0]))])
+
+
+def stacked(grads):
+    return {name: torch.stack([own[name] for own in grads]) for name in grads[0]}
 
 
 def kernel_of(a, b):
@@ -87,13 +104,17 @@ def little_memory(monkeypatch):
     monkeypatch.setattr(budget.Budget, "pullbacks", lambda self, wanted, size: min(wanted, 3))
 
 
-@given(st.sampled_from([None, 1, 4]), st.integers(1, 5), st.sampled_from([None, 0, 5000]), st.booleans())
-def test_kernels_do_not_depend_on_batching(chunk_size, cut, max_memory, has_other):
-    torch.manual_seed(0)
+@functools.cache
+def kernel_problem(has_other):
     model, x = sequences()
     other = torch.randn(3, 4, 3) if has_other else None
     left, right = (loop_jacobians(model, (t,), lambda m, b: m(*b)) for t in (x, x if other is None else other))
-    full = kernel_of(left, right)
+    return model, x, other, kernel_of(left, right)
+
+
+@given(st.sampled_from([None, 1, 4]), st.integers(1, 5), st.sampled_from([None, 0, 5000]), st.booleans())
+def test_kernels_do_not_depend_on_batching(chunk_size, cut, max_memory, has_other):
+    model, x, other, full = kernel_problem(has_other)
     options = {"other": other, "chunk_size": chunk_size, "max_memory": max_memory}
     for outputs, expected in [
         ("full", full),
@@ -200,9 +221,9 @@ def test_input_gradients_of_shared_tensors_listed_samples_and_graphs():
 def test_a_score_for_each_token(route, directions, little_memory):
     model, x = sequences()
     y, by_token = torch.randint(2, (6, 4)), lambda logits, y: F.cross_entropy(logits.mT, y, reduction="none")
-    rows = loop_jacobians(model, (x, y), lambda m, b: by_token(m(b[0]), b[1]))
+    jacobians = loop_jacobians(model, (x, y), lambda m, b: by_token(m(b[0]), b[1]))
     stack = ref.direction(ref.trainable(model), *directions)
-    expected = funcgrad.ravel(rows, start_dim=2) @ funcgrad.ravel(stack, start_dim=len(directions)).t()
+    expected = funcgrad.ravel(jacobians, start_dim=2) @ funcgrad.ravel(stack, start_dim=len(directions)).t()
     data = x, y
     if route == "backward":
         model[1].register_forward_hook(lambda module, args, output: output.register_hook(torch.clone) and None)
@@ -251,7 +272,7 @@ def test_a_result_that_cannot_fit_is_refused_before_any_backward_pass(call, word
 
 
 def test_ravel_keeps_leading_axes():
-    rows = {"a": torch.arange(12.0).view(2, 2, 3), "b": torch.tensor([20.0, 21.0])}
-    assert funcgrad.ravel(rows, start_dim=1).tolist() == [[0, 1, 2, 3, 4, 5, 20], [6, 7, 8, 9, 10, 11, 21]]
+    grads = {"a": torch.arange(12.0).view(2, 2, 3), "b": torch.tensor([20.0, 21.0])}
+    assert funcgrad.ravel(grads, start_dim=1).tolist() == [[0, 1, 2, 3, 4, 5, 20], [6, 7, 8, 9, 10, 11, 21]]
     with pytest.raises(ValueError, match=r'tree\["b"\]'):
-        funcgrad.ravel(rows, start_dim=2)
+        funcgrad.ravel(grads, start_dim=2)

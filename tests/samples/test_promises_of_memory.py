@@ -6,10 +6,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import funcgrad
 from funcgrad._engine import budget
 from funcgrad._runtime import host
+from funcgrad._torch import levels
 from tests import references as ref
 
 
@@ -33,6 +35,31 @@ def test_a_result_that_cannot_fit(name, form, monkeypatch):
     assert len(passes) <= (3 if form == "iterator" else 0)
 
 
+REDUCTIONS = {
+    "per_sample_norms": {},
+    "clipped_grad_sum": {"max_norm": 1},
+    "grad_moments": {},
+    "grad_dots": {"direction": torch.ones(300 * 301 + 1200, 2, dtype=torch.float64)},
+    "projected_grads": {"dim": 4},
+    "self_influence": {"curvature": funcgrad.Operator(lambda v: v, 300 * 301 + 1200), "damping": 0},
+}
+
+
+@pytest.mark.parametrize("name", REDUCTIONS)
+def test_a_chunks_factors_are_freed_before_the_next_runs(name):
+    inputs, alive = [], []
+
+    def forward(m, x):
+        alive.append(sum(not storage.expired() for storage in inputs))
+        h = m.first(x).tanh()
+        inputs.append(StorageWeakRef(levels.physical(h).untyped_storage()))
+        return m.last(h).square().sum()
+
+    model = ref.Lambda(forward, first=nn.Linear(3, 300), last=nn.Linear(300, 300))
+    getattr(funcgrad, name)(model, torch.randn(6, 2, 3), lambda y: y, chunk_size=2, verify=False, **REDUCTIONS[name])
+    assert alive[1:3] == [0, 0]
+
+
 class Peak(torch.utils._python_dispatch.TorchDispatchMode):
     """The largest tensor that any operation makes."""
 
@@ -53,9 +80,9 @@ def test_chunks_count_the_temporaries_of_a_rule(monkeypatch):
     model = ref.Lambda(lambda m, x: torch.cdist(x, m.centres, p=3).mean(), centres=nn.Parameter(torch.randn(32, 64)))
     x = torch.randn(64, 32, 64)
     with Peak() as peak:
-        rows = funcgrad.per_sample_grads(model, x, verify=False)
+        grads = funcgrad.per_sample_grads(model, x, verify=False)
     assert peak.size <= 8 << 20
-    ref.assert_close(rows, ref.loop_rows(model, x, lambda m, x: m(x)))
+    ref.assert_close(grads, ref.loop_rows(model, x, lambda m, x: m(x)))
 
 
 @pytest.mark.parametrize("lengths", [[3], [1, 2, 5]])

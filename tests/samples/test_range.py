@@ -23,7 +23,7 @@ def weighted(output, weights):
     return (output * weights).sum()
 
 
-@pytest.fixture(params=["factored", "one term", "written", "streamed"])
+@pytest.fixture(params=["factored", "one term", "materialised", "streamed"])
 def shape(request, monkeypatch):
     """The terms and the width of a square layer that is measured in this way."""
     if request.param == "streamed":
@@ -39,8 +39,8 @@ def test_squares_out_of_range(shape, exponents, dtype):
     scales = [10.0 ** (stretch * exponent) for exponent in exponents]
     x, g = torch.randn(2, 2, *shape, dtype=dtype)
     model = nn.Linear(shape[1], shape[1], bias=False, dtype=dtype)
-    rows = g.double().mT @ x.double()
-    expected = rows.norm(dim=(1, 2))
+    sample_grads = g.double().mT @ x.double()
+    expected = sample_grads.norm(dim=(1, 2))
     size = math.prod(scales)
     # The second sample is an ordinary one.
     x[0] *= scales[0]
@@ -51,7 +51,7 @@ def test_squares_out_of_range(shape, exponents, dtype):
     limit = min(size, 1e-9)
     total = funcgrad.clipped_grad_sum(model, (x[:1], g[:1]), weighted, max_norm=limit).grads["weight"].double() / limit
     assert total.norm() <= 1
-    ref.assert_close(total, rows[0] / expected[0], 1e-5)
+    ref.assert_close(total, sample_grads[0] / expected[0], 1e-5)
 
 
 def test_a_tiny_parameter_beside_an_ordinary_one(shape):
@@ -64,7 +64,7 @@ def test_a_tiny_parameter_beside_an_ordinary_one(shape):
     assert 0.9999e-26 < grads["weight"].double().norm() <= 1e-26
 
 
-def test_zero_rows_are_not_written_out(monkeypatch):
+def test_zero_gradients_are_not_materialised(monkeypatch):
     x, g = torch.randn(2, 3, 4, 300)
     x[0] = g[1] = 0
     monkeypatch.delattr(ParameterGrads, "dense")
@@ -93,28 +93,28 @@ def to_bits(values, bits):
 
 
 def layer(kind, bits):
-    """The uses of a parameter by one sample, and in float64 the row of its factors as short products take them."""
+    """The uses of a parameter by one sample, and in float64 the gradient from its factors, rounded to `bits`."""
     x, g = torch.randn(2, 1, 16, 300)
     if kind == "convolution":
         images, g = torch.randn(1, 1, 64, 4, 4), torch.randn(1, 1, 200, 4, 4)
-        row = torch.nn.grad.conv2d_weight(to_bits(images[0], bits), (200, 64, 3, 3), to_bits(g[0], bits), padding=1)
-        return [Convolution(images, g, (1, 1), (1, 1), (1, 1), 1)], row
-    row = to_bits(g[0], bits).T @ to_bits(x[0], bits)
+        grad = torch.nn.grad.conv2d_weight(to_bits(images[0], bits), (200, 64, 3, 3), to_bits(g[0], bits), padding=1)
+        return [Convolution(images, g, (1, 1), (1, 1), (1, 1), 1)], grad
+    grad = to_bits(g[0], bits).T @ to_bits(x[0], bits)
     if kind == "linear":
-        return [Linear(x, g)], row
+        return [Linear(x, g)], grad
     ids, looked_up = torch.randint(300, (1, 5)), torch.randn(1, 5, 300)
-    row += F.one_hot(ids[0], 300).T.double() @ to_bits(looked_up[0], bits)
-    return [Linear(x, g), Embedding(ids, looked_up)], row
+    grad += F.one_hot(ids[0], 300).T.double() @ to_bits(looked_up[0], bits)
+    return [Linear(x, g), Embedding(ids, looked_up)], grad
 
 
 @pytest.mark.parametrize("kind", ["linear", "tied", "convolution"])
 @pytest.mark.parametrize(("precision", "bits"), [("tf32", 11), ("bf16", 8)])
-def test_under_short_products_the_sum_is_that_of_the_rows_that_were_measured(kind, precision, bits, monkeypatch):
-    uses, row = layer(kind, bits)
-    total = torch.empty(row.shape)
+def test_under_short_products_the_sum_is_that_of_the_gradients_that_were_measured(kind, precision, bits, monkeypatch):
+    uses, grad = layer(kind, bits)
+    total = torch.empty(grad.shape)
     monkeypatch.setattr(devices, "_libraries", lambda device: [type("Library", (), {"fp32_precision": precision})])
     with ShortProducts(bits):
         measured = Norms([ParameterGrads(uses, total, 1)], for_sum=True, per_param=False)
         measured.add_to([total], 1 / measured.norms, add=False)
     assert measured.factored and not measured.recompute()
-    ref.assert_close((measured.norms[0, 0], total.double()), (row.norm(), row / row.norm()), 2e-6)
+    ref.assert_close((measured.norms[0, 0], total.double()), (grad.norm(), grad / grad.norm()), 2e-6)

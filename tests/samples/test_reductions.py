@@ -57,14 +57,14 @@ class Mixer(nn.Module):
 )
 def test_random_architectures(width, kinds, flags, length, cut, chunk_size, small_bytes, piece_bytes):
     model, ids = Mixer(width, kinds, *flags), torch.randint(9, (11, length))
-    rows = ref.loop_rows(model, (ids,))
+    grads = ref.loop_rows(model, (ids,))
     with (
         mock.patch.object(tuning, "GRADIENT_PIECE_BYTES", tuning.PerDevice(piece_bytes, piece_bytes)),
         mock.patch.object(tuning, "KEPT_GRADIENT_BYTES", tuning.PerDevice(piece_bytes, piece_bytes)),
         mock.patch.object(tuning, "SMALL_GRADIENT_BYTES", tuning.PerDevice(small_bytes, small_bytes)),
         mock.patch("funcgrad._samples.gram._DENSE_BYTES", piece_bytes),
     ):
-        check_reductions(model, [(ids[:cut],), (ids[cut:],)], rows, forward=ref.bowl, chunk_size=chunk_size)
+        check_reductions(model, [(ids[:cut],), (ids[cut:],)], grads, forward=ref.bowl, chunk_size=chunk_size)
 
 
 def classifier(samples=10, dropout=0.0):
@@ -104,9 +104,9 @@ def test_an_empty_batch_sums_to_zeros():
 
 def test_thresholds_for_each_parameter():
     model, batch = classifier()
-    rows = ref.loop_rows(model, batch, entropy)
-    limits = {name: 0.2 * (i + 1) for i, name in enumerate(rows)}
-    expected = {name: clipped({name: t}, limits[name])[name] for name, t in rows.items()}
+    grads = ref.loop_rows(model, batch, entropy)
+    limits = {name: 0.2 * (i + 1) for i, name in enumerate(grads)}
+    expected = {name: clipped({name: t}, limits[name])[name] for name, t in grads.items()}
     result = funcgrad.clipped_grad_sum(model, batch, max_norm=limits)
     ref.assert_close(result.grads, expected)
     ref.assert_close(result.losses, F.cross_entropy(model(batch[0]), batch[1], reduction="none"))
@@ -206,9 +206,9 @@ def test_complex_parameters_and_gradient_hooks():
     model.z, batch = nn.Parameter(torch.randn(2, dtype=torch.complex128)), (torch.randn(4, 3),)
     model.layer.weight.register_hook(lambda grad: grad.clamp(-0.1, 0.1))
     result = funcgrad.clipped_grad_sum(model, batch, forward=ref.bowl, max_norm=1e9)
-    rows = ref.loop_rows(model, batch)
-    torch.testing.assert_close(result.grads, {name: t.sum(0) for name, t in rows.items()})
-    ref.assert_close(result.norms, flat(rows).norm(dim=1))
+    grads = ref.loop_rows(model, batch)
+    torch.testing.assert_close(result.grads, {name: t.sum(0) for name, t in grads.items()})
+    ref.assert_close(result.norms, flat(grads).norm(dim=1))
 
 
 @pytest.mark.parametrize("with_hook", [False, True])
@@ -219,10 +219,10 @@ def test_dots_are_forward_mode_unless_a_hook_changes_the_gradient(with_hook, mon
         return h.tanh()
 
     model, batch = ref.sandwich(middle)
-    rows, backward = ref.loop_rows(model, batch), mock.Mock(wraps=ParameterGrads.dots)
+    grads, backward = ref.loop_rows(model, batch), mock.Mock(wraps=ParameterGrads.dots)
     monkeypatch.setattr(ParameterGrads, "dots", lambda *args: backward(*args))
-    v = flat(rows)[0]
-    ref.assert_close(funcgrad.grad_dots(model, batch, forward=ref.bowl, direction=v), flat(rows) @ v)
+    v = flat(grads)[0]
+    ref.assert_close(funcgrad.grad_dots(model, batch, forward=ref.bowl, direction=v), flat(grads) @ v)
     assert backward.called == with_hook
 
 
@@ -281,7 +281,7 @@ def test_the_loop_clips_each_sample_once_when_its_chunk_outgrows_memory():
 
     model = ref.Lambda(branching, conv=nn.Conv2d(3, 32, 3, padding=1), head=nn.Linear(32, 2))
     batch = torch.randn(256, 3, 32, 32), torch.randint(2, (256,))
-    rows = ref.loop_rows(model, batch, lambda m, b: nn.functional.cross_entropy(m(b[0]), b[1]))
+    grads = ref.loop_rows(model, batch, lambda m, b: nn.functional.cross_entropy(m(b[0]), b[1]))
     with pytest.warns(funcgrad.FallbackWarning, match="differs between samples"):
         result = funcgrad.clipped_grad_sum(model, batch, max_norm=0.1)
-    ref.assert_close((result.grads, result.norms), (clipped(rows, 0.1), flat(rows).norm(dim=1)), 1e-4)
+    ref.assert_close((result.grads, result.norms), (clipped(grads, 0.1), flat(grads).norm(dim=1)), 1e-4)
