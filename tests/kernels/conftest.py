@@ -1,3 +1,5 @@
+import dataclasses
+import functools
 import os
 
 import pytest
@@ -22,6 +24,21 @@ def mend_loop_bounds(monkeypatch):
     monkeypatch.setattr(interpreter, "_patch_lang_tensor", patch)
 
 
+def skip_idle_work(monkeypatch):
+    """Most of the interpreter's time goes to two things that have no effect.
+
+    It patches the language again at every call of a helper, and computes overflow checks that only a debug build reads.
+    """
+    from triton.runtime import interpreter
+
+    builder = interpreter.interpreter_builder
+    monkeypatch.setattr(interpreter, "_patch_lang", functools.cache(interpreter._patch_lang))
+    # Nothing is compiled in this process, so the patches can stay, as they do in older versions.
+    if hasattr(interpreter, "_LangPatchScope"):
+        monkeypatch.setattr(interpreter._LangPatchScope, "restore", lambda scope: None)
+    monkeypatch.setattr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+
+
 @pytest.fixture
 def device(accelerator, monkeypatch):
     """A GPU, or the CPU under Triton's interpreter. Attention's self-tests, slow there, are left to `first_use`."""
@@ -31,6 +48,7 @@ def device(accelerator, monkeypatch):
             pytest.skip("kernels run on the CPU only with TRITON_INTERPRET=1")
         monkeypatch.setattr(selection, "run_self_test", lambda *case: None)
         mend_loop_bounds(monkeypatch)
+        skip_idle_work(monkeypatch)
     monkeypatch.setattr(triton_use, "_launches", {})
     monkeypatch.setattr(triton_use, "_reported", set())
     return accelerator

@@ -24,7 +24,14 @@ def chosen_tilings():
     return [chosen.tiling for chosen in triton_use._launches.values()]
 
 
-def test_a_configuration_has_one_self_test_which_draws_nothing(device, first_use, stages):
+@pytest.fixture
+def one_tile(device, monkeypatch):
+    """The interpreter takes about as long for a large tile as for a small one."""
+    if device.type == "cpu":
+        monkeypatch.setattr(selection, "candidates", lambda configuration: [launch.Tiling(256, 256, 4, 1)])
+
+
+def test_a_configuration_has_one_self_test_which_draws_nothing(device, first_use, one_tile, stages):
     for _ in range(2):
         assert_tangent_is_right(device)
     assert first_use == ["pushforward"] and stages == ["pushforward"] * 3
@@ -56,7 +63,7 @@ def test_a_float32_mask_beside_half_precision(device, first_use, stages):
     assert "pushforward" in stages
 
 
-def test_a_wrong_kernel_never_sees_the_users_tensors(device, first_use, monkeypatch):
+def test_a_wrong_kernel_never_sees_the_users_tensors(device, first_use, one_tile, monkeypatch):
     right = launch.TritonAttention.pushforward
     monkeypatch.setattr(launch.TritonAttention, "pushforward", lambda *arguments: [1.001 * right(*arguments)[0]])
     with pytest.warns(FallbackWarning, match="pushforward .* failed .* differs .* by 1.0e-03") as caught:
@@ -150,7 +157,9 @@ def joined_heads_tangent(fn, x):
     return torch.func.jvp(joined_heads, (x,), (x.cos(),))[1]
 
 
-def test_jit_replays_the_kernels_at_any_address_and_follows_the_switch(device, first_use, stages, monkeypatch):
+def test_jit_replays_the_kernels_at_any_address_and_follows_the_switch(
+    device, first_use, one_tile, stages, monkeypatch
+):
     jitted = funcgrad.jit(lambda x: joined_heads_tangent(attention, x))
 
     def assert_is_right(offset):
