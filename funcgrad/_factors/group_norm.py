@@ -2,6 +2,7 @@
 
 Stock vmap splits it into normalise, multiply and add. Here the backward pass reads all images as channels of a single
 one, so the fused kernel returns each image's gradient of weight and bias, and no activation has to be kept for them.
+That saves over a quarter of the memory of a CNN's clipped sum.
 """
 
 from collections.abc import Sequence
@@ -25,25 +26,26 @@ def fused_group_norm(
     )
     if not shared or not input.numel() or input.shape[1] % groups or torch.is_autocast_enabled(input.device.type):
         return NotImplemented
-    return _Forward(groups, input.ndim - 1, eps)(input, weight, bias)[0]
+    return _GroupNorm(groups, input.ndim - 1, eps)(input, weight, bias)[0]
 
 
-def _one(vector: Tensor) -> Tensor:
+def _unbatched(vector: Tensor) -> Tensor:
     """The weight or bias, without the axes that vmap has expanded it over."""
     return vector[(0,) * (vector.ndim - 1)].contiguous()
 
 
 @dataclass(frozen=True)
-class _Forward(BatchedKernel):
+class _GroupNorm(BatchedKernel):
     groups: int
     image_axes: int
     eps: float
 
     def run(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        x, lead = inputs[0], inputs[0].shape[: -self.image_axes]
+        x = inputs[0]
+        lead = x.shape[: -self.image_axes]
         images = x.contiguous().view(lead.numel(), x.shape[len(lead)], -1)
         y, *stats = torch.ops.aten.native_group_norm(
-            images, _one(inputs[1]), _one(inputs[2]), *images.shape, self.groups, self.eps
+            images, _unbatched(inputs[1]), _unbatched(inputs[2]), *images.shape, self.groups, self.eps
         )
         return y.view(x.shape).detach(), *(t.view(*lead, -1).detach() for t in stats)
 
@@ -55,16 +57,17 @@ class _Forward(BatchedKernel):
 
     def backward(self, saved: Tensors, cotangents: Tensors, wanted: Sequence[bool]) -> Tensors:
         # Autograd sums the gradients of weight and bias over the images of the sample's own batch.
-        return _Backward()(cotangents[0], *saved)
+        return _GroupNormBackward()(cotangents[0], *saved)
 
 
-class _Backward(BatchedKernel):
+class _GroupNormBackward(BatchedKernel):
     def run(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         cotangent, x, weight, mean, rstd = inputs
-        lead, channels = mean.shape[:-1], weight.shape[-1]
+        lead = mean.shape[:-1]
+        channels = weight.shape[-1]
         image = [t.contiguous().view(1, lead.numel() * channels, -1) for t in (cotangent, x)]
         stats = [t.contiguous().view(1, -1) for t in (mean, rstd)]
         dx, *vectors = torch.ops.aten.native_group_norm_backward(
-            *image, *stats, _one(weight).repeat(lead.numel()), *image[0].shape, mean.numel(), [True] * 3
+            *image, *stats, _unbatched(weight).repeat(lead.numel()), *image[0].shape, mean.numel(), [True] * 3
         )
         return dx.view(x.shape).detach(), *(t.view(*lead, channels).detach() for t in vectors)

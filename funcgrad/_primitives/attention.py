@@ -16,6 +16,7 @@ from funcgrad._primitives.kernel import Kernel, Tensors
 from funcgrad._primitives.second_order_op import STAGES
 from funcgrad._runtime import autocast
 from funcgrad._runtime.devices import wide_dtype
+from funcgrad._runtime.sizes import broadcasts_to
 
 if TYPE_CHECKING:
     from torch.nn.attention.bias import CausalBias
@@ -170,7 +171,7 @@ def _aligned_mask(mask: Tensor, scores: tuple[int, ...], dtype: torch.dtype) -> 
     if mask.dtype != torch.bool and not mask.is_floating_point():
         raise TypeError(f"attn_mask is {mask.dtype}. Pass a boolean mask (True attends) or a floating one to add.")
     shape = (1,) * (len(scores) - mask.ndim) + tuple(mask.shape)
-    if len(shape) > len(scores) or any(size not in (1, full) for size, full in zip(shape, scores)):
+    if not broadcasts_to(shape, scores):
         raise ValueError(f"attn_mask has shape {tuple(mask.shape)}. Pass one that broadcasts to the scores, {scores}.")
     mask = mask.reshape(shape)
     return mask if mask.dtype in (torch.bool, dtype) else mask.to(wide_dtype(dtype))

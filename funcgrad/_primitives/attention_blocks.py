@@ -3,27 +3,16 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from funcgrad._primitives.attention_derivatives import AttentionInputs, BlockDerivatives, QueryBlock, Weights
 from funcgrad._primitives.kernel import Tensors
+from funcgrad._runtime import tuning
 
 MOST_QUERIES_FOR_WHOLE_MASK = 64
 """Up to this many queries, dropout's mask is drawn whole, as stock torch draws it. Beyond, it is a hash of seeds."""
-
-
-class BlockSize(NamedTuple):
-    rows: int
-    scores: int
-    """A block takes as many heads as keep it within this number of scores, and at least one."""
-
-
-def block_size(device: torch.device) -> BlockSize:
-    """On a CPU, the handful of block-sized temporaries should stay in cache. An accelerator wants few launches."""
-    return BlockSize(64, 1 << 17) if device.type == "cpu" else BlockSize(512, 1 << 24)
 
 
 def dropout_threshold(probability: float) -> int:
@@ -118,20 +107,16 @@ class BlockAttention(BlockDerivatives):
     def spans(self, query: Tensor, key: Tensor) -> Iterator[tuple[slice, slice]]:
         """Slices of queries, each with the keys that it can see."""
         rows, columns = query.shape[-2], key.shape[-2]
-        step = block_size(query.device).rows
+        step = tuning.ATTENTION_QUERIES.on(query.device)
         for start in range(0, rows, step):
             stop = min(start + step, rows)
             yield slice(start, stop), slice(0, min(stop, columns) if self.causal else columns)
 
-    def future(self, rows: slice, columns: slice, device: torch.device) -> Tensor:
-        """Where a key comes after the query."""
-        shape = rows.stop - rows.start, columns.stop - columns.start
-        return torch.ones(shape, dtype=torch.bool, device=device).triu(rows.start - columns.start + 1)
-
-    def masked_softmax(self, scores: Tensor, mask: Tensor, rows: slice, columns: slice) -> Tensor:
+    def masked_softmax(self, scores: Tensor, mask: Tensor, rows: slice) -> Tensor:
         bias = self.additive(mask, scores.dtype)
         if self.causal:
-            bias = torch.where(self.future(rows, columns, bias.device), -math.inf, bias)
+            is_future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=bias.device).triu(rows.start + 1)
+            bias = torch.where(is_future, -math.inf, bias)
         sees_no_key = bias.isneginf().all(-1, keepdim=True)
         return (scores + bias.masked_fill(sees_no_key, 0)).softmax(-1) * ~sees_no_key
 
@@ -154,7 +139,7 @@ class BlockAttention(BlockDerivatives):
         outputs = []
         for rows, columns in self.spans(query, key):
             scores = (query[..., rows, :] * self.scale) @ key[..., columns, :].mT
-            weights = self.masked_softmax(scores, _window(mask, rows, columns), rows, columns)
+            weights = self.masked_softmax(scores, _window(mask, rows, columns), rows)
             if self.dropout:
                 weights = weights * self.kept(row_seeds, column_seeds, rows, columns, weights)
             outputs.append(weights.to(value.dtype) @ value[..., columns, :])
@@ -166,9 +151,9 @@ class BlockAttention(BlockDerivatives):
         lead = inputs[0].shape[:-2]
         mask, tangent, gradient = (None if t[3] is None else Broadcast(t[3], lead) for t in (inputs, tangents, sums))
         seeds = [None if t is None else t.reshape(-1, *t.shape[-2:]) for t in inputs[4:]]
-        device = operands.q.device
+        most_scores = tuning.ATTENTION_SCORES.on(operands.q.device)
         for rows, columns in self.spans(operands.q, operands.k):
-            step = max(1, block_size(device).scores // ((rows.stop - rows.start) * columns.stop))
+            step = max(1, most_scores // ((rows.stop - rows.start) * columns.stop))
             diagonal = slice(min(rows.start, columns.stop), columns.stop)
             future = None
             if self.causal and mask is None:
@@ -178,7 +163,7 @@ class BlockAttention(BlockDerivatives):
                 block = QueryBlock(slice(start, start + step), rows, columns)
                 scores = operands.scores(block)
                 if mask is not None:
-                    p = self.masked_softmax(scores, mask[block], rows, columns)
+                    p = self.masked_softmax(scores, mask[block], rows)
                 else:
                     if future is not None:
                         scores[..., diagonal].add_(future)

@@ -15,14 +15,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from funcgrad._primitives.attention_blocks import BlockSize, Broadcast, block_size, unexpanded
-from funcgrad._primitives.attention_derivatives import (
-    AttentionInputs,
-    BlockDerivatives,
-    QueryBlock,
-    Weights,
-)
+from funcgrad._primitives.attention_blocks import Broadcast, unexpanded
+from funcgrad._primitives.attention_derivatives import AttentionInputs, BlockDerivatives, QueryBlock, Weights
 from funcgrad._primitives.kernel import BatchedKernel, Tensors, spread
+from funcgrad._runtime import tuning
 from funcgrad._runtime.devices import wide_dtype
 from funcgrad._torch import levels
 
@@ -36,17 +32,17 @@ Mod = Callable[..., Tensor]
 """A function of the scalars (score, b, h, q_idx, kv_idx), and then of the tensors that it captures."""
 
 
-def apply_mod(mod: Mod, scores: Tensor, positions: Sequence[Tensor], held: Sequence[Tensor]) -> Tensor:
-    """The mod at each entry of `scores`, `(samples, heads, queries, keys)`. Each of `held` has a sample axis.
+def apply_mod(mod: Mod, scores: Tensor, positions: Sequence[Tensor], captured: Sequence[Tensor]) -> Tensor:
+    """The mod at each entry of `scores`, `(samples, heads, queries, keys)`. Each of `captured` has a sample axis.
 
     `positions` are b and h for each head, q_idx and kv_idx.
     """
-    shared = (None,) * len(held)
+    shared = (None,) * len(captured)
     for in_dims in [(0, None, None, None, 0), (0, None, None, 0, None), (0, 0, 0, None, None)]:
         mod = torch.vmap(mod, in_dims + shared)
     if len(scores) == 1:
-        return mod(scores[0], *positions, *(t[0] for t in held))[None]
-    return torch.vmap(mod, (0, None, None, None, None) + (0,) * len(held))(scores, *positions, *held)
+        return mod(scores[0], *positions, *(t[0] for t in captured))[None]
+    return torch.vmap(mod, (0, None, None, None, None) + (0,) * len(captured))(scores, *positions, *captured)
 
 
 @dataclass(frozen=True)
@@ -65,13 +61,13 @@ class TileKinds(BatchedKernel):
         batch, heads, rows, columns = self.shape
         height, width = self.tile
         samples = inputs[0].shape[:-1]
-        keys, *held = (t.reshape(samples.numel(), *t.shape[len(samples) :]) for t in inputs)
+        keys, *captured = (t.reshape(samples.numel(), *t.shape[len(samples) :]) for t in inputs)
         flat_heads = torch.arange(batch * heads, device=keys.device)
         kinds = []
         for queries in torch.arange(rows, device=keys.device).split(height):
             scores = keys.new_zeros(()).expand(len(keys), batch * heads, len(queries), columns)
             positions = flat_heads // heads, flat_heads % heads, queries, keys[0]
-            seen = unexpanded(apply_mod(self.mask_mod, scores, positions, held))
+            seen = unexpanded(apply_mod(self.mask_mod, scores, positions, captured))
             some, every = (
                 F.pad(t, (0, -columns % width)).unflatten(2, (-1, width)) for t in (seen.any(2), seen.all(2))
             )
@@ -100,10 +96,10 @@ class FlexAttention(BlockDerivatives):
 
     def formula(self, *inputs: Tensor) -> Tensor:
         query, _, value = inputs[:3]
-        layout = _Layout(self, inputs)
+        layout = _BlockLayout(self, inputs)
         q, k, v = (t.reshape(-1, *t.shape[-2:]).to(wide_dtype(t.dtype)) for t in inputs[:3])
         outputs = []
-        for region in layout.regions(_block_size(q.device).rows, None):
+        for region in layout.regions(tuning.FLEX_QUERIES.on(q.device), None):
             block = region.block
             s = (q[block.queries] * self.scale) @ k[block.keys].mT
             hidden = F.pad(layout.hidden(region), (region.masked.start, s.shape[2] - region.masked.stop))
@@ -126,13 +122,13 @@ class FlexAttention(BlockDerivatives):
     def weights(
         self, operands: AttentionInputs, inputs: Tensors, tangents: Tensors, sums: Tensors
     ) -> Iterator[Weights]:
-        layout = _Layout(self, inputs)
+        layout = _BlockLayout(self, inputs)
         differentiates = any(t is not None for t in (*tangents, *sums))
-        rows, scores = _block_size(operands.q.device)
+        device = operands.q.device
         # Each block makes a whole gradient of what the mod captures, so a bias with an entry for each score needs few.
         largest = max((t.numel() // layout.samples for t in inputs[layout.first_of_score_mod :]), default=0)
-        scores = max(scores, largest // 8)
-        rows = max(rows, largest // 8 // (layout.heads * operands.k.shape[1]))
+        scores = max(tuning.FLEX_SCORES.on(device), largest // 8)
+        rows = max(tuning.FLEX_QUERIES.on(device), largest // 8 // (layout.heads * operands.k.shape[1]))
         for region in layout.regions(rows, scores):
             z = operands.scores(region.block)
             hidden = layout.kept_hidden(region)
@@ -140,14 +136,16 @@ class FlexAttention(BlockDerivatives):
                 z[..., region.masked].masked_fill_(hidden, -math.inf)
                 yield Weights(region.block, *self.softmax(z, differentiates))
                 continue
-            held, held_tangents, held_sums = (layout.of_score_mod(t, region) for t in (inputs, tangents, sums))
+            captured, captured_tangents, captured_sums = (
+                layout.of_score_mod(t, region) for t in (inputs, tangents, sums)
+            )
             leaves = [
                 t.detach().requires_grad_(tangent is not None or total is not None)
-                for t, tangent, total in zip(held, held_tangents, held_sums)
+                for t, tangent, total in zip(captured, captured_tangents, captured_sums)
             ]
             with torch.set_grad_enabled(differentiates):
                 s = layout.modified(region, z.requires_grad_(differentiates), leaves)
-            graph = _Graph(s, [z, *leaves], held_tangents, held_sums)
+            graph = _ScoreGraph(s, [z, *leaves], captured_tangents, captured_sums)
             p, _, statistics = self.softmax(_filled(s.detach(), region.masked, hidden, -math.inf), differentiates)
             yield _ModifiedWeights(region, p, statistics, hidden, graph)
 
@@ -158,11 +156,6 @@ class FlexAttention(BlockDerivatives):
         if differentiates or not self.statistics:
             return p, None, None
         return p, None, torch.cat([s.logsumexp(-1, keepdim=True), largest], -1)
-
-
-def _block_size(device: torch.device) -> BlockSize:
-    """On a CPU that is more than `attention` takes, since each block runs the mods under vmap."""
-    return BlockSize(128, 1 << 19) if device.type == "cpu" else block_size(device)
 
 
 class _Region(NamedTuple):
@@ -178,7 +171,7 @@ class _Region(NamedTuple):
     """The slice of its keys outside which all tiles are full."""
 
 
-class _Layout:
+class _BlockLayout:
     """How one call is cut into blocks, and the mods on each."""
 
     def __init__(self, settings: FlexAttention, inputs: Tensors) -> None:
@@ -190,7 +183,8 @@ class _Layout:
         self.samples = query.shape[:-4].numel()
         self.heads = query.shape[-4:-2].numel()
         heads = torch.arange(self.heads, device=query.device)
-        self.b, self.h = heads // query.shape[-3], heads % query.shape[-3]
+        self.b = heads // query.shape[-3]
+        self.h = heads % query.shape[-3]
         self.queries = torch.arange(query.shape[-2], device=query.device)
         self.keys = torch.arange(key.shape[-2], device=query.device)
         self.kinds = Broadcast(kinds, query.shape[:-2])
@@ -211,7 +205,8 @@ class _Layout:
                 yield self.region(samples, heads, span, kinds[samples, heads])
 
     def groups(self, most: int) -> Iterator[tuple[slice, slice]]:
-        samples, heads = max(most // self.heads, 1), min(most, self.heads)
+        samples = max(most // self.heads, 1)
+        heads = min(most, self.heads)
         for sample, head in itertools.product(range(0, self.samples, samples), range(0, self.heads, heads)):
             yield slice(sample, min(sample + samples, self.samples)), slice(head, min(head + heads, self.heads))
 
@@ -238,12 +233,12 @@ class _Layout:
         """From one tensor or None for each input, those that belong to what `score_mod` captures."""
         return self.for_samples(tensors[self.first_of_score_mod :], region)
 
-    def modified(self, region: _Region, z: Tensor, held: Tensors) -> Tensor:
+    def modified(self, region: _Region, z: Tensor, captured: Tensors) -> Tensor:
         """`score_mod` of a block's scores."""
         assert self.settings.score_mod is not None
         positions = self.b[region.heads], self.h[region.heads], region.queries, region.keys
         scores = z.unflatten(0, (-1, len(positions[0])))
-        return apply_mod(self.settings.score_mod, scores, positions, held).flatten(0, 1).to(z.dtype)
+        return apply_mod(self.settings.score_mod, scores, positions, captured).flatten(0, 1).to(z.dtype)
 
     def kept_hidden(self, region: _Region) -> Tensor:
         """`hidden`, for plain tensors."""
@@ -263,8 +258,8 @@ class _Layout:
             return keys.new_zeros(1, 1, len(keys), dtype=torch.bool)
         positions = self.b[region.heads], self.h[region.heads], region.queries, keys
         shape = region.samples.stop - region.samples.start, *map(len, positions[1:])
-        held = self.for_samples(self.inputs[4 : self.first_of_score_mod], region)
-        seen = unexpanded(apply_mod(self.settings.mask_mod, keys.new_zeros(()).expand(shape), positions, held))
+        captured = self.for_samples(self.inputs[4 : self.first_of_score_mod], region)
+        seen = unexpanded(apply_mod(self.settings.mask_mod, keys.new_zeros(()).expand(shape), positions, captured))
         seen = seen[0] if seen.shape[:2] == (1, 1) else seen.expand(shape).flatten(0, 1)
         height, width = self.settings.tile
         first_row = region.block.rows.start // height
@@ -282,19 +277,21 @@ def _filled(scores: Tensor, masked: slice, hidden: Tensor, value: float) -> Tens
     return scores
 
 
-class _Graph(NamedTuple):
+class _ScoreGraph(NamedTuple):
     """S in plain autograd, as a function of `leaves`: Z, then the tensors that `score_mod` captures."""
 
     s: Tensor
     leaves: Tensors
-    held_tangents: Tensors
-    held_sums: Tensors
+    captured_tangents: Tensors
+    captured_sums: Tensors
 
 
 class _ModifiedWeights(Weights):
     """f is `score_mod`. Where a key is hidden its derivatives are set to zero, as they may be NaN there."""
 
-    def __init__(self, region: _Region, p: Tensor, statistics: Tensor | None, hidden: Tensor, graph: _Graph) -> None:
+    def __init__(
+        self, region: _Region, p: Tensor, statistics: Tensor | None, hidden: Tensor, graph: _ScoreGraph
+    ) -> None:
         super().__init__(region.block, p, None, statistics)
         self.masked = region.masked
         self.hidden = hidden
@@ -303,7 +300,7 @@ class _ModifiedWeights(Weights):
 
     def pushforward(self, dz: Tensor) -> Tensor:
         # J' T is linear in T, and its own pullback applies J.
-        self.tangents = [dz, *self.graph.held_tangents]
+        self.tangents = [dz, *self.graph.captured_tangents]
         t = torch.zeros_like(dz).requires_grad_()
         grads = _gradients([self.graph.s], [t], self.graph.leaves, create_graph=True)
         return self.visible(_gradients(grads, self.tangents, [t])[0])
@@ -319,7 +316,7 @@ class _ModifiedWeights(Weights):
 
     def accumulate(self, grads: Tensors) -> Tensor:
         """Add up the gradients of the captured tensors, and give that of Z."""
-        for total, grad in zip(self.graph.held_sums, grads[1:]):
+        for total, grad in zip(self.graph.captured_sums, grads[1:]):
             if total is not None and grad is not None:
                 total.add_(grad)
         return self.visible(grads[0])

@@ -7,7 +7,7 @@ a kernel that replays it. If not, the results keep their graph, which is correct
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -22,16 +22,17 @@ from funcgrad._state.random import RandomState
 from funcgrad._state.snapshot import Snapshot
 from funcgrad._torch import calls, levels, saved
 from funcgrad._trees import tree
+from funcgrad._trees.tree import PyTree
 
-Context = Callable[[], AbstractContextManager[object]]
-RunAgain = Callable[[dict[int, Tensor], Context], list[Tensor]]
+ContextFactory = Callable[[], AbstractContextManager[object]]
+RunAgain = Callable[[dict[int, Tensor], ContextFactory], list[Tensor]]
 """Runs the function again, with substitutes by the `id` of the first run's inputs."""
 
 _SAMPLED_VALUES = 64
 
 
 class Rerun(Protocol):
-    def __call__(self, inputs: Tensors, context: Context = nullcontext) -> tuple[Tensor, ...]:
+    def __call__(self, inputs: Tensors, context: ContextFactory = nullcontext) -> tuple[Tensor, ...]:
         """The checkpointed function's outputs from other inputs, computed inside `context()`."""
 
 
@@ -43,12 +44,12 @@ class ReplayPullback(Protocol):
 
 
 def run_checkpointed(
-    fn: Callable[..., Any],
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    context: Context,
+    fn: Callable[..., PyTree],
+    args: tuple[object, ...],
+    kwargs: dict[str, object],
+    context: ContextFactory,
     own_pullback: ReplayPullback | None,
-) -> tuple[Any, str | None]:
+) -> tuple[PyTree, str | None]:
     """`fn(*args, **kwargs)`, and the reason if it could not be checkpointed. Replays run inside `context()`."""
     if not torch.is_grad_enabled():
         return fn(*args, **kwargs), None
@@ -67,15 +68,15 @@ def run_checkpointed(
     with calls.disable_torch_function():
         places = [i for i, t in enumerate(results) if isinstance(t, Tensor) and _is_new(t, probe.first_node)]
         outputs = [results[i] for i in places]
-        obstacle = probe.verdict(outputs) if places else None
+        obstacle = probe.obstacle_to_replay(outputs) if places else None
     if obstacle or not places:
         return result, obstacle
 
     assignable = probe.assignable
 
-    def again(substitutes: dict[int, Tensor], innermost: Context) -> list[Tensor]:
+    def again(substitutes: dict[int, Tensor], innermost: ContextFactory) -> list[Tensor]:
         release_free_pages()
-        call: Any = spec.unflatten([substitutes.get(id(leaf), leaf) for leaf in leaves])
+        call: PyTree = spec.unflatten([substitutes.get(id(leaf), leaf) for leaf in leaves])
         with snapshot.revisited(substitutes), state.replayed(), torch.enable_grad(), autocasts(), context():
             with innermost(), Substituting({key: t for key, t in substitutes.items() if key not in assignable}):
                 results = tree.flatten(fn(*call[0], **call[1]))[0]
@@ -104,7 +105,7 @@ def run_checkpointed(
 
 
 def _with_own_graph(
-    again: RunAgain, tracked: list[int], substitutes: dict[int, Tensor], context: Context
+    again: RunAgain, tracked: list[int], substitutes: dict[int, Tensor], context: ContextFactory
 ) -> list[Tensor]:
     """A replay in which `torch.autograd.grad` works on the `tracked` inputs, whichever transform started it."""
 
@@ -130,8 +131,8 @@ class Substituting(TorchFunctionMode):
         self.substitutes = substitutes
 
     def __torch_function__(
-        self, func: Callable[..., Any], kinds: object, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
+        self, func: Callable[..., PyTree], kinds: object, args: tuple[PyTree, ...] = (), kwargs: PyTree = None
+    ) -> PyTree:
         args, kwargs = tree.substitute_arguments(args, kwargs or {}, self.substitutes)
         return func(*args, **kwargs)
 
@@ -178,13 +179,13 @@ class _Replay(Kernel):
     def formula(self, *inputs: Operand) -> tuple[Tensor, ...]:
         return self.rerun(inputs)
 
-    def rerun(self, inputs: Tensors, context: Context = nullcontext) -> tuple[Tensor, ...]:
+    def rerun(self, inputs: Tensors, context: ContextFactory = nullcontext) -> tuple[Tensor, ...]:
         outputs = self.again({id(original): t for original, t in zip(self.originals, inputs[1:])}, context)
         for first, output in zip(self.fingerprints, outputs):
             _require_same(first, _fingerprint(output))
         return tuple(outputs)
 
-    def randomness(self, info: VmapInfo, in_dims: Sequence[int | None]) -> str:
+    def randomness(self, in_dims: Sequence[int | None]) -> str:
         # A vmap that came later, such as jacrev's, must see the masks of the first run in all of its entries.
         return "same" if in_dims[0] is None else "different"
 
@@ -221,7 +222,7 @@ class _Attach(Kernel):
         return self.replay.jvp(saved, tangents[: self.count])
 
     def vmap(self, info: VmapInfo, in_dims: Sequence[int | None], inputs: Tensors) -> Tensors:
-        replay = Vmapped(self.replay, info, in_dims[: self.count])
+        replay = Vmapped(self.replay, in_dims[: self.count])
         outputs = [
             batch_axis_first(t, axis, info.batch_size).contiguous()
             for t, axis in zip(inputs[self.count :], in_dims[self.count :])

@@ -1,7 +1,6 @@
 """Inspect the first run of a checkpointed function: what it reads, and whether running it again would be the same."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,9 +12,14 @@ from funcgrad._state.random import RandomState
 from funcgrad._state.snapshot import Snapshot
 from funcgrad._torch import calls, levels, saved
 from funcgrad._trees import tree
+from funcgrad._trees.tree import PyTree
+
+_UNKNOWN_TENSOR = "uses a tensor that is neither among its arguments nor held by it or its modules"
 
 
-def _modified_arguments(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[object]:
+def _modified_arguments(
+    func: Callable[..., object], args: tuple[PyTree, ...], kwargs: dict[str, PyTree]
+) -> list[object]:
     if calls.writes_values(func) or kwargs.get("inplace") or (func is F.embedding and kwargs.get("max_norm")):
         return [args[1] if func is F.embedding else args[:1]]
     if func in (F.batch_norm, F.instance_norm) and (kwargs.get("training") or kwargs.get("use_input_stats")):
@@ -34,6 +38,7 @@ class CheckpointProbe(TorchFunctionMode):
         self.inputs = {id(t): t for t in passed} | {key: snapshot.tensors[key] for key in snapshot.scripted}
         """The tensors from outside that it uses."""
         self.made: set[int] = set()
+        """The `id`s of the tensors that it has computed."""
         self.obstacle: str | None = None
         self.first_node = saved.next_node_number()
         self.depth = levels.depth()
@@ -42,8 +47,8 @@ class CheckpointProbe(TorchFunctionMode):
         """The `id`s of what it passed to `torch.autograd.grad` as `inputs`, outside transforms of its own."""
 
     def __torch_function__(
-        self, func: Callable[..., Any], kinds: object, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
+        self, func: Callable[..., PyTree], kinds: object, args: tuple[PyTree, ...] = (), kwargs: PyTree = None
+    ) -> PyTree:
         kwargs = kwargs or {}
         with calls.disable_torch_function():
             self.inspect(func, args, kwargs)
@@ -56,7 +61,7 @@ class CheckpointProbe(TorchFunctionMode):
         """Without the wrappers of the function's own transforms."""
         return next(layer for layer in levels.layers(tensor) if levels.level_of(layer) <= self.depth)
 
-    def inspect(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def inspect(self, func: Callable[..., object], args: tuple[PyTree, ...], kwargs: dict[str, PyTree]) -> None:
         for argument in tree.tensors((args, kwargs)):
             tensor = self.unwrapped(argument)
             if id(tensor) not in self.made and id(tensor) not in self.inputs:
@@ -100,7 +105,7 @@ class CheckpointProbe(TorchFunctionMode):
         ancestors = saved.nodes_since(oldest, [t.grad_fn for t in self.inputs.values()])
         return any(edge in edges for node in ancestors for edge in node.next_functions)
 
-    def verdict(self, outputs: Iterable[Tensor]) -> str | None:
+    def obstacle_to_replay(self, outputs: Iterable[Tensor]) -> str | None:
         """Why the function cannot be run again, or None."""
         if self.state.has_moved_outside_torch():
             return "draws random numbers from Python or NumPy"
@@ -109,8 +114,8 @@ class CheckpointProbe(TorchFunctionMode):
     def has_unknown_input(self, outputs: Iterable[Tensor]) -> bool:
         """Whether, at any level, the graph of the outputs leaves the function other than through a known input."""
         layers = [layer for tensor in self.inputs.values() for layer in levels.layers(tensor) if layer.requires_grad]
-        edges, leaves = {(t.grad_fn, t.output_nr) for t in layers}, {id(t) for t in layers if t.is_leaf}
-        leaves |= self.targets & self.made
+        edges = {(t.grad_fn, t.output_nr) for t in layers}
+        leaves = {id(t) for t in layers if t.is_leaf} | (self.targets & self.made)
         roots = [layer.grad_fn for tensor in outputs for layer in levels.layers(tensor)]
         return any(
             saved.node_number(edge[0]) < self.first_node
@@ -120,6 +125,3 @@ class CheckpointProbe(TorchFunctionMode):
             for edge in node.next_functions
             if edge[0] is not None
         )
-
-
-_UNKNOWN_TENSOR = "uses a tensor that is neither among its arguments nor held by it or its modules"

@@ -24,7 +24,7 @@ class Eigen(BatchedKernel):
         return *outputs, *inputs
 
     def jvp(self, saved: Tensors, tangents: Tensors) -> Tensors:
-        return _Tangent(self.is_hermitian)(*saved[:2], *tangents)
+        return _EigenTangent(self.is_hermitian)(*saved[:2], *tangents)
 
     def backward(self, saved: Tensors, cotangents: Tensors, wanted: Sequence[bool]) -> Tensors:
         values, vectors, matrix = saved
@@ -32,11 +32,11 @@ class Eigen(BatchedKernel):
             _require_no_phase(vectors, cotangents[1])
         # The tangent is linear in dA, so any dA gives the same pullback.
         inputs = values, vectors, torch.zeros_like(matrix)
-        return _Tangent(self.is_hermitian).backward(inputs, cotangents, (False, False, True))[2:]
+        return _EigenTangent(self.is_hermitian).backward(inputs, cotangents, (False, False, True))[2:]
 
 
 @dataclass(frozen=True)
-class _Tangent(BatchedKernel):
+class _EigenTangent(BatchedKernel):
     """(L, V, dA) -> (dL, dV).
 
     With P = V^-1 dA V, dL is the diagonal of P, and dV = V X with X_ij = P_ij / (L_j - L_i) off the diagonal. The

@@ -39,11 +39,11 @@ class _Bilinear(Kernel):
     """A kernel of (left, right, groups) that is linear in each of the first two."""
 
     def jvp(self, saved: Tensors, tangents: Tensors) -> Tensors:
-        return _Tangent(self)(*saved, *tangents[:2])
+        return _BilinearTangent(self)(*saved, *tangents[:2])
 
 
 @dataclass(frozen=True)
-class _Tangent(Kernel):
+class _BilinearTangent(Kernel):
     """d B(left, right) = B(d left, right) + B(left, d right), without the terms whose tangent is zero."""
 
     product: _Bilinear

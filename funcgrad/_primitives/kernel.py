@@ -60,9 +60,9 @@ class Kernel:
 
     def vmap(self, info: VmapInfo, in_dims: Sequence[int | None], inputs: Tensors) -> Tensors:
         """The outputs, each with the vmapped axis in front."""
-        return Vmapped(self, info, in_dims)(*inputs)
+        return Vmapped(self, in_dims)(*inputs)
 
-    def randomness(self, info: VmapInfo, in_dims: Sequence[int | None]) -> str:
+    def randomness(self, in_dims: Sequence[int | None]) -> str:
         """How the formula draws random numbers along a vmapped axis. `in_dims` starts with this kernel's inputs."""
         return "error"
 
@@ -209,7 +209,7 @@ def pull_back(formula: Formula, inputs: Tensors, cotangents: Tensors, wanted: Se
     return tuple(pullback([cotangents[i] for i in live], retain_graph=create_graph, create_graph=create_graph))
 
 
-def vjp(fn: Callable[..., list[Tensor]], primals: Sequence[Tensor]) -> tuple[list[Tensor], Callable[..., Any]]:
+def vjp(fn: Callable[..., list[Tensor]], primals: Sequence[Tensor]) -> tuple[list[Tensor], Callable[..., Tensors]]:
     """`torch.func.vjp`. Outside transforms, plain autograd is cheaper and runs Functions with no `setup_context`."""
     if levels.depth():
         return torch.func.vjp(fn, *primals)[:2]
@@ -253,8 +253,8 @@ class _Derived(Kernel):
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
 
-    def randomness(self, info: VmapInfo, in_dims: Sequence[int | None]) -> str:
-        return self.kernel.randomness(info, in_dims)
+    def randomness(self, in_dims: Sequence[int | None]) -> str:
+        return self.kernel.randomness(in_dims)
 
 
 class _Pullback(_Derived):
@@ -283,9 +283,9 @@ class _Pushforward(_Derived):
 class Vmapped(_Derived):
     """A kernel's formula under `vmap`."""
 
-    def __init__(self, kernel: Kernel, info: VmapInfo, in_dims: Sequence[int | None]) -> None:
+    def __init__(self, kernel: Kernel, in_dims: Sequence[int | None]) -> None:
         super().__init__(kernel)
-        self.mapped = torch.vmap(kernel.formula, tuple(in_dims), randomness=kernel.randomness(info, in_dims))
+        self.mapped = torch.vmap(kernel.formula, tuple(in_dims), randomness=kernel.randomness(in_dims))
 
     def formula(self, *inputs: Operand) -> tuple[Tensor, ...]:
         return self.mapped(*inputs)

@@ -35,9 +35,8 @@ class Normalise(SecondOrderOp):
         mean = cache[1].contiguous()
         r = cache[2].contiguous()
         only_input = [True, False, False]
-        return torch.ops.aten.native_layer_norm_backward(tangents[0], x, x.shape[-1:], mean, r, None, None, only_input)[
-            0
-        ]
+        grads = torch.ops.aten.native_layer_norm_backward(tangents[0], x, x.shape[-1:], mean, r, None, None, only_input)
+        return grads[0]
 
     @fused_by(normalise_curvature)
     def curvature(

@@ -3,19 +3,19 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from funcgrad._primitives.kernel import BatchedKernel, Operand, Tensors
+from funcgrad._runtime import tuning
+from funcgrad._runtime.devices import wide_dtype
+from funcgrad._runtime.sizes import broadcasts_to
 
-# A step over this many entries already outweighs the cost of calling it.
-_WIDE_STEP = {"cpu": 1 << 13}
-_WIDE_STEP_ELSEWHERE = 1 << 21
 
-
-def linear_recurrence(a: Any, b: Tensor, dim: int = 0, *, initial: Any = None, reverse: bool = False) -> Tensor:
+def linear_recurrence(
+    a: Tensor | complex, b: Tensor, dim: int = 0, *, initial: Tensor | complex | None = None, reverse: bool = False
+) -> Tensor:
     """All of `h[t] = a[t] * h[t-1] + b[t]` along `dim`, from `h[-1] = initial` (zero by default).
 
     It never divides or takes logarithms, so `a` may be zero, negative, tiny or complex.
@@ -41,14 +41,10 @@ def linear_recurrence(a: Any, b: Tensor, dim: int = 0, *, initial: Any = None, r
     if not tensors or a is None or b is None or not all(isinstance(x, Tensor | int | float | complex) for x in given):
         raise TypeError("a, b and initial must be tensors or numbers, with a tensor among them.")
     dtype = torch.result_type(a, b)
-    dtype = dtype if initial is None else torch.result_type(torch.empty(1, dtype=dtype), initial)
-    wide = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
-    a, b, initial = (
-        x.to(tensors[0].device if x.ndim == 0 else x.device, wide)
-        if isinstance(x, Tensor)
-        else tensors[0].new_full((), x, dtype=wide)
-        for x in (a, b, 0 if initial is None else initial)
-    )
+    if initial is not None:
+        dtype = torch.result_type(torch.empty(1, dtype=dtype), initial)
+    wide = wide_dtype(dtype) if dtype.is_floating_point else dtype
+    a, b, initial = (_as_tensor(x, tensors[0], wide) for x in (a, b, 0 if initial is None else initial))
     try:
         shape = a.shape if a.shape == b.shape else torch.broadcast_shapes(a.shape, b.shape)
     except RuntimeError:
@@ -59,11 +55,18 @@ def linear_recurrence(a: Any, b: Tensor, dim: int = 0, *, initial: Any = None, r
         raise ValueError(f"dim is {dim}, but a and b broadcast to {tuple(shape)}. Pass the axis of time.")
     dim = dim % len(shape) - len(shape)
     step = tuple(size for axis, size in enumerate(shape, -len(shape)) if axis != dim)
-    if initial.ndim > len(step) or any(size not in (1, full) for size, full in zip(initial.shape[::-1], step[::-1])):
+    if not broadcasts_to(initial.shape, step):
         raise ValueError(f"initial has shape {tuple(initial.shape)}. Pass one that broadcasts to a step, {step}.")
     if 0 in shape:
         return (a * b).to(dtype)
     return Recurrence(dim, reverse)(a.expand(shape), b.expand(shape), initial.expand(step).unsqueeze(dim))[0].to(dtype)
+
+
+def _as_tensor(value: Tensor | complex, like: Tensor, dtype: torch.dtype) -> Tensor:
+    """Numbers, and tensors with no axes, go to the device of `like`."""
+    if not isinstance(value, Tensor):
+        return like.new_full((), value, dtype=dtype)
+    return value.to(value.device if value.ndim else like.device, dtype)
 
 
 @dataclass(frozen=True)
@@ -97,7 +100,8 @@ class Recurrence(_AlongTime):
 
     def backward(self, saved: Tensors, cotangents: Tensors, wanted: Sequence[bool]) -> Tensors:
         # The total gradient of h runs the other way: g[t] = a[t+1] g[t+1] + cotangent[t].
-        (a, h, initial), back = saved, Recurrence(self.dim, not self.reverse)
+        a, h, initial = saved
+        back = Recurrence(self.dim, not self.reverse)
         zero = torch.zeros_like(initial)
         (g,) = back(back.delayed(a, zero).conj(), cotangents[0], zero)
         return (
@@ -107,19 +111,19 @@ class Recurrence(_AlongTime):
         )
 
     def jvp(self, saved: Tensors, tangents: Tensors) -> Tensors:
-        return _Tangent(self.dim, self.reverse)(*saved, *tangents)
+        return _RecurrenceTangent(self.dim, self.reverse)(*saved, *tangents)
 
 
-class _Tangent(_AlongTime):
+class _RecurrenceTangent(_AlongTime):
     """dh[t] = a[t] dh[t-1] + (da[t] h[t-1] + db[t])"""
 
     def formula(self, *inputs: Operand) -> tuple[Tensor, ...]:
         a, h, initial, da, db, dinitial = inputs
         source = torch.zeros_like(h) if db is None else db
-        source = source if da is None else source + da * self.delayed(h, initial)
-        return Recurrence(self.dim, self.reverse)(
-            a, source, torch.zeros_like(initial) if dinitial is None else dinitial
-        )
+        if da is not None:
+            source = source + da * self.delayed(h, initial)
+        start = torch.zeros_like(initial) if dinitial is None else dinitial
+        return Recurrence(self.dim, self.reverse)(a, source, start)
 
 
 def _by_steps(a: Tensor, b: Tensor, state: Tensor, out: Tensor, reverse: bool) -> Tensor:
@@ -132,15 +136,16 @@ def _by_steps(a: Tensor, b: Tensor, state: Tensor, out: Tensor, reverse: bool) -
 
 def _by_chunks(a: Tensor, b: Tensor, state: Tensor, out: Tensor, reverse: bool) -> None:
     """Step through all chunks at once, twice: from zero to find what each adds, then from its true starting state."""
-    length, wide = len(a), _WIDE_STEP.get(a.device.type, _WIDE_STEP_ELSEWHERE)
-    count = min(math.isqrt(length), wide // state.numel())
+    length = len(a)
+    count = min(math.isqrt(length), tuning.RECURRENCE_STEP_ENTRIES.on(a.device) // state.numel())
     if count < 4:
         _by_steps(a, b, state, out, reverse)
         return
     covered = length - length % count
     whole, rest = (slice(-covered, None), slice(-covered)) if reverse else (slice(covered), slice(covered, None))
     a_c, b_c, out_c = (t[whole].unflatten(0, (count, -1)).transpose(0, 1) for t in (a, b, out))
-    gain, added = torch.ones_like(out_c[0]), torch.zeros_like(out_c[0])
+    gain = torch.ones_like(out_c[0])
+    added = torch.zeros_like(gain)
     steps = list(zip(a_c.unbind(), b_c.unbind()))
     for a_t, b_t in reversed(steps) if reverse else steps:
         torch.addcmul(b_t, a_t, added, out=added)

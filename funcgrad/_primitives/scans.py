@@ -1,16 +1,16 @@
 """Scans of a user's function. They only slice, call and join, so they work under every transform."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from funcgrad._trees import tree
 from funcgrad._trees.layouts import tensor_leaves
+from funcgrad._trees.tree import PyTree
 
 
-def along(xs: tree.PyTree, dim: int) -> tuple[list[Tensor], tree.Spec, int]:
+def scanned_leaves(xs: PyTree, dim: int) -> tuple[list[Tensor], tree.Spec, int]:
     """The tensors of `xs`, its structure, and the length that they share on `dim`."""
     leaves, spec = tensor_leaves(xs, "xs")
     for i, leaf in enumerate(leaves):
@@ -26,7 +26,7 @@ def along(xs: tree.PyTree, dim: int) -> tuple[list[Tensor], tree.Spec, int]:
     return leaves, spec, leaves[0].shape[dim]
 
 
-def _matched(value: tree.PyTree, spec: tree.Spec, what: str) -> list[Tensor]:
+def _matched(value: PyTree, spec: tree.Spec, what: str) -> list[Tensor]:
     """The tensors of `value`, in the order of `spec`. Dicts are matched by key."""
     leaves, found = tree.flatten(value)
     if found.paths() != spec.paths():
@@ -40,7 +40,7 @@ def _matched(value: tree.PyTree, spec: tree.Spec, what: str) -> list[Tensor]:
     return leaves
 
 
-def joined(parts: Sequence[tree.PyTree], join: Callable[[list[Tensor]], Tensor]) -> tree.PyTree:
+def join_trees(parts: Sequence[PyTree], join: Callable[[list[Tensor]], Tensor]) -> PyTree:
     """One tree from many, leaf by leaf."""
     spec = tree.flatten(parts[0])[1]
     columns = list(zip(*(_matched(part, spec, "y") for part in parts)))
@@ -54,11 +54,11 @@ def joined(parts: Sequence[tree.PyTree], join: Callable[[list[Tensor]], Tensor])
 
 
 def loop(
-    fn: Callable[[Any, Any], Any], spec: tree.Spec, reverse: bool, carry: Any, leaves: Sequence[Tensor]
-) -> tuple[Any, Any]:
+    fn: Callable[[PyTree, PyTree], PyTree], spec: tree.Spec, reverse: bool, carry: PyTree, leaves: Sequence[Tensor]
+) -> tuple[PyTree, PyTree]:
     """The last carry and the stacked ys. `unbind` has one backward node; indexing each step would be quadratic."""
 
-    def step(carry: Any, x: Sequence[Tensor]) -> tuple[Any, Any]:
+    def step(carry: PyTree, x: Sequence[Tensor]) -> tuple[PyTree, PyTree]:
         result = fn(carry, spec.unflatten(x))
         if not (isinstance(result, tuple | list) and len(result) == 2):
             raise TypeError(f"fn returned a {type(result).__name__}. Return a pair (carry, y); y may be None.")
@@ -68,14 +68,17 @@ def loop(
         # One step on zeros gives the shapes of the empty ys.
         y = step(carry, [leaf.sum(0, dtype=leaf.dtype) for leaf in leaves])[1]
         return carry, tree.map_tensors(lambda t: t[None][:0], y)
-    steps, ys = list(zip(*(leaf.unbind() for leaf in leaves))), []
+    steps = list(zip(*(leaf.unbind() for leaf in leaves)))
+    ys = []
     for x in reversed(steps) if reverse else steps:
         carry, y = step(carry, x)
         ys.append(y)
-    return carry, joined(ys[::-1] if reverse else ys, torch.stack)
+    return carry, join_trees(ys[::-1] if reverse else ys, torch.stack)
 
 
-def by_pairs(op: Callable[[Any, Any], Any], spec: tree.Spec, dim: int, leaves: list[Tensor]) -> list[Tensor]:
+def pairwise_scan(
+    op: Callable[[PyTree, PyTree], PyTree], spec: tree.Spec, dim: int, leaves: list[Tensor]
+) -> list[Tensor]:
     """Inclusive scan in logarithmic depth and linear work: scan the products of pairs, then fill in between."""
 
     def cut(tensors: list[Tensor], *bounds: int | None) -> list[Tensor]:
@@ -92,14 +95,15 @@ def by_pairs(op: Callable[[Any, Any], Any], spec: tree.Spec, dim: int, leaves: l
         return results
 
     def interleave(even: Tensor, odd: Tensor) -> Tensor:
-        axis, pairs = dim % even.ndim, odd.shape[dim]
+        axis = dim % even.ndim
+        pairs = odd.shape[dim]
         interleaved = torch.stack([even.narrow(axis, 0, pairs), odd], axis + 1).flatten(axis, axis + 1)
         return interleaved if even.shape[axis] == pairs else torch.cat([interleaved, even.narrow(axis, pairs, 1)], axis)
 
     length = leaves[0].shape[dim]
     if length < 2:
         return [leaf.clone() for leaf in leaves]
-    odd = by_pairs(op, spec, dim, combine(cut(leaves, 0, -1, 2), cut(leaves, 1, None, 2)))
+    odd = pairwise_scan(op, spec, dim, combine(cut(leaves, 0, -1, 2), cut(leaves, 1, None, 2)))
     even = cut(leaves, 1)
     if length > 2:
         later = combine(cut(odd, (length - 1) // 2), cut(leaves, 2, None, 2))

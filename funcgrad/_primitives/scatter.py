@@ -9,6 +9,7 @@ from torch import Tensor
 
 from funcgrad._primitives.kernel import is_inexact
 from funcgrad._primitives.segments import Extreme, Gather, SegmentProduct, SegmentSum
+from funcgrad._runtime.sizes import broadcasts_to
 from funcgrad._torch import levels
 
 _REDUCTIONS = ("sum", "add", "mean", "min", "max", "mul")
@@ -134,7 +135,7 @@ def _aligned(src: Tensor, index: Tensor, dim: int) -> tuple[Tensor, int]:
     axis = dim % src.ndim
     shape = [1] * (axis if index.ndim == 1 else 0) + list(index.shape)
     shape += [1] * (src.ndim - len(shape))
-    if len(shape) > src.ndim or any(size not in (1, full) for size, full in zip(shape, src.shape)):
+    if not broadcasts_to(shape, src.shape):
         raise ValueError(
             f"index has shape {tuple(index.shape)}, which does not broadcast to src, {tuple(src.shape)}, with "
             f"dim={dim}. Pass a vector of length {src.shape[axis]}, or a tensor with the leading axes of src."

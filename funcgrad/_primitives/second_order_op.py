@@ -63,14 +63,14 @@ class SecondOrderOp:
 class _Stage(BatchedKernel):
     """A kernel of (inputs, cache, rest). Its formula ignores the cache, so derivatives flow through the inputs only."""
 
-    def __init__(self, smooth: SecondOrderOp, inputs: int, cached: int, wanted: Sequence[bool] = ()) -> None:
-        self.smooth = smooth
+    def __init__(self, op: SecondOrderOp, inputs: int, cached: int, wanted: Sequence[bool] = ()) -> None:
+        self.op = op
         self.inputs = inputs
         self.known = inputs + cached
         self.wanted = wanted
 
     def as_step(self) -> tuple[str, dict[str, object]] | None:
-        if (own := self.smooth.as_step()) is None:
+        if (own := self.op.as_step()) is None:
             return None
         stage = next(name for name, kind in STAGES.items() if kind is type(self))
         return own[0], {**own[1], "stage": stage, "cached": self.known - self.inputs, "wanted": list(self.wanted)}
@@ -79,17 +79,17 @@ class _Stage(BatchedKernel):
         return tensors[: self.inputs], tensors[self.inputs : self.known], tensors[self.known :]
 
     def stage(self, kind: type["_Stage"], known: Tensors, *rest: Operand, wanted: Sequence[bool] = ()) -> Tensors:
-        return kind(self.smooth, self.inputs, len(known) - self.inputs, wanted)(*known, *rest)
+        return kind(self.op, self.inputs, len(known) - self.inputs, wanted)(*known, *rest)
 
     def outputs(self, *inputs: Operand) -> tuple[Tensor]:
-        return (self.smooth.formula(*inputs),)
+        return (self.op.formula(*inputs),)
 
     def second_order(
         self, known: Tensors, cotangent: Tensor, tangents: Tensors, wanted: Sequence[bool]
     ) -> list[Operand]:
         """H(cotangent) tangents for each wanted input, then None for the cache."""
         wanted = wanted[: self.inputs]
-        if self.smooth.reads_output_tangent:
+        if self.op.reads_output_tangent:
             tangents = [*tangents, None]
         values = self.stage(_Curvature, known, cotangent, None, *tangents, wanted=wanted) if any(wanted) else ()
         return spread(values, wanted) + [None] * (self.known - self.inputs)
@@ -100,7 +100,7 @@ class _Value(_Stage):
         return self.outputs(*inputs)
 
     def run(self, *inputs: Operand) -> tuple[Operand, ...]:
-        return self.smooth.forward(inputs)
+        return self.op.forward(inputs)
 
     def count_results(self, outputs: Tensors) -> int:
         return 1
@@ -115,7 +115,7 @@ class _Value(_Stage):
         return self.stage(_Tangent, self.detach_output(saved), *tangents)
 
     def detach_output(self, saved: Tensors) -> Tensors:
-        if self.smooth.reads_output_tangent:
+        if self.op.reads_output_tangent:
             return saved
         return (*saved[: self.inputs], saved[self.inputs].detach(), *saved[self.inputs + 1 :])
 
@@ -129,7 +129,7 @@ class _Gradient(_Stage):
 
     def run(self, *tensors: Operand) -> tuple[Operand, ...]:
         inputs, cache, (cotangent,) = self.split(tensors)
-        return tuple(self.smooth.pullback(inputs, cache, cotangent, self.wanted))
+        return tuple(self.op.pullback(inputs, cache, cotangent, self.wanted))
 
     def backward(self, saved: Tensors, cotangents: Tensors, wanted: Sequence[bool]) -> Tensors:
         known, tangents = saved[:-1], spread(cotangents, self.wanted)
@@ -137,7 +137,7 @@ class _Gradient(_Stage):
         return [*self.second_order(known, saved[-1], tangents, wanted), of_cotangent]
 
     def jvp(self, saved: Tensors, tangents: Tensors) -> Tensors:
-        read = tangents[: self.inputs + self.smooth.reads_output_tangent]
+        read = tangents[: self.inputs + self.op.reads_output_tangent]
         return self.stage(_Curvature, saved[:-1], saved[-1], tangents[-1], *read, wanted=self.wanted)
 
 
@@ -149,7 +149,7 @@ class _Tangent(_Stage):
         return push_forward(self.outputs, inputs, tangents)
 
     def run(self, *tensors: Operand) -> tuple[Operand, ...]:
-        return (self.smooth.pushforward(*self.split(tensors)),)
+        return (self.op.pushforward(*self.split(tensors)),)
 
     def backward(self, saved: Tensors, cotangents: Tensors, wanted: Sequence[bool]) -> Tensors:
         known, linear = saved[: self.known], wanted[self.known :]
@@ -171,15 +171,15 @@ class _Curvature(_Stage):
     def run(self, *tensors: Operand) -> tuple[Operand, ...]:
         inputs, cache, (cotangent, cotangent_tangent, *tangents) = self.split(tensors)
         if any(t is not None for t in tangents[: self.inputs]):
-            return tuple(self.smooth.curvature(inputs, cache, cotangent, cotangent_tangent, tangents, self.wanted))
+            return tuple(self.op.curvature(inputs, cache, cotangent, cotangent_tangent, tangents, self.wanted))
         linear = torch.zeros_like(cotangent) if cotangent_tangent is None else cotangent_tangent
-        return tuple(self.smooth.pullback(inputs, cache, linear, self.wanted))
+        return tuple(self.op.pullback(inputs, cache, linear, self.wanted))
 
 
 def second_order_op_of(node: Node) -> SecondOrderOp | None:
     """The function that a node of autograd's graph belongs to, if it is one of these."""
     kernel = getattr(node, "kernel", None)
-    return kernel.smooth if isinstance(kernel, _Stage) else None
+    return kernel.op if isinstance(kernel, _Stage) else None
 
 
 STAGES = {"value": _Value, "gradient": _Gradient, "tangent": _Tangent, "curvature": _Curvature}

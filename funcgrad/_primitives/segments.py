@@ -103,7 +103,8 @@ class SegmentProduct(_Reduction):
 
     def formula(self, *inputs: Operand) -> tuple[Tensor, ...]:
         values, index = inputs
-        dim, count = self.dim, inputs[0].shape[self.dim]
+        dim = self.dim
+        count = values.shape[dim]
         index, order = index.sort(dim=dim, stable=True)
         values = Gather(dim, count)(values, order)[0]
         position = torch.arange(count, device=index.device).view(-1, *[1] * (-1 - dim))
@@ -113,7 +114,8 @@ class SegmentProduct(_Reduction):
             same_group = (index == index.roll(reach, dim)) & (position >= reach)
             if not levels.physical(same_group).any():
                 break
-            values, reach = values * torch.where(same_group, values.roll(reach, dim), 1), 2 * reach
+            values = values * torch.where(same_group, values.roll(reach, dim), 1)
+            reach *= 2
         last = (index != index.roll(-1, dim)) | (position == count - 1)
         empty = self.sum(last.to(torch.int64), index) == 0
         return (self.sum(torch.where(last, values, 0), index) + empty,)

@@ -7,7 +7,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from funcgrad._errors import LIBRARIES
 from funcgrad._primitives.checkpoint import ReplayPullback, run_checkpointed
@@ -15,6 +15,7 @@ from funcgrad._rules import registry, scope
 from funcgrad._rules.mode import composable
 from funcgrad._rules.registry import redirects
 from funcgrad._torch import calls, redirect
+from funcgrad._trees.tree import PyTree
 
 T = TypeVar("T")
 
@@ -46,7 +47,7 @@ def checkpoint(fn: Callable[..., T], /, *args: object, **kwargs: object) -> T:
     torch.Size([5, 3])
     """
     if not callable(fn):
-        raise TypeError(f"fn is a {type(fn).__name__}. Pass the function and its arguments apart: checkpoint(fn, x).")
+        raise TypeError(f"fn is a {type(fn).__name__}. Pass the function, then its arguments: checkpoint(fn, x).")
     result = registry.dispatch(checkpoint, (fn, *args), kwargs)
     return checkpointed(fn, args, kwargs) if result is NotImplemented else result
 
@@ -98,7 +99,7 @@ def _for_function(kwargs: dict[str, T]) -> dict[str, T]:
 
 
 @redirects(calls.checkpoint_function())
-def _stock_checkpoint(original: object, /, function: Callable[..., T], *args: object, **kwargs: Any) -> T:
+def _stock_checkpoint(original: object, /, function: Callable[..., T], *args: object, **kwargs: PyTree) -> T:
     contexts = kwargs.get("context_fn")
     kwargs = _for_function(kwargs)
     # A dispatch mode is a policy of selective checkpointing, which only chooses what to keep.

@@ -12,8 +12,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from funcgrad._rules.operands import is_constant
-from funcgrad._rules.registry import redirects
+from funcgrad._rules.registry import redirects, rule
 from funcgrad._torch import calls, modules
+
+
+@rule(calls.mask_is_left_aligned)
+def _mask_is_left_aligned(source: Tensor, mask: Tensor) -> bool:
+    """The encoder reads the padding mask to choose its nested path, which it never takes under a mode."""
+    return False
 
 
 def _is_inference(layer: nn.TransformerEncoderLayer, src: Tensor) -> bool:

@@ -26,10 +26,6 @@ _MOST_SHORT_KEYS = 256
 _Result = Tensor | tuple[Tensor, object]
 
 
-def _redirect() -> redirect.Redirect:
-    return redirect.of_function(stock.flex_attention)  # type: ignore[arg-type]
-
-
 @registry.redirects(stock.flex_attention)
 def _routed(original: Callable[..., _Result], /, *args: object, **kwargs: object) -> _Result:
     return _flex_attention(False, *args, **kwargs)  # type: ignore[arg-type]
@@ -38,7 +34,8 @@ def _routed(original: Callable[..., _Result], /, *args: object, **kwargs: object
 def for_reference() -> list[tuple[redirect.Redirect, redirect.Handler]]:
     """Redirects under which `flex_attention` is its formula in plain autograd, with the user's own mods."""
     plain = lambda original, /, *args, **kwargs: _flex_attention(True, *args, **kwargs)
-    return [(_redirect(), plain), *registry.handlers_of(flex_block_masks)]
+    place = redirect.of_function(stock.flex_attention)  # type: ignore[arg-type]
+    return [(place, plain), *registry.handlers_of(flex_block_masks)]
 
 
 def _flex_attention(

@@ -43,7 +43,7 @@ def untraced(mod: Mod, obstacle: str | None = None) -> TracedMod:
 
 def trace(mod: Mod, score: Tensor) -> TracedMod:
     """Run the mod on the first position, with this example of a score."""
-    recorder = _Recorder()
+    recorder = _ModRecorder()
 
     def run(*scalars: Tensor) -> Tensor:
         recorder.start(scalars)
@@ -62,10 +62,10 @@ def trace(mod: Mod, score: Tensor) -> TracedMod:
             torch.vmap(run)(score.reshape(1), *indices)
     except _Untraceable as error:
         return untraced(mod, str(error))
-    held = sorted(recorder.held)
-    program = _Program(recorder.steps, held, recorder.result)
+    captured = sorted(recorder.captured)
+    program = _RecordedMod(recorder.steps, captured, recorder.result)
     # A scalar on the CPU may be combined with tensors on any device, but a kernel gives it an axis.
-    tensors = [recorder.values[place].to(score.device) for place in held]
+    tensors = [recorder.values[place].to(score.device) for place in captured]
     return TracedMod(program, tensors, recorder.reads, None)
 
 
@@ -80,7 +80,7 @@ class _TensorRef:
     place: int
 
 
-class _Step(NamedTuple):
+class _ModStep(NamedTuple):
     func: TorchFunction
     leaves: list[tree.Leaf]
     spec: tree.Spec
@@ -91,13 +91,13 @@ class _Step(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)  # vmap takes the repr of its function on every call.
-class _Program:
-    steps: list[_Step]
-    held: list[int]
+class _RecordedMod:
+    steps: list[_ModStep]
+    captured: list[int]
     result: int
 
     def __call__(self, *inputs: Tensor) -> Tensor:
-        values = dict(zip([SCORE, BATCH, HEAD, QUERY, KEY, *self.held], inputs, strict=True))
+        values = dict(zip([SCORE, BATCH, HEAD, QUERY, KEY, *self.captured], inputs, strict=True))
         with scope.fresh(), composable():
             for step in self.steps:
                 leaves = [values[leaf.place] if isinstance(leaf, _TensorRef) else leaf for leaf in step.leaves]
@@ -107,15 +107,15 @@ class _Program:
         return values[self.result]
 
 
-class _Recorder(TorchFunctionMode):
+class _ModRecorder(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.values: list[Tensor] = []
         """Every tensor that a step takes or gives. Keeping them alive keeps their `id`s unique."""
         self.places: dict[int, int] = {}
-        self.held: set[int] = set()
+        self.captured: set[int] = set()
         self.reads: set[int] = set()
-        self.steps: list[_Step] = []
+        self.steps: list[_ModStep] = []
         self.level = 0
         self.result = 0
 
@@ -135,14 +135,14 @@ class _Recorder(TorchFunctionMode):
     def varies(self, tensor: Tensor) -> bool:
         """Whether it has been computed from the scalars."""
         if id(tensor) in self.places:
-            return self.places[id(tensor)] not in self.held
+            return self.places[id(tensor)] not in self.captured
         if any(levels.level_of(layer) >= self.level for layer in levels.layers(tensor)):
             raise _Untraceable("calls TorchScript, a transform or other code whose torch calls cannot be seen")
         return False
 
     def place_of(self, tensor: Tensor) -> int:
         if not self.varies(tensor) and id(tensor) not in self.places:
-            self.held.add(self.add(tensor))
+            self.captured.add(self.add(tensor))
         place = self.places[id(tensor)]
         if place <= KEY:
             self.reads.add(place)
@@ -197,7 +197,7 @@ class _Recorder(TorchFunctionMode):
         result = func(*call[0], **call[1])
         if not (tensors := tree.tensors(result)):
             raise _Untraceable(f"reads a value into Python by {name}")
-        self.steps.append(_Step(func, leaves, spec, list(map(self.add, tensors)), not torch.is_grad_enabled()))
+        self.steps.append(_ModStep(func, leaves, spec, list(map(self.add, tensors)), not torch.is_grad_enabled()))
         return result
 
 

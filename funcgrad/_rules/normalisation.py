@@ -17,6 +17,7 @@ from funcgrad._rules import scope
 from funcgrad._rules.autocast import autocast_as
 from funcgrad._rules.operands import Result, count_temporaries, tangent_is_differentiated
 from funcgrad._rules.registry import built_in, rule
+from funcgrad._runtime.devices import wide_dtype
 from funcgrad._torch import calls, levels
 
 
@@ -148,7 +149,7 @@ def _with_running_statistics(
     input: Tensor, weight: Tensor | None, bias: Tensor | None, mean: Tensor, variance: Tensor, eps: float
 ) -> Tensor:
     """One scale and one shift for each channel, worked out in full precision."""
-    scale = (variance.to(torch.promote_types(variance.dtype, torch.float32)) + eps).rsqrt()
+    scale = (variance.to(wide_dtype(variance.dtype)) + eps).rsqrt()
     if weight is not None:
         scale = scale * weight
     shift = -mean * scale
@@ -173,7 +174,7 @@ def _rms_norm(
         return NotImplemented
     if not (_has_valid_shapes(input, normalized_shape, weight) and _ends_in(input, normalized_shape)):
         return NotImplemented
-    wide = input.to(torch.promote_types(input.dtype, torch.float32))
+    wide = input.to(wide_dtype(input.dtype))
     if eps is None:
         eps = torch.finfo(wide.dtype).eps
     count_temporaries(wide, 2)

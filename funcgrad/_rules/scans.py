@@ -41,7 +41,7 @@ def scan(
     """
     if checkpoint_every is not None and not (isinstance(checkpoint_every, numbers.Integral) and checkpoint_every > 0):
         raise ValueError(f"checkpoint_every is {checkpoint_every!r}. Pass a positive number of steps, or None.")
-    leaves, spec, length = scans.along(xs, 0)
+    leaves, spec, length = scans.scanned_leaves(xs, 0)
     # A checkpoint's warning names the function that is wrapped.
     run = functools.update_wrapper(functools.partial(scans.loop, fn, spec, reverse), fn, updated=())
     with composable():
@@ -53,7 +53,7 @@ def scan(
         for segment in reversed(segments) if reverse else segments:
             carry, ys = checkpoint(run, carry, segment)
             parts.append(ys)
-        return carry, scans.joined(parts[::-1] if reverse else parts, torch.cat)
+        return carry, scans.join_trees(parts[::-1] if reverse else parts, torch.cat)
 
 
 def associative_scan(
@@ -80,7 +80,7 @@ def associative_scan(
     >>> associative_scan(torch.add, torch.arange(5))
     tensor([ 0,  1,  3,  6, 10])
     """
-    leaves, spec, _ = scans.along(xs, dim)
+    leaves, spec, _ = scans.scanned_leaves(xs, dim)
     with composable():
-        results = scans.by_pairs(op, spec, dim, [leaf.flip(dim) for leaf in leaves] if reverse else leaves)
+        results = scans.pairwise_scan(op, spec, dim, [leaf.flip(dim) for leaf in leaves] if reverse else leaves)
         return spec.unflatten([result.flip(dim) for result in results] if reverse else results)

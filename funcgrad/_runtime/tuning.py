@@ -53,3 +53,16 @@ SKETCH_ENTRIES = PerDevice(1 << 18, 1 << 23)
 
 MEMORY_TRAFFIC_COST = PerDevice(40, 80)
 """Writing an entry to memory and reading it back takes about as long as this many float32 multiplications."""
+
+ATTENTION_QUERIES = PerDevice(64, 512)
+"""How many queries a block of attention has."""
+
+ATTENTION_SCORES = PerDevice(1 << 17, 1 << 24)
+"""A block of attention takes as many heads as keep it within this number of scores, and at least one."""
+
+FLEX_QUERIES = PerDevice(128, 512)
+FLEX_SCORES = PerDevice(1 << 19, 1 << 24)
+"""The same for `flex_attention`. On a CPU its blocks are larger, since each runs the mods under vmap."""
+
+RECURRENCE_STEP_ENTRIES = PerDevice(1 << 13, 1 << 21)
+"""A step of a linear recurrence over this many entries outweighs the cost of calling it."""

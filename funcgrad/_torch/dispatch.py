@@ -7,7 +7,7 @@ measures the difference.
 """
 
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -43,10 +43,11 @@ AVAILABLE = all(
     ]
 )
 
+T = TypeVar("T")
 Operands = tuple[Tensor | None, ...]
 
 
-def _map_tensors(fn: Callable[..., Any], tensors: Iterable[Tensor | None], *args: object) -> tuple[Any, ...]:
+def _map_tensors(fn: Callable[..., T], tensors: Iterable[Tensor | None], *args: object) -> tuple[T | None, ...]:
     return tuple([None if t is None else fn(t, *args) for t in tensors])
 
 
@@ -81,7 +82,7 @@ def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Operan
             return apply_without_graph(constant, tensors)
         kind = top.key()
         if kind == _VMAP:
-            return under_vmap(_interpreter(top), constant, tensors)
+            return under_vmap(constant, tensors)
         if kind not in (_GRAD, _JVP):
             return function.apply(constant, *tensors)
         # In a backward pass or a jvp rule, the top level mostly has nothing to record.
@@ -100,7 +101,8 @@ def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Operan
         outputs = _with_grad_modes(False, False, function.forward, constant, *tensors)
         return tuple([t.detach() if t is not None and t.requires_grad else t for t in outputs])
 
-    def under_vmap(level: Any, constant: object, tensors: Operands) -> Operands:
+    def under_vmap(constant: object, tensors: Operands) -> Operands:
+        level = _interpreter(_peek())
         plain, axes = zip(*(pair or (None, None) for pair in _map_tensors(_unbatch, tensors, level.level())))
         info = _VmapInfo(level.batch_size(), level.randomness())
         layer = _pop()
@@ -133,7 +135,7 @@ def quick_apply(function: type[torch.autograd.Function]) -> Callable[..., Operan
     if not AVAILABLE:
         return function.apply
     members = {name: staticmethod(getattr(function, name)) for name in ("setup_context", "backward", "jvp")}
-    one_level: Any = type(
+    one_level: type[torch.autograd.Function] = type(
         function.__name__, (_SingleLevel,), {**members, "forward": staticmethod(forward), "__module__": __name__}
     )
     return apply

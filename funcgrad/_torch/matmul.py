@@ -35,7 +35,8 @@ def add_own_row_products(out: Tensor, rows: Tensor, scale: float = 1.0) -> None:
     if len(rows) < 2 * _FEWEST_ROWS or not rows.is_cpu:
         out.add_(linear(rows, rows), alpha=scale)
         return
-    rows, half = rows.contiguous(), len(rows) // 2
+    rows = rows.contiguous()
+    half = len(rows) // 2
     out[half:, :half].add_(linear(rows[half:], rows[:half]), alpha=scale)
     add_own_row_products(out[:half, :half], rows[:half], scale)
     add_own_row_products(out[half:, half:], rows[half:], scale)

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, and_masks, create_block_mask, flex_attention
 
 import funcgrad
-from funcgrad._primitives import attention_flex
+from funcgrad._runtime import tuning
 from tests.compositions import COMPOSITIONS, compose
 from tests.primitives.test_attention import SECOND_ORDER, Watch
 from tests.references import assert_close, direction, double_backward, loop_rows
@@ -66,7 +66,8 @@ SCORES = {
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(attention_flex, "_block_size", lambda device: attention_flex.BlockSize(8, 250))
+    monkeypatch.setattr(tuning, "FLEX_QUERIES", tuning.PerDevice(8, 8))
+    monkeypatch.setattr(tuning, "FLEX_SCORES", tuning.PerDevice(250, 250))
 
 
 def compare(score, mask, steps, batched, rows=19, columns=19, shared_heads=2, statistics=False, tile=4):

@@ -57,9 +57,9 @@ def forward(batch, heads, problem, output, log_sum_exp, ROWS: tl.constexpr, COLU
         largest = new_largest
     store(output, place, rows, problem.rows, result * reciprocal(total)[:, None])
     # Like torch's kernels, give 0 for a query that sees no key.
-    blind = total == 0
+    no_key = total == 0
     store_per_query(
-        problem, log_sum_exp, head, rows, tl.where(blind, 0.0, largest) + tl.log(tl.where(blind, 1.0, total))
+        problem, log_sum_exp, head, rows, tl.where(no_key, 0.0, largest) + tl.log(tl.where(no_key, 1.0, total))
     )
 
 
