@@ -218,6 +218,7 @@ class SampleProblem(SamplePasses):
         part = _as_planned(group.part(items.start, items.stop), attempt.plan)
         with (
             self.runner.saved_state(attempt, part.batches) as state,
+            scope.within(scope.ONE_SAMPLE),
             part.under_vmap(self.request.randomness) as (sample, unwrap),
         ):
             outcome = of_sample(attempt, state, sample).map(unwrap)
@@ -234,7 +235,7 @@ class SampleProblem(SamplePasses):
 
     def by_loop(self, group: SampleGroup, attempt: Attempt, items: range) -> tuple[Outcome, int]:
         part = _as_planned(group, attempt.plan).part(items.start, items.stop)
-        with self.runner.saved_state(attempt, part.batches) as state:
+        with self.runner.saved_state(attempt, part.batches) as state, scope.within(scope.ONE_SAMPLE):
             outcome = loop_without_rules(self, attempt, state, part) or self.one_by_one(part, attempt, state)
         if self.request.randomness == "error" and attempt.random.has_moved():
             raise TransformError(_RANDOMNESS_FORBIDDEN)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import flex_attention as stock
 
+from funcgrad._errors import TransformError
 from funcgrad._primitives.attention import attention, scale_of, with_equal_heads
 from funcgrad._primitives.attention_flex import FULL, FlexAttention, Mod
 from funcgrad._rules import flex_block_masks, flex_mods, registry, scope
@@ -112,6 +113,9 @@ def _attend(
         if is_plain:
             mask = flex_mods.untraced(flex_block_masks.as_mod(block_mask.mask_mod))
 
+    _require_own_entries("score_mod", score, shape[0])
+    _require_own_entries("mask_mod", mask, shape[0])
+
     mask_function, mask_tensors = (mask.function, mask.tensors) if mask else (None, [])
     score_function, score_tensors = (score.function, score.tensors) if score else (None, [])
     kernel = FlexAttention(scale, tile, mask_function, len(mask_tensors), score_function, statistics)
@@ -132,6 +136,16 @@ def long_flex_attention(kernel: FlexAttention, *inputs: Tensor) -> Tensor:
     """Run the kernel. An operator has a rule for this call, since a linearised product would keep every score."""
     result = registry.dispatch(long_flex_attention, (kernel, *inputs), {})
     return kernel(*inputs) if result is NotImplemented else result
+
+
+def _require_own_entries(name: str, mod: TracedMod | None, batch: int) -> None:
+    """Each sample counts b from zero, so it would read the first sample's entries of a tensor for the whole batch."""
+    if mod and mod.batch_entries > batch and scope.is_within(scope.ONE_SAMPLE):
+        raise TransformError(
+            f"flex_attention's {name} indexes a tensor of {mod.batch_entries} batch entries by b, but query has "
+            f"{batch}. A model that runs on one sample at a time needs that sample's entries: put the tensor in the "
+            f"batch, and define {name} in the forward pass."
+        )
 
 
 def _obstacle(name: str, mod: TracedMod | None) -> str | None:

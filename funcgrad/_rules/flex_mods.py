@@ -33,12 +33,14 @@ class TracedMod(NamedTuple):
     """What `function` takes after the five scalars."""
     reads: set[int]
     """The positions of the scalars that it may depend on."""
+    batch_entries: int
+    """The length of the longest axis that it indexes by b, or 0."""
     obstacle: str | None
     """Why it could not be recorded. `function` is then the user's own, which must not outlive the forward pass."""
 
 
 def untraced(mod: Mod, obstacle: str | None = None) -> TracedMod:
-    return TracedMod(mod, [], {SCORE, BATCH, HEAD, QUERY, KEY}, obstacle)
+    return TracedMod(mod, [], {SCORE, BATCH, HEAD, QUERY, KEY}, 0, obstacle)
 
 
 def trace(mod: Mod, score: Tensor) -> TracedMod:
@@ -66,7 +68,7 @@ def trace(mod: Mod, score: Tensor) -> TracedMod:
     program = _RecordedMod(recorder.steps, captured, recorder.result)
     # A scalar on the CPU may be combined with tensors on any device, but a kernel gives it an axis.
     tensors = [recorder.values[place].to(score.device) for place in captured]
-    return TracedMod(program, tensors, recorder.reads, None)
+    return TracedMod(program, tensors, recorder.reads, recorder.batch_entries, None)
 
 
 class _Untraceable(Exception):
@@ -115,6 +117,7 @@ class _ModRecorder(TorchFunctionMode):
         self.places: dict[int, int] = {}
         self.captured: set[int] = set()
         self.reads: set[int] = set()
+        self.batch_entries = 0
         self.steps: list[_ModStep] = []
         self.level = 0
         self.result = 0
@@ -187,8 +190,10 @@ class _ModRecorder(TorchFunctionMode):
         name = calls.name_of(func)
         if name in _METADATA and not tree.tensors(metadata := func(*args, **kwargs)):
             return metadata
-        if name == "__getitem__" and args[0].dtype in (torch.float16, torch.bfloat16):
-            func = _index_with_float32_gradient
+        if name == "__getitem__":
+            self.batch_entries = max(self.batch_entries, _length_indexed_by(self.values[BATCH], *args))
+            if args[0].dtype in (torch.float16, torch.bfloat16):
+                func = _index_with_float32_gradient
         leaves, spec = tree.flatten((args, kwargs))
         leaves = [_TensorRef(self.place_of(leaf)) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         call: tree.PyTree = spec.unflatten(
@@ -206,6 +211,15 @@ def _out_of_place(name: str) -> Callable[..., Tensor]:
     if method is None or name == "requires_grad_":
         raise _Untraceable(f"changes a tensor by {name}")
     return lambda target, *args, **kwargs: method(target, *args, **kwargs).to(target.dtype)
+
+
+def _length_indexed_by(scalar: Tensor, table: Tensor, index: tree.PyTree) -> int:
+    """The length of the axis that the scalar indexes in `table[index]`, or 0."""
+    entries = [entry for entry in (index if isinstance(index, tuple) else [index]) if entry is not None]
+    by_axis = []
+    for entry in entries:
+        by_axis += [entry] * (table.ndim - len(entries) + 1 if entry is Ellipsis else 1)
+    return max((length for length, entry in zip(table.shape, by_axis) if entry is scalar), default=0)
 
 
 def _index_with_float32_gradient(table: Tensor, index: tree.PyTree) -> Tensor:

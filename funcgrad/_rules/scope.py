@@ -19,6 +19,7 @@ FUNCTION = "a hand-written autograd Function"
 CHECKPOINT = "a checkpointed function"
 OWN_GRADIENT = "a backward pass that funcgrad has started"
 JACOBIAN_PRODUCT = "a pass whose tangents stand for products with the Jacobian that the backward pass has"
+ONE_SAMPLE = "a pass on which the model sees one sample at a time"
 WITHOUT_DROPOUT = "a verification that has taken dropout out"
 
 

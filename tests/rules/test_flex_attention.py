@@ -253,6 +253,32 @@ def test_a_mask_for_the_whole_batch_is_not_taken_for_one_samples():
         rows(lambda *t: flex_attention(*t, None, own))
 
 
+READS_BY_B = {
+    "score_mod": lambda ids: (lambda s, b, h, i, j: s * ids[b, j], None),
+    "score_mod, last axis": lambda ids: (lambda s, b, h, i, j: s * ids.T[None][..., j, b][0], None),
+    "score_mod, in two steps": lambda ids: (lambda s, b, h, i, j: s * ids.T[j][b], None),
+    "mask_mod": lambda ids: (None, MASKS["documents"](ids)),
+}
+
+
+@pytest.mark.parametrize("name", READS_BY_B)
+def test_a_sample_never_reads_the_first_samples_entries_of_a_tensor_for_the_whole_batch(name):
+    x, ids = torch.randn(3, 1, 6, 2), torch.tensor([[1, 1, 1, 2, 2, 2], [2, 2, 1, 1, 1, 1], [3] * 6])
+    model = nn.Linear(2, 2)
+
+    def loss(model, x, ids):
+        score_mod, mask_mod = READS_BY_B[name](ids)
+        mask = mask_mod and create_block_mask(mask_mod, None, None, 6, 6, "cpu")
+        return flex_attention(*[model(x)] * 3, score_mod, mask).square().sum()
+
+    with pytest.raises(funcgrad.TransformError, match="3 batch entries by b, but query has 1"):
+        funcgrad.per_sample_grads(model, x, forward=lambda model, x: loss(model, x, ids))
+    grads = funcgrad.per_sample_grads(model, (x, ids), forward=lambda model, batch: loss(model, *batch))
+    mods = READS_BY_B[name.partition(",")[0]]
+    plain = lambda model, batch: dense(*[model(batch[0])] * 3, *mods(batch[1])).square().sum()
+    assert_close(grads, loop_rows(model, (x, ids), plain))
+
+
 class StraightThrough(torch.autograd.Function):
     generate_vmap_rule = True
     forward = staticmethod(lambda x: x.round())
