@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from funcgrad._curvature import weights
-from funcgrad._curvature.forward_passes import pinned
 from funcgrad._curvature.terms import Term
 from funcgrad._curvature.weights import BatchWeight, BatchWeights, LossKind
 from funcgrad._data.batch import Batch
 from funcgrad._data.samples import stream_batches
+from funcgrad._engine.batch_losses import BatchLossCheck
 from funcgrad._engine.batch_statistics import BatchNormCheck
+from funcgrad._engine.forward_passes import pinned
 from funcgrad._engine.plan import Attempt
 from funcgrad._engine.runner import Runner, function_evaluated
 from funcgrad._engine.verification import RouteResult, Verifier
@@ -166,7 +167,10 @@ class TermStream:
         }
 
     def __iter__(self) -> Iterator[Term]:
-        yield from self.batch_terms()
+        for number, term in enumerate(self.batch_terms()):
+            yield term
+            if not number:
+                BatchLossCheck(self.source.bound, self.verifier.kind_of_model).require_loss(term.batch)
         self.source.bound.loss_checks.conclude()
         self.verifier.conclude()
         if self.source.penalty is not None:
@@ -217,8 +221,8 @@ class TermStream:
             yield BatchTerm(self, batch)
             extra += 1
         if part is not None and extra:
-            yield BatchTerm(self, part, -2.0 * extra, noise=weigher.noise)
-            yield BatchTerm(self, part.joined(part), float(extra), noise=weigher.noise)
+            yield BatchTerm(self, part, -2.0 * extra, noise=weigher.forward.noise)
+            yield BatchTerm(self, part.joined(part), float(extra), noise=weigher.forward.noise)
 
 
 def _drained(seen: list[Batch], more: Iterator[Batch]) -> Iterator[Batch]:

@@ -6,27 +6,27 @@ that share its samples. No gradient of the model is taken.
 
 import math
 import numbers
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from torch import Tensor
 
-from funcgrad._curvature.additivity import (
+from funcgrad._data.batch import Batch
+from funcgrad._engine.additivity import (
     NOT_ADDITIVE,
     TWO_MEANS,
     Additivity,
     NotAdditive,
     Partition,
     is_close,
+    misfits,
     terms_of,
 )
-from funcgrad._curvature.forward_passes import ForwardPass, ForwardPasses
-from funcgrad._data.batch import Batch
 from funcgrad._engine.batch_statistics import BatchNormCheck
+from funcgrad._engine.forward_passes import ForwardPass, ForwardPasses
 from funcgrad._model.bound import BoundModel
 from funcgrad._model.counts import CountKey, Counts
 from funcgrad._state.random import RandomState
-from funcgrad._torch.noise_modes import PinnedNoise
 from funcgrad._trees.tree import PyTree
 from funcgrad._verify.isolation import isolated, plain_batch
 
@@ -34,8 +34,6 @@ REMEDY = (
     "Pass weight=lambda batch: (what its mean loss averages over), or pass the data as one batch. "
     "A term that does not depend on the data can go in penalty=."
 )
-_NUDGES = 3
-_MARGIN = 4
 
 
 class LossKind(NamedTuple):
@@ -86,8 +84,6 @@ class BatchWeights:
         """None until a batch has had something to add up."""
         with isolated(bound):
             self.forward = ForwardPasses(bound, params, batch_norm_check)
-        self.noise: PinnedNoise | None = None
-        """None until the model has drawn a random number."""
         self.has_penalty = False
         self.anchor: Batch | None = None
         """A few samples of the first batch. Joining them to a later one shows what halves of that would not."""
@@ -130,7 +126,9 @@ class BatchWeights:
         is_joined = self.anchor is not None and self.anchor.can_join(batch)
         batches, partitions, passes = self.compared(batch, is_joined, random)
         found = Additivity(passes, partitions)
-        self.require_adding_up(found, batches)
+        nudged = lambda pattern: Additivity(self.forward.nudged(batches, pattern), partitions).amounts
+        if misfits(found.amounts, partitions, found.rounding, nudged):
+            raise NotAdditive(NOT_ADDITIVE)
         self.has_penalty |= found.has_penalty
         if among_others:
             self.require_no_shared_count(batch, found)
@@ -142,8 +140,10 @@ class BatchWeights:
             self.terms = self.terms or set(found.units)
             self.anchor = self.anchor or batch.part(0, min(size, max(2, size // 8))).cloned()
             return BatchWeight(1.0) if found.weights is None else _with_counts(found, unit)
-        if self.noise and _live_summands(self.forward.run(batch, None)) > _live_summands(passes[0]):
-            raise NotAdditive("The loss draws at random which samples count, which hides what it averages over.")
+        if self.forward.noise is not None:
+            unpinned = self.forward.at(self.forward.params, batch, None)
+            if _live_summands(unpinned) > _live_summands(passes[0]):
+                raise NotAdditive("The loss draws at random which samples count, which hides what it averages over.")
         if self.kind is None:
             return BatchWeight(float(math.isfinite(passes[0].loss)))
         return BatchWeight(float(not self.kind.is_mean))
@@ -180,29 +180,11 @@ class BatchWeights:
         return batches, partitions, passes
 
     def run(self, batch: Batch, random: RandomState) -> ForwardPass:
-        if batch is self.anchor and self.anchor_pass is not None and self.noise is None:
-            return self.anchor_pass
-        random.rewind()
-        found = self.forward.run(batch, self.noise)
-        if self.noise is None and random.has_moved():
-            self.noise = PinnedNoise()
-            return self.run(batch, random)
-        if batch is self.anchor:
-            self.anchor_pass = found
-        return found
-
-    def require_adding_up(self, found: Additivity, batches: Sequence[Batch]) -> None:
-        """A gap beyond the loss's own rounding may come from that of the model, or from noise that cannot be pinned."""
-        noise = dict.fromkeys(found.amounts, 0.0)
-        for nudge in range(1, _NUDGES + 2):
-            if not any(found.misfits(amounts, noise[key]) for key, amounts in found.amounts.items()):
-                return
-            if nudge <= _NUDGES:
-                moved = Additivity([self.forward.run(batch, self.noise, nudge) for batch in batches], found.partitions)
-                for key in noise.keys() & moved.amounts.keys():
-                    change = sum(abs(a - b) for a, b in zip(found.amounts[key], moved.amounts[key]))
-                    noise[key] = max(noise[key], _MARGIN * change)
-        raise NotAdditive(NOT_ADDITIVE)
+        if batch is not self.anchor:
+            return self.forward.run(batch, random)
+        if self.anchor_pass is None or self.forward.noise is not None:
+            self.anchor_pass = self.forward.run(batch, random)
+        return self.anchor_pass
 
     def agree(self, kind: LossKind, eps: float = 0.0) -> float:
         """The weight that `kind` calls one, in the units of the batches so far."""

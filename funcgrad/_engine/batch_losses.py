@@ -1,43 +1,43 @@
-"""Refuse a loss that has a gradient on a batch and none on a sample alone, as InfoNCE with in-batch negatives does.
+"""Refuse a value that is no loss of a sample alone: one that couples samples, or a squeezed prediction.
 
-Alone, such a loss is a constant. So samples whose losses are all alike are examined: they are run together in plain
-autograd, and a parameter that has a gradient there must have one for some sample alone too.
+A batch of one shows neither, so the first samples of a call also run as one batch, once for each kind of call.
 """
 
-import functools
+import copy
+import itertools
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from funcgrad._data.batch import Batch
-from funcgrad._data.samples import SampleGroup, with_rows
+from funcgrad._data.samples import ListedGroup, SampleGroup, with_rows
 from funcgrad._engine import failures
+from funcgrad._engine.coupling import MOST_SAMPLES, CouplingTest, JoinedSamples
+from funcgrad._engine.forward_passes import ForwardPasses
+from funcgrad._model import outputs
 from funcgrad._model.bound import BoundModel
-from funcgrad._runtime import autocast
-from funcgrad._runtime.devices import rounding
+from funcgrad._model.loss import UnknownLoss, is_stock_loss
+from funcgrad._model.loss_checks import TargetUse
 from funcgrad._runtime.interrupts import causing_interrupt
-from funcgrad._runtime.sizes import norms_of
+from funcgrad._runtime.memory import is_out_of_memory
 from funcgrad._state.random import RandomState
-from funcgrad._torch import levels
-from funcgrad._verify.isolation import isolated, plain_batch
+from funcgrad._torch import dispatch_modes, levels
+from funcgrad._verify.isolation import isolated, outside_the_call, plain_batch, plain_tensor
 from funcgrad._verify.reference import Reference
 
-# A supervised contrastive or triplet loss needs enough samples for a pair of one class.
-_BATCH_SIZES = (2, 8, 64)
-_LARGEST_MARGIN = 2
+_examined: WeakIdKeyDictionary = WeakIdKeyDictionary()
+"""For each model and kind of call, how many samples have been examined."""
 
-_have_gradients: WeakIdKeyDictionary = WeakIdKeyDictionary()
-"""For each model, the kinds of call in which a sample alone has been seen to have a loss of its own."""
-
-_REFUSAL = (
-    "The loss has a gradient on a batch but none on a sample alone, so per-sample gradients would be zero. It "
-    "compares the samples of a batch with each other, as InfoNCE does. For the gradient of each sample's term, with "
-    "the rest of the batch as its negatives, call per_sample_jacobians(model, funcgrad.Samples([batch]), "
+_COUPLED = (
+    "The loss compares the samples of a batch with each other, as InfoNCE does with in-batch negatives. On a sample "
+    "alone that term is constant or has another value, so per-sample gradients would leave it out or change it. For "
+    "the gradient of each sample's term within the batch, call per_sample_jacobians(model, funcgrad.Samples([batch]), "
     'forward=terms), where terms(model, batch) is the loss with reduction="none". Clipping those bounds no sample\'s '
-    "effect, since each is a part of every term. For that, give each sample negatives of its own."
+    "effect, since each is a part of every term. For that, drop the term, or give each sample negatives of its own."
 )
 
 
@@ -47,85 +47,102 @@ class BatchLossCheck:
     def __init__(self, bound: BoundModel, kind: Hashable) -> None:
         self.bound = bound
         self.kind = kind
-        self.known = _have_gradients.setdefault(bound.model, set())
-        self.samples: list[Batch] = []
-        self.losses: list[Tensor] = []
-        self.tried = 1
-        """The size of the largest batch that has been run."""
+        self.examined: dict[Hashable, int] = _examined.setdefault(bound.model, {})
+        if bound.verify:
+            self.examined.pop(kind, None)
+        self.samples: JoinedSamples | None = None
+        self.seen = 0
+        """How many samples have been looked at. Those that could not join the first are not in `samples`."""
+        self.chunk_size = 1
 
-    def add(self, group: SampleGroup, losses: list[Tensor]) -> None:
-        """Look at the first samples of a group, given the losses of its chunks."""
-        room = _BATCH_SIZES[-1] - len(self.samples)
-        if self.kind in self.known or not (room and losses):
+    def add(self, group: SampleGroup, losses: Sequence[Tensor]) -> None:
+        """Keep the first samples of a group, given the losses of its chunks. Once there are enough, examine them."""
+        count = min(len(group.places), MOST_SAMPLES - self.seen)
+        if not (count and self.is_due(len(group.places))):
             return
+        with outside_the_call(), dispatch_modes.unrecorded():
+            values = torch.cat(list(map(plain_tensor, losses)))[:count].tolist()
+            if self.has_stock_criterion() and len(set(filter(math.isfinite, values))) > 1:
+                self.examined[self.kind] = MOST_SAMPLES
+                return
+            self.seen += count
+            self.chunk_size = max(self.chunk_size, *map(len, losses))
+            self.keep(group.part(0, count), values)
+        if self.seen == MOST_SAMPLES:
+            self.conclude()
+
+    def is_due(self, count: int) -> bool:
+        """A call is examined again if it has several times as many samples as any before it."""
+        examined = self.examined.get(self.kind, 0)
+        is_new = examined < 2 or (examined < MOST_SAMPLES and count >= 4 * examined)
         # Inside `functional_call` under a transform, the model has no real parameters to run with.
-        if any(map(levels.is_wrapped, self.bound.model.parameters())):
-            return
-        with isolated(self.bound) as random:
-            self.losses += torch.cat([levels.first_sample(own).detach() for own in losses])[:room].unbind()
-            if len(self.losses) > 1 and self.losses_differ():
-                self.known.add(self.kind)
-                return
+        return is_new and not any(map(levels.is_wrapped, self.bound.model.parameters()))
+
+    def has_stock_criterion(self) -> bool:
+        """Whether all that follows the model is known to treat each sample by itself."""
+        loss = self.bound.loss
+        is_stock = is_stock_loss(loss) or loss is outputs.projection or self.bound.loss_checks.source == "cross-entropy"
+        return is_stock and self.bound.forward is None
+
+    def keep(self, group: SampleGroup, losses: list[float]) -> None:
+        remaining = iter(losses)
+        for own in group.batches:
+            batch = plain_batch(own.uncut or own)
+            is_listed = batch.size is None
+            rows = with_rows(batch, batch.row_axis) if is_listed else batch
+            ends = [rows.size or 0] if isinstance(group, ListedGroup) else list(range(1, len(losses) + 1))
+            own_losses = list(itertools.islice(remaining, len(ends)))
+            before = self.samples
+            if before is None and rows.size:
+                self.samples = JoinedSamples(rows.cloned(), ends, own_losses, is_listed)
+            elif before is not None and rows.size and before.batch.can_join(rows):
+                ends = before.ends + [before.ends[-1] + end for end in ends]
+                self.samples = JoinedSamples(before.batch.joined(rows), ends, before.losses + own_losses, is_listed)
+
+    def conclude(self) -> None:
+        """Examine the samples that have been kept."""
+        samples, self.samples = self.samples, None
+        is_coupled = False
+        if samples is not None and len(samples.ends) > 1:
+            with self.passes_on_several(samples.alone(0)) as (forward, random):
+                is_coupled = CouplingTest(forward, samples, random).finds_coupling(self.chunk_size)
+        elif samples is not None:
+            self.require_loss(samples.batch)
+        if is_coupled:
+            raise ValueError(_COUPLED)
+        if self.seen > self.examined.get(self.kind, 0):
+            self.examined[self.kind] = self.seen
+
+    def require_loss(self, batch: Batch) -> None:
+        """A squeezed prediction for one sample is a scalar, as a loss is. For two samples only a loss still is."""
+        may_be_prediction = self.bound.loss is None and self.bound.loss_checks.source in (None, "output")
+        if may_be_prediction and self.kind not in self.examined and batch.size == 1 and self.is_due(1):
+            with self.passes_on_several(batch) as (forward, random):
+                forward.run(plain_batch(batch).first_twice(), random)
+            self.examined[self.kind] = 1
+
+    @contextmanager
+    def passes_on_several(self, sample: Batch) -> Iterator[tuple[ForwardPasses, RandomState]]:
+        """Around forward passes on batches that hold this sample. It ends early if the model cannot take them."""
+        bound = self.bound.at_own_values()
+        with isolated(bound) as random:
             try:
-                self.samples += [_as_rows(group.sample(i)) for i in range(min(room, len(group.places)))]
-                has_only_batch_gradient = self.has_only_batch_gradient(random)
+                yield ForwardPasses(bound, bound.values, None, with_magnitudes=True), random
+            except UnknownLoss as error:
+                if not _compares_with_target(bound, plain_batch(sample)):
+                    raise ValueError(
+                        f"The scalar for one sample is a prediction, as a batch of several shows. {error}\nTo "
+                        f"differentiate the prediction itself, pass loss=lambda output, target: output.sum()."
+                    ) from None
             except Exception as error:
-                # A model may take only one sample at a time, and then it has no gradient on a batch.
-                if causing_interrupt(error) or failures.is_our_fault(error):
+                if causing_interrupt(error) or (failures.is_our_fault(error) and not is_out_of_memory(error)):
                     raise
-                return
-        if has_only_batch_gradient:
-            raise ValueError(_REFUSAL)
-
-    @functools.cached_property
-    def tolerance(self) -> float:
-        """Terms that cancel in a sample's loss leave their rounding behind."""
-        params = list(self.bound.originals.values())
-        device = params[0].device
-        return math.sqrt(max(rounding(dtype, device) for dtype in autocast.dtypes_used(params, device)))
-
-    def losses_differ(self) -> bool:
-        """A constant may carry the rounding of terms that cancel, if it is zero or a margin. A larger one does not."""
-        losses = torch.stack(self.losses)
-        finite = [loss for loss in losses.tolist() if math.isfinite(loss)]
-        if not finite:
-            return False
-        size = max(map(abs, finite))
-        own_rounding = min(64 * torch.finfo(losses.dtype).eps, self.tolerance) * size
-        return max(finite) - min(finite) > max(own_rounding, self.tolerance if size <= _LARGEST_MARGIN else 0)
-
-    def has_only_batch_gradient(self, random: RandomState) -> bool:
-        joinable = [sample for sample in self.samples if sample.size and self.samples[0].can_join(sample)]
-        for size in sorted({min(size, len(joinable)) for size in _BATCH_SIZES}):
-            if size <= self.tried:
-                continue
-            self.tried = size
-            samples = joinable[:size]
-            of_batch = self.gradient_norms(functools.reduce(Batch.joined, samples), random)
-            total = math.hypot(*of_batch)
-            if not total > 0:
-                continue
-            alone = [self.gradient_norms(sample, random) for sample in samples]
-            if random.has_moved():
-                # Other draws may leave other parameters out, so only the whole gradient is compared.
-                of_batch, alone = [total], [[math.hypot(*norms)] for norms in alone]
-            # The gradient of a sum is at most `size` times that of its largest term.
-            share = min(self.tolerance, 0.5 / size)
-            for norm, *own in zip(of_batch, *alone):
-                if norm > self.tolerance * total and not any(each > share * norm for each in own):
-                    return True
-            self.known.add(self.kind)
-            break
-        return False
-
-    def gradient_norms(self, batch: Batch, random: RandomState) -> list[float]:
-        """For each parameter."""
-        random.rewind()
-        _, grads = Reference(self.bound.at_own_values(), copies=True).gradient(batch)
-        return norms_of(grads.values())
 
 
-def _as_rows(sample: Batch) -> Batch:
-    """A copy that can be joined with others."""
-    sample = plain_batch(sample.uncut or sample).cloned()
-    return sample if sample.size else with_rows(sample, sample.row_axis)
+def _compares_with_target(bound: BoundModel, sample: Batch) -> bool:
+    """Whether the output is a squeezed loss: the batch's target is used, and only after the model's last layer."""
+    use = TargetUse(bound.forward)
+    watched = copy.copy(bound)
+    watched.forward = use.forward
+    Reference(watched, copies=True).loss(sample)
+    return use.is_after_layers

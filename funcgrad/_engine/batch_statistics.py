@@ -5,8 +5,9 @@ and on four copies of a sample. A statistic that covers more entries in the larg
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import NotImplementedType
+from typing import NoReturn
 
 import torch
 import torch.distributed as dist
@@ -14,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from funcgrad._data.batch import Batch
-from funcgrad._engine import failures
+from funcgrad._data.samples import with_rows
 from funcgrad._engine.plan import Attempt
 from funcgrad._errors import TransformError
 from funcgrad._model.bound import BoundModel
@@ -31,13 +32,20 @@ def _on_batch_statistics(handle: Callable[[Tensor], None]) -> dict[scope.TorchFu
     return {F.batch_norm: rule, torch.batch_norm: rule}
 
 
-def _hidden_batch_norm(module: nn.Module) -> str | None:
-    """The name of its class, if it takes batch statistics by a call that no rule sees."""
-    if isinstance(module, torch.jit.ScriptModule) and "BatchNorm" in module.original_name:
-        return module.original_name
-    if isinstance(module, nn.SyncBatchNorm) and dist.is_available() and dist.is_initialized():
-        return type(module).__name__ if dist.get_world_size(module.process_group) > 1 else None
-    return None
+def _is_scripted_batch_norm(module: nn.Module) -> bool:
+    """No rule sees its call."""
+    return isinstance(module, torch.jit.ScriptModule) and "BatchNorm" in module.original_name
+
+
+def _mixes_ranks(module: nn.Module) -> bool:
+    if not isinstance(module, nn.SyncBatchNorm):
+        return False
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size(module.process_group) > 1
+
+
+def _has_own_statistics(batch: Batch) -> bool:
+    """Whether it is an item of `Samples` with several rows. BatchNorm then mixes only the rows of one sample."""
+    return batch.size is None and batch.row_axis is not None and with_rows(batch, batch.row_axis).size != 1
 
 
 class BatchNormCheck:
@@ -45,36 +53,32 @@ class BatchNormCheck:
 
     def __init__(self, bound: BoundModel, consequence: str) -> None:
         self.bound = bound
-        self.is_shown = False
+        self.is_unmixed = False
+        """Whether the model has been found to mix no samples."""
         self.message = (
             f"BatchNorm in training mode, or without running statistics, mixes the samples of a batch, so "
             f"{consequence}. Call model.eval(), or replace it with GroupNorm or LayerNorm."
         )
-        for module in bound.members:
-            if module.training and (kind := _hidden_batch_norm(module)):
-                name = next(name for name, member in bound.model.named_modules() if member is module)
-                raise TransformError(f"{self.message}\nThis is in module {name!r} ({kind}).")
+        training = [module for module in bound.members if module.training]
+        self.scripted = next(filter(_is_scripted_batch_norm, training), None)
+        for module in filter(_mixes_ranks, training):
+            self.refuse(module, type(module).__name__)
 
-    def rules(self, attempt: Attempt, batch: Batch) -> dict[scope.TorchFunction, tuple[scope.Rule, ...]]:
-        """The scope rules for an attempt on this batch. It raises if the model is found to mix samples."""
+    def refuse(self, module: nn.Module, kind: str) -> NoReturn:
+        name = next(name for name, member in self.bound.model.named_modules() if member is module)
+        raise TransformError(f"{self.message}\nThis is in module {name!r} ({kind}).")
+
+    def rules(self, attempt: Attempt, batches: Sequence[Batch]) -> dict[scope.TorchFunction, tuple[scope.Rule, ...]]:
+        """The scope rules for an attempt on these batches. It raises if the model is found to mix samples."""
+        if self.scripted is not None and not all(map(_has_own_statistics, batches)):
+            self.refuse(self.scripted, str(self.scripted.original_name))
         if not attempt.plan.has_batch_statistics:
             return scope.with_rules(_on_batch_statistics(lambda input: attempt.abandon(has_batch_statistics=True)))
-        if not self.is_shown:
-            self.require_unmixed(batch)
-            self.is_shown = True
-        return scope.with_rules({})
-
-    def require_in(self, batch: Batch) -> None:
-        """Raise if the model mixes the samples of this batch, for a caller that has made no attempt yet."""
-        seen: list[None] = []
-        with levels.outside_transforms():
-            self.run(batch.with_tensors(map(levels.first_sample, batch.tensors)), lambda input: seen.append(None))
-        if seen:
-            try:
+        for batch in batches:
+            if not (self.is_unmixed or _has_own_statistics(batch)):
                 self.require_unmixed(batch)
-            except TransformError as error:
-                failures.add_place(error, self.bound.model)
-                raise
+                self.is_unmixed = True
+        return scope.with_rules({})
 
     def require_unmixed(self, batch: Batch) -> None:
         sizes: list[int] = []

@@ -38,7 +38,7 @@ class Runner:
         """One snapshot for several forward passes on these batches, or on parts of them."""
         check = self.batch_norm_check
         with (
-            nullcontext() if check is None else scope.changed(rules=check.rules(attempt, batches[0])),
+            nullcontext() if check is None else scope.changed(rules=check.rules(attempt, batches)),
             self.bound.saved_state(batches) as state,
         ):
             yield state

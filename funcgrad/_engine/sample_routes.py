@@ -144,6 +144,7 @@ class SampleProblem(SamplePasses):
                 chunk.uses.clear()
                 done.result.uses.clear()
             batch_loss.add(group, losses)
+        batch_loss.conclude()
         self.bound.loss_checks.conclude()
         self.verifier.conclude()
 

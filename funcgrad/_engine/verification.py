@@ -16,7 +16,6 @@ from funcgrad._errors import TransformError, warn_unverified
 from funcgrad._factors.factors import Uses
 from funcgrad._factors.parameter_grads import ParameterGrads, widened
 from funcgrad._model.bound import BoundModel
-from funcgrad._model.loss import UnknownLoss
 from funcgrad._rules import registry
 from funcgrad._runtime import autocast
 from funcgrad._runtime.interrupts import causing_interrupt
@@ -24,7 +23,7 @@ from funcgrad._runtime.memory import is_out_of_memory
 from funcgrad._torch import levels
 from funcgrad._trees.tree import with_matching_names
 from funcgrad._verify.comparison import NO_MEMORY, Trial, Verdict, verdict
-from funcgrad._verify.isolation import isolated, plain_batch, without_side_effects
+from funcgrad._verify.isolation import without_side_effects
 from funcgrad._verify.reductions import ResultCheck
 from funcgrad._verify.reference import Reference
 from funcgrad._verify.sharded import for_reference
@@ -77,8 +76,6 @@ class Verifier:
 
     def verification_error(self, result: RouteResult, batch: Batch) -> str | None:
         """How the result departs from the untouched model, if it does."""
-        if self.bound.loss_checks.may_be_prediction:
-            self.require_loss(batch)
         if self.bound.verify is False:
             return None
         plan = result.attempt.plan
@@ -153,25 +150,6 @@ class Verifier:
     def has_no_real_parameters(self) -> bool:
         """As inside `functional_call` under a transform."""
         return any(map(levels.is_wrapped, self.bound.model.parameters()))
-
-    def require_loss(self, batch: Batch) -> None:
-        """A squeezed prediction for one sample is a scalar, as a loss is. For two samples only a loss still is."""
-        bound = self.bound
-        kind = hash((self.kind_of_model, _kind_of_batch(batch)))
-        if kind in self.earlier or self.has_no_real_parameters():
-            return
-        with isolated(bound):
-            try:
-                Reference(bound.at_own_values(), copies=True).loss(plain_batch(batch).first_twice())
-            except UnknownLoss as error:
-                raise ValueError(f"The scalar for one sample is a prediction, as two samples show. {error}") from None
-            except Exception as error:
-                # A model may take only one sample at a time.
-                if causing_interrupt(error) or failures.is_our_fault(error):
-                    raise
-                if is_out_of_memory(error):
-                    return
-        self.earlier[kind] = None
 
     @functools.cached_property
     def kind_of_model(self) -> int:

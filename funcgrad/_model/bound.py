@@ -12,7 +12,7 @@ from funcgrad._data import graphs
 from funcgrad._data.batch import Batch
 from funcgrad._data.targets import target_of
 from funcgrad._model import float32_criterion, parameters, sharding
-from funcgrad._model.loss import Forward, Loss, criterion, predict, require_whole_batch_used
+from funcgrad._model.loss import Forward, Loss, criterion, loss_source, predict, require_whole_batch_used
 from funcgrad._model.loss_checks import LossChecks
 from funcgrad._model.model_state import ModelState, as_autograd_input, private_copy, saved_state
 from funcgrad._model.prediction import Prediction
@@ -111,7 +111,7 @@ class BoundModel:
             needs_criterion = scope.needs_criterion()
             with (
                 scope.changed(rules=scope.with_rules(float32_criterion.RULES if needs_criterion else {})),
-                self.loss_checks.watching(batch, self.loss is not None) as unused,
+                scope.changed(rules=scope.with_rules(self.loss_checks.rules())),
                 run.forward_pass(),
             ):
                 value = batch.value()
@@ -123,7 +123,7 @@ class BoundModel:
                 loss = terms.sum() if terms.ndim else terms
             run.derived.require_unused(loss)
             self.loss_checks.note_loss(loss, params.values())
-            self.loss_checks.may_be_prediction |= bool(unused) and loss is prediction.output
+            self.loss_checks.source = loss_source(prediction.output, self.loss)
             yield Evaluation(loss, prediction, terms=terms if terms.ndim else None, target=target_of(value))
 
     def dry_run(self, batch: Batch, rules: Mapping[scope.TorchFunction, scope.Rule], *, copies: bool) -> None:

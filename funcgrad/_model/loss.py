@@ -5,7 +5,7 @@ import inspect
 import types
 import weakref
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +21,8 @@ from funcgrad._trees.tree import PyTree
 Forward = Callable[[Any, PyTree], PyTree]
 """From the model, which may be of any subclass of Module, and a batch, to its output."""
 Loss = Callable[..., Tensor]
+LossSource = Literal["loss", "output", "output.loss", "cross-entropy"]
+"""Where the loss comes from: the `loss` argument, the model itself, or the default."""
 
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 _signatures: weakref.WeakKeyDictionary[types.FunctionType, list[inspect.Parameter]] = weakref.WeakKeyDictionary()
@@ -112,7 +114,7 @@ def criterion(output: PyTree, value: PyTree, batch: Batch, loss: Loss | None, te
         if own is not None:
             return require(own, "output.loss")
         return _cross_entropy(logits_or_all(output), target, _sample_axis(target, batch))
-    is_stock = getattr(loss, "__module__", None) in ("torch.nn.functional", "torch.nn.modules.loss")
+    is_stock = is_stock_loss(loss)
     if target is None and is_stock:
         raise ValueError(
             'loss needs a target, but the batch has none. Pass (inputs, targets), or add a "labels" entry.'
@@ -121,6 +123,18 @@ def criterion(output: PyTree, value: PyTree, batch: Batch, loss: Loss | None, te
     if arguments is not None and len(arguments) == 1 and arguments[0].kind in _POSITIONAL:
         return require(loss(output), "loss(output)")
     return require(loss(logits_or_all(output) if is_stock else output, target), "loss(output, target)")
+
+
+def is_stock_loss(loss: Loss | None) -> bool:
+    return getattr(loss, "__module__", None) in ("torch.nn.functional", "torch.nn.modules.loss")
+
+
+def loss_source(output: PyTree, loss: Loss | None) -> LossSource:
+    if loss is not None:
+        return "loss"
+    if _own_loss(output) is None:
+        return "cross-entropy"
+    return "output" if isinstance(output, Tensor) else "output.loss"
 
 
 def _own_loss(output: PyTree) -> PyTree:

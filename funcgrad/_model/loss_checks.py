@@ -1,17 +1,20 @@
 """Detect, over the forward passes of one call, that the value used as the loss is not a differentiable loss."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
+from typing import Literal
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from funcgrad import _errors
-from funcgrad._data.batch import Batch
-from funcgrad._data.graphs import is_graph
+from funcgrad._data.targets import target_of
+from funcgrad._model.loss import Forward, LossSource, predict
 from funcgrad._rules import scope
 from funcgrad._runtime.unwatched import Unwatched
 from funcgrad._torch import calls
+from funcgrad._trees import tree
+from funcgrad._trees.tree import PyTree
 
 _TO_PYTHON_OPS = (Tensor.item, Tensor.__float__, Tensor.tolist)
 
@@ -25,16 +28,12 @@ class LossChecks(Unwatched):
         """Whether some pass had a loss with a graph. None until one has had parameters that require grad."""
         self.reads_numbers = False
         """Whether the code turned a value with a graph into a Python number."""
-        self.may_be_prediction = False
-        """Whether a batch of one gave a bare scalar, with no `loss`, and without a use of all that the batch holds."""
+        self.source: LossSource | None = None
+        """That of the latest pass."""
 
-    @contextmanager
-    def watching(self, batch: Batch, has_loss: bool) -> Iterator[set[int]]:
-        """Around a forward pass. It gives the `id`s of the batch's tensors that the pass has not used so far."""
-        unused = set() if has_loss or (batch.size or 1) > 1 else set(map(id, _inputs_and_targets(batch)))
-        rules = {} if self.has_graph else dict.fromkeys(_TO_PYTHON_OPS, self.note_python_read)
-        with scope.changed(rules=scope.with_rules(rules), unused=unused):
-            yield unused
+    def rules(self) -> dict[scope.TorchFunction, scope.Rule]:
+        """For a forward pass."""
+        return {} if self.has_graph else dict.fromkeys(_TO_PYTHON_OPS, self.note_python_read)
 
     def note_python_read(self, tensor: Tensor) -> object:
         with calls.disable_torch_function():
@@ -63,9 +62,39 @@ class LossChecks(Unwatched):
         )
 
 
-def _inputs_and_targets(batch: Batch) -> list[Tensor]:
-    """A batch with a single tensor has no target."""
-    targets = [getattr(leaf, "y", None) for leaf in batch.leaves if is_graph(leaf)]
-    tensors = batch.samples if batch.size else batch.tensors
-    has_several = len(tensors) + len(targets) > 1
-    return [t for t in (*(tensors if has_several else ()), *targets) if isinstance(t, Tensor)]
+class TargetUse(TorchFunctionMode, Unwatched):
+    """Its `forward` replaces the user's, and finds out when that first computes with the batch's target."""
+
+    def __init__(self, forward: Forward | None) -> None:
+        super().__init__()
+        self.users_forward = forward
+        self.target: object = None
+        self.weights: set[int] = set()
+        self.uses: list[Literal["target", "weight"]] = []
+
+    @property
+    def is_after_layers(self) -> bool:
+        return "target" in self.uses and "weight" not in self.uses[self.uses.index("target") :]
+
+    def forward(self, model: nn.Module, batch: PyTree) -> PyTree:
+        self.target = target_of(batch)
+        self.weights = {id(p) for p in model.parameters() if p.ndim > 1}
+        with self:
+            return predict(model, batch, self.users_forward)
+
+    def __torch_function__(
+        self,
+        func: scope.TorchFunction,
+        classes: Sequence[type],
+        args: tuple[object, ...] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
+        result = func(*args, **kwargs or {})
+        operands = set(map(id, tree.tensors((args, kwargs)))) if isinstance(result, Tensor) else set()
+        if id(self.target) in operands and func is Tensor.to and args[0] is self.target:
+            self.target = result
+        elif id(self.target) in operands:
+            self.uses.append("target")
+        if operands & self.weights:
+            self.uses.append("weight")
+        return result

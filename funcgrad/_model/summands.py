@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, Node
 
 from funcgrad._rules import scope
+from funcgrad._runtime.devices import wide_dtype
 from funcgrad._torch import calls, nodes, saved
 from funcgrad._torch.nodes import Edge
 
@@ -33,6 +34,9 @@ _OPAQUE = {nodes.FUNCTION, "CopySlices", "IndexPut"}
 _SIGNS = {"Neg": (-1,), "Add": (1, 1), "Sub": (1, -1), "Rsub": (-1, 1)}
 _ADDITIONS = torch.add, torch.sub, torch.stack, Tensor.add, Tensor.add_, Tensor.sub, Tensor.sub_, Tensor.__rsub__
 _MEAN = 1  # As torch's kernels number the reductions.
+_MASKED_LOGIT = 9e3
+# A linear recurrence can have exponentially many paths.
+_MOST_VISITS_PER_NODE = 100
 
 
 class Divisor(NamedTuple):
@@ -60,6 +64,8 @@ class Summand:
     """Whether the graph does not show what its last operation does."""
     is_blank: bool = False
     """Whether it has nothing to add up, as when all labels are ignored."""
+    magnitude: float = 0.0
+    """That of the values in its last operation, before any weight, mask or divisor applies to them."""
 
 
 class _Step(NamedTuple):
@@ -71,7 +77,26 @@ class _Step(NamedTuple):
 
 def _fingerprint(tensor: Tensor) -> tuple[int, float]:
     """The size and sum of squares. They identify a tensor across views, casts and the removal of NaN."""
-    return tensor.numel(), float(tensor.nan_to_num(0, 0, 0).float().square().sum())
+    return tensor.numel(), float(tensor.detach().nan_to_num(0, 0, 0).float().square().sum())
+
+
+def magnitude(tensor: Tensor) -> float:
+    """The sum of the absolute values. Huge ones are left out, since they only mask logits."""
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return 0.0
+    sizes = tensor.detach().abs()
+    return float(sizes.where(sizes < _MASKED_LOGIT, 0).sum(dtype=wide_dtype(sizes.dtype)))
+
+
+def _magnitude_at(node: Node) -> float:
+    """Of the result if the node has saved it, and otherwise of its input and of how that differs from the other."""
+    result, input, other, target = (nodes.argument(node, name) for name in ("result", "self", "other", "target"))
+    if isinstance(result, Tensor):
+        return magnitude(result)
+    if not isinstance(input, Tensor):
+        return 0.0
+    pairs = [t for t in (other, target) if isinstance(t, Tensor) and t.shape == input.shape and t.is_floating_point()]
+    return magnitude(input) + sum(magnitude(input - t) for t in pairs)
 
 
 def _inverse(number: float) -> float:
@@ -81,7 +106,8 @@ def _inverse(number: float) -> float:
 class SummandReader:
     """For one forward pass in plain autograd, which runs under `rules`. Those note what the graph does not keep."""
 
-    def __init__(self) -> None:
+    def __init__(self, with_magnitudes: bool) -> None:
+        self.with_magnitudes = with_magnitudes
         self.scalars: dict[Edge, Tensor] = {}
         self.tensor_divisors: list[Tensor] = []
         self.normalised: list[tuple[tuple[int, float], Divisor]] = []
@@ -140,8 +166,15 @@ class SummandReader:
         root = loss.grad_fn, loss.output_nr
         pending: list[tuple[Edge, Summand, float | None]] = [(root, Summand(0, float(loss.detach())), 1.0)]
         numbers = itertools.count(1)
+        visits = 0
         found = []
         while pending:
+            visits += 1
+            if visits > _MOST_VISITS_PER_NODE * len(behind):
+                raise ValueError(
+                    "The loss is linear in a long recurrence, so its graph does not show what it averages over. Pass "
+                    "weight=lambda batch: (that count), or pass the data as one batch."
+                )
             edge, summand, scale = pending.pop()
             summand = replace(summand, entries=summand.entries + nodes.entries(edge))
             if scale is not None and edge in self.scalars:
@@ -149,6 +182,8 @@ class SummandReader:
             steps = list(self.linear_steps(edge))
             if not steps:
                 summand = _with_last_operation(summand, edge)
+                if self.with_magnitudes:
+                    summand = replace(summand, magnitude=_magnitude_at(edge[0]))
                 found.append(replace(summand, entries_behind=behind[edge[0]], is_blank=_is_blank(summand, edge, loss)))
             elif nodes.operation(edge[0]) in ("Sum", "Mean") and nodes.operation(steps[0].operand[0]) != "Stack":
                 # What lies below is a scalar only by chance, as in a squeezed batch of one.

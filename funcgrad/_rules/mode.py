@@ -35,14 +35,11 @@ class _Traits(NamedTuple):
     kind: _Kind
     may_draw: bool
     """Whether it may draw random numbers."""
-    computes: bool
-    """Whether it computes with its arguments, unlike a move to a device or the look-up of `shape`."""
     passes_through: bool
     """Whether the mode has nothing to do before a call, unless a user or the call in progress has added a rule."""
 
 
 _TRAITS: dict[TorchFunction, _Traits] = {}
-_FUNCTION_TYPES = types.FunctionType | types.BuiltinFunctionType | types.MethodDescriptorType
 
 
 def _kind_of(func: TorchFunction) -> _Kind:
@@ -60,9 +57,8 @@ def _kind_of(func: TorchFunction) -> _Kind:
 def _traits_of(func: TorchFunction) -> _Traits:
     kind = _kind_of(func)
     may_draw = kind is _Kind.CUSTOM_OPERATOR or (kind is not _Kind.CALLS_OTHERS and calls.is_random(func))
-    computes = func is not Tensor.to and isinstance(func, _FUNCTION_TYPES | types.WrapperDescriptorType)
     passes_through = kind is _Kind.PLAIN and not may_draw and func not in registry.BUILT_IN
-    return _TRAITS.setdefault(func, _Traits(kind, may_draw, computes, passes_through))
+    return _TRAITS.setdefault(func, _Traits(kind, may_draw, passes_through))
 
 
 class _RuleMode(TorchFunctionMode):
@@ -85,8 +81,6 @@ class _RuleMode(TorchFunctionMode):
         kwargs = kwargs or {}
         if now.substitutes:
             args, kwargs = tree.substitute_arguments(args, kwargs, now.substitutes)
-        if now.unused and traits.computes:
-            now.unused.difference_update(map(id, tree.tensors((args, kwargs))))
         if traits.may_draw and not calls.has_dropout_off(func, args, kwargs):
             note_draw()
             scope.note_generators([kwargs["generator"]] if kwargs.get("generator") else [])

@@ -83,8 +83,6 @@ class Scope(NamedTuple):
     observers: tuple[Observer, ...] = ()
     inside: frozenset[object] = frozenset()
     """What is running: any of the constants above, and each function that is in its user's rule."""
-    unused: set[int] | None = None
-    """The `id`s of some tensors. Each is taken out once a torch call computes with it."""
     copies_inference_tensors: bool = False
     """Autograd cannot save a tensor that was made in inference mode."""
     stops_tangents: Mapping[int, bool] = {}

@@ -11,9 +11,9 @@ from contextlib import nullcontext
 
 from torch import Tensor
 
-from funcgrad._curvature.forward_passes import pinned
 from funcgrad._curvature.weights import BatchWeights, LossKind
 from funcgrad._data.batch import Batch
+from funcgrad._engine.forward_passes import pinned
 from funcgrad._errors import TransformError, warn
 from funcgrad._rules import checkpoint, scope
 from funcgrad._runtime import autocast

@@ -1,3 +1,4 @@
+import copy
 import inspect
 
 import pytest
@@ -44,6 +45,26 @@ def test_no_route_for_a_second_derivative():
     x = torch.randn(4, 1, 3)
     with pytest.raises(funcgrad.TransformError, match=r"(?s)ctc_loss.*register_rule.*test_fallback.py"):
         funcgrad.hvp(lambda x: torch._ctc_loss(x, torch.tensor([[1]]), [4], [1])[0].sum(), x, x)
+
+
+@pytest.mark.parametrize("script", [False, True])
+@pytest.mark.parametrize("sizes", [(5,), (3, 3), (2, 4, 2, 3)])
+def test_batch_norm_within_the_items_of_samples(sizes, script, recwarn):
+    plain, _ = ref.sandwich(nn.BatchNorm1d(4))
+    model, items = copy.deepcopy(plain), [(torch.randn(size, 3),) for size in sizes]
+    model.middle = torch.jit.script(model.middle) if script else model.middle
+    before = ref.fingerprint(model)
+    grads = funcgrad.per_sample_grads(model, funcgrad.Samples(items), forward=ref.bowl)
+    assert ref.fingerprint(model) == before
+    assert script or not recwarn.list
+    for i, item in enumerate(items):
+        ref.assert_close({name: own[i] for name, own in grads.items()}, ref.gradient(plain, item, ref.bowl))
+
+
+def test_batch_norm_is_refused_for_an_item_of_one_row():
+    model, items = nn.BatchNorm1d(2), [torch.randn(3, 2, 4), torch.randn(1, 2, 5)]
+    with pytest.raises(funcgrad.TransformError, match="mixes the samples"):
+        funcgrad.per_sample_grads(model, funcgrad.Samples(items), lambda output: output.exp().mean())
 
 
 @pytest.mark.parametrize("script", [False, True])

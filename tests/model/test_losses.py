@@ -153,6 +153,21 @@ def test_a_tiny_contrastive_term_and_a_root_in_bfloat16():
             f(f.params)
 
 
+def test_a_loss_that_is_linear_in_a_long_recurrence():
+    """Its graph has 2**24 paths."""
+
+    def forward(model, batch):
+        state = model(batch[0])
+        for _ in range(24):
+            state = 0.5 * state + 0.25 * state
+        return 1e3 * state.mean()
+
+    model, batch = regression()
+    ref.assert_close(funcgrad.per_sample_grads(model, batch, forward=forward), ref.loop_rows(model, batch, forward))
+    with pytest.raises(ValueError, match="Pass weight="):
+        (f := objective(model, cut(batch), forward=forward))(f.params)
+
+
 def test_nothing_is_remembered():
     (model, batch), settings = regression(), {"beta": 0.0}
     f = objective(model, cut(batch), lambda o, t: errors(o, t).mean() + settings["beta"] * o.square().sum())
@@ -278,6 +293,11 @@ MISTAKES = {
     "forward": lambda m: funcgrad.per_sample_grads(m, {"x": X, "y": Y}, forward=lambda m, b: m(b["x"].to("cpu"))),
     "listed": lambda m: funcgrad.per_sample_grads(m, funcgrad.Samples([(X[:1], Y[:1]), (X[1:2], Y[1:2])])),
     "objective": lambda m: (f := objective(m, (X[:1], Y[:1])))(f.params),
+    "no target": lambda m: funcgrad.per_sample_grads(m, X),
+    "one sample": lambda m: funcgrad.per_sample_norms(m, (X[:1],)),
+    "batches of one": lambda m: funcgrad.per_sample_norms(m, [{"x": x} for x in X.split(1)]),
+    "second input": lambda m: funcgrad.per_sample_grads(m, (X, X > 0), forward=lambda m, b: m(b[0] * b[1])),
+    "objective without a target": lambda m: funcgrad.hvp(f := objective(m, X[:1]), f.params, f.params),
     "check": lambda m: funcgrad.check(m, (X[:1], Y[:1])),
 }
 
@@ -298,8 +318,14 @@ def test_a_loss_may_ignore_the_target_or_be_squeezed(forward):
     ref.assert_close(funcgrad.per_sample_grads(model, (X, Y), forward=forward), ref.loop_rows(model, (X, Y), forward))
 
 
+def test_a_squeezed_prediction_can_be_differentiated_on_request():
+    model = Squeezed(3, 1)
+    grads = funcgrad.per_sample_grads(model, X, lambda output, target: output.sum())
+    ref.assert_close(grads, ref.loop_rows(model, X, lambda m, x: m(x)))
+
+
 CALLS = {
-    "rows": lambda m, loss: funcgrad.ravel(funcgrad.per_sample_grads(m, (X, Y), loss, chunk_size=1)),
+    "grads": lambda m, loss: funcgrad.ravel(funcgrad.per_sample_grads(m, (X, Y), loss, chunk_size=1)),
     "norms": lambda m, loss: funcgrad.per_sample_norms(m, cut((X, Y), (1, 3)), loss),
     "hvp": lambda m, loss: hvp(f := objective(m, (X, Y), loss), f.params, torch.ones(4)),
     "operator": lambda m, loss: funcgrad.hessian_operator(objective(m, (X, Y), loss)).to_dense(),

@@ -91,6 +91,7 @@ def test_gram_of_tiny_batches(lengths, monkeypatch):
     data = [(torch.randn(1, n, 3), torch.randint(2, (1, n))) for n in lengths * (30 // len(lengths))]
     forward = lambda m, b: F.cross_entropy(m(b[0]).mT, b[1])
     flat = torch.stack([funcgrad.ravel(ref.gradient(model, batch, forward)) for batch in data])
+    funcgrad.per_sample_norms(model, data, forward=forward, verify=False)  # The first call examines the loss.
     passes, sides = counting(model), []
     add = funcgrad._samples.gram._add_products
     monkeypatch.setattr("funcgrad._samples.gram._add_products", lambda *args: sides.append(len(args[1])) or add(*args))

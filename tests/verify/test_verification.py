@@ -132,6 +132,8 @@ def test_when_it_runs():
         per_sample_grads(model, batch, **{"forward": ref.bowl, **options})
         return len(passes) > 1
 
+    # The first call also looks for a loss that couples samples.
+    verifies(verify=False)
     assert [verifies(verify=False), verifies(), verifies(), verifies((x[:3],))] == [False, True, False, False]
     assert verifies(verify=True)
     assert verifies(params="first.*") and not verifies(params="first.*")

@@ -16,11 +16,11 @@ import torch
 from torch import Tensor
 
 from funcgrad._curvature import weights
-from funcgrad._curvature.additivity import is_close
 from funcgrad._curvature.stream import ObjectiveSource, slices
 from funcgrad._curvature.weights import BatchWeights
 from funcgrad._data.batch import Batch
 from funcgrad._engine import tape
+from funcgrad._engine.additivity import is_close
 from funcgrad._engine.batch_statistics import BatchNormCheck
 from funcgrad._engine.outcome import Outcome
 from funcgrad._engine.plan import Attempt

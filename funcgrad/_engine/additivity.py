@@ -7,11 +7,11 @@ if D adds up too. Each is judged by itself, so its size beside the others does n
 
 import math
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from funcgrad._curvature.forward_passes import ForwardPass
+from funcgrad._engine.forward_passes import ForwardPass
 from funcgrad._model.summands import Divisor, Summand
 
 NOT_ADDITIVE = "The loss is neither a mean nor a sum over samples, so batches do not add up to one big batch."
@@ -20,6 +20,10 @@ TWO_MEANS = (
     "the loss of one big batch."
 )
 
+_NUDGES = 3
+_MARGIN = 4
+
+K = TypeVar("K", bound=Hashable)
 Numbers = Sequence[float]
 """One for each forward pass."""
 
@@ -34,11 +38,44 @@ class Partition(NamedTuple):
     whole: int
     parts: Sequence[int]
 
-    def gap(self, numbers: Numbers) -> float:
-        return abs(numbers[self.whole] - sum(numbers[part] for part in self.parts))
-
     def holds_for(self, counts: Numbers, eps: float = 0.0) -> bool:
         return is_close(counts[self.whole], sum(counts[part] for part in self.parts), eps)
+
+    def misfits(self, amounts: Numbers, rounding: float, noise: float = 0.0) -> bool:
+        """Where a loss is not finite there is nothing to compare, and the result will show it."""
+        gap = abs(amounts[self.whole] - sum(amounts[part] for part in self.parts))
+        return gap > rounding * sum(abs(amounts[i]) for i in (self.whole, *self.parts)) + noise
+
+
+def misfits(
+    amounts: Mapping[K, Numbers],
+    partitions: Sequence[Partition],
+    rounding: float,
+    nudged: Callable[[int], Mapping[K, Numbers]],
+) -> set[K]:
+    """The amounts that do not add up.
+
+    A gap beyond the loss's own rounding may come from that of the model, or from noise that cannot be pinned. So it
+    must also exceed what the amounts change by in `nudged(pattern)`, where the parameters have moved by some roundings.
+    """
+    noise = dict.fromkeys(amounts, 0.0)
+
+    def remaining() -> set[K]:
+        return {key for key in noise if any(each.misfits(amounts[key], rounding, noise[key]) for each in partitions)}
+
+    for pattern in range(1, _NUDGES + 1):
+        if not remaining():
+            break
+        moved = nudged(pattern)
+        for key in noise.keys() & moved.keys():
+            change = sum(abs(a - b) for a, b in zip(amounts[key], moved[key]))
+            noise[key] = max(noise[key], _MARGIN * change)
+    return remaining()
+
+
+def rounding_of(eps: float) -> float:
+    """The relative error of a sum. Half precision accumulates in float32, so there it is one rounding."""
+    return max(eps, min(32 * eps, 1e-4))
 
 
 def is_close(first: float, second: float, eps: float = 0.0) -> bool:
@@ -67,6 +104,11 @@ class LossTerm:
     @property
     def values(self) -> list[float]:
         return [sum({summand.scalar: summand.value for summand in own}.values()) for own in self.summands]
+
+    @property
+    def magnitudes(self) -> list[float]:
+        """Several paths that end in one tensor count it once."""
+        return [sum({summand.magnitude for summand in own}) for own in self.summands]
 
     @property
     def reduces_samples(self) -> bool:
@@ -138,7 +180,7 @@ class Additivity:
         self.passes = passes
         self.partitions = partitions
         self.terms = list(terms_of(passes))
-        self.rounding = max(max(each.eps, min(32 * each.eps, 1e-4)) for each in passes)
+        self.rounding = rounding_of(max(each.eps for each in passes))
         self.eps = max((term.eps for term in self.terms), default=0.0)
         """Of the divisors. Half precision rounds a count."""
         reductions, others = self.sorted_terms()
@@ -222,7 +264,8 @@ class Additivity:
         for key in (None, *keys):
             weights = key and [float(own[key]) for own in counts]
             adds_up = weights is None or (any(weights) and all(each.holds_for(weights) for each in self.partitions))
-            if adds_up and not any(self.misfits(self.weighted(values, weights)) for values in others.values()):
+            amounts = [self.weighted(values, weights) for values in others.values()]
+            if adds_up and not any(each.misfits(own, self.rounding) for each in self.partitions for own in amounts):
                 self.weights = weights
                 self.units[key] = 1.0
                 return
@@ -232,8 +275,3 @@ class Additivity:
     def weighted(values: Numbers, weights: Numbers | None) -> Numbers:
         """A mean over nothing may be NaN."""
         return values if weights is None else [weight and weight * value for weight, value in zip(weights, values)]
-
-    def misfits(self, amounts: Numbers, noise: float = 0.0) -> bool:
-        """Where a loss is not finite there is nothing to compare, and the result will show it."""
-        sizes = [sum(abs(amounts[i]) for i in (each.whole, *each.parts)) for each in self.partitions]
-        return any(each.gap(amounts) > self.rounding * size + noise for each, size in zip(self.partitions, sizes))

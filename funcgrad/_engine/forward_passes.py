@@ -1,12 +1,14 @@
 """Plain forward passes on pieces of the data, which show how the loss depends on the batch."""
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from types import NotImplementedType
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from funcgrad._data.batch import Batch
@@ -18,15 +20,17 @@ from funcgrad._engine.runner import Runner
 from funcgrad._model.bound import BoundModel
 from funcgrad._model.counts import Count, CountKey, CountRecorder
 from funcgrad._model.model_state import as_autograd_input
-from funcgrad._model.summands import Summand, SummandReader
+from funcgrad._model.summands import Summand, SummandReader, magnitude
 from funcgrad._rules import scope
 from funcgrad._runtime import autocast
 from funcgrad._runtime.devices import rounding
-from funcgrad._torch import dispatch_modes, operators
+from funcgrad._state.random import RandomState
+from funcgrad._torch import dispatch_modes, nodes, operators
 from funcgrad._torch.lazy import lazily
 from funcgrad._torch.noise_modes import PinnedNoise
 from funcgrad._verify.isolation import plain_tensor
 
+_LAYERS = F.linear, F.conv1d, F.conv2d, F.conv3d
 _COMPARISONS = [
     getattr(owner, name)
     for owner in (torch, Tensor)
@@ -41,8 +45,12 @@ class ForwardPass(NamedTuple):
     counts: dict[CountKey, Count]
     thresholds: set[float]
     """The numbers that floats were compared with, and the lengths of the axes that they were ranked along."""
+    layer_input: float
+    """The magnitude of the input of the last linear or convolutional layer."""
     eps: float
     """Of the coarsest arithmetic in it."""
+    size: int
+    """The bytes that it has produced."""
 
 
 @contextmanager
@@ -56,37 +64,74 @@ def pinned(noise: PinnedNoise | None) -> Iterator[None]:
 
 
 class ForwardPasses:
-    """At one point. Make it and run it outside the transforms of the call in progress."""
+    """At one point. Make it and run it outside the transforms of the call in progress.
 
-    def __init__(self, bound: BoundModel, params: Mapping[str, Tensor], batch_norm_check: BatchNormCheck) -> None:
+    The passes record counts and thresholds, or `with_magnitudes` the summands' magnitudes and the last layer's input.
+    """
+
+    def __init__(
+        self,
+        bound: BoundModel,
+        params: Mapping[str, Tensor],
+        batch_norm_check: BatchNormCheck | None,
+        *,
+        with_magnitudes: bool = False,
+    ) -> None:
         self.runner = Runner(bound, batch_norm_check=batch_norm_check)
+        self.with_magnitudes = with_magnitudes
         self.params = [as_autograd_input(plain_tensor(params[name]), False) for name in bound.values]
-        self.device = self.params[0].device
-        dtypes = autocast.dtypes_used(bound.model.parameters(), self.device)
-        self.eps = 2 * max(rounding(dtype, self.device) for dtype in dtypes)
+        device = self.params[0].device
+        self.eps = 2 * max(rounding(dtype, device) for dtype in autocast.dtypes_used(bound.model.parameters(), device))
         self.driver = BatchDriver(1, self.params, bound.model)
+        self.noise: PinnedNoise | None = None
+        """None until the model has drawn a random number."""
 
-    def run(self, batch: Batch, noise: PinnedNoise | None, nudge: int = 0) -> ForwardPass:
-        """A `nudge` moves the parameters by some roundings, in a pattern of that number."""
-        nudged = functools.partial(_nudged, step=min(32 * self.eps, 2**-7), pattern=nudge)
-        params = [lazily(nudged, p) for p in self.params] if nudge else self.params
+    def run(self, batch: Batch, random: RandomState) -> ForwardPass:
+        """From this random state, and with pinned noise if the model draws any."""
+        random.rewind()
+        found = self.at(self.params, batch, self.noise)
+        self.eps = max(self.eps, found.eps)
+        if self.noise is None and random.has_moved():
+            self.noise = PinnedNoise()
+            return self.run(batch, random)
+        return found
+
+    def nudged(self, batches: Sequence[Batch], pattern: int) -> list[ForwardPass]:
+        """With the parameters moved by some roundings, in the pattern of this number."""
+        nudge = functools.partial(_nudged, step=min(32 * self.eps, 2**-7), pattern=pattern)
+        params = [lazily(nudge, p) for p in self.params]
+        return [self.at(params, batch, self.noise) for batch in batches]
+
+    def at(self, params: list[Tensor], batch: Batch, noise: PinnedNoise | None) -> ForwardPass:
         with pinned(noise):
             return self.driver.run("a forward pass", functools.partial(self.attempted, batch, params)).result
 
     def attempted(self, batch: Batch, params: list[Tensor], attempt: Attempt) -> ForwardPass:
-        recorder = CountRecorder(batch.size or 0)
-        reader = SummandReader()
+        recorder = CountRecorder(batch.size or 0, set() if self.with_magnitudes else None)
+        reader = SummandReader(self.with_magnitudes)
         thresholds: set[float] = set()
+        layer_inputs: deque[Tensor] = deque(maxlen=1)
+
+        def note_layer(input: Tensor, *args: object, **kwargs: object) -> NotImplementedType:
+            layer_inputs.append(input)
+            return NotImplemented
 
         def read(recorded: tape.Tape) -> ForwardPass:
             loss = recorded.loss
-            eps = max(self.eps, torch.finfo(loss.dtype).eps)
+            # The code may enter autocast, or cast, by itself.
+            graph = nodes.walk([loss.grad_fn] if self.with_magnitudes else [])
+            dtypes = {loss.dtype, *(nodes.dtype(edge) for node in graph for edge in nodes.operands(node))}
+            eps = max(self.eps, *(torch.finfo(dtype).eps for dtype in dtypes))
             # A dispatch mode cannot take the Python numbers that the graph has saved as tensors.
             with dispatch_modes.unrecorded():
                 counts = {key: count._replace(number=float(count)) for key, count in recorder.counts().items()}
-                return ForwardPass(float(loss.detach()), reader.summands(loss), counts, thresholds, eps)
+                layer_input = magnitude(layer_inputs.pop()) if layer_inputs else 0.0
+                summands = reader.summands(loss)
+                return ForwardPass(float(loss.detach()), summands, counts, thresholds, layer_input, eps, attempt.size)
 
-        with scope.changed(rules=scope.with_rules(reader.rules() | _threshold_rules(thresholds))), recorder.listening():
+        layer_rules: dict[scope.TorchFunction, scope.Rule] = dict.fromkeys(_LAYERS, note_layer)
+        rules = layer_rules if self.with_magnitudes else _threshold_rules(thresholds)
+        with scope.changed(rules=scope.with_rules({**reader.rules(), **rules})), recorder.listening():
             return self.runner.on_tape(attempt, batch, dict(zip(self.runner.bound.values, params)), read)
 
 
