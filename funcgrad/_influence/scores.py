@@ -57,7 +57,7 @@ def influence(
     group: Group = None,
     progress: bool = False,
     verify: bool | None = None,
-) -> Any:
+) -> Any:  # A union with TopInfluence would make each caller narrow the type.
     """How much each training sample accounts for each query: `grad measure' (curvature + damping I)^-1 grad loss`.
 
     A positive score means that training on the sample lowers the query's measure. The training data streams past the
