@@ -14,7 +14,7 @@ from funcgrad._engine.outcome import Outcome
 from funcgrad._engine.tape import Tape, Work
 from funcgrad._model.prediction import as_independent
 from funcgrad._rules import scope
-from funcgrad._torch import levels, tangents
+from funcgrad._torch import levels
 
 
 def _with_tangents(tape: Tape) -> Outcome:
@@ -24,7 +24,7 @@ def _with_tangents(tape: Tape) -> Outcome:
     # H J v: the tangent of the criterion's gradient.
     with as_independent(outputs):
         slopes = tape.grad([tape.loss], [tape.seed], edges, retain_graph=True)
-    curved = [None if slope is None else tangents.below_top_level(slope) for slope in slopes]
+    curved = [None if slope is None else levels.tangent_below_top_level(slope) for slope in slopes]
     # J' H J v: a pullback of the prediction, in which tangents play no part.
     live = [i for i, cotangent in enumerate(curved) if cotangent is not None]
     with levels.forward_grad_enabled(False):

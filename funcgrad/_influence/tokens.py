@@ -14,7 +14,7 @@ from funcgrad._influence.class_axis import UNKNOWN_AXIS, class_axes
 from funcgrad._model.prediction import Output
 from funcgrad._rules import scope
 from funcgrad._samples.dots import FORWARD_MODE, Dots
-from funcgrad._torch import flat_transforms, levels, tangents
+from funcgrad._torch import flat_transforms, levels
 from funcgrad._verify.derivatives import DirectionalDerivatives, Gradient, loss_of
 
 
@@ -55,7 +55,7 @@ class TokenDots(Dots):
     def along(self, attempt: Attempt, evaluate: Evaluate, *directions: Tensor) -> tuple[Tensor, Tensor]:
         def work(recorded: Tape) -> Outcome:
             terms = self.terms(recorded)
-            slopes = tangents.below_top_level(terms)
+            slopes = levels.tangent_below_top_level(terms)
             return Outcome([recorded.loss, torch.zeros_like(terms) if slopes is None else slopes], [])
 
         with flat_transforms.jvp(self.problem.params, directions) as (duals, unwrap):

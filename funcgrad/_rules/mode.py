@@ -5,7 +5,7 @@ import functools
 import types
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +18,10 @@ from funcgrad._runtime.autocast import without_cast_cache
 from funcgrad._state.random import note_draw
 from funcgrad._torch import calls, compiled, levels, redirect
 from funcgrad._trees import tree
+from funcgrad._trees.tree import PyTree
+
+_Args = tuple[PyTree, ...]
+_Kwargs = dict[str, PyTree]
 
 
 class _Kind(enum.Enum):
@@ -70,12 +74,8 @@ class _RuleMode(TorchFunctionMode):
 
     @compiled.never_compiled
     def __torch_function__(
-        self,
-        func: TorchFunction,
-        classes: Sequence[type],
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+        self, func: TorchFunction, classes: Sequence[type], args: _Args = (), kwargs: _Kwargs | None = None
+    ) -> PyTree:
         now = scope.thread.scope
         traits = _TRAITS.get(func) or _traits_of(func)
         kwargs = kwargs or {}
@@ -95,14 +95,8 @@ class _RuleMode(TorchFunctionMode):
         return self.run(func, traits.kind, classes, args, kwargs, now)
 
     def run_without_grad(
-        self,
-        func: TorchFunction,
-        kind: _Kind,
-        classes: Sequence[type],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        now: scope.Scope,
-    ) -> Any:
+        self, func: TorchFunction, kind: _Kind, classes: Sequence[type], args: _Args, kwargs: _Kwargs, now: scope.Scope
+    ) -> PyTree:
         # A cast of a parameter that is made here has no derivative, so autocast must not keep it for later calls.
         with without_cast_cache():
             # What `no_grad` means to a new level of forward mode is known only once that has made its duals.
@@ -112,14 +106,8 @@ class _RuleMode(TorchFunctionMode):
             return stop_gradients.without_tangents(run, args, kwargs)
 
     def run(
-        self,
-        func: TorchFunction,
-        kind: _Kind,
-        classes: Sequence[type],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        now: scope.Scope,
-    ) -> Any:
+        self, func: TorchFunction, kind: _Kind, classes: Sequence[type], args: _Args, kwargs: _Kwargs, now: scope.Scope
+    ) -> PyTree:
         if kind is _Kind.WRITES:
             return self.history.write(
                 func, args, kwargs, lambda args: self.call_with_rules(func, kind, classes, args, kwargs)
@@ -147,8 +135,8 @@ class _RuleMode(TorchFunctionMode):
         return result
 
     def call_with_rules(
-        self, func: TorchFunction, kind: _Kind, classes: Sequence[type], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
+        self, func: TorchFunction, kind: _Kind, classes: Sequence[type], args: _Args, kwargs: _Kwargs
+    ) -> PyTree:
         if (result := registry.dispatch(func, args, kwargs, self)) is not NotImplemented:
             return result
         if kind is _Kind.CALLS_OTHERS and {Tensor}.issuperset(classes):
@@ -159,12 +147,12 @@ class _RuleMode(TorchFunctionMode):
         return call_stock(func, args, kwargs)
 
 
-def call_stock(func: TorchFunction, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_stock(func: TorchFunction, args: _Args, kwargs: _Kwargs) -> PyTree:
     """An error raised right here is that of the user's own call, though this frame is the last in its traceback."""
     return func(*args, **kwargs)
 
 
-def _notify_writes(now: scope.Scope, func: TorchFunction, targets: tree.PyTree) -> None:
+def _notify_writes(now: scope.Scope, func: TorchFunction, targets: PyTree) -> None:
     for target in tree.tensors(targets):
         for observer in now.observers:
             if func in scope.SETTERS_OF_REQUIRES_GRAD:
@@ -173,7 +161,7 @@ def _notify_writes(now: scope.Scope, func: TorchFunction, targets: tree.PyTree) 
                 observer.writes(target)
 
 
-def _refuse_in_forward_mode(operator: TorchFunction, arguments: tree.PyTree) -> None:
+def _refuse_in_forward_mode(operator: TorchFunction, arguments: PyTree) -> None:
     if "jvp" not in levels.transforms():
         return
     if any(t.is_floating_point() and levels.is_wrapped(t) for t in tree.tensors(arguments)):
@@ -188,7 +176,7 @@ def has_rule_mode() -> bool:
     return any(isinstance(mode, _RuleMode) for mode in calls.mode_stack())
 
 
-def respecting_no_grad(function: TorchFunction, /, *args: Any, **kwargs: Any) -> Any:
+def respecting_no_grad(function: TorchFunction, /, *args: PyTree, **kwargs: PyTree) -> PyTree:
     """Call a function whose operations the mode does not see, or sees with grad mode turned on again."""
     if stop_gradients.no_grad_stops_tangents() and has_rule_mode():
         return stop_gradients.without_tangents(function, *args, **kwargs)

@@ -1,16 +1,20 @@
-"""Private torch functions that rules intercept or call, and the stack of torch function modes."""
+"""Torch functions as a mode sees them: the private ones that have rules, what a call does, and the stack of modes."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
+import torch.utils.checkpoint
 
 from funcgrad._torch import canonical_arguments
 from funcgrad._torch.probe import optional, required
 from funcgrad._torch.redispatch import redispatch as redispatch
+
+if TYPE_CHECKING:
+    from torch._ops import OpOverload
 
 mode_stack = required("torch.overrides._get_current_function_mode_stack")
 disable_torch_function = required("torch._C.DisableTorchFunction")
@@ -46,13 +50,16 @@ control_flow_operators = {
 }
 tree_flatten = required("torch.utils._pytree.tree_flatten")
 """Those operators put leaves in the order of torch's own pytrees."""
+function_apply = getattr(vars(torch.autograd.Function)["apply"], "__func__", None)
+"""The Python function behind `torch.autograd.Function.apply`. From torch 2.14 on there is none."""
+function_under_transforms = optional("torch._functorch.autograd_function:CustomFunctionHigherOrderOperator.__call__")
+"""The function that `apply` calls if a transform is active."""
 
-_operator_types = (required("torch._ops.OpOverload"), required("torch._ops.OpOverloadPacket"))
+_OpOverload = required("torch._ops.OpOverload")
+_OpOverloadPacket = required("torch._ops.OpOverloadPacket")
 _has_kernel = required("torch._C._dispatch_has_kernel_for_dispatch_key")
 _backend_key = required("torch._C._dispatch_key_for_device")
 _graph_task = required("torch._C._current_graph_task_id")
-
-
 _DispatchMode = optional("torch.utils._python_dispatch.TorchDispatchMode")
 
 _WRITING_METHODS = {"__setitem__", "__set__", "__iand__", "__ior__", "__ixor__", "__ilshift__", "__irshift__"}
@@ -60,13 +67,14 @@ _LEAVE_VALUES = {"__set__", "requires_grad_", "detach_", "squeeze_", "unsqueeze_
 _LEAVE_VALUES |= {"swapdims_", "as_strided_", "resize_", "resize_as_", "set_", "share_memory_", "rename_"}
 
 
-def _is_own(mode: object) -> bool:
+def is_own_mode(mode: object) -> bool:
+    """Whether a torch function mode or a dispatch mode is one of funcgrad's."""
     return type(mode).__module__.startswith("funcgrad.")
 
 
 def has_own_mode() -> bool:
     """Whether one of funcgrad's torch function modes is active."""
-    return any(map(_is_own, mode_stack()))
+    return any(map(is_own_mode, mode_stack()))
 
 
 @contextmanager
@@ -81,7 +89,7 @@ def without_function_modes() -> Iterator[None]:
             _push_mode(mode)
 
     try:
-        install([mode for mode in before if not _is_own(mode)])
+        install([mode for mode in before if not is_own_mode(mode)])
         yield
     finally:
         install(before)
@@ -103,12 +111,17 @@ def writes_values(func: object) -> bool:
     return writes(func) and name_of(func) not in _LEAVE_VALUES
 
 
+def _overloads(func: Any) -> list["OpOverload"]:
+    """The operators that something in `torch.ops` stands for. Any other function has none."""
+    if type(func) is _OpOverloadPacket:
+        return [getattr(func, name) for name in func.overloads()]
+    return [func] if type(func) is _OpOverload else []
+
+
 def is_random(func: Callable[..., object]) -> bool:
     """Whether torch tags an operator of this name as random."""
-    packet = getattr(torch.ops.aten, name_of(func), None)
-    if not hasattr(packet, "overloads"):
-        return False
-    return any(torch.Tag.nondeterministic_seeded in getattr(packet, name).tags for name in packet.overloads())  # type: ignore[union-attr]
+    overloads = _overloads(getattr(torch.ops.aten, name_of(func), None))
+    return any(torch.Tag.nondeterministic_seeded in operator.tags for operator in overloads)
 
 
 def has_dropout_off(func: Callable[..., object], args: tuple[object, ...], kwargs: dict[str, object]) -> bool:
@@ -140,18 +153,15 @@ def in_backward() -> bool:
     return bool(_graph_task() != -1)
 
 
-def custom_operator_name(func: Any) -> str | None:
+def custom_operator_name(func: object) -> str | None:
     """The name of a `torch.library` operator that torch does not differentiate by itself, else None."""
-    if type(func) not in _operator_types:
-        return None
-    overloads = [getattr(func, name) for name in func.overloads()] if type(func) is _operator_types[1] else [func]
-    opaque = [
-        op.name() for op in overloads if op.namespace not in ("aten", "prims", "profiler") and not _is_composite(op)
-    ]
-    return opaque[0] if opaque else None
+    for operator in _overloads(func):
+        if operator.namespace not in ("aten", "prims", "profiler") and not _is_composite(operator):
+            return operator.name()
+    return None
 
 
-def _is_composite(operator: Any) -> bool:
+def _is_composite(operator: "OpOverload") -> bool:
     try:
         return bool(_has_kernel(operator.name(), "CompositeImplicitAutograd"))
     except RuntimeError:
@@ -160,12 +170,4 @@ def _is_composite(operator: Any) -> bool:
 
 def checkpoint_function() -> Any:
     """The Python function behind `torch.utils.checkpoint.checkpoint`."""
-    import torch.utils.checkpoint
-
     return getattr(torch.utils.checkpoint.checkpoint, "__wrapped__", torch.utils.checkpoint.checkpoint)
-
-
-function_apply = getattr(vars(torch.autograd.Function)["apply"], "__func__", None)
-"""The Python function behind `torch.autograd.Function.apply`. From torch 2.14 on there is none."""
-function_under_transforms = optional("torch._functorch.autograd_function:CustomFunctionHigherOrderOperator.__call__")
-"""The function that `apply` calls if a transform is active."""

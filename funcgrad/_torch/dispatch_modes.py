@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager, nullcontext
 
+from funcgrad._torch.calls import is_own_mode
 from funcgrad._torch.probe import optional
 
 _stack = optional("torch.utils._python_dispatch._get_current_dispatch_mode_stack")
@@ -22,13 +23,12 @@ def active_dispatch_modes() -> list[object]:
 
 
 def has_own_listener() -> bool:
-    return any(type(mode).__module__.startswith("funcgrad.") for mode in active_dispatch_modes())
+    return any(map(is_own_mode, active_dispatch_modes()))
 
 
 def users_dispatch_modes() -> list[object]:
     """The active ones that are not funcgrad's, nor those of torch's own tracers, whose values are not used."""
-    others = [mode for mode in active_dispatch_modes() if not type(mode).__module__.startswith("funcgrad.")]
-    return [mode for mode in others if not mode.is_infra_mode()]  # type: ignore[attr-defined]
+    return [mode for mode in active_dispatch_modes() if not (is_own_mode(mode) or mode.is_infra_mode())]  # type: ignore[attr-defined]
 
 
 def unrecorded() -> AbstractContextManager[object]:

@@ -24,6 +24,8 @@ _unwrap = required("torch._C._functorch.get_unwrapped")
 _batch_axis = required("torch._C._functorch.maybe_get_bdim")
 _pop_level = required("torch._C._functorch.pop_dynamic_layer_stack")
 _push_level = required("torch._C._functorch.push_dynamic_layer_stack")
+_without_top_level = required("torch._functorch.pyfunctorch.temporarily_pop_interpreter_stack")
+_unwrap_at = required("torch._C._functorch._unwrap_for_grad")
 _interpreters = required("torch._functorch.pyfunctorch.retrieve_all_functorch_interpreters")
 _version = attribute(Tensor, "_version")
 _dual_level = attribute(forward_ad, "_current_level")
@@ -241,3 +243,10 @@ def has_tangent(tensor: Tensor) -> bool:
 def vmap_randomness() -> set[str]:
     """The values of `randomness` that the active vmaps have."""
     return {level.randomness() for level in _interpreters() if level.key().name == "Vmap"}
+
+
+def tangent_below_top_level(tensor: Tensor) -> Tensor | None:
+    """Inside reverse mode, the tangent that the forward mode around it has given the tensor. It is a constant here."""
+    inner = _unwrap_at(tensor, depth())
+    with _without_top_level():
+        return forward_ad.unpack_dual(inner).tangent
