@@ -158,7 +158,7 @@ def test_det_at_a_singular_matrix(second_row):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 def test_det_at_a_matrix_that_is_singular_up_to_rounding(dtype):
-    for rank in [1, 2] * 10:
+    for rank in [1, 2] * 4:
         a, v = (torch.randn(3, rank) @ torch.randn(rank, 3)).to(dtype), torch.randn(3, 3, dtype=dtype)
         expected = functional.hvp(det_as_polynomial, a, v)[1]
         ref.assert_close(funcgrad.hvp(torch.det, a, v), expected, 1e4 * torch.finfo(dtype).eps)

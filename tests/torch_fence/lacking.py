@@ -8,6 +8,7 @@ import importlib
 import multiprocessing
 import pkgutil
 import sys
+import tempfile
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 
@@ -75,6 +76,13 @@ def outcome_without(removed):
     return "right"
 
 
+def load_shared_code():
+    """What each trial would load for itself: stock checkpoint's compiler, and the rules of the transforms."""
+    for module in ("torch._dynamo", "optree"):
+        importlib.import_module(module)
+    torch.func.hessian(lambda x: (x * torch.ones(2)).sin().sum())(torch.ones(2))
+
+
 def forked(function, *arguments):
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
         return process.submit(function, *arguments).result()
@@ -84,9 +92,11 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     torch.set_default_dtype(torch.float64)
     warnings.simplefilter("ignore")
-    # Stock checkpoint would import it in each trial.
-    importlib.import_module("torch._dynamo")
-    called = forked(paths_called, sys.argv[1:])
-    for path in sys.argv[1:] or called:
-        is_idle = path in sys.argv and not called[path]
-        print(path, "never called" if is_idle else forked(outcome_without, path), sep="\t", flush=True)
+    load_shared_code()
+    with tempfile.TemporaryDirectory() as sys.pycache_prefix:
+        # Where bytecode is not written, each trial would compile funcgrad again.
+        sys.dont_write_bytecode = False
+        called = forked(paths_called, sys.argv[1:])
+        for path in sys.argv[1:] or called:
+            is_idle = path in sys.argv and not called[path]
+            print(path, "never called" if is_idle else forked(outcome_without, path), sep="\t", flush=True)
