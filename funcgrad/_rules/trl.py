@@ -33,7 +33,7 @@ def _chunked_log_probs(*args: PyTree) -> tuple[Tensor | None, ...] | types.NotIm
     if scope.plain_first_order():
         return NotImplemented
     # TRL changes this Function between versions, and a formula for other arguments would be a guess.
-    names = list(inspect.signature(if_imported(_FUSED_HEAD).forward).parameters)[1:]
+    names = list(inspect.signature(vars(if_imported(_FUSED_HEAD))["forward"]).parameters)[1:]
     if names != list(inspect.signature(_log_probs).parameters):
         raise TransformError(
             "funcgrad has no formula for the fused head of this version of TRL. In place of compute_loss, pass "
