@@ -120,10 +120,12 @@ class Products:
         self, matrix: CurvatureKind, function: Function, stacks: Sequence[Stack], attempt: Attempt, items: range
     ) -> tuple[Outcome, int]:
         evaluate = functools.partial(function, attempt)
-        options = {"functional": self.differentiator.functional, "for_products": True}
+        functional = self.differentiator.functional
         with _each_vector(self.vectors(stacks, items)) as (tangents, stacked):
             with flat_transforms.jvp(self.params, tangents) as (duals, unwrap):
-                record = functools.partial(tape.record, evaluate, duals, attempt, **options)
+                record = functools.partial(
+                    tape.record, evaluate, duals, attempt, functional=functional, for_products=True
+                )
                 values, uses = matrix.in_forward_mode(record)
                 outcome = Outcome(values, [(index, factors.basic()) for index, factors in uses]).map(unwrap)
             return outcome.map(stacked), len(items)

@@ -29,7 +29,7 @@ _VIEWS = nodes.RESHAPES | {"T", "Transpose", "Permute", "Reshape", "Expand", "To
 def plan_of_per_sample_grads(bound: BoundModel, groups: Sequence[SampleGroup]) -> tuple[Plan, dict[str, str]]:
     """The plan of `per_sample_grads`, and the reason for each parameter whose gradients are materialised."""
     plan, dense, _ = _dense_parameters(bound, groups, "lean")
-    if plan.factoring == "none":
+    if plan.factoring == "none" or not dense:
         return plan, dict.fromkeys(dense, plan.why_no_factors or "")
     _, always_dense, users = _dense_parameters(bound, groups, "all")
     reasons = {}
@@ -80,12 +80,11 @@ def _dense_parameters(
 def _direct_uses(loss: Tensor, leaves: Sequence[Tensor]) -> Iterator[tuple[int, str]]:
     """Each leaf's number, with each operation that takes it or a view of it."""
     numbers = {id(leaf): index for index, leaf in enumerate(leaves)}
-    users = [
-        (_name_of(node), [edge[0] for edge in nodes.operands(node)])
-        for node in nodes.walk([loss.grad_fn])
-        if not _is_view(node)
-    ]
-    for name, operands in [("the loss", [loss.grad_fn]), *users]:
+    users = [("the loss", [loss.grad_fn])]
+    for user in nodes.walk([loss.grad_fn]):
+        if not _is_view(user):
+            users.append((_name_of(user), [node for node, _ in user.next_functions]))
+    for name, operands in users:
         for node in nodes.walk(operands, _is_view):
             if (key := id(getattr(node, "variable", None))) in numbers:
                 yield numbers[key], name

@@ -180,7 +180,10 @@ class BatchDriver(Driver):
         verification_error: Callable[[Attempt, T], str | None] | None = None,
     ) -> FinishedChunk[T]:
         """`compute` is the route of this name."""
-        verified = verification_error and (lambda attempt, items, result: verification_error(attempt, result))
+
+        def verified(attempt: Attempt, items: range, result: T) -> str | None:
+            return None if verification_error is None else verification_error(attempt, result)
+
         route = Route(name, lambda attempt, items: (compute(attempt), 1), verification_error=verified)
         (done,) = self.chunks(1, [route])
         return done

@@ -37,7 +37,7 @@ class DenseGrads:
         if check := self.verifier.result_check(self.call):
             with check.running():
                 likes = [widened(out[0]) for out in self.outs]
-                check.dense_rows(ParameterGrads.each(uses, likes, len(places)), self.outs, places[-1])
+                check.written_grads(ParameterGrads.each(uses, likes, len(places)), self.outs, places[-1])
 
     def result(self) -> dict[str, Tensor]:
         return dict(zip(self.params, self.outs if self.is_in_place else [part.joined() for part in self.parts]))

@@ -80,7 +80,7 @@ class ResultCheck:
             )
         self.has_compared |= any(entry.scale for entry in entries)
 
-    def dense_rows(self, grads: Sequence[ParameterGrads], results: Sequence[Tensor], position: int) -> None:
+    def written_grads(self, grads: Sequence[ParameterGrads], results: Sequence[Tensor], position: int) -> None:
         """The last sample's gradient has been written to this position of the results."""
         entries = []
         for factors, result in zip(grads, results):
