@@ -124,7 +124,7 @@ class GraphPass:
             raise UnsplittableBatch("Each graph has its own draws.")
         after = RandomState(self.passes.params)
         # The rules would take longer than one graph does.
-        reference = Reference(self.passes.bound, attempt.plan.copies_parameters)
+        reference = Reference(self.passes.bound, attempt.plan.copies_parameters, state=state)
         with WithoutDropout() if has_drawn else nullcontext():
             if has_drawn:
                 in_batch = self.recorded(attempt, state, batch, lambda losses, _: Outcome([losses.each], [])).values[0]

@@ -76,6 +76,8 @@ class Reference:
     """Without it, `torch.cond` and the like run as Python. Their stock double backward is silently wrong."""
     uses_rules: bool = False
     """For `check` on a model that stock autograd cannot differentiate."""
+    state: ModelState | None = None
+    """A snapshot that the caller holds already. Otherwise each run takes its own."""
 
     @functools.cached_property
     def needs_copies(self) -> bool:
@@ -98,7 +100,7 @@ class Reference:
             stack.enter_context(levels.outside_inference_mode())
             stack.enter_context(torch.enable_grad())
             stack.enter_context(calls.without_function_modes())
-            state = stack.enter_context(bound.saved_state([batch]))
+            state = self.state or stack.enter_context(bound.saved_state([batch]))
             scope.note_generators(state.snapshot.generators)
             on_copies = self.needs_copies or variant is not None or self.has_stale_views(state)
             stand_ins = self.copies_of(state, variant) if on_copies else _copies_of_constants(state.buffers)
