@@ -216,11 +216,11 @@ def test_first_order_is_the_devices_own_kernel_once_each_way(dtype, masked, devi
     q = torch.randn(5, 1, 2, 100, 64).to(dtype)
     mask = torch.arange(100) < 90 if masked else None
 
-    def rows(fn, q, mask):
+    def grads(fn, q, mask):
         return torch.vmap(torch.func.grad(lambda q: fn(q, q.cos(), q, mask, is_causal=True).square().sum()))(q)
 
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        actual = rows(attention, q.to(device), mask.to(device) if masked else None)
+        actual = grads(attention, q.to(device), mask.to(device) if masked else None)
     fused = [event.name for event in profile.events() if event.name.startswith("aten::_scaled_dot_product")]
     assert len(fused) == 2 and fused[1] == f"{fused[0]}_backward" and not stages
-    assert_each_close(actual, rows(plain_attention, q.double(), mask), TOLERANCES[dtype])
+    assert_each_close(actual, grads(plain_attention, q.double(), mask), TOLERANCES[dtype])

@@ -158,7 +158,7 @@ def test_autocast_is_replayed():
 
 
 @pytest.mark.parametrize("kind", CHECKPOINTS)
-@pytest.mark.parametrize("call", ["rows", "hvp", "own"])
+@pytest.mark.parametrize("call", ["grads", "hvp", "own"])
 def test_intermediate_values_are_dropped(kind, call):
     """`exp` saves its result, so that memory lives as long as the block's graph."""
     storages, alive = [], []
@@ -178,7 +178,7 @@ def test_intermediate_values_are_dropped(kind, call):
         model, batch = ref.sandwich(middle)
         # Verification would run last, and its double backward takes no checkpoint.
         f = funcgrad.objective(model, batch, forward=ref.bowl, verify=False)
-        if call == "rows":
+        if call == "grads":
             funcgrad.per_sample_grads(model, batch, forward=ref.bowl, verify=False)
         elif call == "hvp":
             funcgrad.hvp(f, f.params, f.params)

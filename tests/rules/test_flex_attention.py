@@ -193,7 +193,7 @@ def test_memory_is_linear_and_masked_blocks_are_skipped(steps):
 def test_a_hugging_face_model_on_padded_text():
     import transformers
 
-    def rows(implementation):
+    def sample_grads(implementation):
         torch.manual_seed(0)
         sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 1}
         options = {"sliding_window": 3, "attn_logit_softcapping": 0.5, "attn_implementation": implementation}
@@ -202,14 +202,14 @@ def test_a_hugging_face_model_on_padded_text():
         batch = {"input_ids": ids, "attention_mask": ids != 0, "labels": ids.masked_fill(ids == 0, -100)}
         return funcgrad.per_sample_grads(transformers.Gemma2ForCausalLM(config), batch)
 
-    assert_close(rows("flex_attention"), rows("eager"), 1e-4)
+    assert_close(sample_grads("flex_attention"), sample_grads("eager"), 1e-4)
 
 
 def test_jit_follows_the_documents():
     ours, plain, (x, ids) = twins()
-    rows = funcgrad.jit(lambda batch: funcgrad.per_sample_grads(ours, batch, forward=forward), ours)
+    sample_grads = funcgrad.jit(lambda batch: funcgrad.per_sample_grads(ours, batch, forward=forward), ours)
     for batch in [(x, ids)] * 3 + [(x.cos(), ids.flip(1) // 2)]:
-        assert_close(rows(batch), loop_rows(plain, batch, forward))
+        assert_close(sample_grads(batch), loop_rows(plain, batch, forward))
 
 
 def test_create_block_mask_gives_what_stock_torch_does():
@@ -244,13 +244,15 @@ def test_a_mask_for_the_whole_batch_is_not_taken_for_one_samples():
     x, ids = torch.randn(3, 1, 6, 2), torch.tensor([[0, 0, 0, 1, 1, 1], [0, 0, 1, 1, 1, 1], [0] * 6])
     model = nn.Linear(2, 2)
 
-    def rows(attend):
+    def sample_grads(attend):
         return funcgrad.per_sample_grads(model, x, forward=lambda m, x: attend(*[m(x)] * 3).square().sum())
 
     shared, own = (create_block_mask(mod, 3, None, 6, 6, "cpu") for mod in (window(2), MASKS["documents"](ids)))
-    assert_close(rows(lambda *t: flex_attention(*t, None, shared)), rows(lambda *t: dense(*t, None, window(2))))
+    assert_close(
+        sample_grads(lambda *t: flex_attention(*t, None, shared)), sample_grads(lambda *t: dense(*t, None, window(2)))
+    )
     with pytest.raises(funcgrad.TransformError, match="create_block_mask in the forward pass"):
-        rows(lambda *t: flex_attention(*t, None, own))
+        sample_grads(lambda *t: flex_attention(*t, None, own))
 
 
 READS_BY_B = {
