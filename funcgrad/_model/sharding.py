@@ -24,10 +24,12 @@ _FSDP2_CALLS = (
 
 def require_no_pipeline(model: object) -> None:
     if parallel.is_pipeline(model):
-        raise ValueError(
-            f"model is a {type(model).__name__}, but funcgrad does not support pipeline parallelism. "
-            f"Give {_WHOLE_MODEL}"
-        )
+        what = type(model).__name__
+    elif isinstance(model, nn.Module) and parallel.is_stage_module(model):
+        what = "pipeline stage's submodule"
+    else:
+        return
+    raise ValueError(f"model is a {what}, but funcgrad does not support pipeline parallelism. Give {_WHOLE_MODEL}")
 
 
 def require_unsharded(modules: Iterable[tuple[str, nn.Module]]) -> None:
@@ -37,6 +39,15 @@ def require_unsharded(modules: Iterable[tuple[str, nn.Module]]) -> None:
     for name, module in modules:
         if (reason := _sharding_of(name, module)) is not None:
             raise _refusal(reason)
+        require_no_other_library(name, module)
+
+
+def require_no_other_library(name: str, module: nn.Module) -> None:
+    if (method := parallel.split_by_other_library(module)) is not None:
+        raise ValueError(
+            f"{_label(name, module)} is split over processes by {method}, which funcgrad does not support. Load its "
+            f"consolidated weights into a plain model. Then use fully_shard, or give {_WHOLE_MODEL}"
+        )
 
 
 def sharded_objective_refusal() -> ValueError:
@@ -47,8 +58,12 @@ def _refusal(reason: str) -> ValueError:
     return ValueError(f"{reason}. Otherwise, give {_WHOLE_MODEL} {_GATHER}")
 
 
+def _label(name: str, module: nn.Module) -> str:
+    return f'The module "{name}"' if name else f"The {type(module).__name__}"
+
+
 def _sharding_of(name: str, module: nn.Module) -> str | None:
-    label = f'The module "{name}"' if name else f"The {type(module).__name__}"
+    label = _label(name, module)
     if parallel.is_fsdp1(module):
         return f"{label} {_FSDP1}"
     if parallel.is_fsdp2(module):
