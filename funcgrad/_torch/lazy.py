@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._ops import OpOverload
 
 from funcgrad._errors import TransformError
 from funcgrad._torch.probe import required
@@ -19,7 +20,6 @@ _make_wrapper = required("torch:Tensor._make_wrapper_subclass")
 _make_alias = required("torch:Tensor._make_subclass")
 _without_dispatch = required("torch._C._DisableTorchDispatch")
 _without_torch_function = required("torch._C.DisableTorchFunction")
-_map_only = required("torch.utils._pytree.tree_map_only")
 
 aten = torch.ops.aten
 _READ_NO_VALUES = {
@@ -49,7 +49,7 @@ class LazyTensor(Tensor):
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, kinds: Sequence[type], args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+        cls, func: OpOverload, kinds: Sequence[type], args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         with _without_torch_function():
             return _dispatch(func, args, kwargs or {})
@@ -86,7 +86,7 @@ def lazily(fn: Callable[[Tensor], Tensor], param: Tensor) -> Tensor:
     return lazy_tensor(lambda: fn(load()), param.shape, param.dtype, param.device)
 
 
-def _dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _dispatch(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     first = args[0] if args else None
     if func.overloadpacket in _READ_NO_VALUES or torch.Tag.inplace_view in func.tags:
         with _without_dispatch():
@@ -101,7 +101,9 @@ def _dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
             target.lazy_storage.written = target.lazy_storage.load().clone()
     originals: dict[int, Tensor] = {}
 
-    def loaded(tensor: LazyTensor) -> Tensor:
+    def loaded(tensor: object) -> object:
+        if not isinstance(tensor, LazyTensor):
+            return tensor
         storage = tensor.lazy_storage
         values = storage.load() if storage.written is None else storage.written
         offset = values.storage_offset() + tensor.storage_offset()
@@ -109,13 +111,15 @@ def _dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         originals[id(view)] = tensor
         return view
 
-    plain_args, plain_kwargs = _map_only(LazyTensor, loaded, (args, kwargs))
-    result = func(*plain_args, **plain_kwargs)
+    def plain(argument: object) -> object:
+        return list(map(loaded, argument)) if isinstance(argument, list | tuple) else loaded(argument)
+
+    result = func(*map(plain, args), **{name: plain(value) for name, value in kwargs.items()})
     # An operation in place returns its argument.
     return originals.get(id(result), result)
 
 
-def _view(func: Any, base: LazyTensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _view(func: OpOverload, base: LazyTensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     # `reshape` and its like may copy.
     if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
         return result
@@ -128,7 +132,8 @@ def _view(func: Any, base: LazyTensor, args: tuple[Any, ...], kwargs: dict[str, 
         return lazy
 
     with _without_dispatch():
-        return _map_only(Tensor, as_lazy, func(*args, **kwargs))
+        result = func(*args, **kwargs)
+        return as_lazy(result) if isinstance(result, Tensor) else list(map(as_lazy, result))
 
 
 def _can_copy_lazily(tensor: LazyTensor, options: dict[str, Any]) -> bool:
@@ -146,11 +151,11 @@ def _copy(tensor: LazyTensor, dtype: torch.dtype) -> Tensor:
 
 
 @functools.cache
-def _written_arguments(func: Any) -> list[tuple[int, str]]:
+def _written_arguments(func: OpOverload) -> list[tuple[int, str]]:
     arguments = enumerate(func._schema.arguments)
     return [(place, own.name) for place, own in arguments if own.alias_info and own.alias_info.is_write]
 
 
-def _written_by(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[object]:
+def _written_by(func: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[object]:
     values = [args[place] if place < len(args) else kwargs.get(name) for place, name in _written_arguments(func)]
     return [item for value in values for item in (value if isinstance(value, list | tuple) else [value])]
