@@ -7,6 +7,7 @@ the shards of the parameters. Each is the derivative of the one before, and make
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -14,12 +15,14 @@ from torch import Tensor
 from funcgrad._curvature.sharded import ShardedSource
 from funcgrad._errors import TransformError
 from funcgrad._primitives.collectives import all_reduce_sum, shared
-from funcgrad._primitives.kernel import Kernel, Tensors, VmapInfo, batch_axis_first
-from funcgrad._primitives.shards import local_shard
+from funcgrad._primitives.kernel import BatchedKernel, Kernel, Tensors, VmapInfo, batch_axis_first
 from funcgrad._runtime import autocast
+from funcgrad._runtime.devices import wide_dtype
 from funcgrad._runtime.ranks import Ranks
+from funcgrad._runtime.shards import Sharding
 from funcgrad._state.random import RandomState
 from funcgrad._torch import levels
+from funcgrad._torch.parallel import is_dtensor
 from funcgrad._trees import tree
 from funcgrad._verify.isolation import outside_the_call
 
@@ -29,7 +32,36 @@ def sharded_loss(source: ShardedSource, params: Mapping[str, Tensor]) -> Tensor:
         with source.at(params) as sharded_pass:
             return sharded_pass.value()
     point = _Point(source, source.check(params))
-    return _Loss(point)(*map(local_shard, point.shardings, params.values()))[0]
+    return _Loss(point)(*map(_local_shard, point.shardings, params.values()))[0]
+
+
+@dataclass(frozen=True)
+class _Reshard(BatchedKernel):
+    """Either takes the shard of a DTensor or a whole tensor, or makes that again. The gradient of each is the other."""
+
+    sharding: Sharding
+    takes_shard: bool
+    is_whole: bool
+    """Whether the parameter is given as a plain tensor."""
+
+    def run(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        if self.takes_shard:
+            return (self.sharding.shard_of(inputs[0]).clone(),)
+        join = self.sharding.gathered if self.is_whole else self.sharding.as_parameter
+        return (join(inputs[0]).clone(),)
+
+    def save(self, inputs: Tensors, outputs: Tensors) -> Tensors:
+        return ()
+
+    def backward(self, saved: Tensors, cotangents: Tensors, wanted: Sequence[bool]) -> Tensors:
+        return _Reshard(self.sharding, not self.takes_shard, self.is_whole)(*cotangents)
+
+    def jvp(self, saved: Tensors, tangents: Tensors) -> Tensors:
+        return self(*tangents)
+
+
+def _local_shard(sharding: Sharding, value: Tensor) -> Tensor:
+    return _Reshard(sharding, takes_shard=True, is_whole=not is_dtensor(levels.physical(value)))(value)[0]
 
 
 class _Point:
@@ -39,10 +71,10 @@ class _Point:
         sharded = source.now()
         self.source = source
         self.names = names
-        self.shardings = [sharded.shardings[name] for name in names]
-        self.shard_ranks = Ranks(sharded.mesh.shard_group)
+        self.shardings = [sharded.sharding_of(sharded.originals[name]) for name in names]
+        self.shard_ranks = Ranks(sharded.ranks.mesh.shard_group)
         self.random = RandomState(sharded.originals.values())
-        self.autocast = autocast.context_factory([sharded.mesh.device])
+        self.autocast = autocast.context_factory([sharded.ranks.mesh.device])
         self.values: list[float] = []
 
     @contextmanager
@@ -101,7 +133,7 @@ class _Dot(Kernel):
 
     def formula(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         count = len(inputs) // 2
-        parts = [(a * b).sum(dtype=torch.promote_types(a.dtype, torch.float32)) for a, b in zip(inputs, inputs[count:])]
+        parts = [(a * b).sum(dtype=wide_dtype(a.dtype)) for a, b in zip(inputs, inputs[count:])]
         return (all_reduce_sum(self.point.shard_ranks, torch.stack(parts).sum()),)
 
 

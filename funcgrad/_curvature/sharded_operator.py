@@ -9,15 +9,13 @@ from funcgrad._curvature.batch_products import TermProduct
 from funcgrad._curvature.frozen import Frozen
 from funcgrad._curvature.hessian import HESSIAN
 from funcgrad._curvature.products import CurvatureKind
-from funcgrad._curvature.sharded import ShardedPass, add_factors
+from funcgrad._curvature.sharded import ShardedPass
 from funcgrad._curvature.stream import PenaltyTerm
 from funcgrad._linalg.linear_maps import LinearMap
 from funcgrad._linalg.space import Space
 from funcgrad._runtime import autocast
-from funcgrad._runtime.all_reduce import all_reduce_on_exit
 from funcgrad._runtime.memory import ALWAYS_FITS
 from funcgrad._runtime.progress import progress_bar
-from funcgrad._runtime.sharded_ranks import ShardedSums
 from funcgrad._runtime.spool import Spool
 from funcgrad._state.random import RandomState
 
@@ -32,6 +30,7 @@ class ShardedMatrix(LinearMap):
         self.sharded_pass = sharded_pass
         self.space = Space.of_shards(sharded_pass.space)
         self.ranks = ranks
+        self.sums = sharded_pass.sums()
         self.unit = 0.0
         """The first weight, which all are taken relative to. Half precision could not hold a count of tokens."""
         self.batches: list[tuple[TermProduct, RandomState]] = []
@@ -49,11 +48,12 @@ class ShardedMatrix(LinearMap):
         ):
             for term in stream:
                 own = HESSIAN if isinstance(term, PenaltyTerm) else matrix
-                product = TermProduct(own, term, products, sharded_pass.as_params, self.relative_weight)
+                reduced = self.sums.term(term, own, applies_weight=False)
+                product = TermProduct(own, reduced, products, sharded_pass.as_params, self.relative_weight)
                 product.precision = precision
                 random = RandomState(products.params)
                 random.include(self.frozen.snapshot.generators)
-                with self.frozen.restored(), sharded_pass.product_rules():
+                with self.frozen.restored():
                     product.keep(spool, [p[None] for p in products.params])
                     self.frozen.snapshot.ignore_counters()
                 random.forget_unused()
@@ -72,15 +72,15 @@ class ShardedMatrix(LinearMap):
         return f"{self.name} in {self.sharded_pass.space.ranks.mesh.shards} shards"
 
     def write(self, outs: list[Tensor], stacks: Sequence[Tensor], scale: float) -> None:
-        sharded_pass = self.sharded_pass
-        ranks = sharded_pass.space.ranks
-        with ranks.temporarily():
-            vectors = sharded_pass.lazy_vectors(stacks)
-            sums = ShardedSums(ranks, sharded_pass.space.shardings, outs)
-            with all_reduce_on_exit(ranks, [], "", [sharded_pass.scalar()]):
+        ranks = self.sharded_pass.space.ranks
+        with ranks.fail_together(), ranks.temporarily():
+            vectors = self.sharded_pass.lazy_stacks(stacks)
+
+            def add_products() -> None:
                 for product, random in self.batches:
-                    for row, vector in enumerate(vectors):
-                        with self.frozen.restored(), random.replayed(), sharded_pass.product_rules():
-                            for _, uses in product.multiply(vector):
-                                add_factors(sums, uses, row, scale * self.unit / self.divisor)
-            sums.finish()
+                    for row in range(len(stacks[0])):
+                        with self.frozen.restored(), random.replayed():
+                            for _, uses in product.multiply([stack[row : row + 1] for stack in vectors]):
+                                self.sums.add(uses)
+
+            self.sums.fill(outs, len(stacks[0]), add_products, scale * self.unit / self.divisor)

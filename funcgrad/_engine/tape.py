@@ -186,6 +186,8 @@ class Tape:
         """The parameters' gradients for these cotangents of the loss, or of the prediction, as factors."""
         sites, count = self.recorder.sites, len(self.leaves)
         inputs: list[Root] = [*self.leaves, *sites.edges]
+        if self.evaluation.before_pullback is not None:
+            self.evaluation.before_pullback(roots, self.leaves)
         grads = self.grad(roots, cotangents, inputs, retain_graph=retain_graph, create_graph=create_graph)
         uses: Uses = []
         for index, (leaf, grad) in enumerate(zip(self.leaves, grads)):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from funcgrad._linalg import vectors
-from funcgrad._linalg.operator import Operator, sum_of
+from funcgrad._linalg.operator import Operator, ranks_fail_together, sum_of
 from funcgrad._linalg.vectors import Multiplier, as_like
 from funcgrad._linalg.walk import LanczosWalk, gauss_rule
 from funcgrad._runtime import interrupts
@@ -38,6 +38,7 @@ class SpectralDensity(Result):
 
 
 @interrupts.safe
+@ranks_fail_together
 def spectral_density(
     op: Operator, *, steps: int = 64, probes: int = 8, generator: torch.Generator | None = None, progress: bool = False
 ) -> SpectralDensity:

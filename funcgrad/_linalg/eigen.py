@@ -14,7 +14,7 @@ from torch import Tensor
 from funcgrad._errors import ConvergenceError
 from funcgrad._linalg import vectors
 from funcgrad._linalg.arguments import read_vectors
-from funcgrad._linalg.operator import Operator, sum_of
+from funcgrad._linalg.operator import Operator, ranks_fail_together, sum_of
 from funcgrad._linalg.systems import finite_rows
 from funcgrad._linalg.vectors import Multiplier, as_like, norms, on_host
 from funcgrad._linalg.walk import LanczosWalk, gauss_rule, largest_weight
@@ -43,6 +43,7 @@ class Eigenpairs(Result):
 
 
 @interrupts.safe
+@ranks_fail_together
 def eigenpairs(
     op: Operator,
     k: int = 1,

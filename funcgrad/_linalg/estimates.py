@@ -13,7 +13,7 @@ from torch import Tensor
 
 from funcgrad._errors import ConvergenceError
 from funcgrad._linalg import vectors
-from funcgrad._linalg.operator import Operator, sum_of
+from funcgrad._linalg.operator import Operator, ranks_fail_together, sum_of
 from funcgrad._linalg.vectors import Multiplier, inner
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.devices import widest_float
@@ -36,6 +36,7 @@ class Estimate(Result):
 
 
 @interrupts.safe
+@ranks_fail_together
 def trace(
     op: Operator,
     *,
@@ -75,6 +76,7 @@ def trace(
 
 
 @interrupts.safe
+@ranks_fail_together
 def diagonal(
     op: Operator,
     *,

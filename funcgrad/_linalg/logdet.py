@@ -16,7 +16,7 @@ from funcgrad._linalg.blocks import BlockDiagonal
 from funcgrad._linalg.coefficients import Coefficients
 from funcgrad._linalg.estimates import Estimate, exact_estimate
 from funcgrad._linalg.linear_maps import LinearCombination, SpectrumError
-from funcgrad._linalg.operator import Operator, not_differentiable, with_coefficients
+from funcgrad._linalg.operator import Operator, not_differentiable, ranks_fail_together, with_coefficients
 from funcgrad._linalg.vectors import Multiplier
 from funcgrad._linalg.walk import LanczosWalk
 from funcgrad._runtime import interrupts
@@ -31,6 +31,7 @@ _UNLUCKY = 1e-6
 
 
 @interrupts.safe
+@ranks_fail_together
 def logdet(
     op: Operator,
     *,

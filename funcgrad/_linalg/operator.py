@@ -1,11 +1,12 @@
 """`Operator`: a symmetric matrix that is known by its products."""
 
+import functools
 import math
 import numbers
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import IO, TYPE_CHECKING, Literal
+from typing import IO, TYPE_CHECKING, Literal, ParamSpec, TypeVar
 
 import numpy as np
 import torch
@@ -33,6 +34,24 @@ from funcgrad._trees.tree import PyTree
 
 if TYPE_CHECKING:
     from scipy.sparse.linalg import LinearOperator
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def ranks_fail_together(function: Callable[P, T]) -> Callable[P, T]:
+    """For a function of an operator. If that is sharded, an error on one rank raises on all."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        op = args[0] if args else kwargs.get("op")
+        sharded = with_coefficients(op)[0].space.sharded if isinstance(op, Operator) else None
+        if sharded is None:
+            return function(*args, **kwargs)
+        with sharded.ranks.fail_together():
+            return function(*args, **kwargs)
+
+    return call
 
 
 class Operator:
@@ -109,6 +128,7 @@ class Operator:
         return flat if space.sharded and isinstance(flat, Mapping) else unravel(flat, space.whole.tree())
 
     @interrupts.safe
+    @ranks_fail_together
     def __matmul__(self, V: PyTree) -> PyTree:
         if isinstance(V, Operator):
             raise TypeError("The product of two operators is not symmetric. Write A @ (B @ V).")
@@ -200,6 +220,7 @@ class Operator:
             return value.to(self.device, widest_float(self.device))
         return read_number(value, "The number")
 
+    @ranks_fail_together
     def scaled(self, d: PyTree) -> "Operator":
         """`diag(d) @ op @ diag(d)`: the curvature in the coordinates of a diagonal preconditioner.
 
@@ -268,6 +289,7 @@ class Operator:
         return from_sum(result)
 
     @interrupts.safe
+    @ranks_fail_together
     def to_dense(self, *, chunk_size: int | None = None, progress: bool = False) -> Tensor:
         """The matrix `(n, n)`, from products with `chunk_size` unit vectors at a time."""
         check_chunk_size(chunk_size)

@@ -12,7 +12,7 @@ from funcgrad._errors import ConvergenceError
 from funcgrad._linalg import vectors
 from funcgrad._linalg.arguments import read_vectors
 from funcgrad._linalg.linear_maps import LinearCombination
-from funcgrad._linalg.operator import Operator, read_preconditioner, sum_of
+from funcgrad._linalg.operator import Operator, ranks_fail_together, read_preconditioner, sum_of
 from funcgrad._linalg.systems import SolveSettings, finite_rows, solve_rows
 from funcgrad._primitives.kernel import BatchedKernel, Tensors
 from funcgrad._runtime import interrupts
@@ -36,6 +36,7 @@ class Solution(Result):
 
 
 @interrupts.safe
+@ranks_fail_together
 def solve(
     op: Operator,
     b: PyTree,

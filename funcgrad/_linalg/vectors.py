@@ -47,7 +47,7 @@ def on_shards(space: Space) -> Iterator[None]:
 def _over_shards(own: Tensor, reduce: Callable[..., Tensor]) -> Tensor:
     """All ranks reduce the same numbers in the same order, so that all go on to take the same steps."""
     sharded = _sharded.get()
-    return own if sharded is None else reduce(sharded.ranks.mesh.stacked(own), dim=0)
+    return own if sharded is None else reduce(sharded.ranks.stacked(own), dim=0)
 
 
 def total(entries: Tensor) -> Tensor:

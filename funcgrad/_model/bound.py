@@ -1,12 +1,13 @@
 """A model with its loss, as a function of parameters and batch that leaves all three as they were."""
 
 import copy
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
 
 from funcgrad._data import graphs
 from funcgrad._data.batch import Batch
@@ -34,6 +35,8 @@ class Evaluation(NamedTuple):
     terms: Tensor | None = None
     """What the loss is the sum of, if the criterion gave more than a scalar."""
     target: object = None
+    before_pullback: Callable[[Sequence[Tensor | GradientEdge], Sequence[Tensor]], None] | None = None
+    """Is given the roots and the leaves of a backward pass for the parameters' gradients."""
 
 
 class BoundModel:

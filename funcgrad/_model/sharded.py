@@ -9,16 +9,20 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from funcgrad._model import parameters
+from funcgrad._model.sharding import require_no_other_library
+from funcgrad._runtime.devices import wide_dtype
 from funcgrad._runtime.interrupts import Undo
+from funcgrad._runtime.mesh import Mesh
 from funcgrad._runtime.ranks import Group
 from funcgrad._runtime.sharded_ranks import ShardedRanks, working_bytes
-from funcgrad._runtime.shards import Mesh, Sharding
+from funcgrad._runtime.sharded_vectors import ShardedSpace
+from funcgrad._runtime.shards import Sharding
 from funcgrad._state import module_locks
 from funcgrad._state.snapshot import Snapshot
 from funcgrad._torch import fsdp, levels, parallel
 from funcgrad._torch.fsdp import ManagedParameter
 from funcgrad._trees import tree
-from funcgrad._trees.tree import PyTree
+from funcgrad._trees.tree import PyTree, matching_name
 
 
 def is_sharded(model: object) -> TypeGuard[nn.Module]:
@@ -30,13 +34,27 @@ class ShardedModel:
     """The model as it is now, with some of its parameters selected. Making one takes no collective."""
 
     def __init__(self, model: nn.Module, params: parameters.Selection, group: Group) -> None:
+        # The marks of other libraries do not pass to the lazy parameters.
+        for name, module in model.named_modules():
+            require_no_other_library(name, module)
         self.model = model
         self.managed = fsdp.managed_parameters(model)
         self.originals, values = parameters.select(model, params)
         self.values = {name: self.in_shards(value) for name, value in values.items()}
         """DTensors, but for parameters that FSDP leaves whole."""
-        self.mesh = self.supported_mesh(group)
-        self.shardings = {name: self.sharding_of(p) for name, p in self.originals.items()}
+        selected = set(map(id, self.originals.values()))
+        self.held = [p for p in model.parameters() if id(p) in self.managed or id(p) in selected]
+        """The parameters that become lazy."""
+        sizes = [p.numel() * self.compute_dtype(p).itemsize for p in self.held]
+        self.ranks = ShardedRanks(self.supported_mesh(group), working_bytes(sizes))
+
+    def space(self, params: Mapping[str, Tensor]) -> ShardedSpace:
+        """That of some of the selected parameters, with the keys of `params`."""
+        originals = [self.originals[matching_name(name, self.originals)] for name in params]
+        return ShardedSpace(list(map(self.sharding_of, originals)), tree.flatten(dict(params))[1])
+
+    def compute_dtype(self, parameter: Tensor) -> torch.dtype:
+        return self.managed[id(parameter)].compute_dtype if id(parameter) in self.managed else parameter.dtype
 
     def in_shards(self, value: Tensor) -> Tensor:
         return self.managed[id(value)].sharded if id(value) in self.managed else value
@@ -76,48 +94,48 @@ class ShardedModel:
 
     def sharding_of(self, parameter: Tensor) -> Sharding:
         own = self.managed.get(id(parameter))
+        dtype = self.compute_dtype(parameter)
         if own is None:
-            wide = torch.promote_types(parameter.dtype, torch.float32)
-            return Sharding(self.mesh, parameter.shape, None, parameter.dtype, parameter.dtype, wide)
-        sharded = own.sharded
-        wide = torch.promote_types(
-            torch.promote_types(own.compute_dtype, torch.float32), own.reduce_dtype or torch.half
-        )
-        axis = sharded.placements[-1].dim  # type: ignore[attr-defined]
-        return Sharding(self.mesh, sharded.shape, axis, sharded.dtype, own.compute_dtype, wide)
+            return Sharding(self.ranks, parameter.shape, None, dtype, dtype, wide_dtype(dtype))
+        sum_dtype = wide_dtype(torch.promote_types(dtype, own.reduce_dtype or dtype))
+        axis = own.sharded.placements[-1].dim  # type: ignore[attr-defined]
+        return Sharding(self.ranks, own.sharded.shape, axis, own.sharded.dtype, dtype, sum_dtype)
 
     @contextmanager
     def as_plain(
         self, holders: Iterable[object], values: Mapping[str, Tensor] = {}, copies: bool = False
-    ) -> Iterator[tuple[ShardedRanks, dict[str, Tensor]]]:
+    ) -> Iterator[dict[str, Tensor]]:
         """Inside, the model and the `holders` have lazy tensors for parameters. It gives the selected ones.
 
         `values` replace some of them. With `copies`, later changes to the model do not reach the lazy tensors.
         """
         if levels.depth():
             raise ValueError("A call on a model under fully_shard (FSDP2) cannot run inside a torch.func transform.")
+        with self.ranks.fail_together():
+            substitutes = self.lazy_parameters(values, copies)
+            with module_locks.held(list(self.model.modules())), self.ranks.temporarily():
+                detachment = fsdp.Detachment(self.model, _cast)
+                with Undo(detachment.undo):
+                    detachment.apply()
+                    snapshot = Snapshot([self.model, *holders])
+                    with Undo(snapshot.restore):
+                        snapshot.substitute(substitutes)
+                        yield {name: substitutes[id(p)] for name, p in self.originals.items()}
+
+    def lazy_parameters(self, values: Mapping[str, Tensor], copies: bool) -> dict[int, Tensor]:
+        """By the `id` of each parameter, and of its sharded form."""
         given = {id(self.originals[name]): value for name, value in {**self.values, **values}.items()}
-        held = [p for p in self.model.parameters() if id(p) in self.managed or id(p) in given]
-        shardings = list(map(self.sharding_of, held))
-        sizes = [own.shape.numel() * own.compute_dtype.itemsize for own in shardings]
-        ranks = ShardedRanks(self.mesh, self.shardings, working_bytes(sizes))
+        shardings = list(map(self.sharding_of, self.held))
         substitutes: dict[int, Tensor] = {}
         with levels.outside_inference_mode():
-            wanted = [given.get(id(p), self.in_shards(p)) for p in held]
+            wanted = [given.get(id(p), self.in_shards(p)) for p in self.held]
             read = lambda: [sharding.shard_of(value) for sharding, value in zip(shardings, wanted)]
-            shards = ranks.read_alike(read, wanted, "The parameters")
-            for parameter, sharding, shard in zip(held, shardings, shards):
-                lazy = ranks.lazy(sharding, shard.clone() if copies else shard)
+            shards = self.ranks.read_alike(read, wanted, "The parameters")
+            for parameter, sharding, shard in zip(self.held, shardings, shards):
+                lazy = sharding.lazy(shard.clone() if copies else shard)
                 substitute = nn.Parameter(lazy, self.in_shards(parameter).requires_grad)
                 substitutes[id(parameter)] = substitutes[id(self.in_shards(parameter))] = substitute
-        with module_locks.held(list(self.model.modules())), ranks.temporarily():
-            detachment = fsdp.Detachment(self.model, _cast)
-            with Undo(detachment.undo):
-                detachment.apply()
-                snapshot = Snapshot([self.model, *holders])
-                with Undo(snapshot.restore):
-                    snapshot.substitute(substitutes)
-                    yield ranks, {name: substitutes[id(p)] for name, p in self.originals.items()}
+        return substitutes
 
 
 def _cast(values: PyTree, dtype: torch.dtype | None, device: torch.device | None) -> PyTree:

@@ -1,20 +1,25 @@
 """The ranks of a sharded model, which stay in step however differently they run.
 
 A rank may have more batches than another, or none, and may retry, verify or fail by itself. So no rank assumes which
-collective comes next. Each posts a request: to gather a tensor, to add one to a sum, or nothing, once it has finished.
-All ranks see all requests and serve them in the same order, and a rank that has finished serves until all have.
+collective comes next. In each round, every rank posts a request: to gather a tensor, to add one to a sum, to wait for
+the others, or to stop because it has failed. All ranks see all requests and serve them in the same order.
+
+Serving a request allocates no memory. So a rank can run out of memory only in its own work, between rounds, where it
+can retry or tell the others.
 """
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
+from enum import IntEnum
+from typing import NamedTuple, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
+from funcgrad._runtime.mesh import Mesh
 from funcgrad._runtime.ranks import Ranks, checksum
-from funcgrad._runtime.shards import Mesh, Sharding
 from funcgrad._runtime.unwatched import Unwatched
 from funcgrad._torch import dispatch_modes
 from funcgrad._torch.lazy import lazy_tensor
@@ -22,10 +27,31 @@ from funcgrad._torch.parallel import is_dtensor
 
 T = TypeVar("T")
 
-# In the order in which they are served.
-_GATHER, _REDUCE, _FINISHED = range(3)
-
 _LEAST_CACHE_BYTES = 8 << 20
+
+_has_failed: dict["dist.ProcessGroup", bool] = {}
+"""For each shard group with a call in progress, whether its ranks have stopped because some of them failed.
+
+It is kept by group, since a sum of operators has a `ShardedRanks` for each.
+"""
+
+
+class _Request(IntEnum):
+    """In the order of their priority."""
+
+    STOP = 0
+    GATHER = 1
+    REDUCE = 2
+    WAIT = 3
+
+
+class Source(NamedTuple):
+    """A whole tensor that can be gathered."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    gather: Callable[[Tensor | None], None]
+    """The collectives that fill the tensor. A rank that only serves another passes None."""
 
 
 def working_bytes(sizes: Sequence[int]) -> int:
@@ -41,44 +67,62 @@ def working_bytes(sizes: Sequence[int]) -> int:
 class ShardedRanks(Ranks, Unwatched):
     """Lazy parameters refer to it, and a snapshot of the model must not put its state back."""
 
-    def __init__(self, mesh: Mesh, shardings: dict[str, Sharding], cache_bytes: int) -> None:
+    def __init__(self, mesh: Mesh, cache_bytes: int) -> None:
         super().__init__(mesh.group)
         self.gpu = mesh.device if mesh.device.type == "cuda" else None
         self.mesh = mesh
-        self.shardings = shardings
-        """Of the selected parameters."""
         self.cache_bytes = cache_bytes
-        self.sources: list[tuple[Sharding, Tensor, torch.dtype]] = []
-        """The shards that can be gathered. All ranks list them in the same order."""
+        self.sources: list[Source] = []
+        """All ranks list them in the same order."""
         self.cache: dict[int, Tensor] = {}
         """Whole tensors, the most recently used last."""
         self.reducer: Callable[[int, Sequence[Tensor]], None] | None = None
 
-    def lazy(self, sharding: Sharding, shard: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        """The whole tensor, which is gathered whenever an operation reads it. All ranks make the same ones."""
-        if dispatch_modes.has_own_listener():
-            raise ValueError("jit cannot record a call on a model under fully_shard (FSDP2). Call it without jit.")
-        load = functools.partial(self._load, len(self.sources))
-        dtype = dtype or sharding.compute_dtype
-        self.sources.append((sharding, shard, dtype))
-        return lazy_tensor(load, sharding.whole_shape(shard), dtype, self.mesh.device)
-
     @contextmanager
-    def temporarily(self) -> Iterator[None]:
-        """Lazy tensors that are made inside end with it, and nothing gathered is kept."""
-        count = len(self.sources)
+    def fail_together(self) -> Iterator[None]:
+        """At the end, serve the other ranks until all have come here. If one raises inside, all raise.
+
+        Every collective that is not a request must directly follow such an end, since another rank may have failed.
+        """
+        group = self.mesh.shard_group
+        is_outermost = group not in _has_failed
+        _has_failed.setdefault(group, False)
         try:
             yield
+        except Exception as error:
+            if not _has_failed[group]:
+                self._round(_Request.STOP, error=error)
+            raise
+        else:
+            while not self._round(_Request.WAIT):
+                pass
         finally:
-            del self.sources[count:]
-            self.cache.clear()
-            self.mesh.pool.clear()
-            self.reducer = None
+            if is_outermost:
+                del _has_failed[group]
 
-    def reduce(self, slot: int, *tensors: Tensor) -> None:
-        """Have every rank call `reducer(slot, tensors)`, with no tensors on those that have none for that slot."""
-        while self._serve(_REDUCE, slot, tensors) != (_REDUCE, slot):
+    def barrier(self) -> None:
+        with self.fail_together():
             pass
+
+    def gather(self, compute: Callable[[], T]) -> list[T]:
+        with self.fail_together():
+            value = compute()
+        return self.exchange(value, None)
+
+    def add_up(
+        self, work: Callable[[], float | None], sums: Sequence[Tensor], what: str, same: Sequence[Tensor]
+    ) -> float:
+        with self.fail_together():
+            count = work()
+        return super().add_up(lambda: count, sums, what, same)
+
+    def stacked(self, value: Tensor) -> Tensor:
+        """Each shard's value, along a new first axis."""
+        with self.fail_together():
+            sent = value.expand(self.mesh.shards, *value.shape).contiguous()
+            received = torch.empty_like(sent)
+        dist.all_to_all_single(received, sent, group=self.mesh.shard_group)
+        return received
 
     def read_alike(self, read: Callable[[], list[Tensor]], given: Sequence[object], what: str) -> list[Tensor]:
         """`read()`, the shards of the `given` tensors, if it works everywhere and all copies of them are equal."""
@@ -99,87 +143,75 @@ class ShardedRanks(Ranks, Unwatched):
             )
         return shards
 
-    def exchange(self, value: T, error: Exception | None) -> list[T]:
-        self._finish()
-        return super().exchange(value, error)
+    def lazy(self, source: Source) -> Tensor:
+        """The whole tensor, which is gathered whenever an operation reads it. All ranks make the same ones."""
+        if dispatch_modes.has_own_listener():
+            raise ValueError("jit cannot record a call on a model under fully_shard (FSDP2). Call it without jit.")
+        load = functools.partial(self._load, len(self.sources))
+        self.sources.append(source)
+        return lazy_tensor(load, source.shape, source.dtype, self.mesh.device)
 
-    def _all_reduce(self, tensors: Sequence[Tensor], numbers: Sequence[float], device: torch.device) -> list[float]:
-        self._finish()
-        return super()._all_reduce(tensors, numbers, device)
+    @contextmanager
+    def temporarily(self) -> Iterator[None]:
+        """Lazy tensors that are made inside end with it, and nothing gathered is kept."""
+        count = len(self.sources)
+        try:
+            yield
+        finally:
+            del self.sources[count:]
+            self.cache.clear()
+            self.mesh.pool.clear()
+            self.reducer = None
 
-    def _finish(self) -> None:
-        while self._serve(_FINISHED, 0) != (_FINISHED, 0):
+    def reduce(self, slot: int, *tensors: Tensor) -> None:
+        """Have every rank call `reducer(slot, tensors)`, with no tensors on those that have none for that slot."""
+        while not self._round(_Request.REDUCE, slot, tensors):
             pass
 
     def _load(self, number: int) -> Tensor:
         whole = self.cache.pop(number, None)
         if whole is None:
-            sharding, shard, dtype = self.sources[number]
-            size = sharding.whole_shape(shard).numel() * dtype.itemsize
-            excess = size + sum(t.nbytes for t in self.cache.values()) - self.cache_bytes
+            shape, dtype, _ = self.sources[number]
+            excess = shape.numel() * dtype.itemsize + sum(t.nbytes for t in self.cache.values()) - self.cache_bytes
             while self.cache and excess > 0:
                 excess -= self.cache.pop(next(iter(self.cache))).nbytes
-            # Memory may run out here, where the rank can still retry by itself.
-            room = sharding.room_for(shard, dtype)
-            self._serve(_GATHER, number, [room])
-            whole = self.cache.pop(number)
+            whole = self.mesh.pool.empty(shape, dtype)
+            self._round(_Request.GATHER, number, [whole])
         self.cache[number] = whole
         return whole
 
-    def _serve(self, kind: int, number: int, tensors: Sequence[Tensor] = ()) -> tuple[int, int]:
-        """One round. It serves all requests to gather, or if there are none, the first of the others, and returns that.
+    def _round(
+        self, kind: _Request, number: int = 0, tensors: Sequence[Tensor] = (), error: Exception | None = None
+    ) -> bool:
+        """Post a request, and return whether it was served.
 
-        Sums therefore wait until no rank is in a pass, and one collective carries the parts of all.
+        A round serves all requests to gather, or if there are none, the first of the others. A sum therefore waits
+        until no rank is gathering, so that one collective carries the parts of all.
         """
+        if _has_failed.get(self.mesh.shard_group):
+            raise RuntimeError("A rank of the group has failed, so this call cannot go on.")
+        posted = self.mesh.all_gather_int(kind << 32 | number, self.mesh.shard_group)
+        requests = [divmod(request, 1 << 32) for request in sorted(set(posted))]
+        first, slot = requests[0]
         own = kind, number
-        posted = self.mesh.stacked(torch.tensor(own, device=self.mesh.device)).tolist()
-        requests = sorted({(kind, number) for kind, number in posted})
-        for request in requests:
-            if request[0] == _GATHER:
-                sharding, shard, dtype = self.sources[request[1]]
-                if request == own:
-                    self.cache[number] = sharding.gathered(shard, tensors[0])
-                else:
-                    sharding.gathered(shard, sharding.room_for(shard, dtype))
-        if requests[0][0] == _REDUCE:
+        if first == _Request.GATHER:
+            for request in requests:
+                if request[0] == _Request.GATHER:
+                    self.sources[request[1]].gather(tensors[0] if request == own else None)
+            return kind == _Request.GATHER
+        if first == _Request.REDUCE:
             assert self.reducer is not None
-            self.reducer(requests[0][1], tensors if requests[0] == own else ())
-        return requests[0]
+            self.reducer(slot, tensors if requests[0] == own else ())
+        else:
+            self._agree_on_failure(first == _Request.STOP, error)
+        return requests[0] == own
 
-
-class ShardedSums:
-    """Sums over all ranks, which overwrite each parameter's stack of shards. All ranks make it alike.
-
-    A shard is first written when its first term arrives. On a CPU it takes no memory until then.
-    """
-
-    def __init__(self, ranks: ShardedRanks, shardings: Sequence[Sharding], stacks: list[Tensor]) -> None:
-        self.ranks = ranks
-        self.shardings = shardings
-        self.stacks = stacks
-        self.unset = {(row, index) for row in range(len(stacks[0])) for index in range(len(stacks))}
-        ranks.reducer = self._reduce
-
-    def empty(self, index: int) -> Tensor:
-        """Memory for one term of a parameter's sum."""
-        sharding = self.shardings[index]
-        return sharding.mesh.pool.empty(sharding.shape, sharding.sum_dtype)
-
-    def add(self, index: int, whole: Tensor, row: int = 0) -> None:
-        """It may overwrite `whole`."""
-        self.ranks.reduce(row * len(self.shardings) + index, whole)
-
-    def _reduce(self, slot: int, tensors: Sequence[Tensor]) -> None:
-        row, index = divmod(slot, len(self.shardings))
-        total = self.stacks[index][row]
-        add = total.copy_ if (row, index) in self.unset else total.add_
-        add(self.shardings[index].summed(tensors[0] if tensors else None))
-        self.unset.discard((row, index))
-
-    def finish(self) -> list[Tensor]:
-        """The shards `(count, ...)`, once all ranks have finished without an error."""
-        for row, index in self.unset:
-            self.stacks[index][row].zero_()
-        self.ranks.mesh.add_up_replicas(self.stacks)
-        self.ranks.reducer = None
-        return self.stacks
+    def _agree_on_failure(self, has_failed: bool, error: Exception | None) -> None:
+        """Once the ranks of a shard group all wait, or one has stopped. It raises on those without an error."""
+        if self.mesh.replica_group is not None:
+            has_failed = any(self.mesh.all_gather_int(has_failed, self.mesh.replica_group))
+        if has_failed:
+            _has_failed[self.mesh.shard_group] = True
+            # If every rank has an error of its own, they are still in step, and a solver may catch it and go on.
+            if all(self.exchange(error is not None, error)):
+                _has_failed[self.mesh.shard_group] = False

@@ -31,9 +31,12 @@ class ShardedTangents(Tangents):
 class ShardedSpace:
     """Some parameters of a sharded model."""
 
-    ranks: ShardedRanks
     shardings: Sequence[Sharding]
     spec: Spec
+
+    @property
+    def ranks(self) -> ShardedRanks:
+        return self.shardings[0].ranks
 
     def whole_likes(self) -> list[Tensor]:
         """One for each parameter, with no memory of its own."""
@@ -62,6 +65,12 @@ class ShardedSpace:
         stacks = self.ranks.read_alike(shards, flatten(V)[0], f"The tensors of {name}")
         (whole,) = found
         return ShardedTangents(stacks, whole.layout, whole.has_axis, whole.spec, whole.order, self.shardings)
+
+    def lazy(self, V: PyTree, layout: Layout, name: str) -> PyTree:
+        """`V` by parameter, as whole tensors in float32 or better that are gathered when they are read."""
+        given = self.read(V, layout, name)
+        shards = given.stacks if given.has_axis else [stack[0] for stack in given.stacks]
+        return self.spec.unflatten([own.lazy(shard, own.sum_dtype) for own, shard in zip(self.shardings, shards)])
 
     def as_parameters(self, shards: Sequence[Tensor]) -> PyTree:
         return self.spec.unflatten([sharding.as_parameter(own) for sharding, own in zip(self.shardings, shards)])

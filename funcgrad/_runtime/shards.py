@@ -1,7 +1,12 @@
-"""How parameters are cut over a device mesh, and the collectives that join and cut them."""
+"""How a parameter is cut over the ranks, and how its shards are gathered and summed.
 
+A tensor travels in blocks, through a buffer that each rank has reserved. So a rank can take part in a collective
+without memory for the whole tensor.
+"""
+
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -9,81 +14,24 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from funcgrad._runtime.buffers import BufferPool
-from funcgrad._torch import fsdp
+from funcgrad._runtime import tuning
+from funcgrad._runtime.devices import wide_dtype
+from funcgrad._runtime.mesh import Mesh
+from funcgrad._runtime.sharded_ranks import ShardedRanks, Source
 from funcgrad._torch.parallel import is_dtensor
 
 if TYPE_CHECKING:
-    from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor import Placement
-
-_LARGEST_COPIED = 1 << 20
-
-
-class Mesh:
-    """A device mesh whose last axis shards. With hybrid sharding, a first axis replicates."""
-
-    def __init__(self, device_mesh: "DeviceMesh", device: torch.device) -> None:
-        self.device_mesh = device_mesh
-        self.device = device
-        self.pool = BufferPool(device)
-        self.group = fsdp.group_of_all(device_mesh)
-        self.shard_group = device_mesh.get_group(device_mesh.ndim - 1)
-        self.replica_group = device_mesh.get_group(0) if device_mesh.ndim == 2 else None
-        self.shards = self.shard_group.size()
-        self.index = self.shard_group.rank()
-        """Which of the shards this rank holds."""
-
-    def stacked(self, value: Tensor) -> Tensor:
-        """Each shard's value, along a new first axis."""
-        values = value.new_empty(self.shards, *value.shape)
-        dist.all_gather(list(values), value.contiguous(), self.shard_group)
-        return values
-
-    def all_gather(self, pieces: Tensor) -> None:
-        """Fill `(shards, ...)` in place, of which this rank has set its own piece."""
-        if not _works_in_place(pieces):
-            # torch 2.13 has renamed it.
-            gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-            gather(pieces.view(-1), pieces[self.index].view(-1), self.shard_group)
-            return
-        sends = [
-            dist.broadcast(piece, group=self.shard_group, async_op=True, group_src=index)
-            for index, piece in enumerate(pieces)
-        ]
-        for send in sends:
-            send.wait()
-
-    def reduce_scatter(self, pieces: Tensor) -> Tensor:
-        """This rank's piece of the sum of `(shards, ...)`, which it may overwrite."""
-        own = pieces[self.index]
-        if _works_in_place(pieces):
-            dist.all_reduce(pieces, group=self.shard_group)
-            return own
-        total = torch.empty_like(own)
-        scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
-        scatter(total.view(-1), pieces.view(-1), group=self.shard_group)
-        return total
-
-    def add_up_replicas(self, shards: Sequence[Tensor]) -> None:
-        if self.replica_group is None:
-            return
-        for shard in shards:
-            packed = shard.contiguous()
-            dist.all_reduce(packed, group=self.replica_group)
-            shard.copy_(packed)
-
-
-def _works_in_place(pieces: Tensor) -> bool:
-    """gloo's all-gather and reduce-scatter make a second copy of the whole tensor, so a large one goes another way."""
-    return pieces.is_cpu and pieces.nbytes > _LARGEST_COPIED
 
 
 @dataclass(frozen=True)
 class Sharding:
-    """How one parameter is cut, as by `torch.chunk`. One that FSDP leaves whole is cut here too, once flattened."""
+    """How one parameter is cut, as by `torch.chunk`. One that FSDP leaves whole is cut here too, once flattened.
 
-    mesh: Mesh
+    Shards and whole tensors may have leading axes. "Rows" are the indices of the axis that is cut.
+    """
+
+    ranks: ShardedRanks
     shape: torch.Size
     axis: int | None
     """None for a parameter that is a plain tensor."""
@@ -91,6 +39,10 @@ class Sharding:
     compute_dtype: torch.dtype
     sum_dtype: torch.dtype
     """That in which the ranks' gradients are added up."""
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.ranks.mesh
 
     @property
     def _length(self) -> int:
@@ -105,28 +57,34 @@ class Sharding:
         start = min(self._length, self.mesh.index * self._step)
         return range(start, min(self._length, start + self._step))
 
-    @property
+    @functools.cached_property
     def local_shape(self) -> tuple[int, ...]:
         if self.axis is None:
             return (len(self._own),)
         return (*self.shape[: self.axis], len(self._own), *self.shape[self.axis + 1 :])
 
+    def whole_shape(self, shard: Tensor) -> torch.Size:
+        return shard.shape[: shard.ndim - len(self.local_shape)] + self.shape
+
+    def empty(self, *lead: int) -> Tensor:
+        """An unset shard for a sum, in float32 or better."""
+        return torch.empty((*lead, *self.local_shape), dtype=wide_dtype(self.dtype), device=self.mesh.device)
+
     def own_part(self, whole: Tensor) -> Tensor:
-        """This rank's shard of a plain tensor. Here and below, there may be leading axes."""
-        lead = whole.ndim - len(self.shape)
-        if self.axis is None:
-            whole = whole.reshape(*whole.shape[:lead], self._length)
-        return whole.narrow(lead + (self.axis or 0), self._own.start, len(self._own))
+        """This rank's shard of a plain tensor."""
+        whole = self._flat_if_plain(whole)
+        return whole.narrow(self._axis_in(whole), self._own.start, len(self._own))
 
     def shard_of(self, value: Tensor) -> Tensor:
         """This rank's shard of a DTensor or of a plain tensor, without history."""
         value = value.detach()
         if not is_dtensor(value):
             return self.own_part(value)
-        if self.axis is None:
-            return self.own_part(value.full_tensor())
         placements = self._placements(value.ndim - len(self.shape))
-        if value.placements != placements:
+        if self.axis is None or value.placements != placements:
+            self.ranks.barrier()
+            if self.axis is None:
+                return self.own_part(value.full_tensor())
             value = value.redistribute(placements=placements)
         return value.to_local().view(*value.shape[: value.ndim - len(self.shape)], *self.local_shape)
 
@@ -136,49 +94,143 @@ class Sharding:
             return self.gathered(shard)
         from torch.distributed.tensor import DTensor
 
-        lead = shard.ndim - len(self.shape)
         whole = torch.empty(self.whole_shape(shard), device="meta")
-        placements = self._placements(lead)
+        placements = self._placements(shard.ndim - len(self.shape))
         return DTensor.from_local(
             shard.contiguous(), self.mesh.device_mesh, placements, shape=whole.shape, stride=whole.stride()
         )
+
+    def lazy(self, shard: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """The whole tensor, which is gathered whenever an operation reads it. By default in the compute dtype."""
+        dtype = dtype or self.compute_dtype
+        self.reserve(shard, dtype)
+        return self.ranks.lazy(Source(self.whole_shape(shard), dtype, functools.partial(self._gather, shard, dtype)))
+
+    def gathered(self, shard: Tensor) -> Tensor:
+        """The whole tensor. All ranks call it together."""
+        with self.ranks.fail_together():
+            self.reserve(shard, shard.dtype)
+            whole = shard.new_empty(self.whole_shape(shard))
+        self._gather(shard, shard.dtype, whole)
+        return whole
+
+    def reduce_scatter(self, whole: Tensor | None, total: Tensor, add: bool) -> None:
+        """Put this rank's shard of the sum of the ranks' tensors in `total`, or add it. It may overwrite `whole`."""
+        for rows, (pieces,) in self.blocks(total, self.sum_dtype, whole=whole):
+            self.mesh.reduce_scatter(self.pack(whole, rows, pieces))
+            own, summed = self.own_rows(total, rows, pieces)
+            if add:
+                own.add_(summed)
+            else:
+                own.copy_(summed)
+
+    def reserve(self, shard: Tensor, dtype: torch.dtype, count: int = 1) -> None:
+        """Allocate now what `blocks` will need. The first block is the largest."""
+        next(self.blocks(shard, dtype, count), None)
+
+    def blocks(
+        self, shard: Tensor, dtype: torch.dtype, count: int = 1, whole: Tensor | None = None
+    ) -> Iterator[tuple[slice, Tensor]]:
+        """Runs of every shard's rows, each with `count` buffers for them: `(count, shards, rows, ...)`.
+
+        A `whole` tensor that is laid out as one block is its own buffer, which makes the copies to and from it free.
+        """
+        shards, others = self.mesh.shards, shard.movedim(self._axis_in(shard), 0).shape[1:]
+        room = tuning.COLLECTIVE_BLOCK_BYTES.on(self.mesh.device)
+        most = max(1, room // max(1, shards * others.numel() * dtype.itemsize))
+        is_one_block = 0 < self._step <= most and shards * self._step == self._length and self._axis_in(shard) == 0
+        if is_one_block and whole is not None and whole.dtype == dtype and whole.is_contiguous():
+            yield slice(0, self._step), whole.view(1, shards, self._step, *others)
+            return
+        for start in range(0, self._step, most):
+            stop = min(self._step, start + most)
+            yield slice(start, stop), self.mesh.buffer((count, shards, stop - start, *others), dtype)
+
+    def pack(self, whole: Tensor | None, rows: slice, pieces: Tensor) -> Tensor:
+        """Copy these rows of every shard from a whole tensor into `pieces`. None stands for zeros."""
+        if whole is None:
+            return pieces.zero_()
+        for part, piece in self._rows_of_all(whole, rows, pieces):
+            piece.copy_(part)
+        return pieces
+
+    def own_rows(self, shard: Tensor, rows: slice, pieces: Tensor) -> tuple[Tensor, Tensor]:
+        """These rows of this rank's shard, and their place in `pieces`. The last shards may be short."""
+        own = shard.movedim(self._axis_in(shard), 0)[rows]
+        return own, pieces[self.mesh.index, : len(own)]
+
+    def _rows_of_all(self, whole: Tensor, rows: slice, pieces: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """As `own_rows` for a whole tensor: first for all shards of full length, then for a short one."""
+        whole = self._flat_if_plain(whole)
+        by_row = whole.movedim(self._axis_in(whole), 0)
+        full = self._length // self._step
+        yield by_row[: full * self._step].unflatten(0, (full, self._step))[:, rows], pieces[:full]
+        if len(short := by_row[full * self._step :][rows]):
+            yield short, pieces[full, : len(short)]
+
+    def _gather(self, shard: Tensor, dtype: torch.dtype, whole: Tensor | None) -> None:
+        for rows, (pieces,) in self.blocks(shard, dtype, whole=whole):
+            own, piece = self.own_rows(shard, rows, pieces)
+            piece.copy_(own)
+            self.mesh.all_gather(pieces)
+            if whole is not None:
+                for part, piece in self._rows_of_all(whole, rows, pieces):
+                    part.copy_(piece)
+
+    def _flat_if_plain(self, whole: Tensor) -> Tensor:
+        """The tensor as it is, or flattened if the parameter is cut that way."""
+        if self.axis is None:
+            return whole.reshape(*whole.shape[: whole.ndim - len(self.shape)], self._length)
+        return whole
+
+    def _axis_in(self, tensor: Tensor) -> int:
+        return tensor.ndim - len(self.local_shape) + (self.axis or 0)
 
     def _placements(self, lead: int) -> tuple["Placement", ...]:
         from torch.distributed.tensor import Replicate, Shard
 
         return (*[Replicate()] * (self.mesh.device_mesh.ndim - 1), Shard(lead + (self.axis or 0)))
 
-    def whole_shape(self, shard: Tensor) -> torch.Size:
-        return shard.shape[: shard.ndim - len(self.local_shape)] + self.shape
 
-    def _axis_in(self, shard: Tensor) -> int:
-        return shard.ndim - len(self.local_shape) + (self.axis or 0)
+class ShardedSums:
+    """Sums over all ranks, which overwrite each parameter's stack of shards. All ranks make it alike.
 
-    def room_for(self, shard: Tensor, dtype: torch.dtype) -> Tensor:
-        """Memory for `gathered`: `(shards, rows of the longest, ...)`."""
-        others = shard.movedim(self._axis_in(shard), 0).shape[1:]
-        return self.mesh.pool.empty((self.mesh.shards, self._step, *others), dtype)
+    A shard is first written when its first term arrives. On a CPU it takes no memory until then.
+    """
 
-    def gathered(self, shard: Tensor, room: Tensor | None = None) -> Tensor:
-        """The whole tensor, contiguous. Without `room`, it has memory of its own."""
-        axis = self._axis_in(shard)
-        pieces = self.room_for(shard, shard.dtype) if room is None else room
-        pieces[self.mesh.index, : len(self._own)] = shard.movedim(axis, 0)
-        self.mesh.all_gather(pieces)
-        whole = pieces.flatten(0, 1)[: self._length].movedim(0, axis).contiguous()
-        return (whole.clone() if room is None else whole).view(self.whole_shape(shard))
+    def __init__(self, shardings: Sequence[Sharding], stacks: list[Tensor]) -> None:
+        self.ranks = shardings[0].ranks
+        self.shardings = shardings
+        self.stacks = stacks
+        self.unset = {(row, index) for row in range(len(stacks[0])) for index in range(len(stacks))}
+        for sharding, stack in zip(shardings, stacks):
+            if len(stack):
+                sharding.reserve(stack[0], sharding.sum_dtype)
+        self.ranks.reducer = self._reduce
 
-    def summed(self, whole: Tensor | None) -> Tensor:
-        """This rank's shard of the sum of the ranks' tensors, which it may overwrite. None stands for zeros."""
-        if whole is None:
-            whole = self.mesh.pool.empty(self.shape, self.sum_dtype).zero_()
-        rows = (whole.reshape(-1) if self.axis is None else whole.movedim(self.axis, 0)).to(self.sum_dtype)
-        if missing := self.mesh.shards * self._step - self._length:
-            rows = torch.cat([rows, rows.new_zeros(missing, *rows.shape[1:])])
-        own = self.mesh.reduce_scatter(rows.contiguous().unflatten(0, (self.mesh.shards, self._step)))
-        return own[: len(self._own)].movedim(0, self.axis or 0)
+    def empty(self, index: int) -> Tensor:
+        """Memory for one term of a parameter's sum."""
+        sharding = self.shardings[index]
+        return sharding.mesh.pool.empty(sharding.shape, sharding.sum_dtype)
 
-    def empty(self, *lead: int) -> Tensor:
-        """An unset shard for a sum, in float32 or better."""
-        dtype = torch.promote_types(self.dtype, torch.float32)
-        return torch.empty((*lead, *self.local_shape), dtype=dtype, device=self.mesh.device)
+    def add(self, index: int, whole: Tensor, row: int = 0) -> None:
+        """It may overwrite `whole`."""
+        self.ranks.reduce(row * len(self.shardings) + index, whole)
+
+    def _reduce(self, slot: int, tensors: Sequence[Tensor]) -> None:
+        row, index = divmod(slot, len(self.shardings))
+        whole = tensors[0] if tensors else None
+        self.shardings[index].reduce_scatter(whole, self.stacks[index][row], add=(row, index) not in self.unset)
+        self.unset.discard((row, index))
+
+    def finish(self) -> list[Tensor]:
+        """The shards `(count, ...)`, once all ranks have added their terms. Each row must be contiguous."""
+        self.ranks.barrier()
+        self.ranks.reducer = None
+        for row, index in self.unset:
+            self.stacks[index][row].zero_()
+        if (replicas := self.ranks.mesh.replica_group) is not None:
+            for stack in self.stacks:
+                for total in stack:
+                    dist.all_reduce(total, group=replicas)
+        return self.stacks

@@ -48,6 +48,9 @@ On an accelerator, so may as many bytes as the factors take.
 SMALL_GRADIENT_BYTES = PerDevice(256 << 10, 2 << 20)
 """Per-sample gradients and factors up to this size take less time to move than a few kernel launches do."""
 
+COLLECTIVE_BLOCK_BYTES = PerDevice(16 << 20, 256 << 20)
+"""The most that one collective carries of a sharded parameter. Each rank reserves a buffer of this size."""
+
 SKETCH_ENTRIES = PerDevice(1 << 18, 1 << 23)
 """How many entries of a parameter are hashed at once."""
 

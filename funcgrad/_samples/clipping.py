@@ -20,13 +20,15 @@ from funcgrad._runtime.display import Result
 from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._runtime.memory import allocate
 from funcgrad._runtime.ranks import Group
-from funcgrad._runtime.sharded_ranks import ShardedRanks, ShardedSums
+from funcgrad._runtime.sharded_vectors import ShardedSpace
+from funcgrad._runtime.shards import ShardedSums
 from funcgrad._samples.norms import Norms, total_norms
 from funcgrad._samples.per_sample import PerSample
 from funcgrad._samples.reduction import Reduction
 from funcgrad._samples.sharded import accepts_sharded_model
 from funcgrad._trees.tree import PyTree
-from funcgrad._verify.reductions import ResultCheck
+from funcgrad._verify.reductions import clipping_weights
+from funcgrad._verify.sharded import ShardedResultCheck
 
 
 @shared_arguments
@@ -146,16 +148,17 @@ def clipped_grad_sum(
 
 
 def _sharded_sum(
-    job: Reduction, ranks: ShardedRanks, data: PyTree, max_norm: float | Mapping[str, float]
+    job: Reduction, space: ShardedSpace, data: PyTree, max_norm: float | Mapping[str, float]
 ) -> ClippedSum:
-    shardings = list(ranks.shardings.values())
-    sums = ShardedSums(ranks, shardings, [sharding.empty(1) for sharding in shardings])
-    with job.all_reduce_on_exit():
-        clipper = _ShardedClipper(job, max_norm, sums)
+    sums = ShardedSums(space.shardings, [sharding.empty(1) for sharding in space.shardings])
+    check = ShardedResultCheck(job.result_check("clipped_grad_sum"), space.ranks)
+    clipper = _ShardedClipper(job, max_norm, sums, check)
+    with check.reading_data():
         for chunk, grads in job.chunks(data):
             clipper.add(chunk, grads)
-    grads = {name: own.as_parameter(total[0]) for (name, own), total in zip(ranks.shardings.items(), sums.finish())}
-    return ClippedSum(grads, clipper.norms.result(job.empty(0)), clipper.losses.result(job.empty(0)))
+    totals = space.as_parameters([stack[0] for stack in sums.finish()])
+    check.sums(totals.values())
+    return ClippedSum(totals, clipper.norms.result(job.empty(0)), clipper.losses.result(job.empty(0)))
 
 
 class _Clipper:
@@ -186,13 +189,15 @@ class _Clipper:
             self.add_samples(measured, is_unreliable.cpu(), add=True)
         self.norms.add(chunk.places, total_norms(measured.norms).to(self.job.widest))
         self.losses.add(chunk.places, chunk.losses)
+        self.verify(grads, measured)
+
+    def bounds(self, measured: Norms) -> Tensor:
+        return measured.bounds if self.is_per_parameter else total_norms(measured.bounds)
+
+    def verify(self, grads: list[ParameterGrads], measured: Norms) -> None:
         if check := self.job.result_check("clipped_grad_sum"):
             with check.running():
-                self.verify(check, grads, measured)
-
-    def verify(self, check: ResultCheck, grads: list[ParameterGrads], measured: Norms) -> None:
-        bounds = measured.bounds if self.is_per_parameter else total_norms(measured.bounds)
-        check.clipped_sum(grads, self.norms.values[-1], bounds, self.limits, self.totals)
+                check.clipped_sum(grads, self.norms.values[-1], self.bounds(measured), self.limits, self.totals)
 
     def recompute(self, measured: Norms, chunk: Chunk) -> bool:
         """Recompute the unreliable norms, which include all that are not finite. Return whether there were any."""
@@ -202,7 +207,7 @@ class _Clipper:
         return has_any
 
     def add_samples(self, measured: Norms, is_chosen: Tensor, add: bool) -> None:
-        bounds = measured.bounds if self.is_per_parameter else total_norms(measured.bounds)
+        bounds = self.bounds(measured)
         weights = (self.limits.to(bounds.device) / bounds).clamp(max=1)
         self.add_weighted(measured, weights.where(is_chosen, 0), add)
 
@@ -218,17 +223,23 @@ class _Clipper:
 class _ShardedClipper(_Clipper):
     """No rank holds the totals. Each parameter's sum over a chunk is reduce-scattered as soon as it is made."""
 
-    def __init__(self, job: Reduction, max_norm: float | Mapping[str, float], sums: ShardedSums) -> None:
+    def __init__(
+        self, job: Reduction, max_norm: float | Mapping[str, float], sums: ShardedSums, check: ShardedResultCheck
+    ) -> None:
         super().__init__(job, max_norm, job.likes)
         self.sums = sums
+        self.check = check
 
     def add_weighted(self, measured: Norms, weights: Tensor, add: bool) -> None:
         for index, total in measured.each_sum(weights, self.sums.ranks.mesh.pool):
             self.sums.add(index, total)
             del total
 
-    def verify(self, check: ResultCheck, grads: list[ParameterGrads], measured: Norms) -> None:
-        check.norms(grads, self.norms.values[-1])
+    def verify(self, grads: list[ParameterGrads], measured: Norms) -> None:
+        if check := self.job.result_check("clipped_grad_sum, on this rank,"):
+            with check.running():
+                check.norms(grads, self.norms.values[-1])
+        self.check.add(grads, lambda: clipping_weights(self.limits, self.bounds(measured)))
 
 
 def _limits(max_norm: float | Mapping[str, float], names: list[str]) -> list[float]:

@@ -27,8 +27,6 @@ from funcgrad._rules import scope
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._runtime.ranks import Group
-from funcgrad._runtime.sharded_ranks import ShardedRanks
-from funcgrad._runtime.sharded_vectors import ShardedSpace
 from funcgrad._samples.jacobians import pullback_claim
 from funcgrad._samples.per_sample import PerSample
 from funcgrad._samples.reduction import Reduction
@@ -92,7 +90,7 @@ def grad_dots(
     with job.running():
         leaves, spec = tree.flatten(job.values)
         if job.sharded is not None:
-            direction, layout = _lazy_direction(job.sharded, spec, direction, layout), "auto"
+            direction, layout = job.sharded.lazy(direction, layout, "direction"), "auto"
         with job.all_reduce_on_exit():
             if any(p.is_complex() for p in leaves):
                 raise TypeError("grad_dots needs real parameters. Leave the complex ones out with params=.")
@@ -101,15 +99,6 @@ def grad_dots(
                 found.add(chunk.places, dots)
         dots = found.result(job.empty(0, tangents.count))
         return dots if tangents.has_axis else dots[..., 0]
-
-
-def _lazy_direction(ranks: ShardedRanks, spec: tree.Spec, direction: PyTree, layout: Layout) -> PyTree:
-    """With whole tensors, which are gathered when they are read."""
-    shardings = list(ranks.shardings.values())
-    given = ShardedSpace(ranks, shardings, spec).read(direction, layout, "direction")
-    shards = given.stacks if given.has_axis else [stack[0] for stack in given.stacks]
-    # The slopes are taken from factors in float32 or better, whatever the model computes in.
-    return spec.unflatten([ranks.lazy(own, shard, own.sum_dtype) for own, shard in zip(shardings, shards)])
 
 
 class Dots(WorkCheck):

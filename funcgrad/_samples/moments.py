@@ -1,6 +1,5 @@
 """`grad_moments`: the mean and variance of the samples' gradients."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -16,10 +15,11 @@ from funcgrad._runtime import interrupts, tensor_cores
 from funcgrad._runtime.display import Result
 from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._runtime.ranks import Group, Ranks
-from funcgrad._runtime.sharded_ranks import ShardedRanks
+from funcgrad._runtime.sharded_vectors import ShardedSpace
 from funcgrad._samples.reduction import Reduction
-from funcgrad._samples.sharded import accepts_sharded_model
+from funcgrad._samples.sharded import ShardedMoments, accepts_sharded_model
 from funcgrad._trees.tree import PyTree
+from funcgrad._verify.sharded import ShardedResultCheck
 
 # Subtracting the squared mean from the mean square may lose this factor in precision, and no more.
 _CANCELLATION = 16
@@ -122,51 +122,31 @@ def grad_moments(
                 if check := job.result_check("grad_moments"):
                     with check.running():
                         check.moments(grads, [own.mean for own in running], [own.deviations for own in running])
-        count = _count_of_all(job.ranks, running)
+        count = _checked_count(running[0].count if job.ranks is None else _join_ranks(job.ranks, running))
         means = [moments.mean.view(like.shape) for moments, like in zip(running, job.likes)]
         variances = [moments.deviations.div_(count - 1).view(like.shape) for moments, like in zip(running, job.likes)]
         variance = {name: t.sum(-1) if p.is_complex() else t for (name, p), t in zip(job.values.items(), variances)}
         return Moments(job.named(means), variance, count, _noise_scale(_totals(job, means, variances), count))
 
 
-def _sharded_moments(job: Reduction, ranks: ShardedRanks, data: PyTree) -> Moments:
-    """The moments of one parameter over the ranks' chunks are made at a time, and joined to those of each shard."""
-    mesh, shardings = ranks.mesh, list(ranks.shardings.values())
-    running = [_RunningMoments(sharding.empty()) for sharding in shardings]
-
-    def join(index: int, tensors: Sequence[Tensor]) -> None:
-        sharding, like = shardings[index], job.likes[index]
-        count, mean, deviations = tensors or (
-            like.new_zeros(()),
-            like.new_zeros(like.shape),
-            like.new_zeros(like.shape),
-        )
-        total = int(mesh.stacked(count).sum())
-        joint_mean = sharding.summed(mean * (count / total))
-        shift = mean.sub_(sharding.gathered(joint_mean))
-        joint_deviations = sharding.summed(deviations.addcmul_(shift, shift * count))
-        running[index].join(total, joint_mean.to(running[index].mean).flatten(), joint_deviations.flatten())
-
-    ranks.reducer = join
-    with job.all_reduce_on_exit():
+def _sharded_moments(job: Reduction, space: ShardedSpace, data: PyTree) -> Moments:
+    """One parameter's moments over a chunk are whole at a time, until they are joined to those of the shards."""
+    moments = ShardedMoments(space)
+    check = ShardedResultCheck(job.result_check("grad_moments"), space.ranks)
+    with check.reading_data():
         for _, grads in job.chunks(data, numbered=False):
             for index, like in enumerate(job.likes):
                 own = _RunningMoments(like)
                 own.add(grads[index])
-                ranks.reduce(
-                    index, like.new_tensor(own.count), own.mean.view(like.shape), own.deviations.view(like.shape)
-                )
-    count = _count_of_all(
-        None if mesh.replica_group is None else Ranks(mesh.replica_group, job.problem.bound.model), running
-    )
-    means = [moments.mean.view(own.local_shape) for moments, own in zip(running, shardings)]
-    variances = [moments.deviations.div_(count - 1).view(own.local_shape) for moments, own in zip(running, shardings)]
-    noise_scale = _noise_scale(mesh.stacked(_totals(job, means, variances)).sum(0), count)
-    mean, variance = (
-        {name: own.as_parameter(shard) for (name, own), shard in zip(ranks.shardings.items(), shards)}
-        for shards in (means, variances)
-    )
-    return Moments(mean, variance, count, noise_scale)
+                moments.add(index, own.count, own.mean, own.deviations)
+                del own
+            check.add(grads)
+    count = _checked_count(moments.finish())
+    variances = [deviations.div_(count - 1) for deviations in moments.deviations]
+    totals = space.ranks.stacked(_totals(job, moments.means, variances)).sum(0)
+    mean, variance = space.as_parameters(moments.means), space.as_parameters(variances)
+    check.moments(mean.values(), variance.values())
+    return Moments(mean, variance, count, _noise_scale(totals, count))
 
 
 def _totals(job: Reduction, means: list[Tensor], variances: list[Tensor]) -> Tensor:
@@ -181,15 +161,14 @@ def _noise_scale(totals: Tensor, count: int) -> Tensor:
     return noise / (signal - noise / count).clamp(min=0)
 
 
-def _count_of_all(ranks: Ranks | None, running: list[_RunningMoments]) -> int:
-    """In a group, the moments become those of all ranks too."""
-    count = running[0].count if ranks is None else _join_ranks(ranks, running)
+def _checked_count(count: int) -> int:
     if count < 2:
         raise ValueError(f"data has {count} sample(s), but a variance needs two or more.")
     return count
 
 
 def _join_ranks(ranks: Ranks, running: list[_RunningMoments]) -> int:
+    """The moments become those of all ranks. Returns their count."""
     count = sum(ranks.gather(lambda: running[0].count))
     means = [moments.mean * (moments.count / max(count, 1)) for moments in running]
     ranks.add_up(lambda: None, means, "", [])

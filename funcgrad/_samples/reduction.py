@@ -24,7 +24,7 @@ from funcgrad._runtime import autocast
 from funcgrad._runtime.all_reduce import all_reduce_on_exit
 from funcgrad._runtime.progress import progress_bar
 from funcgrad._runtime.ranks import Ranks
-from funcgrad._runtime.sharded_ranks import ShardedRanks
+from funcgrad._runtime.sharded_vectors import ShardedSpace
 from funcgrad._torch import levels
 from funcgrad._trees.tree import PyTree
 from funcgrad._verify.reductions import ResultCheck
@@ -48,15 +48,18 @@ class Reduction:
         allows_terms: bool = False,
         make_problem: Callable[[BoundModel, SampleRequest], SampleProblem] = SampleProblem,
     ) -> None:
-        self.sharded = group if isinstance(group, ShardedRanks) else None
+        self.sharded = group if isinstance(group, ShardedSpace) else None
+        self.ranks: Ranks | None = None
         if self.sharded is not None:
+            self.ranks = self.sharded.ranks
             # Whole gradients would not fit for even one sample, so the chunks are sized for factors.
-            request = replace(request, fixed_bytes=self.sharded.cache_bytes)
+            request = replace(request, fixed_bytes=self.sharded.ranks.cache_bytes)
+        elif group is not None:
+            self.ranks = Ranks(group, model)
 
         def make() -> SampleProblem:
             return make_problem(BoundModel(model, loss, forward, params, verify, allows_terms=allows_terms), request)
 
-        self.ranks = self.sharded or (None if group is None else Ranks(group, model))
         self.problem = make() if self.ranks is None else self.ranks.made_alike(make, lambda made: made.bound.identity())
         self.batch_dim = batch_dim
         self.chunk_size = request.chunk_size

@@ -63,7 +63,10 @@ class ResultCheck:
 
     def require(self, grads: Sequence[ParameterGrads], entries: Sequence[Entry]) -> None:
         """Raise if any entry is outside the tolerance. The entries must be of one kind, such as norms."""
-        dtypes = [t.dtype for factors in grads for t in (factors.like, *(use.cotangent for use in factors.uses))]
+        self.compare(entries, dtypes_of(grads))
+
+    def compare(self, entries: Sequence[Entry], dtypes: Iterable[torch.dtype]) -> None:
+        """As `require`, for gradients that were computed in these dtypes."""
         # An entry that is out of its dtype's range has no reference.
         given = len(entries)
         entries = [entry for entry in entries if entry.scale < torch.finfo(entry.found.dtype).max / 2]
@@ -102,7 +105,7 @@ class ResultCheck:
         `bounds` and `limits` have one row, or one for each parameter.
         """
         self.require(grads, _norm_entries(grads, norms))
-        weights = (limits.cpu().double() / bounds.cpu().double()).clamp(max=1).expand(len(grads), -1)
+        weights = clipping_weights(limits, bounds).expand(len(grads), -1)
         self.require(grads, _sum_entries(grads, weights, totals))
 
     def moments(self, grads: Sequence[ParameterGrads], means: Sequence[Tensor], deviations: Sequence[Tensor]) -> None:
@@ -110,7 +113,8 @@ class ResultCheck:
         of_means, of_deviations = [], []
         for factors, mean, deviation in zip(grads, means, deviations):
             if factors.like.numel():
-                position, values = _largest_entry(factors)
+                position = largest_position(factors)
+                values = values_at(factors, position)
                 of_means.append(Entry(mean[position], float(values.mean()), float(values.abs().mean())))
                 squares = (values - values.mean()).square().sum()
                 of_deviations.append(Entry(deviation[position], float(squares), float(values.square().sum())))
@@ -179,6 +183,14 @@ class ResultCheck:
         self.require(grads, entries)
 
 
+def dtypes_of(grads: Sequence[ParameterGrads]) -> set[torch.dtype]:
+    return {t.dtype for factors in grads for t in (factors.like, *(use.cotangent for use in factors.uses))}
+
+
+def clipping_weights(limits: Tensor, bounds: Tensor) -> Tensor:
+    return (limits.cpu().double() / bounds.cpu().double()).clamp(max=1)
+
+
 def _sample_grad(grads: ParameterGrads, sample: int) -> Tensor:
     sample %= grads.count
     return grads.part(slice(sample, sample + 1)).dense()[0].to(widest_float(grads.like.device))
@@ -193,15 +205,16 @@ def _dot_products(grads: Sequence[ParameterGrads], vector: Sequence[Tensor]) -> 
     return torch.stack([factors.dots(part[None])[:, 0].cpu().double() for factors, part in zip(grads, vector)]).sum(0)
 
 
-def _largest_entry(grads: ParameterGrads) -> tuple[int, Tensor]:
-    """The index of the largest entry of the last sample's gradient, and each sample's value there.
+def largest_position(grads: ParameterGrads) -> int:
+    """The flat index of the largest entry of the last sample's gradient."""
+    return int(_sample_grad(grads, -1).abs().argmax())
 
-    No other sample's gradient is materialised.
-    """
-    position = int(_sample_grad(grads, -1).abs().argmax())
+
+def values_at(grads: ParameterGrads, position: int) -> Tensor:
+    """One entry of each sample's gradient, in float64 on the host. No gradient is materialised."""
     unit = grads.like.new_zeros(grads.like.numel())
     unit[position] = 1
-    return position, _dot_products([grads], [unit])
+    return _dot_products([grads], [unit])
 
 
 def _norm_entries(grads: Sequence[ParameterGrads], norms: Tensor) -> list[Entry]:
@@ -215,7 +228,8 @@ def _sum_entries(grads: Sequence[ParameterGrads], weights: Tensor, totals: Seque
     entries = []
     for factors, own_weights, total in zip(grads, weights, totals):
         if factors.like.numel():
-            position, values = _largest_entry(factors)
+            position = largest_position(factors)
+            values = values_at(factors, position)
             terms = own_weights * values
             entries.append(Entry(total.reshape(-1)[position], float(terms.sum()), float(terms.abs().sum())))
     return entries

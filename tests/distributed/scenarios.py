@@ -1,12 +1,8 @@
-"""What each of two ranks runs. A scenario asserts against plain autograd on the whole data."""
+"""`group=` on two ranks, and what is refused there. A scenario asserts against plain autograd on the whole data."""
 
-import datetime
+import contextlib
 import io
-import json
-import sys
-import traceback
 import warnings
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -62,7 +58,7 @@ class Problem:
 def scenario(*variants):
     def add(function):
         for variant in variants or [()]:
-            SCENARIOS["-".join([function.__name__, *variant])] = lambda variant=variant: function(Problem(*variant))
+            SCENARIOS["-".join([function.__name__, *variant])] = 2, lambda own=variant: function(Problem(*own))
 
     return add
 
@@ -293,27 +289,27 @@ def training(p):
 @scenario()
 def pipeline_parallelism_is_refused(p):
     stage = PipelineStage(p.model, dist.get_rank(), 2, torch.device("cpu"))
-    for model in stage, ScheduleGPipe(stage, 2):
+    for model in stage, ScheduleGPipe(stage, 2), stage.submod:
         with pytest.raises(ValueError, match="pipeline parallelism"):
             funcgrad.per_sample_norms(model, p.whole, p.loss)
+    del stage, model
+    assert len(p.call(funcgrad.per_sample_norms)) == len(p.mine)
 
 
-def main(folder, rank):
-    torch.set_num_threads(1)
-    torch.set_default_dtype(torch.float64)
-    warnings.simplefilter("error", funcgrad.FallbackWarning)
-    outcomes = {}
-    for name, run in SCENARIOS.items():
-        # A group of its own, so that one failure does not leave the ranks out of step for the rest.
-        timeout = datetime.timedelta(seconds=30)
-        dist.init_process_group("gloo", f"file://{folder}/{name}", timeout=timeout, rank=rank, world_size=2)
-        try:
-            outcomes[name] = run()
-        except (Exception, pytest.fail.Exception):
-            outcomes[name] = traceback.format_exc()
-        dist.destroy_process_group()
-        Path(folder, f"{rank}.json").write_text(json.dumps(outcomes))
-
-
-if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]))
+@scenario()
+def other_libraries_are_refused(p):
+    """By the attributes that they give to a layer and to its weight."""
+    megatron = {"tensor_model_parallel": True}
+    for of_layer, of_weight, words in (
+        ({}, {"ds_id": 0}, "DeepSpeed ZeRO-3"),
+        ({}, megatron, "Megatron"),
+        ({"tp_size": 2}, megatron, "Megatron"),
+        ({"output_size": 18, "output_size_per_partition": 9}, megatron, "Megatron"),
+        ({"input_size_per_partition": 3}, {}, "Megatron"),
+        ({"tp_size": 1}, megatron, None),
+        ({"output_size": 9, "output_size_per_partition": 9}, megatron, None),
+    ):
+        layer = p.model[2]
+        raises = pytest.raises(ValueError, match=f'"2" is split.*{words}') if words else contextlib.nullcontext()
+        with mock.patch.dict(vars(layer), of_layer), mock.patch.dict(vars(layer.weight), of_weight), raises:
+            ref.assert_close(funcgrad.per_sample_norms(p.model, p.whole, p.loss), p.rows().norm(dim=1))

@@ -1,21 +1,12 @@
-"""Models under `fully_shard` on two to four ranks. A scenario asserts against a plain copy that has all the data.
-
-python -m tests.distributed.sharded FOLDER [PATTERN ...]
-"""
+"""Models under `fully_shard` on two to four ranks. A scenario asserts against a plain copy that has all the data."""
 
 import contextlib
 import copy
-import datetime
-import fnmatch
 import functools
 import io
-import json
-import multiprocessing
-import sys
-import traceback
-import warnings
+import math
+import queue
 import weakref
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -28,15 +19,18 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_module
+from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import funcgrad
 from benchmarks import workloads
-from funcgrad._runtime import sharded_ranks, shards
+from funcgrad._runtime import mesh as collectives
+from funcgrad._runtime import sharded_ranks, shards, tuning
 from tests import references as ref
+from tests.distributed.scenarios import on_all_ranks
 
 SCENARIOS = {}
-RANKS = 4
+FLOAT32_NORMS = 1e-6
 SPANS = {
     2: [[(0, 2), (2, 5)], [(5, 7)]],
     3: [[(0, 3)], [], [(3, 4), (4, 7)]],
@@ -44,10 +38,16 @@ SPANS = {
 }
 
 
-def scenario(*meshes):
+def scenario(*shapes):
+    """It runs once on a mesh of each shape."""
+
     def register(function):
-        for mesh in meshes:
-            SCENARIOS[f"{function.__name__}-{'x'.join(map(str, mesh))}"] = mesh, function
+        for shape in shapes:
+            mesh = functools.partial(
+                init_device_mesh, "cpu", shape, mesh_dim_names=("replicas", "shards")[-len(shape) :]
+            )
+            run = lambda mesh=mesh: function(mesh())
+            SCENARIOS[f"{function.__name__}-{'x'.join(map(str, shape))}"] = math.prod(shape), run
         return function
 
     return register
@@ -55,6 +55,7 @@ def scenario(*meshes):
 
 # Otherwise these small models stay gathered, which takes far fewer collectives.
 with_a_small_cache = mock.patch.object(sharded_ranks, "_LEAST_CACHE_BYTES", 0)
+in_small_blocks = mock.patch.object(tuning, "COLLECTIVE_BLOCK_BYTES", tuning.PerDevice(200, 200))
 
 
 def whole(values):
@@ -94,10 +95,10 @@ class Problem:
         }
 
     def call(self, function, **options):
-        return function(self.model, self.data, self.loss, **self.options, **options)
+        return function(self.model, self.data, self.loss, **self.options | options)
 
     def alone(self, function, **options):
-        return function(self.plain, self.batch, self.loss, **self.options, verify=False, **options)
+        return function(self.plain, self.batch, self.loss, **self.options | options | {"verify": False})
 
     def assert_equal(self, actual, expected, tolerance=1e-10):
         params = dict(self.model.named_parameters())
@@ -117,6 +118,12 @@ class Problem:
         self.assert_equal(found.grads, {name: torch.tensordot(weights, t, 1) for name, t in rows.items()}, tolerance)
         torch.testing.assert_close(found.norms, norms[self.mine], rtol=tolerance, atol=0)
         return rows
+
+    def assert_moments(self, rows):
+        moments = self.call(funcgrad.grad_moments)
+        self.assert_equal(moments.mean, {name: t.mean(0) for name, t in rows.items()})
+        self.assert_equal(moments.variance, {name: t.var(0) for name, t in rows.items()})
+        return moments
 
     def assert_hvp(self, tolerance=1e-10):
         f = self.call(funcgrad.objective)
@@ -164,39 +171,55 @@ def mlp(mesh, middle=nn.Tanh, width=5, dtype=torch.float64, **options):
     return Problem(mesh, model, batch, F.cross_entropy, lambda model: [model[2]], **options)
 
 
-def assert_every_call(p, tolerance=1e-10):
-    rows = p.assert_clips(tolerance)
+def assert_reductions(p):
+    rows = p.assert_clips()
     flat = funcgrad.ravel(rows, start_dim=1)
-    close = functools.partial(torch.testing.assert_close, rtol=tolerance, atol=tolerance)
+    close = functools.partial(torch.testing.assert_close, rtol=1e-10, atol=1e-10)
     close(p.call(funcgrad.per_sample_norms), flat.norm(dim=1)[p.mine])
     close(p.call(funcgrad.grad_dots, direction=p.sharded_v), (flat @ funcgrad.ravel(p.v))[p.mine])
     close(p.call(funcgrad.projected_grads, dim=8), p.alone(funcgrad.projected_grads, dim=8)[p.mine])
-    moments = p.call(funcgrad.grad_moments)
-    p.assert_equal(moments.mean, {name: t.mean(0) for name, t in rows.items()}, tolerance)
-    p.assert_equal(moments.variance, {name: t.var(0) for name, t in rows.items()}, tolerance)
+    moments = p.assert_moments(rows)
     close(moments.noise_scale, p.alone(funcgrad.grad_moments).noise_scale)
+
+
+def assert_products(p, tolerance=1e-10):
     f, expected = p.call(funcgrad.objective), p.product()
     found = funcgrad.grad_and_hvp(f, f.params, p.sharded_v)
     for value in f(f.params), found.value:
-        close(value, p.forward(p.plain, p.batch))
+        ref.assert_close(value, p.forward(p.plain, p.batch).detach())
     p.assert_equal(found.grad, ref.gradient(p.plain, p.batch, p.forward), tolerance)
     p.assert_equal(found.product, expected, tolerance)
     p.assert_equal(funcgrad.hessian_operator(f) @ p.sharded_v, expected, tolerance)
     alone = funcgrad.ggn_operator(p.alone(funcgrad.objective), max_memory=0)
     p.assert_equal(funcgrad.ggn_operator(f) @ p.sharded_v, alone @ p.v, tolerance)
+    return found
 
 
-@scenario((3,))
+def assert_every_call(p):
+    assert_reductions(p)
+    assert_products(p)
+
+
+@scenario((2,), (3,))
 def every_call_on_a_gpt_with_tied_weights(mesh):
     p = gpt(mesh)
+    p.options["verify"] = None if mesh.size() == 3 else False
     assert_every_call(p)
     p.assert_trains()
 
 
-@scenario((2,))
+@scenario((2,), (3,))
 def every_call_on_llama(mesh):
-    # Llama normalises in float32 whatever its dtype.
-    assert_every_call(llama(mesh), 1e-5)
+    """Llama normalises in float32 whatever its dtype, so a product rounds otherwise if the data is cut otherwise."""
+    p = llama(mesh)
+    p.options["verify"] = None if mesh.size() == 2 else False
+    assert_reductions(p)
+    found = assert_products(p, FLOAT32_NORMS)
+    batches = [rows_of(p.batch, *span) for spans in SPANS[mesh.size()] for span in spans]
+    f = funcgrad.objective(p.plain, batches, p.loss, forward=p.options["forward"], verify=False)
+    alone = funcgrad.grad_and_hvp(f, f.params, p.v)
+    p.assert_equal(found.grad, alone.grad, 1e-13)
+    p.assert_equal(found.product, alone.product, 1e-13)
 
 
 @scenario((2, 2))
@@ -207,8 +230,9 @@ def every_call_with_hybrid_sharding(mesh):
     f = p.call(funcgrad.objective)
     with pytest.raises(ValueError, match="tensors of V differ"):
         funcgrad.hvp(f, f.params, {name: v * (1 + dist.get_rank()) for name, v in p.sharded_v.items()})
-    expected = funcgrad.hessian_operator(p.alone(funcgrad.objective)).to_dense()
-    torch.testing.assert_close(funcgrad.trace(funcgrad.hessian_operator(f)).value, expected.trace())
+    ours = funcgrad.hessian_operator(f, {"0.bias": f.params["0.bias"]})
+    alone = funcgrad.hessian_operator(p.alone(funcgrad.objective, params=["0.bias"]), max_memory=0)
+    torch.testing.assert_close(funcgrad.trace(ours).value, alone.to_dense().trace())
 
 
 @scenario((2,))
@@ -224,20 +248,103 @@ def a_model_with_its_own_loss_grouped_units_and_an_offloaded_part(mesh):
     batch = {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
     own = {key: value[dist.get_rank() :: 2] for key, value in batch.items()}
     ours, alone = (funcgrad.clipped_grad_sum(*pair, max_norm=1.0) for pair in ((model, own), (plain, batch)))
-    ref.assert_close(whole(ours.grads), alone.grads, 1e-5)
+    ref.assert_close(whole(ours.grads), alone.grads)
     f, g = funcgrad.objective(model, own), funcgrad.objective(plain, batch)
-    ref.assert_close(whole(funcgrad.hvp(f, f.params, ours.grads)), funcgrad.hvp(g, g.params, alone.grads), 1e-5)
+    ref.assert_close(
+        whole(funcgrad.hvp(f, f.params, ours.grads)), funcgrad.hvp(g, g.params, alone.grads), FLOAT32_NORMS
+    )
     assert not any(whole(t).any() for t in funcgrad.clipped_grad_sum(model, [], max_norm=1.0).grads.values())
 
 
 @scenario((2,))
+@with_a_small_cache
 def checkpoints(mesh):
     def wrap(model):
         model.layers[0] = checkpoint_wrapper(model.layers[0])
 
-    for p, tolerance in (gpt(mesh, wrap), 1e-10), (llama(mesh, checkpoints=True), 1e-5):
-        p.assert_clips(tolerance)
+    for p, tolerance in (gpt(mesh, wrap), 1e-10), (llama(mesh, checkpoints=True), FLOAT32_NORMS):
+        p.assert_clips()
         p.assert_hvp(tolerance)
+
+
+class Block(nn.Linear):
+    """It calls `on_run(self, x)` in each forward pass and replay. Its weight has a use without factors too."""
+
+    on_run = staticmethod(lambda block, x: None)
+
+    def forward(self, x):
+        Block.on_run(self, x)
+        return super().forward(x).tanh() * self.weight.cos().mean()
+
+
+def blocks(mesh):
+    """The last is outside the checkpoints."""
+    torch.manual_seed(0)
+    model = nn.Sequential(checkpoint_wrapper(Block(4, 4)), checkpoint_wrapper(Block(4, 4)), Block(4, 4))
+    return Problem(mesh, model, (torch.randn(7, 4), torch.randint(4, (7,))), F.cross_entropy)
+
+
+@scenario((2,))
+@with_a_small_cache
+def whole_gradients_are_reduced_during_the_backward_pass(mesh):
+    p = blocks(mesh)
+    penalty = lambda params: sum(t.pow(4).sum() for t in params.values())
+    options = {"penalty": penalty, "weight": lambda batch: len(batch[0])}
+    f, g = p.call(funcgrad.objective, verify=False, **options), p.alone(funcgrad.objective, **options)
+    p.assert_equal(funcgrad.ggn_operator(f) @ p.sharded_v, funcgrad.ggn_operator(g, max_memory=0) @ p.v)
+    V = {name: torch.stack([v, v.cos()]) for name, v in p.v.items()}
+    found = funcgrad.grad_and_hvp(f, f.params, V)
+    forward = lambda model, batch: p.forward(model, batch) + penalty(ref.trainable(model))
+    p.assert_equal(found.grad, ref.gradient(p.plain, p.batch, forward))
+    for row in range(2):
+        v, product = ({name: t[row] for name, t in stacks.items()} for stacks in (V, whole(found.product)))
+        ref.assert_close(product, ref.double_backward(p.plain, p.batch, v, forward))
+
+    events = []
+    add = shards.ShardedSums.add
+    p.data = [p.batch] if dist.get_rank() == 0 else []
+    f = p.call(funcgrad.objective, verify=False)
+    with (
+        mock.patch.object(Block, "on_run", lambda block, x: events.append("run")),
+        mock.patch.object(shards.ShardedSums, "add", lambda *args: events.append(args[1] // 2) or add(*args)),
+    ):
+        funcgrad.hvp(f, f.params, p.sharded_v)
+    # Three blocks run. The last one's use without factors is reduced, each checkpoint after its replay, then factors.
+    assert dist.get_rank() or events == ["run"] * 3 + [2, "run", 1, 1, "run", 0, 0, 2, 2], events
+
+
+@scenario((2,))
+@with_a_small_cache
+def a_product_counts_once_if_its_backward_pass_is_retried(mesh):
+    # An operator puts back the state that its model reads, but cannot do so for a queue.
+    script = queue.SimpleQueue()
+
+    def on_run(block, x):
+        if not script.empty() and (error := script.get()):
+            raise error
+
+    def fail_on_rank_0(error, runs):
+        """In these runs of a block. A product has five, and the fifth is its last replay."""
+        for number in range(1, 1 + max(runs)) if dist.get_rank() == 0 else ():
+            script.put(error if number in runs else None)
+
+    p = blocks(mesh)
+    p.data = [p.batch] if dist.get_rank() == 0 else []
+    expected, loss = p.product(), p.forward(p.plain, p.batch).detach()
+    with mock.patch.object(Block, "on_run", on_run):
+        f = p.call(funcgrad.objective, verify=False)
+        H = funcgrad.hessian_operator(f)
+        fail_on_rank_0(torch.OutOfMemoryError(), [5])
+        p.assert_equal(H @ p.sharded_v, expected)
+        assert script.empty()
+        fail_on_rank_0(NotImplementedError("no forward mode"), [5])
+        with pytest.warns(funcgrad.FallbackWarning) if dist.get_rank() == 0 else contextlib.nullcontext():
+            found = funcgrad.grad_and_hvp(f, f.params, p.sharded_v)
+        p.assert_equal(found.product, expected)
+        ref.assert_close(found.value, loss)
+        fail_on_rank_0(torch.OutOfMemoryError(), [5, 15, 25])
+        with pytest.raises(RuntimeError, match="smaller batches"):
+            H @ p.sharded_v
 
 
 class LoRA(nn.Module):
@@ -270,7 +377,7 @@ def lora_that_is_partly_left_whole(mesh):
 @with_a_small_cache
 def other_placements_and_collectives(mesh):
     p = mlp(mesh, width=6, shard_placement_fn=lambda parameter: Shard(parameter.ndim - 1))
-    with mock.patch.object(shards, "_LARGEST_COPIED", 0):
+    with mock.patch.object(collectives, "_LARGEST_COPIED", 0), in_small_blocks:
         assert_every_call(p)
 
 
@@ -428,7 +535,91 @@ def one_rank_falls_back_runs_out_of_memory_or_fails(mesh):
             call()
     with pytest.raises(Exception, match="V has no entry"):
         H @ (p.sharded_v if dist.get_rank() else {"0.bias": p.sharded_v["0.bias"]})
+    with pytest.raises(Exception, match="k is 0"):
+        funcgrad.eigenpairs(H, dist.get_rank())
     p.assert_trains()
+
+
+class ShortOfMemory(TorchDispatchMode):
+    """It counts the new tensors with at least `size` entries, and fails to allocate those with these numbers."""
+
+    def __init__(self, size, numbers):
+        super().__init__()
+        self.size, self.numbers, self.count = size, numbers, 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented
+        result = func(*args, **kwargs or {})
+        is_new = type(result) is torch.Tensor and not (func.is_view or func._schema.is_mutable or result.is_meta)
+        if is_new and result.is_floating_point() and result.untyped_storage().nbytes() >= 8 * self.size:
+            self.count += 1
+            if self.count in self.numbers:
+                raise torch.OutOfMemoryError("out of memory")
+        return result
+
+
+@scenario((3,))
+@in_small_blocks
+def a_rank_serves_the_others_without_memory_for_a_whole_weight(mesh):
+    p = mlp(mesh, width=13)
+    size = p.plain[2].weight.numel()
+    rows = ref.loop_rows(p.plain, p.batch, p.forward)
+    with ShortOfMemory(size, range(10**6)) if not p.data else contextlib.nullcontext():
+        clipped = p.call(funcgrad.clipped_grad_sum, max_norm=math.inf)
+        moments = p.call(funcgrad.grad_moments)
+        f = p.call(funcgrad.objective)
+        product = funcgrad.hvp(f, f.params, p.sharded_v)
+    p.assert_equal(clipped.grads, {name: t.sum(0) for name, t in rows.items()})
+    p.assert_equal(moments.variance, {name: t.var(0) for name, t in rows.items()})
+    p.assert_equal(product, p.product())
+
+
+@scenario((2,))
+def wherever_memory_runs_out_all_ranks_succeed_or_all_raise(mesh):
+    p = mlp(mesh, width=8)
+    p.data = p.data[:1]
+    f = p.call(funcgrad.objective, verify=False)
+    H, flat = funcgrad.hessian_operator(f), funcgrad.ravel(p.v)
+    seeded = lambda: torch.Generator().manual_seed(0)
+    for call in (
+        lambda: p.call(funcgrad.grad_moments, verify=False).variance,
+        lambda: (H + H) @ flat,
+        lambda: funcgrad.spectral_density(H, steps=2, probes=1, generator=seeded()).nodes,
+    ):
+        with ShortOfMemory(16, ()) as counter:
+            expected = call()
+        count = on_all_ranks(counter.count)[1]
+        failures = []
+        for number in {1, 2, 3, count // 2, count - 1, count}:
+            try:
+                with ShortOfMemory(16, [number] if dist.get_rank() else []):
+                    found = call()
+            except RuntimeError as error:
+                assert "out of memory" in str(error)
+                failures.append(number)
+            else:
+                ref.assert_close(whole(found), whole(expected))
+        assert failures and on_all_ranks(failures) == [failures] * 2
+
+
+@scenario((2, 2))
+def wrong_sums_fail_verification(mesh):
+    p = mlp(mesh)
+    all_reduce = dist.all_reduce
+    faults = (
+        mock.patch.object(collectives.Mesh, "reduce_scatter", lambda self, pieces: None),
+        mock.patch.object(
+            dist, "all_reduce", lambda t, group: group is mesh.get_group(0) or all_reduce(t, group=group)
+        ),
+    )
+    for fault in faults:
+        for function in functools.partial(funcgrad.clipped_grad_sum, max_norm=0.1), funcgrad.grad_moments:
+            with fault, pytest.raises(funcgrad.TransformError, match="by the samples' gradients themselves"):
+                p.call(function)
+    with mock.patch.object(Troubled, "trouble", lambda x: 1 / 0), pytest.raises(Exception, match="division by zero"):
+        mlp(mesh, Troubled).call(funcgrad.grad_moments)
+    p.assert_clips()
 
 
 @scenario((2,))
@@ -460,15 +651,15 @@ def little_is_whole_at_once(mesh):
     model = nn.Sequential(*(layer for _ in range(5) for layer in (nn.Linear(16, 16), nn.Tanh())))
     p = Problem(mesh, model, (torch.randn(7, 16), torch.randint(16, (7,))), F.cross_entropy)
     storages, most = weakref.WeakSet(), [0]
-    gathered = shards.Sharding.gathered
+    gather = shards.Sharding._gather
 
-    def counted(*args):
-        result = gathered(*args)
-        storages.add(result.untyped_storage())
+    def counted(sharding, shard, dtype, whole):
+        gather(sharding, shard, dtype, whole)
+        if whole is not None:
+            storages.add(whole.untyped_storage())
         most[0] = max(most[0], sum(storage.nbytes() for storage in storages))
-        return result
 
-    with mock.patch.object(shards.Sharding, "gathered", counted):
+    with mock.patch.object(shards.Sharding, "_gather", counted):
         p.assert_clips()
         p.assert_hvp()
     assert 0 < most[0] <= 4 * p.plain[0].weight.nbytes
@@ -501,44 +692,3 @@ def what_is_not_covered_is_refused(mesh):
     model = parallelize_module(nn.Sequential(nn.Linear(4, 2)), both["tensor"], {"0": RowwiseParallel()})
     with pytest.raises(ValueError, match=r"0\.weight is under tensor parallelism"):
         funcgrad.per_sample_norms(fully_shard(model, mesh=both["data"]), p.batch)
-
-
-def on_one_rank(folder, names, rank):
-    outcomes = {}
-    for name in names:
-        shape, run = SCENARIOS[name]
-        size = torch.Size(shape).numel()
-        if rank >= size:
-            continue
-        # A group of its own, so that one failure does not leave the ranks out of step for the rest.
-        timeout = datetime.timedelta(seconds=300)
-        dist.init_process_group("gloo", f"file://{folder}/{name}", timeout=timeout, rank=rank, world_size=size)
-        try:
-            outcomes[name] = run(init_device_mesh("cpu", shape, mesh_dim_names=("replicas", "shards")[-len(shape) :]))
-        except (Exception, pytest.fail.Exception):
-            outcomes[name] = traceback.format_exc()
-        Path(folder, f"{rank}.json").write_text(json.dumps(outcomes))
-        if outcomes[name]:
-            # The others may be waiting for this rank, and stop when it has gone.
-            return
-        dist.destroy_process_group()
-
-
-def main(folder, *patterns):
-    torch.set_num_threads(1)
-    torch.set_default_dtype(torch.float64)
-    warnings.simplefilter("error", funcgrad.FallbackWarning)
-    names = [name for name in SCENARIOS if any(fnmatch.fnmatch(name, pattern) for pattern in patterns or "*")]
-    names.sort(key=lambda name: -torch.Size(SCENARIOS[name][0]).numel())
-    # Forked ranks share the time that the imports take.
-    context = multiprocessing.get_context("fork")
-    ranks = [context.Process(target=on_one_rank, args=(folder, names, rank)) for rank in range(RANKS)]
-    for rank in ranks:
-        rank.start()
-    for rank in ranks:
-        rank.join()
-    print(*names)
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])
