@@ -60,6 +60,16 @@ class BatchProduct:
                 )
 
 
+class RelativeWeights:
+    """Divides weights by the first that is not zero. They count tokens, and half precision could not hold those."""
+
+    unit = 0.0
+
+    def __call__(self, weight: float) -> float:
+        self.unit = self.unit or weight
+        return weight / self.unit if weight else 0.0
+
+
 class TermProduct(BatchProduct):
     """With the Hessian or the Gauss-Newton matrix of one term, whose loss is multiplied by `scale(term.weight)`."""
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from funcgrad._curvature.batch_products import FisherProduct, TermProduct
+from funcgrad._curvature.batch_products import FisherProduct, RelativeWeights, TermProduct
 from funcgrad._curvature.batch_sum import BatchSum, PieceBuilder
 from funcgrad._curvature.frozen import Frozen
 from funcgrad._curvature.gauss_newton import GAUSS_NEWTON
@@ -76,9 +76,7 @@ def hessian_operator(
     tensor([ 6., 12.])
     """
     check_function(f, args)
-    if isinstance(f, ShardedObjective):
-        return _on_shards("Hessian", HESSIAN, f, params, chunk_size, max_memory, progress)
-    return _OperatorBuilder("Hessian", f, params, chunk_size, max_memory).from_terms(HESSIAN, args, progress)
+    return _from_terms("Hessian", HESSIAN, f, params, args, chunk_size, max_memory, progress)
 
 
 @shared_arguments
@@ -114,11 +112,7 @@ def ggn_operator(
     [[18.0, 6.0], [6.0, 2.0]]
     """
     require_objective(objective)
-    if isinstance(objective, ShardedObjective):
-        return _on_shards(GAUSS_NEWTON_NAME, GAUSS_NEWTON, objective, params, chunk_size, max_memory, progress)
-    return _OperatorBuilder(GAUSS_NEWTON_NAME, objective, params, chunk_size, max_memory).from_terms(
-        GAUSS_NEWTON, (), progress
-    )
+    return _from_terms(GAUSS_NEWTON_NAME, GAUSS_NEWTON, objective, params, (), chunk_size, max_memory, progress)
 
 
 @shared_arguments
@@ -157,16 +151,19 @@ def empirical_fisher_operator(
     return _OperatorBuilder("empirical Fisher", objective, params, chunk_size, max_memory).from_samples(progress)
 
 
-def _on_shards(
+def _from_terms(
     name: str,
     matrix: CurvatureKind,
-    f: ShardedObjective,
+    f: Callable[..., Tensor],
     params: PyTree,
+    args: Sequence[PyTree],
     chunk_size: int | None,
     max_memory: int | None,
     progress: bool,
 ) -> Operator:
-    """It takes one vector at a time and keeps no work, which is within any `chunk_size` and `max_memory`."""
+    if not isinstance(f, ShardedObjective):
+        return _OperatorBuilder(name, f, params, chunk_size, max_memory).from_terms(matrix, args, progress)
+    # A sharded matrix takes one vector at a time and keeps no work, which is within any of these two limits.
     check_chunk_size(chunk_size)
     check_max_memory(max_memory)
     require_values(params)
@@ -175,6 +172,8 @@ def _on_shards(
 
 
 class _OperatorBuilder:
+    """Holds copies of the parameters, and makes a `BatchSum` at them from the batches or the samples of `f`."""
+
     def __init__(
         self, name: str, f: Callable[..., Tensor], params: PyTree, chunk_size: int | None, max_memory: int | None
     ) -> None:
@@ -219,18 +218,12 @@ class _OperatorBuilder:
         stream = self.stream
         spec = self.spec
         rest = self.rest
-        units: list[float] = []
+        relative = RelativeWeights()
         products = Products(self.params, self.chunk_size, False, stream.model if stream else None)
         terms: Iterable[Term] = stream or [FunctionTerm(self.f, args, products.differentiator)]
 
         def as_params(leaves: Sequence[Tensor]) -> PyTree:
             return {**rest, **spec.unflatten(leaves)} if rest else spec.unflatten(leaves)
-
-        def scale(weight: float) -> float:
-            # Weights count tokens, and half precision could not hold a loss times that.
-            if weight and not units:
-                units.append(weight)
-            return weight and weight / units[0]
 
         with (
             self.building() as builder,
@@ -240,11 +233,10 @@ class _OperatorBuilder:
         ):
             for term in terms:
                 # A penalty has no prediction, and adds its own Hessian to either matrix.
-                builder.add(
-                    TermProduct(HESSIAN if isinstance(term, PenaltyTerm) else matrix, term, products, as_params, scale)
-                )
+                kind = HESSIAN if isinstance(term, PenaltyTerm) else matrix
+                builder.add(TermProduct(kind, term, products, as_params, relative))
                 advance(1)
-        return self.operator(builder, (units[0] if units else 0) / (stream.divisor() if stream else 1))
+        return self.operator(builder, relative.unit / (stream.divisor() if stream else 1))
 
     def from_samples(self, progress: bool) -> Operator:
         assert self.stream is not None
