@@ -8,11 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from funcgrad._linalg import vectors
+from funcgrad._linalg.lanczos import LanczosRecurrence, gauss_rule
+from funcgrad._linalg.multiplier import dense_matrix, solver_run
 from funcgrad._linalg.operator import Operator, ranks_fail_together, sum_of
-from funcgrad._linalg.vectors import Multiplier, as_like
-from funcgrad._linalg.walk import LanczosWalk, gauss_rule
+from funcgrad._linalg.vectors import as_like
 from funcgrad._runtime import interrupts
+from funcgrad._runtime.arguments import check_count
 from funcgrad._runtime.display import Result
 
 
@@ -62,26 +63,20 @@ def spectral_density(
     >>> spectral_density(Operator(lambda v: torch.tensor([1.0, 3.0]) * v, 2))
     SpectralDensity(nodes=[1, 3], weights=[0.5, 0.5])
     """
-    vectors.check_count("steps", steps)
-    vectors.check_count("probes", probes)
+    check_count("steps", steps)
+    check_count("probes", probes)
     matrix = sum_of(op)
     size = matrix.space.whole.size
     is_small = size <= min(steps * probes, 2048)
-    with vectors.multiplier(matrix, generator, progress, size if is_small else steps * probes) as A:
+    with solver_run(matrix, generator, progress, size if is_small else steps * probes) as A:
         if is_small:
-            nodes = as_like(torch.linalg.eigvalsh(vectors.dense(A)), A.like)
+            nodes = as_like(torch.linalg.eigvalsh(dense_matrix(A)), A.like)
             return SpectralDensity(nodes, torch.full_like(nodes, 1 / len(nodes)))
         at_once = max(1, A.room(4 * probes) // 4)
-        rules = []
+        rules: list[tuple[Tensor, Tensor]] = []
         for done in range(0, probes, at_once):
-            rules += _quadrature(A, min(at_once, probes - done), steps)
+            alphas, betas = LanczosRecurrence(A, A.signs(min(at_once, probes - done))).run(steps)
+            rules += map(gauss_rule, alphas, betas)
         nodes, order = torch.cat([nodes for nodes, _ in rules]).sort()
         weights = torch.cat([weights for _, weights in rules])[order]
         return SpectralDensity(as_like(nodes * A.unit, A.like), as_like(weights / probes, A.like))
-
-
-def _quadrature(A: Multiplier, count: int, steps: int) -> list[tuple[Tensor, Tensor]]:
-    walk = LanczosWalk(A, A.signs(count))
-    for _ in range(steps):
-        walk.step()
-    return [gauss_rule(alphas, betas) for alphas, betas in zip(*walk.coefficients())]

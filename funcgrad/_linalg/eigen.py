@@ -14,11 +14,13 @@ from torch import Tensor
 from funcgrad._errors import ConvergenceError
 from funcgrad._linalg import vectors
 from funcgrad._linalg.arguments import read_vectors
+from funcgrad._linalg.lanczos import LanczosRecurrence, gauss_rule, largest_weight
+from funcgrad._linalg.multiplier import Multiplier, dense_matrix, orthonormalise, solver_run
 from funcgrad._linalg.operator import Operator, ranks_fail_together, sum_of
 from funcgrad._linalg.systems import finite_rows
-from funcgrad._linalg.vectors import Multiplier, as_like, norms, on_host
-from funcgrad._linalg.walk import LanczosWalk, gauss_rule, largest_weight
+from funcgrad._linalg.vectors import as_like, norms, on_host
 from funcgrad._runtime import interrupts
+from funcgrad._runtime.arguments import check_count, check_tolerance
 from funcgrad._runtime.display import Result
 from funcgrad._runtime.memory import require_memory
 from funcgrad._trees.tree import PyTree
@@ -26,7 +28,7 @@ from funcgrad._trees.tree import PyTree
 Which = Literal["largest", "smallest", "magnitude"]
 
 _DENSE_UP_TO = 100
-_UNLUCKY = 1e-3
+_FAILURE_PROBABILITY = 1e-3
 
 
 @dataclass(frozen=True, repr=False)
@@ -84,31 +86,32 @@ def eigenpairs(
     """
     if which not in ("largest", "smallest", "magnitude"):
         raise ValueError(f'which is {which!r}. Pass "largest", "smallest" or "magnitude".')
-    vectors.check_count("k", k)
-    vectors.check_tolerance(tol)
+    check_count("k", k)
+    check_tolerance(tol)
     budget = 2000 + 200 * k if max_products is None else max_products
     wanted = 3 * k + 24 if basis_size is None else basis_size
-    vectors.check_count("max_products", budget, k)
-    vectors.check_count("basis_size", wanted, k + 6)
-    with vectors.multiplier(sum_of(op), generator, progress) as A:
+    check_count("max_products", budget, k)
+    check_count("basis_size", wanted, k + 6)
+    with solver_run(sum_of(op), generator, progress) as A:
         if k > A.size:
             raise ValueError(f"k is {k}, but the operator has only {A.size} eigenvalues. Ask for fewer.")
         near = _read_start(A, start)
         if A.size <= 5 * k + 8 or A.size <= min(_DENSE_UP_TO, budget):
-            return _densely(A, k, which)
+            return _dense_eigenpairs(A, k, which)
         # Products in TF32 have a floor above the default of float32.
-        goal = _Goal(k, which, tol or _default_tol(A.precision), tol or _default_tol(A.worst_precision), budget)
+        rounding_tol = tol or _default_tol(A.worst_precision)
+        settings = _EigenSettings(k, which, tol or _default_tol(A.precision), rounding_tol, budget)
         block = 1
         while True:
             size = max(k + 3 * block, A.room(wanted + 2 * (block - 1)))
-            if result := _Lanczos(A, goal, block, min(A.size - 1, size), near).run():
+            if result := _RestartedLanczos(A, settings, block, min(A.size - 1, size), near).run():
                 return result
             if near is None:
                 block = min(2 * block, k)
             near = None
 
 
-class _Goal(NamedTuple):
+class _EigenSettings(NamedTuple):
     k: int
     which: Which
     tol: float
@@ -139,18 +142,18 @@ def _read_start(A: Multiplier, start: Eigenpairs | PyTree | None) -> Tensor | No
     return finite_rows(A, given.stacks, "start") if given.count else None
 
 
-def _reach(values: Tensor, which: Which) -> Tensor:
+def _priority(values: Tensor, which: Which) -> Tensor:
     """The larger, the more wanted."""
     return {"largest": values, "smallest": -values, "magnitude": values.abs()}[which]
 
 
 def _order(values: Tensor, which: Which) -> Tensor:
-    return _reach(values, which).argsort(stable=True, descending=True)
+    return _priority(values, which).argsort(stable=True, descending=True)
 
 
-def _densely(A: Multiplier, k: int, which: Which) -> Eigenpairs:
+def _dense_eigenpairs(A: Multiplier, k: int, which: Which) -> Eigenpairs:
     require_memory([(40 * A.size**2, torch.device("cpu"))], f"{k:,} eigenpairs", "Ask for fewer.")
-    matrix = vectors.dense(A)
+    matrix = dense_matrix(A)
     values, columns = torch.linalg.eigh((matrix + matrix.T) / 2)
     chosen = _order(values, which)[:k]
     # The residuals are those of the rounded results.
@@ -162,43 +165,43 @@ def _densely(A: Multiplier, k: int, which: Which) -> Eigenpairs:
     return Eigenpairs(as_like(values, A.like), found, as_like(residuals, A.like), A.count)
 
 
-class _Lanczos:
+class _RestartedLanczos:
     """Keeps `A Q[:known]' = Q[:known + block]' T` for orthonormal rows Q. T is on the host, in units of `A.unit`."""
 
-    def __init__(self, A: Multiplier, goal: _Goal, block: int, size: int, near: Tensor | None) -> None:
-        needed = (size + goal.k + 2) * A.space.size * A.like.element_size()
+    def __init__(self, A: Multiplier, settings: _EigenSettings, block: int, size: int, near: Tensor | None) -> None:
+        needed = (size + settings.k + 2) * A.space.size * A.like.element_size()
         remedy = "Ask for fewer, or select fewer parameters."
-        A.on_all_ranks(lambda: require_memory([(needed, A.like.device)], f"{goal.k} eigenpairs", remedy))
+        A.on_all_ranks(lambda: require_memory([(needed, A.like.device)], f"{settings.k} eigenpairs", remedy))
         self.A = A
-        self.goal = goal
+        self.settings = settings
         self.block = block
         self.Q = A.empty(size)
         self.T = torch.zeros(size, size, dtype=torch.float64, device="cpu")
         self.known = 0
         self.norm = 0.0
-        """The operator's, as far as it has shown."""
+        """A lower bound on the operator's norm, from the products so far."""
         self.is_warm = near is not None
         if near is None:
             A.normal(self.Q[:block])
         else:
             signs = near.new_empty(block, len(near)).normal_(generator=A.seeded()).sign_()
             torch.mm(signs * vectors.ratio(1, norms(near)).to(near), near, out=self.Q[:block])
-        vectors.orthonormalise(A, self.Q, 0, block)
+        orthonormalise(A, self.Q, 0, block)
 
     @property
     def limit(self) -> float:
         """The largest residual that is allowed."""
-        return self.goal.tol * self.norm
+        return self.settings.tol * self.norm
 
     def run(self) -> Eigenpairs | None:
         """None if it has missed an eigenvalue: the block is too small, or the warm start was far from it."""
-        k = self.goal.k
+        k = self.settings.k
         while True:
             self.extend()
             pairs = self.ritz_pairs()
             is_done = self.is_done(pairs)
-            is_spent = self.A.count + self.block >= self.goal.budget
-            if self.known >= k and (is_done or is_spent):
+            is_out_of_budget = self.A.count + self.block >= self.settings.budget
+            if self.known >= k and (is_done or is_out_of_budget):
                 result = self.finish(pairs, is_done)
                 if (self.block < k or self.is_warm) and self.misses_an_eigenvalue(pairs, result):
                     return None
@@ -210,7 +213,7 @@ class _Lanczos:
         start = self.known
         stop = start + self.block
         self.A(self.Q[start:stop], out=self.Q[stop : stop + self.block])
-        coefficients = vectors.orthonormalise(self.A, self.Q, stop, stop + self.block, recent=start - self.block)
+        coefficients = orthonormalise(self.A, self.Q, stop, stop + self.block, recent=start - self.block)
         self.T[: stop + self.block, start:stop] = on_host(coefficients)
         self.known = stop
 
@@ -219,18 +222,18 @@ class _Lanczos:
         values, coordinates = torch.linalg.eigh((projected + projected.T) / 2)
         self.norm = max(self.norm, float(values.abs().max()), float(self.T.abs().max()))
         self.A.require_symmetric(projected, self.norm)
-        order = _order(values, self.goal.which)
+        order = _order(values, self.settings.which)
         coordinates = coordinates[:, order]
         residuals = self.T[self.known : self.known + self.block, : self.known] @ coordinates
         return _RitzPairs(values[order], coordinates, residuals)
 
     def is_done(self, pairs: _RitzPairs) -> bool:
-        k = self.goal.k
+        k = self.settings.k
         values = pairs.values
         residuals = pairs.residuals.norm(dim=0)
         if len(values) < k or residuals[:k].max() > self.limit:
             return False
-        if self.goal.which != "magnitude":
+        if self.settings.which != "magnitude":
             return True
         # The other end of the spectrum may converge later, and yet reach further.
         last = values[k - 1]
@@ -242,46 +245,46 @@ class _Lanczos:
     def rotate(self, coordinates: Tensor) -> Tensor:
         """Put these combinations of the basis in its first rows."""
         weights = as_like(coordinates.T, self.Q)
-        for span in vectors.spans(self.Q):
+        for span in vectors.column_slices(self.Q):
             self.Q[: len(weights), span] = weights @ self.Q[: self.known, span]
         return self.Q[: len(weights)]
 
-    def suspects(self, values: Tensor) -> Tensor:
+    def points_to_rule_out(self, values: Tensor) -> Tensor:
         """The points at which an eigenvalue may have been missed. Ruling one out rules out all further out."""
-        reach = _reach(values, self.goal.which)
-        beyond = reach[self.goal.k - 1] + 4 * self.limit
+        priority = _priority(values, self.settings.which)
+        beyond = priority[self.settings.k - 1] + 4 * self.limit
         if not self.is_warm:
-            return values[reach > beyond]
-        signs = {"largest": [1], "smallest": [-1], "magnitude": [1, -1]}[self.goal.which]
+            return values[priority > beyond]
+        signs = {"largest": [1], "smallest": [-1], "magnitude": [1, -1]}[self.settings.which]
         return beyond * values.new_tensor(signs)
 
     def misses_an_eigenvalue(self, pairs: _RitzPairs, best: Eigenpairs) -> bool:
         """Run Lanczos from a new random vector, away from the Ritz vectors that are too accurate to hide one.
 
-        That vector has a weight of about 1 / n on any eigenvalue, and of less than `_UNLUCKY` squared times that with
-        probability `_UNLUCKY`. The walk goes on until the weight that it could have on a suspect is as small.
+        That vector has a weight of about 1 / n on any eigenvalue, and of less than p^2 / n with probability p. Lanczos
+        goes on until the weight that it could have on any point is that small, for p = `_FAILURE_PROBABILITY`.
         """
         A = self.A
-        last_wanted = _reach(pairs.values, self.goal.which)[self.goal.k - 1]
-        suspects = self.suspects(pairs.values)
-        if not len(suspects):
+        last_wanted = _priority(pairs.values, self.settings.which)[self.settings.k - 1]
+        points = self.points_to_rule_out(pairs.values)
+        if not len(points):
             return False
-        gaps = (pairs.values[:, None] - suspects).abs().amin(1)
+        gaps = (pairs.values[:, None] - points).abs().amin(1)
         is_accurate = pairs.residuals.norm(dim=0) < 0.05 * gaps
-        is_accurate[: self.goal.k] = True
+        is_accurate[: self.settings.k] = True
         known = self.rotate(pairs.coordinates[:, is_accurate])
-        walk = LanczosWalk(A, A.normal(A.empty(1)), known)
-        while A.count < self.goal.budget:
-            walk.step()
-            (alphas,), (betas,) = walk.coefficients()
+        lanczos = LanczosRecurrence(A, A.normal(A.empty(1)), known)
+        while A.count < self.settings.budget:
+            lanczos.step()
+            (alphas,), (betas,) = lanczos.coefficients()
             nodes, _ = gauss_rule(alphas, betas)
             if self.is_warm:
-                # The start may have shown little of the norm.
+                # The products near the start may have been far below the norm.
                 self.norm = max(self.norm, float(nodes.abs().max()))
-                suspects = self.suspects(pairs.values)
-            if _reach(nodes, self.goal.which).max() > last_wanted + 2 * self.limit:
+                points = self.points_to_rule_out(pairs.values)
+            if _priority(nodes, self.settings.which).max() > last_wanted + 2 * self.limit:
                 return True
-            if all(largest_weight(alphas, betas, x) <= _UNLUCKY**2 / A.size for x in suspects.tolist()):
+            if all(largest_weight(alphas, betas, x) <= _FAILURE_PROBABILITY**2 / A.size for x in points.tolist()):
                 return False
         raise ConvergenceError(
             f"eigenpairs has converged, but {A.count} products did not rule out further copies of these eigenvalues, "
@@ -290,7 +293,7 @@ class _Lanczos:
         )
 
     def restart(self, pairs: _RitzPairs) -> None:
-        k = self.goal.k
+        k = self.settings.k
         keep = min(k + (len(self.Q) - k) // 3, len(self.Q) - 2 * self.block)
         self.rotate(pairs.coordinates[:, :keep])
         self.Q[keep : keep + self.block] = self.Q[self.known : self.known + self.block].clone()
@@ -301,7 +304,7 @@ class _Lanczos:
 
     def finish(self, pairs: _RitzPairs, is_done: bool) -> Eigenpairs:
         A = self.A
-        k = self.goal.k
+        k = self.settings.k
         values = pairs.values[:k]
         seen = pairs.residuals[:, :k]
         rows = torch.mm(as_like(pairs.coordinates[:, :k].T, self.Q), self.Q[: self.known], out=A.empty(k))
@@ -316,7 +319,7 @@ class _Lanczos:
         result = Eigenpairs(as_like(values * A.unit, rows), A.space.as_result(rows), as_like(residuals, rows), A.count)
         if not is_done:
             remedy = "Raise max_products, basis_size or tol."
-        elif rounding > self.goal.rounding_tol * self.norm:
+        elif rounding > self.settings.rounding_tol * self.norm:
             remedy = "Rounding in the products is that large: raise tol, or use float64."
         else:
             return result

@@ -13,9 +13,11 @@ from torch import Tensor
 
 from funcgrad._errors import ConvergenceError
 from funcgrad._linalg import vectors
+from funcgrad._linalg.multiplier import Multiplier, orthonormalise, solver_run
 from funcgrad._linalg.operator import Operator, ranks_fail_together, sum_of
-from funcgrad._linalg.vectors import Multiplier, inner
+from funcgrad._linalg.vectors import inner
 from funcgrad._runtime import interrupts
+from funcgrad._runtime.arguments import check_count, check_tolerance
 from funcgrad._runtime.devices import widest_float
 from funcgrad._runtime.display import Result
 
@@ -69,7 +71,7 @@ def trace(
     Estimate(value=10, stderr=0, products=5)
     """
     budget = _Budget(products, tol, max_products)
-    with vectors.multiplier(sum_of(op), generator, progress, budget.expected(op)) as A:
+    with solver_run(sum_of(op), generator, progress, budget.expected(op)) as A:
         if (value := A.matrix.trace()) is not None:
             return exact_estimate(A, value)
         return _estimate(A, lambda entries: vectors.total(entries).to(widest_float(entries.device)), budget)
@@ -109,7 +111,7 @@ def diagonal(
     tensor([2., 2., 2.])
     """
     budget = _Budget(products, tol, max_products)
-    with vectors.multiplier(sum_of(op), generator, progress, budget.expected(op)) as A:
+    with solver_run(sum_of(op), generator, progress, budget.expected(op)) as A:
         if (value := A.matrix.diagonal()) is not None:
             return exact_estimate(A, value)
         try:
@@ -131,9 +133,9 @@ def exact_estimate(A: Multiplier, value: Tensor | float) -> Estimate:
 
 class _Budget:
     def __init__(self, products: int, tol: float | None, max_products: int) -> None:
-        vectors.check_count("products", products, 4)
-        vectors.check_count("max_products", max_products, 4)
-        vectors.check_tolerance(tol)
+        check_count("products", products, 4)
+        check_count("max_products", max_products, 4)
+        check_tolerance(tol)
         self.first = products if tol is None else min(products, max_products)
         self.tol = tol
         self.limit = max_products
@@ -169,7 +171,7 @@ def _norm(values: Tensor) -> float:
     return float(vectors.norms(values[None]) if values.ndim else values.abs())
 
 
-def _exactly(A: Multiplier, reduce: Reduce) -> Estimate:
+def _from_unit_vectors(A: Multiplier, reduce: Reduce) -> Estimate:
     entries = A.empty(1)[0].zero_()
     step = max(1, A.room(256) // 2)
     for start in range(0, A.size, step):
@@ -181,7 +183,7 @@ def _exactly(A: Multiplier, reduce: Reduce) -> Estimate:
 def _estimate(A: Multiplier, reduce: Reduce, budget: _Budget) -> Estimate:
     products = budget.first
     if A.size <= products:
-        return _exactly(A, reduce)
+        return _from_unit_vectors(A, reduce)
     room = A.room(products // 2 + 2 * _AT_ONCE + 6) - 6
     step = max(1, min(_AT_ONCE, room // 8))
     rank = max(1, min(products // 4, room // 2 - step))
@@ -207,7 +209,7 @@ def _estimate(A: Multiplier, reduce: Reduce, budget: _Budget) -> Estimate:
         if error <= budget.tol * size:
             return result
         if A.count >= A.size and A.count + A.size <= budget.limit:
-            return _exactly(A, reduce)
+            return _from_unit_vectors(A, reduce)
         if A.count >= budget.limit:
             raise ConvergenceError(
                 f"The standard error is {error:.2g} for a value of size {size:.2g} after {A.count} products, and tol "
@@ -224,9 +226,11 @@ def _deflation(A: Multiplier, rank: int, step: int) -> tuple[Tensor, Tensor, Ten
     for start in range(0, rank, step):
         stop = min(start + step, rank)
         A(A.signs(stop - start), out=Q[start:stop])
-        vectors.orthonormalise(A, Q, start, stop)
+        orthonormalise(A, Q, start, stop)
         A.product(Q[start:stop], out=AQ[start:stop])
     projected = inner(Q, AQ)
     A.require_symmetric(projected, vectors.norms(AQ).max())
-    known = [(Q[:, span] * (2 * AQ[:, span] - projected.to(Q) @ Q[:, span])).sum(0) for span in vectors.spans(Q)]
+    known = [
+        (Q[:, span] * (2 * AQ[:, span] - projected.to(Q) @ Q[:, span])).sum(0) for span in vectors.column_slices(Q)
+    ]
     return Q, AQ, torch.cat(known)

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from funcgrad._linalg.vectors import Multiplier, column, dots, norms, ratio
+from funcgrad._linalg.multiplier import Multiplier
+from funcgrad._linalg.vectors import column, dots, norms, ratio
 
 # A round that leaves more than this share of every residual has stalled.
 _STALLED = 0.9
@@ -25,18 +26,18 @@ class Krylov:
         self.has_stalled = False
         self._is_M_indefinite = A.like.new_zeros((), dtype=torch.bool)
 
-    def solve(self, b: Tensor, start: Tensor | None) -> tuple[Tensor, Tensor]:
-        """x, and which rows have stopped at negative curvature. `residuals` then holds the norms of b - A x.
+    def solve(self, b: Tensor, start: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        """x, the norms of b - A x, and which rows have stopped at negative curvature.
 
         It corrects x in rounds until the true residual is small, since the one that a recurrence carries drifts.
         """
         x = torch.zeros_like(b) if start is None else start
         r = b.clone() if start is None else b - self.A.product(start)
-        self.residuals = norms(r)
-        stopped = torch.zeros_like(self.residuals, dtype=torch.bool)
+        residuals = norms(r)
+        stopped = torch.zeros_like(residuals, dtype=torch.bool)
         seems_definite = True
         while self.iterations < self.budget and not self.has_stalled:
-            unsolved = ((self.residuals > self.tol) & ~stopped).nonzero()[:, 0]
+            unsolved = ((residuals > self.tol) & ~stopped).nonzero()[:, 0]
             if not len(unsolved):
                 break
             if seems_definite:
@@ -47,7 +48,7 @@ class Krylov:
             x_new = correction.div_(self.A.unit).nan_to_num_(0, 0, 0).add_(x[unsolved])
             r_new = self.A.product(x_new).neg_().add_(b[unsolved])
             lengths = norms(r_new)
-            shares = lengths / self.residuals[unsolved]
+            shares = lengths / residuals[unsolved]
             # Conjugate gradients lower the error at each step, but often not the residual. So an iterate that no
             # further round can improve on is kept whatever its residual.
             is_last = self.stops or self.iterations >= self.budget
@@ -60,7 +61,7 @@ class Krylov:
             kept = is_better.nonzero()[:, 0]
             x[unsolved[kept]] = x_new[kept]
             r[unsolved[kept]] = r_new[kept]
-            self.residuals[unsolved[kept]] = lengths[kept]
+            residuals[unsolved[kept]] = lengths[kept]
             is_slow, met_negative_curvature = self._read(shares.min() > _STALLED, not_convex.any())
             if self.stops:
                 stopped[unsolved] = not_convex
@@ -68,7 +69,7 @@ class Krylov:
                 self.has_stalled = is_slow and self.iterations < self.budget
             elif is_slow or met_negative_curvature:
                 seems_definite = False
-        return x, stopped
+        return x, residuals, stopped
 
     def _preconditioned(self, r: Tensor) -> tuple[Tensor, Tensor]:
         """M r and r' M r."""

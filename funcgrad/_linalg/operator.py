@@ -1,11 +1,9 @@
 """`Operator`: a symmetric matrix that is known by its products."""
 
 import functools
-import math
 import numbers
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import IO, TYPE_CHECKING, Literal, ParamSpec, TypeVar
 
 import numpy as np
@@ -17,17 +15,16 @@ from funcgrad._linalg.arguments import flat_copy, read_amounts, read_number, rea
 from funcgrad._linalg.blocks import BlockDiagonal
 from funcgrad._linalg.coefficients import Coefficients, Scalar, needs_derivative
 from funcgrad._linalg.linear_maps import FunctionMap, LinearCombination, plain_arithmetic
+from funcgrad._linalg.product import multiply
 from funcgrad._linalg.scaled import scaled
 from funcgrad._linalg.space import Space
 from funcgrad._linalg.systems import Inverse, SolveSettings
-from funcgrad._primitives.kernel import BatchedKernel, Tensors
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.arguments import check_chunk_size
-from funcgrad._runtime.devices import widest_float
+from funcgrad._runtime.devices import wide_dtype, widest_float
 from funcgrad._runtime.display import html_table
 from funcgrad._runtime.memory import ALWAYS_FITS, allocate, require_memory
 from funcgrad._runtime.progress import progress_bar
-from funcgrad._runtime.stacks import allocate_products
 from funcgrad._torch import levels
 from funcgrad._trees.layouts import real_leaves, unravel
 from funcgrad._trees.tree import PyTree
@@ -132,21 +129,7 @@ class Operator:
     def __matmul__(self, V: PyTree) -> PyTree:
         if isinstance(V, Operator):
             raise TypeError("The product of two operators is not symmetric. Write A @ (B @ V).")
-        matrix = sum_of(self)
-        tangents = read_vectors(V, matrix.space, "V")
-        if tangents.count and (levels.depth() or any(map(needs_derivative, tangents.stacks))):
-            if levels.depth():
-                matrix.require_fixed()
-            return tangents.mirror(_Product(matrix)(*tangents.stacks))
-        with levels.outside_inference_mode(), torch.no_grad():
-            if matrix.space.sharded is not None:
-                outs = [own.empty(tangents.count) for own in matrix.space.sharded.shardings]
-                matrix.write(outs, tangents.stacks)
-                return tangents.mirror([out.to(like) for out, like in zip(outs, matrix.space.likes)])
-            outs, result = allocate_products(tangents, matrix.space.likes)
-            if tangents.count:
-                matrix.write(outs, [stack.detach() for stack in tangents.stacks])
-        return result
+        return multiply(sum_of(self), V)
 
     def __add__(self, other: "Operator") -> "Operator":
         if not isinstance(other, Operator):
@@ -316,7 +299,7 @@ class Operator:
         """A `scipy.sparse.linalg.LinearOperator`, in float32 or better."""
         with needing_extra("scipy", "to_scipy"):
             from scipy.sparse.linalg import LinearOperator
-        dtype = torch.promote_types(self.dtype, torch.float32)
+        dtype = wide_dtype(self.dtype)
 
         def product(x: np.ndarray) -> np.ndarray:
             if np.iscomplexobj(x):
@@ -403,26 +386,3 @@ def read_preconditioner(given: Operator | PyTree | None, space: Space) -> Linear
                 "damping."
             )
         return LinearCombination.of(BlockDiagonal.of_diagonals("diagonal", space, space.split(entries.reciprocal_())))
-
-
-@dataclass(frozen=True, eq=False)
-class _Product(BatchedKernel):
-    """The differentiable product. It is linear and symmetric, so it is its own derivative in both modes."""
-
-    matrix: LinearCombination
-
-    def run(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        likes = self.matrix.space.likes
-        count = math.prod(inputs[0].shape[: inputs[0].ndim - likes[0].ndim])
-        outs = [like.new_empty(t.shape) for t, like in zip(inputs, likes)]
-        out_stacks = [t.view(count, *like.shape) for t, like in zip(outs, likes)]
-        stacks = [t.reshape(count, *like.shape) for t, like in zip(inputs, likes)]
-        with torch.no_grad():
-            self.matrix.write(out_stacks, stacks)
-        return tuple(outs)
-
-    def jvp(self, saved: Tensors, tangents: Tensors) -> Tensors:
-        return self(*(torch.zeros_like(like) if t is None else t for t, like in zip(tangents, saved)))
-
-    def backward(self, saved: Tensors, cotangents: Tensors, wanted: Sequence[bool]) -> Tensors:
-        return self.jvp(saved, cotangents)

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from funcgrad._errors import ConvergenceError
-from funcgrad._linalg import vectors
 from funcgrad._linalg.arguments import read_vectors
 from funcgrad._linalg.linear_maps import LinearCombination
+from funcgrad._linalg.multiplier import solver_run
 from funcgrad._linalg.operator import Operator, ranks_fail_together, read_preconditioner, sum_of
 from funcgrad._linalg.systems import SolveSettings, finite_rows, solve_rows
 from funcgrad._primitives.kernel import BatchedKernel, Tensors
@@ -143,7 +143,7 @@ class _Solve(BatchedKernel):
         leading = inputs[0].shape[: inputs[0].ndim - space.likes[0].ndim]
         count = math.prod(leading)
         stacks = [t.reshape(count, *like.shape) for t, like in zip(inputs, space.likes * 2)]
-        with vectors.multiplier(self.matrix, None, self.progress) as A:
+        with solver_run(self.matrix, None, self.progress) as A:
             b = finite_rows(A, stacks[: self.leaves], "b")
             start = finite_rows(A, stacks[self.leaves :], "start") if stacks[self.leaves :] else None
             outcome = solve_rows(A, b, start, self.settings)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from funcgrad._runtime.devices import wide_dtype
 from funcgrad._runtime.sharded_vectors import ShardedSpace
 from funcgrad._trees.layouts import split_rows
 from funcgrad._trees.tree import PyTree, Spec, leaf_keys
@@ -47,11 +48,9 @@ class Space:
 
     def holds_everywhere(self, condition: Tensor) -> bool:
         """Whether all entries are true, in all shards."""
-        return (
-            bool(condition.all())
-            if self.sharded is None
-            else all(self.sharded.ranks.gather(lambda: bool(condition.all())))
-        )
+        if self.sharded is None:
+            return bool(condition.all())
+        return all(self.sharded.ranks.gather(lambda: bool(condition.all())))
 
     @property
     def size(self) -> int:
@@ -78,7 +77,7 @@ class Space:
 
     def solver_like(self) -> Tensor:
         """A scalar with the dtype and device of the solvers' vectors: float32 or better."""
-        return self.widest.new_empty((), dtype=torch.promote_types(self.widest.dtype, torch.float32))
+        return self.widest.new_empty((), dtype=wide_dtype(self.widest.dtype))
 
     def names(self) -> list[str]:
         return [".".join(map(str, path)) for path in self.spec.paths()]

@@ -11,8 +11,10 @@ from funcgrad._errors import ConvergenceError
 from funcgrad._linalg import vectors
 from funcgrad._linalg.krylov import Krylov
 from funcgrad._linalg.linear_maps import LinearCombination, LinearMap, SpectrumError
+from funcgrad._linalg.multiplier import Multiplier
 from funcgrad._linalg.space import joined
-from funcgrad._linalg.vectors import Multiplier, column, dots, norms, ratio
+from funcgrad._linalg.vectors import column, dots, norms, ratio
+from funcgrad._runtime.arguments import check_count, check_tolerance
 from funcgrad._runtime.autocast import without_autocast
 
 # A closed form is as exact as its dtype allows, yet rounding leaves a residual of epsilon times the condition number.
@@ -29,8 +31,8 @@ class SolveSettings:
     stops_at_negative_curvature: bool = False
 
     def __post_init__(self) -> None:
-        vectors.check_tolerance(self.tol)
-        vectors.check_count("max_iterations", self.max_iterations)
+        check_tolerance(self.tol)
+        check_count("max_iterations", self.max_iterations)
 
 
 class SolvedRows(NamedTuple):
@@ -53,7 +55,7 @@ def default_tolerance(precision: float) -> float:
 def finite_rows(A: Multiplier, stacks: Sequence[Tensor], name: str) -> Tensor:
     """A copy as `(k, n)`, in the solver's dtype."""
     rows = joined([vectors.as_like(stack.detach(), A.like) for stack in stacks])
-    if not vectors.peaks(rows).isfinite().all():
+    if not vectors.max_abs(rows).isfinite().all():
         raise ValueError(f"{name} holds NaN or infinity. Pass finite vectors.")
     return rows
 
@@ -61,7 +63,7 @@ def finite_rows(A: Multiplier, stacks: Sequence[Tensor], name: str) -> Tensor:
 def solve_rows(A: Multiplier, b: Tensor, start: Tensor | None, settings: SolveSettings) -> SolvedRows:
     """It overwrites `b` and `start`."""
     # Each system is scaled to a right-hand side of unit length. In two steps, since the length may overflow.
-    peak = vectors.peaks(b)
+    peak = vectors.max_abs(b)
     length = column(norms(b.div_(peak)), b)
     b.mul_(ratio(1, length))
     if start is not None:
@@ -69,7 +71,7 @@ def solve_rows(A: Multiplier, b: Tensor, start: Tensor | None, settings: SolveSe
     inverse = _closed_form_inverse(A.matrix, settings)
     outcome = _iterate(A, b, start, settings) if inverse is None else _apply(A, inverse, b, settings)
     outcome.x.mul_(length).mul_(peak)
-    if not vectors.peaks(outcome.x).isfinite().all():
+    if not vectors.max_abs(outcome.x).isfinite().all():
         raise FloatingPointError(f"The solution is too large for {b.dtype}. Scale b down, or use op.damped(amount).")
     return outcome
 
@@ -103,11 +105,10 @@ def _iterate(A: Multiplier, b: Tensor, start: Tensor | None, settings: SolveSett
     tol = settings.tol or default_tolerance(A.precision)
     M = None if settings.preconditioner is None else Multiplier(settings.preconditioner)
     krylov = Krylov(A, M, tol, settings.max_iterations, settings.stops_at_negative_curvature)
-    x, stopped = krylov.solve(b, start)
-    residuals = krylov.residuals
+    x, residuals, stopped = krylov.solve(b, start)
     if settings.stops_at_negative_curvature:
         # Where there is no descent direction yet, it is the steepest one (Nocedal and Wright, 2006, Algorithm 7.1).
-        uphill = ((dots(b, x / vectors.peaks(x)) <= 0) & (norms(b) > 0)).nonzero()[:, 0]
+        uphill = ((dots(b, x / vectors.max_abs(x)) <= 0) & (norms(b) > 0)).nonzero()[:, 0]
         if len(uphill):
             x[uphill] = b[uphill] if M is None else M.product(b[uphill]).to(b)
             residuals[uphill] = norms(A.product(x[uphill]).sub_(b[uphill]))

@@ -1,4 +1,4 @@
-"""What all solvers share. Their vectors are the rows of a tensor `(k, n)`, in float32 or better.
+"""The solvers' arithmetic. Their vectors are the rows of a tensor `(k, n)`, in float32 or better.
 
 Inner products and norms stay on the device, in its widest dtype, so that asking for one does not wait. Small dense
 problems are solved on the host in float64.
@@ -7,30 +7,17 @@ For a sharded model, a rank holds only its own columns of the rows. Inside `on_s
 this file cover those of all ranks, so that the solvers need not know.
 """
 
-import math
-import numbers
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from funcgrad._linalg.linear_maps import LinearCombination, plain_arithmetic
 from funcgrad._linalg.space import Space
-from funcgrad._runtime.devices import rounding, widest_float
-from funcgrad._runtime.memory import allocate, free_bytes
-from funcgrad._runtime.progress import progress_bar
+from funcgrad._runtime import tuning
+from funcgrad._runtime.devices import widest_float
 from funcgrad._runtime.sharded_vectors import ShardedSpace
-from funcgrad._torch import levels
-
-T = TypeVar("T")
-
-_SPAN = {"cpu": 1 << 14}
-_SPAN_ELSEWHERE = 1 << 22
-# A matrix whose size is within this many powers of two from one is left as it is.
-_SAFE_EXPONENT = 16
 
 _sharded: ContextVar[ShardedSpace | None] = ContextVar("sharded", default=None)
 
@@ -54,25 +41,25 @@ def total(entries: Tensor) -> Tensor:
     return _over_shards(entries.sum(), torch.sum)
 
 
-def spans(rows: Tensor) -> Iterator[slice]:
-    """Runs of columns that stay in cache, and that are short enough to be added up in float32."""
-    step = _SPAN.get(rows.device.type, _SPAN_ELSEWHERE)
+def column_slices(rows: Tensor) -> Iterator[slice]:
+    """Slices of the columns that stay in cache, and that are short enough to be added up in float32."""
+    step = tuning.SOLVER_COLUMNS.on(rows.device)
     return (slice(start, start + step) for start in range(0, max(1, rows.shape[1]), step))
 
 
 def inner(a: Tensor, b: Tensor) -> Tensor:
     """`a @ b.T`"""
-    partial = torch.stack([b[:, span] @ a[:, span].T for span in spans(a)])
+    partial = torch.stack([b[:, span] @ a[:, span].T for span in column_slices(a)])
     return _over_shards(partial.sum(0, dtype=widest_float(a.device)), torch.sum).T
 
 
 def dots(a: Tensor, b: Tensor) -> Tensor:
     """`(k,)`: each row of `a` with the same row of `b`."""
-    partial = torch.stack([(a[:, span] * b[:, span]).sum(1) for span in spans(a)])
+    partial = torch.stack([(a[:, span] * b[:, span]).sum(1) for span in column_slices(a)])
     return _over_shards(partial.sum(0, dtype=widest_float(a.device)), torch.sum)
 
 
-def peaks(rows: Tensor) -> Tensor:
+def max_abs(rows: Tensor) -> Tensor:
     """`(k, 1)`: each row's largest magnitude, or one for a row of zeros."""
     rows = rows if rows.shape[1] else rows.new_zeros(len(rows), 1)
     largest = _over_shards(torch.maximum(rows.amax(1, keepdim=True), -rows.amin(1, keepdim=True)), torch.amax)
@@ -83,10 +70,10 @@ def norms(rows: Tensor) -> Tensor:
     """`(k,)`. No square underflows or overflows: they are taken in a wider dtype, or else of scaled rows."""
     wide = widest_float(rows.device)
     if wide != rows.dtype:
-        partial = [torch.linalg.vector_norm(rows[:, span], dim=1, dtype=wide) for span in spans(rows)]
+        partial = [torch.linalg.vector_norm(rows[:, span], dim=1, dtype=wide) for span in column_slices(rows)]
         return _over_shards(torch.linalg.vector_norm(torch.stack(partial), dim=0), torch.linalg.vector_norm)
-    peak = peaks(rows)
-    partial = [torch.linalg.vector_norm(rows[:, span] / peak, dim=1) for span in spans(rows)]
+    peak = max_abs(rows)
+    partial = [torch.linalg.vector_norm(rows[:, span] / peak, dim=1) for span in column_slices(rows)]
     return _over_shards(torch.linalg.vector_norm(torch.stack(partial), dim=0), torch.linalg.vector_norm) * peak[:, 0]
 
 
@@ -110,202 +97,10 @@ def ratio(top: Tensor | float, bottom: Tensor) -> Tensor:
     return (top / bottom).masked_fill_(bottom == 0, 0)
 
 
-def check_count(name: str, value: object, least: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
-        raise ValueError(f"{name} is {value!r}. Pass an int of {least} or more.")
-
-
-def check_tolerance(tol: object) -> None:
-    if tol is not None and not (isinstance(tol, numbers.Real) and 0 < float(tol) < math.inf):
-        raise ValueError(f"tol is {tol!r}. Pass a positive number, or None.")
-
-
-def check_generator(generator: object) -> None:
-    if not (generator is None or isinstance(generator, torch.Generator)):
-        raise TypeError(f"generator is {generator!r}. Pass torch.Generator().manual_seed(seed), or None.")
-
-
-class Multiplier:
-    """A matrix as one run of a solver sees it. It counts products, and refuses those that are not finite.
-
-    Calling it gives products with the matrix over `unit`, a power of two that brings the first of them near the size
-    of its vector. So no recurrence leaves the range of float32, however small or large the matrix is.
-    """
-
-    def __init__(
-        self,
-        matrix: LinearCombination,
-        generator: torch.Generator | None = None,
-        advance: Callable[[int], object] | None = None,
-    ) -> None:
-        check_generator(generator)
-        self.matrix = matrix
-        self.space = matrix.space
-        self.size = matrix.space.whole.size
-        self.like = matrix.space.solver_like()
-        self.precision = matrix.precision
-        self.worst_precision = max(self.precision, 2 * rounding(self.like.dtype, self.like.device))
-        """With TF32, where torch's settings allow it. Whether a product uses it is not known."""
-        self.count = 0
-        self.unit = 1.0
-        self._has_unit = False
-        self._advance = advance
-        self._seed_source = generator
-        self._generator: torch.Generator | None = None
-
-    def on_all_ranks(self, compute: Callable[[], T]) -> list[T]:
-        """If it raises on one rank, it raises on all."""
-        return self.matrix.ranks.gather(compute) if self.matrix.ranks else [compute()]
-
-    def agreed(self, choose: Callable[[], int]) -> int:
-        """The least of the ranks' choices, so that all take the same steps."""
-        return min(self.on_all_ranks(choose))
-
-    def room(self, wanted: int) -> int:
-        """How many of the wanted vectors fit in half the free memory."""
-        each = self.space.size * self.like.element_size()
-        return self.agreed(lambda: int(min(wanted, free_bytes(self.like.device) / 2 / max(each, 1))))
-
-    def empty(self, count: int) -> Tensor:
-        return allocate((count, self.space.size), self.like)
-
-    def seeded(self) -> torch.Generator:
-        if self._generator is None:
-            source = self._seed_source
-            device = "cpu" if source is None else source.device
-            seed = self.agreed(lambda: int(torch.randint(2**62, (), generator=source, device=device)))
-            self._generator = torch.Generator(self.like.device).manual_seed(seed)
-        return self._generator
-
-    def normal(self, out: Tensor) -> Tensor:
-        return self._drawn(out, Tensor.normal_)
-
-    def signs(self, count: int) -> Tensor:
-        return self._drawn(self.empty(count), Tensor.bernoulli_).mul_(2).sub_(1)
-
-    def _drawn(self, rows: Tensor, draw: Callable[..., Tensor]) -> Tensor:
-        """Each rank draws every parameter's entries and keeps its shard, so the mesh has no part in the result."""
-        if self.space.sharded is None:
-            return draw(rows, generator=self.seeded())
-        for row in rows:
-            for sharding, own in zip(self.space.sharded.shardings, self.space.split(row)):
-                own.copy_(sharding.own_part(draw(row.new_empty(sharding.shape), generator=self.seeded())))
-        return rows
-
-    def units(self, start: int, count: int) -> Tensor:
-        """Some rows of the identity."""
-        rows = self.like.new_zeros(count, self.size)
-        rows.diagonal(start).fill_(1)
-        return self.space.own_part(rows)
-
-    def product(self, rows: Tensor, out: Tensor | None = None) -> Tensor:
-        """With the matrix itself. It waits for the device once."""
-        space = self.matrix.space
-        if out is None:
-            out = self.empty(len(rows))
-        self.matrix.write(space.split(out), space.split(rows))
-        if not total(out).isfinite() and not space.holds_everywhere(out.isfinite()):
-            name = next((name for name, block in space.blocks().items() if not out[:, block].isfinite().all()), "")
-            raise FloatingPointError(
-                f"A product with the operator is NaN or infinite{f' in {name!r}' if name else ''}. Check that the loss "
-                f"and its gradient are finite; funcgrad.check finds where a NaN arises."
-            )
-        self.count += len(rows)
-        if self._advance is not None:
-            self._advance(len(rows))
-        return out
-
-    def __call__(self, rows: Tensor, out: Tensor | None = None) -> Tensor:
-        out = self.product(rows, out)
-        if not self._has_unit:
-            self._choose_unit(rows, out)
-        return out if self.unit == 1 else out.mul_(1 / self.unit)
-
-    def _choose_unit(self, rows: Tensor, products: Tensor) -> None:
-        before, after = torch.stack([norms(rows).max(), norms(products).max()]).tolist()
-        # Products that are zero are the same in every unit.
-        if before and after:
-            self._has_unit = True
-            limit = math.frexp(torch.finfo(rows.dtype).max)[1] - 2
-            exponent = math.frexp(after)[1] - math.frexp(before)[1]
-            if abs(exponent) > _SAFE_EXPONENT:
-                self.unit = 2.0 ** max(-limit, min(limit, exponent))
-
-    def require_symmetric(self, projected: Tensor, scale: Tensor | float) -> None:
-        """`projected` is `U A U'` for some rows U, and `scale` is the size that its entries could have."""
-        if (projected - projected.T).abs().max() > 3 * math.sqrt(self.worst_precision) * scale:
-            raise ValueError(
-                "The operator is not one symmetric matrix: u'Av differs from v'Au. A product function must be linear "
-                "and draw no random numbers, and a model's custom backward must be the gradient of something."
-            )
-
-
-@contextmanager
-def multiplier(
-    matrix: LinearCombination, generator: torch.Generator | None, progress: bool, expected: int | None = None
-) -> Iterator[Multiplier]:
-    """The setting of one run of a solver."""
-    if levels.depth():
-        raise ValueError(
-            "Of the solvers only solve runs inside a torch.func transform. Call this one outside, and pass its "
-            "result in."
-        )
-    with (
-        plain_arithmetic(matrix.space.widest.device),
-        on_shards(matrix.space),
-        progress_bar(progress, expected, "product") as advance,
-    ):
-        yield Multiplier(matrix, generator, advance)
-
-
-def dense(A: Multiplier) -> Tensor:
-    """The whole of a small matrix, on the host."""
-    matrix = on_host(A.space.gathered(A.product(A.units(0, A.size)))).T
-    A.require_symmetric(matrix, matrix.abs().max())
-    return matrix
-
-
-def take_out(basis: Tensor, rows: Tensor) -> Tensor:
+def project_out(basis: Tensor, rows: Tensor) -> Tensor:
     """Subtract from the rows their parts along an orthonormal basis, in one pass each way. Returns `basis @ rows.T`."""
     overlap = inner(basis, rows)
     weights = overlap.T.to(rows)
-    for span in spans(rows):
+    for span in column_slices(rows):
         rows[:, span].addmm_(weights, basis[:, span], alpha=-1)
     return overlap
-
-
-def orthonormalise(A: Multiplier, basis: Tensor, start: int, stop: int, recent: int = 0) -> Tensor:
-    """Make rows `start:stop` of the basis orthonormal, and orthogonal to the earlier ones, in place.
-
-    Returns C `(stop, stop - start)`, with `old rows = C' basis[:stop]`. A row that has nothing new is replaced by a
-    random one. The new rows lie mostly along those from `recent` on, which are taken out first.
-    """
-    block = basis[start:stop]
-    coefficients = basis.new_zeros((stop, len(block)), dtype=widest_float(basis.device))
-    lengths = norms(block)
-    noise = 10 * torch.finfo(basis.dtype).eps * lengths
-    if 0 < recent < start:
-        coefficients[recent:start] = take_out(basis[recent:start], block)
-        lengths = norms(block)
-    if start:
-        coefficients[:start] += take_out(basis[:start], block)
-    for i, at in enumerate(range(start, stop)):
-        row = basis[at : at + 1]
-        if i:
-            coefficients[start:at, i] = take_out(basis[start:at], row)[:, 0]
-        floor, before, length = torch.stack([noise[i], lengths[i], norms(row)[0]]).tolist()
-        # A pass that removes most of a row leaves its own rounding behind, so it is repeated.
-        while floor < length < 0.5 * before:
-            coefficients[:at, i] += take_out(basis[:at], row)[:, 0]
-            before = length
-            length = float(norms(row))
-        if length > floor:
-            coefficients[at, i].fill_(length)
-        else:
-            A.normal(row)
-            if at:
-                take_out(basis[:at], row)
-                take_out(basis[:at], row)
-            length = float(norms(row))
-        row.div_(length)
-    return coefficients

@@ -54,6 +54,9 @@ COLLECTIVE_BLOCK_BYTES = PerDevice(16 << 20, 256 << 20)
 SKETCH_ENTRIES = PerDevice(1 << 18, 1 << 23)
 """How many entries of a parameter are hashed at once."""
 
+SOLVER_COLUMNS = PerDevice(1 << 14, 1 << 22)
+"""How many entries of each vector a solver reduces at once. Their sum in float32 must still be accurate."""
+
 MEMORY_TRAFFIC_COST = PerDevice(40, 80)
 """Writing an entry to memory and reading it back takes about as long as this many float32 multiplications."""
 

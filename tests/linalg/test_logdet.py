@@ -3,7 +3,7 @@ import torch
 
 from funcgrad import ConvergenceError, logdet
 from funcgrad._linalg import logdet as quadrature
-from funcgrad._linalg import vectors
+from funcgrad._linalg import multiplier
 from tests.linalg.matrices import diagonal_product, with_spectrum, wrap
 from tests.references import assert_close
 
@@ -39,8 +39,8 @@ def test_the_bias_is_covered_where_probes_have_no_spread(values, dtype):
     assert (estimate.value - values.double().log().sum()).abs() <= 3 * estimate.stderr <= 0.05
 
 
-def test_probes_walk_in_groups_when_memory_is_short(monkeypatch):
-    monkeypatch.setattr(vectors, "free_bytes", lambda device: 0)
+def test_probes_run_in_groups_when_memory_is_short(monkeypatch):
+    monkeypatch.setattr(multiplier, "free_bytes", lambda device: 0)
     values = torch.rand(5000) + 1
     assert_close(logdet(diagonal_product(values), probes=7).value, values.log().sum(), 1e-6)
 

@@ -37,6 +37,14 @@ def test_arithmetic():
     assert "2 * <lambda> + 1 * I" in repr(2 * A.damped(0.5)) and "<table>" in A._repr_html_()
 
 
+def test_damping_adds_up_between_flat_and_structured_operators():
+    (a, A), (b, _) = pair(), pair()
+    flat, structured = Operator(lambda v: b @ v, 5).damped(1), A.damped({"w": 2, "b": 3})
+    for total in flat + structured, structured + flat:
+        assert_close(total.to_dense(), a + b + torch.tensor([3.0, 3, 3, 3, 4]).diag())
+        assert "damping from 3 to 4" in repr(total)
+
+
 def test_products_under_transforms():
     (matrix, op), V = pair(), torch.randn(3, 5)
     assert_close(torch.vmap(lambda v: op @ v)(V), V @ matrix)

@@ -7,7 +7,7 @@ import torch
 
 import funcgrad
 from funcgrad import Operator, logdet
-from funcgrad._linalg import estimates, vectors
+from funcgrad._linalg import estimates, multiplier, vectors
 from tests.linalg.matrices import diagonal_product, with_spectrum, wrap
 from tests.references import assert_close
 
@@ -49,7 +49,7 @@ def results(matrix, scale):
 )
 def test_results_scale_with_the_matrix(dtype, scale, has_float64, monkeypatch):
     if not has_float64:
-        for module in (vectors, estimates):
+        for module in (vectors, multiplier, estimates):
             monkeypatch.setattr(module, "widest_float", lambda device: dtype)
     matrix = with_spectrum(torch.cat([torch.linspace(0.5, 1, SIZE - 30), torch.linspace(2, 4, 30)])).to(dtype)
     assert_close(results(matrix, scale), results(matrix, 1.0), 1e-3)
@@ -83,7 +83,7 @@ def test_default_tolerances_allow_for_tf32_only_where_it_is_on(monkeypatch):
     for call in (lambda: funcgrad.solve(op, b), lambda: funcgrad.eigenpairs(op)):
         with pytest.raises(funcgrad.ConvergenceError):
             call()
-    monkeypatch.setattr(vectors, "rounding", lambda dtype, device: 2.0**-11)
+    monkeypatch.setattr(multiplier, "rounding", lambda dtype, device: 2.0**-11)
     assert funcgrad.solve(op, b).residual < 1e-3
     assert funcgrad.solve(wrap(matrix), b).residual < 1e-4
     assert funcgrad.eigenpairs(op).values.item() == pytest.approx(2, rel=1e-3)

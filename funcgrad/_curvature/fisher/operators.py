@@ -15,7 +15,6 @@ from funcgrad._curvature.objective import Objective, require_objective
 from funcgrad._engine import pullbacks
 from funcgrad._errors import warn
 from funcgrad._factors import squares
-from funcgrad._linalg import vectors
 from funcgrad._linalg.blocks import Block, BlockDiagonal, DiagonalBlock
 from funcgrad._linalg.kronecker import KroneckerBlock
 from funcgrad._linalg.linear_maps import LinearCombination
@@ -23,6 +22,7 @@ from funcgrad._linalg.operator import Operator, from_sum
 from funcgrad._linalg.space import Space
 from funcgrad._rules import scope
 from funcgrad._runtime import interrupts
+from funcgrad._runtime.arguments import check_generator
 from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._torch import levels
 from funcgrad._trees.layouts import real_leaves
@@ -137,7 +137,7 @@ def _check(objective: Objective, fisher: Fisher, samples: int, generator: torch.
     if fisher not in ("exact", "sampled", "empirical"):
         raise ValueError(f'fisher is {fisher!r}. Pass "exact", "sampled" or "empirical".')
     _check_count("samples", samples)
-    vectors.check_generator(generator)
+    check_generator(generator)
     if levels.depth():
         raise ValueError("An operator is a fixed matrix, so it cannot be made inside a transform. Make it outside.")
 

@@ -3,18 +3,20 @@
 import torch
 from torch import Tensor
 
-from funcgrad._linalg.vectors import Multiplier, column, dots, norms, on_host, ratio, take_out
+from funcgrad._linalg.multiplier import Multiplier
+from funcgrad._linalg.vectors import column, dots, norms, on_host, project_out, ratio
 
 
-class LanczosWalk:
+class LanczosRecurrence:
     """beta[j + 1] q[j + 1] = A q[j] - alpha[j] q[j] - beta[j] q[j - 1], for each row q[0] of `start`.
 
-    It overwrites `start`, and keeps away from the orthonormal rows `known`. The coefficients are in units of `A.unit`.
+    It overwrites `start`, and is kept orthogonal to the orthonormal rows `known`.
+    The coefficients are in units of `A.unit`.
     """
 
     def __init__(self, A: Multiplier, start: Tensor, known: Tensor | None = None) -> None:
         if known is not None:
-            take_out(known, start)
+            project_out(known, start)
         lengths = norms(start)
         self.A = A
         self.known = known
@@ -37,7 +39,7 @@ class LanczosWalk:
         alpha = dots(q, w)
         w.addcmul_(q, column(alpha, q), value=-1)
         if self.known is not None:
-            take_out(self.known, w)
+            project_out(self.known, w)
         beta = norms(w)
         # A row that has exhausted its subspace goes on as zeros.
         beta.masked_fill_(beta <= 10 * torch.finfo(q.dtype).eps * scale, 0)
@@ -46,6 +48,13 @@ class LanczosWalk:
         self.spare = self.q_before
         self.q_before = q
         self.q = w.mul_(column(ratio(1, beta), q))
+
+    def run(self, steps: int) -> tuple[Tensor, Tensor]:
+        """Take further steps, and return their `coefficients`."""
+        first = len(self.alphas)
+        for _ in range(steps):
+            self.step()
+        return self.coefficients(first)
 
     def coefficients(self, first: int = 0) -> tuple[Tensor, Tensor]:
         """alpha[j] and beta[j + 1] from step `first` on, each `(rows, steps)` on the host."""
@@ -65,7 +74,7 @@ def gauss_rule(alphas: Tensor, betas: Tensor) -> tuple[Tensor, Tensor]:
 def largest_weight(alphas: Tensor, betas: Tensor, x: float) -> float:
     """The most weight that one row's start can have on the eigenvalues from x outwards, for an x beyond all nodes.
 
-    It is Christoffel's function: one over the sum of p(x)^2, for the walk's orthonormal polynomials p.
+    It is Christoffel's function: one over the sum of p(x)^2, for the row's orthonormal polynomials p.
     """
     p = 1.0
     p_before = 0.0
