@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from funcgrad._curvature.batch_products import TermProduct
+from funcgrad._curvature.batch_products import RelativeWeights, TermProduct
 from funcgrad._curvature.frozen import Frozen
 from funcgrad._curvature.hessian import HESSIAN
 from funcgrad._curvature.products import CurvatureKind
@@ -31,8 +31,7 @@ class ShardedMatrix(LinearMap):
         self.space = Space.of_shards(sharded_pass.space)
         self.ranks = ranks
         self.sums = sharded_pass.sums()
-        self.unit = 0.0
-        """The first weight, which all are taken relative to. Half precision could not hold a count of tokens."""
+        self.weights = RelativeWeights()
         self.batches: list[tuple[TermProduct, RandomState]] = []
         self.frozen = Frozen(
             [bound.model, bound.loss, bound.forward, stream.source.penalty], [*bound.originals.values()]
@@ -49,7 +48,7 @@ class ShardedMatrix(LinearMap):
             for term in stream:
                 own = HESSIAN if isinstance(term, PenaltyTerm) else matrix
                 reduced = self.sums.term(term, own, applies_weight=False)
-                product = TermProduct(own, reduced, products, sharded_pass.as_params, self.relative_weight)
+                product = TermProduct(own, reduced, products, sharded_pass.as_params, self.weights)
                 product.precision = precision
                 random = RandomState(products.params)
                 random.include(self.frozen.snapshot.generators)
@@ -63,10 +62,6 @@ class ShardedMatrix(LinearMap):
                 advance(1)
         self.divisor = stream.divisor()
         self.precision = max(ranks.gather(lambda: precision))
-
-    def relative_weight(self, weight: float) -> float:
-        self.unit = self.unit or weight
-        return weight and weight / self.unit
 
     def __repr__(self) -> str:
         return f"{self.name} in {self.sharded_pass.space.ranks.mesh.shards} shards"
@@ -83,4 +78,4 @@ class ShardedMatrix(LinearMap):
                             for _, uses in product.multiply([stack[row : row + 1] for stack in vectors]):
                                 self.sums.add(uses)
 
-            self.sums.fill(outs, len(stacks[0]), add_products, scale * self.unit / self.divisor)
+            self.sums.fill(outs, len(stacks[0]), add_products, scale * self.weights.unit / self.divisor)
