@@ -211,5 +211,4 @@ def objective(
         return Objective(make())
     ranks = Ranks(group, model)
     source = ranks.made_alike(make, lambda source: source.bound.identity())
-    source.join(ranks)
-    return Objective(source)
+    return Objective(source.in_group(ranks))

@@ -46,8 +46,8 @@ class ShardedSource(Unwatched):
         }
         """The values that are not the model's own."""
         with sharded.as_plain(holders) as params:
-            self.plain = sharded.ranks.made_alike(lambda: make(params), lambda source: source.bound.identity())
-            self.plain.join(sharded.ranks)
+            plain = sharded.ranks.made_alike(lambda: make(params), lambda source: source.bound.identity())
+            self.plain = plain.in_group(sharded.ranks)
 
     def now(self) -> ShardedModel:
         return ShardedModel(self.model, self.names, self.group)

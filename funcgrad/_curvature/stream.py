@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
@@ -37,7 +37,7 @@ _SLICE = 8
 _MIXING = "several batches do not add up to one big batch"
 
 
-@dataclass
+@dataclass(frozen=True)
 class ObjectiveSource:
     """What an objective is made of."""
 
@@ -78,35 +78,30 @@ class ObjectiveSource:
         """Whether the loss adds up its samples. One that is neither a sum nor a mean does not."""
 
         def read() -> bool:
+            if self.weight is not None:
+                return False
             try:
-                kind = (
-                    None
-                    if self.weight
-                    else self.kind_of_loss(part for batch in self.batches() for part in slices(batch))
-                )
+                kind = self.kind_of_loss(part for batch in self.batches() for part in slices(batch))
             except (ValueError, TransformError):
                 return False
             return kind is not None and not kind.is_mean
 
         return any(self.ranks.gather(read)) if self.ranks else read()
 
-    def join(self, ranks: Ranks) -> None:
-        """Agree with the other ranks on how batches are weighted. A shard may be empty, or unable to tell."""
-        self.ranks = ranks
+    def in_group(self, ranks: Ranks) -> "ObjectiveSource":
+        """With what the ranks agree on for the batches' weights. A shard may be empty, or unable to tell."""
         counts = ranks.gather(lambda: len(list(itertools.islice(self.batches(), 2))))
         if not any(counts):
             raise ValueError(_NO_SAMPLES)
-        self.is_whole = sum(counts) == 1
-        if self.is_whole or self.weight is not None:
-            return
+        if sum(counts) == 1 or self.weight is not None:
+            return replace(self, ranks=ranks, is_whole=sum(counts) == 1)
         found = ranks.gather(lambda: self.kind_of_loss(self.batches()))
         leader = next((rank for rank, kind in enumerate(found) if kind is not None), None)
         if leader is None:
             raise ValueError(f"No batch has anything to add up, so a mean cannot be told from a sum. {weights.REMEDY}")
         if len({kind.is_mean for kind in found if kind is not None}) > 1:
             raise ValueError("The loss is a mean on some ranks of the group and a sum on others. Use one loss on all.")
-        self.kind = found[leader]
-        self.leads = leader == ranks.rank
+        return replace(self, ranks=ranks, kind=found[leader], leads=leader == ranks.rank)
 
 
 def slices(batch: Batch) -> Iterator[Batch]:
@@ -255,7 +250,7 @@ class BatchTerm(Term):
             recorder = CountRecorder(
                 self.batch.size or 0, {key.kind for key in itertools.islice(counted.units if counted else (), 1)}
             )
-            with recorder.listening(), runner.evaluated(attempt, self.batch, params) as evaluation:
+            with recorder.recording(), runner.evaluated(attempt, self.batch, params) as evaluation:
                 if counted is not None:
                     self.weight = counted.read_from(recorder.counts())
                 yield evaluation

@@ -286,6 +286,16 @@ def _axis_at(batch_dim: PyTree, path: tuple[object, ...]) -> tuple[int | None, b
     return int(batch_dim) if isinstance(batch_dim, numbers.Integral) else None, True
 
 
+def field_of(record: PyTree, name: str) -> PyTree:
+    return record.get(name) if isinstance(record, Mapping) else getattr(record, name, None)
+
+
+def target_of(batch: PyTree) -> PyTree:
+    if isinstance(batch, tuple | list):
+        return batch[-1] if batch else None
+    return None if isinstance(batch, Tensor) else field_of(batch, "y" if graphs.is_graph(batch) else "labels")
+
+
 def is_one_batch(data: object) -> bool:
     """Tell one batch from an iterable of batches."""
     if isinstance(data, list):

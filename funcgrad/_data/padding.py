@@ -8,8 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from funcgrad._data.batch import Batch, Cut
-from funcgrad._data.targets import target_of
+from funcgrad._data.batch import Batch, Cut, target_of
 from funcgrad._trees.tree import PyTree
 
 _MASK = "attention_mask"

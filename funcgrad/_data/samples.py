@@ -352,8 +352,6 @@ def _batches_in(batch: PyTree, batch_dim: PyTree, root: str) -> Iterable[Batch]:
         return [batch.batch]
     if isinstance(batch, _Unpadded):
         return sorted(batch.padded.samples(), key=_entries)
-    if isinstance(batch, _Packed):
-        return batch.texts
     if isinstance(batch, Samples):
         return (with_rows(sample, batch_dim) for sample in _batches_of(batch, batch_dim, root))
     return [Batch.read(batch, batch_dim, root)]
@@ -361,6 +359,8 @@ def _batches_in(batch: PyTree, batch_dim: PyTree, root: str) -> Iterable[Batch]:
 
 def with_rows(sample: Batch, batch_dim: PyTree) -> Batch:
     """An item of `Samples` with its sample axes. One query with five candidates has none, and stays whole."""
+    if sample.size is not None:
+        return sample
     try:
         return Batch.read(sample.value(), batch_dim)
     except ValueError:

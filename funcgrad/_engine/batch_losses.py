@@ -6,7 +6,8 @@ A batch of one shows neither, so the first samples of a call also run as one bat
 import copy
 import itertools
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -42,38 +43,41 @@ _COUPLED = (
 
 
 class BatchLossCheck:
-    """For one call. `kind` is equal for calls that run the same code."""
+    """For one call. `kind_of_model` is equal for calls that run the same code."""
 
-    def __init__(self, bound: BoundModel, kind: Hashable) -> None:
+    def __init__(self, bound: BoundModel, kind_of_model: int) -> None:
         self.bound = bound
-        self.kind = kind
-        self.examined: dict[Hashable, int] = _examined.setdefault(bound.model, {})
-        if bound.verify:
-            self.examined.pop(kind, None)
+        self.kind_of_model = kind_of_model
+        self.examined: dict[int, int] = {} if bound.verify else _examined.setdefault(bound.model, {})
         self.samples: JoinedSamples | None = None
-        self.seen = 0
-        """How many samples have been looked at. Those that could not join the first are not in `samples`."""
+        self.seen: Counter[int] = Counter()
+        """How many samples of each kind have been looked at. `samples` has those that could be joined."""
         self.chunk_size = 1
+
+    def kind_of(self, batch: Batch) -> int:
+        """A model may give a loss for a batch with labels, and a prediction for one without."""
+        return hash((self.kind_of_model, *batch.spec.paths()))
 
     def add(self, group: SampleGroup, losses: Sequence[Tensor]) -> None:
         """Keep the first samples of a group, given the losses of its chunks. Once there are enough, examine them."""
-        count = min(len(group.places), MOST_SAMPLES - self.seen)
-        if not (count and self.is_due(len(group.places))):
+        kind = self.kind_of(group.batches[0])
+        count = min(len(group.places), MOST_SAMPLES - self.seen.total())
+        if not (count and self.is_due(kind, len(group.places))):
             return
         with outside_the_call(), dispatch_modes.unrecorded():
             values = torch.cat(list(map(plain_tensor, losses)))[:count].tolist()
             if self.has_stock_criterion() and len(set(filter(math.isfinite, values))) > 1:
-                self.examined[self.kind] = MOST_SAMPLES
+                self.examined[kind] = MOST_SAMPLES
                 return
-            self.seen += count
+            self.seen[kind] += count
             self.chunk_size = max(self.chunk_size, *map(len, losses))
             self.keep(group.part(0, count), values)
-        if self.seen == MOST_SAMPLES:
+        if self.seen.total() == MOST_SAMPLES:
             self.conclude()
 
-    def is_due(self, count: int) -> bool:
+    def is_due(self, kind: int, count: int) -> bool:
         """A call is examined again if it has several times as many samples as any before it."""
-        examined = self.examined.get(self.kind, 0)
+        examined = self.examined.get(kind, 0)
         is_new = examined < 2 or (examined < MOST_SAMPLES and count >= 4 * examined)
         # Inside `functional_call` under a transform, the model has no real parameters to run with.
         return is_new and not any(map(levels.is_wrapped, self.bound.model.parameters()))
@@ -89,15 +93,17 @@ class BatchLossCheck:
         for own in group.batches:
             batch = plain_batch(own.uncut or own)
             is_listed = batch.size is None
-            rows = with_rows(batch, batch.row_axis) if is_listed else batch
+            rows = with_rows(batch, batch.row_axis)
             ends = [rows.size or 0] if isinstance(group, ListedGroup) else list(range(1, len(losses) + 1))
             own_losses = list(itertools.islice(remaining, len(ends)))
             before = self.samples
-            if before is None and rows.size:
-                self.samples = JoinedSamples(rows.cloned(), ends, own_losses, is_listed)
-            elif before is not None and rows.size and before.batch.can_join(rows):
+            if not rows.size:
+                continue
+            if before is not None and before.batch.can_join(rows):
                 ends = before.ends + [before.ends[-1] + end for end in ends]
                 self.samples = JoinedSamples(before.batch.joined(rows), ends, before.losses + own_losses, is_listed)
+            elif before is None or len(before.ends) == 1:
+                self.samples = JoinedSamples(rows.cloned(), ends, own_losses, is_listed)
 
     def conclude(self) -> None:
         """Examine the samples that have been kept."""
@@ -110,16 +116,17 @@ class BatchLossCheck:
             self.require_loss(samples.batch)
         if is_coupled:
             raise ValueError(_COUPLED)
-        if self.seen > self.examined.get(self.kind, 0):
-            self.examined[self.kind] = self.seen
+        for kind, count in self.seen.items():
+            self.examined[kind] = max(count, self.examined.get(kind, 0))
 
     def require_loss(self, batch: Batch) -> None:
         """A squeezed prediction for one sample is a scalar, as a loss is. For two samples only a loss still is."""
         may_be_prediction = self.bound.loss is None and self.bound.loss_checks.source in (None, "output")
-        if may_be_prediction and self.kind not in self.examined and batch.size == 1 and self.is_due(1):
+        kind = self.kind_of(batch)
+        if may_be_prediction and batch.size == 1 and kind not in self.examined and self.is_due(kind, 1):
             with self.passes_on_several(batch) as (forward, random):
                 forward.run(plain_batch(batch).first_twice(), random)
-            self.examined[self.kind] = 1
+            self.examined[kind] = 1
 
     @contextmanager
     def passes_on_several(self, sample: Batch) -> Iterator[tuple[ForwardPasses, RandomState]]:

@@ -131,7 +131,7 @@ class ForwardPasses:
 
         layer_rules: dict[scope.TorchFunction, scope.Rule] = dict.fromkeys(_LAYERS, note_layer)
         rules = layer_rules if self.with_magnitudes else _threshold_rules(thresholds)
-        with scope.changed(rules=scope.with_rules({**reader.rules(), **rules})), recorder.listening():
+        with scope.changed(rules=scope.with_rules({**reader.rules(), **rules})), recorder.recording():
             return self.runner.on_tape(attempt, batch, dict(zip(self.runner.bound.values, params)), read)
 
 

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 
 from funcgrad._data import graphs
-from funcgrad._data.batch import Batch
-from funcgrad._data.targets import target_of
+from funcgrad._data.batch import Batch, target_of
 from funcgrad._model import float32_criterion, parameters, sharding
 from funcgrad._model.loss import Forward, Loss, criterion, loss_source, predict, require_whole_batch_used
 from funcgrad._model.loss_checks import LossChecks

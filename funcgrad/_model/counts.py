@@ -112,7 +112,7 @@ class CountRecorder:
         self.found[SAMPLES.kind].append(Count(samples, is_divisor=False))
 
     @contextmanager
-    def listening(self) -> Iterator[None]:
+    def recording(self) -> Iterator[None]:
         with scope.changed():
             for kind in self.kinds:
                 _, functions = _KINDS[kind]

@@ -7,7 +7,6 @@ import functools
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from types import NotImplementedType
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -50,7 +49,7 @@ class _InFloat32(TorchFunctionMode):
         classes: Sequence[type],
         args: tuple[object, ...] = (),
         kwargs: dict[str, object] | None = None,
-    ) -> Any:
+    ) -> object:
         # The backward pass of a Function, and the replay of a checkpoint, run outside this mode.
         if not (scope.is_within(scope.FUNCTION) or scope.is_within(scope.CHECKPOINT)):
             args, kwargs = tree.map_tensors(self.widened, (args, kwargs))

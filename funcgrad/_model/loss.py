@@ -11,9 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from funcgrad._data.batch import Batch
+from funcgrad._data.batch import Batch, field_of, target_of
 from funcgrad._data.columns import UnreadableText, is_text
-from funcgrad._data.targets import field_of, target_of
 from funcgrad._torch import modules
 from funcgrad._trees import tree
 from funcgrad._trees.tree import PyTree

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from funcgrad import _errors
-from funcgrad._data.targets import target_of
+from funcgrad._data.batch import target_of
 from funcgrad._model.loss import Forward, LossSource, predict
 from funcgrad._rules import scope
 from funcgrad._runtime.unwatched import Unwatched

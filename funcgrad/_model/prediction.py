@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, Node, get_gradient_edge
 from torch.distributions import Distribution
 
-from funcgrad._data.targets import field_of
+from funcgrad._data.batch import field_of
 from funcgrad._rules import scope
 from funcgrad._torch import calls, nodes
 from funcgrad._torch.nodes import Edge

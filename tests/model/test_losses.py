@@ -318,6 +318,14 @@ def test_a_loss_may_ignore_the_target_or_be_squeezed(forward):
     ref.assert_close(funcgrad.per_sample_grads(model, (X, Y), forward=forward), ref.loop_rows(model, (X, Y), forward))
 
 
+def test_a_model_that_gives_its_loss_only_with_labels():
+    forward = lambda m, b: F.mse_loss(m(b["x"]).view(-1), b["labels"]) if "labels" in b else m(b["x"])
+    model = Squeezed(3, 1)
+    funcgrad.per_sample_norms(model, {"x": X, "labels": Y}, forward=forward)
+    with pytest.raises(ValueError, match="is a prediction"):
+        funcgrad.per_sample_norms(model, {"x": X}, forward=forward)
+
+
 def test_a_squeezed_prediction_can_be_differentiated_on_request():
     model = Squeezed(3, 1)
     grads = funcgrad.per_sample_grads(model, X, lambda output, target: output.sum())

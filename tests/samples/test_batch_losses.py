@@ -151,9 +151,12 @@ def test_however_the_samples_arrive():
     (model, batch), forward = problem(), forward_of(ORDINARY["mean"], COUPLED["infonce"])
     model.insert(2, nn.Dropout(0.2))
     singles = DataLoader(TensorDataset(*batch), 1)
-    for data, options in (singles, {}), (funcgrad.Samples(singles), {}), (batch, {"chunk_size": 1}):
+    after_another_dtype = [[*(t[:1] for t in batch[:2]), batch[2][:1].byte()], batch]
+    for data in singles, funcgrad.Samples(singles), after_another_dtype:
         with refused():
-            funcgrad.clipped_grad_sum(model, data, forward=forward, max_norm=1.0, **options)
+            funcgrad.clipped_grad_sum(model, data, forward=forward, max_norm=1.0)
+    with refused():
+        funcgrad.per_sample_norms(model, batch, forward=forward, chunk_size=1)
     with refused():
         funcgrad.grad_dots(model, batch, forward=forward, direction=torch.ones(43))
     with refused():

@@ -51,7 +51,7 @@ class CountingProblem(SampleProblem):
 
         @contextmanager
         def evaluate(params: Sequence[Tensor]) -> Iterator[Evaluation]:
-            with recorder.listening(), uncounted(params) as evaluation:
+            with recorder.recording(), uncounted(params) as evaluation:
                 yield evaluation
 
         def work(recorded: tape.Tape) -> Outcome:
