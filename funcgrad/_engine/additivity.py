@@ -106,6 +106,10 @@ class LossTerm:
         return [sum({summand.scalar: summand.value for summand in own}.values()) for own in self.summands]
 
     @property
+    def gradient_norms(self) -> list[float]:
+        return [sum({summand.scalar: summand.gradient_norm for summand in own}.values()) for own in self.summands]
+
+    @property
     def magnitudes(self) -> list[float]:
         """Several paths that end in one tensor count it once."""
         return [sum({summand.magnitude for summand in own}) for own in self.summands]

@@ -66,7 +66,7 @@ class CouplingTest:
         has_new_terms = _live_count(self.of_first(count)) > _live_count(self.of_first(2))
         if not (has_new_terms or self.is_coupled(2)):
             return False
-        # Two samples can have equal losses by chance, so more have to confirm it.
+        # With two samples, rounding could pass for a coupling by chance.
         sizes = {min(_SOME_SAMPLES, count), count} if has_new_terms else {min(_SOME_SAMPLES, count)}
         return any(map(self.is_coupled, sorted(sizes)))
 
@@ -93,34 +93,39 @@ class CouplingTest:
         return _live_count(whole) == len(whole.summands) == 1 and (is_close(total) or is_close(total / count))
 
     def is_coupled(self, count: int) -> bool:
+        batches = [self.samples.first(count), *map(self.samples.alone, range(count))]
         passes = [self.of_first(count), *map(self.of_sample, range(count))]
-        return self.has_lost_term(passes) or self.has_changed_term(passes)
+        return self.has_changed_term(batches, passes) or self.has_lost_term(batches, passes)
 
-    def has_lost_term(self, passes: Sequence[ForwardPass]) -> bool:
-        """Whether a term is the same constant for each sample alone, but depends on the samples of a batch."""
+    def has_lost_term(self, batches: Sequence[Batch], passes: Sequence[ForwardPass]) -> bool:
+        """Whether a term has a gradient in the batch, and none for a sample alone. The values show where to look."""
         terms = list(terms_of(passes))
-        if not any(map(self.is_constant_alone, terms)):
-            return False
         # An operation may have another name on a batch of one. Its term then only seems to be absent there.
         only_in_batch = sum(not any(term.summands[1:]) for term in terms)
         only_alone = sum(not term.summands[0] and any(_finite(term.values)) for term in terms)
-        copies = functools.reduce(Batch.joined, [self.samples.alone(0)] * (len(passes) - 1))
-        for term in terms_of([*passes, self.forward.run(copies, self.random)]):
-            own = LossTerm(term.key, term.summands[:-1])
-            if self.is_constant_alone(own) and (any(own.summands[1:]) or only_in_batch > only_alone):
-                value, of_copies = term.values[0], _finite(term.values)[-1]
-                if abs(value - of_copies) > 16 * self.rounding * max(abs(value), abs(of_copies)):
-                    return True
+        present = [term for term in terms if any(term.summands[1:]) or only_in_batch > only_alone]
+        suspects = {term.key for term in present if self.is_constant_only_alone(term)}
+        if not suspects:
+            return False
+        # The gradient of a sum is at most `count` times that of its largest term.
+        share = min(math.sqrt(self.rounding), 0.5 / (len(passes) - 1))
+        for term in terms_of([self.forward.with_gradients(batch, self.random) for batch in batches]):
+            norm, *alone = _finite(term.gradient_norms)
+            if term.key in suspects and max(alone) < share * norm:
+                return True
         return False
 
-    def is_constant_alone(self, term: LossTerm) -> bool:
-        """Whether it has a value in the batch, and one for all samples alone. Cancellation leaves some rounding."""
+    def is_constant_only_alone(self, term: LossTerm) -> bool:
+        """Whether all samples give it one value, of which the batch's is not the mean or the sum."""
         value, *alone = _finite(term.values)
         size = max(map(abs, alone))
         is_equal = max(alone) - min(alone) <= min(self.rounding, _EQUAL) * size
-        return term.reads_data and value != 0 and (is_equal or size <= 4 * self.rounding * abs(value))
+        # Terms that cancel leave their rounding behind.
+        is_zero = size <= 4 * self.rounding * abs(value)
+        adds_up = any(math.isclose(value, own, rel_tol=self.rounding) for own in (alone[0], sum(alone)))
+        return term.reads_data and (is_equal or is_zero) and not adds_up
 
-    def has_changed_term(self, passes: Sequence[ForwardPass]) -> bool:
+    def has_changed_term(self, batches: Sequence[Batch], passes: Sequence[ForwardPass]) -> bool:
         """Whether a term sums other values in the batch than it does for the samples alone.
 
         Both its total and the values must differ. The total alone also does if only the weights depend on the batch,
@@ -133,9 +138,6 @@ class CouplingTest:
         terms = [term for term in terms_of(passes) if self.may_be_refused(term)]
         amounts = _totals_and_magnitudes(terms)
         suspects = _in_both({key for key, own in amounts.items() if partition.misfits(own, self.rounding)})
-        if not suspects:
-            return False
-        batches = [self.samples.first(len(partition.parts)), *map(self.samples.alone, range(len(partition.parts)))]
         nudged = lambda pattern: _totals_and_magnitudes(terms_of(self.forward.nudged(batches, pattern)))
         amounts = {key: own for key, own in amounts.items() if key[0] in suspects}
         return bool(_in_both(misfits(amounts, [partition], self.rounding, nudged)))

@@ -1,6 +1,7 @@
 """Plain forward passes on pieces of the data, which show how the loss depends on the batch."""
 
 import functools
+import math
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -10,6 +11,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.graph import GradientEdge
 
 from funcgrad._data.batch import Batch
 from funcgrad._engine import tape
@@ -24,6 +26,7 @@ from funcgrad._model.summands import Summand, SummandReader, magnitude
 from funcgrad._rules import scope
 from funcgrad._runtime import autocast
 from funcgrad._runtime.devices import rounding
+from funcgrad._runtime.sizes import norms_of
 from funcgrad._state.random import RandomState
 from funcgrad._torch import dispatch_modes, nodes, operators
 from funcgrad._torch.lazy import lazily
@@ -96,17 +99,25 @@ class ForwardPasses:
             return self.run(batch, random)
         return found
 
+    def with_gradients(self, batch: Batch, random: RandomState) -> ForwardPass:
+        """Its summands have gradient norms, at the cost of a backward pass for each."""
+        random.rewind()
+        return self.at(self.params, batch, self.noise, differentiates=True)
+
     def nudged(self, batches: Sequence[Batch], pattern: int) -> list[ForwardPass]:
         """With the parameters moved by some roundings, in the pattern of this number."""
         nudge = functools.partial(_nudged, step=min(32 * self.eps, 2**-7), pattern=pattern)
         params = [lazily(nudge, p) for p in self.params]
         return [self.at(params, batch, self.noise) for batch in batches]
 
-    def at(self, params: list[Tensor], batch: Batch, noise: PinnedNoise | None) -> ForwardPass:
+    def at(
+        self, params: list[Tensor], batch: Batch, noise: PinnedNoise | None, differentiates: bool = False
+    ) -> ForwardPass:
+        attempted = functools.partial(self.attempted, batch, params, differentiates)
         with pinned(noise):
-            return self.driver.run("a forward pass", functools.partial(self.attempted, batch, params)).result
+            return self.driver.run("a forward pass", attempted).result
 
-    def attempted(self, batch: Batch, params: list[Tensor], attempt: Attempt) -> ForwardPass:
+    def attempted(self, batch: Batch, params: list[Tensor], differentiates: bool, attempt: Attempt) -> ForwardPass:
         recorder = CountRecorder(batch.size or 0, set() if self.with_magnitudes else None)
         reader = SummandReader(self.with_magnitudes)
         thresholds: set[float] = set()
@@ -126,13 +137,19 @@ class ForwardPasses:
             with dispatch_modes.unrecorded():
                 counts = {key: count._replace(number=float(count)) for key, count in recorder.counts().items()}
                 layer_input = magnitude(layer_inputs.pop()) if layer_inputs else 0.0
-                summands = reader.summands(loss)
+                summands = reader.summands(loss, lambda edge: _gradient_norm(recorded, edge) if differentiates else 0.0)
                 return ForwardPass(float(loss.detach()), summands, counts, thresholds, layer_input, eps, attempt.size)
 
         layer_rules: dict[scope.TorchFunction, scope.Rule] = dict.fromkeys(_LAYERS, note_layer)
         rules = layer_rules if self.with_magnitudes else _threshold_rules(thresholds)
         with scope.changed(rules=scope.with_rules({**reader.rules(), **rules})), recorder.recording():
             return self.runner.on_tape(attempt, batch, dict(zip(self.runner.bound.values, params)), read)
+
+
+def _gradient_norm(recorded: tape.Tape, scalar: nodes.Edge) -> float:
+    one = recorded.loss.new_ones((), dtype=nodes.dtype(scalar))
+    grads = recorded.grad([GradientEdge(*scalar)], [one], recorded.leaves, retain_graph=True)
+    return math.hypot(*norms_of(grad.to_dense() for grad in grads if grad is not None))
 
 
 def _threshold_rules(thresholds: set[float]) -> dict[scope.TorchFunction, scope.Rule]:

@@ -5,9 +5,8 @@ constants. Each path ends at the first operation of another kind, and is one sum
 """
 
 import functools
-import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from types import NotImplementedType
 from typing import Literal, NamedTuple
@@ -66,6 +65,8 @@ class Summand:
     """Whether it has nothing to add up, as when all labels are ignored."""
     magnitude: float = 0.0
     """That of the values in its last operation, before any weight, mask or divisor applies to them."""
+    gradient_norm: float = 0.0
+    """That of its scalar, if it has been asked for."""
 
 
 class _Step(NamedTuple):
@@ -159,13 +160,14 @@ class SummandReader:
                     return divisor
         return Divisor(None, "tensor")
 
-    def summands(self, loss: Tensor) -> list[Summand]:
+    def summands(self, loss: Tensor, gradient_norm: Callable[[Edge], float] = lambda scalar: 0.0) -> list[Summand]:
         if loss.grad_fn is None:
             return []
         behind = _entries_behind(loss.grad_fn)
         root = loss.grad_fn, loss.output_nr
+        gradient_norm = functools.cache(gradient_norm)
         pending: list[tuple[Edge, Summand, float | None]] = [(root, Summand(0, float(loss.detach())), 1.0)]
-        numbers = itertools.count(1)
+        scalars = [root]
         visits = 0
         found = []
         while pending:
@@ -178,12 +180,14 @@ class SummandReader:
             edge, summand, scale = pending.pop()
             summand = replace(summand, entries=summand.entries + nodes.entries(edge))
             if scale is not None and edge in self.scalars:
-                summand = replace(summand, scalar=next(numbers), value=scale * float(self.scalars[edge].real))
+                summand = replace(summand, scalar=len(scalars), value=scale * float(self.scalars[edge].real))
+                scalars.append(edge)
             steps = list(self.linear_steps(edge))
             if not steps:
                 summand = _with_last_operation(summand, edge)
                 if self.with_magnitudes:
-                    summand = replace(summand, magnitude=_magnitude_at(edge[0]))
+                    norm = gradient_norm(scalars[summand.scalar])
+                    summand = replace(summand, magnitude=_magnitude_at(edge[0]), gradient_norm=norm)
                 found.append(replace(summand, entries_behind=behind[edge[0]], is_blank=_is_blank(summand, edge, loss)))
             elif nodes.operation(edge[0]) in ("Sum", "Mean") and nodes.operation(steps[0].operand[0]) != "Stack":
                 # What lies below is a scalar only by chance, as in a squeezed batch of one.

@@ -184,6 +184,13 @@ def test_verify_examines_the_loss_again():
         funcgrad.per_sample_norms(model, batch, forward=forward_of(ORDINARY["mean"], COUPLED["infonce"]), verify=True)
 
 
+def test_a_head_of_zeros_gives_equal_losses_that_are_not_constant():
+    (model, batch), forward = problem(), forward_of(dice)
+    nn.init.zeros_(model[2].weight)
+    nn.init.zeros_(model[2].bias)
+    ref.assert_close(funcgrad.per_sample_grads(model, batch, forward=forward), ref.loop_rows(model, batch, forward))
+
+
 def test_a_softmax_over_the_samples_in_the_model():
     model, (x, _, y) = problem()
     with refused():
