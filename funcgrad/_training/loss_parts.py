@@ -22,7 +22,7 @@ from funcgrad._runtime.sizes import norms_of
 from funcgrad._torch.noise_modes import PinnedNoise
 from funcgrad._training.passes import BatchPasses, BatchProducts
 from funcgrad._verify.isolation import isolated
-from funcgrad._verify.reference import NamedTensors, Reference, needs_copies
+from funcgrad._verify.reference import NamedTensors, Reference
 from funcgrad._verify.tolerance import Tolerance, dot
 
 _NOT_ADDITIVE = (
@@ -103,7 +103,7 @@ class LossParts:
             weigher, batch, sorted({last * i // (_VERIFIED_SAMPLES - 1) for i in range(_VERIFIED_SAMPLES)})
         )
         bound = self.bound.with_values(params)
-        copies = self.passes.drivers[2].plan.copies_parameters or needs_copies(bound)
+        copies = self.passes.drivers[2].plan.copies_parameters
         errors = []
         size = 0.0
         with isolated(bound) as random, nullcontext() if slopes is not None else pinned(PinnedNoise()):
