@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from funcgrad._primitives.attention_flex import Mod
-from funcgrad._rules import scope
+from funcgrad._rules import registry, scope
 from funcgrad._rules.mode import composable
 from funcgrad._rules.scope import TorchFunction
 from funcgrad._torch import calls, levels
@@ -192,8 +192,7 @@ class _ModRecorder(TorchFunctionMode):
             return metadata
         if name == "__getitem__":
             self.batch_entries = max(self.batch_entries, _length_indexed_by(self.values[BATCH], *args))
-            if args[0].dtype in (torch.float16, torch.bfloat16):
-                func = _index_with_float32_gradient
+            func = _index
         leaves, spec = tree.flatten((args, kwargs))
         leaves = [_TensorRef(self.place_of(leaf)) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
         call: tree.PyTree = spec.unflatten(
@@ -222,6 +221,9 @@ def _length_indexed_by(scalar: Tensor, table: Tensor, index: tree.PyTree) -> int
     return max((length for length, entry in zip(table.shape, by_axis) if entry is scalar), default=0)
 
 
-def _index_with_float32_gradient(table: Tensor, index: tree.PyTree) -> Tensor:
-    """Thousands of scores add to the gradient of one entry, and a sum in half precision would lose them to rounding."""
-    return table.float()[index].to(table.dtype) if torch.is_grad_enabled() else table[index]
+def _index(table: Tensor, index: tree.PyTree) -> Tensor:
+    source = table
+    if table.dtype in (torch.float16, torch.bfloat16) and torch.is_grad_enabled():
+        # Thousands of scores add to the gradient of one entry, and a sum in half precision would lose them.
+        source = table.float()
+    return registry.built_in(Tensor.__getitem__, source, index).to(table.dtype)

@@ -44,7 +44,10 @@ def _axes_taken(part: Index) -> int:
     """How many axes one part of an index stands for. An ellipsis takes the rest."""
     if part is None or part is ...:
         return 0
-    return part.ndim if getattr(part, "dtype", None) == torch.bool else 1
+    if isinstance(part, slice):
+        return 1
+    values = torch.as_tensor(part)
+    return values.ndim if values.dtype in (torch.bool, torch.uint8) else 1
 
 
 def _as_integers(tensor: Tensor, index: tuple[Index, ...]) -> tuple[Index, ...] | None:
@@ -70,6 +73,33 @@ def _read(tensor: Tensor, index: Index) -> Result:
         return NotImplemented
     places = _as_integers(tensor, parts)
     return NotImplemented if places is None else tensor[places]
+
+
+def _is_batched_integer(part: Index) -> bool:
+    if not isinstance(part, Tensor) or part.ndim or part.dtype not in (torch.int32, torch.int64):
+        return False
+    return levels.is_batched(part)
+
+
+@rule(Tensor.__getitem__)
+def _read_at_integers(tensor: Tensor, index: Index) -> Result:
+    """torch 2.9 reads an index that has no axes into Python, which raises if vmap has batched it."""
+    parts = index if type(index) is tuple else (index,)
+    if not any(map(_is_batched_integer, parts)):
+        return NotImplemented
+    in_ellipsis = tensor.ndim - sum(map(_axes_taken, parts))
+    if in_ellipsis < 0:
+        return NotImplemented
+    integers: dict[int, Tensor] = {}
+    axis = 0
+    for part in parts:
+        if _is_batched_integer(part):
+            integers[axis] = part
+        axis += in_ellipsis if part is ... else _axes_taken(part)
+    # As with Python's integers, their axes are gone before the other parts apply.
+    in_front = tensor.movedim(list(integers), list(range(len(integers))))
+    picked = torch.ops.aten.index.Tensor(in_front, list(integers.values()))
+    return picked[tuple(part for part in parts if not _is_batched_integer(part))]
 
 
 @rule(Tensor.__setitem__)
