@@ -96,6 +96,18 @@ def test_no_call_leaves_data_or_weights_readable_on_the_disk(name, disk, monkeyp
     assert torch.tensor(SECRET).numpy().tobytes() not in disk()
 
 
+@pytest.mark.parametrize("make", [funcgrad.hessian_operator, funcgrad.empirical_fisher_operator])
+def test_images_from_the_disk_get_their_first_dropout_masks(make, monkeypatch):
+    model = nn.Sequential(nn.Dropout(), nn.Conv2d(2, 2, 2), nn.Tanh(), nn.Flatten())
+    images = torch.randn(3, 2, 2, 3).contiguous(memory_format=torch.channels_last)
+    f, v = funcgrad.objective(model, (images, torch.randint(4, (3,)))), torch.randn(18)
+    torch.manual_seed(1)
+    expected = make(f) @ v
+    leave_no_room(monkeypatch)
+    torch.manual_seed(1)
+    assert_close(make(f, max_memory=0) @ v, expected)
+
+
 def test_an_operator_lets_go_of_the_batches_that_it_has_written(monkeypatch):
     leave_no_room(monkeypatch)
     storages = []
