@@ -12,19 +12,14 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from funcgrad._factors.factors import Uses, tensors_of, with_tensors, write_rows
-from funcgrad._programs import graph, linear_rewrites
+from funcgrad._programs import graph, linear_rewrites, steps
 from funcgrad._programs.execution import Executable
-from funcgrad._programs.operands import Argument, instances_in, mapped, mapped_call
+from funcgrad._programs.operands import Argument, mapped, mapped_call
 from funcgrad._programs.steps import Operation
+from funcgrad._runtime import tuning
 from funcgrad._runtime.memory import ALWAYS_FITS
-from funcgrad._runtime.sizes import broadcasts_to
 from funcgrad._runtime.unwatched import Unwatched
 from funcgrad._torch.operators import memory_of
-from funcgrad._torch.replaying import Operator
-
-# Below this many bytes for an average step, calling it costs more than running it, so vectors share the calls.
-_SMALL_STEP = {"cpu": 1 << 15}
-_SMALL_STEP_ELSEWHERE = 1 << 24
 
 Emit = Callable[[int, Uses], None]
 
@@ -72,111 +67,47 @@ class Code(Unwatched):
 
     @functools.cached_property
     def executable(self) -> Executable:
-        """It emits each parameter's factors as soon as it can, and overwrites what nothing else needs."""
+        """It emits each parameter's factors as soon as they are complete, so that they can be freed."""
         runnable = Graph()
         emit = graph.add_input(runnable)
         values = {node: graph.add_input(runnable) for node in self.given}
         inputs = [emit, *values.values()]
         current = lambda value: values[value] if isinstance(value, Node) else value
-        lifetimes = _Lifetimes(self)
+        positions = {step: at for at, step in enumerate(self.steps)}
+        complete_after = defaultdict(list)
+        for parameter, uses in self.by_parameter.items():
+            complete_after[max(positions.get(node, 0) for node in nodes_of(uses))].append(parameter)
+        emitted = set(nodes_of(self.outputs))
         for at, step in enumerate(self.steps):
-            operation = operation_of(step)
-            commutes = operation.name in ("aten.add.Tensor", "aten.mul.Tensor") and not step.kwargs
-            orders = [step.args, step.args[::-1]] if commutes else [step.args]
-            reusing = [args for args in orders if operation.in_place and lifetimes.may_overwrite(args, step.kwargs, at)]
-            call = _overwriting(operation) if reusing else operation.call
-            values[step] = graph.add_call(runnable, call, *mapped_call(current, (reusing or orders)[0], step.kwargs))
-            for parameter in lifetimes.finished[at]:
+            call = steps.fill_window if _may_fill_in_place(step, emitted) else operation_of(step).call
+            values[step] = graph.add_call(runnable, call, *mapped_call(current, step.args, step.kwargs))
+            for parameter in complete_after[at]:
                 factors = mapped(current, nodes_of(self.by_parameter[parameter]))
                 graph.add_call(runnable, operator.call, [emit, parameter, factors])
         return Executable(runnable.nodes, inputs, [])
 
-    @functools.cached_property
-    def without_overwriting(self) -> Callable[..., object]:
-        operations = {operation_of(step) for step in self.steps}
-        return self.executable.replacing({_overwriting(op): op.call for op in operations if op.in_place})
-
-    def run(self, values: list[Tensor], emit: Emit, overwrite: bool) -> None:
+    def run(self, values: list[Tensor], emit: Emit) -> None:
         """From the inputs and constants, call `emit(parameter, uses)` as soon as each parameter's are known."""
-        function = self.executable.run if overwrite else self.without_overwriting
-        function(
+        self.executable.run(
             lambda parameter, tensors: emit(parameter, with_tensors(self.by_parameter[parameter], tensors)), *values
         )
 
 
-@functools.cache
-def _overwriting(operation: Operation) -> Operator:
-    in_place: Argument = operation.in_place
-    if operation.name == "with_window":
-        return in_place
-    return lambda *args, **kwargs: (in_place if _can_store_result(args) else operation.call)(*args, **kwargs)
+def _may_fill_in_place(step: Node, emitted: set[Node]) -> bool:
+    """Whether it writes into the result of the write before it, which nothing else reads.
 
-
-class _Lifetimes:
-    """When each value of a code is last read, and so when its memory is free. `at` is the position of a step."""
-
-    def __init__(self, code: Code) -> None:
-        self.finished: dict[int, list[int]] = defaultdict(list)
-        """For each step, the parameters whose factors are complete after it."""
-        self.owners = {node: {node} for node in code.given}
-        """For each value, those whose memory it may share."""
-        self.writable: set[Node] = set()
-        """The results in which no two entries share memory, as they do after `expand`."""
-        self.free_from: dict[Node, int] = defaultdict(int)
-        """For each owner, the first step that may overwrite its memory."""
-        self.find_owners(code.steps)
-        self.find_last_reads(code)
-
-    def find_owners(self, steps: list[Node]) -> None:
-        for step in steps:
-            operation, reads = operation_of(step), step.all_input_nodes
-            self.owners[step] = (
-                {owner for read in reads for owner in self.owners[read]} if operation.may_alias else {step}
-            )
-            keeps_layout = operation.name in ("reshape", "contiguous", "item") and self.writable.issuperset(reads)
-            if keeps_layout or not operation.may_alias:
-                self.writable.add(step)
-
-    def find_last_reads(self, code: Code) -> None:
-        positions = {step: at for at, step in enumerate(code.steps)}
-        reads = [(read, at) for step, at in positions.items() for read in step.all_input_nodes]
-        for parameter, uses in code.by_parameter.items():
-            at = max(positions.get(node, 0) for node in nodes_of(uses))
-            self.finished[at].append(parameter)
-            # A step may overwrite what it is the last to read, but not a factor that is emitted after it.
-            reads += [(node, at + 1) for node in nodes_of(uses)]
-        for read, at in reads:
-            for owner in self.owners[read]:
-                self.free_from[owner] = max(self.free_from[owner], at)
-
-    def may_overwrite(self, args: Sequence[Argument], kwargs: dict[str, Argument], at: int) -> bool:
-        """Whether a step with these arguments may put its result in the first."""
-        if not (args and isinstance(args[0], Node)):
-            return False
-        first, *others = instances_in([*args, *kwargs.values()], Node)
-        owners = self.owners[first]
-        if first not in self.writable or any(owners & self.owners[other] for other in others):
-            return False
-        return all(owner.op != "placeholder" and self.free_from[owner] <= at for owner in owners)
+    A loop that fills a tensor piece by piece would otherwise copy all of it for each piece.
+    """
+    if operation_of(step).name != "with_window" or len(step.all_input_nodes) != 2:
+        return False
+    before = step.all_input_nodes[0]
+    return before.target is step.target and len(before.users) == 1 and before not in emitted
 
 
 def nodes_of(uses: Uses) -> list[Node]:
     """The nodes that replace the factors' tensors."""
     nodes: list[Argument] = tensors_of(uses)
     return nodes
-
-
-def _can_store_result(args: Sequence[Argument]) -> bool:
-    """Whether the first argument of an elementwise operation has the shape and dtype of its result."""
-    first = args[0]
-    if not first.is_floating_point():
-        return False
-    for other in args[1:]:
-        if not isinstance(other, Tensor):
-            continue
-        if other.dtype not in (first.dtype, torch.bool) or not broadcasts_to(other.shape, first.shape):
-            return False
-    return True
 
 
 class Program:
@@ -186,8 +117,7 @@ class Program:
         self.code = code
         self.constants = constants
         self.likes = likes
-        small_step = _SMALL_STEP.get(likes[0].device.type, _SMALL_STEP_ELSEWHERE)
-        self.batches_vectors = code.traffic < len(code.steps) * small_step
+        self.batches_vectors = code.traffic < len(code.steps) * tuning.SMALL_STEP_BYTES.on(likes[0].device)
 
     @classmethod
     def assemble(cls, product: Graph, uses: Uses, likes: list[Tensor]) -> "Program":
@@ -240,7 +170,7 @@ class Program:
         def emit(index: int, uses: Uses) -> None:
             write_rows(uses, [outs[index]], add)
 
-        self.code.run([*inputs, *constants], emit, overwrite=True)
+        self.code.run([*inputs, *constants], emit)
 
     def try_vmapped(self, inputs: list[Tensor], constants: list[Tensor], outs: list[Tensor], add: bool) -> bool:
         """Run several vectors under `vmap`. False, with nothing written, if that cannot be done."""
@@ -250,7 +180,7 @@ class Program:
             found.extend((index, factors) for _, factors in uses)
 
         def of_one(*inputs: Tensor) -> list[Tensor]:
-            self.code.run([*inputs, *constants], emit, overwrite=False)
+            self.code.run([*inputs, *constants], emit)
             return [t[0] for t in tensors_of(found)]
 
         try:

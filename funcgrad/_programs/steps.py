@@ -58,7 +58,7 @@ def _window(flat: Tensor, offset: int, shape: Sequence[int], stride: Sequence[in
     return flat.as_strided(shape, stride, flat.storage_offset() + offset)
 
 
-def _fill_window(flat: Tensor, values: Tensor, offset: int, shape: Sequence[int], stride: Sequence[int]) -> Tensor:
+def fill_window(flat: Tensor, values: Tensor, offset: int, shape: Sequence[int], stride: Sequence[int]) -> Tensor:
     flat = flat.contiguous()
     _window(flat, offset, shape, stride).copy_(values)
     return flat
@@ -81,8 +81,6 @@ class Operation:
     may_alias: bool
     """Whether the result may share memory with an argument."""
     can_vmap: bool = True
-    in_place: Operator | None = None
-    """The same, but into the first argument, if that has the result's shape and dtype."""
 
     @property
     def __name__(self) -> str:
@@ -93,7 +91,7 @@ class Operation:
 
 
 def _with_window(flat: Tensor, *window: Argument) -> Tensor:
-    return _fill_window(flat.clone(), *window)
+    return fill_window(flat.clone(), *window)
 
 
 _CUSTOM_OPERATIONS = {
@@ -105,12 +103,11 @@ _CUSTOM_OPERATIONS = {
         Operation("cast", lambda tensor, dtype: tensor.to(dtype), may_alias=True),
         Operation("linear", matmul.linear, may_alias=False),
         Operation("window", _window, may_alias=True, can_vmap=False),
-        Operation("with_window", _with_window, may_alias=False, can_vmap=False, in_place=_fill_window),
+        Operation("with_window", _with_window, may_alias=False, can_vmap=False),
         Operation("attention", _kernel(attention_stage), may_alias=False),
         Operation("recurrence", _kernel(Recurrence), may_alias=False),
     )
 }
-_IN_PLACE = ("add", "sub", "mul", "div", "neg", "addcmul", "masked_fill")
 
 
 @functools.cache
@@ -122,13 +119,9 @@ def operation(name: str) -> Operation:
         return Operation(name, lambda tensor: torch.view_as_real(tensor.resolve_conj()), may_alias=True)
     func = operators.find(name)
     facts = operators.facts(func)
-    in_place = operators.find(name.replace(facts.short, f"{facts.short}_", 1)) if facts.short in _IN_PLACE else None
     # Only the allowed operators are trusted never to return an alias that their schema does not declare.
     fresh = not facts.is_view and is_allowed(name)
-    call = replaying.without_python_wrapper(func)
-    return Operation(
-        name, call, not fresh, operators.has_vmap_rule(func), in_place and replaying.without_python_wrapper(in_place)
-    )
+    return Operation(name, replaying.without_python_wrapper(func), not fresh, operators.has_vmap_rule(func))
 
 
 def as_step(target: Argument, args: list[Argument]) -> tuple[str, list[Argument]]:

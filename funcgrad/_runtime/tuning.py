@@ -72,3 +72,6 @@ FLEX_SCORES = PerDevice(1 << 19, 1 << 24)
 
 RECURRENCE_STEP_ENTRIES = PerDevice(1 << 13, 1 << 21)
 """A step of a linear recurrence over this many entries outweighs the cost of calling it."""
+
+SMALL_STEP_BYTES = PerDevice(32 << 10, 16 << 20)
+"""A program's step with a smaller result costs less than its call, so several vectors share each call."""

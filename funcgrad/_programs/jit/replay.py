@@ -52,7 +52,6 @@ class Replay:
 
         checks.move_to_device(program, for_compiler=False)
         simplify.drop_dead_nodes(program)
-        simplify.turn_numbers_into_tensors(program)
         nodes = list(program.nodes)
         self.executable = Executable(nodes, self.inputs, graph.outputs(program))
         self.written = self.written_positions(nodes)

@@ -1,6 +1,5 @@
 """Rewrites that leave a graph with fewer and cheaper nodes, and with the same results and effects."""
 
-import math
 import operator
 from collections.abc import Hashable
 
@@ -16,7 +15,7 @@ from funcgrad._torch.replaying import Operator
 _aten = torch.ops.aten
 _ARITHMETIC: dict[object, Operator] = {
     overload: packet.Tensor
-    for packet in (_aten.add, _aten.sub, _aten.mul, _aten.div, _aten.add_, _aten.sub_, _aten.mul_, _aten.div_)
+    for packet in (_aten.add, _aten.sub, _aten.mul, _aten.div)
     for overload in (packet.Tensor, packet.Scalar)
 }
 
@@ -109,20 +108,3 @@ def _is_laid_out_as(source: Node, node: Node) -> bool:
     is_aligned = ours.device.type == "cpu" or not ("is_view" in source.meta or graph.is_input(source))
     is_same_order = all(size == 1 or a == b for size, a, b in zip(ours.shape, ours.stride, theirs.stride))
     return is_same_order and not ours.dtype.is_complex and (is_aligned or graph.short_name(node) != "clone")
-
-
-def turn_numbers_into_tensors(program: Graph) -> None:
-    """Torch wraps a Python number in a tensor and casts that on each call, which costs more than a small kernel."""
-    made: dict[tuple[str, torch.dtype], Node] = {}
-    for node in program.nodes:
-        if node.target not in _ARITHMETIC or len(node.args) != 2 or "geometry" not in getattr(node.args[0], "meta", ()):
-            continue
-        tensor, number = node.args
-        dtype = geometry(tensor).dtype
-        is_exact = dtype in (torch.float32, torch.float64) and type(number) in (int, float)
-        if is_exact and (abs(number) < torch.finfo(dtype).max or math.isinf(number)):
-            if (key := (repr(number), dtype)) not in made:
-                with program.inserting_before(node):
-                    made[key] = graph.add_constant(program, torch.tensor(number, dtype=dtype, device="cpu"))
-            node.target = _ARITHMETIC[node.target]
-            node.args = tensor, made[key]
