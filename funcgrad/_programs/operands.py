@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from funcgrad._torch import operators, replaying
+from funcgrad._torch import operators
 
 T = TypeVar("T")
 
@@ -97,10 +97,10 @@ def materialize_zeros(value: Argument) -> Argument:
 
 def written(func: Argument, args: Sequence[Argument], kwargs: Mapping[str, Argument]) -> list[Argument]:
     """The arguments that an operator writes to."""
-    facts, traits = operators.facts(func), replaying.traits(func)
+    facts = operators.facts(func)
     targets = [args[position] if position < len(args) else kwargs.get(name) for position, name in facts.written]
-    if traits.statistics and (traits.training is None or args[traits.training]):
-        targets += [args[position] for position in traits.statistics]
+    if facts.statistics and (facts.training is None or args[facts.training]):
+        targets += [args[position] for position in facts.statistics]
     return targets
 
 

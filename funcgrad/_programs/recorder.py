@@ -1,7 +1,7 @@
 """Record the operators that run as a graph. The computation runs unchanged, even if it cannot be recorded."""
 
 import operator
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -11,7 +11,7 @@ from torch.fx import Graph, Node
 from funcgrad._primitives import kernel
 from funcgrad._programs import graph, operands, steps
 from funcgrad._programs.constants import FrozenValues
-from funcgrad._programs.generators import GeneratorTracker
+from funcgrad._programs.generators import GeneratorTracker, TorchSource
 from funcgrad._programs.graph import add_call, add_constant
 from funcgrad._programs.operands import Argument, Geometry, instances_in, mapped, mapped_call
 from funcgrad._torch import calls, operators, replaying
@@ -53,11 +53,13 @@ class Recorder(operators.DispatchMode):
     """
 
     def __init__(
-        self, inputs: Sequence[Tensor], draws: GeneratorTracker | None = None, frozen: FrozenValues | None = None
+        self,
+        inputs: Sequence[Tensor],
+        generators: Iterable[TorchSource] | None = None,
+        frozen: FrozenValues | None = None,
     ) -> None:
         super().__init__()
         self.graph = Graph()
-        self.draws = draws
         self.frozen = frozen
         self.obstacle: str | None = None
         self.inside: dict[Hashable, Memory] = {}
@@ -67,8 +69,7 @@ class Recorder(operators.DispatchMode):
                 self.add_outside(graph.add_input(self.graph, tensor), tensor)
             else:
                 self.inside[memory_of(tensor)] = Memory(graph.add_input(self.graph, tensor), tensor)
-        if draws is not None:
-            draws.begin(self.graph)
+        self.draws = None if generators is None else GeneratorTracker(self.graph, generators)
 
     @contextmanager
     def recording(self) -> Iterator[None]:
@@ -140,7 +141,7 @@ class Recorder(operators.DispatchMode):
         with calls.disable_torch_function():
             facts = operators.facts(func)
             tensors = list(instances_in([*args, *kwargs.values()], Tensor))
-            if tensors and replaying.traits(func).is_composite:
+            if tensors and facts.is_composite:
                 with self:
                     return replaying.decompose(func, args, kwargs)
             ignores_values = facts.short in operands.IGNORE_VALUES
@@ -261,9 +262,7 @@ class Recorder(operators.DispatchMode):
             torch.autograd.graph.increment_version(targets)
         for target, shape in zip(targets, shapes):
             if target.shape != shape:
-                self.record_resize(
-                    target, was_empty=shape.numel() == 0 and not replaying.traits(func).is_sized_by_values
-                )
+                self.record_resize(target, was_empty=shape.numel() == 0 and not facts.is_sized_by_values)
                 node_kwargs = {key: mapped(self.operand, value) for key, value in kwargs.items()}
         if facts.short == "_local_scalar_dense":
             self.note_read(tensors[0])
@@ -319,7 +318,7 @@ class Recorder(operators.DispatchMode):
             return
         has_mask = facts.short != "index" or any(t.dtype in (torch.bool, torch.uint8) for t in tensors[1:])
         for part in self.record_tensors(node, facts.name, tensors, result):
-            if graph.is_of_other_library(node) or (replaying.traits(node.target).is_sized_by_values and has_mask):
+            if graph.is_of_other_library(node) or (facts.is_sized_by_values and has_mask):
                 add_call(self.graph, graph.expect_shape, [part, list(graph.geometry(part).shape)], has_effect=True)
 
     def record_tensors(self, node: Node, name: str, tensors: list[Tensor], result: Argument) -> list[Node]:

@@ -96,7 +96,7 @@ def use_of_name(code: types.CodeType, name: str) -> Use:
 @functools.lru_cache(maxsize=8)
 def _definitions(text: str) -> dict[int, list[ast.AST]]:
     """The functions of a file, by the line that they begin on."""
-    found = defaultdict(list)
+    found: dict[int, list[ast.AST]] = defaultdict(list)
     try:
         nodes = list(ast.walk(ast.parse(text)))
     except (SyntaxError, ValueError):

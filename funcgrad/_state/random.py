@@ -1,11 +1,13 @@
 """Snapshots of random generators: torch's, Python's, NumPy's, and those that a model keeps for itself."""
 
+import copy
 import pickle
 import random
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import Any
+from types import ModuleType
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -15,9 +17,9 @@ from funcgrad._torch import calls
 from funcgrad._torch.dispatch_modes import unrecorded
 from funcgrad._torch.levels import depth, outside_transforms
 
-Source = Any
+RandomSource = torch.device | torch.Generator | random.Random | np.random.Generator | np.random.RandomState | ModuleType
 """A device, for its default generator; a generator object; or the module `random` or `numpy.random`."""
-SourceState = Any
+GeneratorState = Any
 """A tensor for torch's generators, and else a value that `==` compares."""
 
 
@@ -37,20 +39,21 @@ def _draws() -> tuple[int, int]:
     return threading.get_ident(), _thread.draws
 
 
-def read_state(source: Source) -> SourceState:
+def read_state(source: RandomSource) -> GeneratorState:
     if isinstance(source, torch.device):
         return torch.get_rng_state() if source.type == "cpu" else torch.get_device_module(source).get_rng_state(source)
     if isinstance(source, torch.Generator):
         return source.get_state()
     if isinstance(source, np.random.Generator):
         return pickle.dumps(source.bit_generator.state)
-    if hasattr(source, "get_state"):  # NumPy's older interface. Its array is kept as bytes, which compare simply.
-        name, key, *rest = source.get_state()
-        return name, key.tobytes(), *rest
-    return source.getstate()
+    if isinstance(source, random.Random) or source is random:
+        return source.getstate()
+    # NumPy's older interface. Its array is kept as bytes, which compare simply.
+    state: GeneratorState = source.get_state()
+    return state[0], state[1].tobytes(), *state[2:]
 
 
-def write_state(source: Source, state: SourceState) -> None:
+def write_state(source: RandomSource, state: GeneratorState) -> None:
     if isinstance(source, torch.device) and source.type == "cpu":
         torch.set_rng_state(state)
     elif isinstance(source, torch.device):
@@ -59,10 +62,10 @@ def write_state(source: Source, state: SourceState) -> None:
         source.set_state(state)
     elif isinstance(source, np.random.Generator):
         source.bit_generator.state = pickle.loads(state)
-    elif hasattr(source, "set_state"):
-        source.set_state((state[0], np.frombuffer(state[1], np.uint32), *state[2:]))
-    else:
+    elif isinstance(source, random.Random) or source is random:
         source.setstate(state)
+    else:
+        source.set_state((state[0], np.frombuffer(state[1], np.uint32), state[2], state[3], state[4]))
 
 
 @contextmanager
@@ -71,7 +74,7 @@ def _unobserved() -> Iterator[None]:
         yield
 
 
-def _has_changed(source: Source, state: SourceState) -> bool:
+def _has_changed(source: RandomSource, state: GeneratorState) -> bool:
     now = read_state(source)
     return not torch.equal(now, state) if isinstance(now, Tensor) else now != state
 
@@ -85,18 +88,18 @@ class RandomState:
 
     def __init__(self, tensors: Iterable[Tensor] = ()) -> None:
         self.devices = list({t.device for t in tensors if not (t.is_cpu or t.is_meta)})
-        self.states: dict[Source, SourceState] = {}
+        self.states: dict[RandomSource, GeneratorState] = {}
         self.draws = _draws()
         self.include([torch.device("cpu"), *self.devices, random, np.random])
 
-    def include(self, sources: Iterable[Source]) -> None:
+    def include(self, sources: Iterable[object]) -> None:
         """Cover further generators, from where they are now."""
         with _unobserved():
-            for source in sources:
+            for source in cast("Iterable[RandomSource]", sources):
                 if source not in self.states and not isinstance(source, random.SystemRandom):
                     self.states[source] = read_state(source)
 
-    def moved(self) -> list[Source]:
+    def moved(self) -> list[RandomSource]:
         """The generators that have been drawn from since the snapshot."""
         is_idle = self.draws == _draws() and threading.active_count() > 1
         with _unobserved():
@@ -127,9 +130,8 @@ class RandomState:
     @contextmanager
     def replayed(self) -> Iterator[None]:
         """Draw from the snapshot, then go on from where the generators were."""
-        now = RandomState.__new__(RandomState)
-        now.states = {}
-        now.draws = _draws()
+        now = copy.copy(self)
+        now.states, now.draws = {}, _draws()
         now.include(self.states)
         try:
             self.rewind()

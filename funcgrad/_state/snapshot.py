@@ -263,9 +263,10 @@ class Snapshot(Walker):
         back = {key: original for key, (_, original) in originals.items()}
         return {_substituted(key, back): value for key, value in now.items()}
 
-    def restore(self, sweep: state_holders.ChangeDetector | None = None) -> None:
-        """Undo what has changed since the snapshot. A sweep of its tables, made at once, speeds up many restores."""
-        changed = self.changed_tables(sweep.others if sweep is not None and sweep.is_identical() else self.tables)
+    def restore(self, detector: state_holders.ChangeDetector | None = None) -> None:
+        """Undo what has changed. A detector for the tables, made with the snapshot, speeds up many restores."""
+        candidates = detector.others if detector is not None and detector.is_identical() else self.tables
+        changed = self.changed_tables(candidates)
         # An array goes with the numbers that say which parts of it are filled.
         has_array = any(type(table) is ArrayTable and not table.is_owned for table in changed)
         undone = [table for table in changed if self.is_undone(table, self.owns_program or has_array)]

@@ -70,7 +70,7 @@ class Table:
 
     def identity(self) -> Hashable:
         """Equal for two tables of the same entries."""
-        return type(self), id(self.holder)
+        return type(self).__name__, id(self.holder)
 
 
 class DictTable(Table):

@@ -98,7 +98,7 @@ class Usage(Walker):
     def add_namespace(self, namespace: Mapping[str, object]) -> None:
         self.namespaces.append((namespace, set()))
 
-    def add_attributes(self, attributes: dict[str, object]) -> None:
+    def add_attributes(self, attributes: Mapping[str, object]) -> None:
         self.seen[id(attributes)] = attributes
         self.attribute_dicts.add(id(attributes))
         self.add_namespace(attributes)

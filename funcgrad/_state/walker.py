@@ -28,11 +28,10 @@ from funcgrad._errors import LIBRARIES
 from funcgrad._runtime.unwatched import Unwatched
 from funcgrad._state import state_holders
 from funcgrad._state.memoised import MEMOISED, Memoised
-from funcgrad._state.random import Source
+from funcgrad._state.random import RandomSource
 from funcgrad._state.state_holders import Table
 from funcgrad._torch import modules
 
-Container: TypeAlias = "dict[str, object] | set[object]"
 Descriptor: TypeAlias = "property | staticmethod[..., object] | classmethod[object, ..., object]"
 
 ATOMIC_TYPES = frozenset({str, bytes, int, float, bool, complex, types.NoneType, torch.dtype, torch.device, torch.Size})
@@ -82,7 +81,7 @@ class Walker:
 
     def __init__(self) -> None:
         self.tables: list[Table] = []
-        self.empty: list[Container] = []
+        self.empty: list[Collection[object]] = []
         """Owned containers with nothing in them. A module has a dozen, so they get no table each."""
         self.tensors: dict[int, Tensor] = {}
         self.places: dict[Table, list[Hashable]] = {}
@@ -91,7 +90,7 @@ class Walker:
         self.objects: list[object] = []
         self.classes: list[type] = []
         """That of each of the `objects`. Code may assign another, as `parametrize` does."""
-        self.generators: list[Source] = []
+        self.generators: list[RandomSource] = []
         self.scripted: set[int] = set()
         """The tensors of TorchScript modules, whose uses no rule sees."""
         self.seen: dict[int, object] = {}
@@ -124,7 +123,7 @@ class Walker:
             if kind in ATOMIC_TYPES:
                 continue
             if is_owned and kind in modules.TABLE_TYPES and not value:
-                self.empty.append(value)
+                self.empty.append(value)  # type: ignore[arg-type]
                 continue
             if issubclass(kind, Tensor):
                 self.places.setdefault(table, []).append(key)
@@ -198,7 +197,7 @@ class Walker:
     def open_thread_local(self, local: threading.local, depth: int, is_owned: bool) -> None:
         self.follow([vars(local)], depth, is_owned)
 
-    def open_generator(self, generator: Source, depth: int, is_owned: bool) -> None:
+    def open_generator(self, generator: RandomSource, depth: int, is_owned: bool) -> None:
         self.generators.append(generator)
 
     def open_object(self, value: object, depth: int, is_owned: bool) -> None:

@@ -1,26 +1,12 @@
-"""In-place operations on a list of tensors, in one kernel launch where torch has `_foreach` functions."""
+"""In-place operations on a list of tensors, in one kernel launch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from torch import Tensor
 
-from funcgrad._torch.probe import optional
+from funcgrad._torch.probe import required
 
-_add = optional("torch._foreach_add_")
-_copy = optional("torch._foreach_copy_")
+InPlace = Callable[[Sequence[Tensor], Sequence[Tensor]], object]
 
-
-def add(totals: Sequence[Tensor], terms: Sequence[Tensor]) -> None:
-    if _add:
-        _add(totals, terms)
-        return
-    for total, term in zip(totals, terms):
-        total.add_(term)
-
-
-def copy(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
-    if _copy:
-        _copy(targets, sources)
-        return
-    for target, source in zip(targets, sources):
-        target.copy_(source)
+add: InPlace = required("torch._foreach_add_")
+copy: InPlace = required("torch._foreach_copy_")

@@ -16,6 +16,11 @@ _KEYS = required("torch._C.DispatchKey")
 _Mode = optional("torch.utils._python_dispatch.TorchDispatchMode")
 _has_kernel = required("torch._C._dispatch_has_kernel_for_dispatch_key")
 
+_SIZED_BY_VALUES = ("unique", "_pack_padded_sequence", "ctc_loss", "embedding_bag", "segment_reduce")
+
+Overload = Any
+"""One overload, such as `torch.ops.aten.add.Tensor`. Its class is private, and `torch.fx` types it as any callable."""
+
 no_dispatch_mode = optional("torch._C._DisableTorchDispatch")
 """A context in which no dispatch mode sees operators."""
 
@@ -30,7 +35,7 @@ class DispatchMode(_Mode or object):  # type: ignore[misc]
         # Otherwise the first use imports the compiler, which takes seconds.
         return False
 
-    def __torch_dispatch__(self, func: Any, kinds: object, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, func: Overload, kinds: object, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         # Torch stops resolving lazy conjugates here, though kernels such as that of `pinv` make them inside.
         with _set_excluded(_KEYS.Conjugate, False), _set_excluded(_KEYS.Negative, False):
             return self.on_dispatch(func, args, kwargs or {})
@@ -50,19 +55,45 @@ class OperatorInfo(NamedTuple):
     reshapes_in_place: bool
     is_random: bool
     is_pointwise: bool
+    is_composite: bool
+    """Whether it only calls other operators. Autograd decomposes those, so a dispatch mode sees them if it is off."""
+    is_sized_by_values: bool
+    statistics: tuple[int, ...]
+    """The positions of running statistics, which batch norms write to though their schemas do not say so."""
+    training: int | None
+    """The position of the flag that turns those writes on."""
 
 
 @functools.cache
-def facts(func: Any) -> OperatorInfo:
+def facts(func: Overload) -> OperatorInfo:
     schema, name = func._schema, f"{func.namespace}.{func.__name__}"
+    short = name.split(".")[1] if func.namespace == "aten" else name
+    names = argument_names(func)
     written = tuple((i, a.name) for i, a in enumerate(schema.arguments) if a.alias_info and a.alias_info.is_write)
+    statistics = tuple(i for i, argument in enumerate(names) if argument in ("running_mean", "running_var"))
+    has_own_kernel = _has_kernel_for(func, "CPU", "CompositeExplicitAutograd")
+    is_sized_by_values = torch.Tag.dynamic_output_shape in func.tags or any(part in short for part in _SIZED_BY_VALUES)
     return OperatorInfo(
-        name,
-        name.split(".")[1] if func.namespace == "aten" else name,
-        written,
-        any(result.alias_info for result in schema.returns) and not written,
-        *(tag in func.tags for tag in (torch.Tag.inplace_view, torch.Tag.nondeterministic_seeded, torch.Tag.pointwise)),
+        name=name,
+        short=short,
+        written=written,
+        is_view=any(result.alias_info for result in schema.returns) and not written,
+        reshapes_in_place=torch.Tag.inplace_view in func.tags,
+        is_random=torch.Tag.nondeterministic_seeded in func.tags,
+        is_pointwise=torch.Tag.pointwise in func.tags,
+        is_composite=_has_kernel_for(func, "CompositeImplicitAutograd") and not has_own_kernel,
+        is_sized_by_values=is_sized_by_values,
+        statistics=() if "backward" in short or "no_" in short else statistics,
+        training=names.index("training") if "training" in names else None,
     )
+
+
+def _has_kernel_for(func: Overload, *keys: str) -> bool:
+    """For any of these dispatch keys. An operator that only TorchScript knows has none."""
+    try:
+        return any(_has_kernel(func.name(), key) for key in keys)
+    except RuntimeError:
+        return False
 
 
 def is_operator(func: object) -> bool:
@@ -71,7 +102,7 @@ def is_operator(func: object) -> bool:
 
 
 @functools.cache
-def out_of_place_operator(func: Any) -> tuple[Any, list[str]]:
+def out_of_place_operator(func: Overload) -> tuple[Overload | None, list[str]]:
     """The out-of-place version of this operator, or None, and the names of its arguments."""
     name, short = facts(func).name, facts(func).short
     if short in ("_index_put_impl_", "index_put_"):
@@ -86,11 +117,11 @@ def out_of_place_operator(func: Any) -> tuple[Any, list[str]]:
     return next(iter(matches), None), names
 
 
-def argument_names(func: Any) -> list[str]:
+def argument_names(func: Overload) -> list[str]:
     return [argument.name for argument in func._schema.arguments]
 
 
-def find(name: str) -> Any:
+def find(name: str) -> Overload:
     """The operator with this `OperatorInfo.name`, or None."""
     if len(parts := name.split(".")) != 3 or not all(p.isidentifier() and not p.endswith("__") for p in parts):
         return None
@@ -98,9 +129,8 @@ def find(name: str) -> Any:
     return getattr(packet, parts[2]) if hasattr(packet, "overloads") and parts[2] in packet.overloads() else None
 
 
-def has_vmap_rule(func: Any) -> bool:
-    keys = "FuncTorchBatched", "FuncTorchBatchedDecomposition", "CompositeImplicitAutograd"
-    return any(_has_kernel(func.name(), key) for key in keys)
+def has_vmap_rule(func: Overload) -> bool:
+    return _has_kernel_for(func, "FuncTorchBatched", "FuncTorchBatchedDecomposition", "CompositeImplicitAutograd")
 
 
 def is_dense(tensor: Tensor) -> bool:

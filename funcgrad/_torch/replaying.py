@@ -1,9 +1,8 @@
-"""What it takes to run recorded operators again: their traits, their quickest entry points, and torch's settings."""
+"""What it takes to run recorded operators again: their quickest entry points, and torch's settings."""
 
-import functools
 import types
 from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +13,6 @@ from funcgrad._torch.probe import has_attribute, optional
 Operator = Callable[..., Any]
 """One overload, such as `torch.ops.aten.add.Tensor`."""
 
-_has_kernel = optional("torch._C._dispatch_has_kernel_for_dispatch_key")
 _composite = optional("torch._C:DispatchKey.CompositeImplicitAutograd")
 _below_autograd = optional("torch._C._AutoDispatchBelowADInplaceOrView")
 _no_autocast = optional("torch._C._DisableAutocast")
@@ -39,7 +37,6 @@ AVAILABLE = all(
     [
         operators.HAS_DISPATCH_MODES,
         dispatch_modes.AVAILABLE,
-        _has_kernel,
         _composite,
         _below_autograd,
         _no_autocast,
@@ -54,40 +51,8 @@ AVAILABLE = all(
 MODULES_OF_OPERATORS = "torch._ops", "torch._library.custom_ops"
 """Their objects hold only caches, and kernels, which a replay calls too."""
 
-_SIZED_BY_VALUES = ("unique", "_pack_padded_sequence", "ctc_loss", "embedding_bag", "segment_reduce")
 
-
-class Traits(NamedTuple):
-    is_composite: bool
-    """Whether it only calls other operators. Autograd decomposes those, so a dispatch mode sees them if it is off."""
-    is_sized_by_values: bool
-    statistics: tuple[int, ...]
-    """The positions of running statistics, which batch norms write to though their schemas do not say so."""
-    training: int | None
-    """The position of the flag that turns those writes on."""
-
-
-@functools.cache
-def traits(func: Any) -> Traits:
-    short = operators.facts(func).short
-    names = [argument.name for argument in func._schema.arguments]
-
-    def has(key: str) -> bool:
-        try:
-            return bool(_has_kernel(func.name(), key))
-        except RuntimeError:
-            return False
-
-    statistics = [i for i, name in enumerate(names) if name in ("running_mean", "running_var")]
-    return Traits(
-        has("CompositeImplicitAutograd") and not (has("CPU") or has("CompositeExplicitAutograd")),
-        torch.Tag.dynamic_output_shape in func.tags or any(part in short for part in _SIZED_BY_VALUES),
-        () if "backward" in short or "no_" in short else tuple(statistics),
-        names.index("training") if "training" in names else None,
-    )
-
-
-def decompose(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def decompose(func: operators.Overload, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
     """Run a composite operator as the operators that it is made of."""
     return func._op_dk(_composite, *args, **kwargs)
 
@@ -128,7 +93,7 @@ class _Intercepted(Exception):
 
 
 class _Interceptor(operators.DispatchMode):
-    def on_dispatch(self, func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def on_dispatch(self, func: Callable[..., Any], args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
         raise _Intercepted(func, args, kwargs)
 
 
@@ -138,7 +103,7 @@ def _same(a: object, b: object) -> bool:
     return a is b or (type(a) is type(b) and not isinstance(a, Tensor) and a == b)
 
 
-def entry_point(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Operator:
+def entry_point(func: operators.Overload, args: tuple[object, ...], kwargs: dict[str, object]) -> Operator:
     """The quickest way to call an operator with arguments like these. Nothing is computed.
 
     Torch's generated bindings take a third of the time of `torch.ops`. One is used if it is seen to reach the same
@@ -160,7 +125,7 @@ def entry_point(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Ope
     return without_python_wrapper(func)
 
 
-def without_python_wrapper(func: Any) -> Operator:
+def without_python_wrapper(func: operators.Overload) -> Operator:
     """The operator without its Python wrapper."""
     found: Operator = func._op if _has_bare_operators else func
     return found

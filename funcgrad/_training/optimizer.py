@@ -15,7 +15,7 @@ from funcgrad._trees import tree
 
 Settings = dict[str, Any]
 """The entries of a parameter group, without its parameters."""
-State = dict[str, dict[str, Tensor]]
+OptimizerState = dict[str, dict[str, Tensor]]
 """For each parameter's name, its entry in `optimizer.state`."""
 
 # Each updates a parameter entry by entry, by operations that `OutOfPlace` has been tested on.
@@ -69,7 +69,7 @@ class OptimizerStep:
         self._groups = settings_of(optimizer)
 
     @property
-    def state(self) -> State:
+    def state(self) -> OptimizerState:
         """By parameter name, what `optimizer.state` held. As there, an entry is empty until its first step."""
         return {name: dict(entry) for name, entry in self._state.items()}
 
@@ -77,8 +77,12 @@ class OptimizerStep:
         return f"OptimizerStep({self._update.kind.__name__}, {len(self._state)} tensors in {len(self._groups)} groups)"
 
     def __call__(
-        self, params: Mapping[str, Tensor], grads: Mapping[str, Tensor | None], state: State, **settings: object
-    ) -> tuple[dict[str, Tensor], State]:
+        self,
+        params: Mapping[str, Tensor],
+        grads: Mapping[str, Tensor | None],
+        state: OptimizerState,
+        **settings: object,
+    ) -> tuple[dict[str, Tensor], OptimizerState]:
         """The parameters and the state after one step.
 
         A parameter stays as it is if its gradient is missing or None, or if the optimiser does not have it. `settings`,
@@ -124,7 +128,7 @@ class ParameterUpdates:
                     raise ValueError(f'The optimiser has "{self.name_of[id(p)]}" twice. Give it each parameter once.')
                 self.group_of[self.name_of[id(p)]] = number
 
-    def copy_of_state(self, optimizer: optim.Optimizer) -> State:
+    def copy_of_state(self, optimizer: optim.Optimizer) -> OptimizerState:
         entries = {self.name_of.get(id(p)): entry for p, entry in optimizer.state.items()}
         return {
             name: {key: t.detach().clone() for key, t in entries.get(name, {}).items() if t is not None}
@@ -132,8 +136,12 @@ class ParameterUpdates:
         }
 
     def __call__(
-        self, params: Mapping[str, Tensor], grads: Mapping[str, Tensor | None], state: State, groups: Sequence[Settings]
-    ) -> tuple[dict[str, Tensor], State]:
+        self,
+        params: Mapping[str, Tensor],
+        grads: Mapping[str, Tensor | None],
+        state: OptimizerState,
+        groups: Sequence[Settings],
+    ) -> tuple[dict[str, Tensor], OptimizerState]:
         for what, value in ("params", params), ("grads", grads), ("state", state):
             if not isinstance(value, Mapping):
                 raise TypeError(f"{what} is a {type(value).__name__}. Pass a dict by parameter name.")

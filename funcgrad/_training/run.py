@@ -25,12 +25,12 @@ from funcgrad._state.random import RandomState
 from funcgrad._training.carried_state import CarriedState, require_same_result
 from funcgrad._training.checkpoints import Checkpoints, StateStore
 from funcgrad._training.loss_parts import LossParts
-from funcgrad._training.optimizer import ParameterUpdates, Settings, State
+from funcgrad._training.optimizer import OptimizerState, ParameterUpdates, Settings
 from funcgrad._training.passes import BatchGradient, BatchPasses, wide
 from funcgrad._trees import tree
 from funcgrad._verify.reference import NamedTensors, backward
 
-TrainingState = tuple[NamedTensors, State]
+TrainingState = tuple[NamedTensors, OptimizerState]
 """The parameters and the optimiser's state."""
 Adjoint = dict[tuple[str, str], Tensor]
 """The derivative of one measure in a training state, by parameter name and state entry. What is missing is zero."""

@@ -44,16 +44,16 @@ class SmoothnessCheck:
 
     def add(self, gradients: Sequence[NamedTensors], derivatives: Tensor) -> None:
         """Some measures' derivatives in the trained parameters and in the weights."""
-        for gradient, row, norm in zip(gradients, derivatives, self.norms(derivatives)):
+        for gradient, derivative, norm in zip(gradients, derivatives, self.norms(derivatives)):
             self.is_finite &= math.isfinite(norm)
             if 0 < norm < math.inf:
-                self.in_weights += row / norm
+                self.in_weights += derivative / norm
                 for name, tensor in gradient.items():
                     self.in_params[name] += tensor / norm
 
-    def norms(self, rows: Tensor) -> list[float]:
+    def norms(self, derivatives: Tensor) -> list[float]:
         """Over the samples of all ranks."""
-        squares = rows.square().sum(1)
+        squares = derivatives.square().sum(1)
         with all_reduce_on_exit(self.run.ranks, [squares], "The scores", []):
             pass
         return squares.sqrt().tolist()

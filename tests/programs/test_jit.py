@@ -53,8 +53,8 @@ def product(model, batch, v, **options):
 
 
 CALLS = {
-    "rows": lambda m, b, v: funcgrad.per_sample_grads(m, b),
-    "rows in chunks": lambda m, b, v: funcgrad.per_sample_grads_and_losses(m, b, chunk_size=4),
+    "grads": lambda m, b, v: funcgrad.per_sample_grads(m, b),
+    "grads in chunks": lambda m, b, v: funcgrad.per_sample_grads_and_losses(m, b, chunk_size=4),
     "norms": lambda m, b, v: funcgrad.per_sample_norms(m, b, per_param=True),
     "clipped sum": lambda m, b, v: funcgrad.clipped_grad_sum(m, b, max_norm=0.7),
     "clipped sum of batches": lambda m, b, v: funcgrad.clipped_grad_sum(m, iter([b, b]), max_norm=0.7),

@@ -106,14 +106,15 @@ CHANGES = {
 }
 
 
-def rows_of(model):
-    return lambda x: funcgrad.per_sample_grads(model, x, forward=lambda model, x: model(x).square().sum())
+def grads_of(model):
+    forward = lambda model, x: model(x).square().sum()
+    return lambda x: funcgrad.per_sample_grads(model, x, forward=forward, verify=False)
 
 
 @pytest.mark.parametrize("name", CHANGES)
 def test_a_change_to_the_model_is_followed(name, monkeypatch):
     model = Knobs()
-    fn = rows_of(model)
+    fn = grads_of(model)
     step = funcgrad.jit(fn, model)
     assert [agrees(step, fn, torch.randn(4, 3)) for _ in range(3)] == [False, False, True]
     CHANGES[name](model, monkeypatch)

@@ -113,7 +113,7 @@ class ArgumentCopies:
         self.values = copy.deepcopy(arguments.values, copies)
         originals = [*arguments.tensors, *arguments.containers]
         self.pairs = [(original, copies[id(original)]) for original in originals if id(original) in copies]
-        self.originals = {id(stand_in): original for original, stand_in in self.pairs}
+        self.originals = {id(alias): original for original, alias in self.pairs}
         self.before = Arguments(self.values)
 
     def original(self, value: object) -> object:
@@ -121,12 +121,12 @@ class ArgumentCopies:
 
     def copy_changes_back(self) -> bool:
         """Apply the function's changes, other than in-place writes, to the real arguments. True if there were any."""
-        for tensor, stand_in in zip(self.arguments.tensors, self.tensors):
+        for tensor, alias in zip(self.arguments.tensors, self.tensors):
             # Setting requires_grad on an argument does not count as a change that prevents a replay.
-            if stand_in.is_leaf and stand_in.grad is None:
-                stand_in.requires_grad_(False)
-            if not stand_in.is_set_to(tensor) or stand_in.dtype != tensor.dtype:
-                tensor.data = stand_in
+            if alias.is_leaf and alias.grad is None:
+                alias.requires_grad_(False)
+            if not alias.is_set_to(tensor) or alias.dtype != tensor.dtype:
+                tensor.data = alias
         after = Arguments(self.values)
         if after.key == self.before.key and after.places == self.before.places:
             return False

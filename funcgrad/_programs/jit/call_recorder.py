@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from funcgrad._primitives import kernel
 from funcgrad._programs import graph, operands, steps
-from funcgrad._programs.generators import GeneratorTracker
+from funcgrad._programs.generators import GeneratorTracker, TorchSource
 from funcgrad._programs.operands import Argument, Geometry, instances_in
 from funcgrad._programs.recorder import Memory, Recorder
 from funcgrad._runtime.autocast import without_cast_cache
@@ -31,10 +31,12 @@ class CallRecorder(Recorder, reads.ReadObserver):
 
     draws: GeneratorTracker
 
-    def __init__(self, arguments: Sequence[Tensor], draws: GeneratorTracker, keeps_kernels_whole: bool) -> None:
+    def __init__(
+        self, arguments: Sequence[Tensor], generators: Iterable[TorchSource], keeps_kernels_whole: bool
+    ) -> None:
         self.roots: dict[Node, tuple[Tensor, Geometry, Hashable]] = {}
         """The arguments and captured tensors, as they were first seen."""
-        super().__init__(arguments, draws)
+        super().__init__(arguments, generators)
         self.keeps_kernels_whole = keeps_kernels_whole
         self.overwritten: dict[Node, Tensor] = {}
         """The original contents of the roots that the call writes to."""

@@ -129,7 +129,7 @@ class _Cache(Unwatched):
         self.misses = 0.0
         """The number of new keys. Each replay lowers it a little."""
         self.warned_of: set[str] = set()
-        self.consulted = AccessLog()
+        self.accessed = AccessLog()
 
     def call(
         self,
@@ -167,7 +167,7 @@ class _Cache(Unwatched):
             self.warn(f"jit keeps recording, since {entry.cause}. Pass what changes as a tensor argument.")
         if (entry.misses > _MAX_MISSES or entry.obstacles > 1) and not _is_time_to_retry(entry.misses):
             return fn(*args, **kwargs)
-        return self.record(entry, Recording(fn, modules, arguments, self.consulted, self.compiles))
+        return self.record(entry, Recording(fn, modules, arguments, self.accessed, self.compiles))
 
     @interrupts.safe
     def run_in_capture(
@@ -178,7 +178,7 @@ class _Cache(Unwatched):
         Recording would synchronise the device, so only Python is watched.
         """
         capture.refuse(entry.capture_obstacle)
-        python = PythonRun(roots_of(fn, modules, arguments), self.consulted)
+        python = PythonRun(roots_of(fn, modules, arguments), self.accessed)
         args, kwargs = arguments.values
         with python.watched(nullcontext()):
             result = fn(*args, **kwargs)
@@ -190,7 +190,7 @@ class _Cache(Unwatched):
         result = recording.run()
         obstacle = recording.obstacle
         entry.capture_obstacle = recording.recorder.obstacle or capture.host_work_in(recording.graph)
-        self.consulted |= recording.python.watcher.consulted
+        self.accessed |= recording.python.watcher.accessed
         is_replayable = obstacle is None and recording.python.was_covered()
         if recording.recorder.obstacle is None and entry.confirms(recording) and is_replayable:
             if (program := recording.as_program()) is None:

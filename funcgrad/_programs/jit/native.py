@@ -18,7 +18,7 @@ _PURE_PACKAGES = frozenset(
 _IMPURE_FUNCTIONS = frozenset(
     """
     builtins.breakpoint builtins.globals builtins.input builtins.print thread.start_new_thread
-    builtins.seed numpy.datetime64 numpy.fromfile torch.from_file torch.load torch.save
+    builtins.seed numpy.fromfile torch.from_file torch.load torch.save
     torch.max_memory_allocated torch.mem_get_info torch.memory_allocated torch.memory_reserved
     """.split()  # noqa: SIM905
 )

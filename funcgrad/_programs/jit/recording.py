@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from funcgrad._programs.generators import GeneratorTracker
 from funcgrad._programs.jit import comparing
 from funcgrad._programs.jit.arguments import SIMPLE, ArgumentCopies, Arguments, simple_key
 from funcgrad._programs.jit.call_recorder import CallRecorder
@@ -25,7 +24,7 @@ def roots_of(fn: Callable[..., PyTree], modules: Sequence[nn.Module], arguments:
 
 
 class Recording:
-    """What one call did. `known` is what earlier calls have consulted, which is the state that can be compared."""
+    """What one call did. `known` is what earlier calls have accessed, which is the state that can be compared."""
 
     def __init__(
         self,
@@ -37,26 +36,24 @@ class Recording:
     ) -> None:
         self.fn = fn
         self.compiles = compiles
-        self.stand_ins = ArgumentCopies(arguments)
+        self.arguments = ArgumentCopies(arguments)
         self.python = PythonRun(roots_of(fn, modules, arguments), known)
         before = self.python.before
         devices = [tensor.device for tensor in [*arguments.tensors, *before.tensors.values()]]
         generators = [generator for generator in before.generators if isinstance(generator, torch.Generator)]
-        self.recorder = CallRecorder(
-            self.stand_ins.tensors, GeneratorTracker(devices, generators), keeps_kernels_whole=compiles
-        )
+        self.recorder = CallRecorder(self.arguments.tensors, [*devices, *generators], keeps_kernels_whole=compiles)
         self.graph = self.recorder.graph
         self.obstacle: str | None = None
         """Why the call cannot be replayed, or None."""
 
     def run(self) -> PyTree:
         """Call the function, once and with all its effects."""
-        args, kwargs = self.stand_ins.values
+        args, kwargs = self.arguments.values
         try:
             with self.python.watched(self.recorder.recording()):
                 result = self.fn(*args, **kwargs)
         finally:
-            changes_arguments = self.stand_ins.copy_changes_back()
+            changes_arguments = self.arguments.copy_changes_back()
         leaves, self.spec = tree.flatten(result)
         self.outputs = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         self.template = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
@@ -77,8 +74,8 @@ class Recording:
         if any(id(tensor) in grads for tensor in captured):
             stop("it uses the `grad` of a tensor")
         self.obstacle = self.obstacle or self.recorder.obstacle
-        if any(id(leaf) in self.stand_ins.originals for leaf in self.outputs):
-            return self.spec.unflatten(map(self.stand_ins.original, leaves))
+        if any(id(leaf) in self.arguments.originals for leaf in self.outputs):
+            return self.spec.unflatten(map(self.arguments.original, leaves))
         return result
 
     def difference(self, other: "Recording") -> str | None:
@@ -93,7 +90,7 @@ class Recording:
 
     def as_program(self) -> "JitProgram | None":
         """Call it straight after `run`. None if the replay does not give what the call gave."""
-        recorder, arguments = self.recorder, self.stand_ins.tensors
+        recorder, arguments = self.recorder, self.arguments.tensors
         captured = recorder.captured()
         with torch.inference_mode(False):
             replay = replaying.run_below_autograd(Replay, recorder.graph, recorder.draws, self.compiles)
@@ -105,7 +102,7 @@ class Recording:
 
     def forget_tensors(self) -> None:
         """Keep only what `difference` needs."""
-        del self.outputs, self.stand_ins, self.python, self.recorder
+        del self.outputs, self.arguments, self.python, self.recorder
 
 
 @dataclass(eq=False)

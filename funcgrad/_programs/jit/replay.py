@@ -17,17 +17,17 @@ from funcgrad._programs.jit import capture, checks, compiling, simplify
 from funcgrad._programs.jit.comparing import agree
 from funcgrad._programs.jit.redraws import reuse_draws
 from funcgrad._programs.operands import Geometry, fills_storage
-from funcgrad._state.random import SourceState, note_draw, read_state, write_state
+from funcgrad._state.random import GeneratorState, note_draw, read_state, write_state
 from funcgrad._torch import operators, replaying
 
-Flat = Callable[..., list[Tensor]]
+FlatFunction = Callable[..., list[Tensor]]
 """From the arguments and the captured tensors to the results with their own memory. It may raise `GuardFailure`."""
 
 _ALIGNMENT = 16
 
 
 class _Runner(NamedTuple):
-    flat: Flat
+    flat: FlatFunction
     written_early: list[int]
     """The places of the inputs that it writes to before all its checks are known to hold."""
     can_be_undone: bool
@@ -61,7 +61,7 @@ class Replay:
         written_early = self.written_positions(nodes[:last_check])
         self.recorded = _Runner(self.executable.run, written_early, can_be_undone=written_early == self.written)
         self.compiled: _Runner | None = None
-        self.streams = draws.streams if any("draw" in node.meta for node in nodes) else []
+        self.random_sources = draws.sources if any("draw" in node.meta for node in nodes) else []
         self.devices = {graph.geometry(node).device for node in nodes if "geometry" in node.meta}
         self.capture_obstacle = capture.obstacle_in(program)
 
@@ -83,7 +83,7 @@ class Replay:
             results = replaying.run_below_autograd(
                 self.run_or_roll_back, self.compiled if is_compiled else self.recorded, inputs
             )
-        if self.streams:
+        if self.random_sources:
             note_draw()
         if results is None:
             return None
@@ -99,22 +99,22 @@ class Replay:
 
     def run_or_roll_back(self, runner: _Runner, inputs: list[Tensor]) -> list[Tensor] | None:
         given = _with_copies(inputs, runner.written_early) if runner.written_early else inputs
-        states = [read_state(stream) for stream in self.streams]
+        states = [read_state(source) for source in self.random_sources]
         try:
             results = runner.flat(*given)
         except Exception as error:
             if not (runner.can_be_undone or isinstance(error, GuardFailure)):
                 raise
             # The function itself may catch the error, and otherwise raises it from the line that is at fault.
-            for stream, state in zip(self.streams, states):
-                write_state(stream, state)
+            for source, state in zip(self.random_sources, states):
+                write_state(source, state)
             return None
         for place in self.written:
             if given[place] is not inputs[place]:
                 _without_overlap(inputs[place]).copy_(_without_overlap(given[place]))
         return results
 
-    def trial(self, flat: Flat, inputs: list[Tensor], draws: GeneratorTracker) -> list[Tensor]:
+    def trial(self, flat: FlatFunction, inputs: list[Tensor], draws: GeneratorTracker) -> list[Tensor]:
         """The results and the written inputs of a run on copies, with the random numbers of the recorded call."""
         given = _with_copies(inputs, self.written)
         with _with_generator_states(draws, draws.start):
@@ -166,15 +166,15 @@ class Replay:
 
 
 @contextmanager
-def _with_generator_states(draws: GeneratorTracker, states: Sequence[SourceState]) -> Iterator[None]:
-    now = [read_state(stream) for stream in draws.streams]
+def _with_generator_states(draws: GeneratorTracker, states: Sequence[GeneratorState]) -> Iterator[None]:
+    now = [read_state(source) for source in draws.sources]
     try:
-        for stream, state in zip(draws.streams, states):
-            write_state(stream, state)
+        for source, state in zip(draws.sources, states):
+            write_state(source, state)
         yield
     finally:
-        for stream, state in zip(draws.streams, now):
-            write_state(stream, state)
+        for source, state in zip(draws.sources, now):
+            write_state(source, state)
 
 
 def _filled_with_nan(allocate: Callable[..., Tensor], *args: object) -> Tensor:

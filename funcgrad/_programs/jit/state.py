@@ -23,7 +23,7 @@ from funcgrad._programs.jit import native
 from funcgrad._programs.jit.arguments import SIMPLE, simple_key
 from funcgrad._programs.jit.watching import AccessLog, Namespace, is_watched, package_of
 from funcgrad._state.memoised import MemoTable
-from funcgrad._state.random import Source, read_state
+from funcgrad._state.random import RandomSource, read_state
 from funcgrad._state.state_holders import (
     MISSING,
     ClassTable,
@@ -45,7 +45,7 @@ _DEFINITION = operator.attrgetter("__code__", "__defaults__", "__kwdefaults__")
 
 
 class _ComputedTable(Table):
-    """State that no container holds. The holder is a function that lists it."""
+    """GuardedState that no container holds. The holder is a function that lists it."""
 
     __slots__ = ()
 
@@ -53,12 +53,12 @@ class _ComputedTable(Table):
         return dict(enumerate(self.holder()))
 
 
-class State(Walker):
-    """A search from the roots and from what was consulted. It leaves nothing out, or else has an `obstacle`."""
+class GuardedState(Walker):
+    """A search from the roots and from what was accessed. It leaves nothing out, or else has an `obstacle`."""
 
-    def __init__(self, roots: Iterable[object], consulted: AccessLog) -> None:
+    def __init__(self, roots: Iterable[object], accessed: AccessLog) -> None:
         super().__init__()
-        self.consulted = consulted
+        self.accessed = accessed
         self.size = 0
         self.functions: list[types.FunctionType] = []
         """The functions that have run."""
@@ -69,8 +69,8 @@ class State(Walker):
         self.seen[id(sys.modules)] = sys.modules
         self.follow([*roots, *replaying.global_hooks()], 0, True)
         self.opened = AccessLog()
-        """The part of `consulted` that outlives a call. Generated code may have new globals each time."""
-        for namespace in consulted.namespaces.values():
+        """The part of `accessed` that outlives a call. Generated code may have new globals each time."""
+        for namespace in accessed.namespaces.values():
             module = sys.modules.get(str(namespace.get("__name__")))
             if namespace is sys.modules or getattr(module, "__dict__", None) is namespace:
                 self.open_namespace(namespace)
@@ -107,7 +107,7 @@ class State(Walker):
 
     def open_namespace(self, namespace: Namespace) -> None:
         if id(namespace) not in self.opened.names:
-            used = self.consulted.names.get(id(namespace), ())
+            used = self.accessed.names.get(id(namespace), ())
             self.opened.add(namespace, used)
             if names := [name for name in sorted(used, key=str) if not _is_internal(namespace, name)]:
                 self.keep(NamesTable(namespace, names, False), 0)
@@ -159,7 +159,7 @@ class State(Walker):
         if is_torchs and str(function.__module__).startswith("torch"):
             self.open_unwatched_function(function)
         # Before the first call, any function may yet run.
-        has_run = id(function.__code__) in self.consulted.codes or not self.consulted.codes
+        has_run = id(function.__code__) in self.accessed.codes or not self.accessed.codes
         if has_run:
             self.functions.append(function)
             self.keep_cells(function, depth)
@@ -225,7 +225,7 @@ class State(Walker):
         self.watch("a thread-local variable", lambda: [*vars(local), *vars(local).values()])
         self.follow([type(local)], depth, True)
 
-    def open_generator(self, generator: Source, depth: int, is_owned: bool) -> None:
+    def open_generator(self, generator: RandomSource, depth: int, is_owned: bool) -> None:
         super().open_generator(generator, depth, is_owned)
         if isinstance(generator, random.SystemRandom):
             self.unreadable.append(generator)

@@ -105,10 +105,10 @@ def _lines_of(code: types.CodeType) -> dict[int | None, _Line]:
 
 
 class Watcher:
-    """Afterwards `consulted` has what the call touched, and `obstacle` what it did that a replay would leave out."""
+    """Afterwards `accessed` has what the call touched, and `obstacle` what it did that a replay would leave out."""
 
     def __init__(self) -> None:
-        self.consulted = AccessLog()
+        self.accessed = AccessLog()
         self.obstacle: str | None = None
         self.when_watched: dict[int, _Watched] = {}
         self.lines_seen: set[tuple[int, int, int | None]] = set()
@@ -144,7 +144,7 @@ class Watcher:
         when = self.when_watched.get(id(code))
         if when is None:
             when = self.when_watched[id(code)] = _when_watched(frame)
-            self.consulted.codes[id(code)] = code
+            self.accessed.codes[id(code)] = code
             if "seed" in (*code.co_names, *code.co_consts) and package_of(frame.f_globals) != "funcgrad":
                 self.watch_native_calls()
         if when is _Watched.NEVER:
@@ -190,11 +190,13 @@ class Watcher:
         return self
 
     def note_line(self, frame: types.FrameType, line: _Line) -> None:
-        self.consulted.add(frame.f_globals, line.globals)
-        self.consulted.add(frame.f_builtins, line.globals.difference(frame.f_globals))
+        self.accessed.add(frame.f_globals, line.globals)
+        self.accessed.add(frame.f_builtins, line.globals.difference(frame.f_globals))
         # The methods of `torch.Stream` and `torch.Event` are written in C, so no frame shows them.
         for name in line.attributes & _STREAM_METHODS:
             self.note_stream_call(name)
+        if "datetime64" in line.attributes | line.globals and {"now", "today"}.intersection(frame.f_code.co_consts):
+            self.obstacle = "it reads the clock with `datetime64`"
 
     def note_stream_call(self, name: str) -> None:
         if dispatch_modes.has_dispatch_mode():
@@ -203,8 +205,8 @@ class Watcher:
     def note_attribute(self, module: types.ModuleType, name: str) -> None:
         if self.one_off is None and (name == "__dict__" or not name.startswith("__")):
             namespace = types.ModuleType.__getattribute__(module, "__dict__")
-            self.consulted.add(namespace, list(namespace) if name == "__dict__" else [name])
-            self.consulted.add(sys.modules, [namespace.get("__name__")])  # type: ignore[arg-type]
+            self.accessed.add(namespace, list(namespace) if name == "__dict__" else [name])
+            self.accessed.add(sys.modules, [namespace.get("__name__")])  # type: ignore[arg-type]
 
 
 class _WatchedModule(types.ModuleType):
