@@ -110,7 +110,7 @@ class BatchLossCheck:
         samples, self.samples = self.samples, None
         is_coupled = False
         if samples is not None and len(samples.ends) > 1:
-            with self.passes_on_several(samples.alone(0)) as (forward, random):
+            with dispatch_modes.unrecorded(), self.passes_on_several(samples.alone(0)) as (forward, random):
                 is_coupled = CouplingTest(forward, samples, random).finds_coupling(self.chunk_size)
         elif samples is not None:
             self.require_loss(samples.batch)

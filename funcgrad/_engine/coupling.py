@@ -132,8 +132,7 @@ class CouplingTest:
         and the values alone if the term picks the diagonal of a matrix.
         """
         partition = Partition(0, range(1, len(passes)))
-        # A model that mixes samples before its last layer is not refused: its samples' gradients are those alone.
-        if partition.misfits([each.layer_input for each in passes], self.rounding):
+        if self.model_mixes_samples(passes, partition):
             return False
         terms = [term for term in terms_of(passes) if self.may_be_refused(term)]
         amounts = _totals_and_magnitudes(terms)
@@ -141,6 +140,13 @@ class CouplingTest:
         nudged = lambda pattern: _totals_and_magnitudes(terms_of(self.forward.nudged(batches, pattern)))
         amounts = {key: own for key, own in amounts.items() if key[0] in suspects}
         return bool(_in_both(misfits(amounts, [partition], self.rounding, nudged)))
+
+    def model_mixes_samples(self, passes: Sequence[ForwardPass], partition: Partition) -> bool:
+        """Then any term has other values in a batch, through no fault of the loss, and the samples just run alone."""
+        inputs, weights, shapes = zip(*(each.last_layer for each in passes))
+        # `Embedding(max_norm=)` changes the rows that a batch uses. A weight that grows with the batch holds samples.
+        changes_weight = len(set(shapes)) == 1 and max(weights) - min(weights) > self.rounding * max(weights)
+        return changes_weight or partition.misfits(inputs, self.rounding)
 
     def may_be_refused(self, term: LossTerm) -> bool:
         """An item of `Samples` is a whole batch, which may hold its own negatives. It must only lose no summand."""

@@ -42,14 +42,22 @@ _COMPARISONS = [
 ]
 
 
+class LayerOperands(NamedTuple):
+    """The magnitudes of a layer's input and weight."""
+
+    input: float = 0.0
+    weight: float = 0.0
+    weight_shape: tuple[int, ...] = ()
+
+
 class ForwardPass(NamedTuple):
     loss: float
     summands: list[Summand]
     counts: dict[CountKey, Count]
     thresholds: set[float]
     """The numbers that floats were compared with, and the lengths of the axes that they were ranked along."""
-    layer_input: float
-    """The magnitude of the input of the last linear or convolutional layer."""
+    last_layer: LayerOperands
+    """The last that is linear or convolutional."""
     eps: float
     """Of the coarsest arithmetic in it."""
     size: int
@@ -69,7 +77,7 @@ def pinned(noise: PinnedNoise | None) -> Iterator[None]:
 class ForwardPasses:
     """At one point. Make it and run it outside the transforms of the call in progress.
 
-    The passes record counts and thresholds, or `with_magnitudes` the summands' magnitudes and the last layer's input.
+    The passes record counts and thresholds, or `with_magnitudes` the summands' magnitudes and those of the last layer.
     """
 
     def __init__(
@@ -121,10 +129,10 @@ class ForwardPasses:
         recorder = CountRecorder(batch.size or 0, set() if self.with_magnitudes else None)
         reader = SummandReader(self.with_magnitudes)
         thresholds: set[float] = set()
-        layer_inputs: deque[Tensor] = deque(maxlen=1)
+        layers: deque[tuple[Tensor, Tensor]] = deque(maxlen=1)
 
-        def note_layer(input: Tensor, *args: object, **kwargs: object) -> NotImplementedType:
-            layer_inputs.append(input)
+        def note_layer(input: Tensor, weight: Tensor, *args: object, **kwargs: object) -> NotImplementedType:
+            layers.append((input, weight))
             return NotImplemented
 
         def read(recorded: tape.Tape) -> ForwardPass:
@@ -136,14 +144,18 @@ class ForwardPasses:
             # A dispatch mode cannot take the Python numbers that the graph has saved as tensors.
             with dispatch_modes.unrecorded():
                 counts = {key: count._replace(number=float(count)) for key, count in recorder.counts().items()}
-                layer_input = magnitude(layer_inputs.pop()) if layer_inputs else 0.0
+                last_layer = _operands(*layers.pop()) if layers else LayerOperands()
                 summands = reader.summands(loss, lambda edge: _gradient_norm(recorded, edge) if differentiates else 0.0)
-                return ForwardPass(float(loss.detach()), summands, counts, thresholds, layer_input, eps, attempt.size)
+                return ForwardPass(float(loss.detach()), summands, counts, thresholds, last_layer, eps, attempt.size)
 
         layer_rules: dict[scope.TorchFunction, scope.Rule] = dict.fromkeys(_LAYERS, note_layer)
         rules = layer_rules if self.with_magnitudes else _threshold_rules(thresholds)
         with scope.changed(rules=scope.with_rules({**reader.rules(), **rules})), recorder.recording():
             return self.runner.on_tape(attempt, batch, dict(zip(self.runner.bound.values, params)), read)
+
+
+def _operands(input: Tensor, weight: Tensor) -> LayerOperands:
+    return LayerOperands(magnitude(input), magnitude(weight), tuple(weight.shape))
 
 
 def _gradient_norm(recorded: tape.Tape, scalar: nodes.Edge) -> float:
