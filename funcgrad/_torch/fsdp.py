@@ -3,7 +3,7 @@
 import functools
 import types
 from collections.abc import Callable, Iterator, MutableMapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +15,17 @@ if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor import DTensor
 
-Cast = Callable[[Any, torch.dtype | None, torch.device | None], Any]
-"""Gives a pytree's floating-point tensors a dtype, and all its tensors a device. None leaves them theirs."""
+T = TypeVar("T")
+
+State = Any
+"""FSDP's private `FSDPState` of a unit, or its `FSDPParamGroup`. Their attributes differ between versions of torch."""
+Hook = Callable[[nn.Module | None, tuple[object, ...], Any], Any]
+"""A forward pre-hook with keyword arguments, or a forward hook."""
+
+
+class Cast(Protocol):
+    def __call__(self, values: T, dtype: torch.dtype | None, device: torch.device | None) -> T:
+        """Give a pytree's floating-point tensors a dtype, and all its tensors a device. None leaves them theirs."""
 
 
 class ManagedParameter(NamedTuple):
@@ -35,13 +44,13 @@ class ManagedParameter(NamedTuple):
         return type(self.sharded._local_tensor) in (Tensor, nn.Parameter)
 
 
-def _groups(state: Any) -> list[Any]:
+def _groups(state: State) -> list[State]:
     """Before torch 2.12, a unit has at most one group of parameters."""
     groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
     return [group for group in groups if group is not None]
 
 
-def _units(model: nn.Module) -> Iterator[tuple[nn.Module, Any]]:
+def _units(model: nn.Module) -> Iterator[tuple[nn.Module, State]]:
     return ((module, module._get_fsdp_state()) for module in model.modules() if is_fsdp2(module))  # type: ignore[operator]
 
 
@@ -79,7 +88,7 @@ class Detachment:
             self.classes.append((module, type(module)))
             self.replace_hooks(module, state, cast)
 
-    def replace_hooks(self, module: nn.Module, state: Any, cast: Cast) -> None:
+    def replace_hooks(self, module: nn.Module, state: State, cast: Cast) -> None:
         policy = state._mp_policy
         dtype = policy.param_dtype if policy.cast_forward_inputs else None
         device = None if state._device.type == "cpu" else state._device
@@ -120,8 +129,6 @@ def _is_registered_forward(value: object) -> bool:
     return namespace.get("__name__", "").startswith("torch.distributed.fsdp")
 
 
-def _hooked(
-    method: Callable[..., Any], before: Callable[..., Any], after: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
+def _hooked(method: Callable[..., object], before: Hook, after: Hook, /, *args: object, **kwargs: object) -> object:
     args, kwargs = before(None, args, kwargs)
     return after(None, args, method(*args, **kwargs))
