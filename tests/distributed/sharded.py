@@ -182,7 +182,7 @@ def assert_reductions(p):
     close(moments.noise_scale, p.alone(funcgrad.grad_moments).noise_scale)
 
 
-def assert_products(p, tolerance=1e-10):
+def assert_products(p, tolerance=1e-10, lanczos_steps=0):
     f, expected = p.call(funcgrad.objective), p.product()
     found = funcgrad.grad_and_hvp(f, f.params, p.sharded_v)
     for value in f(f.params), found.value:
@@ -191,7 +191,13 @@ def assert_products(p, tolerance=1e-10):
     p.assert_equal(found.product, expected, tolerance)
     p.assert_equal(funcgrad.hessian_operator(f) @ p.sharded_v, expected, tolerance)
     alone = funcgrad.ggn_operator(p.alone(funcgrad.objective), max_memory=0)
-    p.assert_equal(funcgrad.ggn_operator(f) @ p.sharded_v, alone @ p.v, tolerance)
+    ours = funcgrad.ggn_operator(f)
+    p.assert_equal(ours @ p.sharded_v, alone @ p.v, tolerance)
+    if lanczos_steps:
+        density = functools.partial(funcgrad.spectral_density, steps=lanczos_steps, probes=1)
+        ref.assert_close(
+            *(density(op, generator=torch.Generator().manual_seed(0)).nodes for op in (ours, alone)), tolerance
+        )
     return found
 
 
@@ -204,7 +210,8 @@ def assert_every_call(p):
 def every_call_on_a_gpt_with_tied_weights(mesh):
     p = gpt(mesh)
     p.options["verify"] = None if mesh.size() == 3 else False
-    assert_every_call(p)
+    assert_reductions(p)
+    assert_products(p, lanczos_steps=2)
     p.assert_trains()
 
 
@@ -214,7 +221,7 @@ def every_call_on_llama(mesh):
     p = llama(mesh)
     p.options["verify"] = None if mesh.size() == 2 else False
     assert_reductions(p)
-    found = assert_products(p, FLOAT32_NORMS)
+    found = assert_products(p, FLOAT32_NORMS, lanczos_steps=2)
     batches = [rows_of(p.batch, *span) for spans in SPANS[mesh.size()] for span in spans]
     f = funcgrad.objective(p.plain, batches, p.loss, forward=p.options["forward"], verify=False)
     alone = funcgrad.grad_and_hvp(f, f.params, p.v)
