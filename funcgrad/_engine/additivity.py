@@ -112,7 +112,7 @@ class LossTerm:
     @property
     def magnitudes(self) -> list[float]:
         """Several paths that end in one tensor count it once."""
-        return [sum({summand.magnitude for summand in own}) for own in self.summands]
+        return [sum({summand.end: summand.magnitude for summand in own}.values()) for own in self.summands]
 
     @property
     def reduces_samples(self) -> bool:

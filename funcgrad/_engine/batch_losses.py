@@ -19,6 +19,7 @@ from funcgrad._data.samples import ListedGroup, SampleGroup, with_rows
 from funcgrad._engine import failures
 from funcgrad._engine.coupling import MOST_SAMPLES, CouplingTest, JoinedSamples
 from funcgrad._engine.forward_passes import ForwardPasses
+from funcgrad._errors import TransformError
 from funcgrad._model import outputs
 from funcgrad._model.bound import BoundModel
 from funcgrad._model.loss import UnknownLoss, is_stock_loss
@@ -40,6 +41,10 @@ _COUPLED = (
     'forward=terms), where terms(model, batch) is the loss with reduction="none". Clipping those bounds no sample\'s '
     "effect, since each is a part of every term. For that, drop the term, or give each sample negatives of its own."
 )
+
+
+class CoupledLoss(ValueError, TransformError):
+    """The loss is unsuitable, and no route is right for it. `check` reports it as it does other refusals."""
 
 
 class BatchLossCheck:
@@ -115,7 +120,7 @@ class BatchLossCheck:
         elif samples is not None:
             self.require_loss(samples.batch)
         if is_coupled:
-            raise ValueError(_COUPLED)
+            raise CoupledLoss(_COUPLED)
         for kind, count in self.seen.items():
             self.examined[kind] = max(count, self.examined.get(kind, 0))
 

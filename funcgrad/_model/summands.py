@@ -63,6 +63,8 @@ class Summand:
     """Whether the graph does not show what its last operation does."""
     is_blank: bool = False
     """Whether it has nothing to add up, as when all labels are ignored."""
+    end: int = 0
+    """It numbers the tensor that the path ends in."""
     magnitude: float = 0.0
     """That of the values in its last operation, before any weight, mask or divisor applies to them."""
     gradient_norm: float = 0.0
@@ -168,6 +170,7 @@ class SummandReader:
         gradient_norm = functools.cache(gradient_norm)
         pending: list[tuple[Edge, Summand, float | None]] = [(root, Summand(0, float(loss.detach())), 1.0)]
         scalars = [root]
+        ends: dict[Edge, int] = {}
         visits = 0
         found = []
         while pending:
@@ -187,7 +190,8 @@ class SummandReader:
                 summand = _with_last_operation(summand, edge)
                 if self.with_magnitudes:
                     norm = gradient_norm(scalars[summand.scalar])
-                    summand = replace(summand, magnitude=_magnitude_at(edge[0]), gradient_norm=norm)
+                    end = ends.setdefault(edge, len(ends))
+                    summand = replace(summand, end=end, magnitude=_magnitude_at(edge[0]), gradient_norm=norm)
                 found.append(replace(summand, entries_behind=behind[edge[0]], is_blank=_is_blank(summand, edge, loss)))
             elif nodes.operation(edge[0]) in ("Sum", "Mean") and nodes.operation(steps[0].operand[0]) != "Stack":
                 # What lies below is a scalar only by chance, as in a squeezed batch of one.

@@ -191,6 +191,12 @@ def test_a_head_of_zeros_gives_equal_losses_that_are_not_constant():
     ref.assert_close(funcgrad.per_sample_grads(model, batch, forward=forward), ref.loop_rows(model, batch, forward))
 
 
+def test_jacobians_of_a_loop_over_equal_samples():
+    model, x = nn.Linear(4, 3), torch.randn(2, 4).repeat(2, 1)
+    found = funcgrad.per_sample_jacobians(model, x, forward=lambda m, x: torch.stack([m(row).sin() for row in x]))
+    ref.assert_close(found["bias"], model(x).detach().cos().diag_embed())
+
+
 def test_a_softmax_over_the_samples_in_the_model():
     model, (x, _, y) = problem()
     with refused():
