@@ -14,7 +14,7 @@ from funcgrad._curvature.verification import ProductResult
 from funcgrad._engine.plan import Attempt
 from funcgrad._engine.sample_routes import Chunk, SampleProblem
 from funcgrad._factors.factors import Uses
-from funcgrad._factors.parameter_grads import ParameterGrads, widened
+from funcgrad._factors.parameter_grads import ParameterGrads, accumulator_like
 from funcgrad._model.bound import Evaluation
 from funcgrad._runtime.autocast import without_autocast
 from funcgrad._runtime.sizes import norms_of
@@ -142,7 +142,7 @@ class FisherProduct(BatchProduct):
         self.chunk: Callable[[], Chunk] = lambda: chunk
         self.count = len(chunk.places)
         self.chosen = chosen
-        self.likes = [widened(p) for p in params]
+        self.likes = [accumulator_like(p) for p in params]
         self.grads: list[ParameterGrads] | None = self.chosen_grads(chunk.uses)
         for _, factors in chunk.uses:
             self.precision = max(self.precision, torch.finfo(factors.cotangent.dtype).eps)

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from funcgrad._curvature.batch_products import BatchProduct
-from funcgrad._curvature.frozen import Frozen
+from funcgrad._curvature.frozen import FrozenState
 from funcgrad._curvature.linearised import Lineariser, NoProgram
 from funcgrad._errors import TransformError, warn
-from funcgrad._factors.factors import write_rows
+from funcgrad._factors.factors import write_grads
 from funcgrad._linalg.linear_maps import LinearMap
 from funcgrad._linalg.space import Space
 from funcgrad._programs.program import Program
@@ -30,7 +30,7 @@ class Recomputed:
     """A batch that runs again for each product, with the state and the random numbers of its first run."""
 
     def __init__(
-        self, product: BatchProduct, frozen: Frozen, spool: Spool, lineariser: Callable[[], Lineariser]
+        self, product: BatchProduct, frozen: FrozenState, spool: Spool, lineariser: Callable[[], Lineariser]
     ) -> None:
         self.product = product
         self.frozen = frozen
@@ -56,7 +56,7 @@ class Recomputed:
         with self.frozen.restored(), self.random.replayed():
             for items, uses in self.product.multiply(stacks):
                 with autocast.without_autocast(outs[0].device):
-                    write_rows(uses, [out[items.start : items.stop] for out in outs], add)
+                    write_grads(uses, [out[items.start : items.stop] for out in outs], add)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -96,7 +96,7 @@ class BatchSum(LinearMap):
 class PieceBuilder:
     """Makes the pieces of a `BatchSum` within `room` bytes. `freeze` runs when the first batch has to be kept."""
 
-    def __init__(self, params: list[Tensor], space: Space, room: float, freeze: Callable[[], Frozen]) -> None:
+    def __init__(self, params: list[Tensor], space: Space, room: float, freeze: Callable[[], FrozenState]) -> None:
         self.params = params
         self.room = room
         self.freeze = functools.cache(freeze)

@@ -12,7 +12,7 @@ from funcgrad._state import module_locks
 from funcgrad._torch import saved
 
 
-class Frozen:
+class FrozenState:
     """The caller substitutes other tensors for those in `replaced`, so they and their views need no copies."""
 
     def __init__(self, roots: Iterable[object], replaced: list[Tensor]) -> None:

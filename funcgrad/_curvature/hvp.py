@@ -21,7 +21,7 @@ from funcgrad._curvature.sharded import ShardedSource
 from funcgrad._curvature.term_products import term_products
 from funcgrad._curvature.terms import FunctionTerm, Term
 from funcgrad._engine.outcome import Outcome
-from funcgrad._factors.factors import dense_rows, write_rows
+from funcgrad._factors.factors import dense_grads, write_grads
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.arguments import check_chunk_size
 from funcgrad._runtime.devices import wide_dtype
@@ -199,9 +199,9 @@ class _Total:
     def add(self, columns: range, outcome: Outcome, weight: float) -> None:
         uses = [(index, factors.scaled(weight)) for index, factors in outcome.uses]
         if self.functional:
-            self.parts.append(dense_rows(uses, self.params, len(columns)))
+            self.parts.append(dense_grads(uses, self.params, len(columns)))
         else:
-            write_rows(uses, [total[columns.start : columns.stop] for total in self.sums], add=self.started)
+            write_grads(uses, [total[columns.start : columns.stop] for total in self.sums], add=self.started)
         if columns.stop == self.tangents.count:
             self.end_batch()
 

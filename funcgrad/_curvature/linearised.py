@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.fx import Graph
 
 from funcgrad._curvature.batch_products import BatchProduct
-from funcgrad._factors.factors import Uses, tensors_of, with_tensors, write_rows
+from funcgrad._factors.factors import Uses, tensors_of, with_tensors, write_grads
 from funcgrad._linalg.space import Space
 from funcgrad._programs import graph
 from funcgrad._programs.constants import Copies, FrozenValues
@@ -60,7 +60,7 @@ class Lineariser:
         recorded_graph, outputs, uses = recorded
         product.precision = max(product.precision, graph.precision(recorded_graph))
         with autocast.without_autocast(self.likes[0].device):
-            write_rows(uses, expected := self.empty_products())
+            write_grads(uses, expected := self.empty_products())
             uses.clear()
             program = Program.assemble(recorded_graph, outputs, self.likes)
             key = program.code.key()

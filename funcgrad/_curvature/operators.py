@@ -8,7 +8,7 @@ from torch import Tensor
 
 from funcgrad._curvature.batch_products import FisherProduct, RelativeWeights, TermProduct
 from funcgrad._curvature.batch_sum import BatchSum, PieceBuilder
-from funcgrad._curvature.frozen import Frozen
+from funcgrad._curvature.frozen import FrozenState
 from funcgrad._curvature.gauss_newton import GAUSS_NEWTON
 from funcgrad._curvature.hessian import HESSIAN
 from funcgrad._curvature.objective import (
@@ -27,7 +27,7 @@ from funcgrad._data.samples import expected_count, stream_samples
 from funcgrad._engine.request import SampleRequest
 from funcgrad._engine.sample_routes import SampleProblem
 from funcgrad._linalg.linear_maps import LinearCombination
-from funcgrad._linalg.operator import Operator, from_sum
+from funcgrad._linalg.operator import Operator, from_matrix
 from funcgrad._linalg.space import Space
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.all_reduce import all_reduce_on_exit
@@ -168,7 +168,7 @@ def _from_terms(
     check_max_memory(max_memory)
     require_values(params)
     with f.sharded.at(f.params if params is None else params, copies=True) as sharded_pass:
-        return from_sum(LinearCombination.of(ShardedMatrix(name, matrix, sharded_pass, progress)))
+        return from_matrix(LinearCombination.of(ShardedMatrix(name, matrix, sharded_pass, progress)))
 
 
 class _OperatorBuilder:
@@ -197,11 +197,13 @@ class _OperatorBuilder:
             self.space = Space.of(self.params, self.spec)
         self.room = free_bytes(leaves[0].device) / 3 if max_memory is None else max_memory
 
-    def freeze(self) -> Frozen:
+    def freeze(self) -> FrozenState:
         if self.stream is None:
-            return Frozen([self.f], self.params)
+            return FrozenState([self.f], self.params)
         bound = self.stream.source.bound
-        return Frozen([bound.model, bound.loss, bound.forward, self.stream.source.penalty], [*bound.originals.values()])
+        return FrozenState(
+            [bound.model, bound.loss, bound.forward, self.stream.source.penalty], [*bound.originals.values()]
+        )
 
     @contextlib.contextmanager
     def building(self) -> Iterator[PieceBuilder]:
@@ -212,7 +214,7 @@ class _OperatorBuilder:
         ranks = self.stream.source.ranks if self.stream else None
         precision = builder.precision if ranks is None else max(ranks.gather(lambda: builder.precision))
         total = BatchSum(self.name, self.space, precision, builder.pieces, scale, self.chunk_size, ranks)
-        return from_sum(LinearCombination.of(total))
+        return from_matrix(LinearCombination.of(total))
 
     def from_terms(self, matrix: CurvatureKind, args: Sequence[PyTree], progress: bool) -> Operator:
         stream = self.stream

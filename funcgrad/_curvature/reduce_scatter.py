@@ -21,7 +21,7 @@ from funcgrad._curvature.terms import Term
 from funcgrad._engine.plan import Attempt
 from funcgrad._engine.tape import Root
 from funcgrad._engine.verification import RouteResult
-from funcgrad._factors.factors import Dense, Uses, write_rows
+from funcgrad._factors.factors import Dense, Uses, write_grads
 from funcgrad._model.bound import Evaluation
 from funcgrad._primitives.kernel import dense
 from funcgrad._runtime.autocast import without_autocast
@@ -61,7 +61,7 @@ class _Pass:
         for row, index in sorted(by_place):
             whole = self.sums.empty(index)
             with without_autocast(whole.device):
-                write_rows(by_place[row, index], [whole[None]])
+                write_grads(by_place[row, index], [whole[None]])
             self.sums.add(index, whole if weight == 1 else whole.mul_(weight), row)
             del whole
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from funcgrad._curvature.batch_products import RelativeWeights, TermProduct
-from funcgrad._curvature.frozen import Frozen
+from funcgrad._curvature.frozen import FrozenState
 from funcgrad._curvature.hessian import HESSIAN
 from funcgrad._curvature.products import CurvatureKind
 from funcgrad._curvature.sharded import ShardedPass
@@ -33,7 +33,7 @@ class ShardedMatrix(LinearMap):
         self.sums = sharded_pass.sums()
         self.weights = RelativeWeights()
         self.batches: list[tuple[TermProduct, RandomState]] = []
-        self.frozen = Frozen(
+        self.frozen = FrozenState(
             [bound.model, bound.loss, bound.forward, stream.source.penalty], [*bound.originals.values()]
         )
         products = sharded_pass.products()

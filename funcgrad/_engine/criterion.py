@@ -6,9 +6,9 @@ from funcgrad._engine.tape import Tape
 from funcgrad._model.prediction import Output, walk_back
 from funcgrad._primitives.second_order_op import second_order_op_of
 from funcgrad._rules import scope
-from funcgrad._torch import graph, nodes
+from funcgrad._torch import grad_mode, nodes
 
-_TWICE_DIFFERENTIABLE = graph.SAME_IN_BOTH_MODES | {
+_TWICE_DIFFERENTIABLE = grad_mode.SAME_IN_BOTH_MODES | {
     *("MseLoss", "BinaryCrossEntropy", "BinaryCrossEntropyWithLogits", "SmoothL1Loss", "HuberLoss", "LogSigmoid"),
     *("Abs", "Clamp", "ClampMin", "Logsumexp", "Xlogy", "Log1P"),
 }

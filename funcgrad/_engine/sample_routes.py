@@ -26,7 +26,7 @@ from funcgrad._engine.sample_verification import SampleResult, WorkCheck
 from funcgrad._engine.tape import Differentiator, Work
 from funcgrad._engine.verification import refusal
 from funcgrad._errors import TransformError
-from funcgrad._factors.factors import Dense, Uses, dense_rows, write_rows
+from funcgrad._factors.factors import Dense, Uses, dense_grads, write_grads
 from funcgrad._model.bound import BoundModel
 from funcgrad._model.model_state import ModelState
 from funcgrad._rules import scope
@@ -285,10 +285,10 @@ class SampleProblem(SamplePasses):
         for index, hooks in self.hooks.items():
             own, param = [(0, factors) for i, factors in uses if i == index], self.params[index]
             if self.differentiator.functional:
-                (grads,) = dense_rows(own, [param], count)
+                (grads,) = dense_grads(own, [param], count)
             else:
                 grads = param.new_empty((count, *param.shape))
-                write_rows(own, [grads])
+                write_grads(own, [grads])
             for hook in hooks:
                 grads = torch.stack([grad if (result := hook(grad)) is None else result for grad in grads])
             uses = [*(use for use in uses if use[0] != index), (index, Dense(None, grads))]

@@ -28,7 +28,7 @@ from funcgrad._primitives.kernel import Tensors, dense, spread
 from funcgrad._rules import scope
 from funcgrad._rules.checkpoint import checkpoint, checkpointed
 from funcgrad._runtime.interrupts import Undo
-from funcgrad._torch import flat_transforms, graph, levels
+from funcgrad._torch import flat_transforms, grad_mode, levels
 
 Evaluate = Callable[[Sequence[Tensor]], AbstractContextManager[Evaluation]]
 """Runs a forward pass with these parameters. Its stand-ins stay in place inside the context."""
@@ -170,7 +170,7 @@ class Tape:
         if create_graph is None:
             create_graph = self.order > 1
             if self.order == 2 and not self.functional and "jvp" in levels.transforms():
-                create_graph = not graph.ignores_grad_mode([self.loss])
+                create_graph = not grad_mode.ignores_grad_mode([self.loss])
         retain_graph = retain_graph or (create_graph and self.functional)
         scope.note_inner_derivative()
         return _grad([roots[i] for i in live], [cotangents[i] for i in live], inputs, retain_graph, create_graph)

@@ -14,7 +14,7 @@ from funcgrad._engine import failures
 from funcgrad._engine.plan import Attempt
 from funcgrad._errors import TransformError, warn_unverified
 from funcgrad._factors.factors import Uses
-from funcgrad._factors.parameter_grads import ParameterGrads, widened
+from funcgrad._factors.parameter_grads import ParameterGrads, accumulator_like
 from funcgrad._model.bound import BoundModel
 from funcgrad._rules import registry
 from funcgrad._runtime import autocast
@@ -185,7 +185,7 @@ def _kind_of_batch(batch: Batch) -> object:
 def dense_gradient(uses: Uses, index: int, param: Tensor, sample: int) -> Tensor:
     """One sample's gradient for one parameter, in float32 or better."""
     own = [(0, factors.part(slice(sample, sample + 1))) for i, factors in uses if i == index]
-    (grads,) = ParameterGrads.each(own, [widened(param.detach())], 1)
+    (grads,) = ParameterGrads.each(own, [accumulator_like(param.detach())], 1)
     with autocast.without_autocast(param.device):
         grad = grads.dense().view(grads.like.shape)
     return torch.view_as_complex(grad) if param.is_complex() else grad

@@ -355,7 +355,7 @@ Uses = list[tuple[int, Factors]]
 """Factors, each with the index of its parameter. A parameter's gradient is the sum over its uses."""
 
 
-def write_rows(uses: Iterable[tuple[int, Factors]], outs: list[Tensor], add: bool = False) -> None:
+def write_grads(uses: Iterable[tuple[int, Factors]], outs: list[Tensor], add: bool = False) -> None:
     """Fill each parameter's per-sample gradients; zeros where it has no use."""
     unset = set() if add else set(range(len(outs)))
     # An embedding goes last: adding to gradients that a tied layer has written saves filling them with zeros.
@@ -378,7 +378,7 @@ def with_tensors(uses: Uses, tensors: Iterable[Tensor]) -> Uses:
     return [(i, f.with_tensors(None if f.input is None else take(), take())) for i, f in uses]
 
 
-def dense_rows(uses: Uses, params: Sequence[Tensor], count: int) -> list[Tensor]:
+def dense_grads(uses: Uses, params: Sequence[Tensor], count: int) -> list[Tensor]:
     """The per-sample gradients, by out-of-place operations that an outer transform can follow."""
     grads = {index: factors.cotangent for index, factors in uses}
     return [grads[i] if i in grads else p.new_zeros((count, *p.shape)) for i, p in enumerate(params)]

@@ -19,7 +19,7 @@ from funcgrad._factors.factors import (
     OuterProducts,
     Uses,
     slices_that_fit,
-    write_rows,
+    write_grads,
 )
 from funcgrad._runtime import tensor_cores, tuning
 from funcgrad._runtime.devices import wide_dtype
@@ -27,7 +27,7 @@ from funcgrad._runtime.memory import allocate
 from funcgrad._torch import matmul
 
 
-def widened(param: Tensor) -> Tensor:
+def accumulator_like(param: Tensor) -> Tensor:
     """A tensor without memory of its own, like the parameter's gradient in a reduction: real, and float32 or better."""
     real = torch.view_as_real(param) if param.is_complex() else param
     return real.new_empty_strided(real.shape, (0,) * real.ndim, dtype=wide_dtype(real.dtype))
@@ -124,7 +124,7 @@ class ParameterGrads:
         if out is None and self.is_dense:
             return self.uses[0].cotangent.reshape(self.count, self.size).to(self.like.dtype)
         out = allocate((self.count, self.size), self.like) if out is None else out
-        write_rows([(0, use) for use in self.uses], [out.view(self.count, *self.like.shape)])
+        write_grads([(0, use) for use in self.uses], [out.view(self.count, *self.like.shape)])
         return out
 
     def pieces(self) -> Iterator[tuple[slice, Tensor]]:

@@ -14,7 +14,7 @@ import torch
 from funcgrad._files.container import File, FileReader, FileWriter
 from funcgrad._files.matrices import read_matrix, write_matrix
 from funcgrad._linalg.linear_maps import LinearCombination
-from funcgrad._linalg.operator import Operator, from_sum
+from funcgrad._linalg.operator import Operator, from_matrix
 from funcgrad._torch import levels
 
 
@@ -43,7 +43,7 @@ def load(file: File, *, device: torch.device | str | int | None = None) -> Opera
     with levels.outside_inference_mode(), torch.device("cpu"):
         reader = FileReader(file, where)
         with reader.reporting_damage():
-            return from_sum(read_matrix(reader.description, reader))
+            return from_matrix(read_matrix(reader.description, reader))
 
 
 def save(matrix: LinearCombination, file: File) -> None:

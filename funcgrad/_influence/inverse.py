@@ -12,7 +12,7 @@ from funcgrad._curvature.operators import GAUSS_NEWTON_NAME
 from funcgrad._data.loaders import in_dataset_order
 from funcgrad._linalg.blocks import BlockDiagonal
 from funcgrad._linalg.estimates import trace
-from funcgrad._linalg.operator import Operator, sum_of
+from funcgrad._linalg.operator import Operator, matrix_of
 from funcgrad._samples.reduction import Reduction
 from funcgrad._trees.tree import PyTree, without_compile_prefix
 
@@ -21,7 +21,7 @@ RELATIVE_DAMPING = 5.0
 
 
 def require_same_parameters(op: Operator, job: Reduction, name: str) -> None:
-    space, shapes = sum_of(op, name).space, {name: p.shape for name, p in job.values.items()}
+    space, shapes = matrix_of(op, name).space, {name: p.shape for name, p in job.values.items()}
     if any(p.is_complex() for p in job.values.values()):
         raise TypeError(f"A {name} needs real parameters. Leave the complex ones out with params=.")
     is_flat = space.is_vector and space.size == sum(map(math.prod, shapes.values()))
@@ -50,7 +50,7 @@ def damped_inverse(
     if curvature is None:
         curvature = _ekfac(job, data)
     require_same_parameters(curvature, job, "curvature")
-    matrix = sum_of(curvature)
+    matrix = matrix_of(curvature)
     approximation = None
     scale, part = matrix.sole_part() or (0.0, None)
     if getattr(part, "name", None) == GAUSS_NEWTON_NAME and not isinstance(part, BlockDiagonal) and scale > 0:

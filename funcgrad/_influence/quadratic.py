@@ -13,7 +13,7 @@ from funcgrad._influence.eval_mode import eval_mode
 from funcgrad._influence.inverse import damped_inverse, require_same_parameters
 from funcgrad._linalg.blocks import Block, BlockDiagonal, DiagonalBlock
 from funcgrad._linalg.kronecker import KroneckerBlock
-from funcgrad._linalg.operator import Operator, sum_of
+from funcgrad._linalg.operator import Operator, matrix_of
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.outputs import projection
 from funcgrad._model.parameters import Selection
@@ -131,7 +131,7 @@ class _QuadraticForm:
         self.job = job
         self.op = op
         self.blocks = _blocks_of(op, job)
-        if sum_of(op).ranks is not None:
+        if matrix_of(op).ranks is not None:
             raise ValueError(
                 "This matrix is spread over a group, whose ranks must all multiply the same vectors, but here each has "
                 "samples of its own. Pass a kfac_operator or diagonal_operator, which every rank holds whole."
@@ -164,7 +164,7 @@ def _blocks_of(op: Operator, job: Reduction) -> list[Block] | None:
 
     None unless it is diagonal in known bases.
     """
-    matrix = sum_of(op)
+    matrix = matrix_of(op)
     scale, part = matrix.sole_part() or (0.0, None)
     if not isinstance(part, BlockDiagonal) or part.space.shapes != [like.shape for like in job.likes]:
         return None

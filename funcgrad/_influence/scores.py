@@ -16,7 +16,7 @@ from funcgrad._influence.inverse import damped_inverse
 from funcgrad._influence.ranking import TopInfluence, top_scores
 from funcgrad._influence.tokens import TokenDots
 from funcgrad._linalg.blocks import BlockDiagonal
-from funcgrad._linalg.operator import Operator, sum_of
+from funcgrad._linalg.operator import Operator, matrix_of
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
 from funcgrad._runtime import interrupts
@@ -105,7 +105,7 @@ def influence(
         capacity = max(1, int(min(room // query_bytes, 1 << 30)))
         if job.ranks is not None:
             capacity = min(job.ranks.gather(lambda: capacity))
-        has_closed_form = all(isinstance(part, BlockDiagonal) for _, part in sum_of(inverse).parts)
+        has_closed_form = all(isinstance(part, BlockDiagonal) for _, part in matrix_of(inverse).parts)
         step = min(capacity, ALWAYS_FITS // query_bytes) if has_closed_form else capacity // _VECTORS_OF_A_SOLVE
         with job.all_reduce_on_exit():
             # Several passes read copies, so that each finds the same samples, also if the loader augments them.
@@ -116,7 +116,7 @@ def influence(
                 spooled = [group.kept(spool) for group in merge_tiny_batches(job.groups(data))]
         scores = PerSample()
         indices = PerSample()
-        for places, directions in query_rows(query_job, queries, min(capacity, count or capacity)):
+        for places, directions in query_grads(query_job, queries, min(capacity, count or capacity)):
             for piece in directions.split(max(1, step)):
                 piece.copy_((inverse @ piece.T).T)
             with job.all_reduce_on_exit():
@@ -144,7 +144,7 @@ def _check(job: Reduction, queries: int | None, samples: int | None, top_k: int 
         require_memory([(size, job.widest.device)], f"{queries:,} x {samples:,} scores", "Pass top_k=.")
 
 
-def query_rows(job: Reduction, queries: PyTree, capacity: int) -> Iterator[tuple[list[int], Tensor]]:
+def query_grads(job: Reduction, queries: PyTree, capacity: int) -> Iterator[tuple[list[int], Tensor]]:
     """The gradients of up to `capacity` queries at a time, flat, in one buffer."""
     buffer = allocate((capacity, sum(like.numel() for like in job.likes)), job.widest)
     columns = buffer.split([like.numel() for like in job.likes], 1)

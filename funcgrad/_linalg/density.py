@@ -10,7 +10,7 @@ from torch import Tensor
 
 from funcgrad._linalg.lanczos import LanczosRecurrence, gauss_rule
 from funcgrad._linalg.multiplier import dense_matrix, solver_run
-from funcgrad._linalg.operator import Operator, ranks_fail_together, sum_of
+from funcgrad._linalg.operator import Operator, matrix_of, ranks_fail_together
 from funcgrad._linalg.vectors import as_like
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.arguments import check_count
@@ -65,7 +65,7 @@ def spectral_density(
     """
     check_count("steps", steps)
     check_count("probes", probes)
-    matrix = sum_of(op)
+    matrix = matrix_of(op)
     size = matrix.space.whole.size
     is_small = size <= min(steps * probes, 2048)
     with solver_run(matrix, generator, progress, size if is_small else steps * probes) as A:

@@ -16,7 +16,7 @@ from funcgrad._linalg import vectors
 from funcgrad._linalg.arguments import read_vectors
 from funcgrad._linalg.lanczos import LanczosRecurrence, gauss_rule, largest_weight
 from funcgrad._linalg.multiplier import Multiplier, dense_matrix, orthonormalise, solver_run
-from funcgrad._linalg.operator import Operator, ranks_fail_together, sum_of
+from funcgrad._linalg.operator import Operator, matrix_of, ranks_fail_together
 from funcgrad._linalg.systems import finite_rows
 from funcgrad._linalg.vectors import as_like, norms, on_host
 from funcgrad._runtime import interrupts
@@ -92,7 +92,7 @@ def eigenpairs(
     wanted = 3 * k + 24 if basis_size is None else basis_size
     check_count("max_products", budget, k)
     check_count("basis_size", wanted, k + 6)
-    with solver_run(sum_of(op), generator, progress) as A:
+    with solver_run(matrix_of(op), generator, progress) as A:
         if k > A.size:
             raise ValueError(f"k is {k}, but the operator has only {A.size} eigenvalues. Ask for fewer.")
         near = _read_start(A, start)

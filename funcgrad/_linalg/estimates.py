@@ -14,7 +14,7 @@ from torch import Tensor
 from funcgrad._errors import ConvergenceError
 from funcgrad._linalg import vectors
 from funcgrad._linalg.multiplier import Multiplier, orthonormalise, solver_run
-from funcgrad._linalg.operator import Operator, ranks_fail_together, sum_of
+from funcgrad._linalg.operator import Operator, matrix_of, ranks_fail_together
 from funcgrad._linalg.vectors import inner
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.arguments import check_count, check_tolerance
@@ -71,7 +71,7 @@ def trace(
     Estimate(value=10, stderr=0, products=5)
     """
     budget = _Budget(products, tol, max_products)
-    with solver_run(sum_of(op), generator, progress, budget.expected(op)) as A:
+    with solver_run(matrix_of(op), generator, progress, budget.expected(op)) as A:
         if (value := A.matrix.trace()) is not None:
             return exact_estimate(A, value)
         return _estimate(A, lambda entries: vectors.total(entries).to(widest_float(entries.device)), budget)
@@ -111,7 +111,7 @@ def diagonal(
     tensor([2., 2., 2.])
     """
     budget = _Budget(products, tol, max_products)
-    with solver_run(sum_of(op), generator, progress, budget.expected(op)) as A:
+    with solver_run(matrix_of(op), generator, progress, budget.expected(op)) as A:
         if (value := A.matrix.diagonal()) is not None:
             return exact_estimate(A, value)
         try:

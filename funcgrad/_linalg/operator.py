@@ -129,7 +129,7 @@ class Operator:
     def __matmul__(self, V: PyTree) -> PyTree:
         if isinstance(V, Operator):
             raise TypeError("The product of two operators is not symmetric. Write A @ (B @ V).")
-        return multiply(sum_of(self), V)
+        return multiply(matrix_of(self), V)
 
     def __add__(self, other: "Operator") -> "Operator":
         if not isinstance(other, Operator):
@@ -143,7 +143,7 @@ class Operator:
                 f"Cannot add {self!r} and {other!r}: their parameters differ in names, order or shapes. Make both with "
                 f"the same params=."
             )
-        return from_sum(sum_of(self).plus(sum_of(other)))
+        return from_matrix(matrix_of(self).plus(matrix_of(other)))
 
     def __radd__(self, other: "Operator | Literal[0]") -> "Operator":
         # `sum` starts from zero.
@@ -155,7 +155,7 @@ class Operator:
         matrix = self._sum.scaled(read_number(factor, "The factor"))
         if (coefficients := self._differentiable([factor])) is not None:
             coefficients = coefficients.times(self._scalar(factor))
-        return from_sum(matrix, coefficients)
+        return from_matrix(matrix, coefficients)
 
     __rmul__ = __mul__
 
@@ -185,7 +185,7 @@ class Operator:
         if (coefficients := self._differentiable([own for _, own in amounts])) is not None:
             scalars = {id(own): self._scalar(own) for _, own in amounts}
             coefficients = coefficients.damped([scalars[id(own)] for _, own in amounts])
-        return from_sum(matrix, coefficients)
+        return from_matrix(matrix, coefficients)
 
     def _differentiable(self, given: Sequence[Scalar]) -> Coefficients | None:
         """The present coefficients, if a derivative follows them or any of the new numbers."""
@@ -219,7 +219,7 @@ class Operator:
         >>> Operator(lambda v: v.flip(0), 2).scaled(torch.tensor([2.0, 3.0])).to_dense().tolist()
         [[0.0, 6.0], [6.0, 0.0]]
         """
-        matrix = sum_of(self)
+        matrix = matrix_of(self)
         given = read_vectors(d, matrix.space, "d")
         if any(map(needs_derivative, given.stacks)):
             raise ValueError("An Operator is one fixed matrix, so it has no derivative in d. Detach d.")
@@ -227,7 +227,7 @@ class Operator:
         with plain_arithmetic(entries.device):
             if not matrix.space.holds_everywhere(entries.isfinite()):
                 raise ValueError("d holds NaN or infinity. Pass a finite vector.")
-            return from_sum(scaled(matrix, entries))
+            return from_matrix(scaled(matrix, entries))
 
     def inverse(
         self, *, tol: float | None = None, max_iterations: int = 2000, preconditioner: "Operator | PyTree | None" = None
@@ -248,9 +248,9 @@ class Operator:
         >>> Operator(lambda v: v.flip(0), 2).damped(3).inverse() @ torch.ones(2)
         tensor([0.2500, 0.2500])
         """
-        matrix = sum_of(self)
+        matrix = matrix_of(self)
         settings = SolveSettings(tol, max_iterations, read_preconditioner(preconditioner, matrix.space))
-        return from_sum(matrix.power(-1) or LinearCombination.of(Inverse(matrix, settings)))
+        return from_matrix(matrix.power(-1) or LinearCombination.of(Inverse(matrix, settings)))
 
     def power(self, p: float) -> "Operator":
         """The matrix with the same eigenvectors, and each eigenvalue to the power `p`.
@@ -263,20 +263,20 @@ class Operator:
         """
         if needs_derivative(p):
             raise ValueError("An Operator is one fixed matrix, so it has no derivative in p. Detach p.")
-        result = sum_of(self).power(read_number(p, "p"))
+        result = matrix_of(self).power(read_number(p, "p"))
         if result is None:
             raise ValueError(
                 f"{self!r} has no closed form for its powers. Those of kfac_operator and diagonal_operator have one, "
                 f"also when scaled and damped by positive amounts. Here use op.inverse(), op @ (op @ v), or eigenpairs."
             )
-        return from_sum(result)
+        return from_matrix(result)
 
     @interrupts.safe
     @ranks_fail_together
     def to_dense(self, *, chunk_size: int | None = None, progress: bool = False) -> Tensor:
         """The matrix `(n, n)`, from products with `chunk_size` unit vectors at a time."""
         check_chunk_size(chunk_size)
-        matrix = sum_of(self)
+        matrix = matrix_of(self)
         space = matrix.space
         n = space.whole.size
         row = n * space.widest.element_size()
@@ -315,7 +315,7 @@ class Operator:
         # The one import of a higher package: a file must know every kind of matrix, also those that come from models.
         from funcgrad._files.operator_files import save
 
-        save(sum_of(self), file)
+        save(matrix_of(self), file)
 
     def _fields(self) -> list[tuple[str, str]]:
         return [
@@ -332,14 +332,14 @@ class Operator:
         return html_table("Operator", self._fields())
 
 
-def from_sum(matrix: LinearCombination, coefficients: Coefficients | None = None) -> Operator:
+def from_matrix(matrix: LinearCombination, coefficients: Coefficients | None = None) -> Operator:
     op = Operator.__new__(Operator)
     op._sum = matrix  # noqa: SLF001
     op._coefficients = coefficients  # noqa: SLF001
     return op
 
 
-def sum_of(op: object, name: str = "op") -> LinearCombination:
+def matrix_of(op: object, name: str = "op") -> LinearCombination:
     """For a use that has no derivative in the scale or the damping."""
     matrix, coefficients = with_coefficients(op, name)
     if coefficients is not None:
@@ -371,7 +371,7 @@ def read_preconditioner(given: Operator | PyTree | None, space: Space) -> Linear
     if given is None:
         return None
     if isinstance(given, Operator) or callable(given):
-        matrix = sum_of(given, "preconditioner")
+        matrix = matrix_of(given, "preconditioner")
         if matrix.space.size != space.size:
             raise ValueError(
                 f"preconditioner has {matrix.space.size} rows. Pass one with {space.size}, like the operator."

@@ -12,7 +12,7 @@ from funcgrad._errors import ConvergenceError
 from funcgrad._linalg.arguments import read_vectors
 from funcgrad._linalg.linear_maps import LinearCombination
 from funcgrad._linalg.multiplier import solver_run
-from funcgrad._linalg.operator import Operator, ranks_fail_together, read_preconditioner, sum_of
+from funcgrad._linalg.operator import Operator, matrix_of, ranks_fail_together, read_preconditioner
 from funcgrad._linalg.systems import SolveSettings, finite_rows, solve_rows
 from funcgrad._primitives.kernel import BatchedKernel, Tensors
 from funcgrad._runtime import interrupts
@@ -88,7 +88,7 @@ def solve(
     """
     if negative_curvature not in ("solve", "stop"):
         raise ValueError(f'negative_curvature is {negative_curvature!r}. Pass "solve" or "stop".')
-    matrix = sum_of(op)
+    matrix = matrix_of(op)
     space = matrix.space
     settings = SolveSettings(
         tol, max_iterations, read_preconditioner(preconditioner, space), negative_curvature == "stop"

@@ -75,7 +75,9 @@ class ModelState:
         copies = copies or bool(self.snapshot.scripted)
         tensors = self.snapshot.tensors
         with calls.disable_torch_function():
-            stand_ins = {key: registry.routed(Tensor.clone, t) if copies else t for key, t in given.items()}
+            stand_ins = {
+                key: registry.call_with_all_rules(Tensor.clone, t) if copies else t for key, t in given.items()
+            }
             derived = DerivedTensors({key: tensors[key] for key in given if key in tensors}, tensors, stand_ins)
             stand_ins |= derived.stand_ins
             writable = tensors.values() if copies else self.buffers

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from funcgrad._runtime import autocast
-from funcgrad._torch import compiled, dispatch, graph, levels
+from funcgrad._torch import compiled, dispatch, grad_mode, levels
 
 Operand = Any
 """A tensor, or None for one that is absent or zero. Each kernel knows which of its operands can be None."""
@@ -201,7 +201,7 @@ def pull_back(formula: Formula, inputs: Tensors, cotangents: Tensors, wanted: Se
     def selected(*values: Tensor) -> list[Tensor]:
         nonlocal create_graph
         outputs = partial(*values)
-        if in_forward_mode and not graph.ignores_grad_mode(outputs):
+        if in_forward_mode and not grad_mode.ignores_grad_mode(outputs):
             create_graph = True
         return [outputs[i] for i in live]
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from funcgrad._factors.factors import Uses, tensors_of, with_tensors, write_rows
+from funcgrad._factors.factors import Uses, tensors_of, with_tensors, write_grads
 from funcgrad._programs import graph, linear_rewrites, steps
 from funcgrad._programs.execution import Executable
 from funcgrad._programs.operands import Argument, mapped, mapped_call
@@ -168,7 +168,7 @@ class Program:
 
     def run_single(self, inputs: list[Tensor], constants: list[Tensor], outs: list[Tensor], add: bool) -> None:
         def emit(index: int, uses: Uses) -> None:
-            write_rows(uses, [outs[index]], add)
+            write_grads(uses, [outs[index]], add)
 
         self.code.run([*inputs, *constants], emit)
 
@@ -190,5 +190,5 @@ class Program:
             return False
         uses = with_tensors(found, tensors)
         for index, group in itertools.groupby(uses, lambda use: use[0]):
-            write_rows([(0, factors) for _, factors in group], [outs[index]], add)
+            write_grads([(0, factors) for _, factors in group], [outs[index]], add)
         return True

@@ -11,7 +11,7 @@ from funcgrad._primitives.segments import Extreme, SegmentSum
 from funcgrad._rules import scope
 from funcgrad._rules.autocast import autocast_as
 from funcgrad._rules.operands import Result
-from funcgrad._rules.registry import redirects, routed, rule
+from funcgrad._rules.registry import call_with_all_rules, redirects, rule
 from funcgrad._torch import calls, levels
 
 
@@ -88,7 +88,7 @@ def _embedding_bag(
             raise TransformError("An embedding bag with scale_grad_by_freq=True cannot run under torch.func.")
         return NotImplemented
     padding = -1 if padding_idx is None else padding_idx % len(weight)
-    rows = routed(torch.embedding, weight, indices, padding)
+    rows = call_with_all_rules(torch.embedding, weight, indices, padding)
     if per_sample_weights is not None:
         rows = rows * per_sample_weights[:, None]
     # Padding, and what lies beyond the last offset, go to one more bag, which is dropped.

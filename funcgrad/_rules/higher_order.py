@@ -18,7 +18,7 @@ _Body = Callable[..., PyTree]
 
 
 def _is_true(condition: Tensor | bool, name: str) -> bool:
-    if isinstance(condition, Tensor) and levels.is_batched(condition) and levels.unanimous(condition.bool()) is None:
+    if isinstance(condition, Tensor) and levels.is_batched(condition) and levels.common_value(condition.bool()) is None:
         raise TransformError(
             f"The condition of {name} differs between samples, which vmap cannot follow. Compute both outcomes, and "
             f"choose with torch.where."

@@ -26,7 +26,7 @@ def _is_batched_mask(index: object) -> bool:
 
 def _true_indices(mask: Tensor) -> tuple[Tensor, ...]:
     """`nonzero(as_tuple=True)`, if all samples have the same number of True entries."""
-    count = levels.unanimous(mask.sum())
+    count = levels.common_value(mask.sum())
     if count is None:
         raise TransformError(
             "A mask picks a different number of entries in each sample, so under vmap the result has no one shape. "
@@ -165,7 +165,7 @@ def _tensor_split(input: Tensor, *args: PyTree, **kwargs: PyTree) -> tuple[Tenso
     """It reads a tensor of indices directly from memory, which a transform's wrapper does not have."""
     if not (args and isinstance(args[0], Tensor) and levels.depth()):
         return NotImplemented
-    if (places := levels.unanimous(args[0])) is None:
+    if (places := levels.common_value(args[0])) is None:
         raise TransformError("tensor_split cuts each sample at other places, which vmap cannot. Use torch.where.")
     with levels.outside_transforms():
         numbers = places.tolist()

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from funcgrad._errors import TransformError
 from funcgrad._rules import scope
 from funcgrad._rules.operands import Result, count_temporaries
-from funcgrad._rules.registry import redirects, routed, rule
+from funcgrad._rules.registry import call_with_all_rules, redirects, rule
 from funcgrad._torch import calls, levels
 from funcgrad._trees.tree import PyTree
 
@@ -95,9 +95,9 @@ def _one_step(
     state = _as_state(hx)
     if scope.plain_first_order() or any(len(part) != len(input) for part in state):
         return NotImplemented
-    projected = routed(F.linear, input, w_ih, b_ih)
+    projected = call_with_all_rules(F.linear, input, w_ih, b_ih)
     count_temporaries(projected, _MADE_PER_STEP)
-    state = cell(projected, routed(F.linear, state[0], w_hh, b_hh), state)
+    state = cell(projected, call_with_all_rules(F.linear, state[0], w_hh, b_hh), state)
     return state if len(state) > 1 else state[0]
 
 
@@ -105,16 +105,16 @@ def _one_direction(
     cell: Cell, data: Tensor, sizes: list[int], state: State, weights: _Weights, backwards: bool
 ) -> tuple[Tensor, State]:
     """`data` is packed: the first `sizes[t]` sequences have a step t."""
-    projected = routed(F.linear, data, weights.w_ih, weights.b_ih)
+    projected = call_with_all_rules(F.linear, data, weights.w_ih, weights.b_ih)
     count_temporaries(projected, _MADE_PER_STEP)
     steps = projected.split(sizes)
     outputs = []
     for x in reversed(steps) if backwards else steps:
         all_are_live = len(x) == len(state[0])
         live = state if all_are_live else tuple(part[: len(x)] for part in state)
-        live = cell(x, routed(F.linear, live[0], weights.w_hh, weights.b_hh), live)
+        live = cell(x, call_with_all_rules(F.linear, live[0], weights.w_hh, weights.b_hh), live)
         if weights.projection is not None:
-            live = routed(F.linear, live[0], weights.projection), live[1]
+            live = call_with_all_rules(F.linear, live[0], weights.projection), live[1]
         outputs.append(live[0])
         if all_are_live:
             state = live
@@ -131,7 +131,7 @@ def _all_layers(cell: Cell, data: Tensor, sizes: list[int], stack: _Stack) -> tu
     final_states = []
     for layer in range(stack.num_layers):
         if layer and stack.dropout:
-            data = routed(torch.dropout, data, stack.dropout, stack.train)
+            data = call_with_all_rules(torch.dropout, data, stack.dropout, stack.train)
         outputs = []
         for way in range(directions_per_layer):
             direction = layer * directions_per_layer + way
@@ -177,7 +177,7 @@ def _pack(input: Tensor, lengths: Tensor, batch_first: bool) -> _Results:
     """It has no forward mode."""
     if not levels.depth():
         return NotImplemented
-    shared_lengths = levels.unanimous(lengths)
+    shared_lengths = levels.common_value(lengths)
     if shared_lengths is None:
         raise TransformError(
             "Packed sequences of different lengths have no one shape under vmap. Run the layer on the padded batch "

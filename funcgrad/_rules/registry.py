@@ -103,7 +103,7 @@ def built_in(func: TorchFunction, *args: object, **kwargs: object) -> PyTree:
     return func(*args, **kwargs) if result is NotImplemented else result
 
 
-def routed(func: TorchFunction, *args: object) -> PyTree:
+def call_with_all_rules(func: TorchFunction, *args: object) -> PyTree:
     """Call a torch function from within a rule as the model would: all rules apply, and its result is counted."""
     result = dispatch(func, args, {})
     if result is NotImplemented:

@@ -145,7 +145,7 @@ class ShardedRanks(Ranks, Unwatched):
 
     def lazy(self, source: Source) -> Tensor:
         """The whole tensor, which is gathered whenever an operation reads it. All ranks make the same ones."""
-        if dispatch_modes.has_own_listener():
+        if dispatch_modes.has_own_dispatch_mode():
             raise ValueError("jit cannot record a call on a model under fully_shard (FSDP2). Call it without jit.")
         load = functools.partial(self._load, len(self.sources))
         self.sources.append(source)

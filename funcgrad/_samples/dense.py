@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from torch import Tensor
 
 from funcgrad._engine.sample_routes import SampleProblem
-from funcgrad._factors.factors import Uses, dense_rows, write_rows
-from funcgrad._factors.parameter_grads import ParameterGrads, widened
+from funcgrad._factors.factors import Uses, dense_grads, write_grads
+from funcgrad._factors.parameter_grads import ParameterGrads, accumulator_like
 from funcgrad._runtime.memory import allocate
 from funcgrad._samples.per_sample import PerSample
 
@@ -30,13 +30,13 @@ class DenseGrads:
 
     def add(self, places: Sequence[int], uses: Uses) -> None:
         if not self.is_in_place:
-            for part, grads in zip(self.parts, dense_rows(uses, list(self.params.values()), len(places))):
+            for part, grads in zip(self.parts, dense_grads(uses, list(self.params.values()), len(places))):
                 part.add(places, grads)
             return
         _write_at(places, uses, self.outs)
         if check := self.verifier.result_check(self.call):
             with check.running():
-                likes = [widened(out[0]) for out in self.outs]
+                likes = [accumulator_like(out[0]) for out in self.outs]
                 check.written_grads(ParameterGrads.each(uses, likes, len(places)), self.outs, places[-1])
 
     def result(self) -> dict[str, Tensor]:
@@ -52,5 +52,5 @@ def _write_at(places: Sequence[int], uses: Uses, outs: list[Tensor]) -> None:
         part = uses
         if count < len(places):
             part = [(index, factors.part(slice(start, start + count))) for index, factors in uses]
-        write_rows(part, [out[first : first + count] for out in outs])
+        write_grads(part, [out[first : first + count] for out in outs])
         start += count

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from funcgrad._factors.factors import Convolution, Embedding, OuterProducts, write_rows
+from funcgrad._factors.factors import Convolution, Embedding, OuterProducts, write_grads
 from funcgrad._factors.parameter_grads import ParameterGrads, left_products, term_products
 from funcgrad._runtime import devices, tensor_cores, tuning
 from funcgrad._runtime.memory import allocate
@@ -109,7 +109,7 @@ class FactoredGrads:
         convolves = any(isinstance(use, Convolution) for use in grads.uses)
         rounding = (devices.rounding if convolves else devices.matmul_rounding)(total.dtype, total.device)
         if grads.speedup == 1 and rounding < torch.finfo(total.dtype).eps:
-            write_rows([(0, use) for use in grads.merged(weights[0])], [total[None]], add)
+            write_grads([(0, use) for use in grads.merged(weights[0])], [total[None]], add)
             return
         # On tensor cores a product rounds a weighted factor, so the sum would not be that of the measured gradients.
         weighs_dense = grads.speedup > 1 and grads.traffic * grads.size < _split_cost(grads)

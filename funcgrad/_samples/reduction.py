@@ -16,7 +16,7 @@ from funcgrad._data.samples import SampleGroup, expected_count, stream_samples
 from funcgrad._engine.request import SampleRequest
 from funcgrad._engine.sample_routes import Chunk, SampleProblem
 from funcgrad._factors.factors import Uses
-from funcgrad._factors.parameter_grads import ParameterGrads, widened
+from funcgrad._factors.parameter_grads import ParameterGrads, accumulator_like
 from funcgrad._model.bound import BoundModel
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
@@ -70,7 +70,7 @@ class Reduction:
                 "A reduction cannot run inside a torch.func transform. Reduce the result of per_sample_grads there."
             )
         with levels.outside_inference_mode():
-            self.likes = [widened(p.detach()) for p in self.values.values()]
+            self.likes = [accumulator_like(p.detach()) for p in self.values.values()]
             """For each parameter, a tensor with the shape, dtype and device of a sum of its gradients."""
         self.widest = max(self.likes, key=Tensor.element_size)
         """The one that gives its dtype and device to results over all parameters."""

@@ -22,7 +22,7 @@ def active_dispatch_modes() -> list[object]:
     return list(_stack()) if has_dispatch_mode() else []
 
 
-def has_own_listener() -> bool:
+def has_own_dispatch_mode() -> bool:
     return any(map(is_own_mode, active_dispatch_modes()))
 
 

@@ -155,7 +155,7 @@ def first_sample(tensor: Tensor) -> Tensor:
     return plain
 
 
-def unanimous(tensor: Tensor) -> Tensor | None:
+def common_value(tensor: Tensor) -> Tensor | None:
     """A plain tensor with the value that all samples have. None if they differ."""
     with outside_transforms():
         *wrappers, plain = layers(tensor)

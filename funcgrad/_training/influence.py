@@ -16,7 +16,7 @@ from funcgrad._data.samples import GraphSamples, Samples, expected_count
 from funcgrad._engine.request import SampleRequest
 from funcgrad._engine.tape import Differentiator
 from funcgrad._influence.eval_mode import eval_mode
-from funcgrad._influence.scores import query_rows
+from funcgrad._influence.scores import query_grads
 from funcgrad._model import parameters
 from funcgrad._model.bound import BoundModel
 from funcgrad._model.loss import Forward, Loss
@@ -250,7 +250,7 @@ def _gradients_of(
     job: Reduction, carried: CarriedState, queries: PyTree, capacity: int
 ) -> Iterator[tuple[list[int], list[NamedTensors]]]:
     """The numbers and the gradients of up to `capacity` queries at a time. Between them the model has its own mode."""
-    chunks = query_rows(job, queries, capacity)
+    chunks = query_grads(job, queries, capacity)
     while True:
         with carried.applied(), eval_mode(job.problem.bound.model), job.running():
             chunk = next(chunks, None)

@@ -18,7 +18,7 @@ from funcgrad._engine.plan import Attempt
 from funcgrad._engine.runner import Runner
 from funcgrad._engine.tape import Tape
 from funcgrad._engine.verification import Verifier
-from funcgrad._factors.parameter_grads import widened
+from funcgrad._factors.parameter_grads import accumulator_like
 from funcgrad._model.bound import BoundModel
 from funcgrad._runtime.autocast import without_autocast
 from funcgrad._runtime.devices import wide_dtype
@@ -65,7 +65,7 @@ class BatchPasses:
         self.verifier = Verifier(bound)
         self.cuts: dict[tuple[object, ...], list[CutEdge] | None] = {}
         params = list(bound.values.values())
-        self.like = max((widened(p.detach()) for p in params), key=Tensor.element_size)
+        self.like = max((accumulator_like(p.detach()) for p in params), key=Tensor.element_size)
         """It has the dtype and device of weights and scores."""
         self.drivers = {order: BatchDriver(order, params, bound.model) for order in (1, 2)}
 

@@ -7,7 +7,7 @@ from funcgrad._linalg.basis import Basis
 from funcgrad._linalg.blocks import BlockDiagonal, DiagonalBlock
 from funcgrad._linalg.kronecker import KroneckerBlock
 from funcgrad._linalg.linear_maps import LinearCombination
-from funcgrad._linalg.operator import from_sum
+from funcgrad._linalg.operator import from_matrix
 from funcgrad._linalg.space import Space
 from funcgrad._trees.tree import flatten
 
@@ -55,7 +55,7 @@ def layer(outputs="dense", inputs="dense", bias=True, transposed=False, place=la
     if not bias:
         blocks.append(DiagonalBlock(0, place(diagonal[:3])))
     space = Space.of(*flatten({name: place(torch.zeros(shape)) for name, shape in shapes.items()}))
-    return from_sum(LinearCombination.of(BlockDiagonal("layer", space, blocks))), matrix
+    return from_matrix(LinearCombination.of(BlockDiagonal("layer", space, blocks))), matrix
 
 
 def damping_matrix(op, amounts):

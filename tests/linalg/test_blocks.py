@@ -12,7 +12,7 @@ from funcgrad import logdet
 from funcgrad._linalg import kronecker
 from funcgrad._linalg.basis import Basis
 from funcgrad._linalg.blocks import BlockDiagonal, DiagonalBlock
-from funcgrad._linalg.operator import sum_of
+from funcgrad._linalg.operator import matrix_of
 from tests.linalg.matrices import damping_matrix, layer, matrix_power, with_spectrum
 from tests.references import assert_close
 
@@ -170,7 +170,7 @@ def test_forms():
 def test_powers_share_the_bases_and_change_nothing(monkeypatch):
     monkeypatch.setattr(kronecker, "ALWAYS_FITS", 1)
     op, matrix = layer(transposed=True)
-    blocks = [sum_of(each).parts[0][1].blocks[0] for each in (op, op.damped(1).inverse())]
+    blocks = [matrix_of(each).parts[0][1].blocks[0] for each in (op, op.damped(1).inverse())]
     assert blocks[0].inputs is blocks[1].inputs and blocks[0].outputs is blocks[1].outputs
     assert_close(op.to_dense(), matrix)
 
@@ -193,7 +193,7 @@ def test_a_basis_from_covariances():
 
 
 def test_blocks_must_cover_the_parameters():
-    space = sum_of(layer()[0]).space
+    space = matrix_of(layer()[0]).space
     with pytest.raises(ValueError, match="each parameter once"):
         BlockDiagonal("", space, [DiagonalBlock(0, torch.ones(3))])
     with pytest.raises(ValueError, match="'norm' has a wrong shape"):

@@ -1,7 +1,7 @@
 import torch
 import torch.nn.functional as F
 
-from funcgrad._torch import graph
+from funcgrad._torch import grad_mode
 from tests.references import assert_close
 
 
@@ -40,14 +40,14 @@ def test_listed_nodes_need_no_graph_under_forward_mode():
     loss = uses_every_listed_node(x.clone().requires_grad_())
     names, pending = set(), [loss.grad_fn]
     while pending:
-        names.add(graph._SUFFIX.sub("", (node := pending.pop()).name()))
+        names.add(grad_mode._SUFFIX.sub("", (node := pending.pop()).name()))
         pending += [child for child, _ in node.next_functions if child]
-    assert names == graph.SAME_IN_BOTH_MODES - {"Apply"}
+    assert names == grad_mode.SAME_IN_BOTH_MODES - {"Apply"}
 
     def product(create_graph):
         gradient = lambda x: torch.func.vjp(uses_every_listed_node, x)[1](torch.ones(()), create_graph=create_graph)
         return torch.func.jvp(gradient, (x,), (v,))[1]
 
-    assert graph.ignores_grad_mode([loss])
+    assert grad_mode.ignores_grad_mode([loss])
     assert_close(product(False), product(True))
-    assert not graph.ignores_grad_mode([x.clone().requires_grad_().det().sin()])
+    assert not grad_mode.ignores_grad_mode([x.clone().requires_grad_().det().sin()])

@@ -18,7 +18,7 @@ from funcgrad._factors import squares
 from funcgrad._linalg.blocks import Block, BlockDiagonal, DiagonalBlock
 from funcgrad._linalg.kronecker import KroneckerBlock
 from funcgrad._linalg.linear_maps import LinearCombination
-from funcgrad._linalg.operator import Operator, from_sum
+from funcgrad._linalg.operator import Operator, from_matrix
 from funcgrad._linalg.space import Space
 from funcgrad._rules import scope
 from funcgrad._runtime import interrupts
@@ -219,7 +219,7 @@ def _operator(name: str, objective: Objective, passes: FisherPasses, blocks: Seq
                     block.eigenvalues.add_(diagonals[index])
                 else:
                     shifts[index] = _the_constant(diagonals[index], space.names()[index])
-    return from_sum(LinearCombination.of(BlockDiagonal(name, space, blocks)).damped(shifts))
+    return from_matrix(LinearCombination.of(BlockDiagonal(name, space, blocks)).damped(shifts))
 
 
 def _the_constant(diagonal: Tensor, name: str) -> float:

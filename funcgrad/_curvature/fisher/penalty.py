@@ -9,7 +9,7 @@ from funcgrad._curvature.objective import Objective, stream_of
 from funcgrad._curvature.products import Products
 from funcgrad._curvature.stream import Penalty, PenaltyTerm
 from funcgrad._curvature.term_products import term_products
-from funcgrad._factors.factors import write_rows
+from funcgrad._factors.factors import write_grads
 
 REMEDY = "Leave out penalty= here, and add funcgrad.hessian_operator(penalty, objective.params) to the result."
 
@@ -22,7 +22,7 @@ def diagonal_of(objective: Objective, penalty: Penalty) -> list[Tensor]:
     stacks = [torch.stack([torch.ones_like(probe), probe]) for probe in probes]
     found, products = [torch.empty_like(stack) for stack in stacks], Products(params, 1, False, term.stream.model)
     for done, _ in term_products(products, HESSIAN, [term], lambda leaves: dict(zip(names, leaves)), stacks):
-        write_rows(done.result.uses, [own[done.items.start : done.items.stop] for own in found])
+        write_grads(done.result.uses, [own[done.items.start : done.items.stop] for own in found])
     for name, probe, (diagonal, product) in zip(names, probes, found):
         if not (diagonal * probe - product).norm() <= torch.finfo(probe.dtype).eps ** 0.5 * product.norm():
             raise ValueError(f'The Hessian of the penalty is not diagonal at "{name}". {REMEDY}')

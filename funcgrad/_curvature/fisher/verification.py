@@ -14,7 +14,7 @@ from funcgrad._engine.outcome import Outcome
 from funcgrad._engine.plan import Plan
 from funcgrad._engine.sample_verification import Claim, WorkCheck, read_pullbacks
 from funcgrad._engine.tape import Tape
-from funcgrad._factors.parameter_grads import ParameterGrads, widened
+from funcgrad._factors.parameter_grads import ParameterGrads, accumulator_like
 from funcgrad._linalg.blocks import Block
 from funcgrad._model.bound import BoundModel
 from funcgrad._runtime.autocast import without_autocast
@@ -96,7 +96,7 @@ def _slopes(outcome: Outcome, vector: Sequence[Tensor]) -> Tensor:
     """The inner product of the vector with each of one sample's gradients."""
     count = outcome.values[1].numel()
     grads = ParameterGrads.each(
-        pullbacks.folded(pullbacks.padded(outcome.uses, count)), list(map(widened, vector)), count
+        pullbacks.folded(pullbacks.padded(outcome.uses, count)), list(map(accumulator_like, vector)), count
     )
     with without_autocast(vector[0].device):
         parts = [own.dots(v[None])[:, 0] for own, v in zip(grads, vector)]

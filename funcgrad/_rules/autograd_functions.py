@@ -10,7 +10,7 @@ from torch.autograd.graph import Node
 
 from funcgrad._primitives.kernel import Apply, Context
 from funcgrad._rules import mode, old_style, registry, scope
-from funcgrad._rules.second_order import DoubleBackwardGuard, require_second_order
+from funcgrad._rules.backward_check import DoubleBackwardGuard, require_second_order
 from funcgrad._state.random import note_draw
 from funcgrad._torch import calls, levels, nodes, redirect, saved
 from funcgrad._trees import tree

@@ -18,7 +18,7 @@ def _read_out(method: Callable[[Tensor], object], tensor: Tensor) -> object:
     stock_raises = method is Tensor.tolist and levels.depth() and torch.__version__ < "2.11"
     if not (levels.is_batched(tensor) or stock_raises):
         return NotImplemented
-    value = levels.unanimous(tensor.bool() if method is Tensor.__bool__ else tensor)
+    value = levels.common_value(tensor.bool() if method is Tensor.__bool__ else tensor)
     if value is None:
         raise TransformError(
             "Python reads a value that differs between samples (data-dependent control flow), which vmap cannot "
