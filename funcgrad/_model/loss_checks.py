@@ -63,21 +63,28 @@ class LossChecks(Unwatched):
 
 
 class TargetUse(TorchFunctionMode, Unwatched):
-    """Its `forward` replaces the user's, and finds out when that first computes with the batch's target."""
+    """Its `forward` replaces the user's, and finds out when that first computes with the batch's target.
+
+    If the batch names no target, any one of its several tensors may be it.
+    """
 
     def __init__(self, forward: Forward | None) -> None:
         super().__init__()
         self.users_forward = forward
-        self.target: object = None
+        self.unused: dict[int, Tensor] = {}
+        """The possible targets that nothing has been computed with."""
         self.weights: set[int] = set()
-        self.uses: list[Literal["target", "weight"]] = []
+        self.last_use: Literal["target", "weight"] | None = None
 
     @property
     def is_after_layers(self) -> bool:
-        return "target" in self.uses and "weight" not in self.uses[self.uses.index("target") :]
+        return self.last_use == "target" and not self.unused
 
     def forward(self, model: nn.Module, batch: PyTree) -> PyTree:
-        self.target = target_of(batch)
+        if isinstance(target := target_of(batch), Tensor):
+            self.unused = {id(target): target}
+        elif len(tensors := tree.tensors(batch)) > 1:
+            self.unused = {id(tensor): tensor for tensor in tensors}
         self.weights = {id(p) for p in model.parameters() if p.ndim > 1}
         with self:
             return predict(model, batch, self.users_forward)
@@ -90,11 +97,15 @@ class TargetUse(TorchFunctionMode, Unwatched):
         kwargs: dict[str, object] | None = None,
     ) -> object:
         result = func(*args, **kwargs or {})
-        operands = set(map(id, tree.tensors((args, kwargs)))) if isinstance(result, Tensor) else set()
-        if id(self.target) in operands and func is Tensor.to and args[0] is self.target:
-            self.target = result
-        elif id(self.target) in operands:
-            self.uses.append("target")
+        if not isinstance(result, Tensor):
+            return result
+        operands = set(map(id, tree.tensors((args, kwargs))))
+        for key in operands & self.unused.keys():
+            del self.unused[key]
+            if func is Tensor.to and key == id(args[0]):
+                self.unused[id(result)] = result
+            else:
+                self.last_use = "target"
         if operands & self.weights:
-            self.uses.append("weight")
+            self.last_use = "weight"
         return result

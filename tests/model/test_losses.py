@@ -318,6 +318,16 @@ def test_a_loss_may_ignore_the_target_or_be_squeezed(forward):
     ref.assert_close(funcgrad.per_sample_grads(model, (X, Y), forward=forward), ref.loop_rows(model, (X, Y), forward))
 
 
+def test_a_squeezed_loss_on_a_batch_that_names_no_target():
+    model, batch = Squeezed(3, 1), {"x": X, "y": Y}
+    forward = lambda m, b: (m(b["x"]) - b["y"].to("cpu").squeeze()).square()
+    ref.assert_close(funcgrad.per_sample_grads(model, batch, forward=forward), ref.loop_rows(model, batch, forward))
+    with pytest.raises(ValueError, match="is a prediction"):
+        funcgrad.per_sample_grads(
+            model, batch | {"offset": Y + 1}, forward=lambda m, b: m(b["x"]) + b["offset"].squeeze()
+        )
+
+
 def test_a_model_that_gives_its_loss_only_with_labels():
     forward = lambda m, b: F.mse_loss(m(b["x"]).view(-1), b["labels"]) if "labels" in b else m(b["x"])
     model = Squeezed(3, 1)
