@@ -60,6 +60,7 @@ def main(*patterns):
     # Forked ranks share the time of the imports, including those that torch would make at its first `jvp`.
     context = multiprocessing.get_context("fork" if IS_LINUX else "spawn")
     gc.freeze()
+    gc.set_threshold(20_000)
     has_failed = not names
     while names:
         passed = context.Value("i")

@@ -125,8 +125,8 @@ class Problem:
         self.assert_equal(moments.variance, {name: t.var(0) for name, t in rows.items()})
         return moments
 
-    def assert_hvp(self, tolerance=1e-10):
-        f = self.call(funcgrad.objective)
+    def assert_hvp(self, tolerance=1e-10, weight=None):
+        f = self.call(funcgrad.objective, weight=weight)
         self.assert_equal(funcgrad.hvp(f, f.params, self.sharded_v), self.product(), tolerance)
         return f
 
@@ -140,6 +140,11 @@ class Problem:
 def tokens():
     ids, labels = torch.randint(11, (2, 7, 4))
     return ids, labels.masked_fill(torch.arange(4) > torch.arange(7)[:, None] % 4, -100)
+
+
+def count_tokens(batch):
+    """As `weight=`, it spares the passes that would find the weight, where those are not what is tested."""
+    return int((batch[1] != -100).sum())
 
 
 def gpt(mesh, edit=lambda model: None, **options):
@@ -182,8 +187,8 @@ def assert_reductions(p):
     close(moments.noise_scale, p.alone(funcgrad.grad_moments).noise_scale)
 
 
-def assert_products(p, tolerance=1e-10, lanczos_steps=0):
-    f, expected = p.call(funcgrad.objective), p.product()
+def assert_products(p, tolerance=1e-10, lanczos_steps=0, weight=None):
+    f, expected = p.call(funcgrad.objective, weight=weight), p.product()
     found = funcgrad.grad_and_hvp(f, f.params, p.sharded_v)
     for value in f(f.params), found.value:
         ref.assert_close(value, p.forward(p.plain, p.batch).detach())
@@ -211,7 +216,7 @@ def every_call_on_a_gpt_with_tied_weights(mesh):
     p = gpt(mesh)
     p.options["verify"] = None if mesh.size() == 3 else False
     assert_reductions(p)
-    assert_products(p, lanczos_steps=2)
+    assert_products(p, lanczos_steps=2, weight=None if mesh.size() == 3 else count_tokens)
     p.assert_trains()
 
 
@@ -221,12 +226,13 @@ def every_call_on_llama(mesh):
     p = llama(mesh)
     p.options["verify"] = None if mesh.size() == 2 else False
     assert_reductions(p)
-    found = assert_products(p, FLOAT32_NORMS, lanczos_steps=2)
-    batches = [rows_of(p.batch, *span) for spans in SPANS[mesh.size()] for span in spans]
-    f = funcgrad.objective(p.plain, batches, p.loss, forward=p.options["forward"], verify=False)
-    alone = funcgrad.grad_and_hvp(f, f.params, p.v)
-    p.assert_equal(found.grad, alone.grad, 1e-13)
-    p.assert_equal(found.product, alone.product, 1e-13)
+    found = assert_products(p, FLOAT32_NORMS, lanczos_steps=2, weight=None if mesh.size() == 2 else count_tokens)
+    ours = whole(found.grad), whole(found.product)
+    if dist.get_rank() == 0:
+        batches = [rows_of(p.batch, *span) for spans in SPANS[mesh.size()] for span in spans]
+        f = funcgrad.objective(p.plain, batches, p.loss, **p.options | {"verify": False}, weight=count_tokens)
+        alone = funcgrad.grad_and_hvp(f, f.params, p.v)
+        ref.assert_close(ours, (alone.grad, alone.product), 1e-13)
 
 
 @scenario((2, 2))
@@ -271,7 +277,7 @@ def checkpoints(mesh):
 
     for p, tolerance in (gpt(mesh, wrap), 1e-10), (llama(mesh, checkpoints=True), FLOAT32_NORMS):
         p.assert_clips()
-        p.assert_hvp(tolerance)
+        p.assert_hvp(tolerance, count_tokens)
 
 
 class Block(nn.Linear):
@@ -425,7 +431,7 @@ def layouts_blocks_and_other_points(mesh):
 @scenario((2,))
 def the_objective_has_two_derivatives(mesh):
     p = mlp(mesh)
-    f = p.call(funcgrad.objective)
+    f = p.call(funcgrad.objective, weight=count_tokens)
     gradient = ref.gradient(p.plain, p.batch, p.forward)
     grad, pullback = torch.func.vjp(torch.func.grad(f), f.params)
     p.assert_equal(grad, gradient)
