@@ -120,11 +120,11 @@ def last_state(checkpointed):
 SCANS = {"scan": last_state(False), "scan, checkpoint_every=√length": last_state(True)}
 
 JOBS = {
-    "checkpoint/rows": Job(
+    "checkpoint/grads": Job(
         workloads.deep,
         {
-            "funcgrad": gradients.our_rows,
-            "funcgrad, checkpointed": with_checkpoints(gradients.our_rows),
+            "funcgrad": gradients.our_grads,
+            "funcgrad, checkpointed": with_checkpoints(gradients.our_grads),
             "vmap(grad)": gradients.vmap_grad,
         },
         gradients.shrink,

@@ -65,12 +65,12 @@ def jitted(prepare):
     return prepare_jitted
 
 
-def our_rows(work):
+def our_grads(work):
     return lambda: funcgrad.per_sample_grads(work.model, work.batch, work.loss)
 
 
-def our_rows_reusing_memory(work):
-    out = our_rows(work)()
+def our_grads_reusing_memory(work):
+    out = our_grads(work)()
     return lambda: funcgrad.per_sample_grads(work.model, work.batch, work.loss, out=out)
 
 
@@ -82,7 +82,7 @@ def vmap_grad(work, randomness="error"):
 
 
 def backward_and_fill(work):
-    """What dense rows cannot cost less than: one backward pass, and touching fresh huge pages of their size."""
+    """The least that per-sample gradients can cost: a backward pass, and touching fresh huge pages of their size."""
     if not machine.is_host():
         raise NotApplicable
     size = len(work.batch[0]) * sum(p.nbytes for p in trainable(work).values())
@@ -95,7 +95,7 @@ def backward_and_fill(work):
     return call
 
 
-def opacus_rows(work):
+def opacus_grads(work):
     from opacus import GradSampleModule
 
     model = copy.deepcopy(work.model)
@@ -104,9 +104,9 @@ def opacus_rows(work):
 
     def call():
         work.loss(wrapped(x), y).backward()
-        rows = {name: p.grad_sample for name, p in model.named_parameters() if p.requires_grad}
+        grads = {name: p.grad_sample for name, p in model.named_parameters() if p.requires_grad}
         wrapped.zero_grad(set_to_none=True)
-        return rows
+        return grads
 
     return call
 
@@ -148,15 +148,15 @@ def shrink(work):
     return work._replace(batch=tuple(t[:1, :8] if is_text else t[:1] for t in work.batch))
 
 
-ROWS = {
+GRADS = {
     "backward": backward,
-    "funcgrad": our_rows,
-    "funcgrad, jit": jitted(our_rows),
-    "funcgrad, out=": our_rows_reusing_memory,
-    "funcgrad, default matmul": with_default_matmul(our_rows),
+    "funcgrad": our_grads,
+    "funcgrad, jit": jitted(our_grads),
+    "funcgrad, out=": our_grads_reusing_memory,
+    "funcgrad, default matmul": with_default_matmul(our_grads),
     "backward and fill": backward_and_fill,
     "vmap(grad)": vmap_grad,
-    "Opacus": opacus_rows,
+    "Opacus": opacus_grads,
 }
 PRODUCTS = {
     "backward": backward,
@@ -177,6 +177,6 @@ def job(name, contenders):
 
 NAMES = "tiny", "thin", "mlp", "cnn", "gpt", "lora", "distilgpt2", "resnet50"
 JOBS = {
-    **{f"rows/{name}": job(name, ROWS) for name in NAMES},
+    **{f"grads/{name}": job(name, GRADS) for name in NAMES},
     **{f"hvp/{name}": job(name, PRODUCTS) for name in (*NAMES, "gpt_long", "smollm2_lora")},
 }

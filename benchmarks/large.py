@@ -32,7 +32,7 @@ def each_gradient(work):
         yield torch.autograd.grad(work.loss(work.model(x[None]), y[None]), list(params.values()))
 
 
-def looped_rows(work):
+def looped_grads(work):
     return lambda: dict(zip(gradients.trainable(work), map(torch.stack, zip(*each_gradient(work)))))
 
 
@@ -58,15 +58,15 @@ JOBS_IN_ORDER = {
         "funcgrad": reductions.our_sum,
         "loop": looped_sum,
         "vmap(grad) and clip": reductions.clipped(vmap_grad),
-        "Opacus hooks": reductions.clipped(gradients.opacus_rows),
+        "Opacus hooks": reductions.clipped(gradients.opacus_grads),
         "Opacus ghost": reductions.opacus_ghost,
     },
     "hvp": {"funcgrad": gradients.our_hvp, "double backward": gradients.double_backward},
-    "rows": {
-        "funcgrad": gradients.our_rows,
-        "loop": looped_rows,
+    "grads": {
+        "funcgrad": gradients.our_grads,
+        "loop": looped_grads,
         "vmap(grad)": vmap_grad,
-        "Opacus": gradients.opacus_rows,
+        "Opacus": gradients.opacus_grads,
     },
     "product": {"funcgrad": operators.our_product, "retained": operators.retained},
 }

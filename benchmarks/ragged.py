@@ -80,13 +80,13 @@ def two_short_rows(work):
 
 
 LOOPS = {"loop": loop_over_graphs, "loop, taken apart beforehand": loop_over_single_graphs}
-GRAPH_ROWS = {
+GRAPH_GRADS = {
     "backward": graph_backward,
-    "funcgrad": gradients.our_rows,
+    "funcgrad": gradients.our_grads,
     "funcgrad, Samples.graphs": our_one_pass,
     **LOOPS,
 }
-FORCE_ROWS = {"backward": graph_backward, "funcgrad": gradients.our_rows, **LOOPS}
+FORCE_GRADS = {"backward": graph_backward, "funcgrad": gradients.our_grads, **LOOPS}
 PADDED_SUMS = {
     "backward": padded_backward,
     "funcgrad": reductions.our_sum,
@@ -94,7 +94,7 @@ PADDED_SUMS = {
     "loop over trimmed rows": reductions.clipped(loop_over_trimmed_rows),
 }
 JOBS = {
-    "rows/graphs": Job(workloads.graphs, GRAPH_ROWS, two_graphs),
-    "rows/forces": Job(workloads.forces, FORCE_ROWS, two_graphs),
+    "grads/graphs": Job(workloads.graphs, GRAPH_GRADS, two_graphs),
+    "grads/forces": Job(workloads.forces, FORCE_GRADS, two_graphs),
     "clip/lora_padded": Job(workloads.lora_padded, PADDED_SUMS, two_short_rows),
 }

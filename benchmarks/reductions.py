@@ -23,10 +23,10 @@ def clipped(rows_of):
         call = rows_of(work)
 
         def clip():
-            rows = call()
-            norms = torch.stack([t.flatten(1).norm(dim=1) for t in rows.values()]).norm(dim=0)
+            grads = call()
+            norms = torch.stack([t.flatten(1).norm(dim=1) for t in grads.values()]).norm(dim=0)
             weights = (MAX_NORM / norms).clamp(max=1)
-            return {name: torch.tensordot(weights.to(t.dtype), t, 1) for name, t in rows.items()}
+            return {name: torch.tensordot(weights.to(t.dtype), t, 1) for name, t in grads.items()}
 
         return clip
 
@@ -95,7 +95,7 @@ CLIPPERS = {
     "funcgrad, jit": gradients.jitted(our_sum),
     "funcgrad, default matmul": gradients.with_default_matmul(our_sum),
     "vmap(grad) and clip": clipped(gradients.vmap_grad),
-    "Opacus hooks": clipped(gradients.opacus_rows),
+    "Opacus hooks": clipped(gradients.opacus_grads),
     "Opacus ghost": opacus_ghost,
     "BackPACK": backpack_norms,
     "Opake": opake_sum,

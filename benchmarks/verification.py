@@ -14,7 +14,7 @@ from funcgrad._engine.verification import Verifier
 REPEATS = 5
 
 
-def rows(model, work, verify):
+def grads(model, work, verify):
     return funcgrad.per_sample_grads(model, work.batch, work.loss, verify=verify)
 
 
@@ -60,7 +60,7 @@ def report(rounds):
     for name in ("tiny", "mlp", "cnn", "gpt"):
         torch.manual_seed(0)
         work = getattr(workloads, name)()
-        for label, call in (("per_sample_grads", rows), ("clipped_grad_sum", clipped), ("hvp", product)):
+        for label, call in (("per_sample_grads", grads), ("clipped_grad_sum", clipped), ("hvp", product)):
             call(work.model, work, None)
             without = min(seconds(call, work.model, work, False) for _ in range(REPEATS))
             first = min(seconds(call, copy.deepcopy(work.model), work, None) for _ in range(REPEATS))

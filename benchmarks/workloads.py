@@ -152,7 +152,7 @@ def pretrained(auto_class, name, **settings):
 
 
 def distilgpt2(samples=4):
-    """Its rows take 330 MB a sample, and a comparison holds several sets of them."""
+    """Its gradients take 330 MB a sample, and a comparison holds several sets of them."""
     off = {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0, "use_cache": False}
     model = PositionedLogits(pretrained("AutoModelForCausalLM", "distilbert/distilgpt2", **off))
     return workload(model.eval(), tuple(torch.randint(50257, (2, samples, 64))), next_token_loss)

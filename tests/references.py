@@ -46,11 +46,11 @@ def gradient(model, batch, forward):
     return grads
 
 
-def loop_rows(model, batch, forward=bowl, fresh=lambda model: model):
+def loop_grads(model, batch, forward=bowl, fresh=lambda model: model):
     """`fresh` gives the model to run each sample on, for models that change themselves."""
     samples = [tree_map(lambda t, i=i: t[i : i + 1], batch) for i in range(len(tree_leaves(batch)[0]))]
-    rows = [gradient(fresh(model), sample, forward) for sample in samples]
-    return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
+    grads = [gradient(fresh(model), sample, forward) for sample in samples]
+    return {name: torch.stack([one[name] for one in grads]) for name in grads[0]}
 
 
 def direction(params, *lead):

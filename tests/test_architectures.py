@@ -42,7 +42,7 @@ def test_rows(name, create_graph):
         model, batch, route, lambda: funcgrad.per_sample_grads(model, batch, forward=forward, create_graph=create_graph)
     )
     for rows in results:
-        ref.assert_close(rows, ref.loop_rows(model, batch, forward, case.fresh), case.tolerance)
+        ref.assert_close(rows, ref.loop_grads(model, batch, forward, case.fresh), case.tolerance)
 
 
 @pytest.mark.parametrize("name", [name for name, case in ARCHITECTURES.items() if case.rows != "refused"])
@@ -52,7 +52,7 @@ def test_rows_that_are_written_as_cotangents_arrive(name, monkeypatch):
     model, batch, forward = case.make()
     with outcome(case.rows):
         rows = funcgrad.per_sample_grads(model, batch, forward=forward)
-    ref.assert_close(rows, ref.loop_rows(model, batch, forward, case.fresh), case.tolerance)
+    ref.assert_close(rows, ref.loop_grads(model, batch, forward, case.fresh), case.tolerance)
 
 
 @pytest.mark.parametrize("name", [name for name, case in ARCHITECTURES.items() if case.rows != "refused"])
@@ -60,7 +60,7 @@ def test_reductions(name):
     case = ARCHITECTURES[name]
     model, batch, forward = case.make()
     before = ref.fingerprint(model)
-    rows = ref.loop_rows(case.fresh(), batch, forward, case.fresh)
+    rows = ref.loop_grads(case.fresh(), batch, forward, case.fresh)
     check_reductions(model, batch, rows, case.tolerance, lambda: outcome(case.rows), forward=forward)
     assert ref.fingerprint(model) == before
 

@@ -67,7 +67,7 @@ def test_half_precision(name, setting, device):
     v = like(v, ref.trainable(model))
     exact = like(ref.double_backward(*in_float64(model, batch), tree_map(torch.Tensor.double, v), plain), v)
     with cast("autocast_around"):
-        expected, loss = ref.loop_rows(model, batch, forward), forward(model, batch)
+        expected, loss = ref.loop_grads(model, batch, forward), forward(model, batch)
         rows, losses = funcgrad.per_sample_grads_and_losses(model, batch, forward=forward)
         norms = funcgrad.per_sample_norms(model, batch, forward=forward)
         f = funcgrad.objective(model, batch, forward=forward)
@@ -173,7 +173,7 @@ def test_a_weight_that_autocast_first_casts_under_no_grad_keeps_its_derivatives(
     batch = (torch.randn(5, 4, device=device),)
     v = like(ref.direction(ref.trainable(model)), ref.trainable(model))
     forward = looks_at_its_weight_first
-    rows, product = ref.loop_rows(model, batch, forward), ref.double_backward(model, batch, v, forward)
+    rows, product = ref.loop_grads(model, batch, forward), ref.double_backward(model, batch, v, forward)
     if place == "inside":
         forward = torch.autocast(device, torch.bfloat16)(forward)
     with torch.autocast(device, torch.bfloat16, enabled=place == "around"):

@@ -14,10 +14,10 @@ from funcgrad._curvature.stream import ObjectiveSource, Penalty, TermStream
 from funcgrad._data.batch import Batch, is_one_batch
 from funcgrad._model.bound import BoundModel
 from funcgrad._model.loss import Forward, Loss
+from funcgrad._model.parallelism import sharded_objective_refusal
 from funcgrad._model.parameters import Selection
 from funcgrad._model.rebinding import BindingCheck, rebound
 from funcgrad._model.sharded import ShardedModel, is_sharded
-from funcgrad._model.sharding import sharded_objective_refusal
 from funcgrad._primitives.collectives import all_reduce_sum, shared
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.docstrings import shared_arguments

@@ -11,7 +11,7 @@ from torch.autograd.graph import GradientEdge
 
 from funcgrad._data import graphs
 from funcgrad._data.batch import Batch, target_of
-from funcgrad._model import float32_criterion, parameters, sharding
+from funcgrad._model import float32_criterion, parallelism, parameters
 from funcgrad._model.loss import Forward, Loss, criterion, loss_source, predict, require_whole_batch_used
 from funcgrad._model.loss_checks import LossChecks
 from funcgrad._model.model_state import ModelState, as_autograd_input, private_copy, saved_state
@@ -51,7 +51,7 @@ class BoundModel:
         *,
         allows_terms: bool = False,
     ) -> None:
-        sharding.require_no_pipeline(model)
+        parallelism.require_no_pipeline(model)
         if not isinstance(model, nn.Module):
             raise TypeError(f"model is a {type(model).__name__}. Pass a torch.nn.Module; forward= says how to call it.")
         for name, fn in (("loss", loss), ("forward", forward)):
@@ -69,9 +69,9 @@ class BoundModel:
         """Whether the criterion may give a term for each token, and not their sum."""
         self.loss_checks = LossChecks()
         with module_locks.claimed(lambda: list(model.modules()), iter) as self.members:
-            sharding.require_unsharded(model.named_modules())
+            parallelism.require_unsharded(model.named_modules())
             self.originals, self.values = parameters.select(model, params)
-            sharding.require_in_memory(model, self.originals, self.values)
+            parallelism.require_in_memory(model, self.originals, self.values)
 
     def with_values(self, values: dict[str, Tensor], originals: dict[str, Tensor] | None = None) -> "BoundModel":
         """A copy that runs at other parameter values. `originals` are the tensors in the model that they replace."""

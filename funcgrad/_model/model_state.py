@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from funcgrad._model import conversion  # noqa: F401 (it adds a rule)
 from funcgrad._model.derived import DerivedTensors
-from funcgrad._model.sharding import require_unsharded
+from funcgrad._model.parallelism import require_unsharded
 from funcgrad._primitives.attention import is_causal_bias
 from funcgrad._rules import registry, scope
 from funcgrad._rules.mode import composable

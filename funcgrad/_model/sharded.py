@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from funcgrad._model import parameters
-from funcgrad._model.sharding import require_no_other_library
+from funcgrad._model.parallelism import require_no_other_library
 from funcgrad._runtime.devices import wide_dtype
 from funcgrad._runtime.interrupts import Undo
 from funcgrad._runtime.mesh import Mesh

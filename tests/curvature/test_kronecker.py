@@ -152,7 +152,7 @@ def test_a_criterion_of_several_tensors():
 def test_the_empirical_fisher(summed):
     model, (x, y) = tagged()
     batch, loss = (x[:5], y[:5]), LOSSES["summed" if summed else "cross_entropy"]
-    G = funcgrad.ravel(ref.loop_rows(model, batch, lambda m, b: loss(m(b[0]), b[1])), start_dim=1)
+    G = funcgrad.ravel(ref.loop_grads(model, batch, lambda m, b: loss(m(b[0]), b[1])), start_dim=1)
     assert_approximates(funcgrad.objective(model, batch, loss), G.T @ G / (1 if summed else 5), fisher="empirical")
 
 

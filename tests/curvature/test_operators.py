@@ -40,7 +40,7 @@ def dense_references(model, x, y, loss):
     output = lambda flat: functional_call(model, funcgrad.unravel(flat, params), (x,))
     J = jacobian(output, point).flatten(0, -2)
     H = hessian(lambda out: loss(out, y), output(point)).reshape(len(J), len(J))
-    rows = flat(ref.loop_rows(model, (x, y), lambda m, batch: loss(m(batch[0]), batch[1])))
+    rows = flat(ref.loop_grads(model, (x, y), lambda m, batch: loss(m(batch[0]), batch[1])))
     fisher = rows.T @ rows / (len(rows) if loss.reduction == "mean" else 1)
     return hessian(lambda flat: loss(output(flat), y), point), J.T @ H @ J, fisher
 

@@ -69,7 +69,7 @@ def assert_right(found, expected, setting, in_float64, stock_errors):
 @functools.cache
 def plain_rows(name):
     case = ARCHITECTURES[name]
-    return ref.loop_rows(*case.make(), case.fresh)
+    return ref.loop_grads(*case.make(), case.fresh)
 
 
 @functools.cache
@@ -93,7 +93,7 @@ def test_rows_and_their_clipped_sum(name, setting):
 
     def stock_errors():
         """Added up over the samples, which also bounds the error of their clipped sum."""
-        stock = setting.fetch(ref.loop_rows(model, batch, forward, copy.deepcopy))
+        stock = setting.fetch(ref.loop_grads(model, batch, forward, copy.deepcopy))
         return {name: sum(error.norm() for error in stock[name] - rows[name]) for name in rows}
 
     assert_right(found, rows, setting, case.tolerance, stock_errors)

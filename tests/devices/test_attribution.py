@@ -63,7 +63,7 @@ def test_kronecker_factors_and_the_diagonal(problem, setting):
 
 @pytest.mark.parametrize("build", [funcgrad.kfac_operator, funcgrad.ggn_operator])
 def test_influence_and_covariances(problem, setting, build):
-    rows = funcgrad.ravel(ref.loop_rows(*problem, loss_of), start_dim=1)
+    rows = funcgrad.ravel(ref.loop_grads(*problem, loss_of), start_dim=1)
     jacobians = funcgrad.ravel(loop_jacobians(*problem, lambda model, batch: model(batch[0])), start_dim=2)
     model, batch = placed(problem, setting)
     with setting.entered():
@@ -95,6 +95,6 @@ def test_jit_replays_on_new_data(problem, setting):
         batch = x.roll(shift, 0), y
         with setting.entered(), replays() as replayed:
             found = step(model, setting.place(batch), placed_v)
-        expected = ref.loop_rows(plain, batch, loss_of), ref.double_backward(plain, batch, v, loss_of)
+        expected = ref.loop_grads(plain, batch, loss_of), ref.double_backward(plain, batch, v, loss_of)
         ref.assert_close(setting.fetch(found), expected, setting.tolerance(1e-9))
     assert replayed

@@ -28,7 +28,7 @@ def test_the_large_benchmark_writes_each_line_and_goes_on_after_a_failure(accele
     monkeypatch.setattr(measure, "SHORTEST_TURN", 1e-4)
     monkeypatch.setitem(large.JOBS_IN_ORDER["clip"], "Opacus hooks", fail)
     monkeypatch.delitem(large.JOBS_IN_ORDER["clip"], "Opacus ghost")
-    monkeypatch.delitem(large.JOBS_IN_ORDER["rows"], "Opacus")
+    monkeypatch.delitem(large.JOBS_IN_ORDER["grads"], "Opacus")
     large.run_workload("cifar", large_workloads.cifar(samples=2), path)
     rows = [line.strip("| ").split(" | ") for line in path.read_text().splitlines()]
     assert [row[1] for row in rows[1:]] == [name for job in large.JOBS_IN_ORDER.values() for name in job]

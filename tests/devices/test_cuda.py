@@ -93,7 +93,7 @@ def test_checks_and_solvers_allow_for_tf32(accelerator):
     model, batch = nn.Sequential(*layers).to(accelerator), (torch.randn(32, 16, 8, 8, device=accelerator),)
     exact, exact_batch = copy.deepcopy(model).double(), (batch[0].double(),)
     rows = funcgrad.per_sample_grads(model, batch, forward=ref.bowl)
-    ref.assert_close({name: t.double() for name, t in rows.items()}, ref.loop_rows(exact, exact_batch), 1e-2)
+    ref.assert_close({name: t.double() for name, t in rows.items()}, ref.loop_grads(exact, exact_batch), 1e-2)
     assert funcgrad.check(model, batch, forward=ref.bowl).ok
 
     op = funcgrad.hessian_operator(funcgrad.objective(model, batch, forward=ref.bowl))

@@ -103,7 +103,7 @@ def test_a_convolution_and_single_positions(accelerator, monkeypatch):
     with torch.autocast(accelerator.type, torch.bfloat16):
         rows = funcgrad.per_sample_grads(model, batch)
         moments = funcgrad.grad_moments(model, batch)
-        loop = ref.loop_rows(model, batch, lambda model, batch: F.cross_entropy(model(batch[0]), batch[1]))
+        loop = ref.loop_grads(model, batch, lambda model, batch: F.cross_entropy(model(batch[0]), batch[1]))
     ref.assert_close(rows, loop, 1e-2)
     ref.assert_close(moments.mean, {name: t.mean(0) for name, t in rows.items()}, 1e-5)
     ref.assert_close(moments.variance, {name: t.var(0) for name, t in rows.items()}, 1e-5)

@@ -90,7 +90,7 @@ def needs_a_loop(model, batch):
 def test_fused_layers_in_eval_mode(accelerator, name):
     model, (x,) = ref.sandwich(LAYERS[name]())
     plain, v = copy.deepcopy(model.eval()).double(), ref.direction(ref.trainable(model))
-    rows = ref.loop_rows(plain, (x.double(),))
+    rows = ref.loop_grads(plain, (x.double(),))
     product = ref.double_backward(plain, (x.double(),), on_cpu(v))
 
     model, batch = model.to(accelerator), (x.to(accelerator),)

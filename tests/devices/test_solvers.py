@@ -88,7 +88,7 @@ def test_gauss_newton_and_fisher(setting):
     """For a linear model the Gauss-Newton matrix is the Hessian."""
     model = nn.Linear(4, 3)
     batch = torch.randn(9, 4), torch.randint(3, (9,))
-    rows = ref.loop_rows(model, batch, lambda model, batch: F.cross_entropy(model(batch[0]), batch[1]))
+    rows = ref.loop_grads(model, batch, lambda model, batch: F.cross_entropy(model(batch[0]), batch[1]))
     rows = torch.cat([t.flatten(1) for t in rows.values()], 1)
     expected = [dense_hessian(model, batch), rows.T @ rows / 9]
     model, batch = setting.place([model, batch])

@@ -49,7 +49,7 @@ class Problem:
         return function(self.model, self.shard, self.loss, group=dist.group.WORLD, **options)
 
     def rows(self):
-        return torch.cat([t.flatten(1) for t in ref.loop_rows(self.model, self.whole, self.forward).values()], 1)
+        return torch.cat([t.flatten(1) for t in ref.loop_grads(self.model, self.whole, self.forward).values()], 1)
 
     def product(self):
         return ref.double_backward(self.model, self.whole, self.v, self.forward)

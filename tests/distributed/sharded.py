@@ -110,7 +110,7 @@ class Problem:
         return ref.double_backward(self.plain, self.batch, self.v, self.forward)
 
     def assert_clips(self, tolerance=1e-10):
-        rows = ref.loop_rows(self.plain, self.batch, self.forward)
+        rows = ref.loop_grads(self.plain, self.batch, self.forward)
         norms = funcgrad.ravel(rows, start_dim=1).norm(dim=1)
         limit = float(norms.median())
         found = self.call(funcgrad.clipped_grad_sum, max_norm=limit)
@@ -577,7 +577,7 @@ class ShortOfMemory(TorchDispatchMode):
 def a_rank_serves_the_others_without_memory_for_a_whole_weight(mesh):
     p = mlp(mesh, width=13)
     size = p.plain[2].weight.numel()
-    rows = ref.loop_rows(p.plain, p.batch, p.forward)
+    rows = ref.loop_grads(p.plain, p.batch, p.forward)
     with ShortOfMemory(size, range(10**6)) if not p.data else contextlib.nullcontext():
         clipped = p.call(funcgrad.clipped_grad_sum, max_norm=math.inf)
         moments = p.call(funcgrad.grad_moments)

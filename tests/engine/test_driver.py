@@ -127,7 +127,7 @@ def test_running_out_of_memory_shrinks_the_chunk_and_keeps_the_route(most_sample
         grads = funcgrad.per_sample_grads(model, batch, forward=ref.bowl, verify=False)
     assert failures
     assert len(set(failures)) == len(failures), "a chunk size that did not fit was tried again"
-    ref.assert_close(grads, ref.loop_rows(model, batch))
+    ref.assert_close(grads, ref.loop_grads(model, batch))
 
 
 def test_running_out_of_memory_on_one_sample_raises():

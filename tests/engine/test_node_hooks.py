@@ -66,7 +66,7 @@ def test_a_hook_that_drops_the_gradient_changes_it():
 def test_per_sample_gradients_and_hessian_products(name):
     model, batch = hooked(HOOKS[name])
     f, v = funcgrad.objective(model, batch, forward=ref.bowl, verify=False), ref.direction(ref.trainable(model))
-    expected = ref.loop_rows(model, batch)
+    expected = ref.loop_grads(model, batch)
     ref.assert_close(funcgrad.per_sample_grads(model, batch, forward=ref.bowl, verify=False), expected)
     # The hook acts on the gradient, whose derivative along v is the product.
     grads = []

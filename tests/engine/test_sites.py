@@ -61,7 +61,7 @@ def test_every_spelling_has_factors_on_every_route(spelling, route):
     batch = (torch.randn(3, 2, WIDTH),)
     # Stock autograd needs copies of the inputs that are overwritten.
     with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
-        grads = ref.loop_rows(ref.Lambda(lambda m, x: SPELLINGS[spelling](m, x).tanh(), **parts), batch)
+        grads = ref.loop_grads(ref.Lambda(lambda m, x: SPELLINGS[spelling](m, x).tanh(), **parts), batch)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore" if route == "loop" else "error", funcgrad.FallbackWarning)
         assert dense_parameters(model, batch, ref.bowl, "all") == set()

@@ -33,7 +33,7 @@ def shared_setting():
 
 
 def flat_grads(model, batch, loss):
-    return funcgrad.ravel(ref.loop_rows(model, batch, lambda m, b: loss(m(b[0]), b[1])), start_dim=1)
+    return funcgrad.ravel(ref.loop_grads(model, batch, lambda m, b: loss(m(b[0]), b[1])), start_dim=1)
 
 
 def inverse(op, damping):
@@ -141,7 +141,7 @@ def test_tokens_however_the_loss_is_spelled(spelling):
 def test_a_language_model_as_it_is(name):
     model, batch, forward = ARCHITECTURES[name].make()
     op = funcgrad.kfac_operator(funcgrad.objective(model, batch))
-    G = funcgrad.ravel(ref.loop_rows(model, batch, forward), start_dim=1)
+    G = funcgrad.ravel(ref.loop_grads(model, batch, forward), start_dim=1)
     expected, options = G @ (op.damped(0.01).inverse() @ G.T), {"curvature": op, "damping": 0.01}
     tokens = funcgrad.influence(model, batch, batch, per_token=True, **options)
     ref.assert_close(tokens.sum(2), expected, 1e-5)

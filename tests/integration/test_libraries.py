@@ -82,4 +82,4 @@ def with_eight_bits():
 def test_parameters_with_attributes_and_classes(make, verify):
     model, batch = make(), (torch.randn(5, 3),)
     found = [funcgrad.per_sample_grads(model, batch, forward=ref.bowl, verify=verify) for _ in range(2)]
-    ref.assert_close(found, [ref.loop_rows(model, batch)] * 2, 1e-5)
+    ref.assert_close(found, [ref.loop_grads(model, batch)] * 2, 1e-5)

@@ -53,7 +53,7 @@ def test_rows_and_hvp(name, kind, make_batch, dtype, tolerance):
     if "pixel_values" in batch:
         batch["pixel_values"] = batch["pixel_values"].to(dtype)
     loss = next_token_loss if kind == "AutoModelForCausalLM" else own_loss
-    ref.assert_close(funcgrad.per_sample_grads(model, batch), ref.loop_rows(model, dict(batch), loss), tolerance)
+    ref.assert_close(funcgrad.per_sample_grads(model, batch), ref.loop_grads(model, dict(batch), loss), tolerance)
     f = funcgrad.objective(model, batch)
     v = ref.direction(f.params)
     ref.assert_close(funcgrad.hvp(f, f.params, v), ref.double_backward(model, batch, v, loss), tolerance)

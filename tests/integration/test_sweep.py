@@ -25,7 +25,7 @@ def test_family(seed, key):
     (case,) = families.groups()[key](1, seed)
     verdicts = judge(case)
     allowed = {FAST, FALLBACK if key[1] in SLOWER else EXCEPTIONS.get(case[:2], FAST)}
-    assert {rank(verdicts[column]) for column in ("Rows", "hvp", "Saved operator")} <= allowed, verdicts
+    assert {rank(verdicts[column]) for column in ("Gradients", "hvp", "Saved operator")} <= allowed, verdicts
     assert not faults(case, verdicts)
 
 
@@ -85,10 +85,10 @@ def test_a_reference_that_raises_is_a_fault():
 
 
 def test_a_cell_without_a_reference_is_not_fast():
-    cells = [Cell("eval", "Rows", FAST, False), Cell("eval", "hvp", UNJUDGED, False)]
+    cells = [Cell("eval", "Gradients", FAST, False), Cell("eval", "hvp", UNJUDGED, False)]
     slower = [
-        Cell("eval", "Rows", FAST, False),
-        Cell("LoRA", "Rows", FALLBACK, False),
+        Cell("eval", "Gradients", FAST, False),
+        Cell("LoRA", "Gradients", FALLBACK, False),
         Cell("eval", "hvp", FAST, False),
     ]
     text = "\n".join(table("Models", {"flat": cells, "slower": slower}))

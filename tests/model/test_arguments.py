@@ -55,7 +55,7 @@ def cross_entropy(model, batch):
 @pytest.fixture
 def problem():
     model, x, y = Classifier(), torch.randn(4, 3), torch.tensor([0, 3, 1, 1])
-    return model, x, y, ref.loop_rows(model, (x, y), cross_entropy)
+    return model, x, y, ref.loop_grads(model, (x, y), cross_entropy)
 
 
 BATCHES = {
@@ -119,20 +119,20 @@ def test_model_that_takes_the_whole_batch_and_gives_its_loss(problem, wrap):
 def test_default_loss_finds_the_class_axis(axis):
     model = ref.Lambda(lambda m, x: m.layer(x).movedim(-1, axis), layer=nn.Linear(3, 5))
     batch = torch.randn(2, 4, 3), torch.randint(5, (2, 4))
-    expected = ref.loop_rows(model, batch, lambda m, b: F.cross_entropy(m(b[0]).movedim(axis, 1), b[1]))
+    expected = ref.loop_grads(model, batch, lambda m, b: F.cross_entropy(m(b[0]).movedim(axis, 1), b[1]))
     ref.assert_close(per_sample_grads(model, batch), expected)
 
 
 def test_loss_without_a_target(problem):
     model, x, _, _ = problem
-    expected = ref.loop_rows(model, (x,))
+    expected = ref.loop_grads(model, (x,))
     for loss in (lambda out: (out - 0.4).square().mean(), lambda out, _: (out - 0.4).square().mean()):
         ref.assert_close(per_sample_grads(model, x, loss), expected)
 
 
 def test_selecting_parameters():
     model, batch = ref.sandwich(torch.tanh)
-    expected = ref.loop_rows(model, batch)
+    expected = ref.loop_grads(model, batch)
     model.first.bias.requires_grad_(False)
     for params, names in [
         (["last.bias", "first.*"], ["first.weight", "last.bias"]),
@@ -151,13 +151,13 @@ def test_substituting_parameters():
     rows = per_sample_grads(model, batch, forward=ref.bowl, params={"last.weight": weight})
     assert ref.fingerprint(model) == before
     model.last.weight.data = weight
-    ref.assert_close(rows, {"last.weight": ref.loop_rows(model, batch)["last.weight"]})
+    ref.assert_close(rows, {"last.weight": ref.loop_grads(model, batch)["last.weight"]})
 
 
 def test_tied_weight_by_its_second_name():
     model, batch = tied()
     rows = per_sample_grads(model, batch, forward=ref.bowl, params=["2.weight"])
-    ref.assert_close(rows["2.weight"], ref.loop_rows(model, batch)["0.weight"])
+    ref.assert_close(rows["2.weight"], ref.loop_grads(model, batch)["0.weight"])
     with pytest.raises(ValueError, match="tied"):
         objective(model, batch, params={"0.weight": torch.zeros(30, 4), "2.weight": torch.ones(30, 4)})
 

@@ -62,7 +62,7 @@ def test_a_class_that_cannot_be_cut(verify):
         with pytest.raises((ValueError, funcgrad.TransformError), match="Samples"):
             per_sample_grads(model, batch, **options)
     samples = funcgrad.Samples((Holder(x[i : i + 1]), y[i : i + 1]) for i in range(3))
-    expected = ref.loop_rows(model, (x, y), lambda m, b: F.cross_entropy(m(b[0]), b[1]))
+    expected = ref.loop_grads(model, (x, y), lambda m, b: F.cross_entropy(m(b[0]), b[1]))
     ref.assert_close(per_sample_grads(model, samples, **options), expected)
 
 
@@ -120,7 +120,7 @@ class Reusing:
 @each_verify
 def test_a_loader_that_reuses_its_buffer(verify):
     model, x, y = nn.Linear(4, 3), torch.randn(8, 4), torch.randint(3, (8,))
-    rows = ref.loop_rows(model, (x, y), lambda m, b: F.cross_entropy(m(b[0]), b[1]))
+    rows = ref.loop_grads(model, (x, y), lambda m, b: F.cross_entropy(m(b[0]), b[1]))
     flat, f = torch.cat([t.flatten(1) for t in rows.values()], 1), objective(model, Reusing(x, y), verify=verify)
     product = product_of(model, F.cross_entropy(model(x), y), f.params)
     ref.assert_close(per_sample_norms(model, Reusing(x, y), verify=verify), norms_of(rows))
@@ -135,7 +135,7 @@ def test_a_loader_that_reuses_its_buffer(verify):
 @pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
 def test_sparse_inputs(layout, verify):
     model, x, y = nn.Linear(4, 3), torch.randn(6, 4).relu(), torch.randint(3, (6,))
-    rows = ref.loop_rows(model, (x, y), lambda m, b: F.cross_entropy(m(b[0]), b[1]))
+    rows = ref.loop_grads(model, (x, y), lambda m, b: F.cross_entropy(m(b[0]), b[1]))
     batches = [(part.to_sparse(layout=layout), labels) for part, labels in zip(x.split(4), y.split(4))]
     f = objective(model, batches, verify=verify)
     product = product_of(model, F.cross_entropy(model(x), y), f.params)

@@ -55,7 +55,7 @@ def classify(model, batch):
 @pytest.mark.parametrize("size", [1, 5])
 def test_every_form_gives_the_same(form, size):
     model, clean = Net(), (torch.randn(size, 3), torch.randint(3, (size,)))
-    batch, rows, v = FORMS[form](*clean), ref.loop_rows(model, clean, classify), ref.direction(ref.trainable(model))
+    batch, rows, v = FORMS[form](*clean), ref.loop_grads(model, clean, classify), ref.direction(ref.trainable(model))
     ref.assert_close(funcgrad.per_sample_grads(model, batch), rows)
     norms = torch.cat([t.flatten(1) for t in rows.values()], 1).norm(dim=1)
     ref.assert_close(funcgrad.per_sample_norms(model, [batch, batch]), norms.repeat(2))
@@ -139,7 +139,7 @@ def test_a_sample_whose_labels_are_all_ignored():
     y[1] = -100
     loss = lambda output, y: F.cross_entropy(output.flatten(0, 1), y.flatten())
     rows = funcgrad.per_sample_grads(model, (x, y), loss)
-    ref.assert_close(rows, ref.loop_rows(model, (x, y), lambda m, b: loss(m(b[0]), b[1])))
+    ref.assert_close(rows, ref.loop_grads(model, (x, y), lambda m, b: loss(m(b[0]), b[1])))
     assert not any(t[1].any() for t in rows.values())
     assert funcgrad.clipped_grad_sum(model, (x, y), loss, max_norm=1.0).norms[1] == 0
     slopes = funcgrad.grad_dots(model, (x, y), loss, direction=(v := ref.direction(ref.trainable(model))))

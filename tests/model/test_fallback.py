@@ -19,7 +19,7 @@ def test_one_warning_names_the_module_line_and_cause():
     batch = (torch.randn(12, 3) * 5,)
     with pytest.warns(funcgrad.FallbackWarning) as caught:
         rows = funcgrad.per_sample_grads(model, batch, forward=ref.bowl, chunk_size=5)
-    ref.assert_close(rows, ref.loop_rows(model, batch))
+    ref.assert_close(rows, ref.loop_grads(model, batch))
     (warning,) = caught
     line = inspect.getsourcelines(Branch.forward)[1] + 1
     for fact in ("module 'middle' (Branch)", f"test_fallback.py:{line}", "data-dependent control flow", "loop"):
@@ -38,7 +38,7 @@ def test_an_input_changed_after_use_gives_the_true_gradient():
     layer, x = nn.Linear(3, 2), torch.randn(4, 3)
     model = ref.Lambda(lambda m, x: m.layer(x).sum() * x.mul_(2).sum(), layer=layer)
     twin = ref.Lambda(lambda m, x: m.layer(x).sum() * (2 * x).sum(), layer=layer)
-    ref.assert_close(funcgrad.per_sample_grads(model, x), ref.loop_rows(twin, x, lambda m, x: m(x)))
+    ref.assert_close(funcgrad.per_sample_grads(model, x), ref.loop_grads(twin, x, lambda m, x: m(x)))
 
 
 def test_no_route_for_a_second_derivative():

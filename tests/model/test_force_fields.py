@@ -83,7 +83,7 @@ def test_rows_and_products(models):
     # No rule reaches the in-place scatter inside scripted code.
     with pytest.warns(funcgrad.FallbackWarning, match="TorchScript") if model.pool is scatter_sum else nullcontext():
         rows = funcgrad.per_sample_grads(model, batch, forward=force_loss)
-    ref.assert_close(rows, ref.loop_rows(twin, batch, force_loss))
+    ref.assert_close(rows, ref.loop_grads(twin, batch, force_loss))
     f = funcgrad.objective(model, batch, forward=force_loss)
     v = ref.direction(f.params)
     ref.assert_close(funcgrad.hvp(f, f.params, v), ref.differences(twin, batch, v, force_loss), 1e-7)

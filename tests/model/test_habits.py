@@ -43,7 +43,7 @@ def references(make, batch, loss):
     """The rows, a vector and its product. Each run has a new model, since models change themselves."""
     forward, fresh = (lambda m, b: loss(m(b[0]), b[1])), lambda _: make()
     v = ref.direction(ref.trainable(make()))
-    return ref.loop_rows(None, batch, forward, fresh), v, ref.differences(None, batch, v, forward, fresh=fresh)
+    return ref.loop_grads(None, batch, forward, fresh), v, ref.differences(None, batch, v, forward, fresh=fresh)
 
 
 @pytest.mark.parametrize("verify", [False, None])
@@ -65,7 +65,7 @@ def test_habit(name, verify):
 def test_habit_in_a_loop(name):
     """With enough samples for a loop that leaves out the rules."""
     names, batch, loss = ["other: branches", name], data(8), LOSSES["mean"]
-    rows = ref.loop_rows(None, batch, lambda m, b: loss(m(b[0]), b[1]), lambda _: stacked(names))
+    rows = ref.loop_grads(None, batch, lambda m, b: loss(m(b[0]), b[1]), lambda _: stacked(names))
     model = stacked(names)
     before = reachable(model)
     ref.assert_close(funcgrad.per_sample_grads(model, batch, loss, verify=False), rows, 1e-9)
@@ -104,7 +104,7 @@ def test_a_pass_that_acts_on_its_parameters(forward, verify):
     before, v = reachable(model), ref.direction(ref.trainable(model))
     f = funcgrad.objective(model, batch, forward=ref.bowl, verify=verify)
     rows = funcgrad.per_sample_grads(model, batch, forward=ref.bowl, verify=verify)
-    ref.assert_close(rows, ref.loop_rows(model, batch, fresh=copy.deepcopy))
+    ref.assert_close(rows, ref.loop_grads(model, batch, fresh=copy.deepcopy))
     plain = copy.deepcopy(model)
     # Its second pass would differentiate a saved weight that has thawed since.
     plain.middle.fn = detaches_for_a_while if forward is freezes_for_a_while else forward

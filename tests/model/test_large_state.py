@@ -30,7 +30,7 @@ def scaled_by(change, value):
 
 def assert_each_sample_sees(model, scale):
     batch = classes()
-    expected = ref.loop_rows(model, batch, lambda m, b: F.cross_entropy(m.linear(b[0]) * scale, b[1]))
+    expected = ref.loop_grads(model, batch, lambda m, b: F.cross_entropy(m.linear(b[0]) * scale, b[1]))
     ref.assert_close(funcgrad.per_sample_grads(model, batch, chunk_size=2), expected)
 
 
@@ -193,7 +193,7 @@ def test_each_sample_of_a_loop_starts_an_iterator_anew():
     model = ref.Lambda(lambda m, x: m.linear(x) * next(m.held) * (1 if x.sum() < 99 else 0), linear=nn.Linear(3, 3))
     model.held, batch = itertools.count(2), classes(40)
     twin = copy.deepcopy(model.linear)
-    expected = ref.loop_rows(twin, batch, lambda m, b: F.cross_entropy(m(b[0]) * 2, b[1]))
+    expected = ref.loop_grads(twin, batch, lambda m, b: F.cross_entropy(m(b[0]) * 2, b[1]))
     ref.assert_close(funcgrad.per_sample_grads(model, batch)["linear.weight"], expected["weight"])
 
 

@@ -163,7 +163,7 @@ def test_a_loss_that_is_linear_in_a_long_recurrence():
         return 1e3 * state.mean()
 
     model, batch = regression()
-    ref.assert_close(funcgrad.per_sample_grads(model, batch, forward=forward), ref.loop_rows(model, batch, forward))
+    ref.assert_close(funcgrad.per_sample_grads(model, batch, forward=forward), ref.loop_grads(model, batch, forward))
     with pytest.raises(ValueError, match="Pass weight="):
         (f := objective(model, cut(batch), forward=forward))(f.params)
 
@@ -315,13 +315,13 @@ def test_a_squeezed_prediction_is_no_loss(name):
 )
 def test_a_loss_may_ignore_the_target_or_be_squeezed(forward):
     model = Squeezed(3, 1)
-    ref.assert_close(funcgrad.per_sample_grads(model, (X, Y), forward=forward), ref.loop_rows(model, (X, Y), forward))
+    ref.assert_close(funcgrad.per_sample_grads(model, (X, Y), forward=forward), ref.loop_grads(model, (X, Y), forward))
 
 
 def test_a_squeezed_loss_on_a_batch_that_names_no_target():
     model, batch = Squeezed(3, 1), {"x": X, "y": Y}
     forward = lambda m, b: (m(b["x"]) - b["y"].to("cpu").squeeze()).square()
-    ref.assert_close(funcgrad.per_sample_grads(model, batch, forward=forward), ref.loop_rows(model, batch, forward))
+    ref.assert_close(funcgrad.per_sample_grads(model, batch, forward=forward), ref.loop_grads(model, batch, forward))
     with pytest.raises(ValueError, match="is a prediction"):
         funcgrad.per_sample_grads(
             model, batch | {"offset": Y + 1}, forward=lambda m, b: m(b["x"]) + b["offset"].squeeze()
@@ -339,7 +339,7 @@ def test_a_model_that_gives_its_loss_only_with_labels():
 def test_a_squeezed_prediction_can_be_differentiated_on_request():
     model = Squeezed(3, 1)
     grads = funcgrad.per_sample_grads(model, X, lambda output, target: output.sum())
-    ref.assert_close(grads, ref.loop_rows(model, X, lambda m, x: m(x)))
+    ref.assert_close(grads, ref.loop_grads(model, X, lambda m, x: m(x)))
 
 
 CALLS = {

@@ -32,7 +32,7 @@ def check_calls(model, batch, reference=None):
     reference = reference or model
     f = funcgrad.objective(model, batch, verify=False)
     rows, product = funcgrad.per_sample_grads(model, batch, verify=False), funcgrad.hvp(f, f.params, f.params)
-    ref.assert_close(rows, ref.loop_rows(reference, batch, cross_entropy))
+    ref.assert_close(rows, ref.loop_grads(reference, batch, cross_entropy))
     ref.assert_close(product, ref.double_backward(reference, batch, f.params, cross_entropy))
 
 
@@ -76,7 +76,7 @@ def test_a_conversion_in_the_forward_pass_is_a_cast(verify):
     twin = ref.Lambda(lambda m, x: F.linear(x, m.linear.weight.double(), m.linear.bias.double()), linear=model.linear)
     rows = funcgrad.per_sample_grads(model, batch, verify=verify)
     assert model.linear.weight.dtype == torch.float32
-    ref.assert_close(rows, ref.loop_rows(twin, batch, cross_entropy), 1e-6)
+    ref.assert_close(rows, ref.loop_grads(twin, batch, cross_entropy), 1e-6)
 
 
 def test_named_parameters_may_be_overridden():

@@ -48,7 +48,9 @@ def test_a_loss_with_state(verify):
     model, batch, loss = nn.Linear(3, 3), classes(), Centred()
     forward, before = (lambda m, b: copy.deepcopy(loss)(m(b[0]), b[1])), reachable(loss)
     f = funcgrad.objective(model, list(zip(*(t.split(2) for t in batch))), loss, verify=verify)
-    ref.assert_close(funcgrad.per_sample_grads(model, batch, loss, verify=verify), ref.loop_rows(model, batch, forward))
+    ref.assert_close(
+        funcgrad.per_sample_grads(model, batch, loss, verify=verify), ref.loop_grads(model, batch, forward)
+    )
     ref.assert_close(funcgrad.hvp(f, f.params, f.params), ref.double_backward(model, batch, f.params, forward))
     assert reachable(loss) == before
 
@@ -96,7 +98,7 @@ def test_threads_whose_models_share_a_layer_and_reach_each_other(verify):
     models = [nn.Sequential(shared, nn.Tanh(), nn.Linear(4, 3)) for _ in range(2)]
     before, forward = reachable(models), lambda m, b: cross_entropy(m, b) * len(models)
     v = ref.direction(ref.trainable(models[0]))
-    expected = [(ref.loop_rows(m, batch, forward), ref.double_backward(m, batch, v, forward)) for m in models]
+    expected = [(ref.loop_grads(m, batch, forward), ref.double_backward(m, batch, v, forward)) for m in models]
 
     def work(turn):
         model = models[turn % 2]

@@ -43,7 +43,7 @@ def test_reductions_and_products():
     mask = torch.arange(20) < torch.tensor(LENGTHS)[:, None]
     batch = torch.randn(5, 20, 3), torch.randint(2, mask.shape).masked_fill(~mask, -100)
     loss = lambda model, batch: torch.nn.functional.cross_entropy(model(batch[0]).mT, batch[1])
-    check_reductions(model, Samples.unpadded(batch, mask), ref.loop_rows(model, batch, loss), forward=loss)
+    check_reductions(model, Samples.unpadded(batch, mask), ref.loop_grads(model, batch, loss), forward=loss)
     f = funcgrad.objective(model, Samples.unpadded(batch, mask))
     v = ref.direction(f.params)
     ref.assert_close(funcgrad.hvp(f, f.params, v), ref.double_backward(model, batch, v, loss))
@@ -97,7 +97,7 @@ def test_the_sample_that_is_cut_most_is_verified():
         mask = torch.arange(40) < torch.tensor(lengths)[:, None]
         batch = (torch.randn(mask.shape) * mask)[..., None], mask
         found = funcgrad.per_sample_grads(model, Samples.unpadded(batch, 1), forward=forward)
-        ref.assert_close(found, ref.loop_rows(model, batch, forward))
+        ref.assert_close(found, ref.loop_grads(model, batch, forward))
 
     check([39, 39, 30])
     with pytest.warns(funcgrad.FallbackWarning, match="Samples.unpadded"):

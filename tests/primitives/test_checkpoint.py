@@ -196,7 +196,7 @@ def test_checkpoint_sequential():
     plain, batch = ref.sandwich(layers)
     model = copy.deepcopy(plain)
     model.fn = lambda m, x: m.last(checkpoint_sequential(m.middle, 3, m.first(x), use_reentrant=False))
-    ref.assert_close(funcgrad.per_sample_grads(model, batch, forward=ref.bowl), ref.loop_rows(plain, batch))
+    ref.assert_close(funcgrad.per_sample_grads(model, batch, forward=ref.bowl), ref.loop_grads(plain, batch))
 
 
 def test_stock_checkpoint_still_raises_under_transforms():

@@ -204,7 +204,7 @@ def test_control_flow_with_a_parameter_in_its_closure(body):
     model, plain, batch = build(STOCK_CONTROL_FLOW), build(PLAIN_CONTROL_FLOW), (torch.randn(2, 3, 2),)
     v = ref.direction(ref.trainable(model))
     sample_grads = funcgrad.per_sample_grads(model, batch, forward=ref.bowl, verify=False)
-    ref.assert_close(sample_grads, ref.loop_rows(plain, batch))
+    ref.assert_close(sample_grads, ref.loop_grads(plain, batch))
     f = funcgrad.objective(model, batch, forward=ref.bowl, verify=False)
     ref.assert_close(funcgrad.hvp(f, f.params, v), ref.double_backward(plain, batch, v))
 

@@ -75,7 +75,7 @@ def test_other_threads_see_stock_torch():
 def test_threads_that_share_a_model():
     model, batch = ref.sandwich(torch.tanh)
     v = ref.direction(ref.trainable(model))
-    expected, before = (ref.loop_rows(model, batch), ref.double_backward(model, batch, v)), torch_state()
+    expected, before = (ref.loop_grads(model, batch), ref.double_backward(model, batch, v)), torch_state()
 
     def both(_):
         f = funcgrad.objective(model, batch, forward=ref.bowl)
@@ -100,7 +100,7 @@ def test_the_users_own_transforms(name):
         sample_grads = vmap(grad(loss), (None, 0))(params, torch.utils._pytree.tree_map(lambda t: t[:, None], batch))
         product = jvp(lambda p: grad(loss)(p, batch), (params,), (v,))[1]
         twice = ref.double_backward(model, batch, v, forward)
-    ref.assert_close(sample_grads, ref.loop_rows(model, batch, forward), 1e-5)
+    ref.assert_close(sample_grads, ref.loop_grads(model, batch, forward), 1e-5)
     ref.assert_close(product, twice, 1e-5)
     ref.assert_close(
         product, (ref.differences if name == "forces" else ref.double_backward)(model, batch, v, forward), 1e-5

@@ -121,5 +121,5 @@ def test_a_mixture_has_kronecker_blocks(mixture):
     model, eager, batch = mixture
     op = funcgrad.kfac_operator(funcgrad.objective(model, batch, forward=own_loss), fisher="empirical")
     assert [form for name, form in op.forms.items() if "experts" in name] == ["kronecker"] * 2
-    sample_grads = funcgrad.ravel(ref.loop_rows(eager, batch, own_loss), start_dim=1)
+    sample_grads = funcgrad.ravel(ref.loop_grads(eager, batch, own_loss), start_dim=1)
     assert_close(funcgrad.trace(op).value, sample_grads.square().sum(1).mean().float(), 1e-4)

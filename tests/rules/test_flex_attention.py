@@ -13,7 +13,7 @@ import funcgrad
 from funcgrad._runtime import tuning
 from tests.compositions import COMPOSITIONS, compose
 from tests.primitives.test_attention import SECOND_ORDER, Watch
-from tests.references import assert_close, direction, double_backward, loop_rows
+from tests.references import assert_close, direction, double_backward, loop_grads
 
 
 def dense(q, k, v, score_mod=None, mask_mod=None, statistics=False):
@@ -145,7 +145,7 @@ def forward(model, batch):
 )
 def test_a_model_with_a_learned_bias_and_documents(wrap):
     ours, plain, batch = twins(wrap(flex))
-    assert_close(funcgrad.per_sample_grads(ours, batch, forward=forward), loop_rows(plain, batch, forward))
+    assert_close(funcgrad.per_sample_grads(ours, batch, forward=forward), loop_grads(plain, batch, forward))
     f = funcgrad.objective(ours, batch, forward=forward)
     v = direction(f.params)
     assert_close(funcgrad.hvp(f, f.params, v), double_backward(plain, batch, v, forward))
@@ -209,7 +209,7 @@ def test_jit_follows_the_documents():
     ours, plain, (x, ids) = twins()
     sample_grads = funcgrad.jit(lambda batch: funcgrad.per_sample_grads(ours, batch, forward=forward), ours)
     for batch in [(x, ids)] * 3 + [(x.cos(), ids.flip(1) // 2)]:
-        assert_close(sample_grads(batch), loop_rows(plain, batch, forward))
+        assert_close(sample_grads(batch), loop_grads(plain, batch, forward))
 
 
 def test_create_block_mask_gives_what_stock_torch_does():
@@ -278,7 +278,7 @@ def test_a_sample_never_reads_the_first_samples_entries_of_a_tensor_for_the_whol
     grads = funcgrad.per_sample_grads(model, (x, ids), forward=lambda model, batch: loss(model, *batch))
     mods = READS_BY_B[name.partition(",")[0]]
     plain = lambda model, batch: dense(*[model(batch[0])] * 3, *mods(batch[1])).square().sum()
-    assert_close(grads, loop_rows(model, (x, ids), plain))
+    assert_close(grads, loop_grads(model, (x, ids), plain))
 
 
 class StraightThrough(torch.autograd.Function):

@@ -29,9 +29,9 @@ HOOKS = {
 @pytest.mark.parametrize("name", HOOKS)
 def test_hooks_change_gradients_and_reductions(name):
     model, batch = ref.sandwich(torch.tanh)
-    unhooked = ref.loop_rows(model, batch)
+    unhooked = ref.loop_grads(model, batch)
     HOOKS[name](model)
-    expected = ref.loop_rows(model, batch)
+    expected = ref.loop_grads(model, batch)
     assert ref.relative_error(expected, unhooked) > 0.01
     ref.assert_close(funcgrad.per_sample_grads(model, batch, forward=ref.bowl), expected)
     check_reductions(model, batch, expected, 1e-9, forward=ref.bowl)
@@ -49,7 +49,7 @@ def test_a_deprecated_hook_takes_the_loop():
     model, batch = ref.sandwich(torch.tanh)
     model.last.register_backward_hook(lambda m, into, out: (into[0], -into[1], into[2]))
     with pytest.warns(funcgrad.FallbackWarning, match="register_full_backward_hook"):
-        ref.assert_close(funcgrad.per_sample_grads(model, batch, forward=ref.bowl), ref.loop_rows(model, batch))
+        ref.assert_close(funcgrad.per_sample_grads(model, batch, forward=ref.bowl), ref.loop_grads(model, batch))
 
 
 @pytest.fixture
@@ -94,7 +94,7 @@ def test_wrapped_models(name):
     named = {"x": batch[0], "labels": batch[1]}
     f = funcgrad.objective(model, named)
     sample_grads, product = funcgrad.per_sample_grads(model, named), funcgrad.hvp(f, f.params, funcgrad.ravel(v))
-    ref.assert_close(list(sample_grads.values()), list(ref.loop_rows(plain, batch, forward).values()))
+    ref.assert_close(list(sample_grads.values()), list(ref.loop_grads(plain, batch, forward).values()))
     ref.assert_close(product, funcgrad.ravel(ref.differences(plain, batch, v, forward)), 1e-7)
     ref.assert_close(
         ref.gradient(model, batch, forward), dict(zip(sample_grads, ref.gradient(plain, batch, forward).values()))

@@ -107,7 +107,7 @@ def test_inside_a_model(name):
     v = ref.direction(f.params)
     sample_grads, products = funcgrad.per_sample_grads(model, batch, forward=ref.bowl), funcgrad.hvp(f, f.params, v)
     model.middle = formula
-    ref.assert_close(sample_grads, ref.loop_rows(model, batch))
+    ref.assert_close(sample_grads, ref.loop_grads(model, batch))
     ref.assert_close(products, ref.differences(model, batch, v), 1e-7)
 
 

@@ -112,7 +112,7 @@ def test_gradients_and_jacobians_of_a_model(name):
 
     model, (x,) = ref.sandwich(layer, 12)
     sample_grads = funcgrad.per_sample_grads(model, (x,), forward=ref.bowl, verify=False)
-    ref.assert_close(sample_grads, ref.loop_rows(model, (x,)))
+    ref.assert_close(sample_grads, ref.loop_grads(model, (x,)))
     expected = [torch.autograd.grad(z, model.first.bias, retain_graph=True)[0] for z in model(x).flatten()]
     found = funcgrad.per_sample_jacobians(model, x, verify=False)["first.bias"]
     ref.assert_close(found, torch.stack(expected).view(5, 2, 12))
@@ -153,7 +153,7 @@ def test_det_at_a_singular_matrix(second_row):
         return ref.Lambda(lambda m, a: det(a[0] + m.shift), shift=nn.Parameter(torch.zeros(3, 3)))
 
     grads = funcgrad.per_sample_grads(shifted(torch.det), (matrices,), forward=ref.bowl)
-    ref.assert_close(grads, ref.loop_rows(shifted(det_as_polynomial), (matrices,)))
+    ref.assert_close(grads, ref.loop_grads(shifted(det_as_polynomial), (matrices,)))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

@@ -73,7 +73,7 @@ MIDDLES = {
 @pytest.mark.parametrize("name", MIDDLES)
 def test_no_fallback(name):
     model, batch = ref.sandwich(MIDDLES[name])
-    ref.assert_close(funcgrad.per_sample_grads(model, batch, forward=ref.bowl), ref.loop_rows(model, batch))
+    ref.assert_close(funcgrad.per_sample_grads(model, batch, forward=ref.bowl), ref.loop_grads(model, batch))
     f = funcgrad.objective(model, batch, forward=ref.bowl)
     stack = ref.direction(f.params, 2)
     products = funcgrad.hvp(f, f.params, stack, chunk_size=2)
@@ -94,7 +94,7 @@ def test_backward_sees_each_samples_own_draws():
 def test_a_write_in_place_falls_back():
     model, batch = ref.sandwich(lambda h: Writes.apply(h.clone()).tanh())
     with pytest.warns(funcgrad.FallbackWarning, match="in place"):
-        ref.assert_close(funcgrad.per_sample_grads(model, batch, forward=ref.bowl), ref.loop_rows(model, batch))
+        ref.assert_close(funcgrad.per_sample_grads(model, batch, forward=ref.bowl), ref.loop_grads(model, batch))
 
 
 def test_what_cannot_be_served_keeps_the_stock_error():

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(nested tensors|mismatched|ena
 
 def assert_both_calls_agree(model, batch, forward=ref.bowl):
     sample_grads = funcgrad.per_sample_grads(model, batch, forward=forward)
-    ref.assert_close(sample_grads, ref.loop_rows(model, batch, forward))
+    ref.assert_close(sample_grads, ref.loop_grads(model, batch, forward))
     f, v = funcgrad.objective(model, batch, forward=forward), ref.direction(ref.trainable(model))
     ref.assert_close(funcgrad.hvp(f, f.params, v), ref.differences(model, batch, v, forward), 1e-6)
 
@@ -115,7 +115,7 @@ def test_an_encoder_in_eval_mode(padding, held, options):
 
     model = ref.Lambda(run, encoder=encoder, head=nn.Linear(4, 1)).eval()
     batch = torch.randn(3, 4, 4), torch.tensor(PADDINGS[padding]).bool()
-    ref.assert_close(funcgrad.per_sample_grads(model, batch, forward=ref.bowl), ref.loop_rows(model, batch))
+    ref.assert_close(funcgrad.per_sample_grads(model, batch, forward=ref.bowl), ref.loop_grads(model, batch))
     with funcgrad.composable():
         output = model(*batch)
     ref.assert_close(output, model(*batch))

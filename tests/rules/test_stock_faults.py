@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch.func import grad, jacrev, jvp, vmap
 
 import funcgrad
-from tests.references import Lambda, assert_close, bowl, function_differences, loop_rows, relative_error, sandwich
+from tests.references import Lambda, assert_close, bowl, function_differences, loop_grads, relative_error, sandwich
 
 pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop", "ignore:.*(in beta|is deprecated)")
 
@@ -272,7 +272,7 @@ def test_norm_of_one_sample_with_a_permuted_cotangent(norm):
 @pytest.mark.float32
 def test_batch_norm_in_eval_mode_under_autocast():
     model, batch = sandwich(torch.nn.BatchNorm1d(4).eval())
-    expected = loop_rows(model, batch)
+    expected = loop_grads(model, batch)
     with torch.autocast("cpu"):
         assert_close(funcgrad.per_sample_grads(model, batch, forward=bowl), expected, 5e-2)
 

@@ -91,7 +91,7 @@ def test_a_constant_has_no_tangent(name):
 
     f = funcgrad.objective(model, batch, forward=ref.bowl, verify=False)
     ref.assert_close(funcgrad.hvp(f, f.params, v), ref.double_backward(plain, batch, v))
-    assert_slopes_follow_the_gradients(model, batch, ref.loop_rows(plain, batch), v)
+    assert_slopes_follow_the_gradients(model, batch, ref.loop_grads(plain, batch), v)
 
     x, tangent = torch.randn(2, 3, 4)
     with funcgrad.composable():
@@ -162,7 +162,7 @@ READS_THE_GRAPH = {
 @pytest.mark.parametrize("name", READS_THE_GRAPH)
 def test_slopes_where_the_code_looks_at_the_graph(name):
     model, batch = ref.sandwich(READS_THE_GRAPH[name]())
-    assert_slopes_follow_the_gradients(model, batch, ref.loop_rows(model, batch), ref.direction(ref.trainable(model)))
+    assert_slopes_follow_the_gradients(model, batch, ref.loop_grads(model, batch), ref.direction(ref.trainable(model)))
 
 
 def assert_gauss_newton_follows_the_jacobian(model, x):

@@ -120,7 +120,7 @@ def test_it_is_refused_alone_and_beside_an_ordinary_loss(name, mode):
 def test_a_loss_need_not_add_up(name):
     (model, batch), forward = problem(), forward_of(ORDINARY["sum"], ORDINARY[name])
     grads = funcgrad.per_sample_grads(model, batch, forward=forward, verify=False)
-    ref.assert_close(grads, ref.loop_rows(model, batch, forward))
+    ref.assert_close(grads, ref.loop_grads(model, batch, forward))
 
 
 @pytest.mark.float32
@@ -188,7 +188,7 @@ def test_a_head_of_zeros_gives_equal_losses_that_are_not_constant():
     (model, batch), forward = problem(), forward_of(dice)
     nn.init.zeros_(model[2].weight)
     nn.init.zeros_(model[2].bias)
-    ref.assert_close(funcgrad.per_sample_grads(model, batch, forward=forward), ref.loop_rows(model, batch, forward))
+    ref.assert_close(funcgrad.per_sample_grads(model, batch, forward=forward), ref.loop_grads(model, batch, forward))
 
 
 def test_jacobians_of_a_loop_over_equal_samples():
@@ -221,14 +221,14 @@ def test_an_item_of_samples_may_hold_its_own_negatives():
 
 def test_a_model_that_mixes_samples_before_its_last_layer_runs_them_alone():
     model, batch = ref.sandwich(lambda h: h / h.abs().max())
-    ref.assert_close(funcgrad.per_sample_grads(model, batch, forward=ref.bowl), ref.loop_rows(model, batch))
+    ref.assert_close(funcgrad.per_sample_grads(model, batch, forward=ref.bowl), ref.loop_grads(model, batch))
 
 
 @pytest.mark.parametrize("loss", [lambda out: (out.mean() - 100).relu(), lambda out: 1e-9 * out.mean(), torch.norm])
 def test_equal_losses_and_true_zeros_are_accepted(loss):
     model, x = nn.Linear(4, 3), torch.randn(1, 4).expand(5, 4)
     grads = funcgrad.per_sample_grads(model, x, lambda out: loss(out))
-    ref.assert_close(grads, ref.loop_rows(model, x, lambda m, b: loss(m(b))))
+    ref.assert_close(grads, ref.loop_grads(model, x, lambda m, b: loss(m(b))))
 
 
 @pytest.mark.parametrize(("loss", "extra"), [(None, []), (F.cross_entropy, []), (lambda z, y: z.exp().mean(), [12])])

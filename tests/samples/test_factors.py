@@ -40,7 +40,7 @@ def test_other_uses_get_dense_gradients_parameter_by_parameter():
 
 
 def assert_paths_agree(model, batch, tolerance=1e-10):
-    expected = ref.loop_rows(model, batch)
+    expected = ref.loop_grads(model, batch)
     for create_graph in (False, True):
         ref.assert_close(
             funcgrad.per_sample_grads(model, batch, forward=ref.bowl, create_graph=create_graph), expected, tolerance

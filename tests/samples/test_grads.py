@@ -28,7 +28,7 @@ def test_gradients_and_losses_in_any_chunks(route, chunk_size):
     model, batch = ref.sandwich(ROUTES[route])
     with expecting(route):
         grads, losses = funcgrad.per_sample_grads_and_losses(model, batch, forward=ref.bowl, chunk_size=chunk_size)
-    ref.assert_close(grads, ref.loop_rows(model, batch))
+    ref.assert_close(grads, ref.loop_grads(model, batch))
     ref.assert_close(losses, (model(*batch) - 0.4).square().mean(1))
     assert not any(t.requires_grad for t in [losses, *grads.values()])
 
@@ -37,7 +37,7 @@ def test_gradients_and_losses_in_any_chunks(route, chunk_size):
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_under_no_grad_and_inference_mode(route, mode):
     model, batch = ref.sandwich(ROUTES[route])
-    expected = ref.loop_rows(model, batch)
+    expected = ref.loop_grads(model, batch)
     with mode(), expecting(route):
         torch.manual_seed(0)
         grads = per_sample_grads(*ref.sandwich(ROUTES[route]), forward=ref.bowl)
@@ -79,7 +79,7 @@ def test_inside_vmap():
     model, _ = ref.sandwich(torch.tanh)
     x = torch.randn(2, 4, 3)
     grads = torch.vmap(lambda x: per_sample_grads(model, (x,), forward=ref.bowl))(x)
-    ref.assert_close({n: r.flatten(0, 1) for n, r in grads.items()}, ref.loop_rows(model, (x.flatten(0, 1),)))
+    ref.assert_close({n: r.flatten(0, 1) for n, r in grads.items()}, ref.loop_grads(model, (x.flatten(0, 1),)))
     assert not any(r.requires_grad for r in grads.values())
 
 
@@ -101,7 +101,7 @@ def test_out_is_overwritten():
     places = [grads.data_ptr() for grads in out.values()]
     assert per_sample_grads(model, batch, forward=ref.bowl, out=out, chunk_size=2) is out
     assert places == [grads.data_ptr() for grads in out.values()]
-    ref.assert_close(out, ref.loop_rows(model, batch))
+    ref.assert_close(out, ref.loop_grads(model, batch))
 
 
 @pytest.mark.parametrize(
@@ -142,7 +142,7 @@ def test_chunks_shrink_to_free_memory(monkeypatch):
     monkeypatch.setattr(budget, "free_bytes", lambda device: 600_000)
     grads = per_sample_grads(model, batch, forward=lambda m, b: (ref.bowl(m, b), finished.append(1))[0])
     assert 4 < len(finished) < 20
-    ref.assert_close(grads, ref.loop_rows(model, batch))
+    ref.assert_close(grads, ref.loop_grads(model, batch))
 
 
 def test_hooks_that_change_gradients():
@@ -152,7 +152,7 @@ def test_hooks_that_change_gradients():
 
     model, batch = ref.sandwich(doubled)
     model.last.weight.register_hook(lambda g: g.clamp(max=0.1))
-    ref.assert_close(per_sample_grads(model, batch, forward=ref.bowl), ref.loop_rows(model, batch))
+    ref.assert_close(per_sample_grads(model, batch, forward=ref.bowl), ref.loop_grads(model, batch))
 
 
 @pytest.mark.float32
@@ -165,7 +165,7 @@ def test_half_precision(dtype):
     with torch.autocast("cpu", enabled=dtype == torch.float32):
         grads = per_sample_grads(model, batch, forward=ref.bowl)
     assert {grad.dtype for grad in grads.values()} == {dtype}
-    exact = ref.loop_rows(model.float(), (batch[0].float(),))
+    exact = ref.loop_grads(model.float(), (batch[0].float(),))
     ref.assert_close({name: grad.float() for name, grad in grads.items()}, exact, 0.03)
 
 

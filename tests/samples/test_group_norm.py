@@ -18,7 +18,7 @@ def test_one_fused_call_each_way_gives_each_samples_gradient(images):
     batch = (torch.randn(3, images, 3, 4, 4),)
     with Watch() as watch:
         grads = funcgrad.per_sample_grads(model, batch, forward=ref.bowl, chunk_size=3, verify=False)
-    ref.assert_close(grads, ref.loop_rows(model, batch))
+    ref.assert_close(grads, ref.loop_grads(model, batch))
     calls = [name for name in watch.operators if "group_norm" in name]
     assert calls == ["aten.native_group_norm.default", "aten.native_group_norm_backward.default"]
     assert "aten.repeat.default" in watch.operators, "the images were not read as channels of one"

@@ -82,7 +82,7 @@ def test_chunks_count_the_temporaries_of_a_rule(monkeypatch):
     with Peak() as peak:
         grads = funcgrad.per_sample_grads(model, x, verify=False)
     assert peak.size <= 8 << 20
-    ref.assert_close(grads, ref.loop_rows(model, x, lambda m, x: m(x)))
+    ref.assert_close(grads, ref.loop_grads(model, x, lambda m, x: m(x)))
 
 
 @pytest.mark.parametrize("lengths", [[3], [1, 2, 5]])

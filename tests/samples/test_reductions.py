@@ -57,7 +57,7 @@ class Mixer(nn.Module):
 )
 def test_random_architectures(width, kinds, flags, length, cut, chunk_size, small_bytes, piece_bytes):
     model, ids = Mixer(width, kinds, *flags), torch.randint(9, (11, length))
-    grads = ref.loop_rows(model, (ids,))
+    grads = ref.loop_grads(model, (ids,))
     with (
         mock.patch.object(tuning, "GRADIENT_PIECE_BYTES", tuning.PerDevice(piece_bytes, piece_bytes)),
         mock.patch.object(tuning, "KEPT_GRADIENT_BYTES", tuning.PerDevice(piece_bytes, piece_bytes)),
@@ -104,7 +104,7 @@ def test_an_empty_batch_sums_to_zeros():
 
 def test_thresholds_for_each_parameter():
     model, batch = classifier()
-    grads = ref.loop_rows(model, batch, entropy)
+    grads = ref.loop_grads(model, batch, entropy)
     limits = {name: 0.2 * (i + 1) for i, name in enumerate(grads)}
     expected = {name: clipped({name: t}, limits[name])[name] for name, t in grads.items()}
     result = funcgrad.clipped_grad_sum(model, batch, max_norm=limits)
@@ -206,7 +206,7 @@ def test_complex_parameters_and_gradient_hooks():
     model.z, batch = nn.Parameter(torch.randn(2, dtype=torch.complex128)), (torch.randn(4, 3),)
     model.layer.weight.register_hook(lambda grad: grad.clamp(-0.1, 0.1))
     result = funcgrad.clipped_grad_sum(model, batch, forward=ref.bowl, max_norm=1e9)
-    grads = ref.loop_rows(model, batch)
+    grads = ref.loop_grads(model, batch)
     torch.testing.assert_close(result.grads, {name: t.sum(0) for name, t in grads.items()})
     ref.assert_close(result.norms, flat(grads).norm(dim=1))
 
@@ -219,7 +219,7 @@ def test_dots_are_forward_mode_unless_a_hook_changes_the_gradient(with_hook, mon
         return h.tanh()
 
     model, batch = ref.sandwich(middle)
-    grads, backward = ref.loop_rows(model, batch), mock.Mock(wraps=ParameterGrads.dots)
+    grads, backward = ref.loop_grads(model, batch), mock.Mock(wraps=ParameterGrads.dots)
     monkeypatch.setattr(ParameterGrads, "dots", lambda *args: backward(*args))
     v = flat(grads)[0]
     ref.assert_close(funcgrad.grad_dots(model, batch, forward=ref.bowl, direction=v), flat(grads) @ v)
@@ -281,7 +281,7 @@ def test_the_loop_clips_each_sample_once_when_its_chunk_outgrows_memory():
 
     model = ref.Lambda(branching, conv=nn.Conv2d(3, 32, 3, padding=1), head=nn.Linear(32, 2))
     batch = torch.randn(256, 3, 32, 32), torch.randint(2, (256,))
-    grads = ref.loop_rows(model, batch, lambda m, b: nn.functional.cross_entropy(m(b[0]), b[1]))
+    grads = ref.loop_grads(model, batch, lambda m, b: nn.functional.cross_entropy(m(b[0]), b[1]))
     with pytest.warns(funcgrad.FallbackWarning, match="differs between samples"):
         result = funcgrad.clipped_grad_sum(model, batch, max_norm=0.1)
     ref.assert_close((result.grads, result.norms), (clipped(grads, 0.1), flat(grads).norm(dim=1)), 1e-4)

@@ -22,7 +22,7 @@ from tests.sweep.judge import FALLBACK, FAST, LOOP, RANKS, REJECTED, UNJUDGED, f
 
 DOCS = Path(__file__).parents[2] / "docs"
 MARK = "<!-- The rest is written by the sweep. -->"
-COLUMNS = "Rows", "hvp", "Third order", "Saved operator", *nested.COLUMNS
+COLUMNS = "Gradients", "hvp", "Third order", "Saved operator", *nested.COLUMNS
 
 
 class Part(NamedTuple):

@@ -18,7 +18,7 @@ UNJUDGED = "no reference"
 """The case has no finite derivative at this point, or none that differences can find."""
 REJECTED = "plain torch raises"
 """A fault of the sweep, unless the case says that its inputs may be invalid."""
-LOOP = "Rows in a loop"
+LOOP = "Gradients in a loop"
 
 
 class Case(NamedTuple):
@@ -67,12 +67,12 @@ def moved(case, steps):
     return model, batch, case.plain or forward
 
 
-def true_rows(case):
-    rows, batch = [], case.make()[1]
+def true_grads(case):
+    grads, batch = [], case.make()[1]
     for i in range(len(tree_leaves(batch)[0])):
         model, _, forward = moved(case, [])
-        rows.append(ref.gradient(model, tree_map(lambda t, i=i: t[i : i + 1], batch), forward))
-    return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
+        grads.append(ref.gradient(model, tree_map(lambda t, i=i: t[i : i + 1], batch), forward))
+    return {name: torch.stack([one[name] for one in grads]) for name in grads[0]}
 
 
 def true_product(case, v, step=1e-7):
@@ -156,9 +156,9 @@ def judge(case):
     """By column of the support table, the verdict."""
     model, batch, forward = case.make(case.dtype)
     before, (u, v) = ref.fingerprint(model), (direction(model, seed) for seed in (1, 2))
-    true = once(lambda: true_rows(case)), once(lambda: true_product(case, v))
+    true = once(lambda: true_grads(case)), once(lambda: true_product(case, v))
 
-    def rows(verify, forward=forward):
+    def grads(verify, forward=forward):
         return funcgrad.per_sample_grads(model, batch, forward=forward, randomness="same", verify=verify)
 
     def product(verify, forward=forward):
@@ -178,8 +178,8 @@ def judge(case):
         return forward(model, batch)
 
     verdicts = {
-        "Rows": verdict(rows, true[0], case.tolerance),
-        LOOP: verdict(lambda verify: rows(verify, without_vmap), true[0], case.tolerance, [False]),
+        "Gradients": verdict(grads, true[0], case.tolerance),
+        LOOP: verdict(lambda verify: grads(verify, without_vmap), true[0], case.tolerance, [False]),
         "hvp": verdict(product, true[1], case.tolerance),
         "Saved operator": verdict(reloaded, true[1], case.tolerance, [None]),
     }
@@ -188,7 +188,7 @@ def judge(case):
         reference = lambda: true[1]() and true_curvature(case, u, v)
         verdicts["Third order"] = verdict(curvature, reference, 1e-2, [False])
     if repr(ref.fingerprint(model)) != repr(before):
-        verdicts["Rows"] = "DAMAGED"
+        verdicts["Gradients"] = "DAMAGED"
     return verdicts
 
 

@@ -37,7 +37,7 @@ def workout():
     v = ref.direction(ref.trainable(model))
     product = ref.differences(model, batch, v)
     f = funcgrad.objective(model, batch, forward=ref.bowl)
-    ref.assert_close(funcgrad.per_sample_grads(model, batch, forward=ref.bowl), ref.loop_rows(model, batch))
+    ref.assert_close(funcgrad.per_sample_grads(model, batch, forward=ref.bowl), ref.loop_grads(model, batch))
     ref.assert_close(funcgrad.hvp(f, f.params, v), product, 1e-6)
     ref.assert_close(funcgrad.hessian_operator(f) @ v, product, 1e-6)
 

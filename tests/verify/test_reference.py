@@ -61,7 +61,7 @@ def test_a_check_that_crashed_is_not_remembered(error, place):
             per_sample_grads(model, batch, forward=ref.bowl, verify=verify)
     state.fails = False
     with pytest.warns(FallbackWarning, match="computes something else"):
-        ref.assert_close(per_sample_grads(model, batch, forward=ref.bowl), ref.loop_rows(model, batch))
+        ref.assert_close(per_sample_grads(model, batch, forward=ref.bowl), ref.loop_grads(model, batch))
 
 
 def unverified_warnings(call):
@@ -171,7 +171,7 @@ def test_the_loss_sees_the_gradient_of_the_last_step(verify):
     f, v = objective(model, (x,), forward=forward, verify=verify), ref.direction(before)
     rows, product = per_sample_grads(model, (x,), forward=forward, verify=verify), hvp(f, f.params, v)
     ref.assert_close({name: p.grad for name, p in model.named_parameters()}, before)
-    ref.assert_close(rows, ref.loop_rows(model, (x,), written_out))
+    ref.assert_close(rows, ref.loop_grads(model, (x,), written_out))
     ref.assert_close(product, ref.double_backward(model, (x,), v, written_out))
 
 

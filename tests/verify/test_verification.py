@@ -37,7 +37,7 @@ def test_code_that_detects_a_transform_runs_in_a_loop():
     # A verdict is remembered, and so is its warning.
     for _ in range(2):
         with pytest.warns(FallbackWarning, match=r"loss of a sample(.|\n)*'middle.0'(.|\n)*a loop over the samples"):
-            ref.assert_close(per_sample_grads(model, batch, forward=ref.bowl), ref.loop_rows(model, batch))
+            ref.assert_close(per_sample_grads(model, batch, forward=ref.bowl), ref.loop_grads(model, batch))
         with pytest.warns(FallbackWarning, match="Used double backward"):
             ref.assert_close(hvp(f, f.params, v), ref.double_backward(model, batch, v))
 
@@ -56,7 +56,7 @@ def test_where_no_route_agrees_rows_run_untouched_and_products_are_refused(name,
     model, (x,) = planted(DIFFERENCES[name])
     model, batch = model.to(dtype), (x.to(dtype),)
     with pytest.warns(FallbackWarning, match="computes something else"):
-        ref.assert_close(per_sample_grads(model, batch, forward=ref.bowl), ref.loop_rows(model, batch), 1e-5)
+        ref.assert_close(per_sample_grads(model, batch, forward=ref.bowl), ref.loop_grads(model, batch), 1e-5)
     f = objective(model, batch, forward=ref.bowl)
     for call in (lambda: hvp(f, f.params, f.params), lambda: funcgrad.hessian_operator(f), lambda: f(f.params)):
         with pytest.raises(TransformError, match=r"computes something else(.|\n)*verify=False"):
@@ -81,7 +81,7 @@ REDUCTIONS = {
 def test_a_wrong_rule(name):
     funcgrad.register_rule(torch.tanh)(other_slope)
     (model, batch), (call, reduce) = planted(torch.tanh), REDUCTIONS[name]
-    expected = reduce(torch.cat([t.flatten(1) for t in ref.loop_rows(model, batch).values()], 1))
+    expected = reduce(torch.cat([t.flatten(1) for t in ref.loop_grads(model, batch).values()], 1))
     assert ref.relative_error(call(model, batch, forward=ref.bowl, verify=False), expected) > 1e-3
     with pytest.warns(FallbackWarning, match='gradient of "first.bias"'):
         ref.assert_close(call(model, batch, forward=ref.bowl), expected)
@@ -109,7 +109,7 @@ def test_a_sample_without_a_finite_loss_settles_nothing():
     with pytest.warns(UserWarning, match="not verified.*not finite"):
         per_sample_grads(model, (x * torch.nan,), forward=ref.bowl)
     with pytest.warns(FallbackWarning, match="untouched model"):
-        ref.assert_close(per_sample_grads(model, (x,), forward=ref.bowl), ref.loop_rows(model, (x,)))
+        ref.assert_close(per_sample_grads(model, (x,), forward=ref.bowl), ref.loop_grads(model, (x,)))
 
 
 def test_differences_side_with_a_rule_that_mends_plain_torch():
@@ -120,7 +120,7 @@ def test_differences_side_with_a_rule_that_mends_plain_torch():
     model, batch = planted(wrong_in_plain_torch)
     sound = copy.deepcopy(model)
     sound.middle = nn.Tanh()
-    ref.assert_close(per_sample_grads(model, batch, forward=ref.bowl), ref.loop_rows(sound, batch))
+    ref.assert_close(per_sample_grads(model, batch, forward=ref.bowl), ref.loop_grads(sound, batch))
 
 
 def test_when_it_runs():
