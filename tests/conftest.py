@@ -55,6 +55,7 @@ def pytest_collection_modifyitems(config, items):
 def pytest_collection_finish(session):
     # The imported libraries hold millions of objects, which every full collection would otherwise visit.
     gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def _absent_package(error, config):

@@ -20,7 +20,7 @@ from funcgrad._runtime.interrupts import Undo
 from funcgrad._state import iterators, state_holders, threads, walker
 from funcgrad._state.code_uses import Use, names_in
 from funcgrad._state.memoised import Memoised, MemoTable
-from funcgrad._state.state_holders import MISSING, ArrayTable, Contents, Table
+from funcgrad._state.state_holders import MISSING, ArrayTable, Contents, Table, items_of, length_of
 from funcgrad._state.usage import Usage
 from funcgrad._state.walker import ATOMIC_TYPES, LONGEST_SEARCHED, Walker, is_users_class, is_users_module
 from funcgrad._torch import levels, modules
@@ -113,18 +113,19 @@ class Snapshot(Walker):
             self.tables.append(ArrayTable(array, is_owned))
 
     def open_long_container(self, container: Collection[object], use: Use, is_owned: bool) -> None:
-        if len(container) > _LONGEST_KEPT and not isinstance(container, tuple | frozenset):
+        if length_of(container) > _LONGEST_KEPT and not isinstance(container, tuple | frozenset):
             if use & (Use.WRITE | Use.PASS):
                 self.tables.append(self.table_of(container, is_owned))
             elif not isinstance(container, set):
                 self.tables.append(state_holders.TailTable(container, is_owned))
         if Use.WRITE_ITEM in use:
-            self.follow(state_holders.items_of(container), 0, is_owned)
+            self.follow(items_of(container), 0, is_owned)
 
     def open_container(self, container: Collection[object], depth: int, is_owned: bool) -> None:
-        if len(container) > LONGEST_SEARCHED:
+        length = length_of(container)
+        if length > LONGEST_SEARCHED:
             self.open_tuple(container, depth, is_owned)
-            if len(container) <= _LONGEST_KEPT:
+            if length <= _LONGEST_KEPT:
                 self.tables.append(self.table_of(container, is_owned))
             return
         table = self.table_of(container, is_owned)
@@ -135,12 +136,13 @@ class Snapshot(Walker):
             self.follow(table.saved, depth, is_owned)
 
     def open_tuple(self, values: Collection[object], depth: int, is_owned: bool) -> None:
-        if len(values) <= LONGEST_SEARCHED:
-            self.follow(values, depth, is_owned)
+        length = length_of(values)
+        if length <= LONGEST_SEARCHED:
+            self.follow(items_of(values), depth, is_owned)
             return
         self.postponed.append((values, is_owned))
-        if len(values) <= _LONGEST_KEPT:
-            self.follow_long(state_holders.items_of(values), depth, is_owned)
+        if length <= _LONGEST_KEPT:
+            self.follow_long(items_of(values), depth, is_owned)
 
     def follow_long(self, values: list[object], depth: int, is_owned: bool) -> None:
         """Tensors and tuples in such numbers are data. Only what can be added to is searched."""

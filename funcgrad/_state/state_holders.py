@@ -1,5 +1,6 @@
 """The places where Python keeps values, each read and written as a dict: containers, attributes and variables."""
 
+import functools
 import itertools
 import operator
 import types
@@ -42,8 +43,17 @@ def items_of(container: Collection[object]) -> list[object]:
     """The values of a dict, or the members of another container. No method of a subclass runs."""
     if isinstance(container, dict):
         return list(dict.values(container))
-    kind = next(base for base in type(container).__mro__ if base in CONTAINERS)
-    return list(vars(kind)["__iter__"](container))
+    return list(vars(_built_in_base(type(container)))["__iter__"](container))
+
+
+def length_of(container: Collection[object]) -> int:
+    """No method of a subclass runs. That of e3nn's `Irrep`, a tuple, raises."""
+    return vars(_built_in_base(type(container)))["__len__"](container)
+
+
+@functools.lru_cache(maxsize=1024)
+def _built_in_base(kind: type) -> type:
+    return next(base for base in kind.__mro__ if base in CONTAINERS)
 
 
 class Table:

@@ -150,7 +150,7 @@ class Usage(Walker):
             self.add_attributes(vars(module))
 
     def open_container(self, container: Collection[object], depth: int, is_owned: bool) -> None:
-        if len(container) > walker.LONGEST_SEARCHED:
+        if state_holders.length_of(container) > walker.LONGEST_SEARCHED:
             self.long_containers.append(container)
         else:
             self.follow_items(container)

@@ -254,7 +254,9 @@ def closed_over_functions(function: types.FunctionType) -> list[object]:
     values = [
         value for cell in function.__closure__ or () for value in state_holders.CellTable(cell, "").saved.values()
     ]
-    values += [item for value in values if isinstance(value, list | tuple) for item in value[:LONGEST_SEARCHED]]
+    for sequence in [value for value in values if isinstance(value, list | tuple)]:
+        if state_holders.length_of(sequence) <= LONGEST_SEARCHED:
+            values += state_holders.items_of(sequence)
     return list(filter(callable, values))
 
 

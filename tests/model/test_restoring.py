@@ -28,7 +28,7 @@ def cross_entropy(model, batch):
 
 
 def check_calls(model, batch, reference=None):
-    """Rows and a product are right without verification."""
+    """Per-sample gradients and a product are right without verification."""
     reference = reference or model
     f = funcgrad.objective(model, batch, verify=False)
     rows, product = funcgrad.per_sample_grads(model, batch, verify=False), funcgrad.hvp(f, f.params, f.params)
@@ -286,3 +286,16 @@ def test_an_objective_says_that_its_parameter_is_gone():
     model.bias = None
     with pytest.raises(ValueError, match='no longer has the parameter "bias"'):
         f({})
+
+
+@pytest.mark.parametrize("base", [tuple, frozenset, list, set, dict])
+def test_a_container_whose_own_methods_raise(base):
+    def refuse(self, *args):
+        raise NotImplementedError
+
+    model, batch = nn.Linear(3, 2), (torch.randn(4, 3), torch.randint(2, (4,)))
+    model.held = type("Held", (base,), dict.fromkeys(["__len__", "__iter__", "__getitem__"], refuse))([(1, 2)])
+    check_calls(model, batch)
+    step = funcgrad.jit(lambda batch: funcgrad.per_sample_grads(model, batch), model)
+    for _ in range(3):
+        ref.assert_close(step(batch), ref.loop_grads(model, batch, cross_entropy))

@@ -33,6 +33,8 @@ from funcgrad._state.state_holders import (
     SetTable,
     Table,
     are_same,
+    items_of,
+    length_of,
 )
 from funcgrad._state.walker import Descriptor, Walker, is_installed, is_users_module
 from funcgrad._torch import replaying
@@ -119,8 +121,9 @@ class GuardedState(Walker):
             self.follow([type(value)], 0, True)
 
     def open_container(self, container: Collection[object], depth: int, is_owned: bool) -> None:
-        if len(container) > _MOST_ITEMS:
-            self.size += len(container)
+        length = length_of(container)
+        if length > _MOST_ITEMS:
+            self.size += length
             return
         table = self.table_of(container, True)
         self.keep(table, depth)
@@ -131,9 +134,9 @@ class GuardedState(Walker):
         self.open_instance(container)
 
     def open_tuple(self, values: Collection[object], depth: int, is_owned: bool) -> None:
-        self.size += len(values)
+        self.size += length_of(values)
         if not self.is_too_large:
-            self.follow(values, depth, True)
+            self.follow(items_of(values), depth, True)
             self.open_instance(values)
 
     def open_tensor(self, tensor: Tensor, depth: int, is_owned: bool) -> None:
