@@ -4,6 +4,7 @@ import gc
 import sys
 from typing import TYPE_CHECKING, TypeGuard
 
+import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -64,9 +65,10 @@ def is_stage_module(module: nn.Module) -> bool:
     """Whether it is the `submod` of one of several pipeline stages.
 
     A stage leaves no mark on its module, so it is looked for among all objects. That is slow, and is done only once
-    for a module, and only in a program that has imported the pipelines.
+    for a module, and only where a stage can exist. Hugging Face's libraries import the pipelines in any program.
     """
-    if "torch.distributed.pipelining" not in sys.modules or module in _outside_pipelines:
+    may_have_stages = "torch.distributed.pipelining" in sys.modules and torch.distributed.is_initialized()
+    if not may_have_stages or module in _outside_pipelines:
         return False
     if _is_held_by_stage(module):
         # The stage may be garbage.
