@@ -8,6 +8,7 @@ closure, a global or a weak reference belongs to the program around the model.
 """
 
 import functools
+import inspect
 import os
 import random
 import sys
@@ -50,6 +51,8 @@ _INSTALLED = (*LIBRARIES, "<frozen", *(sysconfig.get_path(name) + os.sep for nam
 
 _OPENERS: list[tuple[type | types.UnionType | tuple[type, ...], str]] = [
     (Unwatched, "skip"),
+    # It cannot change, and its annotations lead to whole libraries. Decorators keep one in their closure.
+    (inspect.Signature, "skip"),
     (Tensor, "open_tensor"),
     (torch.jit.ScriptModule, "open_scripted_module"),
     (nn.Module, "open_module"),
