@@ -31,6 +31,9 @@ class ReadObserver(operators.DispatchMode):
     """A dispatch mode that is also notified of reads, between `start_observing_reads` and `stop_observing_reads`."""
 
     def start_observing_reads(self) -> None:
+        # torch caches these lists for good when it first needs them, and they must not hold the wrappers.
+        torch.overrides.get_overridable_functions()
+        torch.overrides.get_default_nowrap_functions()
         with _lock:
             _readers.add(id(self))
             for (owner, name), wrapper in _wrappers().items():

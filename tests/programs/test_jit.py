@@ -4,6 +4,8 @@ import collections
 import dataclasses
 import gc
 import importlib
+import inspect
+import os
 import random
 import sys
 import threading
@@ -114,6 +116,25 @@ def test_awkward_models_replay(name):
         replayed = check_architecture(name)
     # That model reads an activation into Python, so each change of the weights has to fail a guard.
     assert set(replayed) <= {name != "branch"}, {str(warning.message)[:200] for warning in caught}
+
+
+def test_a_signature_in_a_closure_does_not_stop_the_replay():
+    def scaled(x, path: os.PathLike[str] | None = None):
+        return 2 * x
+
+    signature = inspect.signature(scaled)
+    fn = lambda x: scaled(x) if signature else x
+    step = funcgrad.jit(fn)
+    assert [agrees(step, fn, torch.randn(3)) for _ in range(3)][-1]
+
+
+@pytest.mark.filterwarnings("ignore::funcgrad.FallbackWarning")
+def test_torchs_cached_lists_hold_none_of_the_recorders_wrappers():
+    """Importing the compiler reads them, and raised for the rest of the process."""
+    getters = torch.overrides.get_default_nowrap_functions
+    getters.cache_clear()
+    funcgrad.jit(lambda x: x + len(getters()))(torch.ones(2))
+    assert torch.Tensor.grad.__get__ in getters()
 
 
 def test_a_counter_and_a_log_see_every_call():
