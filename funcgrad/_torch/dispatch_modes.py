@@ -8,6 +8,7 @@ from funcgrad._torch.probe import optional
 _stack = optional("torch.utils._python_dispatch._get_current_dispatch_mode_stack")
 _count = optional("torch._C._len_torch_dispatch_stack")
 _suspended = optional("torch.utils._python_dispatch._disable_current_modes")
+_is_entered = optional("torch.utils._python_dispatch.is_in_torch_dispatch_mode")
 
 AVAILABLE = bool(_stack and _count and _suspended)
 
@@ -15,6 +16,11 @@ AVAILABLE = bool(_stack and _count and _suspended)
 def has_dispatch_mode() -> bool:
     """Whether some dispatch mode sees the operators of this thread."""
     return AVAILABLE and bool(_count())
+
+
+def may_stop_compiler() -> bool:
+    """Under a dispatch mode torch compiles nothing. In 2.9 that includes a suspended mode, and other threads."""
+    return has_dispatch_mode() or bool(_is_entered and _is_entered())
 
 
 def active_dispatch_modes() -> list[object]:

@@ -36,6 +36,14 @@ _SWITCHES = [
     )
 ]
 
+_MODE_FLAGS = (
+    "_is_in_torch_dispatch_mode",
+    "_is_in_non_infra_torch_dispatch_mode",
+    "_is_in_any_mode_without_ignore_compile_internals",
+)
+"""A dispatch mode sets these globals until it exits. While they are set, torch 2.9 compiles nothing."""
+_mode_globals = vars(required("torch.utils._python_dispatch"))
+
 
 class ThreadState:
     """A snapshot of this thread's state."""
@@ -44,6 +52,7 @@ class ThreadState:
         self.switches = [get() for get, _ in _SWITCHES]
         self.function_modes = _function_modes()
         self.dispatch_modes = _dispatch_modes()
+        self.mode_flags = {name: _mode_globals[name] for name in _MODE_FLAGS if name in _mode_globals}
         self.depth = levels.depth()
         self.allows_hooks = _hooks_message() is None
         self.redirects = redirect.active()
@@ -56,6 +65,7 @@ class ThreadState:
             _pop_function_mode()
         while _dispatch_modes() > self.dispatch_modes:
             _pop_dispatch_mode(None)
+        _mode_globals.update(self.mode_flags)
         for kind in reversed(levels.transforms()[self.depth :]):
             _LEAVE_LEVEL[kind]()
         if levels.forward_mode_lock not in self.locks:

@@ -135,7 +135,7 @@ class Reference:
             stack.enter_context(only_wrappers_redirected())
             stack.enter_context(_without_any_cast_cache())
             # Stock control flow is compiled, which cannot be done under a mode.
-            if on_copies or dispatch_modes.has_dispatch_mode() or not self.compiled_control_flow:
+            if on_copies or dispatch_modes.may_stop_compiler() or not self.compiled_control_flow:
                 stack.enter_context(redirect.redirected(registry.handlers_of(higher_order)))
             # A checkpoint's replay would run outside the mode of a variant.
             if variant is not None or not self.checkpoints:

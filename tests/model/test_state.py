@@ -239,6 +239,7 @@ def test_ctrl_c_at_any_moment(name):
         assert torch.is_grad_enabled() and not torch.overrides._get_current_function_mode_stack(), line
         assert not torch._C._functorch.get_dynamic_layer_stack_depth(), line
         assert torch._C._is_torch_function_enabled() and not locks.held(), line
+        assert not torch.utils._python_dispatch.is_in_torch_dispatch_mode(), line
     assert count > 30
     ref.assert_close(call(), expected)
     with ThreadPoolExecutor(1) as pool:
