@@ -5,11 +5,13 @@ import dataclasses
 import gc
 import importlib
 import inspect
+import io
 import os
 import random
 import sys
 import threading
 import types
+import typing
 import warnings
 import weakref
 
@@ -135,6 +137,13 @@ def test_torchs_cached_lists_hold_none_of_the_recorders_wrappers():
     getters.cache_clear()
     funcgrad.jit(lambda x: x + len(getters()))(torch.ones(2))
     assert torch.Tensor.grad.__get__ in getters()
+
+
+def test_the_types_that_other_code_has_named_do_not_stop_the_replay():
+    assert typing.Optional[io.FileIO]  # noqa: UP045
+    fn = lambda x: 2 * typing.cast(typing.Optional[torch.Tensor], x)  # noqa: UP045
+    step = funcgrad.jit(fn)
+    assert [agrees(step, fn, torch.randn(3)) for _ in range(3)][-1]
 
 
 def test_a_counter_and_a_log_see_every_call():

@@ -215,8 +215,11 @@ class GuardedState(Walker):
             self.tables.append(DictTable(namespace, False))
 
     def open_memoised(self, cache: Callable[..., object], depth: int, is_owned: bool) -> None:
-        self.keep(MemoTable(cache, False), depth)
-        self.follow([vars(cache)["__wrapped__"]], depth, True)
+        function = vars(cache)["__wrapped__"]
+        # The standard library's caches change no result, and that of `typing` holds the types of the whole process.
+        if not _is_standard(getattr(function, "__globals__", {})):
+            self.keep(MemoTable(cache, False), depth)
+        self.follow([function], depth, True)
 
     def open_weak_reference(self, reference: object, depth: int, is_owned: bool) -> None:
         self.weakly_held.add(id(self.referent_of(reference)))
@@ -303,11 +306,14 @@ class GuardedState(Walker):
         self.seen.clear()
 
 
+def _is_standard(namespace: Namespace) -> bool:
+    return package_of(namespace) in sys.stdlib_module_names and is_installed(str(namespace.get("__file__")))
+
+
 def _is_internal(namespace: Namespace, name: str) -> bool:
     """The standard library's dicts are caches and registries, such as those of `re` and `copy`."""
-    is_standard = package_of(namespace) in sys.stdlib_module_names and is_installed(str(namespace.get("__file__")))
     is_cache = isinstance(namespace.get(name), dict | weakref.WeakKeyDictionary | weakref.WeakSet)
-    return name == "__builtins__" or (is_standard and is_cache)
+    return name == "__builtins__" or (_is_standard(namespace) and is_cache)
 
 
 def _is_same_entry(old: Contents, new: Contents, key: Hashable) -> bool:
