@@ -58,6 +58,11 @@ def pytest_collection_finish(session):
     gc.set_threshold(20_000)
 
 
+def pytest_unconfigure(config):
+    # Triton reports each of its objects that is not freed at exit.
+    gc.unfreeze()
+
+
 def _absent_package(error, config):
     """The package whose absence caused this error, if `--skip-missing` excuses that."""
     while error is not None and config.getoption("skip_missing"):
