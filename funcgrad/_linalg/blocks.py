@@ -46,6 +46,10 @@ class Block:
         """`scale` times this block, plus the shifts. None if that has no closed forms."""
         raise NotImplementedError
 
+    def is_known_not_positive(self, scale: float, shifts: Sequence[float]) -> bool:
+        """For shifts that have no closed form: whether they surely leave an eigenvalue that is not positive."""
+        return False
+
     def power(self, exponent: float) -> "Block":
         raise NotImplementedError
 
@@ -161,18 +165,18 @@ class BlockDiagonal(LinearMap):
     def logdet(self, scale: float, shifts: Sequence[float]) -> float | None:
         terms = []
         smallest = []
-        for block in self._shifted(scale, shifts):
+        for base, block in zip(self.blocks, self._shifted(scale, shifts)):
             if block is None:
+                # An estimate could miss the one eigenvalue that is not positive.
+                if base.is_known_not_positive(scale, shifts):
+                    raise self._not_positive(base)
                 return None
             terms.append(block.logdet())
             smallest.append(block.smallest())
         values = _on_host(terms)
         for block, value in zip(self.blocks, values):
             if not math.isfinite(value):
-                raise SpectrumError(
-                    f"The operator is not positive definite{self._where(block)}, so it has no log determinant. "
-                    f"Use op.damped(amount)."
-                )
+                raise self._not_positive(block)
         if (singular := self._singular_block(_on_host(smallest), scale, shifts)) is not None:
             raise self._singular(singular, "log determinant")
         return math.fsum(values)
@@ -229,6 +233,12 @@ class BlockDiagonal(LinearMap):
             if least <= max(level, level_of_all) and not is_damping:
                 return block
         return None
+
+    def _not_positive(self, block: Block) -> SpectrumError:
+        return SpectrumError(
+            f"The operator is not positive definite{self._where(block)}, so it has no log determinant. "
+            f"Use op.damped(amount)."
+        )
 
     def _singular(self, block: Block, wanted: str) -> SpectrumError:
         return SpectrumError(

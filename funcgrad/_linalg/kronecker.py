@@ -115,6 +115,12 @@ class KroneckerBlock(Block):
         block = BiasShiftedBlock(self, scale, shift, shifts[self.bias])
         return block if block.rows().is_positive_definite() else None
 
+    def is_known_not_positive(self, scale: float, shifts: Sequence[float]) -> bool:
+        if self.bias is None:
+            return False
+        rows = BiasShiftedBlock(self, scale, shifts[self.weight], shifts[self.bias]).rows()
+        return bool((rows.d > 0).all()) and not rows.is_positive_definite()
+
     def power(self, exponent: float) -> Block:
         return replace(self, eigenvalues=self.eigenvalues.pow(exponent))
 

@@ -106,6 +106,14 @@ def test_a_matrix_that_is_singular_to_rounding_is_refused(corrected, dtype):
         op.power(0.5).inverse()
 
 
+def test_a_bias_whose_damping_leaves_one_negative_eigenvalue_has_no_log_determinant():
+    op = classifier_curvature()
+    indefinite = op.damped({name: -1e-9 if name == "2.bias" else 1 for name in op.blocks})
+    assert torch.linalg.eigvalsh(indefinite.to_dense())[0] < 0
+    with pytest.raises(ValueError, match="not positive definite in the block"):
+        logdet(indefinite)
+
+
 @pytest.mark.float32
 def test_small_eigenvalues_that_are_exact_are_accepted():
     precision = (1e8 * classifier_curvature()).damped(1)
