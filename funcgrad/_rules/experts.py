@@ -17,8 +17,9 @@ def _grouped_mm(
     offs: Tensor | None = None,
     bias: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    **out: Tensor | None,
 ) -> Result:
-    if scope.plain_first_order() or bias is not None or out_dtype not in (None, input.dtype):
+    if out or scope.plain_first_order() or bias is not None or out_dtype not in (None, input.dtype):
         return NotImplemented
     if not (is_plain_float_tensor(input) and is_plain_float_tensor(mat2)) or input.dtype != mat2.dtype:
         return NotImplemented

@@ -215,5 +215,7 @@ def test_the_gradient_of_a_hessian(name):
     with funcgrad.composable():
         ref.assert_close(vmap(grad(curvature))(x[None])[0], expected, 1e-5)
         ref.assert_close(functional.jacobian(curvature, x), expected, 1e-5)
+    if name == "householder_product" and torch.__version__ >= "2.16":
+        return  # Stock torch is right, and the rule stays for earlier versions.
     with contextlib.suppress(RuntimeError):
         assert not ref.relative_error(vmap(grad(curvature))(x[None])[0], expected) < 1e-4, "stock torch is right now"

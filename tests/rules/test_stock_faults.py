@@ -93,7 +93,13 @@ FAULTS = {
     "mse_loss": (lambda x: F.mse_loss(x.sin(), torch.ones(5)), fixed(5), [FR]),
     "huber_loss": (lambda x: F.huber_loss(x.sin(), torch.ones(5), delta=0.8), fixed(5), [FR]),
 }
-MENDED_IN_2_14 = {("group_norm_last", FR), ("cdist", RR), ("cdist_with_itself", RR), ("pdist", RR)}
+MENDED_BY = {
+    ("group_norm_last", FR): "2.14",
+    ("cdist", RR): "2.14",
+    ("cdist_with_itself", RR): "2.14",
+    ("pdist", RR): "2.14",
+    ("triangular_solve", FR): "2.16",
+}
 CASES = [pytest.param(name, route, id=f"{name}-{route.__name__}") for name in FAULTS for route in FAULTS[name][2]]
 
 
@@ -110,7 +116,7 @@ def test_rule_is_right(name, route):
 
 @pytest.mark.parametrize(("name", "route"), CASES)
 def test_stock_torch_is_still_wrong(name, route):
-    if (name, route) in MENDED_IN_2_14 and torch.__version__ >= "2.14":
+    if (name, route) in MENDED_BY and torch.__version__ >= MENDED_BY[name, route]:
         pytest.skip("the rule stays for torch 2.13")
     try:
         error = error_of(name, route)
