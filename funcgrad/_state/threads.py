@@ -89,7 +89,9 @@ class OtherThreads:
         if isinstance(table, CellTable | NamesTable):
             return self.theirs.assigns(key)
         is_reached = id(table.holder) in self.theirs.seen
-        if not (is_reached or self.has_pool):
+        # Nothing shows what a pool's task did, so it is credited only with a setting, such as a number or a string.
+        is_setting = key is not None and type(value) in ATOMIC_TYPES and id(table.holder) in self.ours.attribute_dicts
+        if not (is_reached or (self.has_pool and is_setting)):
             return False
         if is_reached and not table.is_owned:
             return True

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -70,6 +71,13 @@ def test_habit_in_a_loop(name):
     before = reachable(model)
     ref.assert_close(funcgrad.per_sample_grads(model, batch, loss, verify=False), rows, 1e-9)
     assert reachable(model) == before
+
+
+@pytest.mark.parametrize("name", [name for name in HABITS if name.startswith("state")])
+def test_an_idle_thread_pool_is_not_taken_for_the_writer(name):
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(int).result()
+        test_habit_in_a_loop(name)
 
 
 def freezes_for_a_while(m, x):

@@ -251,8 +251,9 @@ def test_another_threads_writes_to_what_the_model_reads_are_kept(in_a_pool):
         finally:
             go.set()
             thread.join()
-    assert model.temperature == model.config.scale == model.options["scale"] == model.shift[0] == 2
-    assert model.gains == [1, 2] and not model.training
+    assert model.temperature == model.config.scale == 2 and not model.training
+    in_containers = model.options["scale"], model.shift[0], model.gains
+    assert in_containers == ((1, 0, [1]) if in_a_pool else (2, 2, [1, 2]))
     assert model.calls == model.counts["ours"] == 0
     assert in_a_pool or (model.counts["theirs"] == 1 and model.offset.all())
 
