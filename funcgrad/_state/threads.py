@@ -111,6 +111,9 @@ class OtherThreads:
 
     def is_their_entry(self, container: object, key: Hashable) -> bool:
         our_use, their_use = self.ours.use_of(container), self.theirs.use_of(container)
+        if our_use and hasattr(type(container), "__missing__"):
+            # Reading a `defaultdict` adds the key.
+            our_use |= Use.WRITE
         writes = Use.WRITE | Use.WRITE_ITEM if key is None else Use.WRITE
         if our_use & writes:
             return bool(their_use) and key in self.theirs.words and key not in self.ours.words

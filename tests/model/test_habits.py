@@ -2,6 +2,7 @@
 
 import copy
 import random
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -78,6 +79,19 @@ def test_an_idle_thread_pool_is_not_taken_for_the_writer(name):
     with ThreadPoolExecutor(1) as pool:
         pool.submit(int).result()
         test_habit_in_a_loop(name)
+
+
+def test_a_key_that_the_forward_pass_adds_to_a_defaultdict_is_not_another_threads():
+    model, done = stacked(["other: branches", "state: logs_activations"]), threading.Event()
+    (log,) = [module.log for module in model.modules() if hasattr(module, "log")]
+    thread = threading.Thread(target=lambda held: done.wait(), args=(log,))
+    thread.start()
+    try:
+        funcgrad.per_sample_grads(model, data(8), LOSSES["mean"], verify=False)
+    finally:
+        done.set()
+        thread.join()
+    assert not log
 
 
 def freezes_for_a_while(m, x):
