@@ -69,10 +69,11 @@ def _as_integers(tensor: Tensor, index: tuple[Index, ...]) -> tuple[Index, ...] 
 @rule(Tensor.__getitem__)
 def _read(tensor: Tensor, index: Index) -> Result:
     parts = index if type(index) is tuple else (index,)
-    if not any(map(_is_batched_mask, parts)):
-        return NotImplemented
-    places = _as_integers(tensor, parts)
-    return NotImplemented if places is None else tensor[places]
+    if any(map(_is_batched_mask, parts)) and (places := _as_integers(tensor, parts)) is not None:
+        return tensor[places]
+    if any(map(_is_batched_integer, parts)):
+        return _read_at_integers(tensor, parts)
+    return NotImplemented
 
 
 def _is_batched_integer(part: Index) -> bool:
@@ -81,12 +82,8 @@ def _is_batched_integer(part: Index) -> bool:
     return levels.is_batched(part)
 
 
-@rule(Tensor.__getitem__)
-def _read_at_integers(tensor: Tensor, index: Index) -> Result:
+def _read_at_integers(tensor: Tensor, parts: tuple[Index, ...]) -> Result:
     """torch 2.9 reads an index that has no axes into Python, which raises if vmap has batched it."""
-    parts = index if type(index) is tuple else (index,)
-    if not any(map(_is_batched_integer, parts)):
-        return NotImplemented
     in_ellipsis = tensor.ndim - sum(map(_axes_taken, parts))
     if in_ellipsis < 0:
         return NotImplemented
