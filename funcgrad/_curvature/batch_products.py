@@ -16,6 +16,7 @@ from funcgrad._engine.sample_routes import Chunk, SampleProblem
 from funcgrad._factors.factors import Uses
 from funcgrad._factors.parameter_grads import ParameterGrads, accumulator_like
 from funcgrad._model.bound import Evaluation
+from funcgrad._rules import scope
 from funcgrad._runtime.autocast import without_autocast
 from funcgrad._runtime.sizes import norms_of
 from funcgrad._runtime.spool import Spool
@@ -68,6 +69,16 @@ class RelativeWeights:
     def __call__(self, weight: float) -> float:
         self.unit = self.unit or weight
         return weight / self.unit if weight else 0.0
+
+
+class _PrecisionObserver(scope.Observer):
+    """Finds the machine epsilon of the coarsest dtype in a pass. Llama normalises in float32, even in float64."""
+
+    precision = 0.0
+
+    def produced(self, size: int, dtype: torch.dtype | None = None) -> None:
+        if dtype is not None and dtype.is_floating_point:
+            self.precision = max(self.precision, torch.finfo(dtype).eps)
 
 
 class TermProduct(BatchProduct):
@@ -126,8 +137,11 @@ class TermProduct(BatchProduct):
     def keep(self, spool: Spool, stacks: Sequence[Tensor] = ()) -> None:
         """`stacks` are a vector to run it on, by default zero."""
         self.is_kept = True
-        for _ in self.multiply(stacks or [torch.zeros_like(p)[None] for p in self.products.params]):
-            pass
+        observer = _PrecisionObserver()
+        with scope.changed(observers=scope.with_observer(observer)):
+            for _ in self.multiply(stacks or [torch.zeros_like(p)[None] for p in self.products.params]):
+                pass
+        self.precision = max(self.precision, observer.precision)
         self.term = self.term().kept(spool)
 
     def has_weight(self) -> bool:

@@ -64,7 +64,7 @@ class _CallCounter(scope.Observer):
         self.calls = 0
         self.size = 0
 
-    def produced(self, size: int) -> None:
+    def produced(self, size: int, dtype: torch.dtype | None = None) -> None:
         self.calls += 1
         self.size += size
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, NoReturn
 
+import torch
 from torch import Tensor
 from torch.autograd.graph import Node
 
@@ -83,7 +84,7 @@ class Attempt(scope.Observer):
         self.wanted = replace(self.wanted or self.plan, **changes)  # type: ignore[arg-type]
         raise AttemptAbandoned
 
-    def produced(self, size: int) -> None:
+    def produced(self, size: int, dtype: torch.dtype | None = None) -> None:
         self.size += size
         if not self.budget.allows(self.items, self.size):
             # The pass is only part of the way through, hence the margin.

@@ -131,7 +131,7 @@ class _RuleMode(TorchFunctionMode):
         if now.observers:
             size = result.numel() * result.element_size()
             for observer in now.observers:
-                observer.produced(size)
+                observer.produced(size, result.dtype)
         return result
 
     def call_with_rules(

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from funcgrad import _errors
@@ -32,8 +33,8 @@ BackwardCheck = Callable[[bool], None]
 class Observer:
     """Callbacks for events in a forward pass. Each runs before its event, which it can prevent by raising."""
 
-    def produced(self, size: int) -> None:
-        """An operation has made a result of this many bytes, for each entry of any vmap."""
+    def produced(self, size: int, dtype: torch.dtype | None = None) -> None:
+        """An operation has made a result of this many bytes, for each entry of any vmap. Workspace has no dtype."""
 
     def writes(self, target: Tensor) -> None:
         """The tensor is about to be changed in place."""

@@ -45,6 +45,23 @@ def dense_references(model, x, y, loss):
     return hessian(lambda flat: loss(output(flat), y), point), J.T @ H @ J, fisher
 
 
+class Float32Tanh(nn.Module):
+    def forward(self, x):
+        return torch.utils.checkpoint.checkpoint(lambda x: x.float().tanh().to(x.dtype), x, use_reentrant=False)
+
+
+@budgets
+def test_solvers_allow_for_a_coarser_dtype_inside_the_model(max_memory):
+    model = nn.Sequential(nn.Linear(6, 12), Float32Tanh(), nn.Linear(12, 3))
+    x, y, loss = torch.randn(11, 6), torch.randint(3, (11,)), nn.CrossEntropyLoss()
+    H = funcgrad.hessian_operator(funcgrad.objective(model, (x, y), loss), max_memory=max_memory)
+    model[1] = nn.Tanh()
+    expected = dense_references(model, x, y, loss)[0]
+    ref.assert_close(funcgrad.eigenpairs(H, 2).values, torch.linalg.eigvalsh(expected).flip(0)[:2], 1e-6)
+    b = torch.ones(len(expected))
+    ref.assert_close(funcgrad.solve(H.damped(3), b).x, torch.linalg.solve(expected + 3 * b.diag(), b), 1e-3)
+
+
 @budgets
 @pytest.mark.parametrize("reduction", ["mean", "sum"])
 @pytest.mark.parametrize("batch_size", [None, 4])
