@@ -21,6 +21,8 @@ ON_DEVICE := $(addprefix --device ,$(filter-out cpu,$(DEVICE)))
 PYTEST := $(RUN) -m pytest -q -n 2 --dist worksteal $(OFFLINE) $(ON_DEVICE)
 # Few of the installed files are ever imported, and compiling them all would take most of pip's time.
 INSTALL := $(RUN) -m pip install -q --no-compile $(REQUIREMENT)
+# So the first import must keep its bytecode. Otherwise every process compiles torch again, for several seconds.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test integration lint package sweep bench
 
