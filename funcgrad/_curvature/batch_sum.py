@@ -20,7 +20,7 @@ from funcgrad._rules import scope
 from funcgrad._rules.checkpoint import without_checkpoints
 from funcgrad._runtime import autocast
 from funcgrad._runtime.memory import ALWAYS_FITS
-from funcgrad._runtime.ranks import Ranks
+from funcgrad._runtime.ranks import Ranks, fail_together
 from funcgrad._runtime.spool import Spool
 from funcgrad._state.random import RandomState
 from funcgrad._torch import operators
@@ -77,7 +77,7 @@ class BatchSum(LinearMap):
         return f"{self.name} with {len(kept)} of {len(self.pieces)} batches linearised in {size / 2**20:,.1f} MiB"
 
     def write(self, outs: list[Tensor], stacks: Sequence[Tensor], scale: float) -> None:
-        def work() -> None:
+        with fail_together(self.ranks), autocast.without_autocast(outs[0].device):
             for i, piece in enumerate(self.pieces):
                 piece.write(outs, stacks, i > 0, self.chunk_size)
             for out in outs:
@@ -85,12 +85,8 @@ class BatchSum(LinearMap):
                     out.zero_()
                 elif scale * self.scale != 1:
                     out.mul_(scale * self.scale)
-
-        with autocast.without_autocast(outs[0].device):
-            if self.ranks is None:
-                work()
-            else:
-                self.ranks.add_up(work, outs, "The vectors", stacks)
+            if self.ranks is not None:
+                self.ranks.add_up(outs, same=stacks, what="The vectors")
 
 
 class PieceBuilder:

@@ -1,7 +1,6 @@
 """`hvp` and `grad_and_hvp`: products of a function's Hessian with vectors."""
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +12,7 @@ from funcgrad._curvature.objective import (
     ShardedObjective,
     check_function,
     model_of,
+    ranks_of_objective,
     require_values,
     stream_of,
 )
@@ -28,6 +28,7 @@ from funcgrad._runtime.devices import wide_dtype
 from funcgrad._runtime.display import Result
 from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._runtime.progress import progress_bar
+from funcgrad._runtime.ranks import fail_together
 from funcgrad._runtime.stacks import allocate_products
 from funcgrad._trees.layouts import Layout, Tangents, read_tangents, real_leaves
 from funcgrad._trees.tree import PyTree, Spec
@@ -78,7 +79,8 @@ def hvp(
     >>> hvp(lambda x: (x**3).sum(), torch.tensor([1.0, 2.0]), torch.ones(2))
     tensor([ 6., 12.])
     """
-    return _run(f, params, V, args, layout, chunk_size, create_graph, progress, with_gradient=False)
+    with fail_together(ranks_of_objective(f)):
+        return _run(f, params, V, args, layout, chunk_size, create_graph, progress, with_gradient=False)
 
 
 @shared_arguments
@@ -112,7 +114,8 @@ def grad_and_hvp(
     >>> grad_and_hvp(lambda x: (x**3).sum(), torch.tensor([1.0, 2.0]), torch.ones(2))
     GradAndHvp(value=9, grad=[3, 12], product=[6, 12])
     """
-    return _run(f, params, V, args, layout, chunk_size, create_graph, progress, with_gradient=True)
+    with fail_together(ranks_of_objective(f)):
+        return _run(f, params, V, args, layout, chunk_size, create_graph, progress, with_gradient=True)
 
 
 def _run(
@@ -149,10 +152,11 @@ def _run(
         of_products = _Total(tangents, products.params, differentiator.functional)
         total = _WithGradient(of_products, spec) if with_gradient else of_products
         terms: Iterable[Term] = stream or [FunctionTerm(f, args, differentiator)]
-        with stream.all_reduce_on_exit(total.sums, [*leaves, *tangents.stacks]) if stream else nullcontext():
-            for done, weight in term_products(products, total.matrix, terms, spec.unflatten, tangents.stacks, advance):
-                total.add(done.items, done.result, weight)
-            total.end_data()
+        for done, weight in term_products(products, total.matrix, terms, spec.unflatten, tangents.stacks, advance):
+            total.add(done.items, done.result, weight)
+        total.end_data()
+        if stream is not None:
+            stream.all_reduce(total.sums, same=[*leaves, *tangents.stacks])
         return total.finish(stream.divisor() if stream else 1.0)
 
 

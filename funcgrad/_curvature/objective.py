@@ -17,11 +17,11 @@ from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parallelism import sharded_objective_refusal
 from funcgrad._model.parameters import Selection
 from funcgrad._model.rebinding import BindingCheck, rebound
-from funcgrad._model.sharded import ShardedModel, is_sharded
+from funcgrad._model.sharded import ShardedModel, is_sharded, ranks_of
 from funcgrad._primitives.collectives import all_reduce_sum, shared
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.docstrings import shared_arguments
-from funcgrad._runtime.ranks import Group, Ranks
+from funcgrad._runtime.ranks import Group, Ranks, fail_together
 from funcgrad._torch import levels
 from funcgrad._trees import tree
 from funcgrad._trees.tree import PyTree
@@ -64,14 +64,18 @@ class Objective:
 
     @interrupts.safe
     def __call__(self, params: Mapping[str, Tensor]) -> Tensor:
+        with fail_together(self._source.ranks):
+            return self._loss(params)
+
+    def _loss(self, params: Mapping[str, Tensor]) -> Tensor:
         stream = stream_of(self, params, attached=any(map(levels.is_tracked, tree.tensors(params))))
         ranks = self._source.ranks
         if ranks is not None:
-            params = dict(zip(params, shared(ranks, list(params.values()))))
+            params = dict(zip(params, shared(ranks, ranks.group, list(params.values()))))
         first = next(iter({**params, **self.params}.values()))
-        same = [levels.physical(p) for p in params.values()] if ranks else []
-        with stream.all_reduce_on_exit([], same or [levels.physical(first)]):
-            losses = list(weighted_losses(stream, params, first))
+        losses = list(weighted_losses(stream, params, first))
+        if ranks is not None:
+            stream.all_reduce([], same=[levels.physical(p) for p in params.values()])
         divisor = stream.divisor()
         # A batch whose labels are all ignored has no weight, and a loss of NaN.
         parts = [loss * (weight / divisor) for loss, weight in losses if weight]
@@ -79,7 +83,7 @@ class Objective:
             return torch.stack(parts).sum()
         # A rank without samples must take part in the collectives of every derivative too.
         zeros = [p.flatten()[:0].exp().sum() for p in (first, *params.values())]
-        return all_reduce_sum(ranks, functools.reduce(torch.add, [*zeros, *parts]))
+        return all_reduce_sum(ranks, ranks.group, functools.reduce(torch.add, [*zeros, *parts]))
 
 
 class ShardedObjective(Objective):
@@ -107,7 +111,8 @@ class ShardedObjective(Objective):
 
     @interrupts.safe
     def __call__(self, params: Mapping[str, Tensor]) -> Tensor:
-        return sharded_loss(self.sharded, params)
+        with fail_together(self.sharded.ranks):
+            return sharded_loss(self.sharded, params)
 
 
 def check_function(f: object, args: object) -> None:
@@ -136,6 +141,13 @@ def require_objective(f: object) -> None:
 
 def model_of(f: object) -> nn.Module | None:
     return source_of(f).bound.model if isinstance(f, Objective) else None
+
+
+def ranks_of_objective(f: object) -> Ranks | None:
+    """Those that make a call on `f` together."""
+    if isinstance(f, ShardedObjective):
+        return f.sharded.ranks
+    return f._source.ranks if isinstance(f, Objective) else None  # noqa: SLF001
 
 
 def source_of(f: Objective) -> ObjectiveSource:
@@ -204,11 +216,9 @@ def objective(
             raise ValueError("data has no samples, so it has no loss. Pass at least one.")
         return ObjectiveSource(bound, read, batch_dim, weight, penalty)
 
-    if is_sharded(model):
-        sharded = ShardedModel(model, params, group)
-        return ShardedObjective(ShardedSource(sharded, [loss, forward, penalty], make, group))
-    if group is None:
-        return Objective(make())
-    ranks = Ranks(group, model)
-    source = ranks.made_alike(make, lambda source: source.bound.identity())
-    return Objective(source.in_group(ranks))
+    ranks = ranks_of(model, group)
+    with fail_together(ranks):
+        if is_sharded(model):
+            sharded = ShardedModel(model, params, group)
+            return ShardedObjective(ShardedSource(sharded, [loss, forward, penalty], make, group))
+        return Objective(make() if ranks is None else make().in_group(ranks))

@@ -15,6 +15,7 @@ from funcgrad._curvature.objective import (
     Objective,
     ShardedObjective,
     check_function,
+    ranks_of_objective,
     require_objective,
     require_values,
     stream_of,
@@ -30,11 +31,11 @@ from funcgrad._linalg.linear_maps import LinearCombination
 from funcgrad._linalg.operator import Operator, from_matrix
 from funcgrad._linalg.space import Space
 from funcgrad._runtime import interrupts
-from funcgrad._runtime.all_reduce import all_reduce_on_exit
 from funcgrad._runtime.arguments import check_chunk_size, check_max_memory
 from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._runtime.memory import free_bytes
 from funcgrad._runtime.progress import progress_bar
+from funcgrad._runtime.ranks import fails_together
 from funcgrad._torch import levels
 from funcgrad._trees.layouts import real_leaves
 from funcgrad._trees.tree import PyTree, with_matching_names
@@ -44,6 +45,7 @@ GAUSS_NEWTON_NAME = "Gauss-Newton"
 
 @shared_arguments
 @interrupts.safe
+@fails_together(ranks_of_objective)
 def hessian_operator(
     f: Callable[..., Tensor],
     params: PyTree = None,
@@ -81,6 +83,7 @@ def hessian_operator(
 
 @shared_arguments
 @interrupts.safe
+@fails_together(ranks_of_objective)
 def ggn_operator(
     objective: Objective,
     params: PyTree = None,
@@ -117,6 +120,7 @@ def ggn_operator(
 
 @shared_arguments
 @interrupts.safe
+@fails_together(ranks_of_objective)
 def empirical_fisher_operator(
     objective: Objective,
     params: PyTree = None,
@@ -212,7 +216,7 @@ class _OperatorBuilder:
 
     def operator(self, builder: PieceBuilder, scale: float) -> Operator:
         ranks = self.stream.source.ranks if self.stream else None
-        precision = builder.precision if ranks is None else max(ranks.gather(lambda: builder.precision))
+        precision = builder.precision if ranks is None else max(ranks.gather(builder.precision))
         total = BatchSum(self.name, self.space, precision, builder.pieces, scale, self.chunk_size, ranks)
         return from_matrix(LinearCombination.of(total))
 
@@ -231,13 +235,14 @@ class _OperatorBuilder:
             self.building() as builder,
             products.differentiator.grad_mode(),
             progress_bar(progress, stream.source.batch_count() if stream else 1, "batch") as advance,
-            stream.all_reduce_on_exit([], self.params) if stream else contextlib.nullcontext(),
         ):
             for term in terms:
                 # A penalty has no prediction, and adds its own Hessian to either matrix.
                 kind = HESSIAN if isinstance(term, PenaltyTerm) else matrix
                 builder.add(TermProduct(kind, term, products, as_params, relative))
                 advance(1)
+        if stream is not None:
+            stream.all_reduce([], same=self.params)
         return self.operator(builder, relative.unit / (stream.divisor() if stream else 1))
 
     def from_samples(self, progress: bool) -> Operator:
@@ -248,17 +253,16 @@ class _OperatorBuilder:
         values = {name: given[name] if name in given else self.rest[name] for name in source.bound.values}
         bound = source.bound.with_values(values)
         chosen = [list(bound.values).index(name) for name in given]
-        with (
-            self.building() as builder,
-            progress_bar(progress, expected_count(source.data), "sample") as advance,
-            all_reduce_on_exit(source.ranks, [], "The parameters", self.params) as count,
-        ):
+        count = 0.0
+        with self.building() as builder, progress_bar(progress, expected_count(source.data), "sample") as advance:
             problem = SampleProblem(bound, SampleRequest(self.chunk_size, "different"))
             with problem.differentiator.grad_mode():
                 for chunk in problem.chunks(stream_samples(source.data, source.batch_dim)):
                     builder.add(FisherProduct(problem, chunk, chosen, self.params))
-                    count.value += len(chunk.places)
+                    count += len(chunk.places)
                     advance(len(chunk.places))
-        if not count.value:
+        if source.ranks is not None:
+            count = source.ranks.add_up([], count, same=self.params, what="The parameters")
+        if not count:
             raise ValueError("data gave no samples. Pass a DataLoader or a list of batches.")
-        return self.operator(builder, 1.0 if source.is_summed() else 1 / count.value)
+        return self.operator(builder, 1.0 if source.is_summed() else 1 / count)

@@ -91,7 +91,7 @@ class ProductSums:
                 run()
             finally:
                 self.current = None
-            if self.has_room or not any(self.space.ranks.gather(lambda: current.must_repeat)):  # noqa: B023
+            if self.has_room or not any(self.space.ranks.gather(current.must_repeat)):
                 return current.sums.finish()
             random.rewind()
         raise RuntimeError(

@@ -4,7 +4,7 @@ A product runs as on a plain model, with lazy tensors for parameters and tangent
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
@@ -40,14 +40,14 @@ class ShardedSource(Unwatched):
         self.model = sharded.model
         self.holders = holders
         self.group = group
+        self.ranks = sharded.ranks
         self.names = list(sharded.values)
         self.given = {
             name: p for name, p in sharded.values.items() if p is not sharded.in_shards(sharded.originals[name])
         }
         """The values that are not the model's own."""
         with sharded.as_plain(holders) as params:
-            plain = sharded.ranks.made_alike(lambda: make(params), lambda source: source.bound.identity())
-            self.plain = plain.in_group(sharded.ranks)
+            self.plain = make(params).in_group(sharded.ranks)
 
     def now(self) -> ShardedModel:
         return ShardedModel(self.model, self.names, self.group)
@@ -64,15 +64,14 @@ class ShardedSource(Unwatched):
     @contextmanager
     def at(self, params: PyTree, copies: bool = False) -> Iterator["ShardedPass"]:
         sharded = self.now()
-        with sharded.ranks.fail_together():
-            names = self.check(params)
-            values = {**self.given, **dict(zip(names, params.values()))}
-            with sharded.as_plain(self.holders, values, copies) as lazy, levels.outside_inference_mode():
-                bound = self.plain.bound.with_values(lazy, originals=lazy)
-                point = {name: lazy[name].detach() for name in names}
-                defaults = {name: p.detach() for name, p in lazy.items()}
-                source = replace(self.plain, bound=bound, ranks=sharded.ranks)
-                yield ShardedPass(TermStream(source, defaults, point, attached=False), point, sharded.space(params))
+        names = self.check(params)
+        values = {**self.given, **dict(zip(names, params.values()))}
+        with sharded.as_plain(self.holders, values, copies) as lazy, levels.outside_inference_mode():
+            bound = self.plain.bound.with_values(lazy, originals=lazy)
+            point = {name: lazy[name].detach() for name in names}
+            defaults = {name: p.detach() for name, p in lazy.items()}
+            source = replace(self.plain, bound=bound, ranks=sharded.ranks)
+            yield ShardedPass(TermStream(source, defaults, point, attached=False), point, sharded.space(params))
 
 
 @dataclass(frozen=True)
@@ -85,9 +84,6 @@ class ShardedPass:
 
     def as_params(self, leaves: Sequence[Tensor]) -> dict[str, Tensor]:
         return dict(zip(self.point, leaves))
-
-    def all_reduce_on_exit(self, sums: Sequence[Tensor] = ()) -> AbstractContextManager[None]:
-        return self.stream.all_reduce_on_exit(sums, [self.scalar()])
 
     def scalar(self) -> Tensor:
         """A zero for adding up losses."""
@@ -107,9 +103,10 @@ class ShardedPass:
 
     def value(self) -> Tensor:
         total = self.scalar()
-        with torch.no_grad(), self.all_reduce_on_exit([total]):
+        with torch.no_grad():
             for loss, weight in weighted_losses(self.stream, self.point, total):
                 total += loss.to(total) * weight if weight else 0
+        self.stream.all_reduce([total])
         return total / self.stream.divisor()
 
     def hvp(self, stacks: Sequence[Tensor], with_gradient: bool, progress: bool = False) -> tuple[Tensor, list[Tensor]]:
@@ -128,12 +125,12 @@ class ShardedPass:
             with (
                 products.differentiator.grad_mode(),
                 progress_bar(progress, batches and batches * count, "product") as advance,
-                self.all_reduce_on_exit([value]),
             ):
                 for done, weight in term_products(products, matrix, terms, self.as_params, vectors, advance):
                     sums.add(done.result.uses, weight)
                     if done.items.start == 0:
                         value.add_(done.result.values[0][0].to(value) * weight)
+            stream.all_reduce([value])
 
         shardings = self.space.shardings
         totals = sums.fill([own.empty(count + with_gradient) for own in shardings], count, add_products)

@@ -18,7 +18,7 @@ from funcgrad._primitives.collectives import all_reduce_sum, shared
 from funcgrad._primitives.kernel import BatchedKernel, Kernel, Tensors, VmapInfo, batch_axis_first
 from funcgrad._runtime import autocast
 from funcgrad._runtime.devices import wide_dtype
-from funcgrad._runtime.ranks import Ranks
+from funcgrad._runtime.ranks import fail_together
 from funcgrad._runtime.shards import Sharding
 from funcgrad._state.random import RandomState
 from funcgrad._torch import levels
@@ -45,10 +45,11 @@ class _Reshard(BatchedKernel):
     """Whether the parameter is given as a plain tensor."""
 
     def run(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        if self.takes_shard:
-            return (self.sharding.shard_of(inputs[0]).clone(),)
-        join = self.sharding.gathered if self.is_whole else self.sharding.as_parameter
-        return (join(inputs[0]).clone(),)
+        with fail_together(self.sharding.ranks):
+            if self.takes_shard:
+                return (self.sharding.shard_of(inputs[0]).clone(),)
+            join = self.sharding.gathered if self.is_whole else self.sharding.as_parameter
+            return (join(inputs[0]).clone(),)
 
     def save(self, inputs: Tensors, outputs: Tensors) -> Tensors:
         return ()
@@ -72,14 +73,15 @@ class _Point:
         self.source = source
         self.names = names
         self.shardings = [sharded.sharding_of(sharded.originals[name]) for name in names]
-        self.shard_ranks = Ranks(sharded.ranks.mesh.shard_group)
+        self.ranks = sharded.ranks
+        self.shard_group = sharded.ranks.mesh.shard_group
         self.random = RandomState(sharded.originals.values())
         self.autocast = autocast.context_factory([sharded.ranks.mesh.device])
         self.values: list[float] = []
 
     @contextmanager
     def isolated(self, shards: Tensors) -> Iterator[dict[str, Tensor]]:
-        with outside_the_call(), self.autocast():
+        with outside_the_call(), fail_together(self.ranks), self.autocast():
             yield {name: own.as_parameter(shard) for name, own, shard in zip(self.names, self.shardings, shards)}
 
     def value(self, shards: Tensors) -> Tensor:
@@ -109,8 +111,9 @@ class _OnShards(Kernel):
         self.point = point
 
     def vmap(self, info: VmapInfo, in_dims: Sequence[int | None], inputs: Tensors) -> Tensors:
-        stacks = [batch_axis_first(t, axis, info.batch_size) for t, axis in zip(inputs, in_dims)]
-        return [torch.stack(results) for results in zip(*(self(*entry) for entry in zip(*stacks)))]
+        with fail_together(self.point.ranks):
+            stacks = [batch_axis_first(t, axis, info.batch_size) for t, axis in zip(inputs, in_dims)]
+            return [torch.stack(results) for results in zip(*(self(*entry) for entry in zip(*stacks)))]
 
 
 class _Loss(_OnShards):
@@ -118,8 +121,9 @@ class _Loss(_OnShards):
         return (self.point.value(inputs),)
 
     def backward(self, saved: Tensors, cotangents: Tensors, wanted: Sequence[bool]) -> Tensors:
-        (factor,) = shared(self.point.shard_ranks, cotangents)
-        return [part * factor.to(part) for part in _Gradient(self.point)(*saved)]
+        with fail_together(self.point.ranks):
+            (factor,) = shared(self.point.ranks, self.point.shard_group, cotangents)
+            return [part * factor.to(part) for part in _Gradient(self.point)(*saved)]
 
     def jvp(self, saved: Tensors, tangents: Tensors) -> Tensors:
         return _Dot(self.point)(*_Gradient(self.point)(*saved), *_or_zeros(tangents, saved))
@@ -133,8 +137,9 @@ class _Dot(Kernel):
 
     def formula(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         count = len(inputs) // 2
-        parts = [(a * b).sum(dtype=wide_dtype(a.dtype)) for a, b in zip(inputs, inputs[count:])]
-        return (all_reduce_sum(self.point.shard_ranks, torch.stack(parts).sum()),)
+        with fail_together(self.point.ranks):
+            parts = [(a * b).sum(dtype=wide_dtype(a.dtype)) for a, b in zip(inputs, inputs[count:])]
+            return (all_reduce_sum(self.point.ranks, self.point.shard_group, torch.stack(parts).sum()),)
 
 
 class _Gradient(_OnShards):
@@ -145,7 +150,8 @@ class _Gradient(_OnShards):
         return self.jvp(saved, cotangents)
 
     def jvp(self, saved: Tensors, tangents: Tensors) -> Tensors:
-        return _HessianProduct(self.point)(*saved, *_or_zeros(tangents, saved))
+        with fail_together(self.point.ranks):
+            return _HessianProduct(self.point)(*saved, *_or_zeros(tangents, saved))
 
 
 class _HessianProduct(_OnShards):

@@ -16,6 +16,7 @@ from funcgrad._linalg.space import Space
 from funcgrad._runtime import autocast
 from funcgrad._runtime.memory import ALWAYS_FITS
 from funcgrad._runtime.progress import progress_bar
+from funcgrad._runtime.ranks import fail_together
 from funcgrad._runtime.spool import Spool
 from funcgrad._state.random import RandomState
 
@@ -43,7 +44,6 @@ class ShardedMatrix(LinearMap):
         with (
             products.differentiator.grad_mode(),
             progress_bar(progress, stream.source.batch_count(), "batch") as advance,
-            sharded_pass.all_reduce_on_exit(),
         ):
             for term in stream:
                 own = HESSIAN if isinstance(term, PenaltyTerm) else matrix
@@ -60,15 +60,18 @@ class ShardedMatrix(LinearMap):
                 if product.has_weight():
                     self.batches.append((product, random))
                 advance(1)
+        stream.all_reduce([])
         self.divisor = stream.divisor()
-        self.precision = max(ranks.gather(lambda: precision))
+        self.precision = max(ranks.gather(precision))
 
     def __repr__(self) -> str:
         return f"{self.name} in {self.sharded_pass.space.ranks.mesh.shards} shards"
 
     def write(self, outs: list[Tensor], stacks: Sequence[Tensor], scale: float) -> None:
         ranks = self.sharded_pass.space.ranks
-        with ranks.fail_together(), ranks.temporarily():
+        with fail_together(ranks), ranks.temporarily():
+            # A rank can serve the requests of this product only once it has come here too.
+            ranks.barrier("product", len(stacks[0]))
             vectors = self.sharded_pass.lazy_stacks(stacks)
 
             def add_products() -> None:

@@ -24,7 +24,6 @@ from funcgrad._model.counts import CountRecorder
 from funcgrad._model.model_state import as_autograd_input
 from funcgrad._model.parameters import check_value
 from funcgrad._rules import checkpoint, scope
-from funcgrad._runtime.all_reduce import all_reduce_on_exit
 from funcgrad._runtime.ranks import Ranks
 from funcgrad._runtime.spool import Spool
 from funcgrad._torch.noise_modes import PinnedNoise
@@ -86,16 +85,17 @@ class ObjectiveSource:
                 return False
             return kind is not None and not kind.is_mean
 
-        return any(self.ranks.gather(read)) if self.ranks else read()
+        return any(self.ranks.gather(read())) if self.ranks else read()
 
     def in_group(self, ranks: Ranks) -> "ObjectiveSource":
         """With what the ranks agree on for the batches' weights. A shard may be empty, or unable to tell."""
-        counts = ranks.gather(lambda: len(list(itertools.islice(self.batches(), 2))))
+        ranks.require_alike(self.bound.identity())
+        counts = ranks.gather(len(list(itertools.islice(self.batches(), 2))))
         if not any(counts):
             raise ValueError(_NO_SAMPLES)
         if sum(counts) == 1 or self.weight is not None:
             return replace(self, ranks=ranks, is_whole=sum(counts) == 1)
-        found = ranks.gather(lambda: self.kind_of_loss(self.batches()))
+        found = ranks.gather(self.kind_of_loss(self.batches()))
         leader = next((rank for rank, kind in enumerate(found) if kind is not None), None)
         if leader is None:
             raise ValueError(f"No batch has anything to add up, so a mean cannot be told from a sum. {weights.REMEDY}")
@@ -138,14 +138,11 @@ class TermStream:
         check_params(params, defaults)
         self.params = defaults | with_matching_names(params, defaults)
 
-    @contextmanager
-    def all_reduce_on_exit(self, sums: Sequence[Tensor], same: Sequence[Tensor]) -> Iterator[None]:
-        """Around the work that reads this stream and fills `sums`. In a group, it adds up those and the weights."""
-        with all_reduce_on_exit(self.source.ranks, sums, "The parameters or vectors", same) as count:
-            yield
-            count.value = self.total or 0
-        if self.total is not None:
-            self.total = count.value
+    def all_reduce(self, sums: Sequence[Tensor], same: Sequence[Tensor] = ()) -> None:
+        """Once this stream is read, add up `sums` and the weights over a group, whose ranks must agree on `same`."""
+        if self.source.ranks is not None:
+            total = self.source.ranks.add_up(sums, self.total or 0, same=same, what="The parameters or vectors")
+            self.total = None if self.total is None else total
 
     def divisor(self) -> float:
         if self.total == 0:

@@ -41,9 +41,8 @@ def damped_inverse(
     job: Reduction, data: PyTree, curvature: Operator | None, damping: float | None, tol: float | None
 ) -> Operator:
     """`(curvature + damping I)^-1`, for the training job and its data."""
-    with job.all_reduce_on_exit():
-        # The fit draws labels, and which sample gets which draw depends on the order.
-        data = in_dataset_order(data, "data")
+    # The fit draws labels, and which sample gets which draw depends on the order.
+    data = in_dataset_order(data, "data")
     is_number = isinstance(damping, numbers.Real) and not isinstance(damping, bool)
     if damping is not None and not (is_number and 0 <= damping < math.inf):
         raise ValueError(f"damping is {damping!r}. Pass a number, zero or more, or None to choose one.")

@@ -20,7 +20,7 @@ from funcgrad._model.parameters import Selection
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._runtime.memory import require_memory
-from funcgrad._runtime.ranks import Group
+from funcgrad._runtime.ranks import Group, accepts_group
 from funcgrad._samples.jacobians import JacobianWork
 from funcgrad._samples.per_sample import PerSample
 from funcgrad._samples.reduction import Reduction
@@ -29,6 +29,7 @@ from funcgrad._trees.tree import PyTree
 
 @shared_arguments
 @interrupts.safe
+@accepts_group
 def self_influence(
     model: nn.Module,
     data: PyTree,
@@ -65,14 +66,14 @@ def self_influence(
     results = PerSample()
     with eval_mode(model), job.running():
         form = _QuadraticForm("self_influence", job, damped_inverse(job, data, curvature, damping, tol))
-        with job.all_reduce_on_exit():
-            for chunk, _ in job.chunks(data):
-                results.add(chunk.places, form.of(terms.with_one_cotangent(chunk.uses), len(chunk.places), 1).flatten())
+        for chunk, _ in job.chunks(data):
+            results.add(chunk.places, form.of(terms.with_one_cotangent(chunk.uses), len(chunk.places), 1).flatten())
         return results.result(job.empty(0))
 
 
 @shared_arguments
 @interrupts.safe
+@accepts_group
 def output_covariance(
     model: nn.Module,
     data: PyTree,
@@ -117,7 +118,7 @@ def output_covariance(
     # The covariance pairs every output with every other, so all of a sample's factors are needed at once.
     request = work.request(chunk_size, randomness, splits_cotangents=False)
     job = Reduction(model, projection, forward, params, batch_dim, request, group, progress, verify)
-    with eval_mode(model), job.running(), job.all_reduce_on_exit():
+    with eval_mode(model), job.running():
         require_same_parameters(covariance, job, "covariance")
         form = _QuadraticForm("output_covariance", job, covariance)
         for chunk, _ in job.chunks(data):

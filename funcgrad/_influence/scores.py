@@ -23,7 +23,7 @@ from funcgrad._runtime import interrupts
 from funcgrad._runtime.arguments import check_max_memory
 from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._runtime.memory import ALWAYS_FITS, allocate, free_bytes, require_memory
-from funcgrad._runtime.ranks import Group
+from funcgrad._runtime.ranks import Group, accepts_group
 from funcgrad._runtime.spool import Spool
 from funcgrad._samples.dots import Dots
 from funcgrad._samples.per_sample import PerSample
@@ -36,6 +36,7 @@ _VECTORS_OF_A_SOLVE = 10
 
 @shared_arguments
 @interrupts.safe
+@accepts_group
 def influence(
     model: nn.Module,
     data: PyTree,
@@ -95,40 +96,37 @@ def influence(
         model, measure, forward, params, batch_dim, of_queries, None, False, verify, allows_terms=True
     )
     with eval_mode(model), job.running():
-        with job.all_reduce_on_exit():
-            queries = in_dataset_order(queries, "queries")
-            count = expected_count(queries, batch_dim)
-            _check(job, count, expected_count(data, batch_dim), top_k, max_memory)
+        queries = in_dataset_order(queries, "queries")
+        count = expected_count(queries, batch_dim)
+        _check(job, count, expected_count(data, batch_dim), top_k, max_memory)
         inverse = damped_inverse(job, data, curvature, damping, tol)
         query_bytes = inverse.shape[0] * job.widest.element_size()
         room = free_bytes(job.widest.device) / 3 if max_memory is None else max_memory
         capacity = max(1, int(min(room // query_bytes, 1 << 30)))
         if job.ranks is not None:
-            capacity = min(job.ranks.gather(lambda: capacity))
+            capacity = min(job.ranks.gather(capacity))
         has_closed_form = all(isinstance(part, BlockDiagonal) for _, part in matrix_of(inverse).parts)
         step = min(capacity, ALWAYS_FITS // query_bytes) if has_closed_form else capacity // _VECTORS_OF_A_SOLVE
-        with job.all_reduce_on_exit():
-            # Several passes read copies, so that each finds the same samples, also if the loader augments them.
-            is_one_pass = count is not None and count <= capacity
-            spooled = None
-            if not (is_one_pass or is_in_memory(data)):
-                spool = Spool(min(room, ALWAYS_FITS))
-                spooled = [group.kept(spool) for group in merge_tiny_batches(job.groups(data))]
+        # Several passes read copies, so that each finds the same samples, also if the loader augments them.
+        is_one_pass = count is not None and count <= capacity
+        spooled = None
+        if not (is_one_pass or is_in_memory(data)):
+            spool = Spool(min(room, ALWAYS_FITS))
+            spooled = [group.kept(spool) for group in merge_tiny_batches(job.groups(data))]
         scores = PerSample()
         indices = PerSample()
         for places, directions in query_grads(query_job, queries, min(capacity, count or capacity)):
             for piece in directions.split(max(1, step)):
                 piece.copy_((inverse @ piece.T).T)
-            with job.all_reduce_on_exit():
-                groups = job.groups(data) if spooled is None else (read() for read in spooled)
-                chunks = _scores(job, groups, expected_count(data), directions, per_token)
-                empty = job.empty(0, 1, len(places))
-                if top_k is None:
-                    found = _all_scores(chunks, empty)
-                else:
-                    found, samples = top_scores(chunks, top_k, empty)
-                    indices.add(places, samples.T)
-                scores.add(places, found.permute(2, 0, 1))
+            groups = job.groups(data) if spooled is None else (read() for read in spooled)
+            chunks = _scores(job, groups, expected_count(data), directions, per_token)
+            empty = job.empty(0, 1, len(places))
+            if top_k is None:
+                found = _all_scores(chunks, empty)
+            else:
+                found, samples = top_scores(chunks, top_k, empty)
+                indices.add(places, samples.T)
+            scores.add(places, found.permute(2, 0, 1))
         if not scores.values:
             raise ValueError("queries has no samples, so there is nothing to explain. Pass at least one.")
         result = (scores.joined() if per_token else scores.joined().sum(2)).contiguous()

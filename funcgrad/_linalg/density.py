@@ -10,11 +10,12 @@ from torch import Tensor
 
 from funcgrad._linalg.lanczos import LanczosRecurrence, gauss_rule
 from funcgrad._linalg.multiplier import dense_matrix, solver_run
-from funcgrad._linalg.operator import Operator, matrix_of, ranks_fail_together
+from funcgrad._linalg.operator import Operator, matrix_of, ranks_of_operator
 from funcgrad._linalg.vectors import as_like
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.arguments import check_count
 from funcgrad._runtime.display import Result
+from funcgrad._runtime.ranks import fails_together
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,7 +40,7 @@ class SpectralDensity(Result):
 
 
 @interrupts.safe
-@ranks_fail_together
+@fails_together(ranks_of_operator)
 def spectral_density(
     op: Operator, *, steps: int = 64, probes: int = 8, generator: torch.Generator | None = None, progress: bool = False
 ) -> SpectralDensity:

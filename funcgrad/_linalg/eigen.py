@@ -16,13 +16,14 @@ from funcgrad._linalg import vectors
 from funcgrad._linalg.arguments import read_vectors
 from funcgrad._linalg.lanczos import LanczosRecurrence, gauss_rule, largest_weight
 from funcgrad._linalg.multiplier import Multiplier, dense_matrix, orthonormalise, solver_run
-from funcgrad._linalg.operator import Operator, matrix_of, ranks_fail_together
+from funcgrad._linalg.operator import Operator, matrix_of, ranks_of_operator
 from funcgrad._linalg.systems import finite_rows
 from funcgrad._linalg.vectors import as_like, norms, on_host
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.arguments import check_count, check_tolerance
 from funcgrad._runtime.display import Result
 from funcgrad._runtime.memory import require_memory
+from funcgrad._runtime.ranks import fails_together
 from funcgrad._trees.tree import PyTree
 
 Which = Literal["largest", "smallest", "magnitude"]
@@ -45,7 +46,7 @@ class Eigenpairs(Result):
 
 
 @interrupts.safe
-@ranks_fail_together
+@fails_together(ranks_of_operator)
 def eigenpairs(
     op: Operator,
     k: int = 1,
@@ -171,7 +172,7 @@ class _RestartedLanczos:
     def __init__(self, A: Multiplier, settings: _EigenSettings, block: int, size: int, near: Tensor | None) -> None:
         needed = (size + settings.k + 2) * A.space.size * A.like.element_size()
         remedy = "Ask for fewer, or select fewer parameters."
-        A.on_all_ranks(lambda: require_memory([(needed, A.like.device)], f"{settings.k} eigenpairs", remedy))
+        require_memory([(needed, A.like.device)], f"{settings.k} eigenpairs", remedy)
         self.A = A
         self.settings = settings
         self.block = block

@@ -14,12 +14,13 @@ from torch import Tensor
 from funcgrad._errors import ConvergenceError
 from funcgrad._linalg import vectors
 from funcgrad._linalg.multiplier import Multiplier, orthonormalise, solver_run
-from funcgrad._linalg.operator import Operator, matrix_of, ranks_fail_together
+from funcgrad._linalg.operator import Operator, matrix_of, ranks_of_operator
 from funcgrad._linalg.vectors import inner
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.arguments import check_count, check_tolerance
 from funcgrad._runtime.devices import widest_float
 from funcgrad._runtime.display import Result
+from funcgrad._runtime.ranks import fails_together
 
 _AT_ONCE = 16
 
@@ -38,7 +39,7 @@ class Estimate(Result):
 
 
 @interrupts.safe
-@ranks_fail_together
+@fails_together(ranks_of_operator)
 def trace(
     op: Operator,
     *,
@@ -78,7 +79,7 @@ def trace(
 
 
 @interrupts.safe
-@ranks_fail_together
+@fails_together(ranks_of_operator)
 def diagonal(
     op: Operator,
     *,

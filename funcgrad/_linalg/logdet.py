@@ -17,10 +17,11 @@ from funcgrad._linalg.estimates import Estimate, exact_estimate
 from funcgrad._linalg.lanczos import LanczosRecurrence
 from funcgrad._linalg.linear_maps import LinearCombination, SpectrumError
 from funcgrad._linalg.multiplier import Multiplier, dense_matrix, solver_run
-from funcgrad._linalg.operator import Operator, not_differentiable, ranks_fail_together, with_coefficients
+from funcgrad._linalg.operator import Operator, not_differentiable, ranks_of_operator, with_coefficients
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.arguments import check_count
 from funcgrad._runtime.autocast import without_autocast
+from funcgrad._runtime.ranks import fails_together
 
 _STEPS_AT_ONCE = 8
 _DENSE_UP_TO = 4096
@@ -31,7 +32,7 @@ _FAILURE_PROBABILITY = 1e-6
 
 
 @interrupts.safe
-@ranks_fail_together
+@fails_together(ranks_of_operator)
 def logdet(
     op: Operator,
     *,

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -14,9 +13,8 @@ from funcgrad._runtime.arguments import check_generator
 from funcgrad._runtime.devices import rounding, widest_float
 from funcgrad._runtime.memory import allocate, free_bytes
 from funcgrad._runtime.progress import progress_bar
+from funcgrad._runtime.ranks import fail_together
 from funcgrad._torch import levels
-
-T = TypeVar("T")
 
 # A matrix whose size is within this many powers of two from one is left as it is.
 _SAFE_EXPONENT = 16
@@ -50,18 +48,14 @@ class Multiplier:
         self._seed_source = generator
         self._generator: torch.Generator | None = None
 
-    def on_all_ranks(self, compute: Callable[[], T]) -> list[T]:
-        """If it raises on one rank, it raises on all."""
-        return self.matrix.ranks.gather(compute) if self.matrix.ranks else [compute()]
-
-    def agreed(self, choose: Callable[[], int]) -> int:
+    def agreed(self, choice: int) -> int:
         """The least of the ranks' choices, so that all take the same steps."""
-        return min(self.on_all_ranks(choose))
+        return min(self.matrix.ranks.gather(choice)) if self.matrix.ranks else choice
 
     def room(self, wanted: int) -> int:
         """How many of the wanted vectors fit in half the free memory."""
         each = self.space.size * self.like.element_size()
-        return self.agreed(lambda: int(min(wanted, free_bytes(self.like.device) / 2 / max(each, 1))))
+        return self.agreed(int(min(wanted, free_bytes(self.like.device) / 2 / max(each, 1))))
 
     def empty(self, count: int) -> Tensor:
         return allocate((count, self.space.size), self.like)
@@ -70,7 +64,7 @@ class Multiplier:
         if self._generator is None:
             source = self._seed_source
             device = "cpu" if source is None else source.device
-            seed = self.agreed(lambda: int(torch.randint(2**62, (), generator=source, device=device)))
+            seed = self.agreed(int(torch.randint(2**62, (), generator=source, device=device)))
             self._generator = torch.Generator(self.like.device).manual_seed(seed)
         return self._generator
 
@@ -148,6 +142,7 @@ def solver_run(
             "result in."
         )
     with (
+        fail_together(matrix.ranks),
         plain_arithmetic(matrix.space.widest.device),
         on_shards(matrix.space),
         progress_bar(progress, expected, "product") as advance,

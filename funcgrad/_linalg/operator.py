@@ -1,10 +1,9 @@
 """`Operator`: a symmetric matrix that is known by its products."""
 
-import functools
 import numbers
 import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import IO, TYPE_CHECKING, Literal, ParamSpec, TypeVar
+from typing import IO, TYPE_CHECKING, Literal
 
 import numpy as np
 import torch
@@ -25,6 +24,7 @@ from funcgrad._runtime.devices import wide_dtype, widest_float
 from funcgrad._runtime.display import html_table
 from funcgrad._runtime.memory import ALWAYS_FITS, allocate, require_memory
 from funcgrad._runtime.progress import progress_bar
+from funcgrad._runtime.ranks import Ranks, fails_together
 from funcgrad._torch import levels
 from funcgrad._trees.layouts import real_leaves, unravel
 from funcgrad._trees.tree import PyTree
@@ -32,23 +32,9 @@ from funcgrad._trees.tree import PyTree
 if TYPE_CHECKING:
     from scipy.sparse.linalg import LinearOperator
 
-P = ParamSpec("P")
-T = TypeVar("T")
 
-
-def ranks_fail_together(function: Callable[P, T]) -> Callable[P, T]:
-    """For a function of an operator. If that is sharded, an error on one rank raises on all."""
-
-    @functools.wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        op = args[0] if args else kwargs.get("op")
-        sharded = with_coefficients(op)[0].space.sharded if isinstance(op, Operator) else None
-        if sharded is None:
-            return function(*args, **kwargs)
-        with sharded.ranks.fail_together():
-            return function(*args, **kwargs)
-
-    return call
+def ranks_of_operator(op: object) -> Ranks | None:
+    return with_coefficients(op)[0].ranks if isinstance(op, Operator) else None
 
 
 class Operator:
@@ -125,7 +111,7 @@ class Operator:
         return flat if space.sharded and isinstance(flat, Mapping) else unravel(flat, space.whole.tree())
 
     @interrupts.safe
-    @ranks_fail_together
+    @fails_together(ranks_of_operator)
     def __matmul__(self, V: PyTree) -> PyTree:
         if isinstance(V, Operator):
             raise TypeError("The product of two operators is not symmetric. Write A @ (B @ V).")
@@ -203,7 +189,7 @@ class Operator:
             return value.to(self.device, widest_float(self.device))
         return read_number(value, "The number")
 
-    @ranks_fail_together
+    @fails_together(ranks_of_operator)
     def scaled(self, d: PyTree) -> "Operator":
         """`diag(d) @ op @ diag(d)`: the curvature in the coordinates of a diagonal preconditioner.
 
@@ -229,6 +215,7 @@ class Operator:
                 raise ValueError("d holds NaN or infinity. Pass a finite vector.")
             return from_matrix(scaled(matrix, entries))
 
+    @fails_together(ranks_of_operator)
     def inverse(
         self, *, tol: float | None = None, max_iterations: int = 2000, preconditioner: "Operator | PyTree | None" = None
     ) -> "Operator":
@@ -272,7 +259,7 @@ class Operator:
         return from_matrix(result)
 
     @interrupts.safe
-    @ranks_fail_together
+    @fails_together(ranks_of_operator)
     def to_dense(self, *, chunk_size: int | None = None, progress: bool = False) -> Tensor:
         """The matrix `(n, n)`, from products with `chunk_size` unit vectors at a time."""
         check_chunk_size(chunk_size)

@@ -11,6 +11,7 @@ from funcgrad._linalg.arguments import read_vectors
 from funcgrad._linalg.coefficients import needs_derivative
 from funcgrad._linalg.linear_maps import LinearCombination
 from funcgrad._primitives.kernel import BatchedKernel, Tensors
+from funcgrad._runtime.ranks import fail_together
 from funcgrad._runtime.stacks import allocate_products
 from funcgrad._torch import levels
 from funcgrad._trees.tree import PyTree
@@ -43,10 +44,10 @@ class _Product(BatchedKernel):
     def run(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         likes = self.matrix.space.likes
         count = math.prod(inputs[0].shape[: inputs[0].ndim - likes[0].ndim])
-        outs = [like.new_empty(t.shape) for t, like in zip(inputs, likes)]
-        out_stacks = [t.view(count, *like.shape) for t, like in zip(outs, likes)]
-        stacks = [t.reshape(count, *like.shape) for t, like in zip(inputs, likes)]
-        with torch.no_grad():
+        with fail_together(self.matrix.ranks), torch.no_grad():
+            outs = [like.new_empty(t.shape) for t, like in zip(inputs, likes)]
+            out_stacks = [t.view(count, *like.shape) for t, like in zip(outs, likes)]
+            stacks = [t.reshape(count, *like.shape) for t, like in zip(inputs, likes)]
             self.matrix.write(out_stacks, stacks)
         return tuple(outs)
 

@@ -12,11 +12,12 @@ from funcgrad._errors import ConvergenceError
 from funcgrad._linalg.arguments import read_vectors
 from funcgrad._linalg.linear_maps import LinearCombination
 from funcgrad._linalg.multiplier import solver_run
-from funcgrad._linalg.operator import Operator, matrix_of, ranks_fail_together, read_preconditioner
+from funcgrad._linalg.operator import Operator, matrix_of, ranks_of_operator, read_preconditioner
 from funcgrad._linalg.systems import SolveSettings, finite_rows, solve_rows
 from funcgrad._primitives.kernel import BatchedKernel, Tensors
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.display import Result
+from funcgrad._runtime.ranks import fails_together
 from funcgrad._runtime.stacks import allocate_products
 from funcgrad._torch import levels
 from funcgrad._trees.tree import PyTree
@@ -36,7 +37,7 @@ class Solution(Result):
 
 
 @interrupts.safe
-@ranks_fail_together
+@fails_together(ranks_of_operator)
 def solve(
     op: Operator,
     b: PyTree,

@@ -50,7 +50,7 @@ class Space:
         """Whether all entries are true, in all shards."""
         if self.sharded is None:
             return bool(condition.all())
-        return all(self.sharded.ranks.gather(lambda: bool(condition.all())))
+        return all(self.sharded.ranks.gather(bool(condition.all())))
 
     @property
     def size(self) -> int:

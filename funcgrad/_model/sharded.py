@@ -13,7 +13,7 @@ from funcgrad._model.parallelism import require_no_other_library
 from funcgrad._runtime.devices import wide_dtype
 from funcgrad._runtime.interrupts import Undo
 from funcgrad._runtime.mesh import Mesh
-from funcgrad._runtime.ranks import Group
+from funcgrad._runtime.ranks import Group, Ranks
 from funcgrad._runtime.sharded_ranks import ShardedRanks, working_bytes
 from funcgrad._runtime.sharded_vectors import ShardedSpace
 from funcgrad._runtime.shards import Sharding
@@ -28,6 +28,33 @@ from funcgrad._trees.tree import PyTree, matching_name
 def is_sharded(model: object) -> TypeGuard[nn.Module]:
     is_distributed = dist.is_available() and dist.is_initialized()
     return is_distributed and isinstance(model, nn.Module) and any(map(parallel.is_fsdp2, model.modules()))
+
+
+def ranks_of(model: object, group: Group) -> Ranks | None:
+    """Those that make a call on the model together, whatever its other arguments are."""
+    if is_sharded(model):
+        return ShardedRanks(_mesh_of(model, fsdp.managed_parameters(model)), cache_bytes=0)
+    return Ranks.of(group, model)
+
+
+def _mesh_of(model: nn.Module, managed: Mapping[int, ManagedParameter]) -> Mesh:
+    """What this refuses is the same on all ranks, so none waits for another."""
+    if not managed:
+        raise ValueError("fully_shard (FSDP2) manages none of the model's parameters. Pass a model without it.")
+    first = next(iter(managed.values()))
+    for name, parameter in model.named_parameters():
+        own = managed.get(id(parameter))
+        if parallel.is_dtensor(parameter) if own is None else own.is_tensor_parallel:
+            raise ValueError(
+                f"{name} is under tensor parallelism, which funcgrad does not support. Shard the model by fully_shard "
+                f"alone."
+            )
+        if own and (own.sharded.device_mesh != first.sharded.device_mesh or not own.sharded.placements[-1].is_shard()):
+            raise ValueError(
+                f"{name} is not sharded over the mesh of the other parameters. Give every fully_shard call the same "
+                f"mesh."
+            )
+    return Mesh(first.sharded.device_mesh, first.device)
 
 
 class ShardedModel:
@@ -60,30 +87,23 @@ class ShardedModel:
         return self.managed[id(value)].sharded if id(value) in self.managed else value
 
     def supported_mesh(self, group: Group) -> Mesh:
-        if not self.managed:
-            raise ValueError("fully_shard (FSDP2) manages none of the model's parameters. Pass a model without it.")
-        first = next(iter(self.managed.values()))
+        mesh = _mesh_of(self.model, self.managed)
         for name, parameter in self.model.named_parameters():
-            if reason := self.obstacle(parameter, first, name in self.originals):
+            if reason := self.obstacle(parameter, name in self.originals):
                 raise ValueError(f"{name} {reason}.")
-        mesh = Mesh(first.sharded.device_mesh, first.device)
-        ranks_of = dist.get_process_group_ranks
-        if group is not None and not (isinstance(group, dist.ProcessGroup) and ranks_of(group) == ranks_of(mesh.group)):
+        members = dist.get_process_group_ranks
+        if group is not None and not (isinstance(group, dist.ProcessGroup) and members(group) == members(mesh.group)):
             raise ValueError(
                 "The model is sharded by fully_shard (FSDP2), so the group is its mesh's. Leave out group=."
             )
         return mesh
 
-    def obstacle(self, parameter: Tensor, first: ManagedParameter, is_selected: bool) -> str | None:
+    def obstacle(self, parameter: Tensor, is_selected: bool) -> str | None:
         own = self.managed.get(id(parameter))
-        if parallel.is_dtensor(parameter) if own is None else own.is_tensor_parallel:
-            return "is under tensor parallelism, which funcgrad does not support. Shard the model by fully_shard alone"
         if is_selected and parameter.is_complex():
             return "is complex, which funcgrad does not support in a sharded model. Leave it out with params="
         if own is None:
             return None
-        if own.sharded.device_mesh != first.sharded.device_mesh or not own.sharded.placements[-1].is_shard():
-            return "is not sharded over the mesh of the other parameters. Give every fully_shard call the same mesh"
         if own.sharded.is_meta:
             return "is on the meta device. Call model.to_empty() and load its values first"
         if not own.has_plain_shard:
@@ -111,16 +131,17 @@ class ShardedModel:
         """
         if levels.depth():
             raise ValueError("A call on a model under fully_shard (FSDP2) cannot run inside a torch.func transform.")
-        with self.ranks.fail_together():
-            substitutes = self.lazy_parameters(values, copies)
-            with module_locks.held(list(self.model.modules())), self.ranks.temporarily():
-                detachment = fsdp.Detachment(self.model, _cast)
-                with Undo(detachment.undo):
-                    detachment.apply()
-                    snapshot = Snapshot([self.model, *holders])
-                    with Undo(snapshot.restore):
-                        snapshot.substitute(substitutes)
-                        yield {name: substitutes[id(p)] for name, p in self.originals.items()}
+        substitutes = self.lazy_parameters(values, copies)
+        with module_locks.held(list(self.model.modules())), self.ranks.temporarily():
+            detachment = fsdp.Detachment(self.model, _cast)
+            with Undo(detachment.undo):
+                detachment.apply()
+                snapshot = Snapshot([self.model, *holders])
+                with Undo(snapshot.restore):
+                    snapshot.substitute(substitutes)
+                    yield {name: substitutes[id(p)] for name, p in self.originals.items()}
+                    # Other ranks may still need this one's shards.
+                    self.ranks.barrier("end of pass")
 
     def lazy_parameters(self, values: Mapping[str, Tensor], copies: bool) -> dict[int, Tensor]:
         """By the `id` of each parameter, and of its sharded form."""
@@ -129,8 +150,8 @@ class ShardedModel:
         substitutes: dict[int, Tensor] = {}
         with levels.outside_inference_mode():
             wanted = [given.get(id(p), self.in_shards(p)) for p in self.held]
-            read = lambda: [sharding.shard_of(value) for sharding, value in zip(shardings, wanted)]
-            shards = self.ranks.read_alike(read, wanted, "The parameters")
+            shards = [sharding.shard_of(value) for sharding, value in zip(shardings, wanted)]
+            self.ranks.require_equal_copies(shards, wanted, "The parameters")
             for parameter, sharding, shard in zip(self.held, shardings, shards):
                 lazy = sharding.lazy(shard.clone() if copies else shard)
                 substitute = nn.Parameter(lazy, self.in_shards(parameter).requires_grad)

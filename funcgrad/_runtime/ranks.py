@@ -1,10 +1,17 @@
-"""The processes of a `torch.distributed` group: they add up results, and fail together."""
+"""The processes of a `torch.distributed` group: they add up results, and fail together.
 
+Two rules keep a rank from waiting for one that has failed. Every call runs inside `fail_together`, where a rank that
+raises tells the others. And every collective directly follows a `barrier`, where they hear of it.
+"""
+
+import functools
+import inspect
 import socket
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, TypeAlias, TypeVar
+from contextlib import contextmanager, nullcontext
+from typing import Any, ParamSpec, TypeAlias, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -15,16 +22,20 @@ from funcgrad._runtime.devices import widest_float
 from funcgrad._torch import levels
 from funcgrad._torch.lazy import LazyTensor
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
-# A checksum travels as small digits and their squares, whose sums are exact in float32 for thousands of ranks.
-_DIGITS = 6
-_BASE = 64
+FAILED = -1
+"""What a rank that has failed posts, in place of the number of its next step."""
 
+CALLS = "The calls or their arguments"
 _WORDS_PER_BLOCK = 1 << 20
 
 Group: TypeAlias = "dist.ProcessGroup | None"
 """In quotes, since some builds of torch have no process groups."""
+
+_has_stopped: dict["dist.ProcessGroup", bool] = {}
+"""For each group with a call in progress, whether its ranks have agreed to raise."""
 
 
 def checksum(tensors: Iterable[Tensor]) -> int:
@@ -71,101 +82,154 @@ def _blocks(vectors: Sequence[Tensor]) -> Iterator[Tensor]:
 
 
 class Ranks:
-    """A process group, seen from the rank that holds `model`, which need not have been checked yet."""
+    """A process group, seen from a rank whose collectives run on `device`."""
 
-    def __init__(self, group: "dist.ProcessGroup", model: object = None) -> None:
+    def __init__(self, group: "dist.ProcessGroup", device: torch.device) -> None:
+        self.group = group
+        self.device = device
+        self.rank = dist.get_rank(group)
+        self.size = dist.get_world_size(group)
+        with levels.outside_transforms(), levels.outside_inference_mode():
+            self._extremes = torch.empty(2, dtype=torch.int64, device=device)
+
+    @staticmethod
+    def of(group: Group, model: object) -> "Ranks | None":
+        """For the arguments of a call, which need not have been checked yet."""
+        if group is None:
+            return None
         if not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
             raise TypeError(
                 f"group is {group!r}. Pass a process group that this rank belongs to, such as "
                 f"torch.distributed.group.WORLD after init_process_group()."
             )
-        self.group = group
         params = model.parameters() if isinstance(model, nn.Module) else ()
-        self.gpu = next((p.device for p in params if p.is_cuda), None)
-        self.rank = dist.get_rank(group)
-        self.size = dist.get_world_size(group)
+        return Ranks(group, next((p.device for p in params if not (p.is_cpu or p.is_meta)), torch.device("cpu")))
 
-    def gather(self, compute: Callable[[], T]) -> list[T]:
-        """Every rank's `compute()`. If it raises on one, it raises on all."""
-        try:
-            value = compute()
-        except Exception as error:
-            self.exchange(None, error)
-            raise
-        return self.exchange(value, None)
+    def barrier(self, *next_step: object, what: str = CALLS) -> None:
+        """Wait for all ranks. It raises if one has failed, or describes its next step otherwise than this one."""
+        self.require_running()
+        with levels.outside_transforms():
+            self.meet(zlib.crc32(repr(next_step).encode()), what)
 
-    def exchange(self, value: T, error: Exception | None) -> list[T]:
-        """Every rank's value. Raises if this rank has no error and another has one."""
-        own_failure = None if error is None else f"{type(error).__name__}: {error}"
-        outcomes: list[Any] = [None] * self.size
-        with self._on_own_device():
-            dist.all_gather_object(outcomes, (value, own_failure), self.group)
-        for rank, (_, failure) in enumerate(outcomes):
-            if failure and error is None:
-                raise RuntimeError(f"Rank {rank} of the group failed, so this one stops too. {failure}")
-        return [value for value, _ in outcomes]
+    def require_running(self) -> None:
+        if _has_stopped.get(self.group):
+            raise RuntimeError("A rank of the group has failed, so this call cannot go on.")
 
-    def _on_own_device(self) -> AbstractContextManager[object]:
-        """NCCL sends objects through the current GPU, which is the first one on every rank unless the user set it."""
-        return nullcontext() if self.gpu is None else torch.cuda.device(self.gpu)
+    def meet(self, number: int, what: str = CALLS, error: Exception | None = None) -> None:
+        """Post the number of this rank's next step, or `FAILED` with its error."""
+        self.require_agreement(*self.extremes(number, number, self.group), what, error)
 
-    def made_alike(self, make: Callable[[], T], identity: Callable[[T], Mapping[str, object]]) -> T:
-        """`make()`, if it works on every rank and all results agree in each entry of `identity`."""
-        made: list[T] = []
+    def extremes(self, least: int, greatest: int, group: "dist.ProcessGroup") -> tuple[int, int]:
+        """Over the ranks of a group. It allocates nothing, so a rank that is out of memory can take part."""
+        self._extremes[0].fill_(-least)
+        self._extremes[1].fill_(greatest)
+        dist.all_reduce(self._extremes, dist.ReduceOp.MAX, group)
+        negated, greatest = self._extremes.tolist()
+        return -negated, greatest
 
-        def attempt() -> tuple[Mapping[str, object], str]:
-            made.append(make())
-            return identity(made[0]), socket.gethostname()
+    def require_agreement(self, least: int, greatest: int, what: str = CALLS, error: Exception | None = None) -> None:
+        """Given the extremes of what all ranks have posted, it raises on those without an error of their own."""
+        if least == greatest != FAILED:
+            return
+        if self.group in _has_stopped:
+            _has_stopped[self.group] = True
+        if least != FAILED:
+            raise _different(what, "ranks")
+        failures = self._all_gather(None if error is None else f"{type(error).__name__}: {error}")
+        if error is None:
+            rank = next(rank for rank, failure in enumerate(failures) if failure)
+            raise RuntimeError(f"Rank {rank} of the group failed, so this one stops too. {failures[rank]}")
 
-        identities, hosts = zip(*self.gather(attempt))
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value."""
+        self.barrier("gather")
+        return self._all_gather(value)
+
+    def _all_gather(self, value: T) -> list[T]:
+        values: list[Any] = [None] * self.size
+        # NCCL sends objects through the current GPU, which is the first one on every rank unless the user set it.
+        with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
+            dist.all_gather_object(values, value, self.group)
+        return values
+
+    def require_alike(self, identity: Mapping[str, object]) -> None:
+        """All ranks must have equal values, each keyed by its description in the error message."""
+        identities, hosts = zip(*self.gather((identity, socket.gethostname())))
         host.note_ranks_here(hosts.count(hosts[self.rank]))
         for rank, other in enumerate(identities):
             for what, value in other.items():
-                if value != identities[0][what]:
+                if value != identities[0].get(what):
                     raise _different(what, f"ranks 0 and {rank}")
-        return made[0]
 
     def add_up(
-        self, work: Callable[[], float | None], sums: Sequence[Tensor], what: str, same: Sequence[Tensor]
+        self, sums: Sequence[Tensor], count: float = 0, *, same: Sequence[Tensor] = (), what: str = CALLS
     ) -> float:
-        """Run `work`, which fills `sums` and may return a count. Add up the sums in place, and return all counts' sum.
+        """Add up the sums in place, in one collective, and return the sum of the counts.
 
-        One collective carries those, whether any rank has failed, and whether the tensors in `same` differ.
+        It raises if the tensors in `same`, which the message calls `what`, differ between ranks.
         """
-        count = 0.0
-        error = None
-        try:
-            count = work() or 0.0
-        except Exception as raised:
-            error = raised
         with levels.outside_transforms(), torch.no_grad():
-            number = checksum(same)
-            digits = [number // _BASE**i % _BASE for i in range(_DIGITS)]
-            status = [error is not None, count, *digits, *(digit**2 for digit in digits)]
-            failures, count, *moments = self._all_reduce(sums, status, [*sums, *same][0].device)
-        if failures:
-            self.exchange(None, error)
-        if error is not None:
-            raise error
-        # The ranks' digits are all equal just if their variance is zero.
-        if any(total**2 != self.size * squares for total, squares in zip(moments[:_DIGITS], moments[_DIGITS:])):
-            raise _different(what, "ranks")
-        return count
+            is_wide = not sums or any(t.dtype == torch.float64 for t in sums)
+            dtype = widest_float(self.device) if is_wide else torch.float32
+            tail = torch.tensor([count], dtype=dtype, device=self.device)
+            packed = torch.cat([*(t.reshape(-1).to(tail) for t in sums), tail])
+            self.barrier("add up", len(packed), dtype, checksum(same), what=what)
+            dist.all_reduce(packed, group=self.group)
+            *parts, tail = packed.split([*(t.numel() for t in sums), 1])
+            for total, part in zip(sums, parts):
+                total.copy_(part.view(total.shape))
+            return tail.item()
 
-    def _all_reduce(self, tensors: Sequence[Tensor], numbers: Sequence[float], device: torch.device) -> list[float]:
-        """Add up the tensors in place, and return the sums of the numbers."""
-        is_wide = not tensors or any(t.dtype == torch.float64 for t in tensors)
-        tail = torch.tensor(numbers, dtype=widest_float(device) if is_wide else torch.float32, device=device)
-        packed = torch.cat([*(t.reshape(-1).to(tail) for t in tensors), tail])
-        dist.all_reduce(packed, group=self.group)
-        *parts, tail = packed.split([*(t.numel() for t in tensors), len(tail)])
-        for tensor, part in zip(tensors, parts):
-            tensor.copy_(part.view(tensor.shape))
-        return tail.tolist()
+
+@contextmanager
+def fail_together(ranks: Ranks | None) -> Iterator[None]:
+    """Around all of a call: if one rank raises inside, all raise. Inside another such context, it does nothing."""
+    if ranks is None or ranks.group in _has_stopped:
+        yield
+        return
+    try:
+        _has_stopped[ranks.group] = False
+        yield
+        ranks.barrier("return")
+    except Exception as error:
+        if not _has_stopped[ranks.group]:
+            with levels.outside_transforms():
+                ranks.meet(FAILED, error=error)
+        raise
+    finally:
+        del _has_stopped[ranks.group]
+
+
+def fails_together(ranks_of: Callable[[object], Ranks | None]) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """`fail_together` as a decorator, for a function whose first argument has the ranks."""
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        first = next(iter(inspect.signature(function).parameters))
+
+        @functools.wraps(function)
+        def call(*args: P.args, **kwargs: P.kwargs) -> T:
+            with fail_together(ranks_of(args[0] if args else kwargs.get(first))):
+                return function(*args, **kwargs)
+
+        return call
+
+    return decorate
+
+
+def accepts_group(function: Callable[P, T]) -> Callable[P, T]:
+    """The same for a function of a model that takes `group=`."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        model = args[0] if args else kwargs.get("model")
+        with fail_together(Ranks.of(kwargs.get("group"), model)):  # type: ignore[arg-type]
+            return function(*args, **kwargs)
+
+    return call
 
 
 def _different(what: str, where: str) -> ValueError:
     return ValueError(
-        f"{what} differ between {where} of the group. Only the data may: seed all ranks alike, or "
-        f"torch.distributed.broadcast them from one."
+        f"{what} differ between {where} of the group. Only the data may: make the same calls on all ranks, and seed "
+        f"them alike or torch.distributed.broadcast tensors from one."
     )

@@ -12,28 +12,20 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import IntEnum
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from funcgrad._runtime.mesh import Mesh
-from funcgrad._runtime.ranks import Ranks, checksum
+from funcgrad._runtime.ranks import CALLS, FAILED, Ranks, checksum
 from funcgrad._runtime.unwatched import Unwatched
 from funcgrad._torch import dispatch_modes
 from funcgrad._torch.lazy import lazy_tensor
 from funcgrad._torch.parallel import is_dtensor
 
-T = TypeVar("T")
-
 _LEAST_CACHE_BYTES = 8 << 20
-
-_has_failed: dict["dist.ProcessGroup", bool] = {}
-"""For each shard group with a call in progress, whether its ranks have stopped because some of them failed.
-
-It is kept by group, since a sum of operators has a `ShardedRanks` for each.
-"""
 
 
 class _Request(IntEnum):
@@ -68,8 +60,7 @@ class ShardedRanks(Ranks, Unwatched):
     """Lazy parameters refer to it, and a snapshot of the model must not put its state back."""
 
     def __init__(self, mesh: Mesh, cache_bytes: int) -> None:
-        super().__init__(mesh.group)
-        self.gpu = mesh.device if mesh.device.type == "cuda" else None
+        super().__init__(mesh.group, mesh.device)
         self.mesh = mesh
         self.cache_bytes = cache_bytes
         self.sources: list[Source] = []
@@ -78,70 +69,32 @@ class ShardedRanks(Ranks, Unwatched):
         """Whole tensors, the most recently used last."""
         self.reducer: Callable[[int, Sequence[Tensor]], None] | None = None
 
-    @contextmanager
-    def fail_together(self) -> Iterator[None]:
-        """At the end, serve the other ranks until all have come here. If one raises inside, all raise.
-
-        Every collective that is not a request must directly follow such an end, since another rank may have failed.
-        """
-        group = self.mesh.shard_group
-        is_outermost = group not in _has_failed
-        _has_failed.setdefault(group, False)
-        try:
-            yield
-        except Exception as error:
-            if not _has_failed[group]:
-                self._round(_Request.STOP, error=error)
-            raise
-        else:
-            while not self._round(_Request.WAIT):
-                pass
-        finally:
-            if is_outermost:
-                del _has_failed[group]
-
-    def barrier(self) -> None:
-        with self.fail_together():
+    def meet(self, number: int, what: str = CALLS, error: Exception | None = None) -> None:
+        """It serves the other ranks until all have come here."""
+        kind = _Request.STOP if number == FAILED else _Request.WAIT
+        while not self._round(kind, max(number, 0), what=what, error=error):
             pass
-
-    def gather(self, compute: Callable[[], T]) -> list[T]:
-        with self.fail_together():
-            value = compute()
-        return self.exchange(value, None)
-
-    def add_up(
-        self, work: Callable[[], float | None], sums: Sequence[Tensor], what: str, same: Sequence[Tensor]
-    ) -> float:
-        with self.fail_together():
-            count = work()
-        return super().add_up(lambda: count, sums, what, same)
 
     def stacked(self, value: Tensor) -> Tensor:
         """Each shard's value, along a new first axis."""
-        with self.fail_together():
-            sent = value.expand(self.mesh.shards, *value.shape).contiguous()
-            received = torch.empty_like(sent)
+        sent = value.expand(self.mesh.shards, *value.shape).contiguous()
+        received = torch.empty_like(sent)
+        self.barrier("stack", value.shape, value.dtype)
         dist.all_to_all_single(received, sent, group=self.mesh.shard_group)
         return received
 
-    def read_alike(self, read: Callable[[], list[Tensor]], given: Sequence[object], what: str) -> list[Tensor]:
-        """`read()`, the shards of the `given` tensors, if it works everywhere and all copies of them are equal."""
-        shards: list[Tensor] = []
-
-        def identity() -> tuple[int, object, int]:
-            shards.extend(read())
-            whole = [t for t in given if isinstance(t, Tensor) and not is_dtensor(t)]
-            of_replicas = 0 if self.mesh.replica_group is None else checksum(shards)
-            return self.mesh.index, ([t.shape for t in given if isinstance(t, Tensor)], checksum(whole)), of_replicas
-
-        found = self.gather(identity)
-        by_index = {index: of_replicas for index, _, of_replicas in found}
-        if any(common != found[0][1] or own != by_index[index] for index, common, own in found):
+    def require_equal_copies(self, shards: Sequence[Tensor], given: Sequence[object], what: str) -> None:
+        """`shards` are this rank's parts of the `given` tensors. All ranks that hold a part must hold the same."""
+        tensors = [t for t in given if isinstance(t, Tensor)]
+        of_all = [t.shape for t in tensors], checksum(t for t in tensors if not is_dtensor(t))
+        of_replicas = 0 if self.mesh.replica_group is None else checksum(shards)
+        found = self.gather((self.mesh.index, of_all, of_replicas))
+        by_index = {index: own for index, _, own in found}
+        if any(common != of_all or own != by_index[index] for index, common, own in found):
             raise ValueError(
                 f"{what} differ between ranks that hold the same part of them. Only the data may: seed all ranks "
                 f"alike, or make them with torch.distributed.tensor.distribute_tensor."
             )
-        return shards
 
     def lazy(self, source: Source) -> Tensor:
         """The whole tensor, which is gathered whenever an operation reads it. All ranks make the same ones."""
@@ -181,15 +134,19 @@ class ShardedRanks(Ranks, Unwatched):
         return whole
 
     def _round(
-        self, kind: _Request, number: int = 0, tensors: Sequence[Tensor] = (), error: Exception | None = None
+        self,
+        kind: _Request,
+        number: int,
+        tensors: Sequence[Tensor] = (),
+        what: str = CALLS,
+        error: Exception | None = None,
     ) -> bool:
         """Post a request, and return whether it was served.
 
         A round serves all requests to gather, or if there are none, the first of the others. A sum therefore waits
         until no rank is gathering, so that one collective carries the parts of all.
         """
-        if _has_failed.get(self.mesh.shard_group):
-            raise RuntimeError("A rank of the group has failed, so this call cannot go on.")
+        self.require_running()
         posted = self.mesh.all_gather_int(kind << 32 | number, self.mesh.shard_group)
         requests = [divmod(request, 1 << 32) for request in sorted(set(posted))]
         first, slot = requests[0]
@@ -202,16 +159,10 @@ class ShardedRanks(Ranks, Unwatched):
         if first == _Request.REDUCE:
             assert self.reducer is not None
             self.reducer(slot, tensors if requests[0] == own else ())
-        else:
-            self._agree_on_failure(first == _Request.STOP, error)
-        return requests[0] == own
-
-    def _agree_on_failure(self, has_failed: bool, error: Exception | None) -> None:
-        """Once the ranks of a shard group all wait, or one has stopped. It raises on those without an error."""
+            return requests[0] == own
+        # The ranks of this shard group all wait, or one has stopped.
+        extremes = FAILED if first == _Request.STOP else slot, requests[-1][1]
         if self.mesh.replica_group is not None:
-            has_failed = any(self.mesh.all_gather_int(has_failed, self.mesh.replica_group))
-        if has_failed:
-            _has_failed[self.mesh.shard_group] = True
-            # If every rank has an error of its own, they are still in step, and a solver may catch it and go on.
-            if all(self.exchange(error is not None, error)):
-                _has_failed[self.mesh.shard_group] = False
+            extremes = self.extremes(*extremes, self.mesh.replica_group)
+        self.require_agreement(*extremes, what, error)
+        return True

@@ -45,25 +45,20 @@ class ShardedSpace:
 
     def read(self, V: PyTree, layout: Layout, name: str) -> ShardedTangents:
         """As `read_tangents`, for leaves that are DTensors, or plain tensors that are the same on all ranks."""
-        found: list[Tangents] = []
-
-        def shards() -> list[Tensor]:
-            leaves, spec = tensor_leaves(V, name)
-            if any(is_dtensor(leaf) and leaf.device_mesh != self.ranks.mesh.device_mesh for leaf in leaves):
-                raise ValueError(f"{name} has a DTensor on another mesh than the model's. Make it like the parameters.")
-            shapes = spec.unflatten([torch.empty(leaf.shape, dtype=leaf.dtype, device="meta") for leaf in leaves])
-            found.append(tangents := read_tangents(shapes, self.whole_likes(), self.spec, layout, name))
-            if tangents.layout == "flat":
-                if is_dtensor(leaves[0]):
-                    raise ValueError(f"{name} is a flat DTensor. Pass a dict of DTensors like the parameters.")
-                leaves = split_rows(leaves[0].t(), [own.shape for own in self.shardings])
-            else:
-                leaves = [leaf for _, leaf in sorted(zip(tangents.order, leaves), key=lambda pair: pair[0])]
-            own = [sharding.shard_of(leaf) for sharding, leaf in zip(self.shardings, leaves)]
-            return own if tangents.has_axis else [shard[None] for shard in own]
-
-        stacks = self.ranks.read_alike(shards, flatten(V)[0], f"The tensors of {name}")
-        (whole,) = found
+        leaves, spec = tensor_leaves(V, name)
+        if any(is_dtensor(leaf) and leaf.device_mesh != self.ranks.mesh.device_mesh for leaf in leaves):
+            raise ValueError(f"{name} has a DTensor on another mesh than the model's. Make it like the parameters.")
+        shapes = spec.unflatten([torch.empty(leaf.shape, dtype=leaf.dtype, device="meta") for leaf in leaves])
+        whole = read_tangents(shapes, self.whole_likes(), self.spec, layout, name)
+        if whole.layout == "flat":
+            if is_dtensor(leaves[0]):
+                raise ValueError(f"{name} is a flat DTensor. Pass a dict of DTensors like the parameters.")
+            leaves = split_rows(leaves[0].t(), [own.shape for own in self.shardings])
+        else:
+            leaves = [leaf for _, leaf in sorted(zip(whole.order, leaves), key=lambda pair: pair[0])]
+        shards = [sharding.shard_of(leaf) for sharding, leaf in zip(self.shardings, leaves)]
+        self.ranks.require_equal_copies(shards, flatten(V)[0], f"The tensors of {name}")
+        stacks = shards if whole.has_axis else [shard[None] for shard in shards]
         return ShardedTangents(stacks, whole.layout, whole.has_axis, whole.spec, whole.order, self.shardings)
 
     def lazy(self, V: PyTree, layout: Layout, name: str) -> PyTree:

@@ -21,7 +21,7 @@ from funcgrad._runtime.sharded_ranks import ShardedRanks, Source
 from funcgrad._torch.parallel import is_dtensor
 
 if TYPE_CHECKING:
-    from torch.distributed.tensor import Placement
+    from torch.distributed.tensor import DTensor, Placement
 
 
 @dataclass(frozen=True)
@@ -80,12 +80,8 @@ class Sharding:
         value = value.detach()
         if not is_dtensor(value):
             return self.own_part(value)
-        placements = self._placements(value.ndim - len(self.shape))
-        if self.axis is None or value.placements != placements:
-            self.ranks.barrier()
-            if self.axis is None:
-                return self.own_part(value.full_tensor())
-            value = value.redistribute(placements=placements)
+        if self.axis is None or value.placements != self._placements(value.ndim - len(self.shape)):
+            return self.own_part(_full_tensor(value, self.ranks)).clone()
         return value.to_local().view(*value.shape[: value.ndim - len(self.shape)], *self.local_shape)
 
     def as_parameter(self, shard: Tensor) -> Tensor:
@@ -108,9 +104,9 @@ class Sharding:
 
     def gathered(self, shard: Tensor) -> Tensor:
         """The whole tensor. All ranks call it together."""
-        with self.ranks.fail_together():
-            self.reserve(shard, shard.dtype)
-            whole = shard.new_empty(self.whole_shape(shard))
+        self.reserve(shard, shard.dtype)
+        whole = shard.new_empty(self.whole_shape(shard))
+        self.ranks.barrier("gather", whole.shape, whole.dtype)
         self._gather(shard, shard.dtype, whole)
         return whole
 
@@ -192,6 +188,31 @@ class Sharding:
         return (*[Replicate()] * (self.mesh.device_mesh.ndim - 1), Shard(lead + (self.axis or 0)))
 
 
+def _full_tensor(value: "DTensor", ranks: ShardedRanks) -> Tensor:
+    """As `value.full_tensor()`, which allocates between its collectives, where a rank could not report a failure."""
+    from torch.distributed.tensor import Partial, Replicate, Shard
+
+    mesh, local = value.device_mesh, value.to_local()
+    if all(placement == Replicate() for placement in value.placements):
+        return local
+    whole = part = local.new_zeros(value.shape)
+    for axis, placement in enumerate(value.placements):
+        if type(placement) is Shard:
+            step = math.ceil(part.shape[placement.dim] / mesh.size(axis))
+            start = step * mesh.get_local_rank(axis)
+            part = part.tensor_split([start, start + step], placement.dim)[1]
+        elif placement == Partial("avg"):
+            local = local / mesh.size(axis)
+        elif placement not in (Replicate(), Partial("sum")):
+            raise ValueError(f"A DTensor has the placement {placement}. Give it its parameter's, with .redistribute().")
+    part.copy_(local)
+    ranks.barrier("redistribute", whole.shape, whole.dtype, value.placements)
+    for axis, placement in enumerate(value.placements):
+        if placement != Replicate():
+            dist.all_reduce(whole, group=mesh.get_group(axis))
+    return whole
+
+
 class ShardedSums:
     """Sums over all ranks, which overwrite each parameter's stack of shards. All ranks make it alike.
 
@@ -225,7 +246,7 @@ class ShardedSums:
 
     def finish(self) -> list[Tensor]:
         """The shards `(count, ...)`, once all ranks have added their terms. Each row must be contiguous."""
-        self.ranks.barrier()
+        self.ranks.barrier("finish sums", len(self.stacks[0]))
         self.ranks.reducer = None
         for row, index in self.unset:
             self.stacks[index][row].zero_()

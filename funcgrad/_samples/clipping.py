@@ -66,12 +66,11 @@ def per_sample_norms(
     job = Reduction(model, loss, forward, params, batch_dim, request, group, progress, verify)
     found = PerSample()
     with job.running():
-        with job.all_reduce_on_exit():
-            for chunk, grads in job.chunks(data):
-                found.add(chunk.places, _norms_of(grads, per_param).to(job.widest))
-                if check := job.result_check("per_sample_norms"):
-                    with check.running():
-                        check.norms(grads, found.values[-1])
+        for chunk, grads in job.chunks(data):
+            found.add(chunk.places, _norms_of(grads, per_param).to(job.widest))
+            if check := job.result_check("per_sample_norms"):
+                with check.running():
+                    check.norms(grads, found.values[-1])
         if per_param:
             return dict(zip(job.values, found.result(job.empty(0, len(job.values))).T.contiguous()))
         return found.result(job.empty(0))
@@ -139,11 +138,11 @@ def clipped_grad_sum(
         if job.sharded is not None:
             return _sharded_sum(job, job.sharded, data, max_norm)
         totals = [allocate(like.shape, like) for like in job.likes]
-        with job.all_reduce_on_exit(totals):
-            clipper = _Clipper(job, max_norm, totals)
-            for chunk, grads in job.chunks(data):
-                clipper.add(chunk, grads)
-            clipper.finish()
+        clipper = _Clipper(job, max_norm, totals)
+        for chunk, grads in job.chunks(data):
+            clipper.add(chunk, grads)
+        clipper.finish()
+        job.all_reduce(totals)
         return ClippedSum(job.named(totals), clipper.norms.result(job.empty(0)), clipper.losses.result(job.empty(0)))
 
 

@@ -91,12 +91,11 @@ def grad_dots(
         leaves, spec = tree.flatten(job.values)
         if job.sharded is not None:
             direction, layout = job.sharded.lazy(direction, layout, "direction"), "auto"
-        with job.all_reduce_on_exit():
-            if any(p.is_complex() for p in leaves):
-                raise TypeError("grad_dots needs real parameters. Leave the complex ones out with params=.")
-            tangents = read_tangents(direction, leaves, spec, layout, "direction")
-            for chunk, dots in Dots(job, tangents.stacks).of(job.groups(data), expected_count(data)):
-                found.add(chunk.places, dots)
+        if any(p.is_complex() for p in leaves):
+            raise TypeError("grad_dots needs real parameters. Leave the complex ones out with params=.")
+        tangents = read_tangents(direction, leaves, spec, layout, "direction")
+        for chunk, dots in Dots(job, tangents.stacks).of(job.groups(data), expected_count(data)):
+            found.add(chunk.places, dots)
         dots = found.result(job.empty(0, tangents.count))
         return dots if tangents.has_axis else dots[..., 0]
 

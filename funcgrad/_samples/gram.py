@@ -27,7 +27,7 @@ from funcgrad._runtime.autocast import without_autocast
 from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._runtime.memory import ALWAYS_FITS, allocate, free_bytes, require_memory
 from funcgrad._runtime.progress import progress_bar
-from funcgrad._runtime.ranks import Group
+from funcgrad._runtime.ranks import Group, accepts_group
 from funcgrad._runtime.spool import Spool
 from funcgrad._samples.reduction import Reduction
 from funcgrad._torch import matmul
@@ -81,6 +81,7 @@ def _uses(grads: ChunkGrads) -> Uses:
 
 @shared_arguments
 @interrupts.safe
+@accepts_group
 def grad_gram(
     model: nn.Module,
     data: PyTree,
@@ -120,7 +121,7 @@ def grad_gram(
     """
     request = SampleRequest(chunk_size, randomness)
     job = Reduction(model, loss, forward, params, batch_dim, request, group, progress, verify)
-    with job.running(), job.all_reduce_on_exit():
+    with job.running():
         gram = Gram(job, max_memory)
         gram.require(expected_count(data) or 0, expected_count(data if other is None else other) or 0)
         return gram.between(data, other)

@@ -115,13 +115,12 @@ def grad_moments(
         if job.sharded is not None:
             return _sharded_moments(job, job.sharded, data)
         running = [_RunningMoments(like) for like in job.likes]
-        with job.all_reduce_on_exit():
-            for _, grads in job.chunks(data, numbered=False):
-                for i, moments in enumerate(running):
-                    moments.add(grads[i])
-                if check := job.result_check("grad_moments"):
-                    with check.running():
-                        check.moments(grads, [own.mean for own in running], [own.deviations for own in running])
+        for _, grads in job.chunks(data, numbered=False):
+            for i, moments in enumerate(running):
+                moments.add(grads[i])
+            if check := job.result_check("grad_moments"):
+                with check.running():
+                    check.moments(grads, [own.mean for own in running], [own.deviations for own in running])
         count = _checked_count(running[0].count if job.ranks is None else _join_ranks(job.ranks, running))
         means = [moments.mean.view(like.shape) for moments, like in zip(running, job.likes)]
         variances = [moments.deviations.div_(count - 1).view(like.shape) for moments, like in zip(running, job.likes)]
@@ -169,11 +168,11 @@ def _checked_count(count: int) -> int:
 
 def _join_ranks(ranks: Ranks, running: list[_RunningMoments]) -> int:
     """The moments become those of all ranks. Returns their count."""
-    count = sum(ranks.gather(lambda: running[0].count))
+    count = sum(ranks.gather(running[0].count))
     means = [moments.mean * (moments.count / max(count, 1)) for moments in running]
-    ranks.add_up(lambda: None, means, "", [])
+    ranks.add_up(means)
     for moments, mean in zip(running, means):
         shift, moments.mean = moments.mean - mean, mean
         moments.deviations.addcmul_(shift, shift, value=moments.count)
-    ranks.add_up(lambda: None, [moments.deviations for moments in running], "", [])
+    ranks.add_up([moments.deviations for moments in running])
     return count

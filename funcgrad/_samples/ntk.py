@@ -13,7 +13,7 @@ from funcgrad._model.outputs import projection
 from funcgrad._model.parameters import Selection
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.docstrings import shared_arguments
-from funcgrad._runtime.ranks import Group
+from funcgrad._runtime.ranks import Group, accepts_group
 from funcgrad._samples.gram import ChunkGrads, Gram
 from funcgrad._samples.jacobians import JacobianWork
 from funcgrad._samples.reduction import Reduction
@@ -26,6 +26,7 @@ _OUTPUT_AXES = {"full": 2, "diagonal": 1, "trace": 0}
 
 @shared_arguments
 @interrupts.safe
+@accepts_group
 def ntk(
     model: nn.Module,
     data: PyTree,
@@ -68,7 +69,7 @@ def ntk(
     # Every output meets every other, so all of a sample's factors are needed at once.
     request = work.request(chunk_size, randomness, splits_cotangents=False)
     job = Reduction(model, projection, forward, params, batch_dim, request, group, progress, verify)
-    with job.running(), job.all_reduce_on_exit():
+    with job.running():
         if not isinstance(outputs, str) or outputs not in _OUTPUT_AXES:
             raise ValueError(f'outputs is {outputs!r}. Pass "full", "diagonal" or "trace".')
         counts: list[int] = [expected_count(part, batch_dim) or 0 for part in (data, data if other is None else other)]

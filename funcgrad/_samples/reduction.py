@@ -4,7 +4,7 @@ A reduction is an accumulator in a loop, `for chunk, grads in job.chunks(data)`,
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 import torch
@@ -21,7 +21,6 @@ from funcgrad._model.bound import BoundModel
 from funcgrad._model.loss import Forward, Loss
 from funcgrad._model.parameters import Selection
 from funcgrad._runtime import autocast
-from funcgrad._runtime.all_reduce import all_reduce_on_exit
 from funcgrad._runtime.progress import progress_bar
 from funcgrad._runtime.ranks import Ranks
 from funcgrad._runtime.sharded_vectors import ShardedSpace
@@ -49,18 +48,17 @@ class Reduction:
         make_problem: Callable[[BoundModel, SampleRequest], SampleProblem] = SampleProblem,
     ) -> None:
         self.sharded = group if isinstance(group, ShardedSpace) else None
-        self.ranks: Ranks | None = None
+        self.ranks: Ranks | None
         if self.sharded is not None:
             self.ranks = self.sharded.ranks
             # Whole gradients would not fit for even one sample, so the chunks are sized for factors.
             request = replace(request, fixed_bytes=self.sharded.ranks.cache_bytes)
-        elif group is not None:
-            self.ranks = Ranks(group, model)
-
-        def make() -> SampleProblem:
-            return make_problem(BoundModel(model, loss, forward, params, verify, allows_terms=allows_terms), request)
-
-        self.problem = make() if self.ranks is None else self.ranks.made_alike(make, lambda made: made.bound.identity())
+        else:
+            self.ranks = Ranks.of(group, model)
+        bound = BoundModel(model, loss, forward, params, verify, allows_terms=allows_terms)
+        self.problem = make_problem(bound, request)
+        if self.ranks is not None:
+            self.ranks.require_alike(bound.identity())
         self.batch_dim = batch_dim
         self.chunk_size = request.chunk_size
         self.progress = progress
@@ -147,14 +145,10 @@ class Reduction:
             yield chunk, grads
             grads.clear()
 
-    def all_reduce_on_exit(self, sums: Sequence[Tensor] = ()) -> AbstractContextManager[object]:
-        """In a group, the ranks leave this context together: all with their `sums` added up, or all with an error."""
-        return nullcontext() if self.ranks is None else all_reduce_on_exit(self.ranks, sums, "", [self.empty(0)])
-
     def all_reduce(self, sums: Sequence[Tensor]) -> None:
         """In a group, add these up over the ranks, in place."""
-        with self.all_reduce_on_exit(sums):
-            pass
+        if self.ranks is not None:
+            self.ranks.add_up(sums)
 
 
 def _counted(groups: Iterable[SampleGroup], require: Callable[[int], None]) -> Iterator[SampleGroup]:

@@ -8,7 +8,8 @@ from typing import ParamSpec, TypeVar
 import torch.distributed as dist
 from torch import Tensor
 
-from funcgrad._model.sharded import ShardedModel, is_sharded
+from funcgrad._model.sharded import ShardedModel, is_sharded, ranks_of
+from funcgrad._runtime.ranks import fail_together
 from funcgrad._runtime.sharded_vectors import ShardedSpace
 
 P = ParamSpec("P")
@@ -16,20 +17,21 @@ T = TypeVar("T")
 
 
 def accepts_sharded_model(reduction: Callable[P, T]) -> Callable[P, T]:
-    """The reduction sees a plain model with lazy parameters, and their `ShardedSpace` as its group."""
+    """As `accepts_group`. The reduction sees a sharded model as a plain one, with a `ShardedSpace` as its group."""
     signature = inspect.signature(reduction)
 
     @functools.wraps(reduction)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         model = args[0] if args else kwargs.get("model")
-        if not is_sharded(model):
-            return reduction(*args, **kwargs)
-        bound = signature.bind(*args, **kwargs)
-        given = bound.arguments
-        sharded = ShardedModel(model, given.get("params"), given.get("group"))
-        given["group"] = sharded.space(sharded.values)
-        with sharded.as_plain([given.get("loss"), given.get("forward")]) as given["params"]:
-            return reduction(*bound.args, **bound.kwargs)
+        with fail_together(ranks_of(model, kwargs.get("group"))):  # type: ignore[arg-type]
+            if not is_sharded(model):
+                return reduction(*args, **kwargs)
+            bound = signature.bind(*args, **kwargs)
+            given = bound.arguments
+            sharded = ShardedModel(model, given.get("params"), given.get("group"))
+            given["group"] = sharded.space(sharded.values)
+            with sharded.as_plain([given.get("loss"), given.get("forward")]) as given["params"]:
+                return reduction(*bound.args, **bound.kwargs)
 
     return call
 
@@ -78,14 +80,14 @@ class ShardedMoments:
 
     def finish(self) -> int:
         """Once all ranks have added their samples: join the replicas of hybrid sharding, and return the count."""
-        self.ranks.barrier()
+        self.ranks.barrier("finish moments")
         mesh, count = self.ranks.mesh, self.counts[0]
         if mesh.replica_group is None:
             return count
         total = sum(mesh.all_gather_int(count, mesh.replica_group))
         for mean, deviations in zip(self.means, self.deviations):
-            with self.ranks.fail_together():
-                joint = mean * (count / max(total, 1))
+            joint = mean * (count / max(total, 1))
+            self.ranks.barrier("join replicas")
             dist.all_reduce(joint, group=mesh.replica_group)
             shift = mean.sub_(joint)
             dist.all_reduce(deviations.addcmul_(shift, shift, value=count), group=mesh.replica_group)

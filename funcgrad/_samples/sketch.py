@@ -155,13 +155,12 @@ def projected_grads(
         require_memory([(size, job.widest.device)], f"The projections of {count:,} samples", remedy)
 
     with job.running():
-        with job.all_reduce_on_exit():
-            if any(isinstance(n, bool) or not isinstance(n, numbers.Integral) for n in (dim, seed)) or dim < 1:
-                raise ValueError(f"dim is {dim!r} and seed is {seed!r}. Pass a positive int and an int.")
-            for chunk, grads in job.chunks(data, require=require):
-                found.add(chunk.places, projected(grads))
-                if check := job.result_check("projected_grads"):
-                    with check.running():
-                        hashes = [(own.left, own.right) if own else None for own in map(sketches.get, job.values)]
-                        check.sketch(grads, hashes, found.values[-1])
+        if any(isinstance(n, bool) or not isinstance(n, numbers.Integral) for n in (dim, seed)) or dim < 1:
+            raise ValueError(f"dim is {dim!r} and seed is {seed!r}. Pass a positive int and an int.")
+        for chunk, grads in job.chunks(data, require=require):
+            found.add(chunk.places, projected(grads))
+            if check := job.result_check("projected_grads"):
+                with check.running():
+                    hashes = [(own.left, own.right) if own else None for own in map(sketches.get, job.values)]
+                    check.sketch(grads, hashes, found.values[-1])
         return found.result(job.empty(0, dim))

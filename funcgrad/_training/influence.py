@@ -28,7 +28,7 @@ from funcgrad._runtime.display import Result
 from funcgrad._runtime.docstrings import shared_arguments
 from funcgrad._runtime.memory import ALWAYS_FITS, free_bytes
 from funcgrad._runtime.progress import progress_bar
-from funcgrad._runtime.ranks import Group, Ranks, checksum
+from funcgrad._runtime.ranks import Group, Ranks, accepts_group, checksum
 from funcgrad._runtime.spool import Spool
 from funcgrad._samples.per_sample import PerSample
 from funcgrad._samples.reduction import Reduction
@@ -63,6 +63,7 @@ class TrainingInfluence(Result):
 
 @shared_arguments
 @interrupts.safe
+@accepts_group
 def training_influence(
     model: nn.Module,
     optimizer: Optimizer,
@@ -123,15 +124,6 @@ def training_influence(
     torch.Size([4, 20])
     """
 
-    def prepare() -> tuple[BatchPasses, ParameterUpdates]:
-        _check(batches, max_grad_norm, max_memory, chunk_size)
-        updates = ParameterUpdates(optimizer, model)
-        return BatchPasses(BoundModel(model, loss, forward, _trained(model, params, updates), verify)), updates
-
-    def identity(made: tuple[BatchPasses, ParameterUpdates]) -> dict[str, object]:
-        state = checksum(tree.tensors(made[1].copy_of_state(optimizer)))
-        return made[0].bound.identity() | {"The optimisers": (settings_of(optimizer), state, max_grad_norm)}
-
     def query_gradients(
         values: NamedTensors, carried: CarriedState, capacity: int, verify: bool | None
     ) -> Iterator[tuple[list[int], list[NamedTensors]]]:
@@ -146,10 +138,16 @@ def training_influence(
                 return gradients[0]
         raise ValueError("queries has no samples, so there is nothing to explain. Pass at least one.")
 
-    ranks = None if group is None else Ranks(group, model)
+    ranks = Ranks.of(group, model)
     # Autocast would keep a cast of the parameters of every step.
     with Differentiator(2, create_graph=False).grad_mode(), autocast.without_cast_cache(), owning_program():
-        passes, updates = prepare() if ranks is None else ranks.made_alike(prepare, identity)
+        _check(batches, max_grad_norm, max_memory, chunk_size)
+        updates = ParameterUpdates(optimizer, model)
+        passes = BatchPasses(BoundModel(model, loss, forward, _trained(model, params, updates), verify))
+        if ranks is not None:
+            state = checksum(tree.tensors(updates.copy_of_state(optimizer)))
+            optimizers = {"The optimisers": (settings_of(optimizer), state, max_grad_norm)}
+            ranks.require_alike(passes.bound.identity() | optimizers)
         settings = scheduled_settings(optimizer, scheduler)
         start = {name: as_autograd_input(p, False) for name, p in passes.bound.values.items()}
         queries = list(queries) if isinstance(queries, Iterator) else loaders.in_dataset_order(queries, "queries")
@@ -166,11 +164,7 @@ def training_influence(
             if not run.steps:
                 raise ValueError("batches is empty, so there is no training to explain. Pass one batch for each step.")
             passes.bound.loss_checks.conclude()
-            check = functools.partial(run.require_exact, functools.partial(first_query_gradient, trained))
-            if ranks is None:
-                check()
-            else:
-                ranks.gather(check)
+            run.require_exact(functools.partial(first_query_gradient, trained))
             capacity = _capacity(run, trained, chunk_size, expected_count(queries, batch_dim))
             smoothness = SmoothnessCheck(run, trained)
             found = PerSample()
@@ -243,7 +237,7 @@ def _capacity(run: TrainingRun, params: NamedTensors, chunk_size: int | None, qu
     size = _VECTORS_OF_A_QUERY * sum(p.numel() for p in params.values()) * like.element_size()
     capacity = chunk_size or max(1, int(min(free_bytes(like.device) / 3 / size, 1 << 20)))
     capacity = min(capacity, queries or capacity)
-    return capacity if run.ranks is None else min(run.ranks.gather(lambda: capacity))
+    return capacity if run.ranks is None else min(run.ranks.gather(capacity))
 
 
 def _gradients_of(

@@ -137,10 +137,10 @@ class LossParts:
             weight = 0.0 if batch is None else weigher.weigh(batch).weight
             return weight, weigher.kind, weigher.has_penalty
 
-        weights, kinds, penalties = zip(*ranks.gather(weigh))
+        weights, kinds, penalties = zip(*ranks.gather(weigh()))
         if self.kind is None:
             self.kind = next((kind for kind in kinds if kind is not None), None)
-            weights, _, penalties = zip(*ranks.gather(weigh))
+            weights, _, penalties = zip(*ranks.gather(weigh()))
         if self.kind is not None and self.kind.is_mean:
             return weights[ranks.rank] / (sum(weights) or 1)
         if any(penalties):

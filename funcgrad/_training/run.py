@@ -17,7 +17,6 @@ from torch import Tensor
 from funcgrad._data.batch import Batch
 from funcgrad._errors import TransformError
 from funcgrad._runtime import autocast
-from funcgrad._runtime.all_reduce import all_reduce_on_exit
 from funcgrad._runtime.devices import rounding
 from funcgrad._runtime.ranks import Ranks
 from funcgrad._runtime.spool import Spool
@@ -183,12 +182,12 @@ class TrainingRun:
             return compute()
         totals = [{name: torch.zeros_like(wide(p)) for name, p in params.items()} for _ in range(count)]
         uses = self.passes.like.new_zeros(len(params))
-        with all_reduce_on_exit(self.ranks, [*tree.tensors(totals), uses], "The parameters", []):
-            vectors = compute()
-            for total, vector in zip(totals, vectors):
-                for name, tensor in vector.items():
-                    total[name].copy_(tensor)
-            uses.copy_(uses.new_tensor([any(name in vector for vector in vectors) for name in params]))
+        vectors = compute()
+        for total, vector in zip(totals, vectors):
+            for name, tensor in vector.items():
+                total[name].copy_(tensor)
+        uses.copy_(uses.new_tensor([any(name in vector for vector in vectors) for name in params]))
+        self.ranks.add_up([*tree.tensors(totals), uses])
         used = [name for name, use in zip(params, uses.tolist()) if use]
         return [{name: total[name] for name in used} for total in totals]
 
@@ -307,11 +306,8 @@ def _scaled(vector: NamedTensors, factor: float) -> NamedTensors:
 
 def _until_all_end(ranks: Ranks, batches: Iterator[Batch]) -> Iterable[Batch | None]:
     """A rank whose batches have run out still takes part in the steps of the others."""
-    read: list[Batch] = []
-
-    def has_next() -> bool:
-        read[:] = itertools.islice(batches, 1)
-        return bool(read)
-
-    while any(ranks.gather(has_next)):
-        yield read[0] if read and read[0].size else None
+    while True:
+        batch = next(batches, None)
+        if not any(ranks.gather(batch is not None)):
+            return
+        yield batch if batch is not None and batch.size else None

@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from funcgrad._errors import warn
-from funcgrad._runtime.all_reduce import all_reduce_on_exit
 from funcgrad._runtime.ranks import checksum
 from funcgrad._training.passes import wide
 from funcgrad._training.run import Advance, TrainingRun
@@ -54,8 +53,8 @@ class SmoothnessCheck:
     def norms(self, derivatives: Tensor) -> list[float]:
         """Over the samples of all ranks."""
         squares = derivatives.square().sum(1)
-        with all_reduce_on_exit(self.run.ranks, [squares], "The scores", []):
-            pass
+        if self.run.ranks is not None:
+            self.run.ranks.add_up([squares])
         return squares.sqrt().tolist()
 
     def warn_if_chaotic(self, advance: Advance) -> None:

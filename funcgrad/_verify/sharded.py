@@ -84,7 +84,7 @@ class ShardedResultCheck:
         if self.check is not None:
             with self.check.running():
                 own = {i: largest_position(factors) for i, factors in enumerate(grads) if factors.like.numel()}
-        named = self.ranks.gather(lambda: own)
+        named = self.ranks.gather(own)
         self.has_positions = True
         if None not in named and (choices := list(filter(None, named))):
             self.positions = {i: choices[i % len(choices)][i] for i in choices[0]}
@@ -123,13 +123,13 @@ class ShardedResultCheck:
         if self.check is None or not self.positions:
             return
         own = self.unchecked_chunks, self.count, self.totals, self.dtypes
-        unchecked, counts, totals, dtypes = zip(*self.ranks.gather(lambda: own))
+        unchecked, counts, totals, dtypes = zip(*self.ranks.gather(own))
         if any(unchecked):
             return
         by_parameter = dict(zip(self.positions, functools.reduce(torch.add, totals).T.tolist()))
         comparisons = []
         for tensors, definition in results:
-            held = itertools.chain(*self.ranks.gather(functools.partial(self._own_entries, list(tensors))))
+            held = itertools.chain(*self.ranks.gather(self._own_entries(list(tensors))))
             comparisons.append([Entry(found, *definition(sum(counts), *by_parameter[i])) for i, found in held])
         with self.check.running():
             for entries in comparisons:

@@ -35,7 +35,7 @@ def on_one_rank(folder, names, rank, passed):
     torch.set_num_threads(1)
     torch.set_default_dtype(torch.float64)
     warnings.simplefilter("error", funcgrad.FallbackWarning)
-    timeout = datetime.timedelta(seconds=120)
+    timeout = datetime.timedelta(seconds=60)
     for name in names:
         size, run = SCENARIOS[name]
         if rank >= size:

@@ -64,7 +64,7 @@ def scenario(*variants):
 
 
 def on_all_ranks(tensor):
-    dist.all_gather_object(copies := [None, None], tensor)
+    dist.all_gather_object(copies := [None] * dist.get_world_size(), tensor)
     return copies
 
 
@@ -133,7 +133,9 @@ def one_collective_for_a_block(p):
             mock.patch.object(dist, "all_gather_object") as gathers,
         ):
             product()
-        assert (adds.call_count, gathers.call_count) == (1, 0)
+        # The others are the barriers before it and at the end of the call.
+        assert [len(call.args[0]) for call in adds.call_args_list] == [2, V.numel() + 1, 2]
+        assert not gathers.called
 
 
 @scenario(("uneven",), ("one_empty",))
@@ -168,17 +170,71 @@ def an_error_on_one_rank(p):
             call()
 
 
+def assert_all_ranks_raise(*calls):
+    """Each call is told whether to pass an argument that is rejected, which it does on the last rank."""
+    is_last = dist.get_rank() == dist.get_world_size() - 1
+    for call in calls:
+        with pytest.raises((TypeError, ValueError) if is_last else RuntimeError) as raised:
+            call(is_last)
+        *others, own = on_all_ranks(str(raised.value))
+        assert all("of the group failed" in message and message.endswith(own) for message in others), others
+
+
+def assert_bad_arguments_raise_on_all_ranks(p, v):
+    """For the calls that take a sharded model too."""
+    f = p.call(funcgrad.objective)
+    H = funcgrad.hessian_operator(f)
+    assert_all_ranks_raise(
+        lambda bad: p.call(funcgrad.objective, params=["nothing" if bad else "*"]),
+        lambda bad: p.call(funcgrad.per_sample_norms, params=["nothing" if bad else "*"]),
+        lambda bad: p.call(funcgrad.grad_moments, chunk_size=0 if bad else None),
+        lambda bad: p.call(funcgrad.grad_moments, **{"misspelt": 1} if bad else {}),
+        lambda bad: p.call(funcgrad.clipped_grad_sum, max_norm=-1.0 if bad else 1.0),
+        lambda bad: p.call(funcgrad.grad_dots, direction={} if bad else v),
+        lambda bad: p.call(funcgrad.projected_grads, dim=0 if bad else 4),
+        lambda bad: f([] if bad else f.params),
+        lambda bad: torch.func.grad(f)({"nothing": torch.ones(1)} if bad else f.params),
+        lambda bad: funcgrad.hvp(f, f.params, v, chunk_size=0 if bad else None),
+        lambda bad: funcgrad.hvp(f, f.params, v, create_graph=bad),
+        lambda bad: funcgrad.grad_and_hvp(f, f.params, {} if bad else v),
+        lambda bad: funcgrad.hessian_operator(f=f, args=(1,) if bad else ()),
+        lambda bad: funcgrad.ggn_operator(f, max_memory=-1 if bad else None),
+        lambda bad: H @ (H if bad else v),
+        lambda bad: H.to_dense(chunk_size=0 if bad else None),
+        lambda bad: H.inverse(tol=-1.0 if bad else None),
+        lambda bad: funcgrad.eigenpairs(op=H, k=0 if bad else 1),
+        lambda bad: funcgrad.solve(H, {} if bad else v),
+        lambda bad: funcgrad.trace(H, products=0 if bad else 4),
+        lambda bad: funcgrad.diagonal(H, products=0 if bad else 4),
+        lambda bad: funcgrad.logdet(H, probes=0 if bad else 2),
+        lambda bad: funcgrad.spectral_density(H, steps=0 if bad else 2),
+    )
+    with pytest.raises(ValueError, match="differ between"):
+        H @ {name: torch.stack([t] * (1 + dist.get_rank())) for name, t in v.items()}
+    with pytest.raises(ValueError, match=r"differ between.*the same calls"):
+        funcgrad.spectral_density(H, steps=2 + dist.get_rank(), probes=1)
+    return f, H
+
+
 @scenario()
 def a_bad_argument_on_one_rank(p):
-    f, is_odd = p.call(funcgrad.objective), dist.get_rank() == 1
-    H = funcgrad.hessian_operator(f)
-    for call in (
-        lambda: p.call(funcgrad.objective, params=["nothing" if is_odd else "*"]),
-        lambda: p.call(funcgrad.clipped_grad_sum, max_norm=-1.0 if is_odd else 1.0),
-        lambda: p.call(funcgrad.projected_grads, dim=0 if is_odd else 4),
-    ):
-        with pytest.raises((ValueError, RuntimeError), match=r"^(?!.*[Tt]imed out)"):
-            call()
+    f, H = assert_bad_arguments_raise_on_all_ranks(p, p.v)
+    kfac, group = funcgrad.kfac_operator(f), dist.group.WORLD
+    optimizer = torch.optim.SGD(p.model.parameters(), 0.1)
+    inputs = p.whole[0][p.mine]
+    assert_all_ranks_raise(
+        lambda bad: p.call(funcgrad.grad_gram, chunk_size=0 if bad else None),
+        lambda bad: funcgrad.ntk(p.model, inputs, group=group, outputs="other" if bad else "trace"),
+        lambda bad: funcgrad.output_covariance(p.model, inputs, None if bad else kfac, group=group),
+        lambda bad: funcgrad.empirical_fisher_operator(f, chunk_size=0 if bad else None),
+        lambda bad: funcgrad.kfac_operator(f, samples=0 if bad else 1),
+        lambda bad: funcgrad.diagonal_operator(f, fisher="other" if bad else "exact"),
+        lambda bad: p.call(funcgrad.self_influence, damping=-1.0 if bad else 1.0),
+        lambda bad: funcgrad.influence(p.model, p.shard, [] if bad else p.whole, p.loss, curvature=H, group=group),
+        lambda bad: funcgrad.training_influence(
+            p.model, optimizer, p.shard, [] if bad else p.whole, p.loss, group=group
+        ),
+    )
     ref.assert_close(H @ p.v, p.product())
 
 

@@ -17,7 +17,7 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
-from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import RowwiseParallel, parallelize_module
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -27,7 +27,7 @@ from benchmarks import workloads
 from funcgrad._runtime import mesh as collectives
 from funcgrad._runtime import sharded_ranks, shards, tuning
 from tests import references as ref
-from tests.distributed.scenarios import on_all_ranks
+from tests.distributed.scenarios import assert_bad_arguments_raise_on_all_ranks, on_all_ranks
 
 SCENARIOS = {}
 FLOAT32_NORMS = 1e-6
@@ -187,7 +187,7 @@ def assert_reductions(p):
     close(moments.noise_scale, p.alone(funcgrad.grad_moments).noise_scale)
 
 
-def assert_products(p, tolerance=1e-10, lanczos_steps=0, weight=None):
+def assert_products(p, tolerance=1e-10, weight=None):
     f, expected = p.call(funcgrad.objective, weight=weight), p.product()
     found = funcgrad.grad_and_hvp(f, f.params, p.sharded_v)
     for value in f(f.params), found.value:
@@ -198,12 +198,31 @@ def assert_products(p, tolerance=1e-10, lanczos_steps=0, weight=None):
     alone = funcgrad.ggn_operator(p.alone(funcgrad.objective), max_memory=0)
     ours = funcgrad.ggn_operator(f)
     p.assert_equal(ours @ p.sharded_v, alone @ p.v, tolerance)
-    if lanczos_steps:
-        density = functools.partial(funcgrad.spectral_density, steps=lanczos_steps, probes=1)
-        ref.assert_close(
-            *(density(op, generator=torch.Generator().manual_seed(0)).nodes for op in (ours, alone)), tolerance
-        )
     return found
+
+
+def seeded():
+    return torch.Generator().manual_seed(0)
+
+
+def assert_solvers(p, tolerance):
+    p.data = [tuple(t[p.mine] for t in p.batch)] if p.mine else []
+    options = {"verify": False, "weight": count_tokens}
+    ours, alone = (funcgrad.hessian_operator(call(funcgrad.objective, **options)) for call in (p.call, p.alone))
+    top = [funcgrad.eigenpairs(op, generator=seeded(), tol=tolerance) for op in (ours, alone)]
+    ref.assert_close(top[0].values, top[1].values, tolerance)
+    found, expected = funcgrad.ravel(whole(top[0].vectors)), top[1].vectors[:, 0]
+    ref.assert_close(found * (found @ expected).sign(), expected, 100 * tolerance)
+    # Large damping makes the matrix definite, and the solvers quick.
+    ours, alone = (op.damped(100 * float(top[1].values)) for op in (ours, alone))
+    p.assert_equal(funcgrad.solve(ours, p.sharded_v, tol=1e-6).x, funcgrad.solve(alone, p.v, tol=1e-6).x, tolerance)
+    for solver, options, field in (
+        (funcgrad.trace, {"products": 4}, "value"),
+        (funcgrad.logdet, {"probes": 2}, "value"),
+        (funcgrad.spectral_density, {"steps": 3, "probes": 1}, "nodes"),
+    ):
+        results = [solver(op, generator=seeded(), **options) for op in (ours, alone)]
+        ref.assert_close(*(getattr(result, field) for result in results), tolerance)
 
 
 def assert_every_call(p):
@@ -216,7 +235,7 @@ def every_call_on_a_gpt_with_tied_weights(mesh):
     p = gpt(mesh)
     p.options["verify"] = None if mesh.size() == 3 else False
     assert_reductions(p)
-    assert_products(p, lanczos_steps=2, weight=None if mesh.size() == 3 else count_tokens)
+    assert_products(p, weight=None if mesh.size() == 3 else count_tokens)
     p.assert_trains()
 
 
@@ -226,13 +245,23 @@ def every_call_on_llama(mesh):
     p = llama(mesh)
     p.options["verify"] = None if mesh.size() == 2 else False
     assert_reductions(p)
-    found = assert_products(p, FLOAT32_NORMS, lanczos_steps=2, weight=None if mesh.size() == 2 else count_tokens)
+    found = assert_products(p, FLOAT32_NORMS, weight=None if mesh.size() == 2 else count_tokens)
     ours = whole(found.grad), whole(found.product)
     if dist.get_rank() == 0:
         batches = [rows_of(p.batch, *span) for spans in SPANS[mesh.size()] for span in spans]
         f = funcgrad.objective(p.plain, batches, p.loss, **p.options | {"verify": False}, weight=count_tokens)
         alone = funcgrad.grad_and_hvp(f, f.params, p.v)
         ref.assert_close(ours, (alone.grad, alone.product), 1e-13)
+
+
+@scenario((2,), (3,))
+def solvers_on_a_gpt(mesh):
+    assert_solvers(gpt(mesh), 1e-10)
+
+
+@scenario((2,), (3,))
+def solvers_on_llama(mesh):
+    assert_solvers(llama(mesh), FLOAT32_NORMS)
 
 
 @scenario((2, 2))
@@ -534,7 +563,6 @@ def one_rank_falls_back_runs_out_of_memory_or_fails(mesh):
         p.assert_clips()
     assert dist.get_rank() or not failures
     f = p.call(funcgrad.objective)
-    H = funcgrad.hessian_operator(f)
     for call in (
         lambda: p.call(funcgrad.grad_moments),
         lambda: p.call(funcgrad.objective),
@@ -546,11 +574,31 @@ def one_rank_falls_back_runs_out_of_memory_or_fails(mesh):
             pytest.raises(Exception, match="division by zero"),
         ):
             call()
-    with pytest.raises(Exception, match="V has no entry"):
-        H @ (p.sharded_v if dist.get_rank() else {"0.bias": p.sharded_v["0.bias"]})
-    with pytest.raises(Exception, match="k is 0"):
-        funcgrad.eigenpairs(H, dist.get_rank())
     p.assert_trains()
+
+
+@scenario((2,), (2, 2))
+def a_bad_argument_on_one_rank(mesh):
+    p = mlp(mesh)
+    p.options["verify"] = False
+    _, H = assert_bad_arguments_raise_on_all_ranks(p, p.sharded_v)
+    p.assert_equal(H @ p.sharded_v, p.product())
+    p.assert_trains()
+
+
+@scenario((3,), (2, 2))
+def vectors_with_other_placements(mesh):
+    p = mlp(mesh)
+    H = funcgrad.hessian_operator(p.call(funcgrad.objective, verify=False))
+    for make in (
+        lambda t: distribute_tensor(t, mesh, [Replicate()] * mesh.ndim),
+        lambda t: distribute_tensor(t, mesh, [Shard(t.ndim - 1)] * mesh.ndim),
+        lambda t: DTensor.from_local(t / mesh.size(), mesh, [Partial("sum")] * mesh.ndim),
+        lambda t: DTensor.from_local(t, mesh, [Partial("avg")] * mesh.ndim),
+    ):
+        p.assert_equal(H @ {name: make(t) for name, t in p.v.items()}, p.product())
+    with pytest.raises(ValueError, match="redistribute"):
+        H @ {name: DTensor.from_local(t, mesh, [Partial("max")] * mesh.ndim) for name, t in p.v.items()}
 
 
 class ShortOfMemory(TorchDispatchMode):
@@ -594,10 +642,13 @@ def wherever_memory_runs_out_all_ranks_succeed_or_all_raise(mesh):
     p.data = p.data[:1]
     f = p.call(funcgrad.objective, verify=False)
     H, flat = funcgrad.hessian_operator(f), funcgrad.ravel(p.v)
-    seeded = lambda: torch.Generator().manual_seed(0)
+    by_column = {name: distribute_tensor(t, mesh, [Shard(t.ndim - 1)]) for name, t in p.v.items()}
+    point = whole(f.params)
     for call in (
         lambda: p.call(funcgrad.grad_moments, verify=False).variance,
         lambda: (H + H) @ flat,
+        lambda: H @ by_column,
+        lambda: torch.func.grad(f)(point),
         lambda: funcgrad.spectral_density(H, steps=2, probes=1, generator=seeded()).nodes,
     ):
         with ShortOfMemory(16, ()) as counter:
@@ -620,11 +671,14 @@ def wherever_memory_runs_out_all_ranks_succeed_or_all_raise(mesh):
 def wrong_sums_fail_verification(mesh):
     p = mlp(mesh)
     all_reduce = dist.all_reduce
+
+    def without_sums_over_replicas(tensor, op=dist.ReduceOp.SUM, group=None):
+        if op != dist.ReduceOp.SUM or group is not mesh.get_group(0):
+            all_reduce(tensor, op, group)
+
     faults = (
         mock.patch.object(collectives.Mesh, "reduce_scatter", lambda self, pieces: None),
-        mock.patch.object(
-            dist, "all_reduce", lambda t, group: group is mesh.get_group(0) or all_reduce(t, group=group)
-        ),
+        mock.patch.object(dist, "all_reduce", without_sums_over_replicas),
     )
     for fault in faults:
         for function in functools.partial(funcgrad.clipped_grad_sum, max_norm=0.1), funcgrad.grad_moments:

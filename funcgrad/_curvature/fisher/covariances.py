@@ -153,7 +153,7 @@ class Covariances:
     def add_up_ranks(self) -> None:
         """A shard may not have shown every use."""
         assert self.job.ranks is not None
-        for keys, diagonal, biases in self.job.ranks.gather(lambda: (list(self.sums), self.diagonal, self.biases)):
+        for keys, diagonal, biases in self.job.ranks.gather((list(self.sums), self.diagonal, self.biases)):
             for key in keys:
                 self.sums_of(*key)
             self.diagonal = self.diagonal | diagonal

@@ -11,7 +11,7 @@ from torch import Tensor
 from funcgrad._curvature.fisher import eigenbasis, penalty, terms, ties, verification
 from funcgrad._curvature.fisher.covariances import Covariances, Sharing, not_finite
 from funcgrad._curvature.fisher.passes import Fisher, FisherChunk, FisherPasses
-from funcgrad._curvature.objective import Objective, require_objective
+from funcgrad._curvature.objective import Objective, ranks_of_objective, require_objective
 from funcgrad._engine import pullbacks
 from funcgrad._errors import warn
 from funcgrad._factors import squares
@@ -24,6 +24,7 @@ from funcgrad._rules import scope
 from funcgrad._runtime import interrupts
 from funcgrad._runtime.arguments import check_generator
 from funcgrad._runtime.docstrings import shared_arguments
+from funcgrad._runtime.ranks import fails_together
 from funcgrad._torch import levels
 from funcgrad._trees.layouts import real_leaves
 
@@ -35,6 +36,7 @@ _NO_CURVATURE = (
 
 @shared_arguments
 @interrupts.safe
+@fails_together(ranks_of_objective)
 def kfac_operator(
     objective: Objective,
     *,
@@ -101,6 +103,7 @@ def kfac_operator(
 
 @shared_arguments
 @interrupts.safe
+@fails_together(ranks_of_objective)
 def diagonal_operator(
     objective: Objective,
     *,
@@ -162,10 +165,10 @@ def _warn_of_diagonal_matrices(params: Mapping[str, Tensor], reasons: Mapping[in
 def _take_first_ranks_bases(passes: FisherPasses, blocks: Sequence[KroneckerBlock]) -> None:
     """Eigenvectors are not unique, and ranks with other hardware or threads may have found others."""
     tensors = [t for block in blocks for t in (*block.inputs.blocks, *block.outputs.blocks, block.eigenvalues)]
-    with passes.job.all_reduce_on_exit(tensors):
-        if passes.job.ranks and passes.job.ranks.rank:
-            for tensor in tensors:
-                tensor.zero_()
+    if passes.job.ranks and passes.job.ranks.rank:
+        for tensor in tensors:
+            tensor.zero_()
+    passes.job.all_reduce(tensors)
 
 
 def _with_true_diagonal(call: str, passes: FisherPasses, blocks: Sequence[Block]) -> list[Block]:

@@ -97,11 +97,10 @@ class FisherPasses:
     def run(self, add: Callable[[FisherChunk], None]) -> float:
         """Hand each part of this rank's data to `add`. The matrix is the sum over all ranks, times the result."""
         job = self.job
-        with job.all_reduce_on_exit():
-            total = self.empirical(add) if self.fisher == "empirical" else self.gauss_newton(add)
+        total = self.empirical(add) if self.fisher == "empirical" else self.gauss_newton(add)
         is_mean = not self.source.is_summed() if self.fisher == "empirical" else self.sample_weights.is_mean
         if job.ranks is not None:
-            totals, means = zip(*job.ranks.gather(lambda: (total, is_mean)))
+            totals, means = zip(*job.ranks.gather((total, is_mean)))
             total, is_mean = sum(totals), any(means)
         if not total:
             raise ValueError(NO_WEIGHT)
