@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import nn
 
 import funcgrad
-from funcgrad._influence.inverse import RELATIVE_DAMPING
 from funcgrad._linalg import systems
 from tests import references as ref
 from tests.architectures import ARCHITECTURES
@@ -82,7 +81,7 @@ def test_the_default_is_the_damped_ekfac_and_is_repeatable():
     assert state.equal(torch.get_rng_state())
     op = funcgrad.kfac_operator(funcgrad.objective(model, data, mean_loss), generator=torch.Generator().manual_seed(0))
     G = flat_grads(model, data, mean_loss)
-    ref.assert_close(scores, G @ inverse(op, RELATIVE_DAMPING * op.to_dense().diagonal().mean()) @ G.T)
+    ref.assert_close(scores, G @ inverse(op, 5 * op.to_dense().diagonal().mean()) @ G.T)
     ref.assert_close(funcgrad.self_influence(model, data, mean_loss), scores.diagonal())
     op.save(buffer := io.BytesIO())
     saved = funcgrad.load(io.BytesIO(buffer.getvalue()))

@@ -15,7 +15,6 @@ from torch.utils.checkpoint import checkpoint as imported_early
 from torch.utils.checkpoint import checkpoint_sequential
 
 import funcgrad
-from funcgrad._torch import levels
 from tests import references as ref
 from tests.compositions import compose
 
@@ -166,7 +165,7 @@ def test_intermediate_values_are_dropped(kind, call):
     def block(h):
         inner = h.exp()
         with torch._C.DisableTorchFunction():
-            storages.append(weakref.ref(funcgrad._torch.levels.physical(inner).untyped_storage()))
+            storages.append(weakref.ref(torch.func.debug_unwrap(inner).untyped_storage()))
         return inner.sin()
 
     def survivors(wrap):
@@ -263,7 +262,7 @@ def test_steps_that_take_gradients_keep_no_activations(gradient):
 
     def loss(p):
         hidden = (x @ p).tanh()
-        activations.append(StorageWeakRef(levels.physical(hidden).untyped_storage()))
+        activations.append(StorageWeakRef(torch.func.debug_unwrap(hidden).untyped_storage()))
         return hidden.square().mean()
 
     def kept(every):

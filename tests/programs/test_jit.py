@@ -23,7 +23,6 @@ from torch import nn
 from torch.func import functional_call, grad, hessian, jacfwd, jvp, vmap
 
 import funcgrad
-from funcgrad._programs.jit.function import MOST_KEYS
 from tests import references as ref
 from tests.architectures import ARCHITECTURES
 from tests.programs.replays import agrees, assert_same, replays
@@ -329,14 +328,14 @@ def test_the_cache_is_bounded_and_warns_once():
     step = funcgrad.jit(lambda x, module: module(x).detach())
     kept = []
     with pytest.warns(funcgrad.FallbackWarning, match="keeps recording") as caught:
-        for _ in range(2 * MOST_KEYS):
+        for _ in range(64):
             module = nn.Linear(3, 1)
             x = torch.randn(3)
             assert torch.equal(step(x, module), module(x))
             kept.append(weakref.ref(module))
     gc.collect()
     assert len(caught) == 1
-    assert sum(module() is not None for module in kept) <= MOST_KEYS
+    assert sum(module() is not None for module in kept) <= 32
 
 
 def test_it_keeps_neither_arguments_nor_results():

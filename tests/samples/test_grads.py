@@ -11,7 +11,6 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import funcgrad
 from funcgrad import per_sample_grads
 from funcgrad._engine import budget
-from funcgrad._torch import levels
 from tests import references as ref
 
 ROUTES = {"vmap": torch.tanh, "loop": lambda h: h.tanh() * h.detach().unique().isfinite().all()}
@@ -184,7 +183,7 @@ def test_the_input_of_a_checkpoint_does_not_outlive_the_call():
     seen = []
 
     def layer(h):
-        seen.append(StorageWeakRef(levels.physical(h).untyped_storage()))
+        seen.append(StorageWeakRef(torch.func.debug_unwrap(h).untyped_storage()))
         return funcgrad.checkpoint(torch.tanh, h)
 
     funcgrad.per_sample_grads(*ref.sandwich(layer), forward=ref.bowl)

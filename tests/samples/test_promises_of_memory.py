@@ -11,7 +11,6 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import funcgrad
 from funcgrad._engine import budget
 from funcgrad._runtime import host
-from funcgrad._torch import levels
 from tests import references as ref
 
 
@@ -52,7 +51,7 @@ def test_a_chunks_factors_are_freed_before_the_next_runs(name):
     def forward(m, x):
         alive.append(sum(not storage.expired() for storage in inputs))
         h = m.first(x).tanh()
-        inputs.append(StorageWeakRef(levels.physical(h).untyped_storage()))
+        inputs.append(StorageWeakRef(torch.func.debug_unwrap(h).untyped_storage()))
         return m.last(h).square().sum()
 
     model = ref.Lambda(forward, first=nn.Linear(3, 300), last=nn.Linear(300, 300))
