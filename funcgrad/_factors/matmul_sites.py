@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from funcgrad._factors import contractions, factors
+from funcgrad._factors.onednn_linear import linear_without_weight_gradient
 from funcgrad._factors.sites import MakeFactors, RuleResult, SiteRules, Sites, is_plain, twin_or
 from funcgrad._factors.views import View
 from funcgrad._rules.registry import built_in
@@ -67,7 +68,12 @@ def _record_linear(
     used = weight if make is None or view is None else view.twin()
     used = used if is_out_by_in else used.mT
     input = autocast.cast_for_matmul(input)
-    output = built_in(F.linear, input, used, twin_or(bias_view, bias))
+    needs_weight_gradient = make is None and weight.requires_grad
+    needs_bias_gradient = bias_view is None and bias is not None and bias.requires_grad
+    if needs_weight_gradient or needs_bias_gradient:
+        output = built_in(F.linear, input, used, twin_or(bias_view, bias))
+    else:
+        output = linear_without_weight_gradient(input, used, twin_or(bias_view, bias))
     of_weight = [] if make is None else [(view, input, make)]
     return sites.record(output, *of_weight, (bias_view, None, factors.Affine))
 
