@@ -26,6 +26,7 @@ from funcgrad._rules import (  # noqa: F401
     matrices,
     memory_format,
     normalisation,
+    pooling,
     recurrent,
     sampling,
     scatter,
