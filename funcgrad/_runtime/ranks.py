@@ -197,7 +197,7 @@ def fail_together(ranks: Ranks | None) -> Iterator[None]:
                 ranks.meet(FAILED, error=error)
         raise
     finally:
-        del _has_stopped[ranks.group]
+        _has_stopped.pop(ranks.group, None)
 
 
 def fails_together(ranks_of: Callable[[object], Ranks | None]) -> Callable[[Callable[P, T]], Callable[P, T]]:

@@ -257,6 +257,18 @@ def parameters_or_vectors_that_differ(p):
 
 
 @scenario()
+def under_jit_and_inference_mode(p):
+    H, expected = funcgrad.hessian_operator(p.call(funcgrad.objective)), p.rows().mean(0)
+    mean = lambda: funcgrad.ravel(p.call(funcgrad.grad_moments).mean)
+    with torch.inference_mode():
+        ref.assert_close(mean(), expected)
+    for step, result in (funcgrad.jit(mean, p.model), expected), (funcgrad.jit(lambda: H @ p.v), p.product()):
+        with pytest.warns(funcgrad.FallbackWarning):
+            for _ in range(3):
+                ref.assert_close(step(), result)
+
+
+@scenario()
 def saving_is_refused(p):
     with pytest.raises(ValueError, match="no rank holds all"):
         funcgrad.hessian_operator(p.call(funcgrad.objective)).save(io.BytesIO())

@@ -105,6 +105,11 @@ def test_either_matrix_kernel(name, wins, monkeypatch):
     model, batch, forward = ARCHITECTURES[name].make()
     assert_paths_agree(ref.Lambda(lambda m, b: forward(m.net, b), net=model), (batch,), 1e-5)
     assert bool(calls) == wins
+    calls.clear()
+    in_forward_pass = []
+    net = nn.Sequential(nn.Linear(3, 4), ref.Lambda(lambda _, x: in_forward_pass.append(len(calls)) or x))
+    funcgrad.per_sample_grads(net, (torch.randn(2, 3),), forward=ref.bowl, verify=False)
+    assert bool(in_forward_pass[-1]) == wins
 
 
 def test_without_the_private_view(monkeypatch):
