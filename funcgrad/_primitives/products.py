@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.grad import conv1d_input, conv2d_input, conv3d_input
 
-from funcgrad._primitives.kernel import Kernel, Operand, Tensors, VmapInfo
+from funcgrad._primitives.kernel import BatchedKernel, Kernel, Operand, Tensors, VmapInfo
 from funcgrad._torch import matmul
 
 
@@ -68,3 +68,23 @@ class ConvolveByConstant(MultiplyByConstant):
     def backward(self, saved: Tensors, cotangents: Tensors, wanted: Sequence[bool]) -> Tensors:
         transpose = replace(self, transposed=not self.transposed)
         return transpose(cotangents[0], saved[0], None)[0], None, None
+
+
+@dataclass(frozen=True)
+class ScaleByConstant(BatchedKernel):
+    """(x, c) -> x c, entry by entry, for a constant c with as many axes that broadcasts to x. Or x -> x `number`."""
+
+    number: float | None = None
+
+    def run(self, *inputs: Operand) -> tuple[Tensor, ...]:
+        factor = inputs[1] if self.number is None else self.number
+        return (inputs[0] * factor,)
+
+    def save(self, inputs: Tensors, outputs: Tensors) -> Tensors:
+        return inputs[1:]
+
+    def backward(self, saved: Tensors, cotangents: Tensors, wanted: Sequence[bool]) -> Tensors:
+        return [self(cotangents[0], *saved)[0]] + [None] * len(saved)
+
+    def jvp(self, saved: Tensors, tangents: Tensors) -> Tensors:
+        return self(tangents[0], *saved)

@@ -1,4 +1,4 @@
-"""Matrix products and convolutions with a constant, such as a frozen weight.
+"""Products with a constant, such as a frozen weight, a rotary table or a dropout mask.
 
 Stock forward mode gives the constant a tangent of zeros and multiplies by it, in the forward and in the backward pass:
 six matrix products for a frozen layer, where four do. Such a call is linear in its other operand, so the tangent and
@@ -11,16 +11,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from funcgrad._primitives.products import ConvolveByConstant, MultiplyByConstant
+from funcgrad._primitives.products import ConvolveByConstant, MultiplyByConstant, ScaleByConstant
 from funcgrad._rules import scope
 from funcgrad._rules.operands import Result, in_forward_mode, is_constant, is_plain_float_tensor, physical_size
 from funcgrad._rules.registry import rule
 from funcgrad._runtime import autocast
+from funcgrad._runtime.sizes import broadcasts_to
 from funcgrad._torch import levels, matmul
 from funcgrad._trees.tree import PyTree
 
-# Below this size, the wasted arithmetic costs less than the call of a kernel.
+# Below these sizes, the wasted arithmetic costs less than the call of a kernel.
 FEWEST_MULTIPLICATIONS = 1 << 22
+FEWEST_ENTRIES = 1 << 15
 
 
 def _are_alike(first: Tensor, *others: Tensor | None) -> bool:
@@ -117,3 +119,28 @@ def _convolution(
     if bias is None or _is_shared_constant(bias):
         return convolve(input, weight, bias)[0]
     return convolve(input, weight, None)[0] + bias.view(-1, *[1] * space)
+
+
+@rule(torch.mul, Tensor.mul)
+def _scale(input: Tensor | complex, other: Tensor | complex, **out: Tensor | None) -> Result:
+    """The passes over memory that it spares are 7% of GPT-2's Hessian product by `benchmarks.roofline`."""
+    if out or not in_forward_mode():
+        return NotImplemented
+    for values, factor in ((input, other), (other, input)):
+        if not isinstance(values, Tensor) or not is_plain_float_tensor(values):
+            continue
+        if physical_size(values) < FEWEST_ENTRIES:
+            continue
+        if isinstance(factor, int | float):
+            return ScaleByConstant(factor)(values)[0]
+        if isinstance(factor, Tensor) and _only_scales(factor, values) and is_constant(factor):
+            missing_axes = (None,) * (values.ndim - factor.ndim)
+            return ScaleByConstant()(values, factor[missing_axes])[0]
+    return NotImplemented
+
+
+def _only_scales(factor: Tensor, values: Tensor) -> bool:
+    """Whether the product has the shape and dtype of the values."""
+    if not is_plain_float_tensor(factor) or (factor.dtype, factor.device) != (values.dtype, values.device):
+        return False
+    return broadcasts_to(factor.shape, values.shape)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from funcgrad._rules import scope
 from funcgrad._rules.operands import Result, is_plain_float_tensor
-from funcgrad._rules.registry import rule
+from funcgrad._rules.registry import built_in, rule
 from funcgrad._torch import levels
 
 
@@ -22,7 +22,7 @@ def _dropout(input: Tensor, p: float, train: bool) -> Result:
     if randomness <= {"same"}:
         with levels.outside_transforms():
             scaled_mask = torch.dropout(torch.ones_like(levels.first_sample(input)), p, train)
-        return input * scaled_mask
+        return built_in(torch.mul, input, scaled_mask)
     if scope.is_within(scope.CHECKPOINT) and not input.is_cpu:
         # Each sample has its own mask, and a replay may come under one more vmap. `rand` draws alike under any.
         is_kept = torch.rand(input.shape, dtype=torch.float32, device=input.device) >= p

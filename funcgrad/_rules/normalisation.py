@@ -156,7 +156,7 @@ def _with_running_statistics(
     if bias is not None:
         shift = shift + bias
     trailing = input.ndim - 2
-    scaled = input * _before_axes(scale, trailing)
+    scaled = built_in(torch.mul, input, _before_axes(scale, trailing))
     return (scaled + _before_axes(shift, trailing)).to(input.dtype)
 
 

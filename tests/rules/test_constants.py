@@ -34,7 +34,11 @@ CALLS = {
 
 @pytest.fixture
 def at_any_size(monkeypatch):
-    for name in ("constant_operands.FEWEST_MULTIPLICATIONS", "losses.FEWEST_LOGITS"):
+    for name in (
+        "constant_operands.FEWEST_MULTIPLICATIONS",
+        "constant_operands.FEWEST_ENTRIES",
+        "losses.FEWEST_LOGITS",
+    ):
         monkeypatch.setattr(f"funcgrad._rules.{name}", 0)
 
 
