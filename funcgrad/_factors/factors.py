@@ -125,12 +125,19 @@ def _products(left: Tensor, right: Tensor, out: Tensor, add: bool) -> None:
     elif terms == 1:
         torch.mul(left, right, out=out)
     elif matmul.is_faster(rows * terms * right.shape[-1], out):
-        # The kernel copies its first operand, which comes transposed, so that should be the smaller one.
-        flipped = left[0].numel() > right[0].numel() + 2 * out[0].numel()
-        for row, a, b in zip(out, left, right):
-            _store(row, matmul.linear(b.mT, a, None).mT if flipped else matmul.linear(a, b.mT, None), add)
+        for own_left, own_right, own_out in zip(left, right, out):
+            _product_by_onednn(own_left, own_right, own_out, add)
     else:
         out.baddbmm_(left, right, beta=int(add))
+
+
+def _product_by_onednn(left: Tensor, right: Tensor, out: Tensor, add: bool) -> None:
+    """`left @ right`. The kernel allocates its result, so it takes a block of rows at a time."""
+    # It also copies its first operand, which comes transposed, so that should be the smaller one.
+    flipped = left.numel() > right.numel() + 2 * out.numel()
+    rows = max(matmul.FEWEST_ROWS, tuning.FACTOR_PIECE_BYTES.on(out.device) // out[0].nbytes)
+    for block, part in zip(out.split(rows), left.split(rows)):
+        _store(block, matmul.linear(right.mT, part).mT if flipped else matmul.linear(part, right.mT), add)
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from funcgrad._torch import levels
-from funcgrad._torch.lazy import LazyTensor
 from funcgrad._torch.probe import optional
 
 _linear = optional("torch:ops.mkldnn._linear_pointwise")
 
 _SMALLEST_PRODUCT = 1 << 23
-_FEWEST_ROWS = 128
+FEWEST_ROWS = 128
+"""A product is not cut into blocks with fewer rows, which would be slow."""
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -32,7 +32,7 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def add_own_row_products(out: Tensor, rows: Tensor, scale: float = 1.0) -> None:
     """Add `rows @ rows.T` to the lower triangle of `out`. What lies above the diagonal may or may not get its part."""
-    if len(rows) < 2 * _FEWEST_ROWS or not rows.is_cpu:
+    if len(rows) < 2 * FEWEST_ROWS or not rows.is_cpu:
         out.add_(linear(rows, rows), alpha=scale)
         return
     rows = rows.contiguous()
@@ -56,7 +56,8 @@ def _needs_graph(operands: list[Tensor]) -> bool:
 
 
 def _is_plain_float32(tensor: Tensor) -> bool:
-    is_plain = type(tensor) in (Tensor, torch.nn.Parameter, LazyTensor)
+    """Not a sharded model's weight: oneDNN would copy it, and the heap keep the memory of those copies."""
+    is_plain = type(levels.physical(tensor)) in (Tensor, torch.nn.Parameter)
     return is_plain and tensor.dtype == torch.float32 and tensor.device.type == "cpu"
 
 

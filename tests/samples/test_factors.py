@@ -100,6 +100,8 @@ def test_random_stacks(names, twice, tie):
 def test_either_matrix_kernel(name, wins, monkeypatch):
     calls, stock = [], matmul._linear
     monkeypatch.setattr(matmul, "_SMALLEST_PRODUCT", 0)
+    monkeypatch.setattr(matmul, "FEWEST_ROWS", 3)
+    monkeypatch.setattr(tuning, "FACTOR_PIECE_BYTES", tuning.PerDevice(1, 1))
     monkeypatch.setattr(matmul, "_wins", lambda threads: wins)
     monkeypatch.setattr(matmul, "_linear", lambda *args: calls.append(1) or stock(*args))
     model, batch, forward = ARCHITECTURES[name].make()
