@@ -177,7 +177,8 @@ class ProductResult:
         rerun = lambda: problem.found(problem.run(chunk.matrix, stacks), dict(enumerate(weights)))
         product = GaussNewtonProduct(vector) if chunk.matrix is GAUSS_NEWTON else HessianProduct(vector)
         gradient = problem.gradient_trial()
-        trials = [Trial(gradient.batch, product, result, rerun, gradient, self.attempt.size)]
+        kept_bytes = 0 if self.attempt.has_checkpoints else self.attempt.size
+        trials = [Trial(gradient.batch, product, result, rerun, gradient, kept_bytes)]
         if chunk.matrix is HESSIAN_AND_GRADIENT:
             uses = [(~index, factors) for index, factors in returned.uses if index < 0]
             own = problem.found(returned._replace(uses=uses), {0: 1.0}) if is_returned else None

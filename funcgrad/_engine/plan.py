@@ -73,6 +73,7 @@ class Attempt(scope.Observer):
         self.model_needs = model_needs
         self.size = 0
         """The bytes that the forward pass has produced for each item."""
+        self.has_checkpoints = False
         self.warnings: dict[str, str] = {}
         self.backward_checks: dict[Node | None, Callable[[], None]] = {}
         """For each Function's node, the check that it needs if it turns out to be in the criterion."""
@@ -114,6 +115,9 @@ class Attempt(scope.Observer):
                 factoring="none",
                 why_no_factors="the forward pass takes a derivative of its own",
             )
+
+    def checkpoints(self) -> None:
+        self.has_checkpoints = True
 
     def hooks_a_node(self) -> None:
         if self.plan.factoring != "none":

@@ -64,6 +64,7 @@ def checkpointed(
         with scope.fresh(order=order, inside=inside), composable():
             yield
 
+    scope.note_checkpoint()
     with composable(), scope.within(scope.CHECKPOINT):
         result, obstacle = run_checkpointed(fn, args, kwargs, as_now, pull_back)
     if obstacle:

@@ -45,6 +45,9 @@ class Observer:
     def differentiates(self) -> None:
         """The forward pass takes a derivative of its own."""
 
+    def checkpoints(self) -> None:
+        """A part of the forward pass will run again, in place of keeping what it produces."""
+
     def customises_backward(self) -> None:
         """A hand-written Function or a hook will decide part of the gradient."""
 
@@ -174,6 +177,11 @@ def count_bytes(size: int) -> None:
 def note_inner_derivative() -> None:
     for observer in thread.scope.observers:
         observer.differentiates()
+
+
+def note_checkpoint() -> None:
+    for observer in thread.scope.observers:
+        observer.checkpoints()
 
 
 def note_custom_backward() -> None:

@@ -56,8 +56,8 @@ class Trial(NamedTuple):
     """Computes it again, on the same route."""
     fallback: "Trial | None" = None
     """A trial of the gradient, for a derivative that plain torch may have no reference for."""
-    forward_bytes: int = 0
-    """The bytes that the call's own forward pass has produced. A double backward may take about as many."""
+    kept_bytes: int = 0
+    """The bytes that the call's own forward pass is known to keep. A double backward may take about as many."""
 
 
 class Verdict(NamedTuple):
@@ -181,9 +181,10 @@ class Comparison:
             return None
 
     def double_backward(self, product: Product) -> NamedTensors | None:
-        """None if it would take much more memory than the call does, or if stock torch has no second derivative."""
+        """None if it takes more memory than differences and much more than the call, or if stock torch has none."""
         statistics, size = self.statistics, self.second_order_bytes
-        if size > ALWAYS_FITS and size > min(3 * self.trial.forward_bytes, free_bytes(self.device) / 8):
+        room = max(3 * self.trial.kept_bytes, self.entries_for_differences * torch.float32.itemsize)
+        if size > ALWAYS_FITS and size > min(room, free_bytes(self.device) / 8):
             return None
         has_attention = statistics is None or statistics.attention_bytes > 0
         reference = replace(
@@ -242,14 +243,18 @@ class Comparison:
             terms = self.try_run(lambda: JacobianProduct(derivative.vector).values(self.reference, self.trial.batch))
             yield {name: self.tolerance.eps * size for name, size in norms(terms or {}).items()}
 
+    @property
+    def entries_for_differences(self) -> int:
+        """How many numbers finite differences hold in copies of the parameters."""
+        entries = sum(p.numel() for p in self.reference.bound.model.parameters())
+        return entries + _COPIES_FOR_DIFFERENCES * sum(p.numel() for p in self.params.values())
+
     def wide_dtypes(self) -> list[torch.dtype]:
         """The dtypes in which finite differences fit in memory, the widest first."""
-        bound, statistics = self.reference.bound, self.statistics
-        entries = sum(p.numel() for p in bound.model.parameters())
-        entries += _COPIES_FOR_DIFFERENCES * sum(p.numel() for p in self.params.values())
+        statistics = self.statistics
         found = []
         for dtype in dict.fromkeys([widest_float(self.device), torch.float32]):
-            size = entries * dtype.itemsize
+            size = self.entries_for_differences * dtype.itemsize
             if statistics is not None:
                 size += statistics.result_bytes * dtype.itemsize // 2
                 # Only a CPU has fused attention in float64.

@@ -115,6 +115,26 @@ def test_a_large_problem(reference, dtype, monkeypatch):
     assert_refused(call, "Hessian product")
 
 
+@pytest.mark.parametrize("has_checkpoint", [False, True])
+def test_a_double_backward_does_not_take_the_memory_that_checkpoints_save(has_checkpoint, monkeypatch):
+    monkeypatch.setattr(comparison, "ALWAYS_FITS", 0)
+    orders = []
+
+    def widen(x):
+        hidden = squash(x).repeat(1, 1000).sin()
+        if hidden.requires_grad and not torch._C._functorch.is_functorch_wrapped_tensor(hidden):
+            hidden.register_hook(lambda _: orders.append(2 if torch.is_grad_enabled() else 1))
+        return hidden.view(len(x), -1, 4).mean(1)
+
+    checkpointed = lambda x: torch.utils.checkpoint.checkpoint(widen, x, use_reentrant=False)
+    model, batch = classifier(checkpointed if has_checkpoint else widen)
+    call = lambda verify: HESSIAN_CALLS["hvp"](funcgrad.objective(model, batch, verify=verify))
+    call(None)
+    assert max(orders) == (1 if has_checkpoint else 2)
+    plant(curvature)
+    assert_refused(call, "Hessian product")
+
+
 @pytest.mark.parametrize("stop", [torch.Tensor.detach, lambda h: (h * 1).detach_(), lambda h: h.new_tensor(h.tolist())])
 def test_differences_do_not_excuse_a_product_that_ignores_a_stop_gradient(stop):
     def gated(x):
