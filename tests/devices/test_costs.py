@@ -98,7 +98,7 @@ def group(monkeypatch):
     """A group of one, whose sums stay as they are. gloo does not take the stand-in's tensors."""
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    monkeypatch.setattr(dist, "all_reduce", lambda tensor, group: None)
+    monkeypatch.setattr(dist, "all_reduce", lambda tensor, op=None, group=None: None)
     yield dist.group.WORLD
     dist.destroy_process_group()
 
