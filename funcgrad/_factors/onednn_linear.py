@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from funcgrad._primitives.kernel import Kernel, Operand, Tensors, VmapInfo
+from funcgrad._primitives.kernel import Tensors, VmapInfo
+from funcgrad._primitives.products import MultiplyByConstant
 from funcgrad._rules.operands import physical_size
 from funcgrad._rules.registry import built_in
 from funcgrad._torch import matmul
@@ -23,15 +24,11 @@ def linear_without_weight_gradient(input: Tensor, weight: Tensor, bias: Tensor |
     return built_in(F.linear, input, weight, bias)
 
 
-class _Linear(Kernel):
-    """(x, W, b) -> x W' + b, with the tangent x dW' + dx W' + db, and a gradient only for x."""
+class _Linear(MultiplyByConstant):
+    """W and b are constants only for the backward pass. The tangent is x dW' + dx W' + db."""
 
-    def as_step(self) -> tuple[str, dict[str, object]]:
-        return "linear", {}
-
-    def run(self, *inputs: Operand) -> tuple[Tensor, ...]:
-        # The result may be a view of a flat product, and autograd forbids writes to a view that a Function returns.
-        return (matmul.linear(*inputs).detach(),)
+    def save(self, inputs: Tensors, outputs: Tensors) -> Tensors:
+        return inputs
 
     def backward(self, saved: Tensors, cotangents: Tensors, wanted: Sequence[bool]) -> Tensors:
         weight = saved[1]
@@ -47,6 +44,6 @@ class _Linear(Kernel):
 
     def vmap(self, info: VmapInfo, in_dims: Sequence[int | None], inputs: Tensors) -> Tensors:
         if in_dims[0] is not None and in_dims[1] is None and in_dims[2] is None:
-            return self(inputs[0].movedim(in_dims[0], 0), *inputs[1:])
+            return super().vmap(info, in_dims, inputs)
         entries = [[t] * info.batch_size if axis is None else t.unbind(axis) for t, axis in zip(inputs, in_dims)]
         return [torch.stack([self(*entry)[0] for entry in zip(*entries)])]

@@ -57,8 +57,9 @@ def _needs_graph(operands: list[Tensor]) -> bool:
 
 def _is_plain_float32(tensor: Tensor) -> bool:
     """Not a sharded model's weight: oneDNN would copy it, and the heap keep the memory of those copies."""
-    is_plain = type(levels.physical(tensor)) in (Tensor, torch.nn.Parameter)
-    return is_plain and tensor.dtype == torch.float32 and tensor.device.type == "cpu"
+    if tensor.dtype != torch.float32 or tensor.device.type != "cpu":
+        return False
+    return type(levels.physical(tensor)) in (Tensor, torch.nn.Parameter)
 
 
 @functools.cache
