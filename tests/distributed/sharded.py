@@ -209,6 +209,9 @@ def assert_solvers(p, tolerance):
     p.data = [tuple(t[p.mine] for t in p.batch)] if p.mine else []
     options = {"verify": False, "weight": count_tokens}
     ours, alone = (funcgrad.hessian_operator(call(funcgrad.objective, **options)) for call in (p.call, p.alone))
+    ggns = (funcgrad.ggn_operator(call(funcgrad.objective, **options), max_memory=0) for call in (p.call, p.alone))
+    nodes = [funcgrad.spectral_density(op, steps=2, probes=1, generator=seeded()).nodes for op in ggns]
+    ref.assert_close(*nodes, tolerance)
     top = [funcgrad.eigenpairs(op, generator=seeded(), tol=tolerance) for op in (ours, alone)]
     ref.assert_close(top[0].values, top[1].values, tolerance)
     found, expected = funcgrad.ravel(whole(top[0].vectors)), top[1].vectors[:, 0]
